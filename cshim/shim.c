@@ -1,0 +1,163 @@
+// moego._shim: turns Python arguments into a call frame, and the frame's outcome into a value or an exception.
+// It holds no Go, so it is safe to import before a fork.
+#include <Python.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "../pkg/frame/frame.h"
+#include "dlpack.h"
+
+static PyObject* tensor_type;
+static const DLPackExchangeAPI* exchange;
+static bool go_started, go_lost;
+
+// Only the forking thread survives a fork, and the Go runtime would wait for its others for ever.
+static void after_fork_in_child(void) { go_lost = go_started; }
+
+static PyObject* refuse_after_fork(void) {
+  PyErr_SetString(PyExc_RuntimeError,
+                  "moego was used before fork(), so this child process cannot use it: fork before the first call, or "
+                  "use the 'spawn' start method");
+  return NULL;
+}
+
+static int read_tensor(PyObject* object, Argument* argument) {
+  DLTensor tensor;
+  if (exchange->borrow_tensor(object, &tensor)) return -1;
+  argument->kind = ARGUMENT_TENSOR;
+  argument->data = (char*)tensor.data + tensor.byte_offset;
+  argument->dims = tensor.dims;
+  argument->device_type = tensor.device_type;
+  argument->device_index = tensor.device_index;
+  argument->dtype_code = tensor.dtype_code;
+  argument->dtype_bits = tensor.dtype_bits;
+  argument->dtype_lanes = tensor.dtype_lanes;
+  // Copied, because the borrowed arrays may change once the GIL is released.
+  for (int i = 0; i < tensor.dims && i < FRAME_MAX_DIMS; i++) {
+    argument->shape[i] = tensor.shape[i];
+    argument->strides[i] = tensor.strides[i];
+  }
+  return 0;
+}
+
+// Go knows the argument's name, so it words the error.
+static int describe_unusable(PyObject* object, const char* prefix, Argument* argument) {
+  PyErr_Clear();
+  PyObject* name = PyObject_GetAttrString((PyObject*)Py_TYPE(object), "__name__");
+  if (!name) return -1;
+  const char* text = PyUnicode_AsUTF8AndSize(name, NULL);
+  if (text) snprintf(argument->type_name, sizeof argument->type_name, "%s%s", prefix, text);
+  Py_DECREF(name);
+  argument->kind = ARGUMENT_OTHER;
+  return text ? 0 : -1;
+}
+
+static int read_argument(PyObject* object, Argument* argument) {
+  if (object == Py_None) {
+    argument->kind = ARGUMENT_NONE;
+  } else if (PyObject_TypeCheck(object, (PyTypeObject*)tensor_type)) {
+    if (read_tensor(object, argument)) return describe_unusable(object, "meta, sparse or nested ", argument);
+  } else if (PyIndex_Check(object)) {
+    argument->kind = ARGUMENT_INT;
+    argument->integer = PyLong_AsLongLong(object);
+    if (argument->integer == -1 && PyErr_Occurred()) return describe_unusable(object, "oversized ", argument);
+  } else if (PyFloat_Check(object)) {
+    argument->kind = ARGUMENT_FLOAT;
+    argument->real = PyFloat_AsDouble(object);
+  } else if (PyUnicode_Check(object)) {
+    Py_ssize_t length;
+    argument->kind = ARGUMENT_TEXT;
+    argument->data = (void*)PyUnicode_AsUTF8AndSize(object, &length);
+    if (!argument->data) return -1;
+    argument->integer = length;
+  } else {
+    return describe_unusable(object, "", argument);
+  }
+  return 0;
+}
+
+static int fill_frame(PyObject* const* objects, int count, Frame* frame) {
+  frame->argument_count = count;
+  frame->result_count = 0;
+  frame->stream = 0;
+  frame->text = NULL;
+  bool has_stream = false;
+  for (int i = 0; i < count; i++) {
+    Argument* argument = &frame->arguments[i];
+    if (read_argument(objects[i], argument)) return -1;
+    if (!has_stream && argument->kind == ARGUMENT_TENSOR && argument->device_type == DLPACK_CUDA) {
+      void* stream;
+      if (exchange->current_stream(DLPACK_CUDA, argument->device_index, &stream)) return -1;
+      frame->stream = (uintptr_t)stream;
+      has_stream = true;
+    }
+  }
+  return 0;
+}
+
+static PyObject* outcome(long status, const Frame* frame) {
+  if (status != STATUS_OK) {
+    return PyErr_Format(status == STATUS_TYPE_ERROR ? PyExc_TypeError : PyExc_RuntimeError, "%s", frame->text);
+  }
+  if (frame->text) return PyUnicode_FromString(frame->text);
+  if (frame->result_count == 0) Py_RETURN_NONE;
+  if (frame->result_count == 1) return PyLong_FromLongLong(frame->results[0]);
+  PyObject* results = PyTuple_New(frame->result_count);
+  for (int i = 0; results && i < frame->result_count; i++) {
+    PyObject* result = PyLong_FromLongLong(frame->results[i]);
+    if (!result || PyTuple_SetItem(results, i, result)) Py_CLEAR(results);
+  }
+  return results;
+}
+
+static PyObject* call(PyObject* module, PyObject* const* objects, Py_ssize_t count) {
+  if (go_lost) return refuse_after_fork();
+  if (!go_started || count < 1 || count > FRAME_MAX_ARGUMENTS + 1) {
+    return PyErr_Format(PyExc_TypeError, "call() follows start(), with an entry and at most %d arguments",
+                        FRAME_MAX_ARGUMENTS);
+  }
+  Frame frame;
+  if (fill_frame(objects + 1, count - 1, &frame)) return NULL;
+  PyObject* status = PyObject_CallFunction(objects[0], "L", (long long)(intptr_t)&frame);
+  PyObject* result = status ? outcome(PyLong_AsLong(status), &frame) : NULL;
+  Py_XDECREF(status);
+  free(frame.text);
+  return result;
+}
+
+static PyObject* start(PyObject* module, PyObject* arguments) {
+  const char* core_path;
+  PyObject *type, *capsule;
+  if (go_lost) return refuse_after_fork();
+  if (!PyArg_ParseTuple(arguments, "sO!O", &core_path, &PyType_Type, &type, &capsule)) return NULL;
+  exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+  if (!exchange) return NULL;
+  if (exchange->major_version != DLPACK_MAJOR_VERSION) {
+    return PyErr_Format(PyExc_RuntimeError, "PyTorch offers DLPack %u, but moego needs DLPack %d",
+                        exchange->major_version, DLPACK_MAJOR_VERSION);
+  }
+  // Python's own import would bind every symbol at once, and go-nvml leaves NVML's undefined until it is opened.
+  if (!dlopen(core_path, RTLD_LAZY | RTLD_LOCAL)) return PyErr_Format(PyExc_ImportError, "%s", dlerror());
+  tensor_type = Py_NewRef(type);
+  go_started = true;
+  Py_RETURN_NONE;
+}
+
+static PyObject* lost_in_fork(PyObject* module, PyObject* unused) { return PyBool_FromLong(go_lost); }
+
+static PyMethodDef methods[] = {
+    {"start", start, METH_VARARGS, "Loads the Go library, which starts its runtime."},
+    {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, "Calls a Go entry point with a frame of arguments."},
+    {"lost_in_fork", lost_in_fork, METH_NOARGS, "Whether this process was forked after Go had started."},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "moego._shim", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__shim(void) {
+  pthread_atfork(NULL, NULL, after_fork_in_child);
+  return PyModule_Create(&definition);
+}

@@ -1,0 +1,52 @@
+// Asynchronous copies between global and shared memory.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#data-movement-and-conversion-instructions-asynchronous-copy
+#pragma once
+
+#include "common/basics.cuh"
+
+// Describes a stack of matrices to TMA. Go encodes it.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+inline void load_box(u32 target, const TensorMap& map, int column, int row, int matrix, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier)
+      : "memory");
+}
+
+// Delivers the box, and counts its bytes, at the same addresses in both blocks of a cluster.
+inline void load_box_for_pair(u32 target, const TensorMap& map, int column, int row, int matrix, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "h"(u16(0b11))
+      : "memory");
+}
+
+// Orders this thread's ordinary writes to shared memory before a store_box that reads them.
+inline void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+inline void store_box(const TensorMap& map, int column, int row, int matrix, u32 source) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(column), "r"(row), "r"(matrix), "r"(source)
+               : "memory");
+}
+
+inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once this thread's committed stores have read their shared memory.
+inline void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+inline void load_word(u32 target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
+// Counts as one arrival, once every load_word of this thread has landed.
+inline void arrive_after_words(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}

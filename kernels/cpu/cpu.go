@@ -1,0 +1,49 @@
+// Package cpu holds the CPU's kernels, in C: AVX2 where the processor has it, and portable code otherwise.
+package cpu
+
+// #cgo CFLAGS: -O3
+// #cgo LDFLAGS: -lm
+// #include "cpu.h"
+import "C"
+
+import "unsafe"
+
+// The largest tile that GemmTile takes. Its columns are one block of weight scales.
+const (
+	TileRows    = C.GEMM_TILE_ROWS
+	TileColumns = C.GEMM_TILE_COLUMNS
+)
+
+var avx2 = C.cpu_has_avx2()
+
+// Operand points at a tile's first FP8 row and first scale. Strides count elements.
+type Operand struct {
+	Values, Scales                              unsafe.Pointer
+	RowStride, ScaleRowStride, ScaleBlockStride int
+}
+
+func (o Operand) toC() C.Operand {
+	return C.Operand{
+		values: (*C.uint8_t)(o.Values), scales: (*C.float)(o.Scales), row_stride: C.int64_t(o.RowStride),
+		scale_row_stride: C.int64_t(o.ScaleRowStride), scale_block_stride: C.int64_t(o.ScaleBlockStride),
+	}
+}
+
+// GemmTile writes one BF16 tile of A * B^T.
+func GemmTile(a, b Operand, d unsafe.Pointer, dStride, rows, columns, k int) {
+	C.gemm_tile(avx2, a.toC(), b.toC(), (*C.uint16_t)(d), C.int64_t(dStride), C.int(rows), C.int(columns), C.int64_t(k))
+}
+
+// QuantiseRow casts a BF16 row to E4M3, with a scale for each 128 values. The row's length is a multiple of 128.
+func QuantiseRow(row []uint16, codes []byte, scales []float32, powerOfTwo bool) {
+	C.quantise_row(avx2, (*C.uint16_t)(&row[0]), (*C.uint8_t)(&codes[0]), (*C.float)(&scales[0]), C.int(len(row)), C.bool(powerOfTwo))
+}
+
+// SumRows writes the weighted sum of the BF16 rows that start at the given offsets. Their length is a multiple of 128.
+func SumRows(rows []uint16, offsets []int64, weights []float32, out []uint16) {
+	C.sum_rows(avx2, (*C.uint16_t)(&rows[0]), (*C.int64_t)(unsafe.SliceData(offsets)), (*C.float)(unsafe.SliceData(weights)),
+		C.int(len(offsets)), (*C.uint16_t)(&out[0]), C.int(len(out)))
+}
+
+// UsesAVX2 says whether the kernels run their AVX2 code.
+func UsesAVX2() bool { return bool(avx2) }

@@ -1,0 +1,69 @@
+// Row casts and sums for dispatch and combine. Each body is compiled twice, and vectorised by the compiler.
+#include "cpu.h"
+#include "formats.h"
+
+bool cpu_has_avx2(void) {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such CPU has F16C too
+#else
+  return false;
+#endif
+}
+
+INLINE void quantise(const uint16_t* row, uint8_t* restrict codes, float* scales, int length, bool power_of_two) {
+  for (int first = 0; first < length; first += SCALE_BLOCK) {
+    uint16_t largest = 0;
+    for (int i = 0; i < SCALE_BLOCK; i++) {
+      const uint16_t magnitude = row[first + i] & 0x7FFF;
+      const uint16_t number = magnitude > 0x7F80 ? 0 : magnitude;  // a NaN spoils only itself
+      largest = number > largest ? number : largest;
+    }
+    const float amax = fmaxf(1e-4f, from_bf16(largest));
+    float scale = amax * (1.0f / 448), inverse = 448 / amax;
+    if (power_of_two) {
+      const uint32_t rounded_up = (to_bits(scale) + 0x7FFFFF) >> 23, exponent = rounded_up < 254 ? rounded_up : 254;
+      scale = from_bits(exponent << 23);
+      inverse = from_bits((254 - exponent) << 23);
+    }
+    scales[first / SCALE_BLOCK] = scale;
+    for (int i = 0; i < SCALE_BLOCK; i++) codes[first + i] = to_e4m3(from_bf16(row[first + i]) * inverse);
+  }
+}
+
+AVX2 static void quantise_avx2(const uint16_t* row, uint8_t* codes, float* scales, int length, bool power_of_two) {
+  quantise(row, codes, scales, length, power_of_two);
+}
+
+void quantise_row(bool avx2, const uint16_t* row, uint8_t* codes, float* scales, int length, bool power_of_two) {
+  if (avx2) {
+    quantise_avx2(row, codes, scales, length, power_of_two);
+  } else {
+    quantise(row, codes, scales, length, power_of_two);
+  }
+}
+
+INLINE void sum(const uint16_t* rows, const int64_t* offsets, const float* weights, int count, uint16_t* out,
+                int length) {
+  for (int first = 0; first < length; first += SCALE_BLOCK) {
+    float sums[SCALE_BLOCK] = {0};
+    for (int row = 0; row < count; row++) {
+      const uint16_t* values = rows + offsets[row] + first;
+      for (int i = 0; i < SCALE_BLOCK; i++) sums[i] = fmaf(weights[row], from_bf16(values[i]), sums[i]);
+    }
+    for (int i = 0; i < SCALE_BLOCK; i++) out[first + i] = to_bf16(sums[i]);
+  }
+}
+
+AVX2 static void sum_avx2(const uint16_t* rows, const int64_t* offsets, const float* weights, int count, uint16_t* out,
+                          int length) {
+  sum(rows, offsets, weights, count, out, length);
+}
+
+void sum_rows(bool avx2, const uint16_t* rows, const int64_t* offsets, const float* weights, int count, uint16_t* out,
+              int length) {
+  if (avx2) {
+    sum_avx2(rows, offsets, weights, count, out, length);
+  } else {
+    sum(rows, offsets, weights, count, out, length);
+  }
+}

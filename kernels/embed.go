@@ -1,0 +1,9 @@
+// Package kernels embeds the CUDA sources, a folder for each family. The CPU's kernels are in kernels/cpu.
+package kernels
+
+import "embed"
+
+// Sources holds every file that NVRTC may include.
+//
+//go:embed common gemm exchange scale
+var Sources embed.FS

@@ -1,0 +1,154 @@
+// Combine: each expert's row goes back to its token's rank, into a slot for that token and expert. There a token's rows
+// are weighted and summed in FP32, in the order of its top-k slots.
+//
+// The one signal, in the receiver's memory:
+//   flags  [token][return slot][part]   the part is in its slot
+#pragma once
+
+#include "exchange/formats.cuh"
+
+struct CombineParams {
+  Call call;
+  const u8* x;
+  const i64* topk_idx;
+  const float* topk_weights;
+  u8* out;
+  Routes routes;
+};
+static_assert(sizeof(CombineParams) == COMBINE_PARAMS_BYTES);
+
+// A token has no more return slots than there are experts, however wide its top-k is.
+inline int return_slot(const Call& call, int token, int topk_slot, int expert) {
+  return call.topk <= call.experts ? token * call.topk + topk_slot : token * call.experts + expert;
+}
+
+// One part of one row on its way back. Most routes lead nowhere, so each lane looks one up.
+struct Return {
+  int row = -1, rank, slot, part;
+
+  Return(const CombineParams& p, u32 unit) {
+    const Call& call = p.call;
+    const u32 route = unit / call.parts, expert_rows = call.ranks * call.capacity;
+    if (route >= expert_rows * call.topk) return;
+    const u32 found = p.routes.rows()[route], token = route / call.topk;
+    if (found >= call.local_experts * expert_rows) return;
+    row = found;
+    rank = token / call.capacity;
+    slot = return_slot(call, token % call.capacity, route % call.topk,
+                       call.rank * call.local_experts + found / expert_rows);
+    part = unit % call.parts;
+  }
+};
+
+inline void send_rows(const CombineParams& p, const Link& link) {
+  const Call& call = p.call;
+  const int units = call.ranks * call.capacity * call.topk * call.parts;
+  for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
+    const Return mine(p, first + lane_index() * worker_count());
+    u32 lanes = __ballot_sync(kAllLanes, mine.row >= 0 && link.may_send());
+    if (lanes == 0) continue;
+    auto fetch = [&](int from) {
+      Vectors<2> piece(__shfl_sync(kAllLanes, mine.part, from), call.hidden);
+      piece.load(p.x + __shfl_sync(kAllLanes, mine.row, from) * call.row_bytes);
+      return piece;
+    };
+    auto send = [&](const Vectors<2>& piece, int from) {
+      const i64 offset = call.rows_at + __shfl_sync(kAllLanes, mine.slot, from) * call.row_bytes;
+      piece.store(link.at_rank(__shfl_sync(kAllLanes, mine.rank, from), offset));
+    };
+    // Two parts at a time, to have enough loads in flight.
+    while (lanes) {
+      const int one = lowest_lane(lanes), other = lowest_lane(lanes & (lanes - 1));
+      const Vectors<2> piece = fetch(one);
+      if (other >= 0) {
+        const Vectors<2> second = fetch(other);
+        send(piece, one);
+        send(second, other);
+      } else {
+        send(piece, one);
+      }
+      lanes &= lanes - 1;
+      lanes &= lanes - 1;
+    }
+    Link::release_rows();
+    if (mine.row >= 0) link.post(mine.rank, call.flags_at, mine.slot * call.parts + mine.part, 0);
+  }
+}
+
+// A warp sums a strip of a token's channels, 8 to a lane: narrow, so that all of its rows can be in flight together.
+constexpr int kStripChannels = 8 * kLanes;
+constexpr int kRowsInFlight = 8;
+static_assert(kPartChannels % kStripChannels == 0);
+
+// Waits for the row of this lane's top-k slot. Returns its return slot, kSkipped or kLost.
+constexpr int kSkipped = -1, kLost = -2;
+inline int await_row(const CombineParams& p, const Link& link, int token, int part) {
+  const Call& call = p.call;
+  const bool has_slot = lane_index() < call.topk;
+  const int index = token * call.topk + lane_index();
+  const int expert = has_slot ? p.routes.choices(call)[index] : -1;
+  const i64 choice = has_slot ? p.topk_idx[index] : -1;
+  const int slot = return_slot(call, token, first_lane_with(expert), expert);
+  if (choice == -1) return kSkipped;
+  if (choice != expert || u32(expert) >= u32(call.experts)) {
+    record_fault(&call.faults->rerouted_token, token + 1);
+    return kLost;
+  }
+  const u64* flag = link.signals(call.flags_at) + slot * call.parts + part;
+  return link.await<true>(flag, Link::peek<true>(flag), expert / call.local_experts) < 0 ? kLost : slot;
+}
+
+inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
+  const Call& call = p.call;
+  const int strips = ceil_div(call.hidden, kStripChannels), lane = lane_index();
+  for (int unit = worker_index(); unit < call.tokens * strips; unit += worker_count()) {
+    const int token = unit / strips, first_channel = unit % strips * kStripChannels, channel = first_channel + 8 * lane;
+    float weight = lane < call.topk ? p.topk_weights[token * call.topk + lane] : 0;
+    int slot = agreed ? await_row(p, link, token, first_channel / kPartChannels) : kLost;
+    __syncwarp();  // passes each lane's acquire on to the others, which read the rows too
+
+    // A token that has lost a row becomes NaN, so that it cannot be taken for a result.
+    const float start = __any_sync(kAllLanes, slot == kLost) ? __uint_as_float(0x7FC00000) : 0;
+    float sums[8] = {start, start, start, start, start, start, start, start};
+    const u8* rows = link.here(call.rows_at + 2 * min(channel, call.hidden - 8));
+#pragma unroll 1
+    for (u32 present = __ballot_sync(kAllLanes, slot >= 0); present; present >>= kRowsInFlight) {
+      uint4 values[kRowsInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kRowsInFlight; i++) {
+        const u32 from = __shfl_sync(kAllLanes, slot, i);
+        if (present >> i & 1) values[i] = load_delivered(rows + u64(from) * u32(call.row_bytes));
+      }
+#pragma unroll
+      for (int i = 0; i < kRowsInFlight; i++) {
+        const float factor = __shfl_sync(kAllLanes, weight, i);
+        if (!(present >> i & 1)) continue;
+        const u32 pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+          sums[2 * j] = fmaf(factor, low_bf16(pairs[j]), sums[2 * j]);
+          sums[2 * j + 1] = fmaf(factor, high_bf16(pairs[j]), sums[2 * j + 1]);
+        }
+      }
+      slot = __shfl_down_sync(kAllLanes, slot, kRowsInFlight);
+      weight = __shfl_down_sync(kAllLanes, weight, kRowsInFlight);
+    }
+    if (channel < call.hidden) {
+      *reinterpret_cast<uint4*>(p.out + token * call.row_bytes + 2 * channel) = {
+          pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]), pack_bf16(sums[4], sums[5]),
+          pack_bf16(sums[6], sums[7])};
+    }
+  }
+}
+
+inline void combine(const CombineParams& p, const Link& link) {
+  const u16 origin = *p.routes.origin(p.call);
+  if (p.call.sends) {
+    link.announce(origin);
+    send_rows(p, link);
+  }
+  if (p.call.receives) {
+    link.hear_announcements(origin);
+    sum_rows(p, link, link.agree());
+  }
+}

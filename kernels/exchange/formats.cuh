@@ -1,0 +1,136 @@
+// The formats that dispatch sends rows in. Each holds one part of a row in a warp's registers, and moves it along
+// its way: `read` from the caller's BF16 row, `send` to a peer's slot, `receive` from a slot, `place` in the output.
+#pragma once
+
+#include "exchange/link.cuh"
+
+enum class ScaleFormat { kExact, kPowerOfTwo, kPackedExponent };
+
+// The experts' rows, [local experts * ranks * capacity][hidden], and their scales, [local experts][words][pitch].
+struct Received {
+  u8* rows;
+  u32* scales;
+  i64 scale_pitch, scale_words;
+};
+
+// A part's bytes, 16 to a lane at a time.
+template <int kChannelBytes>
+struct Vectors {
+  static constexpr int kCount = kPartChannels * kChannelBytes / (16 * kLanes);
+  uint4 vectors[kCount] = {};
+  int first_byte, row_bytes;
+
+  Vectors(int part, int hidden)
+      : first_byte(part * kPartChannels * kChannelBytes + 16 * lane_index()), row_bytes(hidden * kChannelBytes) {}
+
+  int byte_of(int i) const { return first_byte + i * 16 * kLanes; }
+
+  void load(const u8* row) {
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      if (byte_of(i) < row_bytes) vectors[i] = load_delivered(row + byte_of(i));
+    }
+  }
+
+  void store(u8* row) const {
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      if (byte_of(i) < row_bytes) *reinterpret_cast<uint4*>(row + byte_of(i)) = vectors[i];
+    }
+  }
+};
+
+struct Bf16Part : Vectors<2> {
+  Bf16Part(int part, int hidden, ScaleFormat) : Vectors(part, hidden) {}
+
+  void read(const u8* row) { load(row); }
+  void send(u8* slot) const { store(slot); }
+  void receive(const u8* slot) { load(slot); }
+  void place(const Received& to, int expert, int row, int expert_rows) const {
+    store(to.rows + (i64(expert) * expert_rows + row) * row_bytes);
+  }
+};
+
+// A slot holds the E4M3 values, then one FP32 scale for each 128.
+struct Fp8Part : Vectors<1> {
+  static constexpr int kBlockLanes = kScaleBlock / 16, kBlocks = kPartChannels / kScaleBlock;
+  const ScaleFormat format;
+  const int block;  // the scale block that this lane looks after
+  u32 scale = 0;
+
+  Fp8Part(int part, int hidden, ScaleFormat format)
+      : Vectors(part, hidden), format(format), block(part * kBlocks + lane_index()) {}
+
+  bool has_scale() const { return lane_index() < kBlocks && block * kScaleBlock < row_bytes; }
+
+  void read(const u8* row) {
+    uint4 halves[kCount][2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      if (byte_of(i) >= row_bytes) continue;
+      const uint4* source = reinterpret_cast<const uint4*>(row + 2 * byte_of(i));
+      halves[i][0] = source[0], halves[i][1] = source[1];
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      const uint4 low = halves[i][0], high = halves[i][1];
+      const u32 pairs[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      const u32 bits = __shfl_sync(kAllLanes, quantise(pairs, vectors[i]), lane_index() * kBlockLanes);
+      if (lane_index() / (kLanes / kBlockLanes) == i) scale = bits;
+    }
+  }
+
+  void send(u8* slot) const {
+    store(slot);
+    if (has_scale()) reinterpret_cast<u32*>(slot + row_bytes)[block] = scale;
+  }
+
+  void receive(const u8* slot) {
+    load(slot);
+    if (has_scale()) scale = __ldcg(reinterpret_cast<const u32*>(slot + row_bytes) + block);
+    if (format == ScaleFormat::kPackedExponent) {
+      scale = scale >> 23 << 8 * (lane_index() % 4);
+      scale |= __shfl_xor_sync(kAllLanes, scale, 1);
+      scale |= __shfl_xor_sync(kAllLanes, scale, 2);
+    }
+  }
+
+  void place(const Received& to, int expert, int row, int expert_rows) const {
+    store(to.rows + (i64(expert) * expert_rows + row) * row_bytes);
+    const bool packed = format == ScaleFormat::kPackedExponent;
+    if (has_scale() && (!packed || block % 4 == 0)) {
+      to.scales[(expert * to.scale_words + (packed ? block / 4 : block)) * to.scale_pitch + row] = scale;
+    }
+  }
+
+ private:
+  // Casts this lane's 16 values, an eighth of a scale block, and returns the bits of the block's scale.
+  u32 quantise(const u32 (&pairs)[8], uint4& codes) const {
+    u32 largest = 0;
+#pragma unroll
+    for (u32 pair : pairs) asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair));
+    float amax = fmaxf(1e-4f, fmaxf(fabsf(low_bf16(largest)), fabsf(high_bf16(largest))));
+#pragma unroll
+    for (int distance = 1; distance < kBlockLanes; distance *= 2) {
+      amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, distance));
+    }
+    u32 bits = __float_as_uint(amax * (1.0f / 448));
+    float inverse;
+    if (format == ScaleFormat::kExact) {
+      inverse = 448 / amax;
+    } else {
+      const u32 exponent = min((bits + 0x7FFFFF) >> 23, 254);
+      bits = exponent << 23;
+      inverse = __uint_as_float((254 - exponent) << 23);
+    }
+    auto cast = [&](int i) {
+      u16 two;
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+          : "=h"(two)
+          : "f"(high_bf16(pairs[i]) * inverse), "f"(low_bf16(pairs[i]) * inverse));
+      return u32(two);
+    };
+    codes = {cast(0) | cast(1) << 16, cast(2) | cast(3) << 16, cast(4) | cast(5) << 16, cast(6) | cast(7) << 16};
+    return bits;
+  }
+};

@@ -1,0 +1,28 @@
+// The low-latency entry points. All sizes are run-time values, so a buffer compiles this once, when it is built.
+// A launch sends, receives or does both; a receive hook is the same kernel launched again.
+#include "exchange/combine.cuh"
+#include "exchange/dispatch.cuh"
+
+extern __shared__ __align__(8) u8 shared[];
+__shared__ bool failed;
+
+// Two blocks fit an SM, so that the next call can be set up while this one runs.
+#define ENTRY extern "C" __global__ __launch_bounds__(kThreads, BLOCKS_PER_SM) void
+
+ENTRY moego_dispatch_bf16(const __grid_constant__ DispatchParams p) {
+  dispatch<Bf16Part>(p, Link(p.call, shared, &failed));
+}
+
+ENTRY moego_dispatch_fp8(const __grid_constant__ DispatchParams p) {
+  dispatch<Fp8Part>(p, Link(p.call, shared, &failed));
+}
+
+ENTRY moego_combine(const __grid_constant__ CombineParams p) { combine(p, Link(p.call, shared, &failed)); }
+
+// Takes the place of a call whose arguments this rank rejected, so that its peers hear of it and stay in step.
+ENTRY moego_refuse(const __grid_constant__ Call call) {
+  const Link link(call, shared, &failed);
+  link.announce(0);
+  link.hear_announcements(0);
+  link.agree();
+}

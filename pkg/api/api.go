@@ -1,0 +1,32 @@
+// Package api has the entry points that gopy wraps. Each takes the address of a call frame and returns its status.
+// Those named Fast* keep the GIL, so they must never wait; the others release it.
+package api
+
+import (
+	"encoding/json"
+
+	"moego/pkg/frame"
+	"moego/pkg/jit"
+	"moego/pkg/survey"
+)
+
+// SuggestCompiler names the NVRTC library that Python found.
+func SuggestCompiler(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		jit.SuggestCompiler(f.Text("path"))
+		return f.Err()
+	})
+}
+
+// Survey describes this machine, in JSON.
+func Survey(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error { return returnJSON(&f, survey.Take()) })
+}
+
+func returnJSON(f *frame.Frame, value any) error {
+	text, err := json.Marshal(value)
+	if err == nil {
+		f.ReturnText(string(text))
+	}
+	return err
+}

@@ -1,0 +1,114 @@
+package api
+
+import (
+	"encoding/json"
+	"fmt"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"moego/pkg/cuda"
+	"moego/pkg/ep"
+	"moego/pkg/frame"
+	"moego/pkg/peer"
+	"moego/pkg/tensor"
+)
+
+// Python knows a buffer by an id, which is never used again.
+var (
+	buffers      sync.Map
+	lastBufferID atomic.Int64
+)
+
+// serveBuffer is frame.Serve for an entry whose first argument is a buffer's id.
+func serveBuffer(address int64, entry func(frame.Frame, *ep.Buffer) error) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		buffer, ok := buffers.Load(f.Int("the buffer"))
+		if !ok {
+			return ep.ErrClosed
+		}
+		return entry(f, buffer.(*ep.Buffer))
+	})
+}
+
+// NewBuffer allocates a rank's buffer and returns its id.
+func NewBuffer(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		config := ep.Config{
+			Rank: f.Int("the rank"), Ranks: f.Int("the number of ranks"),
+			Device: tensor.Device(f.Int("device")), Bytes: f.Int("num_rdma_bytes"),
+		}
+		seconds := f.Float("timeout_seconds")
+		if f.Err() != nil {
+			return f.Err()
+		}
+		if !(seconds > 0) || math.IsInf(seconds, 0) {
+			return fmt.Errorf("timeout_seconds is %v, but must be positive and finite", seconds)
+		}
+		const century = 3e9 // seconds, which still fit a Duration
+		config.Timeout = time.Duration(min(seconds, century) * float64(time.Second))
+		buffer, err := ep.NewBuffer(config)
+		if err != nil {
+			return err
+		}
+		id := int(lastBufferID.Add(1))
+		buffers.Store(id, buffer)
+		f.Return(id)
+		return nil
+	})
+}
+
+// BufferOffer returns, in JSON, what the other ranks need from this one.
+func BufferOffer(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return returnJSON(&f, b.Offer()) })
+}
+
+// AttachBuffer takes a JSON list of all the ranks' offers, and returns the transport's name.
+func AttachBuffer(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		var offers []peer.Offer
+		if err := json.Unmarshal([]byte(f.Text("offers")), &offers); err != nil {
+			return err
+		}
+		if err := b.Attach(offers); err != nil {
+			return err
+		}
+		f.ReturnText(string(b.Transport))
+		return nil
+	})
+}
+
+// CloseBuffer frees a buffer.
+func CloseBuffer(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		buffer, ok := buffers.LoadAndDelete(f.Int("the buffer"))
+		if !ok {
+			return ep.ErrClosed
+		}
+		return buffer.(*ep.Buffer).Close()
+	})
+}
+
+// BufferFault raises what an earlier call found wrong.
+func BufferFault(address int64) int64 {
+	return serveBuffer(address, func(_ frame.Frame, b *ep.Buffer) error { return b.Fault() })
+}
+
+// SynchronizeBuffer waits for the buffer's device, and raises what its calls found wrong.
+func SynchronizeBuffer(address int64) int64 {
+	return serveBuffer(address, func(_ frame.Frame, b *ep.Buffer) error { return b.Synchronize() })
+}
+
+// OrderAfterLastCall makes a stream wait for the buffer's queued work.
+func OrderAfterLastCall(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.OrderAfterLastCall(readStream(&f)) })
+}
+
+// readStream reads a stream's handle, or None for the current stream of the call's tensors.
+func readStream(f *frame.Frame) cuda.Stream {
+	if f.SkipNone() {
+		return f.Stream()
+	}
+	return cuda.Stream(f.Int("the stream"))
+}

@@ -1,0 +1,91 @@
+package api
+
+import (
+	"cmp"
+
+	"moego/pkg/ep"
+	"moego/pkg/frame"
+)
+
+func readTokens(f *frame.Frame, t *ep.Tokens) (err error) {
+	t.X, t.TopKIdx = f.Tensor("x"), f.Tensor("topk_idx")
+	t.Capacity, t.Experts = f.Int("num_max_dispatch_tokens_per_rank"), f.Int("num_experts")
+	t.CumulativeCounts = f.OptionalTensor("cumulative_local_expert_recv_stats")
+	t.WaitTimes = f.OptionalTensor("dispatch_wait_recv_cost_stats")
+	t.Format, err = ep.FormatOf(f.Bool("use_fp8"), f.Bool("round_scale"), f.Bool("use_ue8m0"))
+	return err
+}
+
+// FastPlanDispatch checks a dispatch's inputs, and returns the sizes of its outputs.
+func FastPlanDispatch(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		var t ep.Tokens
+		if err := readTokens(&f, &t); err != nil || f.Err() != nil {
+			return cmp.Or(f.Err(), err)
+		}
+		s, err := b.PlanDispatch(&t)
+		if err == nil {
+			f.Return(s.Tokens, s.TopK, s.LocalExperts(), s.ExpertRows(), s.Hidden, s.ScaleWords(t.Format), s.ScalePitch(), s.RouteWords())
+		}
+		return err
+	})
+}
+
+// Dispatch starts a dispatch, and returns whether it has also received.
+func Dispatch(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		stream, split := readStream(&f), f.Bool("return_recv_hook")
+		var t ep.Tokens
+		err := readTokens(&f, &t)
+		d := ep.Delivery{
+			Rows: f.Tensor("recv_x"), Scales: f.OptionalTensor("the scales of recv_x"), Counts: f.Tensor("recv_count"),
+			SourceTokens: f.Tensor("handle[0]"), Runs: f.Tensor("handle[1]"), Routes: f.Tensor("the handle's routes"),
+		}
+		if err != nil || f.Err() != nil {
+			return cmp.Or(f.Err(), err)
+		}
+		received, err := b.Dispatch(&t, &d, stream, split)
+		f.ReturnBool(received)
+		return err
+	})
+}
+
+// Combine starts a combine, and returns whether it has also received.
+func Combine(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		stream, split := readStream(&f), f.Bool("return_recv_hook")
+		r := ep.Results{
+			Routes: f.Tensor("the handle's routes"),
+			Dispatched: ep.Shape{
+				Capacity: f.Int("handle[2]"), Hidden: f.Int("handle[3]"), Experts: f.Int("handle[4]"),
+				Tokens: f.Int("the handle's tokens"), TopK: f.Int("the handle's top-k"),
+			},
+			X: f.Tensor("x"), TopKIdx: f.Tensor("topk_idx"), TopKWeights: f.Tensor("topk_weights"),
+			Out: f.Tensor("out"), WaitTimes: f.OptionalTensor("combine_wait_recv_cost_stats"),
+		}
+		if f.Err() != nil {
+			return f.Err()
+		}
+		received, err := b.Combine(&r, stream, split)
+		f.ReturnBool(received)
+		return err
+	})
+}
+
+// Receive tries to complete the call that has only sent, and returns whether it has.
+func Receive(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		received, err := b.Receive()
+		f.ReturnBool(received)
+		return err
+	})
+}
+
+// Refuse tells the peers that this rank has rejected a call, and returns whether it has also heard from them.
+func Refuse(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		received, err := b.Refuse(readStream(&f))
+		f.ReturnBool(received)
+		return err
+	})
+}

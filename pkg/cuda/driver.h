@@ -1,0 +1,68 @@
+// The CUDA driver calls that moego makes, declared by hand so that building needs no toolkit.
+// Handles travel as integers. https://docs.nvidia.com/cuda/cuda-driver-api/
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef uintptr_t Handle;
+typedef struct {
+  char bytes[64];
+} IpcHandle;
+
+// Each row gives a symbol, its parameters and their names. Go calls it as driver_<symbol>.
+#define DRIVER_FUNCTIONS(F)                                                                                       \
+  F(cuInit, (unsigned flags), (flags))                                                                            \
+  F(cuDriverGetVersion, (int* version), (version))                                                                \
+  F(cuGetErrorString, (int status, const char** text), (status, text))                                            \
+  F(cuDeviceGetCount, (int* count), (count))                                                                      \
+  F(cuDeviceGetName, (char* name, int bytes, int device), (name, bytes, device))                                  \
+  F(cuDeviceGetUuid_v2, (void* uuid, int device), (uuid, device))                                                 \
+  F(cuDeviceTotalMem_v2, (size_t* bytes, int device), (bytes, device))                                            \
+  F(cuDeviceGetAttribute, (int* value, int attribute, int device), (value, attribute, device))                    \
+  F(cuDevicePrimaryCtxRetain, (Handle * context, int device), (context, device))                                  \
+  F(cuCtxGetCurrent, (Handle * context), (context))                                                               \
+  F(cuCtxSetCurrent, (Handle context), (context))                                                                 \
+  F(cuCtxSynchronize, (void), ())                                                                                 \
+  F(cuCtxEnablePeerAccess, (Handle peer, unsigned flags), (peer, flags))                                          \
+  F(cuMemGetInfo_v2, (size_t* available, size_t* total), (available, total))                                      \
+  F(cuMemAlloc_v2, (uint64_t* address, size_t bytes), (address, bytes))                                           \
+  F(cuMemFree_v2, (uint64_t address), (address))                                                                  \
+  F(cuMemHostAlloc, (void** memory, size_t bytes, unsigned flags), (memory, bytes, flags))                        \
+  F(cuMemFreeHost, (void* memory), (memory))                                                                      \
+  F(cuMemcpyHtoD_v2, (uint64_t target, const void* source, size_t bytes), (target, source, bytes))                \
+  F(cuMemsetD2D8Async,                                                                                            \
+    (uint64_t address, size_t pitch, unsigned char value, size_t width, size_t rows, Handle stream),              \
+    (address, pitch, value, width, rows, stream))                                                                 \
+  F(cuMemsetD8_v2, (uint64_t address, unsigned char value, size_t bytes), (address, value, bytes))                \
+  F(cuIpcGetMemHandle, (IpcHandle * handle, uint64_t address), (handle, address))                                 \
+  F(cuIpcOpenMemHandle_v2, (uint64_t* address, IpcHandle handle, unsigned flags), (address, handle, flags))       \
+  F(cuIpcCloseMemHandle, (uint64_t address), (address))                                                           \
+  F(cuModuleLoadData, (Handle * module, const void* image), (module, image))                                      \
+  F(cuModuleGetFunction, (Handle * function, Handle module, const char* name), (function, module, name))          \
+  F(cuFuncSetAttribute, (Handle function, int attribute, int value), (function, attribute, value))                \
+  F(cuLaunchKernelEx, (const void* config, Handle function, void** parameters, void** extra),                     \
+    (config, function, parameters, extra))                                                                        \
+  F(cuTensorMapEncodeTiled,                                                                                       \
+    (void* map, int type, uint32_t dims, uint64_t address, const uint64_t* sizes, const uint64_t* strides,        \
+     const uint32_t* box, const uint32_t* steps, int interleave, int swizzle, int promotion, int fill),           \
+    (map, type, dims, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill))                 \
+  F(cuEventCreate, (Handle * event, unsigned flags), (event, flags))                                              \
+  F(cuEventRecord, (Handle event, Handle stream), (event, stream))                                                \
+  F(cuEventDestroy_v2, (Handle event), (event))                                                                   \
+  F(cuStreamWaitEvent, (Handle stream, Handle event, unsigned flags), (stream, event, flags))                     \
+  F(cuStreamGetCaptureInfo_v2, (Handle stream, int* status, uint64_t* id, void* graph, void* nodes, void* count), \
+    (stream, status, id, graph, nodes, count))                                                                    \
+  F(cuThreadExchangeStreamCaptureMode, (int* mode), (mode))
+
+#define DRIVER_DECLARE(symbol, parameters, names) int driver_##symbol parameters;
+DRIVER_FUNCTIONS(DRIVER_DECLARE)
+
+// Opens the driver. Returns NULL, or what went wrong.
+const char* driver_open(void);
+
+int driver_launch(Handle function, Handle stream, unsigned blocks, unsigned threads, unsigned shared_bytes,
+                  unsigned cluster_blocks, int dependent, void* parameter);
+
+int driver_encode_map(void* map, int type, uint64_t address, const uint64_t* sizes, const uint64_t* strides,
+                      const uint32_t* box, int swizzle);

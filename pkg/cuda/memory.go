@@ -1,0 +1,86 @@
+package cuda
+
+// #include "driver.h"
+import "C"
+
+import (
+	"fmt"
+	"unsafe"
+)
+
+// Memory is an address on a GPU.
+type Memory uint64
+
+// IPCHandle lets another process map an allocation.
+type IPCHandle [64]byte
+
+// Allocate returns zeroed device memory.
+func Allocate(bytes int) (Memory, error) {
+	var address C.uint64_t
+	if status := C.driver_cuMemAlloc_v2(&address, C.size_t(bytes)); status != 0 {
+		var free, total C.size_t
+		C.driver_cuMemGetInfo_v2(&free, &total)
+		return 0, check(fmt.Sprintf("allocating %d bytes on a GPU with %d bytes free", bytes, free), status)
+	}
+	if err := check("zeroing GPU memory", C.driver_cuMemsetD8_v2(address, 0, C.size_t(bytes)), C.driver_cuCtxSynchronize()); err != nil {
+		C.driver_cuMemFree_v2(address)
+		return 0, err
+	}
+	return Memory(address), nil
+}
+
+// Free releases what Allocate returned.
+func (m Memory) Free() error {
+	return check("freeing GPU memory", C.driver_cuMemFree_v2(C.uint64_t(m)))
+}
+
+// Write copies words from the host, and waits until every stream can see them.
+func (m Memory) Write(words []uint64) error {
+	return check("copying to the GPU",
+		C.driver_cuMemcpyHtoD_v2(C.uint64_t(m), unsafe.Pointer(&words[0]), C.size_t(8*len(words))),
+		C.driver_cuCtxSynchronize())
+}
+
+// ZeroRows queues the zeroing of rows of width bytes that start pitch bytes apart.
+func (m Memory) ZeroRows(rows, width, pitch int, stream Stream) error {
+	return check("zeroing GPU memory",
+		C.driver_cuMemsetD2D8Async(C.uint64_t(m), C.size_t(pitch), 0, C.size_t(width), C.size_t(rows), C.Handle(stream)))
+}
+
+// Export makes an allocation available to other processes.
+func (m Memory) Export() (IPCHandle, error) {
+	var handle IPCHandle
+	err := check("exporting GPU memory", C.driver_cuIpcGetMemHandle((*C.IpcHandle)(unsafe.Pointer(&handle)), C.uint64_t(m)))
+	return handle, err
+}
+
+// Import maps another process's allocation.
+func Import(handle IPCHandle) (Memory, error) {
+	const enablePeerAccess = 1
+	var address C.uint64_t
+	err := check("mapping GPU memory by CUDA IPC",
+		C.driver_cuIpcOpenMemHandle_v2(&address, *(*C.IpcHandle)(unsafe.Pointer(&handle)), enablePeerAccess))
+	return Memory(address), err
+}
+
+// Unmap releases what Import returned.
+func (m Memory) Unmap() error {
+	return check("unmapping GPU memory", C.driver_cuIpcCloseMemHandle(C.uint64_t(m)))
+}
+
+// AllocateMapped returns a zeroed T in host memory that kernels can write at the same address.
+func AllocateMapped[T any]() (*T, error) {
+	const portableAndMapped = 1 | 2
+	var memory unsafe.Pointer
+	var zero T
+	if err := check("allocating mapped memory", C.driver_cuMemHostAlloc(&memory, C.size_t(unsafe.Sizeof(zero)), portableAndMapped)); err != nil {
+		return nil, err
+	}
+	*(*T)(memory) = zero
+	return (*T)(memory), nil
+}
+
+// FreeMapped releases what AllocateMapped returned.
+func FreeMapped[T any](memory *T) error {
+	return check("freeing mapped memory", C.driver_cuMemFreeHost(unsafe.Pointer(memory)))
+}

@@ -1,0 +1,42 @@
+package cuda
+
+// #include "driver.h"
+import "C"
+
+// Stream is a stream of the current device. Zero is the default stream.
+type Stream uintptr
+
+// Capture identifies the graph capture that the stream is part of. It is 0 outside one.
+func (s Stream) Capture() (uint64, error) {
+	var status C.int
+	var id C.uint64_t
+	err := check("asking about graph capture", C.driver_cuStreamGetCaptureInfo_v2(C.Handle(s), &status, &id, nil, nil, nil))
+	if err != nil || status == 0 {
+		return 0, err
+	}
+	return uint64(id) + 1, nil
+}
+
+// Follow makes the stream wait for what another has queued so far.
+// Across the edge of a graph capture it does nothing: there the order is set by whoever replays the graph.
+func (s Stream) Follow(earlier Stream) error {
+	if s == earlier {
+		return nil
+	}
+	ours, err := s.Capture()
+	if err != nil {
+		return err
+	}
+	if theirs, err := earlier.Capture(); err != nil || ours != theirs {
+		return err
+	}
+	const disableTiming = 2
+	var event C.Handle
+	if err := check("creating an event", C.driver_cuEventCreate(&event, disableTiming)); err != nil {
+		return err
+	}
+	return check("ordering two streams",
+		C.driver_cuEventRecord(event, C.Handle(earlier)),
+		C.driver_cuStreamWaitEvent(C.Handle(s), event, 0),
+		C.driver_cuEventDestroy_v2(event))
+}

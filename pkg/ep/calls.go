@@ -1,0 +1,143 @@
+package ep
+
+import (
+	"moego/pkg/cuda"
+	"moego/pkg/tensor"
+)
+
+// Tokens is what a dispatch is asked to send.
+type Tokens struct {
+	X, TopKIdx        tensor.View
+	Capacity, Experts int
+	Format            Format
+
+	// Optional statistics, which the call adds to.
+	CumulativeCounts, WaitTimes tensor.View
+}
+
+// Delivery is where a dispatch writes. Shape's methods give the sizes.
+type Delivery struct {
+	Rows, Scales tensor.View
+	Counts       tensor.View // of each local expert's rows
+	SourceTokens tensor.View // each row's index on its source rank
+	Runs         tensor.View // first row << 32 | count, for each local expert and source rank
+	Routes       tensor.View
+}
+
+// Results is what a combine is asked to send back and sum.
+type Results struct {
+	Dispatched              Shape
+	Routes                  tensor.View
+	X, TopKIdx, TopKWeights tensor.View
+	Out, WaitTimes          tensor.View // the second is optional
+}
+
+// call is a checked dispatch, combine or refusal.
+type call struct {
+	kind   kind
+	shape  Shape
+	format Format
+	layout layout
+	stream cuda.Stream
+
+	tokens   Tokens
+	delivery Delivery
+	results  Results
+}
+
+func (c *call) signature() signature { return signatureOf(c.kind, c.shape, c.format) }
+
+func (b *Buffer) checkFits(c *tensor.Check, s Shape, format Format) {
+	if c.Err != nil {
+		return
+	}
+	if needed := s.MemoryBytes(format); needed > b.Bytes {
+		c.Failf("num_rdma_bytes is %d, but must be at least %d for a capacity of %d tokens, hidden size %d, top-%d and "+
+			"%d experts on %d ranks: see get_low_latency_rdma_size_hint",
+			b.Bytes, needed, s.Capacity, s.Hidden, s.TopK, s.Experts, s.Ranks)
+	}
+}
+
+// PlanDispatch checks a dispatch's inputs, and returns the shape that sizes its Delivery.
+func (b *Buffer) PlanDispatch(t *Tokens) (Shape, error) {
+	c := tensor.CheckOn(b.Device, "the buffer")
+	c.Kind(&t.X, tensor.BFloat16, 2)
+	c.Kind(&t.TopKIdx, tensor.Int64, 2)
+	s := Shape{
+		Ranks: b.Ranks, Capacity: t.Capacity, Experts: t.Experts,
+		Tokens: t.X.Size(-2), Hidden: t.X.Size(-1), TopK: t.TopKIdx.Size(-1),
+	}
+	s.check(&c)
+	c.Dense(&t.X, tensor.BFloat16, s.Tokens, s.Hidden)
+	c.AlignedRows(&t.X)
+	c.Dense(&t.TopKIdx, tensor.Int64, s.Tokens, s.TopK)
+	if t.CumulativeCounts.Present() {
+		c.Dense(&t.CumulativeCounts, tensor.Int32, s.LocalExperts())
+	}
+	if t.WaitTimes.Present() {
+		c.Dense(&t.WaitTimes, tensor.Int64, s.Ranks)
+	}
+	b.checkFits(&c, s, t.Format)
+	return s, c.Err
+}
+
+// Dispatch sends each token to its experts. Unless it says that it has also received, Receive must follow.
+func (b *Buffer) Dispatch(t *Tokens, d *Delivery, stream cuda.Stream, split bool) (received bool, err error) {
+	s, err := b.PlanDispatch(t)
+	if err != nil {
+		return false, err
+	}
+	c := tensor.CheckOn(b.Device, "the buffer")
+	experts, rows := s.LocalExperts(), s.ExpertRows()
+	if t.Format == BF16 {
+		c.Dense(&d.Rows, tensor.BFloat16, experts, rows, s.Hidden)
+	} else {
+		words, dtype := s.ScaleWords(t.Format), tensor.Float32
+		if t.Format == FP8PackedExponents {
+			dtype = tensor.Int32
+		}
+		c.Dense(&d.Rows, tensor.E4M3, experts, rows, s.Hidden)
+		c.Shape(&d.Scales, dtype, experts, rows, words)
+		if [3]int(d.Scales.Strides[:3]) != [3]int{words * s.ScalePitch(), 1, s.ScalePitch()} {
+			c.Failf("%s has strides %s, but must be MN-major and TMA-aligned", d.Scales.Name, tensor.List(d.Scales.Strides[:3]))
+		}
+	}
+	c.AlignedRows(&d.Rows)
+	c.Dense(&d.Counts, tensor.Int32, experts)
+	c.Dense(&d.SourceTokens, tensor.Int32, experts, rows)
+	c.Dense(&d.Runs, tensor.Int64, experts, s.Ranks)
+	c.Dense(&d.Routes, tensor.Int32, s.RouteWords())
+	if c.Err != nil {
+		return false, c.Err
+	}
+	layout, _ := b.areas.dispatchLayout(s, t.Format)
+	return b.start(split, func() {
+		b.current = call{kind: dispatchKind, shape: s, format: t.Format, layout: layout, stream: stream, tokens: *t, delivery: *d}
+	})
+}
+
+// Combine returns the experts' rows to their tokens. Unless it says that it has also received, Receive must follow.
+func (b *Buffer) Combine(r *Results, stream cuda.Stream, split bool) (received bool, err error) {
+	s := r.Dispatched
+	s.Ranks = b.Ranks
+	c := tensor.CheckOn(b.Device, "the buffer")
+	s.check(&c)
+	b.checkFits(&c, s, FP8) // the format that needs least
+	c.Dense(&r.Routes, tensor.Int32, s.RouteWords())
+	c.Dense(&r.X, tensor.BFloat16, s.LocalExperts(), s.ExpertRows(), s.Hidden)
+	c.AlignedRows(&r.X)
+	c.Dense(&r.TopKIdx, tensor.Int64, s.Tokens, s.TopK)
+	c.Dense(&r.TopKWeights, tensor.Float32, s.Tokens, s.TopK)
+	c.Dense(&r.Out, tensor.BFloat16, s.Tokens, s.Hidden)
+	c.AlignedRows(&r.Out)
+	if r.WaitTimes.Present() {
+		c.Dense(&r.WaitTimes, tensor.Int64, s.Ranks)
+	}
+	if c.Err != nil {
+		return false, c.Err
+	}
+	layout, _ := b.areas.combineLayout(s)
+	return b.start(split, func() {
+		b.current = call{kind: combineKind, shape: s, layout: layout, stream: stream, results: *r}
+	})
+}

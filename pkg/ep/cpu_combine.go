@@ -1,0 +1,51 @@
+package ep
+
+import (
+	"slices"
+
+	"moego/kernels/cpu"
+	"moego/pkg/tensor"
+)
+
+func (h *cpuBackend) sendResults(c *call) {
+	s, l := c.shape, c.layout
+	x := tensor.Elements[byte](&c.results.X)
+	for route, row := range routesOf(&c.results.Routes, s).rows {
+		if row < 0 {
+			continue
+		}
+		token, expert := route/s.TopK, h.Rank*s.LocalExperts()+int(row)/s.ExpertRows()
+		slot := s.returnSlot(token%s.Capacity, route%s.TopK, expert)
+		copy(h.area(token/s.Capacity, l.rowsAt+slot*l.rowBytes), x[int(row)*l.rowBytes:][:l.rowBytes])
+	}
+}
+
+// sumResults writes NaN for a token that has lost a row, so that it cannot be taken for a result.
+func (h *cpuBackend) sumResults(c *call, agreed bool) {
+	const nan = 0x7FFF
+	s, r := c.shape, &c.results
+	rows := reinterpret[uint16](h.area(h.Rank, c.layout.rowsAt))
+	choices, weights := tensor.Elements[int64](&r.TopKIdx), tensor.Elements[float32](&r.TopKWeights)
+	offsets, factors := make([]int64, 0, s.TopK), make([]float32, 0, s.TopK)
+	for token := range s.Tokens {
+		dispatched, lost := routesOf(&r.Routes, s).choices[token*s.TopK:][:s.TopK], !agreed
+		offsets, factors = offsets[:0], factors[:0]
+		for j, expert := range dispatched {
+			switch choice := choices[token*s.TopK+j]; {
+			case choice == -1 || lost:
+			case choice != int64(expert):
+				h.record.reroutedToken.Store(uint64(token + 1))
+				lost = true
+			default:
+				offsets = append(offsets, int64(s.returnSlot(token, slices.Index(dispatched, expert), int(expert))*s.Hidden))
+				factors = append(factors, weights[token*s.TopK+j])
+			}
+		}
+		out := tensor.Elements[uint16](&r.Out)[token*s.Hidden:][:s.Hidden]
+		if lost {
+			copy(out, slices.Repeat([]uint16{nan}, s.Hidden))
+		} else {
+			cpu.SumRows(rows, offsets, factors, out)
+		}
+	}
+}

@@ -1,0 +1,54 @@
+package ep
+
+import (
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"moego/pkg/tensor"
+)
+
+// faults is where a call records what only it could see. It is the twin of Faults in link.cuh.
+type faults struct {
+	timedOut      atomic.Uint64
+	refusingRank  atomic.Uint64
+	disagreement  atomic.Uint64
+	badExpert     atomic.Uint64
+	reroutedToken atomic.Uint64
+	missingRanks  [MaxRanks]atomic.Uint64
+}
+
+func (f *faults) recordDisagreement(rank, field, theirs, ours int) {
+	f.disagreement.Store(uint64(rank+1)<<48 | uint64(field)<<32 | uint64(theirs)<<16 | uint64(ours))
+}
+
+// take returns the likeliest root cause of what has been recorded, and forgets the rest. A timeout is never forgotten.
+func (f *faults) take(timeout time.Duration) error {
+	if f.timedOut.Load()|f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.reroutedToken.Load() == 0 {
+		return nil
+	}
+	refusing, disagreement := f.refusingRank.Swap(0), f.disagreement.Swap(0)
+	badExpert, rerouted := f.badExpert.Swap(0), f.reroutedToken.Swap(0)
+	switch {
+	case f.timedOut.Load() != 0:
+		var missing []int
+		for rank := range f.missingRanks {
+			if f.missingRanks[rank].Load() != 0 {
+				missing = append(missing, rank)
+			}
+		}
+		return fmt.Errorf("ranks %s did not answer within the timeout of %v; this buffer is now out of step with its "+
+			"peers, so build a new one", tensor.List(missing), timeout)
+	case refusing != 0:
+		return fmt.Errorf("rank %d rejected its own arguments, so the call delivered nothing", refusing-1)
+	case disagreement != 0:
+		rank, field := int(disagreement>>48)-1, int(uint16(disagreement>>32))
+		return fmt.Errorf("rank %d %s where this rank %s, but all ranks must agree; the call delivered nothing", rank,
+			describeField(field, int(uint16(disagreement>>16))), describeField(field, int(uint16(disagreement))))
+	case badExpert != 0:
+		return fmt.Errorf("topk_idx holds %d, but each entry must be -1 or from 0 to num_experts - 1; that slot was "+
+			"not sent", int64(badExpert))
+	}
+	return fmt.Errorf("topk_idx[%d] of low_latency_combine names an expert that the dispatch did not send that slot "+
+		"to, but must be as it was dispatched; that token's result is NaN", rerouted-1)
+}

@@ -1,0 +1,135 @@
+package ep
+
+import (
+	"math"
+
+	"moego/pkg/scale"
+	"moego/pkg/tensor"
+)
+
+// The limits of a call. Signals carry 16-bit values, and a warp has a lane for each top-k slot.
+const (
+	MaxRanks    = 256
+	MaxExperts  = 4096
+	MaxTopK     = 32
+	MaxCapacity = 32768
+	MaxHidden   = 1 << 17
+)
+
+const (
+	scaleBlock   = 128
+	partChannels = 1024 // rows are flagged in parts of this many channels
+	signalBytes  = 8
+	alignment    = 128
+	stateBytes   = 4096
+	signalShare  = 8 // signals take one part in this many of an area
+)
+
+// Shape is what the ranks of a call must agree on, and its own number of tokens.
+type Shape struct {
+	Ranks, Capacity, Hidden, Experts, TopK int
+	Tokens                                 int
+}
+
+// LocalExperts is the number of experts on each rank.
+func (s Shape) LocalExperts() int { return s.Experts / s.Ranks }
+
+// ExpertRows is the number of rows that one expert has room for.
+func (s Shape) ExpertRows() int { return s.Ranks * s.Capacity }
+
+// RouteWords is the length of the record that a dispatch leaves for its combine: see Routes in link.cuh.
+func (s Shape) RouteWords() int { return (s.Ranks+1)*s.Capacity*s.TopK + 1 }
+
+// ScalePitch is the distance between the columns of an expert's scales.
+func (s Shape) ScalePitch() int { return scale.Pitch(s.ExpertRows()) }
+
+// ScaleWords is the number of 4-byte words that hold one received row's scales.
+func (s Shape) ScaleWords(format Format) int {
+	switch format {
+	case BF16:
+		return 0
+	case FP8PackedExponents:
+		return tensor.CeilDiv(s.Hidden/scaleBlock, 4)
+	}
+	return s.Hidden / scaleBlock
+}
+
+func (s Shape) parts() int { return tensor.CeilDiv(s.Hidden, partChannels) }
+
+// returnSlot is where a token's row comes back to. A token has no more such slots than there are experts.
+func (s Shape) returnSlot(token, topKSlot, expert int) int {
+	if s.TopK <= s.Experts {
+		return token*s.TopK + topKSlot
+	}
+	return token*s.Experts + expert
+}
+
+func (s Shape) check(c *tensor.Check) {
+	c.Range("num_max_dispatch_tokens_per_rank", s.Capacity, 1, MaxCapacity)
+	c.Range("num_experts", s.Experts, 1, MaxExperts)
+	c.Range("the hidden size, the last size of x,", s.Hidden, scaleBlock, MaxHidden)
+	c.Multiple("the hidden size, the last size of x,", s.Hidden, scaleBlock)
+	c.Range("top-k, the last size of topk_idx,", s.TopK, 1, MaxTopK)
+	if s.Experts%s.Ranks != 0 {
+		c.Failf("num_experts is %d, but must be a multiple of the number of ranks, %d", s.Experts, s.Ranks)
+	}
+	if s.Tokens > s.Capacity {
+		c.Failf("x has %d tokens, but may have at most num_max_dispatch_tokens_per_rank, %d", s.Tokens, s.Capacity)
+	}
+	// Kernels number the parts of all routes in 32 bits.
+	if c.Err == nil && s.ExpertRows()*s.TopK*s.parts() > math.MaxInt32/2 {
+		c.Failf("ranks x capacity x top-k x hidden is %d, but must be at most 2^40", s.ExpertRows()*s.TopK*s.Hidden)
+	}
+}
+
+// areas divides a rank's memory: its own state, then two areas that calls use in turn. An area has signals, then rows.
+// The line between those depends only on the memory's size, so a row of one call can never pass for a signal of another.
+type areas struct{ areaBytes, signalBytes int }
+
+func areasOf(memoryBytes int) areas {
+	share := max(0, memoryBytes-stateBytes) / 2 / signalShare / alignment * alignment
+	return areas{areaBytes: share * signalShare, signalBytes: share}
+}
+
+func (a areas) start(call uint64) int { return stateBytes + int(call%2)*a.areaBytes }
+
+// layout places one call in an area. Its fields are those of Call in link.cuh; the announcements are at offset 0.
+type layout struct {
+	countsAt, expertsAt, positionsAt, flagsAt int
+	rowsAt, rowBytes                          int
+}
+
+// needs is the room that a call takes in each half of an area.
+type needs struct{ signalBytes, rowBytes int }
+
+func announcementBytes(ranks int) int { return ranks * signatureFields * signalBytes }
+
+func (a areas) dispatchLayout(s Shape, format Format) (layout, needs) {
+	l := layout{countsAt: announcementBytes(s.Ranks), rowsAt: a.signalBytes, rowBytes: 2 * s.Hidden}
+	l.expertsAt = l.countsAt + s.Experts*signalBytes
+	l.positionsAt = l.expertsAt + s.ExpertRows()*s.TopK*signalBytes
+	l.flagsAt = l.positionsAt + s.ExpertRows()*s.TopK*signalBytes
+	if format != BF16 {
+		l.rowBytes = tensor.Align(s.Hidden+4*s.Hidden/scaleBlock, alignment)
+	}
+	return l, needs{l.flagsAt + s.ExpertRows()*s.parts()*signalBytes, s.ExpertRows() * l.rowBytes}
+}
+
+func (a areas) combineLayout(s Shape) (layout, needs) {
+	l := layout{flagsAt: announcementBytes(s.Ranks), rowsAt: a.signalBytes, rowBytes: 2 * s.Hidden}
+	slots := s.Capacity * min(s.TopK, s.Experts)
+	return l, needs{l.flagsAt + slots*s.parts()*signalBytes, slots * l.rowBytes}
+}
+
+// memoryBytes is the smallest memory whose areas meet the needs.
+func (n needs) memoryBytes() int {
+	share := tensor.Align(max(n.signalBytes, tensor.CeilDiv(n.rowBytes, signalShare-1)), alignment)
+	return stateBytes + 2*signalShare*share
+}
+
+// MemoryBytes is the memory that a rank needs for a dispatch of this shape and its combine.
+func (s Shape) MemoryBytes(format Format) int {
+	_, dispatch := areas{}.dispatchLayout(s, format)
+	_, combine := areas{}.combineLayout(s)
+	return max(dispatch.memoryBytes(), combine.memoryBytes())
+}

@@ -1,0 +1,172 @@
+// Package frame is Go's side of the call frame that the C shim fills.
+package frame
+
+// #include "frame.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"unsafe"
+
+	"moego/pkg/cuda"
+	"moego/pkg/tensor"
+)
+
+// Frame is one call from Python. Its arguments are read in order, each under the name that the user knows it by.
+// A reader returns a zero value for an argument of the wrong type, and Err reports the first such argument.
+type Frame struct {
+	shared *C.Frame
+	next   int
+	err    error
+}
+
+// typeError becomes a TypeError in Python; every other error becomes a RuntimeError.
+type typeError struct{ error }
+
+// Serve runs an entry point on the frame at address, and returns its status. No panic gets past it.
+func Serve(address int64, entry func(Frame) error) (status int64) {
+	shared := *(**C.Frame)(unsafe.Pointer(&address))
+	defer func() {
+		if cause := recover(); cause != nil {
+			status = fail(shared, fmt.Errorf("internal error in moego: %v\n%s", cause, debug.Stack()))
+		}
+	}()
+	if err := entry(Frame{shared: shared}); err != nil {
+		return fail(shared, err)
+	}
+	return C.STATUS_OK
+}
+
+func fail(shared *C.Frame, err error) int64 {
+	shared.text = C.CString(err.Error())
+	if errors.As(err, new(typeError)) {
+		return C.STATUS_TYPE_ERROR
+	}
+	return C.STATUS_RUNTIME_ERROR
+}
+
+// Err reports the first argument that could not be read.
+func (f *Frame) Err() error { return f.err }
+
+// Stream is PyTorch's current stream on the device of the first CUDA tensor.
+func (f *Frame) Stream() cuda.Stream { return cuda.Stream(f.shared.stream) }
+
+func (f *Frame) peek() *C.Argument {
+	return &f.shared.arguments[:f.shared.argument_count][f.next]
+}
+
+func (f *Frame) take(name string, kind C.int32_t) *C.Argument {
+	argument := f.peek()
+	f.next++
+	if argument.kind == kind {
+		return argument
+	}
+	kinds := [...]string{
+		C.ARGUMENT_NONE: "None", C.ARGUMENT_INT: "int", C.ARGUMENT_FLOAT: "float",
+		C.ARGUMENT_TEXT: "str", C.ARGUMENT_TENSOR: "torch.Tensor", C.ARGUMENT_OTHER: "",
+	}
+	got := kinds[argument.kind]
+	if argument.kind == C.ARGUMENT_OTHER {
+		got = C.GoString(&argument.type_name[0])
+	}
+	f.reject(typeError{fmt.Errorf("%s has type %s, but must be of type %s", name, got, kinds[kind])})
+	return nil
+}
+
+func (f *Frame) reject(err error) {
+	if f.err == nil {
+		f.err = err
+	}
+}
+
+// SkipNone moves past the next argument if it is None, and says whether it did.
+func (f *Frame) SkipNone() bool {
+	none := f.peek().kind == C.ARGUMENT_NONE
+	if none {
+		f.next++
+	}
+	return none
+}
+
+// Int reads an integer.
+func (f *Frame) Int(name string) int {
+	if argument := f.take(name, C.ARGUMENT_INT); argument != nil {
+		return int(argument.integer)
+	}
+	return 0
+}
+
+// Bool reads a flag, which may also arrive as an integer.
+func (f *Frame) Bool(name string) bool { return f.Int(name) != 0 }
+
+// Float reads a float or an integer.
+func (f *Frame) Float(name string) float64 {
+	if f.peek().kind == C.ARGUMENT_INT {
+		return float64(f.Int(name))
+	}
+	if argument := f.take(name, C.ARGUMENT_FLOAT); argument != nil {
+		return float64(argument.real)
+	}
+	return 0
+}
+
+// Text reads a string.
+func (f *Frame) Text(name string) string {
+	if argument := f.take(name, C.ARGUMENT_TEXT); argument != nil {
+		return C.GoStringN((*C.char)(argument.data), C.int(argument.integer))
+	}
+	return ""
+}
+
+// Tensor reads a tensor.
+func (f *Frame) Tensor(name string) tensor.View {
+	argument := f.take(name, C.ARGUMENT_TENSOR)
+	if argument == nil {
+		return tensor.View{}
+	}
+	if argument.dims > tensor.MaxDims {
+		f.reject(fmt.Errorf("%s has %d dimensions, but may have at most %d", name, argument.dims, tensor.MaxDims))
+		return tensor.View{}
+	}
+	view := tensor.View{
+		Name:   name,
+		Data:   argument.data,
+		Dims:   int(argument.dims),
+		DType:  tensor.DTypeOf(uint8(argument.dtype_code), uint8(argument.dtype_bits), uint16(argument.dtype_lanes)),
+		Device: tensor.DeviceOf(int(argument.device_type), int(argument.device_index)),
+	}
+	for i := range view.Dims {
+		view.Shape[i], view.Strides[i] = int(argument.shape[i]), int(argument.strides[i])
+	}
+	return view
+}
+
+// OptionalTensor reads a tensor, or None as the absent view.
+func (f *Frame) OptionalTensor(name string) tensor.View {
+	if f.SkipNone() {
+		return tensor.View{}
+	}
+	return f.Tensor(name)
+}
+
+// Return appends integers to the call's result.
+func (f *Frame) Return(values ...int) {
+	for _, value := range values {
+		f.shared.results[f.shared.result_count] = C.int64_t(value)
+		f.shared.result_count++
+	}
+}
+
+// ReturnBool appends a flag to the call's result.
+func (f *Frame) ReturnBool(value bool) {
+	if value {
+		f.Return(1)
+	} else {
+		f.Return(0)
+	}
+}
+
+// ReturnText makes a string the call's result.
+func (f *Frame) ReturnText(text string) { f.shared.text = C.CString(text) }

@@ -1,0 +1,49 @@
+package gemm
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"moego/pkg/tensor"
+)
+
+func filled(name string, rows int, code byte, scales ...float32) Operand {
+	return Operand{
+		Values: tensor.Of(name, slices.Repeat([]byte{code}, rows*256), tensor.E4M3, rows, 256),
+		Scales: tensor.Of(name, scales, tensor.Float32, len(scales)/2, 2),
+	}
+}
+
+func example(d []uint16) Problem {
+	const one, two = 0x38, 0x40
+	return Problem{
+		Recipe: BlockRecipe, A: filled("a", 2, one, 1, 2, 4, 0), B: filled("b", 8, two, 1, 0.5),
+		D: tensor.Of("d", d, tensor.BFloat16, 2, 8),
+	}
+}
+
+func TestRunsFromGoAlone(t *testing.T) {
+	d := make([]uint16, 16)
+	problem := example(d)
+	done, err := TryRun(&problem, &Options{})
+	require.NoError(t, err)
+	require.False(t, done, "the CPU's work takes too long for TryRun")
+
+	require.NoError(t, Run(&problem, &Options{}))
+	const bf16Of512, bf16Of1024 = 0x4400, 0x4480
+	assert.Equal(t, slices.Concat(slices.Repeat([]uint16{bf16Of512}, 8), slices.Repeat([]uint16{bf16Of1024}, 8)), d)
+}
+
+func TestCheckingAndPlanningAllocateNothing(t *testing.T) {
+	problem, rows := example(make([]uint16, 16)), 0
+	assert.Zero(t, testing.AllocsPerRun(100, func() {
+		rows++
+		plan(Workload{Groups: 1, N: 4096, K: 7168, Limits: Limits{SMs: 132}}, rows)
+		if problem.check() != nil {
+			t.Fail()
+		}
+	}))
+}

@@ -1,0 +1,104 @@
+// Package jit compiles the embedded CUDA sources with NVRTC, and keeps the results on disk.
+package jit
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"io/fs"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"moego/kernels"
+	"moego/pkg/cuda"
+)
+
+// Hopper is the one architecture that the kernels are written for.
+const Hopper = 90
+
+// Program is an embedded source file and the constants that specialise it.
+type Program struct {
+	File      string
+	Constants map[string]any // each becomes a macro
+}
+
+type header struct{ name, text string }
+
+var headers = sync.OnceValue(func() (all []header) {
+	names, _ := fs.Glob(kernels.Sources, "*/*") // an embedded tree cannot fail to read
+	for _, name := range names {
+		text, _ := kernels.Sources.ReadFile(name)
+		all = append(all, header{name, string(text)})
+	}
+	return all
+})
+
+var options = []string{"--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"}
+
+func (p Program) source() string {
+	var text strings.Builder
+	for _, name := range slices.Sorted(maps.Keys(p.Constants)) {
+		fmt.Fprintf(&text, "#define %s %v\n", name, p.Constants[name])
+	}
+	fmt.Fprintf(&text, "#include %q\n", p.File)
+	return text.String()
+}
+
+// Compile builds the program without the cache. It returns the cubin and ptxas's report, and needs no GPU.
+func (p Program) Compile() (cubin []byte, report string, err error) {
+	compiler, err := OpenCompiler()
+	if err != nil {
+		return nil, "", err
+	}
+	if cubin, report, err = compiler.compile(p.source(), headers(), options); err != nil {
+		err = fmt.Errorf("NVRTC %d.%d could not compile %s:\n%w", compiler.Major, compiler.Minor, p.File, err)
+	}
+	return cubin, report, err
+}
+
+// Cubin returns the program's code from the disk cache, compiling it if need be.
+func (p Program) Cubin() ([]byte, error) {
+	compiler, err := OpenCompiler()
+	if err != nil {
+		return nil, err
+	}
+	key := sha256.Sum256(fmt.Append(nil, compiler.Major, compiler.Minor, options, p.source(), headers()))
+	entry := cacheEntry{folder: CacheFolder(), key: key}
+	if cubin, ok := entry.read(); ok {
+		return cubin, nil
+	}
+	cubin, _, err := p.Compile()
+	if err == nil {
+		_ = entry.write(cubin) // a read-only or full cache costs only a compile in the next process
+	}
+	return cubin, err
+}
+
+// Supports explains why the kernels cannot run on a GPU, or returns nil.
+func Supports(device *cuda.Device) error {
+	if device.Arch != Hopper {
+		return fmt.Errorf("cuda:%d (%s) is SM%d, but moego's GPU kernels need Hopper (SM%d); CPU tensors work anywhere",
+			device.Ordinal, device.Name, device.Arch, Hopper)
+	}
+	return nil
+}
+
+// Load compiles the program if need be, loads it on a device and returns the named kernels.
+func (p Program) Load(device *cuda.Device, sharedBytes int, names ...string) ([]cuda.Kernel, error) {
+	if err := Supports(device); err != nil {
+		return nil, err
+	}
+	cubin, err := p.Cubin()
+	if err != nil {
+		return nil, err
+	}
+	found := make([]cuda.Kernel, len(names))
+	return found, device.SetUp(func() error {
+		module, err := cuda.LoadModule(cubin)
+		for i := 0; i < len(names) && err == nil; i++ {
+			found[i], err = module.Kernel(names[i], sharedBytes)
+		}
+		return err
+	})
+}

@@ -1,0 +1,81 @@
+// Package tensor describes borrowed tensors, and checks them with errors that name the argument, value and rule.
+package tensor
+
+import "unsafe"
+
+// MaxDims is the most dimensions that a view can have.
+const MaxDims = 6
+
+// View is a tensor that somebody else owns. The zero View stands for an optional argument that was left out.
+type View struct {
+	Name    string // what the user calls it
+	Data    unsafe.Pointer
+	Dims    int
+	Shape   [MaxDims]int
+	Strides [MaxDims]int // in elements
+	DType   DType
+	Device  Device
+}
+
+// Of views a Go slice as a contiguous CPU tensor.
+func Of[T any](name string, data []T, dtype DType, shape ...int) View {
+	view := View{Name: name, Data: unsafe.Pointer(unsafe.SliceData(data)), Dims: len(shape), DType: dtype, Device: CPU}
+	stride := 1
+	for i := len(shape) - 1; i >= 0; i-- {
+		view.Shape[i], view.Strides[i] = shape[i], stride
+		stride *= shape[i]
+	}
+	return view
+}
+
+// Present says whether the view stands for a tensor.
+func (v *View) Present() bool { return v.DType != 0 }
+
+// Address is the first element's address, as a kernel takes it.
+func (v *View) Address() uint64 { return uint64(uintptr(v.Data)) }
+
+// Size is the extent of a dimension counted from the end: -1 is the last. A missing dimension has size 1.
+func (v *View) Size(fromEnd int) int {
+	if v.Dims+fromEnd < 0 {
+		return 1
+	}
+	return v.Shape[v.Dims+fromEnd]
+}
+
+// Stride is the stride of a dimension counted from the end.
+// It is 0 for a dimension of at most one element, where PyTorch's value is arbitrary.
+func (v *View) Stride(fromEnd int) int {
+	if v.Size(fromEnd) <= 1 {
+		return 0
+	}
+	return v.Strides[v.Dims+fromEnd]
+}
+
+// Count is the number of elements.
+func (v *View) Count() int {
+	count := 1
+	for _, size := range v.Shape[:v.Dims] {
+		count *= size
+	}
+	return count
+}
+
+// At is the address of an element in a stack of matrices. A view of two dimensions has only matrix 0.
+func (v *View) At(matrix, row, column int) unsafe.Pointer {
+	return unsafe.Add(v.Data, (matrix*v.Stride(-3)+row*v.Stride(-2)+column*v.Stride(-1))*v.DType.Bytes())
+}
+
+// Elements is the memory of a contiguous CPU view. It is empty for an absent one.
+func Elements[T any](v *View) []T {
+	if v.Data == nil {
+		return nil
+	}
+	var element T
+	return unsafe.Slice((*T)(v.Data), v.Count()*v.DType.Bytes()/int(unsafe.Sizeof(element)))
+}
+
+// CeilDiv is x/y rounded up.
+func CeilDiv(x, y int) int { return (x + y - 1) / y }
+
+// Align rounds x up to a multiple of y.
+func Align(x, y int) int { return CeilDiv(x, y) * y }

@@ -1,0 +1,12 @@
+"""moego's replacement for DeepEP. Engines detect features by name, so only what works is defined."""
+
+import torch
+
+from deep_ep.buffer import Buffer
+from deep_ep.utils import EventHandle, EventOverlap
+
+__version__ = "2.1.0"  # of the DeepEP whose interface this follows
+
+topk_idx_t = torch.int64
+
+__all__ = ["Buffer", "EventHandle", "EventOverlap", "topk_idx_t"]

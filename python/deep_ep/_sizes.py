@@ -1,0 +1,27 @@
+"""Size hints. Servers ask for them before they fork, so they cannot come from Go.
+
+They mirror `Shape.MemoryBytes` in pkg/ep/layout.go, at the widest top-k and format; a test holds the two together.
+"""
+
+import operator
+
+MAX_TOPK = 32
+PART_CHANNELS = 1024
+SIGNATURE_FIELDS = 8
+SIGNAL_BYTES = 8
+SIGNAL_SHARE = 8
+STATE_BYTES = 4096
+ALIGNMENT = 128
+
+
+def low_latency_bytes(capacity: int, hidden: int, ranks: int, experts: int) -> int:
+    sizes = {"num_max_dispatch_tokens_per_rank": capacity, "hidden": hidden, "num_ranks": ranks, "num_experts": experts}
+    for name, value in sizes.items():
+        if operator.index(value) < 1:
+            raise RuntimeError(f"{name} is {value}, but must be positive")
+    parts = -(-hidden // PART_CHANNELS)
+    dispatch_slots, combine_slots = ranks * capacity, capacity * min(MAX_TOPK, experts)
+    signals = ranks * SIGNATURE_FIELDS + max(experts + dispatch_slots * (2 * MAX_TOPK + parts), combine_slots * parts)
+    row_bytes = max(dispatch_slots, combine_slots) * 2 * hidden
+    share = max(signals * SIGNAL_BYTES, -(-row_bytes // (SIGNAL_SHARE - 1)))
+    return STATE_BYTES + 2 * SIGNAL_SHARE * (share + -share % ALIGNMENT)

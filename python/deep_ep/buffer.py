@@ -1,0 +1,237 @@
+"""`Buffer`, with its low-latency calls."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from deep_ep._runtime import Gather, Hook, Runtime
+from deep_ep._sizes import low_latency_bytes
+from deep_ep.utils.event import EventHandle, EventOverlap
+from moego._native import core
+
+DEFAULT_TIMEOUT_SECONDS = 300
+
+
+class LowLatencyHandle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
+    """`(src_info, layout_range, capacity, hidden, experts)`, and in its attributes what else a combine needs."""
+
+    buffer_id: int
+    routes: torch.Tensor
+    tokens: int
+    topk: int
+
+
+def _membership(group: dist.ProcessGroup | None, comm: Any) -> tuple[int, int, Gather]:
+    if group is None:
+        if comm is None:
+            raise ValueError("group and comm are both None, but one of them must be given")
+        return comm.Get_rank(), comm.Get_size(), comm.allgather
+
+    def gather(value: Any) -> list[Any]:
+        values = [None] * group.size()
+        dist.all_gather_object(values, value, group)
+        return values
+
+    return group.rank(), group.size(), gather
+
+
+def _default_timeout() -> float:
+    text = os.environ.get("MOEGO_TIMEOUT_SECONDS") or DEFAULT_TIMEOUT_SECONDS
+    try:
+        return float(text)
+    except ValueError:
+        raise RuntimeError(f"MOEGO_TIMEOUT_SECONDS is {text!r}, but must be a number") from None
+
+
+class Buffer:
+    """One rank's end of the exchange of tokens. Building it and its dispatch and combine calls are collective.
+
+    The buffer is on the current GPU, or on the CPU if there is none; `device` overrides that. `timeout_seconds` limits
+    each wait for a peer. The arguments about NVLink and queue pairs are accepted and have no effect.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+        *,
+        device: torch.device | str | int | None = None,
+        timeout_seconds: float | None = None,
+    ) -> None:
+        if enable_shrink:
+            raise NotImplementedError("enable_shrink is True, but must be False: moego cannot mask ranks")
+        self.group = group
+        self.rank, self.group_size, gather = _membership(group, comm)
+        self.num_nvl_bytes = num_nvl_bytes
+        self.num_rdma_bytes = num_rdma_bytes
+        self.low_latency_mode = low_latency_mode
+        self.explicitly_destroy = explicitly_destroy
+        self.enable_shrink = enable_shrink
+        timeout = _default_timeout() if timeout_seconds is None else timeout_seconds
+        runtime = Runtime(
+            self.rank, self.group_size, gather, num_rdma_bytes if low_latency_mode else 0, device, timeout
+        )
+        self.runtime: Runtime | None = runtime
+        self.device = runtime.device
+        self.transport = runtime.transport
+        self._zero_copy_areas: list[torch.Tensor] = []
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        """A `num_rdma_bytes` that is enough for these sizes, with any top-k and format."""
+        return low_latency_bytes(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        return True
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    def get_comm_stream(self) -> torch.cuda.Stream | None:
+        """The stream that asynchronous calls run on. A CPU buffer has none."""
+        return self._live().comm_stream
+
+    def synchronize(self) -> None:
+        """Waits for the buffer's device, and raises any fault that its calls have found there."""
+        core.SynchronizeBuffer(self._live().id)
+
+    def destroy(self) -> None:
+        """Waits for the buffer's device and frees the buffer, as garbage collection also does. It may be repeated."""
+        runtime, self.runtime, self._zero_copy_areas = self.runtime, None, []
+        if runtime is not None:
+            runtime.close()
+
+    def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
+        """Completes the calls whose hooks are outstanding. The buffer's memory never needs cleaning."""
+        self._low_latency().forget_hooks()
+
+    def low_latency_dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        dispatch_wait_recv_cost_stats: torch.Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Any, torch.Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
+        """Sends each row of `x`, BF16 `[tokens, hidden]`, to the experts in its row of `topk_idx`; -1 is no expert.
+
+        Returns `(recv_x, recv_count, handle, event, hook)`. `recv_x` is `[local experts, ranks * capacity, hidden]`:
+        BF16, or with `use_fp8` a pair of E4M3 values and scales. Expert `e` has `recv_count[e]` rows, in the order of
+        source rank and then source token; its other rows hold anything.
+        """
+        runtime, device = self._low_latency(), self.device
+        runtime.prepare()
+        try:
+            capacity, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
+            flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0)
+            inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags
+            tokens, topk, experts, rows, hidden, words, pitch, route_words = core.FastPlanDispatch(runtime.id, *inputs)
+            dtype, scales = torch.float8_e4m3fn if use_fp8 else torch.bfloat16, None
+            values = torch.empty(experts, rows, hidden, dtype=dtype, device=device)
+            if use_fp8:
+                dtype = torch.int32 if use_ue8m0 else torch.float32
+                scales = torch.empty_strided(
+                    (experts, rows, words), (words * pitch, 1, pitch), dtype=dtype, device=device
+                )
+            counts = torch.empty(experts, dtype=torch.int32, device=device)
+            src_info = torch.empty(experts, rows, dtype=torch.int32, device=device)
+            layout_range = torch.empty(experts, self.group_size, dtype=torch.int64, device=device)
+            routes = torch.empty(route_words, dtype=torch.int32, device=device)
+            arguments = *inputs, values, scales, counts, src_info, layout_range, routes
+            event = runtime.start(core.Dispatch, arguments, async_finish, return_recv_hook)
+        except Exception:
+            runtime.refuse()
+            raise
+        handle = LowLatencyHandle((src_info, layout_range, capacity, hidden, num_experts))
+        handle.buffer_id, handle.routes, handle.tokens, handle.topk = runtime.id, routes, tokens, topk
+        return (values, scales) if use_fp8 else values, counts, handle, event, runtime.complete(return_recv_hook)
+
+    def low_latency_combine(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        handle: LowLatencyHandle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: torch.Tensor | None = None,
+        combine_wait_recv_cost_stats: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
+        """Returns the experts' BF16 rows `x`, laid out like `recv_x`, to their tokens, and sums them by `topk_weights`.
+
+        Returns `(combined_x, event, hook)`. With `zero_copy` the rows come from `get_next_low_latency_combine_buffer`
+        instead of `x`. Rows travel as BF16 whatever `use_logfmt` says.
+        """
+        runtime = self._low_latency()
+        runtime.prepare()
+        try:
+            self._check_handle(handle)
+            if zero_copy:
+                if not self._zero_copy_areas:
+                    raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
+                x = self._zero_copy_view(handle)
+            if out is None:
+                out = torch.empty(handle.tokens, handle[3], dtype=torch.bfloat16, device=self.device)
+            dispatched = handle.routes, *handle[2:], handle.tokens, handle.topk
+            arguments = *dispatched, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats
+            event = runtime.start(core.Combine, arguments, async_finish, return_recv_hook)
+        except Exception:
+            runtime.refuse()
+            raise
+        return out, event, runtime.complete(return_recv_hook)
+
+    def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
+        """Where to write the experts' rows for a combine with `zero_copy`. It is allocated at the first request."""
+        runtime = self._low_latency()
+        self._check_handle(handle)
+        core.OrderAfterLastCall(runtime.id, runtime.current_stream())  # an asynchronous combine may still be reading
+        elements = handle[0].numel() * handle[3]
+        if not self._zero_copy_areas or self._zero_copy_areas[-1].numel() < elements:
+            # Smaller areas are kept, because graphs may use them. Inference mode would forbid writes outside it.
+            with torch.inference_mode(False):
+                self._zero_copy_areas.append(torch.empty(elements, dtype=torch.bfloat16, device=self.device))
+        return self._zero_copy_view(handle)
+
+    def _zero_copy_view(self, handle: LowLatencyHandle) -> torch.Tensor:
+        area, elements = self._zero_copy_areas[-1], handle[0].numel() * handle[3]
+        if area.numel() < elements:
+            raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer was not given this handle")
+        return area[:elements].view(*handle[0].shape, handle[3])
+
+    def _check_handle(self, handle: LowLatencyHandle) -> None:
+        if not isinstance(handle, LowLatencyHandle):
+            raise TypeError(f"handle has type {type(handle).__name__}, but must be what low_latency_dispatch returned")
+        if handle.buffer_id != self._live().id:
+            raise RuntimeError("handle comes from another buffer, but must come from this one's low_latency_dispatch")
+
+    def _live(self) -> Runtime:
+        if self.runtime is None:
+            raise RuntimeError("the buffer has been destroyed")
+        return self.runtime
+
+    def _low_latency(self) -> Runtime:
+        if not self.low_latency_mode:
+            raise RuntimeError("the buffer was built with low_latency_mode=False, but this call needs it to be True")
+        return self._live()

@@ -1,0 +1,75 @@
+"""Process-wide settings. They live here, not in Go, because servers set and read them before they fork."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+HOPPER_SMS = 132
+
+
+@dataclass(slots=True)
+class Settings:
+    num_sms: int = 0  # all
+    tc_util: int = 100
+    pdl: bool | None = None  # until the user decides, dependent launch is used
+    row_multiple: int = 1
+    column_multiple: int = 1
+    mk_alignment: int = 128
+
+
+settings = Settings()
+
+
+def checked(name: str, value: int, low: int, high: int) -> int:
+    if not low <= operator.index(value) <= high:
+        raise RuntimeError(f"{name} is {value}, but must be from {low} to {high}")
+    return operator.index(value)
+
+
+def _device_sms() -> int:
+    """Without a GPU the answer is Hopper's, so that code which shares out SMs runs unchanged."""
+    if not torch.cuda.is_available():
+        return HOPPER_SMS
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
+
+
+def set_num_sms(num_sms: int) -> None:
+    """Limits the SMs that a GEMM uses. 0 lifts the limit."""
+    settings.num_sms = 0 if num_sms == 0 else checked("num_sms", num_sms, 0, _device_sms())
+
+
+def get_num_sms() -> int:
+    return settings.num_sms or _device_sms()
+
+
+def set_tc_util(tc_util: int) -> None:
+    """Records a tensor-core duty hint, which Hopper's kernels have no use for. 0 means 100."""
+    settings.tc_util = checked("tc_util", tc_util, 0, 100) or 100
+
+
+def get_tc_util() -> int:
+    return settings.tc_util
+
+
+def set_pdl(enable_pdl: bool) -> None:
+    """GEMMs overlap their set-up with the previous kernel, which is safe after any kernel, unless this is set false."""
+    settings.pdl = bool(enable_pdl)
+
+
+def get_pdl() -> bool:
+    """What `set_pdl` was last given; False at first."""
+    return bool(settings.pdl)
+
+
+def set_ignore_compile_dims(ignore: bool) -> None:
+    """Has no effect: no size is ever compiled into a kernel."""
+
+
+def set_block_size_multiple_of(multiple: int | Sequence[int]) -> None:
+    """Keeps to tiles whose height and width are multiples of one number, or of a pair, if there are any."""
+    pair = multiple if isinstance(multiple, Sequence) else (multiple, multiple)
+    if len(pair) != 2:
+        raise TypeError(f"the block size multiple is {multiple!r}, but must be an int or a pair of ints")
+    settings.row_multiple, settings.column_multiple = (checked("a block size multiple", x, 1, 1 << 30) for x in pair)

@@ -1,0 +1,3 @@
+from moego.cli import main
+
+raise SystemExit(main())

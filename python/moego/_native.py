@@ -1,0 +1,48 @@
+"""The Go core's entry points. Go starts when the first is used, so that importing and then forking is safe."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from moego import _shim
+
+
+def find_nvrtc() -> str | None:
+    """The NVRTC that PyTorch's wheels bring, or a toolkit's. Without one, Go explains at the first compile."""
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    with contextlib.suppress(DynamicLibNotFoundError):
+        path: str | None = load_nvidia_dynamic_lib("nvrtc").abs_path
+        return path
+    return None
+
+
+@functools.cache
+def _start() -> ModuleType:
+    path = Path(__file__).with_name("_core.abi3.so")
+    _shim.start(str(path), torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__)
+    module = importlib.import_module("moego._core")
+    if nvrtc := find_nvrtc():
+        _shim.call(module.api_SuggestCompiler, nvrtc)
+    return module
+
+
+class _Core:
+    """`core.Name(...)` calls the function `Name` of pkg/api."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        # Tools that inspect modules probe their objects for attributes, which must not start Go.
+        if not name[0].isupper():
+            raise AttributeError(name)
+        entry = functools.partial(_shim.call, getattr(_start(), f"api_{name}"))
+        setattr(self, name, entry)
+        return entry
+
+
+core = _Core()

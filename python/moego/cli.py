@@ -1,0 +1,32 @@
+"""The `moego` command."""
+
+import argparse
+
+import moego
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"is {text}, but must be a positive integer")
+    return int(text)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="moego", description="A drop-in replacement for DeepEP and DeepGEMM.")
+    parser.add_argument("--version", action="version", version=f"moego {moego.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print versions, GPUs, their topology and what works here")
+    demo_parser = commands.add_parser("demo", help="run a decode MoE layer and compare it with plain PyTorch")
+    demo_parser.add_argument("--ranks", type=_positive, default=1, help="processes, which may share GPUs (default: 1)")
+    demo_parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
+    arguments = parser.parse_args()
+
+    # Imported late, so that help does not wait for PyTorch.
+    if arguments.command == "info":
+        from moego import info
+
+        print(info.report())
+        return 0
+    from moego.demo import launch
+
+    return launch.run(arguments.ranks, arguments.device)

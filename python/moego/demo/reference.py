@@ -1,0 +1,33 @@
+"""The same layer in plain PyTorch, rounding where FP8 inference rounds. It uses neither package."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from moego.demo.model import Batch, Experts, Quantised
+
+
+def _through_fp8(x: torch.Tensor) -> torch.Tensor:
+    blocks = x.float().unflatten(1, (-1, 128))
+    inverse: torch.Tensor = torch.tensor(448.0, device=x.device) / blocks.abs().amax(2, keepdim=True).clamp(min=1e-4)
+    return ((blocks * inverse).to(torch.float8_e4m3fn).float() / inverse).flatten(1)
+
+
+def _linear(x: torch.Tensor, weights: Quantised, expert: int) -> torch.Tensor:
+    scales = weights[1][expert].repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return (_through_fp8(x) @ (weights[0][expert].float() * scales).T).bfloat16().float()
+
+
+def forward(experts: Experts, batches: list[Batch]) -> torch.Tensor:
+    """This rank's output, on the CPU. Each rank applies its experts to every rank's tokens, and gloo adds them up."""
+    x = torch.cat([batch.x for batch in batches])
+    chosen = torch.cat([batch.topk_idx for batch in batches])
+    gates = torch.cat([batch.topk_weights for batch in batches])
+    output, local_experts = torch.zeros_like(x, dtype=torch.float32), len(experts.down[0])
+    for local in range(local_experts):
+        tokens, slots = torch.where(chosen == dist.get_rank() * local_experts + local)
+        gate, up = _linear(x[tokens], experts.gate_up, local).chunk(2, dim=1)
+        output[tokens] += gates[tokens, slots, None] * _linear(F.silu(gate) * up, experts.down, local)
+    output = output.cpu()
+    dist.all_reduce(output)
+    return output.chunk(len(batches))[dist.get_rank()]

@@ -1,0 +1,115 @@
+"""Importing, forking and the command line, each in a process of its own."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from moego.demo import launch
+
+PRELUDE = """
+import os, torch, deep_ep, deep_gemm
+
+def gemm(device):
+    ones = lambda *shape: torch.ones(*shape, device=device)
+    d = ones(1, 8).bfloat16()
+    deep_gemm.fp8_gemm_nt(*[(ones(rows, 128).to(torch.float8_e4m3fn), ones(1, 1)) for rows in (1, 8)], d)
+    return d[0, 0].item()
+"""
+
+
+def run(*arguments):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_script(script):
+    return run("-c", PRELUDE + textwrap.dedent(script))
+
+
+def test_import_and_pure_queries_start_nothing_so_children_can(device):
+    output = run_script(f"""
+        deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256)
+        deep_gemm.get_mk_alignment_for_contiguous_layout(), deep_gemm.get_tma_aligned_size(5, 4)
+        print(deep_gemm.get_pdl(), deep_gemm.set_pdl(True), deep_gemm.get_pdl())
+        print("moego/_core" in open("/proc/self/maps").read(), torch.cuda.is_initialized(), flush=True)
+        for _ in range(2):
+            if os.fork() == 0:
+                print(gemm("{device}"), flush=True)
+                os._exit(0)
+            os.wait()
+    """)
+    assert output.splitlines() == ["False None True", "False False", "128.0", "128.0"]
+
+
+def test_use_then_fork_is_an_error_in_the_child_and_harmless_to_the_parent():
+    output = run_script("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        buffer = deep_ep.Buffer(dist.group.WORLD, num_rdma_bytes=1 << 20, low_latency_mode=True, device="cpu")
+        if os.fork() == 0:
+            try:
+                gemm("cpu")
+            except RuntimeError as error:
+                print(error, flush=True)
+            del buffer
+            os._exit(0)
+        print(os.wait()[1])
+        print(buffer.low_latency_dispatch(torch.ones(2, 128).bfloat16(), torch.zeros(2, 1).long(), 2, 1)[1].item())
+    """)
+    message, *rest = output.splitlines()
+    assert "used before fork()" in message
+    assert rest == ["0", "2"]
+
+
+@pytest.mark.gpu
+def test_a_first_call_may_be_captured_and_a_corrupt_cache_is_rebuilt(tmp_path):
+    script = f"""
+        os.environ["DG_JIT_CACHE_DIR"] = "{tmp_path}"
+        a, b = [(torch.ones(rows, 128).to(torch.float8_e4m3fn).cuda(), torch.ones(1, 1).cuda()) for rows in (1, 8)]
+        d, graph = torch.zeros(1, 8).bfloat16().cuda(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            deep_gemm.fp8_gemm_nt(a, b, d)
+        graph.replay()
+        print(d[0, 0].item())
+    """
+    assert run_script(script) == "128.0\n"
+    [entry] = (tmp_path / "moego").iterdir()
+    size = entry.stat().st_size
+    entry.write_bytes(entry.read_bytes()[: size // 2])
+    assert run_script(script) == "128.0\n"
+    assert entry.stat().st_size == size
+
+
+def test_info(device):
+    output = run("-m", "moego", "info")
+    assert "NVRTC" in output
+    assert {"cpu": "over shared memory", "cuda": "over CUDA IPC"}[device] in output
+
+
+def test_demo_between_processes(device):
+    output = run("-m", "moego", "demo", "--ranks", "3", "--device", device)
+    assert {"cpu": "over shared memory", "cuda": "over CUDA IPC"}[device] in output
+    assert output.endswith("PASSED\n")
+
+
+def test_demo_exits_non_zero_if_one_token_is_wrong(monkeypatch, tmp_path, capsys):
+    forward = launch.layer.forward
+
+    def spoiled(*arguments, **options):
+        output = forward(*arguments, **options)
+        output[7] *= 1.05
+        return output
+
+    monkeypatch.setattr(launch.layer, "forward", spoiled)
+    with pytest.raises(SystemExit, match="1"):
+        launch.run_rank(0, 1, False, str(tmp_path / "rendezvous"))
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_the_example():
+    example = Path(__file__).parents[2] / "examples" / "decode_layer.py"
+    assert float(run(str(example)).split()[-1]) < 0.05

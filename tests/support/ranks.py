@@ -1,0 +1,187 @@
+"""Several ranks inside one process, and what each must receive."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+
+import deep_ep
+from support.reference import dispatch_cast, pack_exponents, same_bits
+
+
+def in_threads(count, work):
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(work, range(count)))
+
+
+def communicators(count):
+    """Stand-ins for an MPI communicator, for ranks that are threads."""
+    barrier, values = threading.Barrier(count, timeout=60), [None] * count
+
+    def communicator(rank):
+        def allgather(value):
+            values[rank] = value
+            barrier.wait()
+            gathered = list(values)
+            barrier.wait()
+            return gathered
+
+        return SimpleNamespace(Get_rank=lambda: rank, Get_size=lambda: count, allgather=allgather)
+
+    return [communicator(rank) for rank in range(count)]
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+    topk_idx: torch.Tensor
+    weights: torch.Tensor
+
+
+@dataclass
+class Shape:
+    ranks: int = 2
+    capacity: int = 8
+    hidden: int = 256
+    experts: int = 8
+    topk: int = 3
+
+    def hint(self):
+        return deep_ep.Buffer.get_low_latency_rdma_size_hint(self.capacity, self.hidden, self.ranks, self.experts)
+
+    def batch(self, device, tokens=None):
+        """Some slots are masked, with a NaN weight, and some repeat an expert."""
+        tokens = int(torch.randint(self.capacity + 1, ())) if tokens is None else tokens
+        x = torch.randn(tokens, self.hidden) * torch.exp2(8 * torch.rand(tokens, 1) - 4)
+        topk_idx = torch.randint(self.experts, (tokens, self.topk))
+        topk_idx[torch.rand(topk_idx.shape) < 0.15] = -1
+        weights = torch.rand(topk_idx.shape).masked_fill(topk_idx < 0, torch.nan)
+        return Batch(x.bfloat16().to(device), topk_idx.to(device), weights.to(device))
+
+    def batches(self, device, tokens=None):
+        return [self.batch(device, tokens) for _ in range(self.ranks)]
+
+
+def gain(expert):
+    """Each expert multiplies by its own power of two, so that a row from the wrong one shows."""
+    return 2.0 ** (expert % 7 - 3)
+
+
+def arrivals(batches, expert):
+    return [(batch.topk_idx.cpu() == expert).any(1).nonzero().flatten() for batch in batches]
+
+
+def check_dispatch(shape, rank, batches, result, use_fp8=True, round_scale=False, use_ue8m0=False):
+    """Compares every delivered element, and returns the experts' rows for a combine, with NaN in the unused ones."""
+    received, counts, handle = result[:3]
+    local_experts, slots = shape.experts // shape.ranks, shape.ranks * shape.capacity
+    values = (received[0] if use_fp8 else received).cpu()
+    assert values.shape == (local_experts, slots, shape.hidden)
+    assert handle[2:] == (shape.capacity, shape.hidden, shape.experts)
+    scales = received[1].cpu() if use_fp8 else None
+    if use_fp8:
+        assert received[1].stride() == (scales.shape[2] * (slots + -slots % 4), 1, slots + -slots % 4)
+    sources, runs, inputs = handle[0].cpu(), handle[1].tolist(), [batch.x.cpu() for batch in batches]
+    results = torch.full(values.shape, torch.nan, dtype=torch.bfloat16)
+    for local, count in enumerate(counts.tolist()):
+        tokens = arrivals(batches, rank * local_experts + local)
+        rows = torch.cat([x[chosen] for x, chosen in zip(inputs, tokens, strict=True)])
+        assert count == len(rows)
+        assert sources[local, :count].tolist() == torch.cat(tokens).tolist()
+        assert runs[local] == [sum(map(len, tokens[:i])) << 32 | len(tokens[i]) for i in range(shape.ranks)]
+        if use_fp8:
+            want_values, want_scales = dispatch_cast(rows, round_scale)
+            assert same_bits(values[local, :count], want_values)
+            assert same_bits(scales[local, :count], pack_exponents(want_scales) if use_ue8m0 else want_scales)
+        else:
+            assert same_bits(values[local, :count], rows)
+        results[local, :count] = rows * gain(rank * local_experts + local)
+    return results.to(counts.device)
+
+
+def expected_sum(batch):
+    """Fused multiply-adds in FP32, in slot order."""
+    total = torch.zeros(batch.x.shape)
+    for experts, weights in zip(batch.topk_idx.cpu().T, batch.weights.cpu().T, strict=True):
+        term = (weights.double() * gain(experts))[:, None] * batch.x.cpu().double()
+        total = torch.where(experts[:, None] >= 0, (total + term).float(), total)
+    return total.bfloat16()
+
+
+class World:
+    def __init__(self, shape, device, num_bytes=None, timeout_seconds=20):
+        self.shape, self.device = shape, device
+        options = {"num_rdma_bytes": num_bytes or shape.hint(), "device": device, "timeout_seconds": timeout_seconds}
+        comms = communicators(shape.ranks)
+        self.buffers = in_threads(
+            shape.ranks, lambda rank: deep_ep.Buffer(None, comm=comms[rank], low_latency_mode=True, **options)
+        )
+        self.streams = [torch.cuda.Stream() for _ in comms] if device == "cuda" else None
+
+    def together(self, call):
+        """Runs `call(rank, buffer)` for all ranks at once. On a GPU it must not wait, or load a PyTorch kernel."""
+        if self.streams is None:
+            return in_threads(self.shape.ranks, lambda rank: call(rank, self.buffers[rank]))
+        torch.cuda.synchronize()
+        results = []
+        for rank, stream in enumerate(self.streams):
+            with torch.cuda.stream(stream):
+                results.append(call(rank, self.buffers[rank]))
+        torch.cuda.synchronize()
+        return results
+
+    def hooked(self, call):
+        """Has all ranks send, from this thread and on its stream, and then has them all receive."""
+        results = [call(rank, buffer) for rank, buffer in enumerate(self.buffers)]
+        for result in results:
+            result[-1]()
+        return results
+
+    def dispatch(self, batches, hook=False, **flags):
+        capacity, experts = self.shape.capacity, self.shape.experts
+        return (self.hooked if hook else self.together)(
+            lambda rank, buffer: buffer.low_latency_dispatch(
+                batches[rank].x, batches[rank].topk_idx, capacity, experts, return_recv_hook=hook, **flags
+            )
+        )
+
+    def combine(self, batches, results, dispatched, hook=False, **flags):
+        combined = (self.hooked if hook else self.together)(
+            lambda rank, buffer: buffer.low_latency_combine(
+                results[rank],
+                batches[rank].topk_idx,
+                batches[rank].weights,
+                dispatched[rank][2],
+                return_recv_hook=hook,
+                **flags,
+            )
+        )
+        return [result[0] for result in combined]
+
+    def check(self, batches, dispatched, **flags):
+        return [check_dispatch(self.shape, rank, batches, result, **flags) for rank, result in enumerate(dispatched)]
+
+    def check_combine(self, batches, results, dispatched, **options):
+        for batch, combined in zip(batches, self.combine(batches, results, dispatched, **options), strict=True):
+            assert torch.equal(combined.cpu(), expected_sum(batch))
+
+    def round_trip(self, batches=None, hook=False, **flags):
+        batches = batches or self.shape.batches(self.device)
+        dispatched = self.dispatch(batches, hook, **flags)
+        self.check_combine(batches, self.check(batches, dispatched, **flags), dispatched, hook=hook)
+        for buffer in self.buffers:
+            buffer.synchronize()
+
+    def errors(self, call):
+        """Each rank's error message, or None, whether it comes from the call or from the device afterwards."""
+
+        def attempt(work, *arguments):
+            try:
+                work(*arguments)
+            except (RuntimeError, TypeError) as error:
+                return str(error)
+
+        early = self.together(lambda rank, buffer: attempt(call, rank, buffer))
+        return [error or attempt(buffer.synchronize) for error, buffer in zip(early, self.buffers, strict=True)]
