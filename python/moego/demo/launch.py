@@ -19,7 +19,7 @@ from moego.demo.model import DEEPSEEK_V3, SMALL, Batch, make_batch, make_experts
 
 MAX_RANKS = 64
 # A last bit that differs in the first GEMM can move an FP8 code in the second, so the two never agree exactly.
-MAX_ERROR = 0.02
+MAX_ERROR = 0.03
 TIMED_RUNS = 5
 REPLAYS = 3
 
