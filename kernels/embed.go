@@ -5,5 +5,5 @@ import "embed"
 
 // Sources holds every file that NVRTC may include.
 //
-//go:embed common gemm exchange scale
+//go:embed */*.cu */*.cuh
 var Sources embed.FS

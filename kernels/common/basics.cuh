@@ -50,3 +50,6 @@ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents
 inline void record_fault(u64* record, u64 value) {
   asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(record), "l"(value) : "memory");
 }
+
+// The form that pkg/fault reads.
+inline void record_fault(u64* record, u32 index, u32 value) { record_fault(record, u64(index + 1) << 32 | value); }

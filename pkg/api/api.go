@@ -7,6 +7,7 @@ import (
 
 	"moego/pkg/frame"
 	"moego/pkg/jit"
+	"moego/pkg/restride"
 	"moego/pkg/survey"
 )
 
@@ -15,6 +16,17 @@ func SuggestCompiler(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		jit.SuggestCompiler(f.Text("path"))
 		return f.Err()
+	})
+}
+
+// Copy copies a matrix, or a stack of them, to one with other strides.
+func Copy(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		source, target := f.Tensor("the source"), f.Tensor("the target")
+		if f.Err() != nil {
+			return f.Err()
+		}
+		return restride.Copy(source, target, f.Stream())
 	})
 }
 

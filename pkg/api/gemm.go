@@ -5,7 +5,6 @@ import (
 
 	"moego/pkg/frame"
 	"moego/pkg/gemm"
-	"moego/pkg/scale"
 )
 
 // FastGemm queues a GEMM if that takes no time, and returns whether it did. If not, the caller turns to Gemm.
@@ -68,28 +67,4 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) {
 	}
 	o.Limits = gemm.Limits{SMs: f.Int("num_sms"), RowMultiple: f.Int("a block multiple"), ColumnMultiple: f.Int("a block multiple")}
 	o.Dependent, o.Stream = f.Bool("pdl"), f.Stream()
-}
-
-// FastMNMajorStrides returns the strides that scales have in the MN-major TMA-aligned layout.
-func FastMNMajorStrides(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
-		sf := f.Tensor("sf")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		strides, err := scale.MNMajorStrides(&sf)
-		f.Return(strides...)
-		return err
-	})
-}
-
-// CopyScales copies scales from one layout to another.
-func CopyScales(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
-		source, target := f.Tensor("sf"), f.Tensor("the result")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return scale.Copy(source, target, f.Stream())
-	})
 }

@@ -6,11 +6,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"moego/pkg/jit/jittest"
 	"moego/pkg/tensor"
 )
-
-func TestKernelCompilesCleanly(t *testing.T) { jittest.CompilesCleanly(t, restride) }
 
 func TestMNMajorStrides(t *testing.T) {
 	sf := tensor.Of("sf", make([]float32, 2*5*3), tensor.Float32, 2, 5, 3)

@@ -65,6 +65,14 @@ func (v *View) At(matrix, row, column int) unsafe.Pointer {
 	return unsafe.Add(v.Data, (matrix*v.Stride(-3)+row*v.Stride(-2)+column*v.Stride(-1))*v.DType.Bytes())
 }
 
+// Transposed swaps the last two dimensions.
+func (v *View) Transposed() View {
+	t, last := *v, v.Dims-1
+	t.Shape[last], t.Shape[last-1] = v.Shape[last-1], v.Shape[last]
+	t.Strides[last], t.Strides[last-1] = v.Strides[last-1], v.Strides[last]
+	return t
+}
+
 // Elements is the memory of a contiguous CPU view. It is empty for an absent one.
 func Elements[T any](v *View) []T {
 	if v.Data == nil {

@@ -55,5 +55,5 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
         return sf
     # Whole columns, so that a reader may fetch the last one's padding.
     result = sf.new_empty((*sf.shape[:-2], sf.shape[-1], strides[-1])).as_strided(sf.shape, strides)
-    core.CopyScales(sf, result)
+    core.Copy(sf, result)
     return result
