@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+import deep_gemm
+
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
 
@@ -23,3 +25,13 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def default_settings():
+    yield
+    deep_gemm.set_num_sms(0)
+    deep_gemm.set_mk_alignment_for_contiguous_layout(128)
+    deep_gemm.set_block_size_multiple_of(1)
+    deep_gemm.set_compile_mode(0)
+    deep_gemm.set_pdl(True)

@@ -32,18 +32,28 @@ inline void barrier_arrive_expecting(u32 barrier, int bytes) {
 // A whole warp waits together, which `.uni` tells the compiler so that the code around stays in uniform registers.
 // Only a defect can make this wait last. Then the warp records a fault and exits, and the others follow in turn.
 // The deadline counts tries, which take seconds in all, since a clock would also run while the block is preempted.
+// A warp that may have a wgmma running must say so, because it has to let that end first.
+template <bool kMultiplying = false>
 inline void barrier_wait(u32 barrier, u32 parity, u64* stalled) {
-  asm volatile(
-      "{ .reg .pred p; .reg .u32 tries;"
-      "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni passed;"
-      "  mov.u32 tries, 0x4000000;"
-      "again:"
-      "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni passed;"
-      "  sub.u32 tries, tries, 1; setp.ne.u32 p, tries, 0; @p bra.uni again;"
-      "  st.relaxed.sys.global.u64 [%2], 1; exit;"
-      "passed: }" ::"r"(barrier),
-      "r"(parity), "l"(stalled)
-      : "memory");
+#define BARRIER_WAIT(before_exit)                                                  \
+  asm volatile(                                                                    \
+      "{ .reg .pred p; .reg .u32 tries;"                                           \
+      "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni passed;" \
+      "  mov.u32 tries, 0x4000000;"                                                \
+      "again:"                                                                     \
+      "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni passed;" \
+      "  sub.u32 tries, tries, 1; setp.ne.u32 p, tries, 0; @p bra.uni again;"      \
+      "  st.relaxed.sys.global.u64 [%2], 1;" before_exit                           \
+      "exit;"                                                                      \
+      "passed: }" ::"r"(barrier),                                                  \
+      "r"(parity), "l"(stalled)                                                    \
+      : "memory")
+  if constexpr (kMultiplying) {
+    BARRIER_WAIT("wgmma.wait_group.sync.aligned 0;");
+  } else {
+    BARRIER_WAIT("");
+  }
+#undef BARRIER_WAIT
 }
 
 inline void sync_cluster() {

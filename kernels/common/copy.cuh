@@ -37,6 +37,13 @@ inline void store_box(const TensorMap& map, int column, int row, int matrix, u32
                : "memory");
 }
 
+// Adds the box to what is there, in the map's element type.
+inline void add_box(const TensorMap& map, int column, int row, int matrix, u32 source) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(column), "r"(row), "r"(matrix), "r"(source)
+               : "memory");
+}
+
 inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Returns once this thread's committed stores have read their shared memory.

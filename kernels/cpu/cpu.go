@@ -16,22 +16,31 @@ const (
 
 var avx2 = C.cpu_has_avx2()
 
-// Operand points at a tile's first FP8 row and first scale. Strides count elements.
+// Operand points at a tile's first row and first scale. It is FP8, or BF16 if it has no scales. Strides count elements.
 type Operand struct {
-	Values, Scales                              unsafe.Pointer
-	RowStride, ScaleRowStride, ScaleBlockStride int
+	Values, Scales                             unsafe.Pointer
+	RowStride, ScaleRowStride, ScaleWordStride int
+	Packed                                     bool // a word holds four blocks' exponents instead of one FP32
 }
 
 func (o Operand) toC() C.Operand {
 	return C.Operand{
-		values: (*C.uint8_t)(o.Values), scales: (*C.float)(o.Scales), row_stride: C.int64_t(o.RowStride),
-		scale_row_stride: C.int64_t(o.ScaleRowStride), scale_block_stride: C.int64_t(o.ScaleBlockStride),
+		values: o.Values, scales: (*C.uint32_t)(o.Scales), row_stride: C.int64_t(o.RowStride), packed: C.bool(o.Packed),
+		scale_row_stride: C.int64_t(o.ScaleRowStride), scale_word_stride: C.int64_t(o.ScaleWordStride),
 	}
 }
 
-// GemmTile writes one BF16 tile of A * B^T.
-func GemmTile(a, b Operand, d unsafe.Pointer, dStride, rows, columns, k int) {
-	C.gemm_tile(avx2, a.toC(), b.toC(), (*C.uint16_t)(d), C.int64_t(dStride), C.int(rows), C.int(columns), C.int64_t(k))
+// Output points at a tile's first element, which is BF16 or FP32.
+type Output struct {
+	Data              unsafe.Pointer
+	RowStride         int
+	FP32, Accumulates bool
+}
+
+// GemmTile writes one tile of A * B^T, or adds it to the output. With k of 0 the product is zeros.
+func GemmTile(a, b Operand, d Output, rows, columns, k int) {
+	output := C.Output{data: d.Data, row_stride: C.int64_t(d.RowStride), fp32: C.bool(d.FP32), accumulates: C.bool(d.Accumulates)}
+	C.gemm_tile(avx2, a.toC(), b.toC(), output, C.int(rows), C.int(columns), C.int64_t(k))
 }
 
 // QuantiseRow casts a BF16 row to E4M3, with a scale for each 128 values. The row's length is a multiple of 128.

@@ -6,17 +6,24 @@
 
 bool cpu_has_avx2(void);
 
-// FP8 rows of k values, with a scale for each 128 of them.
+// Rows of k values: FP8 with a scale for each 128 of them, or BF16 if there are no scales.
 typedef struct {
-  const uint8_t* values;
-  const float* scales;
-  int64_t row_stride, scale_row_stride, scale_block_stride;
+  const void* values;
+  const uint32_t* scales;
+  int64_t row_stride, scale_row_stride, scale_word_stride;
+  bool packed;  // a word holds four blocks' exponents instead of one FP32
 } Operand;
 
-enum { GEMM_TILE_ROWS = 96, GEMM_TILE_COLUMNS = 128 };
+typedef struct {
+  void* data;
+  int64_t row_stride;
+  bool fp32, accumulates;
+} Output;
 
-// Writes one tile of d = A * B^T as BF16. All of B's rows share their scales.
-void gemm_tile(bool avx2, Operand a, Operand b, uint16_t* d, int64_t d_stride, int rows, int columns, int64_t k);
+enum { GEMM_TILE_ROWS = 192, GEMM_TILE_COLUMNS = 128 };
+
+// Writes one tile of A * B^T, or adds it to the output.
+void gemm_tile(bool avx2, Operand a, Operand b, Output d, int rows, int columns, int64_t k);
 
 // Casts a BF16 row, whose length is a multiple of 128, to E4M3 codes and a scale for each 128.
 void quantise_row(bool avx2, const uint16_t* row, uint8_t* codes, float* scales, int length, bool power_of_two);

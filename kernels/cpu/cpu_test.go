@@ -26,19 +26,21 @@ func TestPortableKernelsGiveTheSameBits(t *testing.T) {
 	draw := rand.New(rand.NewPCG(5, 6))
 	code := func() byte { return byte(draw.IntN(127) + 128*draw.IntN(2)) }
 	const rows, columns, k = 23, 72, 400
-	a, b, scales := random(rows*k, code), random(columns*k, code), random(4*rows, draw.Float32)
+	a, b, scales := random(rows*k, code), random(columns*k, code), random(4*columns, draw.Float32)
 	a[5], b[k] = 0x7F, 0xFF
 	x := random(3*256, func() uint16 { return uint16(math.Float32bits(float32(draw.NormFloat64())) >> 16) })
 
 	results := func() []any {
 		operand := func(values []byte) Operand {
-			return Operand{unsafe.Pointer(&values[0]), unsafe.Pointer(&scales[0]), k, 4, 1}
+			return Operand{unsafe.Pointer(&values[0]), unsafe.Pointer(&scales[0]), k, 4, 1, false}
 		}
 		d, codes, blockScales, sums := make([]uint16, rows*columns), make([]byte, len(x)), make([]float32, 6), make([]uint16, 256)
-		GemmTile(operand(a), operand(b), unsafe.Pointer(&d[0]), columns, rows, columns, k)
+		GemmTile(operand(a), operand(b), Output{Data: unsafe.Pointer(&d[0]), RowStride: columns}, rows, columns, k)
+		plain, wide := Operand{Values: unsafe.Pointer(&x[0]), RowStride: 40}, make([]float32, 19*19)
+		GemmTile(plain, plain, Output{Data: unsafe.Pointer(&wide[0]), RowStride: 19, FP32: true}, 19, 19, 32)
 		QuantiseRow(x, codes, blockScales, false)
 		SumRows(x, []int64{512, 0, 256}, scales, sums)
-		return []any{d, codes, blockScales, sums}
+		return []any{d, wide, codes, blockScales, sums}
 	}
 	fast := results()
 	avx2 = false

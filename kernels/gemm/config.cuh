@@ -1,4 +1,4 @@
-// The GEMM's compile-time tile, its run-time parameters and its shared memory. pkg/gemm holds their Go twins.
+// The GEMM's compile-time tile and format, its run-time parameters and its shared memory. pkg/gemm has their twins.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -6,93 +6,138 @@
 
 enum class Multicast { kNone, kA, kB };  // the operand that the two blocks of a cluster have in common
 
-constexpr int kTileRows = TILE_ROWS;
-constexpr int kTileColumns = TILE_COLUMNS;
+constexpr int kTileRows = TILE_ROWS;        // of A and of d
+constexpr int kTileColumns = TILE_COLUMNS;  // of d, which are rows of B
 constexpr int kStages = STAGES;
-constexpr int kStageBlocks = STAGE_BLOCKS;  // scale blocks along K in one stage
-constexpr int kWarpgroups = WARPGROUPS;     // consumers only
+constexpr int kStageBlocks = STAGE_BLOCKS;
+constexpr int kWarpgroups = WARPGROUPS;  // consumers only
 constexpr bool kStagedStore = STAGED_STORE;
+constexpr bool kSwapped = SWAPPED;
 constexpr Multicast kMulticast = Multicast(MULTICAST);
 
-// A slab is the 64 rows of one wgmma. Slab s belongs to warpgroup s % kWarpgroups, so a half-empty tile is still
-// shared evenly. A tile lower than a slab multiplies whatever follows it in shared memory, and drops those rows.
+constexpr bool kFp8 = FP8;  // or BF16, which has no scales
+constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
+constexpr bool kAPacked = A_PACKED, kBPacked = B_PACKED;  // scales come as exponent bytes, four blocks to a word
+constexpr bool kBRowScales = B_ROW_SCALES;                // B has a scale for each row, as A does, not for each 128
+constexpr int kOutputBytes = OUTPUT_BYTES;
+
+// A block is 128 bytes of each row along K: one swizzle wide, and in FP8 what one scale covers.
+constexpr int kBlockBytes = 128;
+constexpr int kBlockDepth = kFp8 ? kBlockBytes : kBlockBytes / 2;
+
+// wgmma multiplies a slab of 64 rows of its left operand by all of its right one. A is on the left unless the tile is
+// swapped, which suits few rows. Slab s belongs to warpgroup s % kWarpgroups, so a half-empty tile is shared evenly.
+// A tile lower than a slab multiplies whatever follows it in shared memory, and drops those rows.
+constexpr int kLeftRows = kSwapped ? kTileColumns : kTileRows;
+constexpr int kRightRows = kSwapped ? kTileRows : kTileColumns;
 constexpr int kSlabRows = 64;
 constexpr int kWarpRows = 16;
-constexpr int kSlabs = ceil_div(kTileRows, kSlabRows* kWarpgroups);  // per warpgroup
-constexpr int kSums = kTileColumns / 2;                              // per thread and slab
+constexpr int kSlabs = ceil_div(kLeftRows, kSlabRows* kWarpgroups);  // per warpgroup
+constexpr int kSums = kRightRows / 2;                                // per thread and slab
 constexpr int kConsumerWarps = 4 * kWarpgroups;
 constexpr int kThreads = (kConsumerWarps + 4) * kLanes;
 constexpr int kClusterBlocks = kMulticast == Multicast::kNone ? 1 : 2;
 
 constexpr int lowest_bit(int x) { return x & -x; }
 
-// Tiles start at multiples of their width, so the weight scale can change only between segments of this many columns.
+// Tiles start at multiples of their width, so a block scale of B can change only between segments of this many columns.
 constexpr int kSegmentColumns = lowest_bit(kTileColumns | kScaleBlock);
-constexpr bool kTwoWeightScales = kScaleBlock % kTileColumns != 0;
+constexpr int kBScales = kBRowScales ? kTileColumns : kScaleBlock % kTileColumns ? 2 : 1;
 
 // The output goes to TMA in boxes of one warp's rows, as wide as a swizzle can be.
-constexpr int kStoreColumns = lowest_bit(kTileColumns | 64);
+constexpr int kStoreColumns = lowest_bit(kTileColumns | 128 / kOutputBytes);
 
-static_assert(kTileRows % kWarpRows == 0 && kTileColumns % 8 == 0, "whole warps, and whole 8-row swizzle atoms");
-static_assert(kTileRows < kSlabRows || kTileRows == kSlabs * kWarpgroups * kSlabRows, "slabs cover the tile");
+static_assert(kLeftRows % kWarpRows == 0 && kRightRows % 8 == 0, "whole warps, and whole 8-row swizzle atoms");
+static_assert(kLeftRows == kSlabs * kWarpgroups * kSlabRows || (kLeftRows < kSlabRows && !kSwapped), "whole slabs");
 static_assert(kStages <= kLanes, "one warp sets up the barriers");
-static_assert(kTileColumns - kSegmentColumns <= kScaleBlock, "a tile meets at most two weight scales");
-static_assert(!kStagedStore || kStoreColumns >= 16, "stmatrix moves 16 columns");
+static_assert(!kFp8 || kBRowScales || kTileColumns - kSegmentColumns <= kScaleBlock, "at most two block scales");
+static_assert(!kStagedStore || (kTileColumns % 16 == 0 && !kSwapped), "stmatrix moves 16 columns");
+static_assert(!kSwapped || (kFp8 && !kBRowScales && kOutputBytes == 2), "only the decode format can be swapped");
+static_assert(!(kAMnMajor && (kFp8 || kTileRows % 64)) && !(kBMnMajor && (kFp8 || kTileColumns % 64)),
+              "wgmma transposes only 16-bit values, which come in squares of 64");
 
-struct Faults {
-  u64 count_out_of_range;  // (group + 1) << 32 | count
-  u64 stalled;
+// What `layout` holds. The forms differ in the scheduler and nowhere else.
+enum class Form {
+  kDense,     // nothing
+  kMasked,    // each group's number of rows
+  kLabelled,  // each row's group, or -1
+  kRowEnds,   // each group's end row; the next starts at a multiple of `alignment`
+  kOffsets,   // each group's first row, in 64 bits, and then the last one's end
+  kDepths,    // each group's share of K
+  kDepthEnds  // each group's end along K; the next starts at a multiple of `alignment`
 };
 
 struct Scales {
-  const float* data;
-  i64 group_stride, row_stride, block_stride;
+  const u32* data;
+  i64 group_stride, row_stride, word_stride;
 };
 
 struct Params {
   TensorMap a, b, d;
   Scales a_scales, b_scales;
-  u16* d_data;
-  i64 d_group_stride, d_row_stride;
-  const int* counts;  // rows of each group; null means that all have m
-  Faults* faults;
-  int groups, m, n;
-  int k_stages;    // the stages that one tile takes
-  int a_box_rows;  // A is loaded in as many boxes as the tile has rows to fill
-  int band_tiles;  // see Scheduler
+  u8* d_data;
+  i64 d_group_stride, d_row_stride;  // in bytes
+  const void* layout;
+  u64 *bad_layout, *stalled;  // fault records
+  Form form;
+  int groups, m, n, k;
+  int alignment;
+  int scale_blocks;                  // that the scales have room for
+  int a_groups, b_groups, d_groups;  // all ones if the tensor has a matrix for each group, else 0
+  int a_box_rows;                    // A is loaded in as many boxes as the tile has rows to fill
+  int band_units;                    // see place_unit
+  bool accumulates, zeroes_gaps;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-// One block's share of the output. `rows` counts those that exist; it is negative once the work has ended.
+// One block's share of the output.
 struct alignas(16) Tile {
-  int group, first_row, first_column, rows;
+  int group, first_row, first_column;
+  int rows;         // that exist; none if the block only helps its twin with the loads
+  int k_stages;     // none once the work has ended
+  int loaded_rows;  // of A, on which the blocks of a cluster agree if they have it in common
+  int first_block, first_scale_block, first_scale_row;
 };
 
-struct StageScales {
-  float a[kTileRows];
-  float b[2];
+constexpr int kQueuedTiles = 2;
+
+struct alignas(8) StageScales {
+  u32 a[kTileRows];
+  u32 b[kBScales];
 };
 
 struct alignas(1024) Shared {
   // Swizzled arrays first: the pattern follows address bits, and repeats every 1024 bytes.
-  u8 a[kStages][kStageBlocks][kTileRows * kScaleBlock];
-  u8 b[kStages][kStageBlocks][kTileColumns * kScaleBlock];
+  u8 a[kStages][kStageBlocks][kTileRows * kBlockBytes];
+  u8 b[kStages][kStageBlocks][kTileColumns * kBlockBytes];
 #if STAGED_STORE
-  u16 d[kConsumerWarps][kSlabs][kWarpRows * kTileColumns];
+  u8 d[kConsumerWarps][kSlabs][kWarpRows * kTileColumns * kOutputBytes];
 #endif
-  Tile tile[kStages];  // written only for a tile's first stage
-  StageScales scales[kStages][kStageBlocks];
+  Tile tiles[kQueuedTiles];
+  u64 tile_ready[kQueuedTiles], tile_taken[kQueuedTiles];
   u64 full[kStages], empty[kStages];
+#if FP8
+  StageScales scales[kStages][kStageBlocks];
+#endif
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
-static_assert(sizeof(Shared::b) >= kSlabRows * kScaleBlock, "a low tile's slab stays inside the operands");
+static_assert(sizeof(Shared::b) >= kSlabRows * kBlockBytes, "a low tile's slab stays inside the operands");
 
-// A position in the ring of stages. It carries on from one tile to the next.
+// A position in a ring of slots, each with a barrier whose phase flips at every lap.
+template <int kSlots>
 struct Ring {
-  int stage = 0;
+  int slot = 0;
   u32 parity = 0;
 
   void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
+    if (++slot == kSlots) slot = 0, parity ^= 1;
+  }
+  template <bool kMultiplying = false>
+  void wait_for_filling(const Params& p, u64 (&barriers)[kSlots]) const {
+    barrier_wait<kMultiplying>(shared_address(barriers + slot), parity, p.stalled);
+  }
+  // The first lap finds every slot free.
+  void wait_for_release(const Params& p, u64 (&barriers)[kSlots]) const {
+    barrier_wait(shared_address(barriers + slot), parity ^ 1, p.stalled);
   }
 };

@@ -1,52 +1,96 @@
-// Writes a warp's 16 rows of a slab as BF16. Warps store on their own, so none waits for another.
-//
-// Sum i of lane l is at row l / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (l % 4) + i % 2.
+// Writes a warp's 16 rows of a slab, or adds them to what is there. Warps store on their own, so none waits for
+// another. promotion.cuh says where each sum lies.
 #pragma once
 
 #include "gemm/config.cuh"
 
-// Not a branch: lanes that could part ways here would cost the main loop its uniform registers.
-inline void store_if(bool wanted, u16* address, u32 pair) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(u32(wanted)), "l"(address),
-               "r"(pair)
-               : "memory");
+// Stores two neighbours in a row. It has no branch: lanes that could part ways here would cost the main loop its
+// uniform registers.
+inline void store_bf16_pair(bool wanted, bool adds, u8* address, u32 pair) {
+  asm volatile(
+      "{ .reg .pred stores, adds; setp.ne.u32 stores, %0, 0; setp.ne.u32 adds, %1, 0;"
+      "  @stores st.global.u32 [%2], %3; @adds red.global.add.noftz.bf16x2 [%2], %3; }" ::"r"(u32(wanted && !adds)),
+      "r"(u32(wanted && adds)), "l"(address), "r"(pair)
+      : "memory");
 }
 
-// Straight from registers, and exact to the row: rows past a group's count stay as they were.
+inline void store_pair(bool wanted, bool adds, u8* address, float first, float second) {
+  if constexpr (kOutputBytes == 2) return store_bf16_pair(wanted, adds, address, pack_bf16(first, second));
+  asm volatile(
+      "{ .reg .pred stores, adds; setp.ne.u32 stores, %0, 0; setp.ne.u32 adds, %1, 0;"
+      "  @stores st.global.v2.f32 [%2], {%3, %4}; @adds red.global.add.v2.f32 [%2], {%3, %4}; }" ::"r"(
+          u32(wanted && !adds)),
+      "r"(u32(wanted && adds)), "l"(address), "f"(first), "f"(second)
+      : "memory");
+}
+
+inline u8* output_at(const Params& p, const Tile& tile, int row, int column) {
+  return p.d_data + tile.group * p.d_group_stride + (tile.first_row + row) * p.d_row_stride +
+         i64(column) * kOutputBytes;
+}
+
+// Straight from registers, and exact to the row: rows past a group's end stay as they were.
 inline void store_directly(const Params& p, const Tile& tile, int first_row, const float (&sums)[kSums]) {
   const int row = first_row + lane_index() / 4, column = tile.first_column + lane_index() % 4 * 2;
-  u16* upper = p.d_data + tile.group * p.d_group_stride + (tile.first_row + row) * p.d_row_stride + column;
-  u16* lower = upper + 8 * p.d_row_stride;
+  u8 *upper = output_at(p, tile, row, column), *lower = upper + 8 * p.d_row_stride;
 #pragma unroll
   for (int i = 0; i < kSums; i += 4) {
     const bool inside = column + 2 * i < p.n;
-    store_if(inside && row < tile.rows, upper + 2 * i, pack_bf16(sums[i], sums[i + 1]));
-    store_if(inside && row + 8 < tile.rows, lower + 2 * i, pack_bf16(sums[i + 2], sums[i + 3]));
+    store_pair(inside && row < tile.rows, p.accumulates, upper + 2 * i * kOutputBytes, sums[i], sums[i + 1]);
+    store_pair(inside && row + 8 < tile.rows, p.accumulates, lower + 2 * i * kOutputBytes, sums[i + 2], sums[i + 3]);
+  }
+}
+
+// A swapped tile holds d transposed: the warp's 16 rows are columns of d. Each 8x8 square is turned back in registers.
+inline void store_swapped(const Params& p, const Tile& tile, int first_column, const float (&sums)[kSums]) {
+#pragma unroll
+  for (int i = 0; i < kSums; i += 2) {
+    const int row = i / 4 * 8 + lane_index() / 4;
+    const int column = tile.first_column + first_column + i / 2 % 2 * 8 + lane_index() % 4 * 2;
+    u32 pair = pack_bf16(sums[i], sums[i + 1]);
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    store_bf16_pair(row < tile.rows && column < p.n, p.accumulates, output_at(p, tile, row, column), pair);
   }
 }
 
 // Through shared memory and TMA, so that the warp can start its next tile at once. All 16 rows must exist.
 inline void store_staged(const Params& p, const Tile& tile, int first_row, const float (&sums)[kSums], u32 staging) {
-  constexpr int kRowBytes = 2 * kStoreColumns, kBoxBytes = kWarpRows * kRowBytes;
+  constexpr int kRowBytes = kOutputBytes * kStoreColumns, kBoxBytes = kWarpRows * kRowBytes;
   const int lane = lane_index();
+  // TMA's swizzle, which also keeps the rows in different banks.
+  auto address = [&](int row, int column, int lane_bytes) {
+    const u32 offset = row * kRowBytes + column % kStoreColumns * kOutputBytes + lane_bytes;
+    return staging + column / kStoreColumns * kBoxBytes + (offset ^ offset / 128 % (kRowBytes / 16) * 16);
+  };
+  if constexpr (kOutputBytes == 2) {
 #pragma unroll
-  for (int column = 0; column < kTileColumns; column += 16) {
-    u32 offset = lane % kWarpRows * kRowBytes + 2 * (column % kStoreColumns) + lane / kWarpRows * 16;
-    offset ^= offset / 128 % (kRowBytes / 16) * 16;  // TMA's swizzle, which also keeps the rows in different banks
-    const float* s = sums + column / 2;
-    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     staging + column / kStoreColumns * kBoxBytes + offset),
-                 "r"(pack_bf16(s[0], s[1])), "r"(pack_bf16(s[2], s[3])), "r"(pack_bf16(s[4], s[5])),
-                 "r"(pack_bf16(s[6], s[7]))
-                 : "memory");
+    for (int i = 0; i < kSums; i += 8) {
+      const float* s = sums + i;
+      asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       address(lane % kWarpRows, 2 * i, lane / kWarpRows * 16)),
+                   "r"(pack_bf16(s[0], s[1])), "r"(pack_bf16(s[2], s[3])), "r"(pack_bf16(s[4], s[5])),
+                   "r"(pack_bf16(s[6], s[7]))
+                   : "memory");
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSums; i += 2) {
+      asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address(lane / 4 + i / 2 % 2 * 8, i / 4 * 8, lane % 4 * 8)),
+                   "f"(sums[i]), "f"(sums[i + 1])
+                   : "memory");
+    }
   }
   publish_to_tma();
   __syncwarp();
   if (one_lane()) {
 #pragma unroll
     for (int box = 0; box < kTileColumns / kStoreColumns; box++) {
-      store_box(p.d, tile.first_column + box * kStoreColumns, tile.first_row + first_row, tile.group,
-                staging + box * kBoxBytes);
+      const int column = tile.first_column + box * kStoreColumns, row = tile.first_row + first_row;
+      if (p.accumulates) {
+        add_box(p.d, column, row, tile.group & p.d_groups, staging + box * kBoxBytes);
+      } else {
+        store_box(p.d, column, row, tile.group & p.d_groups, staging + box * kBoxBytes);
+      }
     }
     commit_stores();
   }

@@ -1,68 +1,126 @@
-// Decides which tiles a block computes. The GEMM's forms differ here and nowhere else.
+// The warp that decides which tiles a block computes. It also writes the zeros of padding rows, which so cost the
+// tensor cores nothing.
 #pragma once
 
-#include "gemm/config.cuh"
+#include "gemm/queue.cuh"
+#include "gemm/spans.cuh"
 
-// A cluster takes a unit at a time: one tile, or two neighbours in one group that have an operand in common. Where the
-// neighbour falls outside the matrix it has no rows, and its block only helps with the loads.
+// A cluster takes a unit at a time: one tile, or two neighbours that have an operand in common. A unit is cut from one
+// group's rows, so a pair never straddles groups; where the second tile falls outside them it has no rows.
 constexpr int kUnitRows = kTileRows * (kMulticast == Multicast::kB ? 2 : 1);
 constexpr int kUnitColumns = kTileColumns * (kMulticast == Multicast::kA ? 2 : 1);
 
-// Units are numbered group by group and dealt to the clusters in turn. Inside a group they run down bands of
-// `band_tiles` rows of units, so that the tiles in progress at any time have few operands between them, which stay in
-// L2.
-//
-// A whole warp runs the scheduler: each lane holds one group of a window of 32, so empty groups cost next to nothing.
 class Scheduler {
  public:
-  explicit Scheduler(const Params& p) : p(p), column_units(ceil_div(p.n, kUnitColumns)) { read_window(); }
+  Scheduler(const Params& p, Shared& shared) : p(p), queue(p, shared), column_units(ceil_div(p.n, kUnitColumns)) {}
 
-  // `loaded_rows` is the number of rows of A to load, on which the blocks of a cluster agree if they share A.
-  bool next(Tile& tile, int& loaded_rows) {
-    u32 later_groups;
-    while (!(later_groups = __ballot_sync(kAllLanes, unit < units_end))) {
-      unit -= __shfl_sync(kAllLanes, units_end, kLanes - 1);
-      first_group += kLanes;
-      if (first_group >= p.groups) return false;
-      read_window();
+  void run() {
+    // A dense problem's first tile needs nothing from memory, so it is ready by the time the previous kernel ends.
+    if (p.form != Form::kDense) wait_for_previous_kernel();
+    if (p.form == Form::kLabelled) {
+      deal_labelled_rows();
+    } else {
+      deal_groups();
     }
-    const int owner = lowest_lane(later_groups);
-    const int rows = __shfl_sync(kAllLanes, group_rows, owner);
-    const u32 row_units = ceil_div(rows, kUnitRows);
-    const u32 in_group = unit - __shfl_sync(kAllLanes, units_end, owner) + row_units * column_units;
-    const u32 band_start = in_group / (p.band_tiles * column_units) * p.band_tiles;
-    const u32 band_height = min(p.band_tiles, row_units - band_start);
-    const u32 in_band = in_group - band_start * column_units;
-    const int twin = blockIdx.x % kClusterBlocks;
-
-    tile.group = first_group + owner;
-    tile.first_row = (band_start + in_band % band_height) * kUnitRows + twin * (kUnitRows - kTileRows);
-    tile.first_column = in_band / band_height * kUnitColumns + twin * (kUnitColumns - kTileColumns);
-    loaded_rows = max(0, min(kTileRows, rows - tile.first_row));
-    tile.rows = tile.first_column < p.n ? loaded_rows : 0;
-    unit += gridDim.x / kClusterBlocks;
-    return true;
+    queue.put({});
   }
 
  private:
-  void read_window() {
-    const int group = first_group + lane_index();
-    group_rows = group >= p.groups ? 0 : p.counts ? p.counts[group] : p.m;
-    if (u32(group_rows) > u32(p.m)) {
-      if (blockIdx.x == 0) record_fault(&p.faults->count_out_of_range, u64(group + 1) << 32 | u32(group_rows));
-      group_rows = max(0, min(group_rows, p.m));
-    }
-    units_end = ceil_div(group_rows, kUnitRows) * column_units;
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, units_end, distance);
-      if (lane_index() >= distance) units_end += earlier;
+  static int twin() { return blockIdx.x % kClusterBlocks; }
+
+  // Units run down bands of rows, so that the tiles in progress have few operands between them, which stay in L2.
+  void place_unit(u32 unit, int rows, int& first_row, int& first_column) const {
+    const u32 band_start = unit / (p.band_units * column_units) * p.band_units;
+    const u32 band_height = min(p.band_units, ceil_div(rows, kUnitRows) - band_start);
+    const u32 in_band = unit - band_start * column_units;
+    first_row = (band_start + in_band % band_height) * kUnitRows;
+    first_column = in_band / band_height * kUnitColumns + twin() * (kUnitColumns - kTileColumns);
+  }
+
+  // Queues this block's tile of a unit, which has `unit_rows` rows from `tile.first_row` on.
+  void put(Tile tile, int unit_rows, int depth) {
+    const int skipped = twin() * (kUnitRows - kTileRows);
+    tile.first_row += skipped, tile.first_scale_row += skipped;
+    tile.loaded_rows = max(0, min(kTileRows, unit_rows - skipped));
+    tile.rows = tile.first_column < p.n ? tile.loaded_rows : 0;
+    tile.k_stages = ceil_div(depth, kBlockDepth * kStageBlocks);
+    queue.put(tile);
+    // No later `put` may wait for the other warps, with its deadline running, while they wait for that kernel.
+    if (p.form == Form::kDense) wait_for_previous_kernel();
+  }
+
+  // Units are numbered group by group and dealt to the clusters in turn. Empty groups cost next to nothing.
+  void deal_groups() {
+    SpanReader reader(p);
+    u32 unit = blockIdx.x / kClusterBlocks;  // counted from the start of the window
+    for (int first_group = 0; first_group < p.groups; first_group += kLanes) {
+      int first_scale_block;
+      const Span span = reader.read(first_group + lane_index(), first_scale_block);
+      const u32 units = ceil_div(span.rows, kUnitRows) * column_units, units_end = sum_through_this_lane(units);
+      for (u32 later; (later = __ballot_sync(kAllLanes, unit < units_end)); unit += gridDim.x / kClusterBlocks) {
+        auto owners = [&](int value) { return __shfl_sync(kAllLanes, value, lowest_lane(later)); };
+        const int rows = owners(span.rows), group_row = owners(span.first_row);
+        Tile tile = {first_group + lowest_lane(later)};
+        int row;
+        place_unit(unit - owners(units_end - units), rows, row, tile.first_column);
+        tile.first_row = group_row + row;
+        // The offset form starts each group's scales at a multiple of 32.
+        tile.first_scale_row =
+            p.form == Form::kOffsets ? (group_row + 31 * tile.group) / 32 * 32 + row : tile.first_row;
+        tile.first_block = owners(span.first_k) / kBlockDepth;
+        tile.first_scale_block = owners(first_scale_block);
+        put(tile, rows - row, owners(span.depth));
+        if (p.zeroes_gaps && rows - row <= kUnitRows) {
+          zero_rows(group_row + rows, min(align_up(group_row + rows, p.alignment), p.m), tile.first_column);
+        }
+      }
+      unit -= __shfl_sync(kAllLanes, units_end, kLanes - 1);
     }
   }
 
+  // Units are cut as if the rows were one group, and then into runs of one label. So any labels give right values,
+  // and aligned groups give whole tiles.
+  void deal_labelled_rows() {
+    const int* labels = static_cast<const int*>(p.layout);
+    const u32 units = ceil_div(p.m, kUnitRows) * column_units;
+    for (u32 unit = blockIdx.x / kClusterBlocks; unit < units; unit += gridDim.x / kClusterBlocks) {
+      int row, column;
+      place_unit(unit, p.m, row, column);
+      const int unit_end = min(row + kUnitRows, p.m);
+      while (row < unit_end) {
+        const int label = labels[row];
+        int end = unit_end;
+#pragma unroll 8
+        for (int ahead = 0; ahead < kUnitRows; ahead += kLanes) {
+          const int other = min(row + ahead + lane_index(), unit_end - 1);
+          if (labels[other] != label) end = min(end, other);
+        }
+        end = max(row + 1, __reduce_min_sync(kAllLanes, end));
+        if (u32(label) < u32(p.groups)) {
+          Tile tile = {label, row, column};
+          tile.first_scale_row = row;
+          put(tile, end - row, p.k);
+        } else {
+          if (label != -1) record_fault(p.bad_layout, row, label);
+          zero_rows(row, end, column);
+        }
+        row = end;
+      }
+    }
+  }
+
+  void zero_rows(int first_row, int end_row, int first_column) const {
+    constexpr int kVectorColumns = 16 / kOutputBytes, kRowVectors = kTileColumns / kVectorColumns;
+    if (kMulticast == Multicast::kB && twin() == 1) return;
+#pragma unroll 2
+    for (u64 i = lane_index(); i < u64(end_row - first_row) * kRowVectors; i += kLanes) {
+      const int row = first_row + i / kRowVectors, column = first_column + i % kRowVectors * kVectorColumns;
+      if (column < p.n) *reinterpret_cast<uint4*>(p.d_data + row * p.d_row_stride + i64(column) * kOutputBytes) = {};
+    }
+    __syncwarp();
+  }
+
   const Params& p;
+  TileQueue queue;
   const u32 column_units;
-  int unit = blockIdx.x / kClusterBlocks;  // counted from the start of the window
-  int first_group = 0;
-  int group_rows, units_end;  // of this lane's group
 };

@@ -1,70 +1,112 @@
 package api
 
 import (
+	"cmp"
 	"encoding/json"
+	"fmt"
 
 	"moego/pkg/frame"
 	"moego/pkg/gemm"
+	"moego/pkg/tensor"
 )
 
-// FastGemm queues a GEMM if that takes no time, and returns whether it did. If not, the caller turns to Gemm.
+// FastGemm queues a GEMM if that takes no time. If not, it returns the bytes of workspace that Gemm needs.
 func FastGemm(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		var problem gemm.Problem
 		var options gemm.Options
-		if readGemm(&f, &problem, &options); f.Err() != nil {
-			return f.Err()
+		if err := readGemm(&f, &problem, &options); err != nil {
+			return err
 		}
-		done, err := gemm.TryRun(&problem, &options)
-		f.ReturnBool(done)
+		done, workspaceBytes, err := gemm.TryRun(&problem, &options)
+		if !done {
+			f.Return(workspaceBytes)
+		}
 		return err
 	})
 }
 
-// Gemm runs a GEMM.
+// Gemm runs a GEMM. After FastGemm's arguments it takes a workspace, and a tile in JSON that overrides the planner.
 func Gemm(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		var problem gemm.Problem
 		var options gemm.Options
-		if readGemm(&f, &problem, &options); f.Err() != nil {
-			return f.Err()
-		}
-		return gemm.Run(&problem, &options)
-	})
-}
-
-// GemmWithTile is Gemm with a last argument, one of GemmTiles in JSON, that overrides the planner.
-func GemmWithTile(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
-		var problem gemm.Problem
-		options := gemm.Options{Tile: new(gemm.Tile)}
-		readGemm(&f, &problem, &options)
-		tile := f.Text("tile")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		if err := json.Unmarshal([]byte(tile), options.Tile); err != nil {
+		if err := readGemm(&f, &problem, &options); err != nil {
 			return err
 		}
+		options.Workspace = f.OptionalTensor("the workspace")
+		if !f.SkipNone() {
+			if err := json.Unmarshal([]byte(f.Text("the tile")), &options.Tile); err != nil {
+				return err
+			}
+		}
 		return gemm.Run(&problem, &options)
 	})
 }
 
-// GemmTiles returns, in JSON, every tile that the planner can choose.
+// GemmTiles takes a format in JSON, and returns every tile that the planner can choose for it.
 func GemmTiles(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error { return returnJSON(&f, gemm.Tiles) })
+	return frame.Serve(address, func(f frame.Frame) error {
+		var format gemm.Format
+		if err := json.Unmarshal([]byte(f.Text("the format")), &format); err != nil {
+			return err
+		}
+		return returnJSON(&f, format.Tiles())
+	})
 }
 
-func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) {
-	p.A.Values, p.A.Scales = f.Tensor("a[0]"), f.Tensor("a[1]")
-	p.B.Values, p.B.Scales = f.Tensor("b[0]"), f.Tensor("b[1]")
-	p.D = f.Tensor("d")
-	if p.Form = gemm.Form(f.Int("the form")); p.Form == gemm.Masked {
-		p.Counts, p.ExpectedM = f.Tensor("masked_m"), f.Int("expected_m")
+// The twins of the flags in deep_gemm/_launch.py.
+const (
+	quantised = 1 << iota
+	transposesA
+	transposesAScales
+	transposesB
+	transposesBScales
+	zeroesGaps
+)
+
+// readMatrices reads a tensor, and turns it if the caller holds it the other way round.
+func readMatrices(f *frame.Frame, name string, transposed bool) tensor.View {
+	view := f.Tensor(name)
+	if transposed && view.Dims >= 2 {
+		view = view.Transposed()
+		view.Name = name + ".mT"
 	}
-	for i := range p.Recipe {
-		p.Recipe[i] = f.Int("an entry of the recipe")
+	return view
+}
+
+func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
+	flags := f.Int("the flags")
+	if flags&quantised != 0 {
+		p.A = gemm.Operand{Values: readMatrices(f, "a[0]", flags&transposesA != 0), Scales: readMatrices(f, "a[1]", flags&transposesAScales != 0)}
+		p.B = gemm.Operand{Values: readMatrices(f, "b[0]", flags&transposesB != 0), Scales: readMatrices(f, "b[1]", flags&transposesBScales != 0)}
+		if !f.SkipNone() {
+			for i := range p.Recipe {
+				if p.Recipe[i] = f.Int("an entry of the recipe"); p.Recipe[i] < 1 {
+					err = fmt.Errorf("an entry of the recipe is %d, but must be positive", p.Recipe[i])
+				}
+			}
+		}
+	} else {
+		p.A.Values, p.B.Values = readMatrices(f, "a", flags&transposesA != 0), readMatrices(f, "b", flags&transposesB != 0)
 	}
+	p.C, p.D = f.OptionalTensor("c"), f.Tensor("d")
+
+	if p.Form = gemm.Form(f.Int("the form")); p.Form != gemm.Dense {
+		name := cmp.Or([gemm.PackedDepths + 1]string{gemm.Masked: "masked_m", gemm.Offsets: "offsets"}[p.Form], "grouped_layout")
+		if p.Form != gemm.PackedDepths || !f.SkipNone() {
+			p.Layout = f.Tensor(name)
+		}
+		p.ExpectedM, p.ZeroesGaps = f.Int("expected_m"), flags&zeroesGaps != 0
+	}
+	if p.Form >= gemm.Depths {
+		var depths []int
+		err = cmp.Or(err, json.Unmarshal([]byte(f.Text("ks_cpu")), &depths))
+		p.HostDepths = depths
+	}
+
+	p.Alignment = f.Int("the alignment")
 	o.Limits = gemm.Limits{SMs: f.Int("num_sms"), RowMultiple: f.Int("a block multiple"), ColumnMultiple: f.Int("a block multiple")}
-	o.Dependent, o.Stream = f.Bool("pdl"), f.Stream()
+	o.Dependent, o.CompileOnly, o.Stream = f.Bool("pdl"), f.Bool("the compile mode"), f.Stream()
+	return cmp.Or(f.Err(), err)
 }

@@ -21,8 +21,8 @@ func (m *TensorMap) Encode(v *tensor.View, boxRows, boxColumns int) error {
 	sizes := [3]C.uint64_t{C.uint64_t(v.Size(-1)), C.uint64_t(v.Size(-2)), C.uint64_t(v.Size(-3))}
 	strides := [2]C.uint64_t{C.uint64_t(v.Stride(-2) * element), C.uint64_t(v.Stride(-3) * element)}
 	box := [3]C.uint32_t{C.uint32_t(boxColumns), C.uint32_t(boxRows), 1}
-	unsignedType := bits.TrailingZeros(uint(element))           // CUtensorMapDataType: 0 is 8 bits, 1 is 16, 2 is 32
+	dataType := [...]int{1: 0, 2: 9, 4: 7}[element]             // CUtensorMapDataType: bytes, BF16 and FP32, which TMA can add
 	swizzle := bits.TrailingZeros(uint(boxColumns*element)) - 4 // CUtensorMapSwizzle: 1 is 32 bytes, 2 is 64, 3 is 128
-	return check("describing a tensor to TMA", C.driver_encode_map(unsafe.Pointer(m), C.int(unsignedType),
+	return check("describing a tensor to TMA", C.driver_encode_map(unsafe.Pointer(m), C.int(dataType),
 		C.uint64_t(v.Address()), &sizes[0], &strides[0], &box[0], C.int(swizzle)))
 }

@@ -1,46 +1,42 @@
 package gemm
 
 import (
-	"fmt"
-
 	"moego/kernels/cpu"
 	"moego/pkg/tensor"
 )
 
-func countOutOfRange(group, count int) error {
-	return fmt.Errorf("masked_m[%d] is %d, but must be from 0 to the number of rows of each group of a[0]", group, count)
-}
-
-// runOnCPU takes its problem by value, because its tasks would otherwise force every caller's onto the heap.
-func runOnCPU(p Problem) error {
-	type rowTile struct{ group, first, rows int }
-	var tiles []rowTile
-	for group := range p.groups() {
-		rows := p.m()
-		if p.Form == Masked {
-			if rows = int(tensor.Elements[int32](&p.Counts)[group]); rows < 0 || rows > p.m() {
-				return fmt.Errorf("%w, %d", countOutOfRange(group, rows), p.m())
-			}
-		}
-		for first := 0; first < rows; first += cpu.TileRows {
-			tiles = append(tiles, rowTile{group, first, min(cpu.TileRows, rows-first)})
+func (p *Problem) computeOnCPU(spans []span) {
+	var tiles []span
+	for _, s := range spans {
+		for rows := s.rows; rows > 0; rows -= s.rows {
+			s.rows = min(rows, cpu.TileRows)
+			tiles = append(tiles, s)
+			s.firstRow, s.firstScaleRow = s.firstRow+s.rows, s.firstScaleRow+s.rows
 		}
 	}
+	bRows := p.recipe()[2]
 	cpu.Parallel(len(tiles)*tensor.CeilDiv(p.n(), cpu.TileColumns), func(index int) {
 		tile, column := tiles[index%len(tiles)], index/len(tiles)*cpu.TileColumns
-		var a, b cpu.Operand
-		if p.k() > 0 {
-			a, b = p.A.from(tile.group, tile.first, tile.first), p.B.from(tile.group, column, column/scaleBlock)
+		a, b := p.A.from(tile, tile.firstRow, tile.firstScaleRow), p.B.from(tile, column, column/max(1, bRows))
+		if bRows > 1 {
+			b.ScaleRowStride = 0 // a tile lies under one block of scales
 		}
-		cpu.GemmTile(a, b, p.D.At(tile.group, tile.first, column), p.D.Stride(-2),
-			tile.rows, min(cpu.TileColumns, p.n()-column), p.k())
+		d := cpu.Output{
+			Data: p.D.At(tile.group, tile.firstRow, column), RowStride: p.D.Stride(-2),
+			FP32: p.D.DType == tensor.Float32, Accumulates: p.accumulates(),
+		}
+		cpu.GemmTile(a, b, d, tile.rows, min(cpu.TileColumns, p.n()-column), tile.depth)
 	})
-	return nil
 }
 
-func (o *Operand) from(group, row, scaleRow int) cpu.Operand {
-	return cpu.Operand{
-		Values: o.Values.At(group, row, 0), RowStride: o.Values.Stride(-2),
-		Scales: o.Scales.At(group, scaleRow, 0), ScaleRowStride: o.Scales.Stride(-2), ScaleBlockStride: o.Scales.Stride(-1),
+func (o *Operand) from(s span, row, scaleRow int) cpu.Operand {
+	operand := cpu.Operand{Values: o.Values.At(s.group, row, s.firstK), RowStride: o.Values.Stride(-2), Packed: o.packed()}
+	if word := s.firstScaleBlock; o.Scales.Present() {
+		if o.packed() {
+			word /= 4
+		}
+		operand.Scales = o.Scales.At(s.group, scaleRow, word)
+		operand.ScaleRowStride, operand.ScaleWordStride = o.Scales.Stride(-2), o.Scales.Stride(-1)
 	}
+	return operand
 }

@@ -4,168 +4,172 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"sync/atomic"
 	"unsafe"
 
 	"moego/pkg/cuda"
+	"moego/pkg/fault"
 	"moego/pkg/jit"
 	"moego/pkg/tensor"
 )
 
 // The twins of the structs in kernels/gemm/config.cuh.
 type (
-	faults struct{ countOutOfRange, stalled atomic.Uint64 }
-
 	scales struct {
-		data                                uint64
-		groupStride, rowStride, blockStride int
+		data                               uint64
+		groupStride, rowStride, wordStride int
 	}
 
 	params struct {
-		a, b, d                      cuda.TensorMap
-		aScales, bScales             scales
-		dData                        uint64
-		dGroupStride, dRowStride     int
-		counts, faults               uint64
-		groups, m, n                 int32
-		kStages, aBoxRows, bandTiles int32
+		a, b, d                    cuda.TensorMap
+		aScales, bScales           scales
+		dData                      uint64
+		dGroupStride, dRowStride   int
+		layout, badLayout, stalled uint64
+		form                       Form
+		groups, m, n, k            int32
+		alignment, scaleBlocks     int32
+		aGroups, bGroups, dGroups  int32
+		aBoxRows, bandUnits        int32
+		accumulates, zeroesGaps    bool
+		_                          [30]byte // to the alignment of the tensor maps
 	}
 )
 
-const (
-	warpRows = 16
-	bandRows = 2048 // of A, which stay in L2 while a band's columns pass
-)
+const bandRows = 2048 // of A, which stay in L2 while a band's columns pass
+
+var stalled = fault.Define(func(int, uint32) error {
+	return errors.New("internal error in moego: a GEMM stalled, and its output is incomplete")
+})
 
 type kernelKey struct {
 	device int
-	tile   Tile
+	kernel Kernel
 }
 
-type loadedKernel struct {
-	kernel cuda.Kernel
-	faults *faults
+var loadedKernels jit.Memo[kernelKey, cuda.Kernel]
+
+// gpuJob is a problem's kernel, ready to launch.
+type gpuJob struct {
+	Kernel
+	device *cuda.Device
+	loaded cuda.Kernel
+	faults *fault.Record
+	sms    int
 }
 
-var (
-	loadedKernels jit.Memo[kernelKey, loadedKernel]
-	deviceFaults  jit.Memo[int, *faults]
-)
-
-func loadKernel(device *cuda.Device, tile Tile) (loadedKernel, error) {
-	kernels, err := tile.Program().Load(device, tile.sharedBytes(), "moego_gemm_fp8")
-	if err != nil {
-		return loadedKernel{}, err
-	}
-	record, err := deviceFaults.Get(device.Ordinal, func() (record *faults, err error) {
-		err = device.SetUp(func() (err error) {
-			record, err = cuda.AllocateMapped[faults]()
-			return err
-		})
-		return record, err
-	})
-	return loadedKernel{kernels[0], record}, err
-}
-
-// take reports, once, what an earlier kernel on the device found wrong.
-func (f *faults) take() error {
-	if f.countOutOfRange.Load() != 0 {
-		if word := f.countOutOfRange.Swap(0); word != 0 {
-			return fmt.Errorf("an earlier masked GEMM clamped a count, and this call has not run: %w",
-				countOutOfRange(int(word>>32)-1, int(int32(word))))
-		}
-	}
-	if f.stalled.Load() != 0 && f.stalled.Swap(0) != 0 {
-		return errors.New("internal error in moego: an earlier GEMM stalled, and its output is incomplete")
-	}
-	return nil
-}
-
-func runOnGPU(p *Problem, options *Options, mayCompile bool) (done bool, err error) {
+// prepareOnGPU plans and loads. It is not ready if that would take a compile that it may not make.
+func prepareOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, ready bool, err error) {
 	device, err := cuda.Get(int(p.D.Device))
 	if err != nil {
-		return true, err
+		return job, true, err
 	}
-	if p.k() == 0 {
-		width := p.n() * p.D.DType.Bytes()
-		return true, device.Do(func() error {
-			return cuda.Memory(p.D.Address()).ZeroRows(p.m(), width, max(width, p.D.Stride(-2)*p.D.DType.Bytes()), options.Stream)
-		})
-	}
-	w := Workload{Form: p.Form, Groups: p.groups(), N: p.n(), K: p.k(), Limits: options.Limits}
+	w, rows := p.workload(options.Limits)
 	if w.Limits.SMs <= 0 || w.Limits.SMs > device.SMs {
 		w.Limits.SMs = device.SMs
 	}
-	key := kernelKey{device.Ordinal, plan(w, p.likelyRows())}
+	kernel, legal := plan(w, rows), true
 	if options.Tile != nil {
-		if key.tile = *options.Tile; !key.tile.fits(w.K, w.Limits.SMs) {
-			return true, fmt.Errorf("tile %+v does not fit K = %d on %d SMs", key.tile, w.K, w.Limits.SMs)
+		if kernel, legal = KernelFor(*options.Tile, w); !legal {
+			return job, true, fmt.Errorf("tile %+v does not fit %+v", *options.Tile, w)
 		}
 	}
-	loaded, ok := loadedKernels.Peek(key)
-	if !ok {
+	job = gpuJob{Kernel: kernel, device: device, sms: w.Limits.SMs}
+	key := kernelKey{device.Ordinal, kernel}
+	if job.loaded, ready = loadedKernels.Peek(key); !ready {
 		if !mayCompile {
-			return false, nil
+			return job, false, nil
 		}
-		if loaded, err = loadedKernels.Get(key, func() (loadedKernel, error) { return loadKernel(device, key.tile) }); err != nil {
-			return true, err
+		if job.loaded, err = loadedKernels.Get(key, job.load); err != nil {
+			return job, true, err
 		}
 	}
-	if err := loaded.faults.take(); err != nil {
-		return true, err
+	if job.faults, err = fault.RecordOf(device); err != nil {
+		return job, true, err
 	}
-	return true, device.Do(func() error { return launch(p, options, key.tile, loaded, w.Limits.SMs) })
+	if job.units(p) > math.MaxInt32/2 {
+		return job, true, fmt.Errorf("d has %d elements, which is more than one GEMM can write", p.D.Count())
+	}
+	return job, true, job.faults.Take()
 }
 
-func (p *Problem) likelyRows() int {
-	if p.Form == Masked {
-		return min(p.ExpectedM, p.m())
+func (j gpuJob) load() (cuda.Kernel, error) {
+	kernels, err := j.Program().Load(j.device, j.sharedBytes(), "moego_gemm_hopper")
+	if err != nil {
+		return 0, err
 	}
-	return p.m()
+	return kernels[0], nil
+}
+
+// units is the most that the problem can have.
+func (j gpuJob) units(p *Problem) int {
+	unitRows, unitColumns := j.unit()
+	rowUnits := p.D.Size(-3) * tensor.CeilDiv(p.m(), unitRows)
+	if p.Form == RowEnds || p.Form == Offsets {
+		rowUnits += p.groups()
+	}
+	return rowUnits * tensor.CeilDiv(p.n(), unitColumns)
 }
 
 // aBoxRows keeps TMA from fetching many rows that do not exist, without splitting full tiles into many boxes.
-func (p *Problem) aBoxRows(tile Tile) int {
-	if p.Form == Dense {
-		return min(tile.Rows, p.m())
+func (k Kernel) aBoxRows(p *Problem) int {
+	divisor := k.Rows & -k.Rows
+	switch rows := p.likelyRows(); {
+	case k.AMNMajor:
+		return slabRows
+	case p.Form == Dense || p.Form.groupsAlongK() || rows >= 4*k.Rows:
+		return min(k.Rows, p.m())
+	case rows <= 2*warpRows:
+		return min(divisor, warpRows)
 	}
-	if p.ExpectedM <= 2*warpRows {
-		return min(tile.Rows, warpRows)
-	}
-	return min(tile.Rows, slabRows)
+	return min(divisor, slabRows)
 }
 
 func scalesOf(v *tensor.View) scales {
 	return scales{v.Address(), v.Stride(-3), v.Stride(-2), v.Stride(-1)}
 }
 
-func launch(p *Problem, options *Options, tile Tile, loaded loadedKernel, sms int) error {
-	unitRows, unitColumns := tile.unit()
-	units := p.groups() * tensor.CeilDiv(p.m(), unitRows) * tensor.CeilDiv(p.n(), unitColumns)
-	if units > math.MaxInt32/2 {
-		return fmt.Errorf("d has %d elements, which is more than one GEMM can write", p.D.Count())
+func groupMask(grouped bool) int32 {
+	if grouped {
+		return -1
 	}
+	return 0
+}
+
+// encode describes an operand to TMA. An MN-major one is loaded in squares of 64.
+func (k Kernel) encode(m *cuda.TensorMap, v *tensor.View, mnMajor bool, boxRows int) error {
+	if mnMajor {
+		transposed := v.Transposed()
+		return m.Encode(&transposed, k.blockDepth(), k.blockDepth())
+	}
+	return m.Encode(v, boxRows, k.blockDepth())
+}
+
+func (j gpuJob) launch(p *Problem, options *Options) error {
+	unitRows, _ := j.unit()
+	groupedA, groupedB, groupedD := p.Form.grouped()
 	arguments := params{
 		aScales: scalesOf(&p.A.Scales), bScales: scalesOf(&p.B.Scales),
-		dData: p.D.Address(), dGroupStride: p.D.Stride(-3), dRowStride: p.D.Stride(-2),
-		counts: p.Counts.Address(), faults: uint64(uintptr(unsafe.Pointer(loaded.faults))),
-		groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()),
-		kStages:  int32(tensor.CeilDiv(p.k(), scaleBlock) / tile.StageBlocks),
-		aBoxRows: int32(p.aBoxRows(tile)), bandTiles: int32(min(bandRows/unitRows, tensor.CeilDiv(p.m(), unitRows))),
+		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * j.OutputBytes, dRowStride: p.D.Stride(-2) * j.OutputBytes,
+		layout: p.Layout.Address(), badLayout: j.faults.Address(badLayout[p.Form]), stalled: j.faults.Address(stalled),
+		form: p.Form, groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
+		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()),
+		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),
+		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(min(bandRows/unitRows, tensor.CeilDiv(p.m(), unitRows))),
+		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps,
 	}
-	if err := arguments.a.Encode(&p.A.Values, p.aBoxRows(tile), scaleBlock); err != nil {
-		return err
-	}
-	if err := arguments.b.Encode(&p.B.Values, tile.Columns, scaleBlock); err != nil {
-		return err
-	}
-	if tile.StagedStore {
-		if err := arguments.d.Encode(&p.D, warpRows, tile.storeColumns()); err != nil {
+	return j.device.Do(func() error {
+		err := errors.Join(
+			j.encode(&arguments.a, &p.A.Values, j.AMNMajor, int(arguments.aBoxRows)),
+			j.encode(&arguments.b, &p.B.Values, j.BMNMajor, j.Columns))
+		if err == nil && j.StagedStore {
+			err = arguments.d.Encode(&p.D, warpRows, j.storeColumns())
+		}
+		if err != nil {
 			return err
 		}
-	}
-	return loaded.kernel.Launch(cuda.Launch{
-		Blocks: min(units, sms/tile.clusterBlocks()) * tile.clusterBlocks(), ClusterBlocks: tile.clusterBlocks(),
-		Threads: tile.threads(), SharedBytes: tile.sharedBytes(), Dependent: options.Dependent, Stream: options.Stream,
-	}, unsafe.Pointer(&arguments))
+		return j.loaded.Launch(cuda.Launch{
+			Blocks: min(j.units(p), j.sms/j.clusterBlocks()) * j.clusterBlocks(), ClusterBlocks: j.clusterBlocks(),
+			Threads: j.threads(), SharedBytes: j.sharedBytes(), Dependent: options.Dependent, Stream: options.Stream,
+		}, unsafe.Pointer(&arguments))
+	})
 }

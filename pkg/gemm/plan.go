@@ -3,24 +3,9 @@ package gemm
 import (
 	"math"
 	"sync"
-)
 
-// Tiles is every kernel that the planner can choose: the dozen that together came closest to the best of about a
-// hundred, over the shapes of tests/tuning. So no sweep of shapes compiles more than these.
-var Tiles = []Tile{
-	{Rows: 32, Columns: 64, Stages: 4, StageBlocks: 2},
-	{Rows: 64, Columns: 16, Stages: 5, StageBlocks: 4},
-	{Rows: 64, Columns: 32, Stages: 4, StageBlocks: 4},
-	{Rows: 64, Columns: 64, Stages: 3, StageBlocks: 2},
-	{Rows: 64, Columns: 64, Stages: 6, StageBlocks: 2, Multicast: MulticastB},
-	{Rows: 64, Columns: 128, Stages: 8, StageBlocks: 1, StagedStore: true},
-	{Rows: 128, Columns: 64, Stages: 8, StageBlocks: 1, StagedStore: true},
-	{Rows: 128, Columns: 128, Stages: 5, StageBlocks: 1, StagedStore: true},
-	{Rows: 128, Columns: 160, Stages: 5, StageBlocks: 1, StagedStore: true},
-	{Rows: 128, Columns: 192, Stages: 4, StageBlocks: 1, StagedStore: true},
-	{Rows: 128, Columns: 192, Stages: 4, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
-	{Rows: 256, Columns: 128, Stages: 3, StageBlocks: 1, StagedStore: true},
-}
+	"moego/pkg/tensor"
+)
 
 // Limits is what the user's settings allow a plan. Zero means no limit.
 type Limits struct {
@@ -28,19 +13,53 @@ type Limits struct {
 	RowMultiple, ColumnMultiple int
 }
 
-// choose picks the tile with the lowest predicted time. The multiples are a wish, dropped if no tile meets it.
-func choose(w Workload, rows int) (best Tile) {
+// Workload is what a kernel is chosen for, apart from the number of rows in a group.
+type Workload struct {
+	Form Form
+	Format
+	Groups, N, K int // K is one group's
+	Alignment    int // of the groups, if they can start inside a tile
+	Limits       Limits
+}
+
+func (p *Problem) workload(limits Limits) (w Workload, rows int) {
+	w = Workload{Form: p.Form, Format: p.format(), Groups: max(1, p.groups()), N: p.n(), K: p.k(), Limits: limits}
+	rows = p.likelyRows()
+	switch {
+	case p.Form.groupsAlongK():
+		w.K = tensor.CeilDiv(w.K, w.Groups)
+	case p.Form == Labelled:
+		w.Groups, w.Alignment = min(w.Groups, tensor.CeilDiv(p.m(), rows)), p.Alignment
+	}
+	return w, rows
+}
+
+// likelyRows is the host's best guess at the rows in a group.
+func (p *Problem) likelyRows() int {
+	switch {
+	case p.Form == Dense || p.Form.groupsAlongK():
+		return p.m()
+	case p.ExpectedM > 0:
+		return min(p.ExpectedM, p.m())
+	}
+	// Padding takes half an alignment from the average group.
+	return max(1, min(p.m(), p.Alignment/2), p.m()/max(1, p.groups())-p.Alignment/2)
+}
+
+// choose picks the kernel with the lowest predicted time. The multiples are a wish, dropped if no tile meets it.
+func choose(w Workload, rows int) (best Kernel) {
 	lowest := math.Inf(1)
-	for _, tile := range Tiles {
-		if !tile.fits(w.K, w.Limits.SMs) || tile.Rows%max(1, w.Limits.RowMultiple) != 0 || tile.Columns%max(1, w.Limits.ColumnMultiple) != 0 {
+	for _, tile := range w.Tiles() {
+		kernel, legal := KernelFor(tile, w)
+		if !legal || tile.Rows%max(1, w.Limits.RowMultiple) != 0 || tile.Columns%max(1, w.Limits.ColumnMultiple) != 0 {
 			continue
 		}
-		if time := H100.Time(tile, w, rows); time < lowest {
-			best, lowest = tile, time
+		if time := H100.Time(kernel, w, rows); time < lowest {
+			best, lowest = kernel, time
 		}
 	}
-	if best == (Tile{}) {
-		w.Limits = Limits{SMs: w.Limits.SMs}
+	if wishless := (Limits{SMs: w.Limits.SMs}); best == (Kernel{}) && w.Limits != wishless {
+		w.Limits = wishless
 		return choose(w, rows)
 	}
 	return best
@@ -51,16 +70,16 @@ var recentPlans [1021]struct {
 	sync.Mutex
 	workload Workload
 	rows     int
-	tile     Tile
+	kernel   Kernel
 }
 
 // plan is choose, remembered.
-func plan(w Workload, rows int) Tile {
+func plan(w Workload, rows int) Kernel {
 	recent := &recentPlans[(((w.N*31+w.K)*31+w.Groups)*31+rows)%len(recentPlans)]
 	recent.Lock()
 	defer recent.Unlock()
 	if recent.workload != w || recent.rows != rows {
-		recent.workload, recent.rows, recent.tile = w, rows, choose(w, rows)
+		recent.workload, recent.rows, recent.kernel = w, rows, choose(w, rows)
 	}
-	return recent.tile
+	return recent.kernel
 }

@@ -28,7 +28,7 @@ func example(d []uint16) Problem {
 func TestRunsFromGoAlone(t *testing.T) {
 	d := make([]uint16, 16)
 	problem := example(d)
-	done, err := TryRun(&problem, &Options{})
+	done, _, err := TryRun(&problem, &Options{})
 	require.NoError(t, err)
 	require.False(t, done, "the CPU's work takes too long for TryRun")
 
@@ -41,7 +41,7 @@ func TestCheckingAndPlanningAllocateNothing(t *testing.T) {
 	problem, rows := example(make([]uint16, 16)), 0
 	assert.Zero(t, testing.AllocsPerRun(100, func() {
 		rows++
-		plan(Workload{Groups: 1, N: 4096, K: 7168, Limits: Limits{SMs: 132}}, rows)
+		plan(Workload{Format: problem.format(), Groups: 1, N: 4096, K: 7168, Limits: Limits{SMs: 132}}, rows)
 		if problem.check() != nil {
 			t.Fail()
 		}

@@ -109,3 +109,21 @@ func copyOnCPU[Element any](source, target tensor.View) {
 		}
 	})
 }
+
+// Zero clears a matrix whose rows are contiguous.
+func Zero(v tensor.View, stream cuda.Stream) error {
+	width := v.Size(-1) * v.DType.Bytes()
+	if v.Device == tensor.CPU {
+		for row := range v.Size(-2) {
+			clear(unsafe.Slice((*byte)(v.At(0, row, 0)), width))
+		}
+		return nil
+	}
+	device, err := cuda.Get(int(v.Device))
+	if err != nil {
+		return err
+	}
+	return device.Do(func() error {
+		return cuda.Memory(v.Address()).ZeroRows(v.Size(-2), width, max(width, v.Stride(-2)*v.DType.Bytes()), stream)
+	})
+}

@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// vectorBytes is the widest access that a kernel makes, and the alignment that TMA asks for.
-const vectorBytes = 16
+// VectorBytes is the widest access that a kernel makes, and the alignment that TMA asks for.
+const VectorBytes = 16
 
 // Check applies a series of rules and keeps the first that is broken. Passing a rule allocates nothing.
 type Check struct {
@@ -86,20 +86,13 @@ func (c *Check) Dense(v *View, dtype DType, shape ...int) {
 
 // AlignedRows requires contiguous rows that each start on a 16-byte boundary.
 func (c *Check) AlignedRows(v *View) {
-	if v.Count() == 0 {
-		return
-	}
-	if v.Size(-1) > 1 && v.Stride(-1) != 1 {
-		c.Failf("%s has strides %s, but its last stride must be 1", v.Name, List(v.Strides[:v.Dims]))
-	}
-	for i := -v.Dims; i < -1; i++ {
-		if v.Stride(i)*v.DType.Bytes()%vectorBytes != 0 {
-			c.Failf("%s has strides %s, but all except the last must be multiples of %d bytes",
-				v.Name, List(v.Strides[:v.Dims]), vectorBytes)
-		}
-	}
-	if v.Address()%vectorBytes != 0 {
-		c.Failf("%s starts at address %#x, but must start at a multiple of %d bytes", v.Name, v.Address(), vectorBytes)
+	switch {
+	case v.HasAlignedRows():
+	case v.Address()%VectorBytes != 0:
+		c.Failf("%s starts at address %#x, but must start at a multiple of %d bytes", v.Name, v.Address(), VectorBytes)
+	default:
+		c.Failf("%s has strides %s, but all except the last must be multiples of %d bytes, and the last must be 1",
+			v.Name, List(v.Strides[:v.Dims]), VectorBytes)
 	}
 }
 

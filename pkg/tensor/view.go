@@ -73,6 +73,23 @@ func (v *View) Transposed() View {
 	return t
 }
 
+// Matrix is a matrix of the view's type and device, with contiguous rows, at some address.
+func (v *View) Matrix(data unsafe.Pointer, rows, columns, pitch int) View {
+	return View{
+		Name: v.Name, Data: data, Dims: 2, Shape: [MaxDims]int{rows, columns}, Strides: [MaxDims]int{pitch, 1},
+		DType: v.DType, Device: v.Device,
+	}
+}
+
+// HasAlignedRows says whether the rows are contiguous and each starts on a 16-byte boundary.
+func (v *View) HasAlignedRows() bool {
+	offsets := int(v.Address())
+	for i := -v.Dims; i < -1; i++ {
+		offsets |= v.Stride(i) * v.DType.Bytes()
+	}
+	return v.Count() == 0 || (v.Size(-1) == 1 || v.Stride(-1) == 1) && offsets%VectorBytes == 0
+}
+
 // Elements is the memory of a contiguous CPU view. It is empty for an absent one.
 func Elements[T any](v *View) []T {
 	if v.Data == nil {

@@ -1,20 +1,22 @@
 """moego's replacement for DeepGEMM. Engines detect features by name, so only what works is defined."""
 
 from deep_gemm import utils
-from deep_gemm._gemm import fp8_gemm_nt, m_grouped_fp8_gemm_nt_masked
 from deep_gemm._settings import (
+    get_compile_mode,
     get_num_sms,
     get_pdl,
     get_tc_util,
     set_block_size_multiple_of,
+    set_compile_mode,
     set_ignore_compile_dims,
     set_num_sms,
     set_pdl,
     set_tc_util,
 )
+from deep_gemm.gemms.dense import *
+from deep_gemm.gemms.k_grouped import *
+from deep_gemm.gemms.m_grouped import *
+from deep_gemm.gemms.old_names import *
 from deep_gemm.utils import *
 
 __version__ = "2.6.1"  # of the DeepGEMM whose interface this follows
-
-fp8_fp4_gemm_nt = fp8_gemm_nt
-m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked

@@ -17,6 +17,7 @@ class Settings:
     row_multiple: int = 1
     column_multiple: int = 1
     mk_alignment: int = 128
+    compile_mode: int = 0
 
 
 settings = Settings()
@@ -61,6 +62,15 @@ def set_pdl(enable_pdl: bool) -> None:
 def get_pdl() -> bool:
     """What `set_pdl` was last given; False at first."""
     return bool(settings.pdl)
+
+
+def set_compile_mode(mode: int) -> None:
+    """In mode 1 a GEMM checks its arguments and prepares its kernel, but computes nothing. Mode 0 is the usual one."""
+    settings.compile_mode = checked("the compile mode", mode, 0, 1)
+
+
+def get_compile_mode() -> int:
+    return settings.compile_mode
 
 
 def set_ignore_compile_dims(ignore: bool) -> None:

@@ -18,16 +18,18 @@ DENSE_MISTAKES = {
     "a[0] has shape [8, 128] and b[0] has shape [16, 256]": lambda a, b, d: {"a": (a[0][:, :128], a[1])},
     "a[1] has shape [8, 1], but must have shape [8, 2]": lambda a, b, d: {"a": (a[0], a[1][:, :1])},
     "b[1] has dtype float64, but must have dtype float32": lambda a, b, d: {"b": (b[0], b[1].double())},
-    "b[0] has strides [1, 16], but its last stride must be 1": lambda a, b, d: {"b": (b[0].T.contiguous().T, b[1])},
     "must start at a multiple of 16 bytes": lambda a, b, d: {"d": d.new_empty(129)[1:].view(8, 16)},
     "d has strides [20, 1], but all except the last": lambda a, b, d: {"d": d.new_empty(8, 20)[:, :16]},
     "its elements must not overlap": lambda a, b, d: {"d": d[:1].expand(8, 16)},
     "d has shape [16, 8], but must have shape [8, 16]": lambda a, b, d: {"d": d.view(16, 8)},
-    "d has dtype float16, but must have dtype bfloat16": lambda a, b, d: {"d": d.half()},
+    "d has dtype float16, but must have dtype bfloat16 or float32": lambda a, b, d: {"d": d.half()},
     "is 12, but must be a multiple of 8": lambda a, b, d: {"b": (b[0][:12], b[1]), "d": d[:, :12]},
-    "must be (1, 128, 128)": lambda a, b, d: {"recipe": (1, 1, 32)},
+    "must be (1, 1, 128), or (1, 128, 128)": lambda a, b, d: {"recipe": (1, 1, 32)},
     "either recipe, or both recipe_a and recipe_b": lambda a, b, d: {"recipe_a": (1, 128)},
-    "c is given, but must be None": lambda a, b, d: {"c": d},
+    "c has dtype float32, but must have dtype bfloat16": lambda a, b, d: {"c": d.float()},
+    "c starts where d does with strides [1, 8]": lambda a, b, d: {"c": d.view(16, 8).T},
+    "d has strides [1, 8], but all except the last": lambda a, b, d: {"d": d.view(16, 8).T},
+    "a[1] has shape [8, 2], but must have shape [8, 1]": lambda a, b, d: {"a": (a[0], a[1].int())},
 }
 
 TYPE_MISTAKES = {

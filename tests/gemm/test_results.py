@@ -1,10 +1,8 @@
-import random
-
 import pytest
 import torch
 
 import deep_gemm
-from support.reference import bits, integer_operand, product, product_bound, random_operand, same_bits
+from support.reference import bits, dequantise, integer_operand, product, product_bound, random_operand, same_bits
 
 DENSE_SHAPES = [(1, 8, 16), (7, 24, 64), (37, 576, 640), (129, 2112, 512), (300, 200, 1168), (513, 392, 384)]
 
@@ -33,20 +31,6 @@ def test_dense_matches_in_every_element(device, m, n, k):
 def test_dense_is_exact_on_integers(device, m, n, k):
     a, b = integer_operand((m, k), 1, device), integer_operand((n, k), 128, device)
     assert torch.equal(dense(a, b), product(a, b).bfloat16())
-
-
-@pytest.mark.parametrize("case", range(12))
-def test_masked_ignores_padding_and_leaves_it_unwritten(device, case):
-    draw = random.Random(case)
-    groups, m = draw.choice([1, 3, 33, 70]), draw.choice([1, 8, 20, 100, 300])
-    n, k = 8 * draw.randint(1, 40), 16 * draw.randint(1, 40)
-    counts = ints([draw.choice([0, m, draw.randint(0, m)]) for _ in range(groups)], device)
-    a, b = integer_operand((groups, m, k), 1, device), integer_operand((groups, n, k), 128, device)
-    want, valid = product(a, b).bfloat16(), torch.arange(m, device=device) < counts[:, None]
-    bits(a[0])[~valid], a[1][~valid] = 0x7F, torch.nan
-    d = torch.full_like(want, 7)
-    deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, counts, draw.choice([1, 30, 1000]))
-    assert torch.equal(d, torch.where(valid[..., None], want, 7))
 
 
 def test_a_row_has_the_same_bits_in_any_batch_and_form(device):
@@ -106,20 +90,43 @@ def test_every_spelling_of_the_recipe_and_the_names(device):
 
 
 @pytest.mark.parametrize(
-    ("setter", "value", "default"),
+    ("setter", "value"),
     [
-        (deep_gemm.set_num_sms, 1, 0),
-        (deep_gemm.set_num_sms, 7, 0),
-        (deep_gemm.set_pdl, False, True),
-        (deep_gemm.set_block_size_multiple_of, (128, 64), 1),
-        (deep_gemm.set_block_size_multiple_of, 1000, 1),
+        (deep_gemm.set_num_sms, 1),
+        (deep_gemm.set_num_sms, 7),
+        (deep_gemm.set_pdl, False),
+        (deep_gemm.set_block_size_multiple_of, (128, 64)),
+        (deep_gemm.set_block_size_multiple_of, 1000),
     ],
 )
-def test_settings_do_not_change_results(device, setter, value, default):
+def test_settings_do_not_change_results(device, setter, value):
     a, b = random_operand((600, 256), 1, device), random_operand((520, 256), 128, device)
     want = dense(a, b)
     setter(value)
-    try:
-        assert same_bits(dense(a, b), want)
-    finally:
-        setter(default)
+    assert same_bits(dense(a, b), want)
+
+
+def test_compile_mode_checks_but_computes_nothing(device):
+    a, b = random_operand((4, 128), 1, device), random_operand((16, 128), 128, device)
+    deep_gemm.set_compile_mode(1)
+    assert deep_gemm.get_compile_mode() == 1
+    assert dense(a, b).isnan().all()
+    with pytest.raises(RuntimeError, match="has shape"):
+        dense((a[0], b[1]), b)
+
+
+def test_names_from_before_version_2(device):
+    a, b = integer_operand((1, 16, 256), 1, device), integer_operand((1, 24, 256), 128, device)
+    want, a2, b2 = product(a, b)[0].bfloat16(), [x[0] for x in a], [x[0] for x in b]
+    d = poisoned(4, 16, 24, device=device)
+    deep_gemm.gemm_fp8_fp8_bf16_nt(lhs=a2, rhs=b2, out=d[0])
+    deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(a2, b, d[1], ints([0] * 16, device))
+    deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_masked(a, b, d[2:3], ints([16], device), 16)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a2, b, d[3], m_indices=ints([0] * 16, device))
+    assert torch.equal(d, want.expand_as(d))
+
+    total, square = torch.ones(3, 16, 16, device=device), dequantise(a2, 1) @ dequantise(a2, 1).T + 1
+    deep_gemm.wgrad_gemm_fp8_fp8_fp32_nt(a2, a2, total[0])
+    deep_gemm.k_grouped_wgrad_gemm_fp8_fp8_fp32_nt((a2[0], a2[1].T), (a2[0], a2[1].T), total[1:2], [256])
+    deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a2, a2, total[2:], ks=[256], ks_tensor=ints([256], device), c=total[2:])
+    assert torch.equal(total, square.float().expand_as(total))

@@ -1,30 +1,44 @@
-"""Runs a GEMM on a tile of the caller's choice instead of the planner's."""
+"""Runs GEMMs on a tile of the caller's choice instead of the planner's."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
 
-import torch
-
-from deep_gemm import _gemm
+from deep_gemm import _launch
 from moego._native import core
-from support.reference import integer_operand
 
 
-def catalogue():
-    return json.loads(core.GemmTiles())
+def catalogue(fp8=True, b_row_scales=False):
+    return json.loads(core.GemmTiles(json.dumps({"FP8": fp8, "BRowScales": b_row_scales})))
 
 
-def gemm_with_tile(tile, a, b, d, masked_m=None, expected_m=None):
-    form = _gemm.DENSE if masked_m is None else (_gemm.MASKED, masked_m, expected_m)
-    core.GemmWithTile(*_gemm.flatten(a, b, d, form, _gemm.BLOCK_RECIPE), json.dumps(tile))
+@contextmanager
+def forcing_tiles(workspace_bytes=1 << 25):
+    """Yields `attempt(tile, call)`, which says whether the tile fits the call's problem, and may be used in threads."""
+    chosen = threading.local()
+
+    def attempt(tile, call):
+        chosen.tile = json.dumps(tile)
+        try:
+            call()
+        except RuntimeError as error:
+            if "does not fit" not in str(error):
+                raise
+            return False
+        return True
+
+    forced = SimpleNamespace(
+        FastGemm=lambda *_: workspace_bytes, Gemm=lambda *arguments: core.Gemm(*arguments[:-1], chosen.tile)
+    )
+    with mock.patch.object(_launch, "core", forced):
+        yield attempt
 
 
-def fits(tile, k):
-    return -(-k // 128) % tile["StageBlocks"] == 0
-
-
-def compile_together(tiles):
-    a, b = integer_operand((8, 512), 1, "cuda"), integer_operand((8, 512), 128, "cuda")
-    d = torch.empty(8, 8, dtype=torch.bfloat16, device="cuda")
+def fitting(attempt, tiles, call):
+    """The tiles that fit, compiled side by side."""
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda tile: gemm_with_tile(tile, a, b, d), tiles))
+        fits = list(pool.map(lambda tile: attempt(tile, call), tiles))
+    return [tile for tile, fit in zip(tiles, fits, strict=True) if fit]

@@ -8,13 +8,15 @@ import itertools
 import json
 import random
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import deep_gemm
+from deep_gemm._launch import DENSE, LABELLED, MASKED
 from support.reference import random_operand
-from support.tiles import catalogue, compile_together, fits, gemm_with_tile
+from support.tiles import catalogue, fitting, forcing_tiles
 
 COLD_BYTES = 150e6  # weights rotate through several times the L2
 LINEAR = [
@@ -28,38 +30,73 @@ LINEAR = [
     (576, 7168),
 ]
 EXPERT = [(4096, 7168), (7168, 2048), (3072, 4096), (2048, 768)]
-GROUPED = [(2, 16), (4, 32), (8, 16), (8, 48), (32, 4), (32, 32), (16, 96), (32, 192), (4, 256), (2, 512), (1, 1024)]
+MASKED_GROUPS = [
+    (2, 16),
+    (4, 32),
+    (8, 16),
+    (8, 48),
+    (32, 4),
+    (32, 32),
+    (16, 96),
+    (32, 192),
+    (4, 256),
+    (2, 512),
+    (1, 1024),
+]
+FORMATS = {
+    "block": {"FP8": True, "OutputBytes": 2},
+    "row": {"FP8": True, "BRowScales": True, "OutputBytes": 4},
+    "bf16": {"FP8": False, "OutputBytes": 2},
+}
 
 
 def problems():
     for m, (n, k) in itertools.product((1, 16, 32, 64, 128, 256, 1000, 4096), LINEAR):
-        yield {"form": 0, "groups": 1, "m": m, "n": n, "k": k}
-    for (groups, m), (n, k) in itertools.product(GROUPED, EXPERT):
-        yield {"form": 1, "groups": groups, "m": m, "n": n, "k": k}
+        yield "block", DENSE, 1, m, n, k
+    for (groups, m), (n, k) in itertools.product(MASKED_GROUPS, EXPERT):
+        yield "block", MASKED, groups, m, n, k
+    for (groups, m), (n, k) in itertools.product(((4, 2048), (32, 256), (32, 64)), EXPERT):
+        yield "block", LABELLED, groups, m, n, k
+    for kind, m, (n, k) in itertools.product(("row", "bf16"), (16, 128, 768, 4096), [*EXPERT, LINEAR[0]]):
+        yield kind, DENSE, 1, m, n, k
 
 
 def plausible(tile, m):
-    return tile["Rows"] <= max(64, 2 * m) and tile["Rows"] * 8 >= min(m, 1024) and (m < 512 or tile["Columns"] >= 48)
+    return tile["Rows"] <= max(128, 4 * m) and tile["Rows"] * 8 >= min(m, 1024) and (m < 512 or tile["Columns"] >= 48)
 
 
-def operands(form, groups, m, n, k):
-    """Returns the arguments of one call for each copy of the weights, and the counts."""
+def calls_for(kind, form, groups, m, n, k):
+    """One call for each copy of the weights."""
     draw = random.Random(groups * m + n)
-    counts = [max(1, int(m * draw.uniform(0.7, 1.3))) for _ in range(groups)] if form else [m]
-    lead, rows = ((groups,), max(256, 2 * m)) if form else ((), m)
-    a, b = random_operand((*lead, rows, k), 1, "cuda"), random_operand((*lead, n, k), 128, "cuda")
+    sizes = [max(1, int(m * draw.uniform(0.7, 1.3))) for _ in range(groups)]
+    if form == DENSE:
+        rows, extra = (m,), ()
+        gemm = deep_gemm.bf16_gemm_nt if kind == "bf16" else deep_gemm.fp8_gemm_nt
+    elif form == MASKED:
+        rows, extra = (groups, max(256, 2 * m)), (torch.tensor(sizes, dtype=torch.int32, device="cuda"), m)
+        gemm = deep_gemm.m_grouped_fp8_gemm_nt_masked
+    else:
+        labels = [label for group, size in enumerate(sizes) for label in [group] * size + [-1] * (-size % 128)]
+        rows, extra = (len(labels),), (torch.tensor(labels, dtype=torch.int32, device="cuda"),)
+        gemm = deep_gemm.m_grouped_fp8_gemm_nt_contiguous
+    a = random_operand((*rows, k), 1, "cuda")
+    b = random_operand((n, k) if form == DENSE else (groups, n, k), 1 if kind == "row" else 128, "cuda")
+    d = torch.zeros(*rows, n, dtype=torch.float32 if kind == "row" else torch.bfloat16, device="cuda")
+    copies = range(min(24, 1 + int(COLD_BYTES / b[0].nbytes)))
+    if kind == "bf16":
+        return [partial(gemm, a[0].bfloat16(), b[0].bfloat16(), d) for _ in copies]
     a = a[0], deep_gemm.get_mn_major_tma_aligned_tensor(a[1])
-    d = torch.empty(*lead, rows, n, dtype=torch.bfloat16, device="cuda")
-    mask = (torch.tensor(counts, dtype=torch.int32, device="cuda"), m) if form else ()
-    return [(a, (b[0].clone(), b[1]), d, *mask) for _ in range(min(24, 1 + int(COLD_BYTES / b[0].nbytes)))], counts
+    if kind == "row":
+        b, extra = (b[0], deep_gemm.get_mn_major_tma_aligned_tensor(b[1])), (d, (1, 1, 128))
+    return [partial(gemm, a, (b[0].clone(), b[1]), d, *extra) for _ in copies]
 
 
-def microseconds(tile, calls):
+def microseconds(calls):
     calls = calls * -(-4 // len(calls))
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     for call in calls:
-        gemm_with_tile(tile, *call)
+        call()
     graph.capture_end()
     samples = []
     for _ in range(3):
@@ -70,25 +107,31 @@ def microseconds(tile, calls):
         end.record()
         end.synchronize()
         samples.append(start.elapsed_time(end))
-        time.sleep(samples[-1] / 1e3)  # stays under the power limit
+        time.sleep(3 * samples[-1] / 1e3)  # stays under the power limit
     return round(min(samples) * 1e3 / len(calls), 2)
+
+
+def sweep(problems, candidates):
+    with torch.cuda.stream(torch.cuda.Stream()), forcing_tiles(workspace_bytes=0) as attempt:
+        for kind, form, groups, m, n, k in problems:
+            calls, times = calls_for(kind, form, groups, m, n, k), []
+            usable = fitting(attempt, [tile for tile in candidates[kind] if plausible(tile, m)], calls[0])
+            torch.cuda.synchronize()
+            for tile in usable:
+                times.append({"Tile": tile, "Us": microseconds([partial(attempt, tile, call) for call in calls])})
+            sizes = {"Form": form, "Groups": groups, "M": m, "N": n, "K": k, "Alignment": 128 * (form == LABELLED)}
+            yield {**FORMATS[kind], **sizes, "Times": times}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--tiles", type=Path, help="candidates in JSON, instead of the catalogue")
+    parser.add_argument("--tiles", type=Path, help=f"JSON with a list of candidates for each of {list(FORMATS)}")
     arguments = parser.parse_args()
-    tiles = json.loads(arguments.tiles.read_text()) if arguments.tiles else catalogue()
-    compile_together(tiles)
-    results = []
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for problem in problems():
-            calls, counts = operands(**problem)
-            usable = [tile for tile in tiles if fits(tile, problem["k"]) and plausible(tile, problem["m"])]
-            times = [{"tile": tile, "us": microseconds(tile, calls)} for tile in usable]
-            results.append({**problem, "counts": counts, "times": times})
-            arguments.output.write_text(json.dumps(results))
+    candidates = {kind: catalogue(kind != "bf16", kind == "row") for kind in FORMATS}
+    if arguments.tiles:
+        candidates = json.loads(arguments.tiles.read_text())
+    arguments.output.write_text(json.dumps(list(sweep(problems(), candidates))))
 
 
 if __name__ == "__main__":

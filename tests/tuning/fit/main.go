@@ -36,8 +36,9 @@ func score(model *gemm.CostModel, problems []problem) (squares float64, regrets 
 		}
 		var weights, sum, sumOfSquares float64
 		for _, measured := range p.Times {
-			predicted := model.Time(measured.Tile, p.Workload, p.M) / 1e3
-			if predicted < lowest && slices.Contains(gemm.Tiles, measured.Tile) {
+			kernel, _ := gemm.KernelFor(measured.Tile, p.Workload)
+			predicted := model.Time(kernel, p.Workload, p.M) / 1e3
+			if predicted < lowest && slices.Contains(p.Tiles(), measured.Tile) {
 				lowest, chosen = predicted, measured.Us
 			}
 			weight, miss := math.Pow(best/measured.Us, 4), math.Log(max(predicted, 1e-3)/measured.Us)

@@ -1,0 +1,49 @@
+// The short queue through which the scheduler's warp hands tiles to all the others.
+#pragma once
+
+#include "gemm/config.cuh"
+
+constexpr int kTileTakers = kConsumerWarps + (kFp8 ? 2 : 1);
+
+class TileQueue {
+ public:
+  TileQueue(const Params& p, Shared& shared) : p(p), shared(shared) {}
+
+  void put(const Tile& tile) {
+    ring.wait_for_release(p, shared.tile_taken);
+    if (one_lane()) {
+      shared.tiles[ring.slot] = tile;
+      barrier_arrive(shared_address(&shared.tile_ready[ring.slot]));
+    }
+    __syncwarp();
+    ring.advance();
+  }
+
+  // Calls `work` on each tile in turn.
+  template <class Work>
+  void for_each(Work work) {
+    // With a plain `break` instead of the vote, ptxas suspects divergence and the main loop loses its uniform
+    // registers.
+    Tile tile;
+    do {
+      tile = take();
+      if (tile.k_stages > 0) work(tile);
+    } while (__all_sync(kAllLanes, tile.k_stages > 0));
+  }
+
+ private:
+  Tile take() {
+    ring.wait_for_filling(p, shared.tile_ready);
+    const Tile t = shared.tiles[ring.slot];
+    __syncwarp();
+    if (one_lane()) barrier_arrive(shared_address(&shared.tile_taken[ring.slot]));
+    ring.advance();
+    return {uniform(t.group),       uniform(t.first_row),         uniform(t.first_column),
+            uniform(t.rows),        uniform(t.k_stages),          uniform(t.loaded_rows),
+            uniform(t.first_block), uniform(t.first_scale_block), uniform(t.first_scale_row)};
+  }
+
+  const Params& p;
+  Shared& shared;
+  Ring<kQueuedTiles> ring;
+};

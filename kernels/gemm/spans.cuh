@@ -1,0 +1,92 @@
+// Reads where each group lies, for the forms that describe their groups one by one. A lane reads a group.
+// A group whose entry is out of range is reported, and then counts as empty.
+#pragma once
+
+#include "gemm/config.cuh"
+
+struct Span {
+  int first_row, rows;
+  int first_k, depth;
+};
+
+inline u32 sum_through_this_lane(u32 value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
+inline u32 align_up(u32 x, u32 unit) { return (x + unit - 1) / unit * unit; }
+
+// Sums a count over the groups, a window of 32 at a time. It sticks at 2^25, which is more blocks than any K has.
+class RunningSum {
+ public:
+  u32 before_this_lane(u32 count) {
+    constexpr u32 kCeiling = 1 << 25;
+    const u32 through = total + sum_through_this_lane(count);
+    total = min(__shfl_sync(kAllLanes, through, kLanes - 1), kCeiling);
+    return min(through - count, kCeiling);
+  }
+
+ private:
+  u32 total = 0;
+};
+
+class SpanReader {
+ public:
+  explicit SpanReader(const Params& p) : p(p) {}
+
+  // `first_scale_block` is where the group's scales start along K. They have no gaps, except to fill a packed word.
+  Span read(int group, int& first_scale_block) {
+    Span span = {0, group < p.groups ? p.m : 0, 0, p.k};
+    first_scale_block = 0;
+    if (p.form == Form::kDense) return span;
+    const bool exists = group < p.groups;
+    const int* entries = static_cast<const int*>(p.layout);
+    int entry = 0;
+    bool valid = true;
+    if (p.form == Form::kOffsets) {
+      const i64* offsets = static_cast<const i64*>(p.layout);
+      const i64 first = exists ? offsets[group] : 0, end = exists ? offsets[group + 1] : 0;
+      valid = 0 <= first && first <= end && end <= p.m && (group > 0 || first == 0);
+      span.first_row = first, span.rows = end - first, entry = end;
+    } else if (p.form == Form::kMasked) {
+      span.rows = entry = exists ? entries[group] : 0;
+      valid = u32(entry) <= u32(p.m);
+    } else if (p.form == Form::kRowEnds) {
+      valid = read_end(exists, group, p.m, entry, span.first_row, span.rows);
+    } else {
+      if (p.form == Form::kDepthEnds) {
+        valid = read_end(exists, group, p.k, entry, span.first_k, span.depth);
+      } else {
+        span.depth = entry = exists ? entries[group] : 0;
+        valid = u32(entry) <= u32(p.k) && entry % kScaleBlock == 0;
+        const u32 first_block = earlier_blocks.before_this_lane(valid ? entry / kScaleBlock : 0);
+        valid = valid && (entry == 0 || first_block + entry / kScaleBlock <= p.k / kScaleBlock);
+        span.first_k = first_block * kScaleBlock;
+      }
+      const int blocks = valid ? align_up(ceil_div(span.depth, kScaleBlock), kAPacked ? 4 : 1) : 0;
+      first_scale_block = earlier_scale_blocks.before_this_lane(blocks);
+      valid = valid && (!kFp8 || blocks == 0 || first_scale_block + blocks <= p.scale_blocks);
+    }
+    if (!valid && blockIdx.x == 0) record_fault(p.bad_layout, group, entry);
+    if (!valid || span.depth == 0) span.rows = 0;
+    return span;
+  }
+
+ private:
+  // An empty group may end where the previous one did, or at the multiple after that.
+  bool read_end(bool exists, int group, int limit, int& end, int& first, int& size) const {
+    const int* ends = static_cast<const int*>(p.layout);
+    const int previous = exists && group > 0 ? ends[group - 1] : 0;
+    end = exists ? ends[group] : 0;
+    const u32 start = align_up(previous, p.alignment);
+    first = start, size = u32(end) > start ? end - start : 0;
+    return previous >= 0 && end >= previous && (size == 0 || end <= limit);
+  }
+
+  const Params& p;
+  RunningSum earlier_blocks, earlier_scale_blocks;
+};

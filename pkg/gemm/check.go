@@ -1,0 +1,205 @@
+package gemm
+
+import "moego/pkg/tensor"
+
+// check applies the same rules on every device, so that what runs on the CPU also runs on a GPU.
+func (p *Problem) check() error {
+	c := tensor.CheckOn(p.A.Values.Device, p.A.Values.Name)
+	if p.checkKinds(&c); c.Err != nil {
+		return c.Err
+	}
+	p.checkSizes(&c)
+	p.checkLayout(&c)
+	if c.Err != nil || p.D.Count() == 0 {
+		return c.Err
+	}
+	p.checkOutput(&c)
+	if p.fp8() && p.A.Values.Count() > 0 {
+		p.checkScales(&c)
+	}
+	return c.Err
+}
+
+func dimsOf(grouped bool) int {
+	if grouped {
+		return 3
+	}
+	return 2
+}
+
+func (p *Problem) checkKinds(c *tensor.Check) {
+	groupedA, groupedB, groupedD := p.Form.grouped()
+	aDims, bDims, dtype := dimsOf(groupedA), dimsOf(groupedB), tensor.BFloat16
+	if p.fp8() {
+		dtype = tensor.E4M3
+	}
+	if p.Form == PackedDepths {
+		aDims, bDims = p.A.Values.Dims, p.B.Values.Dims
+	}
+	c.Kind(&p.A.Values, dtype, aDims)
+	c.Kind(&p.B.Values, dtype, bDims)
+	if p.D.DType != tensor.BFloat16 && p.D.DType != tensor.Float32 {
+		c.Failf("%s has dtype %v, but must have dtype bfloat16 or float32", p.D.Name, p.D.DType)
+	}
+	c.Kind(&p.D, p.D.DType, dimsOf(groupedD))
+	if r := p.recipe(); p.fp8() && r != RowRecipe && (r != BlockRecipe || p.B.packed()) {
+		c.Failf("recipe asks for scales of %dx%d in a and %dx%d in b, but must be (1, 1, 128), or (1, 128, 128) with "+
+			"float32 scales in b", r[0], r[1], r[2], r[3])
+	}
+}
+
+func (p *Problem) checkSizes(c *tensor.Check) {
+	a, b := &p.A.Values, &p.B.Values
+	if p.Form == PackedDepths {
+		p.checkPackedSizes(c)
+		return
+	}
+	if a.Size(-1) != b.Size(-1) || p.Form == Masked && a.Size(-3) != b.Size(-3) {
+		c.Failf("%s has shape %s and %s has shape %s, but they must agree in all but their rows",
+			a.Name, tensor.List(a.Shape[:a.Dims]), b.Name, tensor.List(b.Shape[:b.Dims]))
+	}
+	shape := [3]int{p.groups(), a.Size(-2), b.Size(-2)}
+	c.Shape(&p.D, p.D.DType, shape[3-p.D.Dims:]...)
+	if _, groupedB, _ := p.Form.grouped(); groupedB {
+		c.Range("K, the last size of b,", p.k(), 1, maxSize)
+	}
+	c.Range("K, the last size of b,", p.k(), 0, maxSize)
+}
+
+func (p *Problem) checkPackedSizes(c *tensor.Check) {
+	for _, operand := range [...]struct {
+		values *tensor.View
+		rows   int
+	}{{&p.A.Values, p.m()}, {&p.B.Values, p.n()}} {
+		v, shape := operand.values, operand.values.Shape
+		c.Dense(v, v.DType, shape[:v.Dims]...)
+		if v.Count() != operand.rows*p.hostDepth() {
+			c.Failf("%s has %d elements, but must have %d rows of sum(ks_cpu) = %d", v.Name, v.Count(), operand.rows, p.hostDepth())
+		}
+		if v.Address()%tensor.VectorBytes != 0 {
+			c.Failf("%s starts at address %#x, but must start at a multiple of %d bytes", v.Name, v.Address(), tensor.VectorBytes)
+		}
+	}
+}
+
+func (p *Problem) hostDepth() (sum int) {
+	for _, depth := range p.HostDepths {
+		sum += depth
+	}
+	return sum
+}
+
+func (p *Problem) checkLayout(c *tensor.Check) {
+	lowestHint := 0
+	switch p.Form {
+	case Dense:
+		return
+	case Labelled:
+		c.Dense(&p.Layout, tensor.Int32, p.m())
+	case Offsets:
+		c.Dense(&p.Layout, tensor.Int64, p.groups()+1)
+		c.Range("the number of groups", p.groups(), 0, maxSize/32)
+	case PackedDepths: // only the host's depths are read
+	default:
+		c.Dense(&p.Layout, tensor.Int32, p.groups())
+	}
+	if p.Form == Masked || p.Form == Offsets {
+		lowestHint = 1
+	}
+	c.Range("expected_m", p.ExpectedM, lowestHint, maxSize)
+	c.Range("the alignment", p.Alignment, 1, maxSize)
+	if p.Form.groupsAlongK() {
+		p.checkHostDepths(c)
+	}
+}
+
+// checkHostDepths keeps groups apart along K: a block of 128 that held two groups would mix them.
+func (p *Problem) checkHostDepths(c *tensor.Check) {
+	if p.Form == DepthEnds {
+		c.Multiple("with use_psum_layout, the alignment for contiguous layouts", p.Alignment, scaleBlock)
+		if len(p.HostDepths) == 0 {
+			return
+		}
+	}
+	if len(p.HostDepths) != p.groups() {
+		c.Failf("ks_cpu has %d entries, but must have one for each of the %d groups of d", len(p.HostDepths), p.groups())
+	}
+	for _, depth := range p.HostDepths {
+		c.Range("an entry of ks_cpu", depth, 0, maxSize)
+		c.Multiple("an entry of ks_cpu", depth, scaleBlock)
+	}
+	if p.Form == Depths && p.hostDepth() > p.k() {
+		c.Failf("ks_cpu adds up to %d, but a and b have only %d rows", p.hostDepth(), p.k())
+	}
+}
+
+func (p *Problem) checkOutput(c *tensor.Check) {
+	c.Range("M, the number of rows of d,", p.m(), 0, maxSize)
+	c.Range("N, the number of columns of d,", p.n(), 0, maxSize)
+	c.Multiple("N, the number of columns of d,", p.n(), 8)
+	c.AlignedRows(&p.D)
+	c.NoOverlap(&p.D)
+	shape := p.D.Shape
+	if p.Form.groupsAlongK() {
+		c.Dense(&p.D, p.D.DType, shape[:3]...)
+	}
+	if !p.C.Present() {
+		return
+	}
+	c.Shape(&p.C, p.D.DType, shape[:p.D.Dims]...)
+	for i := -p.D.Dims; i < 0 && p.C.Data == p.D.Data; i++ {
+		if p.C.Stride(i) != p.D.Stride(i) {
+			c.Failf("c starts where d does with strides %s, but then must have d's strides %s",
+				tensor.List(p.C.Strides[:p.C.Dims]), tensor.List(p.D.Strides[:p.D.Dims]))
+		}
+	}
+}
+
+func (p *Problem) checkScales(c *tensor.Check) {
+	groupedA, groupedB, _ := p.Form.grouped()
+	aRows := p.m()
+	if p.Form == Offsets {
+		aRows = max(offsetScaleRow(p.m(), p.groups()), p.A.Scales.Size(-2))
+	}
+	if p.Form.groupsAlongK() && p.A.packed() != p.B.packed() {
+		c.Failf("%s has dtype %v and %s has dtype %v, but groups along K need the same for both",
+			p.A.Scales.Name, p.A.Scales.DType, p.B.Scales.Name, p.B.Scales.DType)
+	}
+	if p.Form == PackedDepths {
+		c.Kind(&p.A.Scales, tensor.Float32, 2)
+	}
+	matrices := func(o *Operand, grouped bool, rows int) {
+		dtype := tensor.Float32
+		if o.packed() {
+			dtype = tensor.Int32
+		}
+		shape := [3]int{p.groups(), rows, p.scaleWords(o)}
+		c.Shape(&o.Scales, dtype, shape[3-dimsOf(grouped):]...)
+	}
+	matrices(&p.A, groupedA, aRows)
+	matrices(&p.B, groupedB, tensor.CeilDiv(p.n(), p.recipe()[2]))
+}
+
+// scaleWords is the length along K that an operand's scales must have.
+func (p *Problem) scaleWords(o *Operand) (words int) {
+	depth := scaleBlock
+	if o.packed() {
+		depth *= 4
+	}
+	if !p.Form.groupsAlongK() {
+		return tensor.CeilDiv(p.k(), depth)
+	}
+	// Each group starts a new word, and there may be more than are used. Under DepthEnds only the device can tell.
+	for i := 0; i < len(p.HostDepths) && p.Form != DepthEnds; i++ {
+		words += tensor.CeilDiv(p.HostDepths[i], depth)
+	}
+	return max(words, p.A.Scales.Size(-1))
+}
+
+// scaleBlocks is the number of blocks along K that the scales have room for.
+func (p *Problem) scaleBlocks() int {
+	if p.A.packed() {
+		return min(maxSize, 4*p.A.Scales.Size(-1))
+	}
+	return min(maxSize, p.A.Scales.Size(-1))
+}

@@ -1,0 +1,87 @@
+package gemm
+
+import (
+	"fmt"
+	"strings"
+	"unsafe"
+
+	"moego/pkg/jit"
+	"moego/pkg/tensor"
+)
+
+const (
+	maxSharedBytes  = 227 << 10
+	halfSharedBytes = 113 << 10 // two such blocks fit an SM
+)
+
+// Kernel is everything that is compiled in. A problem's sizes and form are not.
+type Kernel struct {
+	Tile
+	Format
+}
+
+// KernelFor gives the tile as many of its stages as fit, and says whether it can compute the workload.
+// Any M and N will do, and with multicast so will any number of tiles: see scheduler.cuh.
+func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
+	k = Kernel{t, w.Format}
+	for k.sharedBytes() > maxSharedBytes {
+		k.Stages--
+	}
+	depth := w.K
+	if w.Form.groupsAlongK() {
+		depth = scaleBlock // a stage must not reach into the next group
+	}
+	wholeStages := tensor.CeilDiv(depth, k.blockDepth())%t.StageBlocks == 0
+	wholeSquares := (!k.AMNMajor || t.Rows%slabRows == 0) && (!k.BMNMajor || t.Columns%slabRows == 0)
+	return k, k.Stages >= 3 && wholeStages && wholeSquares && w.Limits.SMs >= t.clusterBlocks() &&
+		(!t.Swapped || k.OutputBytes == 2)
+}
+
+func (k Kernel) threads() int { return (k.warpgroups() + 1) * 128 }
+
+// storeColumns is the width of the boxes that TMA stores: the widest swizzle that divides the tile.
+func (k Kernel) storeColumns() int { return min(128/k.OutputBytes, k.Columns&-k.Columns) }
+
+// sharedBytes is the size of the kernel's Shared, which asserts that the two agree.
+func (k Kernel) sharedBytes() int {
+	const tileQueue, stageBarriers = 128, 16
+	block := (k.Rows + k.Columns) * blockBytes
+	switch {
+	case k.BRowScales:
+		block += 4 * (k.Rows + k.Columns)
+	case k.FP8:
+		block += 4 * (k.Rows + 2)
+	}
+	bytes := tileQueue + k.Stages*(k.StageBlocks*block+stageBarriers)
+	if k.StagedStore {
+		bytes += k.OutputBytes * max(k.Rows, slabRows) * k.Columns
+	}
+	return tensor.Align(bytes, 1024)
+}
+
+// Program is the kernel's source and constants.
+func (k Kernel) Program() jit.Program {
+	_, width := k.sides()
+	registers, operands := make([]string, width/2), make([]string, width/2)
+	for i := range registers {
+		registers[i], operands[i] = fmt.Sprintf("%%%d", i+3), fmt.Sprintf(`"+f"(sums[%d])`, i)
+	}
+	types, transposes := "k32.f32.e4m3.e4m3", ""
+	if !k.FP8 {
+		bit := map[bool]int{true: 1}
+		types, transposes = "k16.f32.bf16.bf16", fmt.Sprintf(", %d, %d", bit[k.AMNMajor], bit[k.BMNMajor])
+	}
+	quoted := func(text string) string { return `"` + text + `"` }
+	return jit.Program{File: "gemm/hopper.cu", Constants: map[string]any{
+		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
+		"WARPGROUPS": k.warpgroups(), "STAGED_STORE": k.StagedStore, "SWAPPED": k.Swapped, "MULTICAST": int(k.Multicast),
+		"FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
+		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "X": k.X,
+		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(params{}),
+
+		"WGMMA_SHAPE_AND_TYPES": quoted(fmt.Sprintf("m64n%d%s", width, types)),
+		"WGMMA_TRANSPOSES":      quoted(transposes),
+		"WGMMA_REGISTERS":       quoted(strings.Join(registers, ", ")),
+		"WGMMA_OPERANDS(sums)":  strings.Join(operands, ", "),
+	}}
+}

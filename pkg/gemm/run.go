@@ -1,0 +1,159 @@
+package gemm
+
+import (
+	"fmt"
+	"unsafe"
+
+	"moego/pkg/cuda"
+	"moego/pkg/restride"
+	"moego/pkg/tensor"
+)
+
+// Options affect speed and order, never the result.
+type Options struct {
+	Stream      cuda.Stream
+	Limits      Limits
+	Dependent   bool        // overlap the set-up with the previous kernel
+	CompileOnly bool        // check the problem and prepare its kernel, but compute nothing
+	Tile        *Tile       // overrides the planner
+	Workspace   tensor.View // bytes on the problem's device, as many as TryRun asks for
+}
+
+// TryRun is Run if that is only a launch. Where Run would compile, copy or compute it does nothing, and says how much
+// workspace Run will need.
+func TryRun(p *Problem, options *Options) (done bool, workspaceBytes int, err error) {
+	if err := p.check(); err != nil || p.D.Count() == 0 {
+		return true, 0, err
+	}
+	workspaceBytes = p.copyBytes(&p.A) + p.copyBytes(&p.B)
+	if workspaceBytes > 0 || p.D.Device == tensor.CPU || p.needsStartValues() || p.Form == PackedDepths {
+		return false, workspaceBytes, nil
+	}
+	job, ready, err := prepareOnGPU(p, options, false)
+	if err != nil || !ready || options.CompileOnly {
+		return ready, 0, err
+	}
+	return true, 0, job.launch(p, options)
+}
+
+// Run computes the problem. On a GPU it only queues the work, after compiling a kernel if need be.
+func Run(problem *Problem, options *Options) error {
+	if err := problem.check(); err != nil || problem.D.Count() == 0 {
+		return err
+	}
+	p := *problem
+	if err := p.moveToWorkspace(&options.Workspace); err != nil {
+		return err
+	}
+
+	// Everything that can fail comes before the first write.
+	var steps []func() error
+	for _, part := range p.parts() {
+		step, err := prepare(part, *options)
+		if err != nil {
+			return err
+		}
+		steps = append(steps, step)
+	}
+	if options.CompileOnly {
+		return nil
+	}
+	for _, pair := range [][2]tensor.View{{problem.A.Values, p.A.Values}, {problem.B.Values, p.B.Values}} {
+		if pair[0].Data != pair[1].Data {
+			if err := restride.Copy(pair[0], pair[1], options.Stream); err != nil {
+				return err
+			}
+		}
+	}
+	err := p.writeStartValues(options.Stream)
+	for i := 0; i < len(steps) && err == nil; i++ {
+		err = steps[i]()
+	}
+	return err
+}
+
+func prepare(p Problem, options Options) (step func() error, err error) {
+	if p.D.Device == tensor.CPU {
+		spans, err := p.spans()
+		return func() error { p.computeOnCPU(spans); return nil }, err
+	}
+	job, _, err := prepareOnGPU(&p, &options, true)
+	return func() error { return job.launch(&p, &options) }, err
+}
+
+// parts returns the problems that a kernel can take as they are. TMA has one row stride for a whole tensor, so each of
+// the matrices of PackedDepths is a problem of its own.
+func (p *Problem) parts() (parts []Problem) {
+	if p.A.Values.Count() == 0 {
+		return nil
+	}
+	if p.Form != PackedDepths {
+		return []Problem{*p}
+	}
+	first := 0
+	for group, depth := range p.HostDepths {
+		cut := func(o Operand, rows int) Operand {
+			o.Values = o.Values.Matrix(unsafe.Add(o.Values.Data, first*rows), rows, depth, depth)
+			o.Scales.Data, o.Scales.Shape[1] = o.Scales.At(0, 0, first/scaleBlock), depth/scaleBlock
+			return o
+		}
+		if depth > 0 {
+			d := p.D.Matrix(p.D.At(group, 0, 0), p.m(), p.n(), p.n())
+			parts = append(parts, Problem{Recipe: p.Recipe, A: cut(p.A, p.m()), B: cut(p.B, p.n()), C: d, D: d})
+		}
+		first += depth
+	}
+	return parts
+}
+
+// copyBytes is the room for a K-major copy of an operand that the kernels cannot read where it is, or else 0.
+// Hopper transposes BF16 on its way to the tensor cores, as long as tiles start at whole multiples of their size.
+func (p *Problem) copyBytes(o *Operand) int {
+	v := &o.Values
+	if p.Form == PackedDepths || v.HasAlignedRows() {
+		return 0
+	}
+	if !p.fp8() && v.Device != tensor.CPU && (o == &p.B || p.Form == Dense || p.Form.groupsAlongK()) {
+		if transposed := v.Transposed(); transposed.HasAlignedRows() {
+			return 0
+		}
+	}
+	return v.Size(-3) * v.Size(-2) * tensor.Align(v.Size(-1)*v.DType.Bytes(), tensor.VectorBytes)
+}
+
+// moveToWorkspace points the operands that need a copy at the place that it will have.
+func (p *Problem) moveToWorkspace(workspace *tensor.View) error {
+	used := 0
+	for _, o := range []*Operand{&p.A, &p.B} {
+		v, bytes := &o.Values, p.copyBytes(o)
+		if bytes == 0 {
+			continue
+		}
+		if !workspace.Present() || workspace.Device != v.Device || workspace.Count()*workspace.DType.Bytes() < used+bytes {
+			return fmt.Errorf("%s must be copied, which needs a workspace of %d bytes on %v", v.Name, used+bytes, v.Device)
+		}
+		pitch := tensor.Align(v.Size(-1), tensor.VectorBytes/v.DType.Bytes())
+		copy(v.Strides[:], []int{pitch * v.Size(-2), pitch, 1}[3-v.Dims:])
+		v.Data = unsafe.Add(workspace.Data, used)
+		used += bytes
+	}
+	return nil
+}
+
+// accumulates says whether kernels add to D. Groups along K always do, since an empty group's matrix gets no tile.
+func (p *Problem) accumulates() bool { return p.C.Present() || p.Form.groupsAlongK() }
+
+func (p *Problem) needsStartValues() bool {
+	return p.A.Values.Count() == 0 || p.accumulates() && p.C.Data != p.D.Data
+}
+
+func (p *Problem) writeStartValues(stream cuda.Stream) error {
+	switch {
+	case !p.needsStartValues() || p.C.Data == p.D.Data:
+		return nil
+	case p.C.Present():
+		return restride.Copy(p.C, p.D, stream)
+	}
+	// D is one matrix or is contiguous, so its rows are evenly spaced.
+	return restride.Zero(p.D.Matrix(p.D.Data, p.D.Size(-3)*p.m(), p.n(), max(p.n(), p.D.Stride(-2))), stream)
+}

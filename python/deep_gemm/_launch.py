@@ -1,0 +1,55 @@
+"""Hands a GEMM to the core. Go checks the tensors; this module only flattens the arguments."""
+
+from collections.abc import Sequence
+
+import torch
+
+from deep_gemm._settings import settings
+from moego._native import core
+
+Quantised = Sequence[torch.Tensor]
+Recipe = Sequence[int] | None
+Arguments = tuple[object, ...]
+
+# The twins of gemm.Form, and of the flags in pkg/api/gemm.go.
+DENSE, MASKED, LABELLED, ROW_ENDS, OFFSETS, DEPTHS, DEPTH_ENDS, PACKED_DEPTHS = range(8)
+QUANTISED, TURN_A_VALUES, TURN_A_SCALES, TURN_B_VALUES, TURN_B_SCALES, ZERO_GAPS = (1 << bit for bit in range(6))
+TURN_A, TURN_B = TURN_A_VALUES | TURN_A_SCALES, TURN_B_VALUES | TURN_B_SCALES
+
+
+def _sized(name: str, value: object, length: int, content: str) -> Sequence[object]:
+    if not isinstance(value, (tuple, list)) or len(value) != length:
+        got = f"{len(value)} entries" if isinstance(value, (tuple, list)) else f"type {type(value).__name__}"
+        raise TypeError(f"{name} has {got}, but must be a tuple or list {content}")
+    return value
+
+
+def _granularities(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> Arguments:
+    if recipe_a is None and recipe_b is None:
+        if recipe is None:
+            return (None,)
+        a_rows, b_rows, depth = _sized("recipe", recipe, 3, "(gran_m, gran_n, gran_k)")
+        return a_rows, depth, b_rows, depth
+    if recipe is not None or recipe_a is None or recipe_b is None:
+        raise RuntimeError(
+            f"{recipe=}, {recipe_a=} and {recipe_b=}, but a call takes either recipe, or both recipe_a and recipe_b"
+        )
+    return *_sized("recipe_a", recipe_a, 2, "(gran_m, gran_k)"), *_sized("recipe_b", recipe_b, 2, "(gran_n, gran_k)")
+
+
+def fp8_operands(
+    flags: int, a: Quantised, b: Quantised, recipe: Recipe = None, recipe_a: Recipe = None, recipe_b: Recipe = None
+) -> Arguments:
+    """BF16 operands are just `(flags, a, b)`."""
+    pairs = *_sized("a", a, 2, "(data, scales)"), *_sized("b", b, 2, "(data, scales)")
+    return flags | QUANTISED, *pairs, *_granularities(recipe, recipe_a, recipe_b)
+
+
+def run(operands: Arguments, c: torch.Tensor | None, d: torch.Tensor, *grouping: object) -> None:
+    """`grouping` is the form; then, if there are groups, their layout, a hint of their rows, and their depths."""
+    s = settings
+    options = s.mk_alignment, s.num_sms, s.row_multiple, s.column_multiple, s.pdl is not False, s.compile_mode
+    workspace_bytes = core.FastGemm(*operands, c, d, *grouping, *options)
+    if workspace_bytes is not None:
+        workspace = d.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
+        core.Gemm(*operands, c, d, *grouping, *options, workspace, None)

@@ -1,0 +1,175 @@
+"""GEMMs whose rows are grouped, with a matrix of `b` for each group. The layout is read on its own device only."""
+
+import torch
+
+from deep_gemm._launch import (
+    LABELLED,
+    MASKED,
+    OFFSETS,
+    ROW_ENDS,
+    TURN_A_SCALES,
+    TURN_B,
+    ZERO_GAPS,
+    Arguments,
+    Quantised,
+    Recipe,
+    fp8_operands,
+    run,
+)
+
+__all__ = [
+    "bf16_m_grouped_gemm_nt_masked",
+    "fp8_m_grouped_gemm_nt_masked",
+    "m_grouped_bf16_gemm_nn_contiguous",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_fp4_gemm_nn_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nn_contiguous",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_offset",
+]
+
+
+def _gap_flag(use_psum_layout: bool, ensure_zero_padding: bool) -> int:
+    return ZERO_GAPS if use_psum_layout and ensure_zero_padding else 0
+
+
+def _contiguous(
+    grouped_layout: torch.Tensor | None,
+    m_indices: torch.Tensor | None,
+    use_psum_layout: bool,
+    expected_m: int | None = None,
+) -> Arguments:
+    if (grouped_layout is None) == (m_indices is None):
+        raise TypeError("a call takes grouped_layout, or the same under its older name m_indices, but not both")
+    layout = m_indices if grouped_layout is None else grouped_layout
+    return ROW_ENDS if use_psum_layout else LABELLED, layout, expected_m or 0
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Quantised,
+    b: Quantised,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor | None = None,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+    *,
+    m_indices: torch.Tensor | None = None,
+) -> None:
+    """Multiplies each row of `a`, `[M, K]`, by its group's matrix of `b`, `[G, N, K]`.
+
+    `grouped_layout` is int32 `[M]`: each row's group, or -1 for a row that becomes zeros. With `use_psum_layout` it is
+    `[G]`: each group's end row, the next group starting at a multiple of the alignment for contiguous layouts.
+    """
+    operands = fp8_operands(_gap_flag(use_psum_layout, ensure_zero_padding), a, b, recipe, recipe_a, recipe_b)
+    run(operands, None, d, *_contiguous(grouped_layout, m_indices, use_psum_layout, expected_m_for_psum_layout))
+
+
+def m_grouped_fp8_gemm_nn_contiguous(
+    a: Quantised,
+    b: Quantised,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor | None = None,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    *,
+    m_indices: torch.Tensor | None = None,
+) -> None:
+    """`m_grouped_fp8_gemm_nt_contiguous` for `b` of shape `[G, K, N]`."""
+    operands = fp8_operands(TURN_B | _gap_flag(use_psum_layout, ensure_zero_padding), a, b, recipe, recipe_a, recipe_b)
+    run(operands, None, d, *_contiguous(grouped_layout, m_indices, use_psum_layout))
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor | None = None,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+    *,
+    m_indices: torch.Tensor | None = None,
+) -> None:
+    """`m_grouped_fp8_gemm_nt_contiguous` in BF16."""
+    operands = _gap_flag(use_psum_layout, ensure_zero_padding), a, b
+    run(operands, None, d, *_contiguous(grouped_layout, m_indices, use_psum_layout, expected_m_for_psum_layout))
+
+
+def m_grouped_bf16_gemm_nn_contiguous(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor | None = None,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    *,
+    m_indices: torch.Tensor | None = None,
+) -> None:
+    """`m_grouped_bf16_gemm_nt_contiguous` for `b` of shape `[G, K, N]`."""
+    operands = TURN_B | _gap_flag(use_psum_layout, ensure_zero_padding), a, b
+    run(operands, None, d, *_contiguous(grouped_layout, m_indices, use_psum_layout))
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: Quantised,
+    b: Quantised,
+    d: torch.Tensor,
+    masked_m: torch.Tensor,
+    expected_m: int,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`fp8_gemm_nt` on the first `masked_m[g]` rows of each group `g`; every operand has a leading group dimension.
+
+    Later rows of `a` may hold anything, and later rows of `d` are left as they are. `expected_m`, a typical count,
+    affects only speed.
+    """
+    run(fp8_operands(0, a, b, recipe, recipe_a, recipe_b), None, d, MASKED, masked_m, expected_m)
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    masked_m: torch.Tensor,
+    expected_m: int,
+    compiled_dims: str = "nk",
+) -> None:
+    """`m_grouped_fp8_gemm_nt_masked` in BF16."""
+    run((0, a, b), None, d, MASKED, masked_m, expected_m)
+
+
+def m_grouped_gemm_fp8_fp8_bf16_nt_offset(
+    lhs: Quantised, rhs: Quantised, offsets: torch.Tensor, out: torch.Tensor, expected_m: int
+) -> None:
+    """Multiplies rows `offsets[g]` to `offsets[g + 1]` by `rhs[g]`; groups need no padding or alignment.
+
+    `lhs[1]` has a row for each 128 values of K, in which group `g`'s scales start at `(offsets[g] + 31 * g) // 32 * 32`.
+    """
+    run(fp8_operands(TURN_A_SCALES, lhs, rhs), None, out, OFFSETS, offsets, expected_m)
+
+
+m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
+m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
