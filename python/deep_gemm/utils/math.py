@@ -1,4 +1,4 @@
-"""Casts to FP8, in plain PyTorch, so that they work on any device and under `torch.compile`."""
+"""Casts to FP8 and FP4, in plain PyTorch, so that they work on any device and under `torch.compile`."""
 
 from collections.abc import Sequence
 
@@ -7,17 +7,23 @@ import torch.nn.functional as F
 
 __all__ = [
     "align",
+    "cast_back_from_fp4",
     "ceil_div",
     "ceil_to_ue8m0",
     "pack_ue8m0_to_int",
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",
     "per_custom_dims_cast_to_fp8",
+    "per_token_cast_to_fp4",
     "per_token_cast_to_fp8",
+    "transpose_packed_fp4",
     "unpack_ue8m0_from_int",
 ]
 
 E4M3_MAX = 448.0
+E2M1_MAX = 6.0
+E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+E2M1_SIGN = 8
 SMALLEST_AMAX = 1e-4
 MANTISSA_BITS = 23
 MANTISSA_MASK = (1 << MANTISSA_BITS) - 1
@@ -70,17 +76,28 @@ def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
     return (exponents << MANTISSA_BITS).view(torch.float32)
 
 
-def _cast(x: torch.Tensor, shared_dims: Sequence[int], use_ue8m0: bool) -> Quantised:
+def _e2m1_codes(x: torch.Tensor) -> torch.Tensor:
+    """The nearest values' codes, one to an int8. Ties go toward zero, and zero has no sign."""
+    codes, magnitudes = torch.zeros_like(x, dtype=torch.int8), x.abs()
+    for midpoint in E2M1_MIDPOINTS:
+        codes += magnitudes > midpoint
+    return torch.where((x < 0) & (codes > 0), codes | E2M1_SIGN, codes)
+
+
+def _cast(x: torch.Tensor, shared_dims: Sequence[int], use_ue8m0: bool, to_fp4: bool = False) -> Quantised:
     """One scale for all the values along `shared_dims`, which the scales keep with size 1."""
     magnitudes = x.abs().float()
     amax = magnitudes.amax(tuple(shared_dims), keepdim=True) if shared_dims else magnitudes
-    scales = amax.clamp(min=SMALLEST_AMAX) / E4M3_MAX
+    scales = amax.clamp(min=SMALLEST_AMAX) / (E2M1_MAX if to_fp4 else E4M3_MAX)
     if use_ue8m0:
         scales = ceil_to_ue8m0(scales)
-    return (x * (1 / scales)).to(torch.float8_e4m3fn), scales
+    scaled = x * (1 / scales)
+    return _e2m1_codes(scaled) if to_fp4 else scaled.to(torch.float8_e4m3fn), scales
 
 
-def _cast_blocks(x: torch.Tensor, block_rows: int, block_columns: int, use_ue8m0: bool) -> Quantised:
+def _cast_blocks(
+    x: torch.Tensor, block_rows: int, block_columns: int, use_ue8m0: bool, to_fp4: bool = False
+) -> Quantised:
     if x.dim() != 2:
         raise RuntimeError(f"x has shape {list(x.shape)}, but must be 2-dimensional")
     if block_rows < 1 or block_columns < 1:
@@ -88,16 +105,20 @@ def _cast_blocks(x: torch.Tensor, block_rows: int, block_columns: int, use_ue8m0
     rows, columns = x.shape
     down, across = ceil_div(rows, block_rows), ceil_div(columns, block_columns)
     padded = F.pad(x, (0, across * block_columns - columns, 0, down * block_rows - rows))
-    values, scales = _cast(padded.reshape(down, block_rows, across, block_columns), (1, 3), use_ue8m0)
+    values, scales = _cast(padded.reshape(down, block_rows, across, block_columns), (1, 3), use_ue8m0, to_fp4)
     return values.reshape(padded.shape)[:rows, :columns].contiguous(), scales.reshape(down, across).contiguous()
+
+
+def _check_packing(use_ue8m0: bool, use_packed_ue8m0: bool) -> None:
+    if use_packed_ue8m0 and not use_ue8m0:
+        raise RuntimeError("use_packed_ue8m0 is True, but then use_ue8m0 must be True too")
 
 
 def per_token_cast_to_fp8(
     x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> Quantised:
     """Casts activations `[m, n]`, with a scale for each `gran_k` values of a row."""
-    if use_packed_ue8m0 and not use_ue8m0:
-        raise RuntimeError("use_packed_ue8m0 is True, but then use_ue8m0 must be True too")
+    _check_packing(use_ue8m0, use_packed_ue8m0)
     values, scales = _cast_blocks(x, 1, gran_k, use_ue8m0)
     return values, _pack_exponents(scales) if use_packed_ue8m0 else scales
 
@@ -119,3 +140,52 @@ def per_custom_dims_cast_to_fp8(x: torch.Tensor, dims: Sequence[int], use_ue8m0:
     shared_dims = [dim for dim in range(x.dim()) if dim not in dims and dim - x.dim() not in dims]
     values, scales = _cast(x, shared_dims, use_ue8m0)
     return values, scales.squeeze()
+
+
+def _pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous()
+
+
+def _unpack_nibbles(name: str, packed: torch.Tensor) -> torch.Tensor:
+    if packed.dtype not in (torch.int8, torch.uint8) or packed.dim() != 2:
+        raise RuntimeError(f"{name} is {packed.dtype} of shape {list(packed.shape)}, but must be an int8 matrix")
+    return torch.stack([packed & 0xF, packed >> 4 & 0xF], -1).flatten(1)
+
+
+def per_token_cast_to_fp4(
+    x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> Quantised:
+    """Casts `[m, n]` to E2M1 pairs in int8 `[m, n/2]`, low nibble first, with a scale for each `gran_k` of a row."""
+    _check_packing(use_ue8m0, use_packed_ue8m0)
+    codes, scales = _cast_blocks(x, 1, gran_k, use_ue8m0, to_fp4=True)
+    if x.shape[1] % 2:
+        raise RuntimeError(f"x has shape {list(x.shape)}, but must have an even number of columns")
+    if use_packed_ue8m0:
+        scales = _pack_exponents(F.pad(scales, (0, -scales.shape[1] % 4), value=1.0))
+    return _pack_nibbles(codes), scales
+
+
+def cast_back_from_fp4(
+    packed: torch.Tensor, sf: torch.Tensor, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> torch.Tensor:
+    """The FP32 `[m, n]` that a result of `per_token_cast_to_fp4` stands for."""
+    codes = _unpack_nibbles("packed", packed)
+    if gran_k < 1:
+        raise RuntimeError(f"gran_k is {gran_k}, but must be positive")
+    rows, columns = codes.shape
+    dtype, depth = (torch.int32, 4 * gran_k) if use_packed_ue8m0 else (torch.float32, gran_k)
+    shape = [rows, ceil_div(columns, depth)]
+    if sf.dtype != dtype or list(sf.shape) != shape:
+        raise RuntimeError(f"sf is {sf.dtype} of shape {list(sf.shape)}, but must be {dtype} of shape {shape}")
+    scales = unpack_ue8m0_from_int(sf) if use_packed_ue8m0 else sf
+    exponent, mantissa = codes >> 1 & 3, codes & 1
+    magnitudes = torch.where(exponent == 0, 2 * mantissa, (2 + mantissa) << exponent).float() / 4
+    return torch.where(codes >= E2M1_SIGN, -magnitudes, magnitudes) * scales.repeat_interleave(gran_k, 1)[:, :columns]
+
+
+def transpose_packed_fp4(a: torch.Tensor) -> torch.Tensor:
+    """Turns the E2M1 pairs `[m, n/2]` of a matrix into those of its transpose, contiguous `[n, m/2]`."""
+    codes = _unpack_nibbles("a", a)
+    if a.shape[0] % 2:
+        raise RuntimeError(f"a has shape {list(a.shape)}, but must have an even number of rows")
+    return _pack_nibbles(codes.T)
