@@ -12,6 +12,7 @@ from deep_gemm._settings import (
     set_pdl,
     set_tc_util,
 )
+from deep_gemm.testing import bench, bench_kineto, calc_diff
 from deep_gemm.utils import *
 
 __version__ = "2.6.1"  # of the DeepGEMM whose interface this follows
