@@ -1,6 +1,7 @@
 """moego's replacement for DeepGEMM. Engines detect features by name, so only what works is defined."""
 
 from deep_gemm import utils
+from deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from deep_gemm._gemm import fp8_gemm_nt, m_grouped_fp8_gemm_nt_masked
 from deep_gemm._settings import (
     get_num_sms,
