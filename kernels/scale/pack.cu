@@ -1,0 +1,156 @@
+// Packs FP32 powers of two into UE8M0, four exponents to a word. pkg/scale has the CPU's twin of each kernel.
+// Group layouts come from device memory, so no address depends on them unchecked.
+#include "common/basics.cuh"
+
+constexpr int kThreads = THREADS;
+constexpr int kTileRows = TILE_ROWS, kTileWords = TILE_WORDS;  // a block's share of an MN-major result
+constexpr int kStripColumns = STRIP_COLUMNS;                   // a block's share of a K-grouped result's row
+constexpr int kScalesPerWord = 4;
+constexpr u32 kSignAndMantissa = 0x807FFFFF;
+
+struct Source {
+  const u32* bits;
+  i64 matrix_stride, row_stride, column_stride;
+  u64* lossy_fault;
+};
+
+struct Groups {
+  const int* entries;
+  i64 count, alignment;
+  u64* fault;
+};
+
+struct MNMajorParams {
+  Source source;
+  Groups groups;
+  u32* packed;
+  i64 matrix_stride, pitch;
+  i64 rows, columns, rows_per_scale, has_groups;
+};
+static_assert(sizeof(MNMajorParams) == MN_MAJOR_PARAMS_BYTES);
+
+struct KGroupedParams {
+  Source source;
+  Groups groups;
+  u32* packed;
+  i64 rows, columns, packed_rows, depth_per_scale, has_ends;
+};
+static_assert(sizeof(KGroupedParams) == K_GROUPED_PARAMS_BYTES);
+
+// Packs up to four scales, from `first` on. They run down a column if `down`, and else along a row.
+inline u32 pack_word(const Source& source, const u32* first, int row, int count, bool down) {
+  u32 bits[kScalesPerWord], word = 0;
+#pragma unroll
+  for (int i = 0; i < kScalesPerWord; i++) {
+    bits[i] = i < count ? first[i * (down ? source.row_stride : source.column_stride)] : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < kScalesPerWord; i++) {
+    if (bits[i] & kSignAndMantissa) record_fault(source.lossy_fault, down ? row + i : row, bits[i]);
+    word |= (bits[i] >> 23 & 0xFF) << 8 * i;
+  }
+  return word;
+}
+
+struct Span {
+  i64 start, size;  // the size is negative if the group ends before it starts
+};
+
+// Reads the entries as end offsets. A group starts at the first aligned place after the previous one's end.
+inline Span span_of(const Groups& groups, int group) {
+  const u32 previous = group ? max(groups.entries[group - 1], 0) : 0, alignment = groups.alignment;
+  const i64 start = (previous + alignment - 1) / alignment * alignment, end = groups.entries[group];
+  return {start, end == previous ? 0 : end - start};
+}
+
+// Whether a row of this block's tile is in any group. The block's threads share out the groups.
+inline bool in_a_group(const MNMajorParams& p, int first_row, int tile_row) {
+  __shared__ bool covered[kTileRows];
+  if (threadIdx.x < kTileRows) covered[threadIdx.x] = false;
+  __syncthreads();
+  for (int group = threadIdx.x; group < p.groups.count; group += kThreads) {
+    const Span span = span_of(p.groups, group);
+    const i64 end = span.start + span.size;
+    if (span.size < 0 || (span.size > 0 && end > p.rows)) {
+      if (blockIdx.x == 0) record_fault(p.groups.fault, group, p.groups.entries[group]);
+      continue;
+    }
+    const i64 stop = min(end - first_row, i64(kTileRows));
+    for (i64 row = max(span.start - first_row, i64(0)); row < stop; row++) covered[row] = true;
+  }
+  __syncthreads();
+  return covered[tile_row];
+}
+
+// A word to a thread. A warp takes 8 rows by 4 words, so it reads whole sectors whichever way the source runs.
+extern "C" __global__ void moego_pack_fp32_into_ue8m0(const __grid_constant__ MNMajorParams p) {
+  static_assert(kTileRows * kTileWords == kThreads);
+  const u32 down = ceil_div(p.rows, kTileRows), across = ceil_div(p.columns, kTileWords * kScalesPerWord);
+  const int matrix = blockIdx.x / across / down, first_row = blockIdx.x / across % down * kTileRows;
+  const int tile_row = threadIdx.x / kTileWords, row = first_row + tile_row;
+  const int word = blockIdx.x % across * kTileWords + threadIdx.x % kTileWords, column = word * kScalesPerWord;
+  const bool valid = !p.has_groups || in_a_group(p, first_row, tile_row);
+  if (row >= p.rows || column >= p.columns) return;
+  const Source& s = p.source;
+  const int source_row = row / int(p.rows_per_scale);
+  const u32* first = s.bits + matrix * s.matrix_stride + source_row * s.row_stride + column * s.column_stride;
+  p.packed[matrix * p.matrix_stride + word * p.pitch + row] =
+      pack_word(s, first, source_row, valid ? int(p.columns) - column : 0, false);
+}
+
+inline i64 sum_up_to_this_lane(i64 value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const i64 below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
+}
+
+// The rows of the source that one row of a K-grouped result packs.
+struct Quartet {
+  int first, count;
+};
+
+// Run by one warp, a group to a lane. It leaves `found` alone if no sound group owns the row.
+inline void find_quartet(const KGroupedParams& p, int packed_row, Quartet& found) {
+  i64 rows_before = 0, words_before = 0;
+  for (int base = 0; base < p.groups.count; base += kLanes) {
+    const int group = base + lane_index();
+    const bool exists = group < p.groups.count;
+    const i64 size = !exists ? 0 : p.has_ends ? span_of(p.groups, group).size : p.groups.entries[group];
+    const u32 depth = p.depth_per_scale, rows = (u32(max(size, i64(0))) + depth - 1) / depth;
+    const u32 words = (rows + kScalesPerWord - 1) / kScalesPerWord;
+    const i64 row_end = rows_before + sum_up_to_this_lane(rows), word_end = words_before + sum_up_to_this_lane(words);
+    const bool overruns = rows > 0 && (row_end > p.rows || word_end > p.packed_rows);
+    const bool falls_short = !p.has_ends && group == p.groups.count - 1 && row_end < p.rows;
+    if (size < 0 || overruns || falls_short) {
+      if (blockIdx.x == 0) record_fault(p.groups.fault, group, p.groups.entries[group]);
+    } else if (word_end - words <= packed_row && packed_row < word_end) {
+      const i64 first = row_end - rows + (packed_row - (word_end - words)) * kScalesPerWord;
+      found = {int(first), int(row_end - first)};
+    }
+    rows_before = __shfl_sync(kAllLanes, row_end, kLanes - 1);
+    words_before = __shfl_sync(kAllLanes, word_end, kLanes - 1);
+  }
+}
+
+// A block takes a strip of one row of the result. Rows that no group owns come out as zeros.
+extern "C" __global__ void moego_k_grouped_pack_fp32_into_ue8m0(const __grid_constant__ KGroupedParams p) {
+  static_assert(kStripColumns % kThreads == 0);
+  const u32 strips = ceil_div(p.columns, kStripColumns);
+  const int packed_row = blockIdx.x / strips, first_column = blockIdx.x % strips * kStripColumns + threadIdx.x;
+  __shared__ Quartet quartet;
+  if (threadIdx.x == 0) quartet = {0, 0};
+  __syncthreads();
+  if (warp_index() == 0) find_quartet(p, packed_row, quartet);
+  __syncthreads();
+  const Source& s = p.source;
+#pragma unroll
+  for (int i = 0; i < kStripColumns / kThreads; i++) {
+    const int column = first_column + i * kThreads;
+    if (column >= p.columns) return;
+    const u32* first = s.bits + quartet.first * s.row_stride + column * s.column_stride;
+    p.packed[packed_row * p.columns + column] = pack_word(s, first, quartet.first, quartet.count, true);
+  }
+}

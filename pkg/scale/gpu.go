@@ -1,0 +1,137 @@
+package scale
+
+import (
+	"fmt"
+	"math"
+	"unsafe"
+
+	"moego/pkg/cuda"
+	"moego/pkg/fault"
+	"moego/pkg/jit"
+	"moego/pkg/tensor"
+)
+
+// The twins of the structs in kernels/scale/pack.cu.
+type (
+	source struct {
+		bits                                  uint64
+		matrixStride, rowStride, columnStride int
+		lossyFault                            uint64
+	}
+
+	groups struct {
+		entries          uint64
+		count, alignment int
+		fault            uint64
+	}
+
+	mnMajorParams struct {
+		source                                 source
+		groups                                 groups
+		packed                                 uint64
+		matrixStride, pitch                    int
+		rows, columns, rowsPerScale, hasGroups int
+	}
+
+	kGroupedParams struct {
+		source                                            source
+		groups                                            groups
+		packed                                            uint64
+		rows, columns, packedRows, depthPerScale, hasEnds int
+	}
+)
+
+const (
+	threads      = 256
+	tileWords    = 4
+	tileRows     = threads / tileWords
+	stripColumns = 4 * threads
+)
+
+const (
+	mnMajorKernel = iota
+	kGroupedKernel
+)
+
+var (
+	program = jit.Program{File: "scale/pack.cu", Constants: map[string]any{
+		"THREADS": threads, "TILE_ROWS": tileRows, "TILE_WORDS": tileWords, "STRIP_COLUMNS": stripColumns,
+		"MN_MAJOR_PARAMS_BYTES": unsafe.Sizeof(mnMajorParams{}), "K_GROUPED_PARAMS_BYTES": unsafe.Sizeof(kGroupedParams{}),
+	}}
+	// Benchmarks written for DeepGEMM find these by "pack_fp32_into_ue8m0".
+	kernelNames   = []string{mnMajorKernel: "moego_pack_fp32_into_ue8m0", kGroupedKernel: "moego_k_grouped_pack_fp32_into_ue8m0"}
+	loadedKernels jit.Memo[int, []cuda.Kernel]
+)
+
+// gpu is a device with the kernels loaded and no fault outstanding.
+type gpu struct {
+	device  *cuda.Device
+	kernels []cuda.Kernel
+	faults  *fault.Record
+}
+
+func openGPU(ordinal tensor.Device) (g gpu, err error) {
+	if g.device, err = cuda.Get(int(ordinal)); err != nil {
+		return g, err
+	}
+	load := func() ([]cuda.Kernel, error) { return program.Load(g.device, 0, kernelNames...) }
+	if g.kernels, err = loadedKernels.Get(g.device.Ordinal, load); err != nil {
+		return g, err
+	}
+	if g.faults, err = fault.RecordOf(g.device); err != nil {
+		return g, err
+	}
+	return g, g.faults.Take()
+}
+
+func (g *gpu) source(sf *tensor.View) source {
+	return source{sf.Address(), sf.Stride(-3), sf.Stride(-2), sf.Stride(-1), g.faults.Address(lossyScale)}
+}
+
+func (g *gpu) groups(entries *tensor.View, alignment int, kind fault.Kind) groups {
+	return groups{entries.Address(), entries.Size(-1), alignment, g.faults.Address(kind)}
+}
+
+func (g *gpu) launch(kernel, blocks int, stream cuda.Stream, params unsafe.Pointer) error {
+	if blocks > math.MaxInt32 {
+		return fmt.Errorf("sf needs %d thread blocks, but a launch may have at most %d", blocks, math.MaxInt32)
+	}
+	return g.device.Do(func() error {
+		return g.kernels[kernel].Launch(cuda.Launch{Blocks: blocks, Threads: threads, Stream: stream}, params)
+	})
+}
+
+func flag(set bool) int {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+func (p *Packing) runOnGPU(packed *tensor.View, stream cuda.Stream) error {
+	g, err := openGPU(packed.Device)
+	if err != nil {
+		return err
+	}
+	params := mnMajorParams{
+		source: g.source(&p.Scales), groups: g.groups(&p.Ends, p.Alignment, badEnd),
+		packed: packed.Address(), matrixStride: packed.Stride(-3), pitch: packed.Stride(-1),
+		rows: p.Rows, columns: p.Scales.Size(-1), rowsPerScale: p.RowsPerScale, hasGroups: flag(p.Ends.Present()),
+	}
+	blocks := packed.Size(-3) * tensor.CeilDiv(p.Rows, tileRows) * tensor.CeilDiv(packed.Size(-1), tileWords)
+	return g.launch(mnMajorKernel, blocks, stream, unsafe.Pointer(&params))
+}
+
+func (k *KGrouped) runOnGPU(packed *tensor.View, stream cuda.Stream) error {
+	g, err := openGPU(packed.Device)
+	if err != nil {
+		return err
+	}
+	params := kGroupedParams{
+		source: g.source(&k.Scales), groups: g.groups(&k.Groups, k.Alignment, badGroup), packed: packed.Address(),
+		rows: k.Scales.Size(-2), columns: packed.Size(-1), packedRows: packed.Size(-2),
+		depthPerScale: k.DepthPerScale, hasEnds: flag(k.HasEnds),
+	}
+	blocks := params.packedRows * tensor.CeilDiv(params.columns, stripColumns)
+	return g.launch(kGroupedKernel, blocks, stream, unsafe.Pointer(&params))
+}
