@@ -1,6 +1,7 @@
 """moego's replacement for DeepGEMM. Engines detect features by name, so only what works is defined."""
 
 from deep_gemm import utils
+from deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from deep_gemm._settings import (
     get_compile_mode,
     get_num_sms,
@@ -17,6 +18,7 @@ from deep_gemm.gemms.dense import *
 from deep_gemm.gemms.k_grouped import *
 from deep_gemm.gemms.m_grouped import *
 from deep_gemm.gemms.old_names import *
+from deep_gemm.testing import bench, bench_kineto, calc_diff
 from deep_gemm.utils import *
 
 __version__ = "2.6.1"  # of the DeepGEMM whose interface this follows
