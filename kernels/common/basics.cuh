@@ -14,6 +14,8 @@ constexpr int kScaleBlock = 128;  // the number of values along a row that share
 
 constexpr int ceil_div(int x, int y) { return (x + y - 1) / y; }
 
+constexpr u32 align_up(u32 x, u32 unit) { return (x + unit - 1) / unit * unit; }
+
 inline int lane_index() { return threadIdx.x % kLanes; }
 
 // Tells the compiler that a value is the same in all lanes, so that it can live in a uniform register.

@@ -49,6 +49,13 @@ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 // Returns once this thread's committed stores have read their shared memory.
 inline void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
+// Both addresses and the size are multiples of 16 bytes.
+inline void load_bytes(u32 target, const void* source, int bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 inline void load_word(u32 target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
@@ -56,4 +63,9 @@ inline void load_word(u32 target, const void* source) {
 // Counts as one arrival, once every load_word of this thread has landed.
 inline void arrive_after_words(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Keeps the barrier from passing until then, without counting as an arrival.
+inline void hold_for_words(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }

@@ -70,6 +70,8 @@ enum class Form {
 struct Scales {
   const u32* data;
   i64 group_stride, row_stride, word_stride;
+  int rows;
+  bool aligned;  // rows are adjacent, and every column starts at a multiple of 16 bytes
 };
 
 struct Params {
@@ -101,7 +103,7 @@ struct alignas(16) Tile {
 
 constexpr int kQueuedTiles = 2;
 
-struct alignas(8) StageScales {
+struct alignas(16) StageScales {
   u32 a[kTileRows];
   u32 b[kBScales];
 };

@@ -11,7 +11,6 @@ class Consumer {
   Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp) {}
 
   void run() {
-    if (kTakesTurns && warp / 4 == 1) pass_turn();
     TileQueue(p, shared).for_each([&](const Tile& tile) {
       const int left_rows = !kSwapped ? tile.rows : tile.rows > 0 ? p.n - tile.first_column : 0;
       compute_live_slabs<kSlabs>(tile, left_rows);
@@ -20,13 +19,8 @@ class Consumer {
   }
 
  private:
-  static constexpr bool kTakesTurns = kFp8 && kWarpgroups == 2 && (X & 1);
-
   int slab_row(int slab) const { return (slab * kWarpgroups + warp / 4) * kSlabRows; }
   int warp_row(int slab) const { return slab_row(slab) + warp % 4 * kWarpRows; }
-
-  void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory"); }
-  void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory"); }
 
   void release_stage(int stage) const {
     const u32 empty = shared_address(&shared.empty[stage]);
@@ -50,7 +44,7 @@ class Consumer {
       float totals[kLiveSlabs][kSums] = {};
       left = descriptor_of((kSwapped ? shared.b[0][0] : shared.a[0][0]) + slab_row(0) * kBlockBytes);
       right = descriptor_of(kSwapped ? shared.a[0][0] : shared.b[0][0]);
-      sum_along_k(tile, totals, kTakesTurns && ceil_div(min(left_rows, kLeftRows), kSlabRows) % 2 == 0);
+      sum_along_k(tile, totals);
       store(tile, totals);
     } else {
       compute_live_slabs<kLiveSlabs - 1>(tile, left_rows);
@@ -66,10 +60,10 @@ class Consumer {
 #if FP8
   // The tensor core's own FP8 sums are too coarse to go on for long, so each block starts from zero and is promoted.
   template <int kLiveSlabs>
-  void sum_along_k(const Tile& tile, float (&totals)[kLiveSlabs][kSums], bool in_turns) {
+  void sum_along_k(const Tile& tile, float (&totals)[kLiveSlabs][kSums]) {
     const int first_width = kScaleBlock - u32(tile.first_column) % kScaleBlock;
     float sums[kStageBlocks][kSums];
-#pragma unroll(X & 8 ? 4 : 1)
+#pragma unroll(kBRowScales&& kStageBlocks == 1 ? 4 : 1)  // it pays only where the promotion is the bottleneck
     for (int step = 0; step < tile.k_stages; step++, ring.advance()) {
       ring.wait_for_filling(p, shared.full);
 #pragma unroll
@@ -77,22 +71,14 @@ class Consumer {
         Factors factors[kStageBlocks];
 #pragma unroll
         for (int block = 0; block < kStageBlocks; block++) {
-          if (!(X & 16))
-            factors[block] = Factors(shared.scales[ring.slot][block], warp_row(slab), step * kStageBlocks + block);
+          factors[block] = Factors(shared.scales[ring.slot][block], warp_row(slab), step * kStageBlocks + block);
           pin(sums[block]);
         }
-        if (in_turns) await_turn();
         begin_multiplying();
 #pragma unroll
         for (int block = 0; block < kStageBlocks; block++) {
           multiply(sums[block], slab, block, false);
           commit_batch();
-        }
-        if (in_turns) pass_turn();
-#pragma unroll
-        for (int block = 0; block < kStageBlocks; block++) {
-          if (X & 16)
-            factors[block] = Factors(shared.scales[ring.slot][block], warp_row(slab), step * kStageBlocks + block);
         }
         promote_from<0>(totals[slab], sums, factors, first_width, slab == kLiveSlabs - 1);
       }
@@ -107,16 +93,13 @@ class Consumer {
     wait_for_batches<kLaterBlocks>();
     pin(sums[kBlock]);
     if (kLaterBlocks == 0 && last_slab) release_stage(ring.slot);
-    if (X & 4)
-      totals[0] += sums[kBlock][0];
-    else
-      factors[kBlock].promote(totals, sums[kBlock], first_width);
+    factors[kBlock].promote(totals, sums[kBlock], first_width);
     if constexpr (kLaterBlocks > 0) promote_from<kBlock + 1>(totals, sums, factors, first_width, last_slab);
   }
 #else
   // BF16 sums stay in the tensor core, so one stage is queued before the previous one is waited for.
   template <int kLiveSlabs>
-  void sum_along_k(const Tile& tile, float (&totals)[kLiveSlabs][kSums], bool) {
+  void sum_along_k(const Tile& tile, float (&totals)[kLiveSlabs][kSums]) {
     int previous_stage = 0;
 #pragma unroll
     for (int slab = 0; slab < kLiveSlabs; slab++) pin(totals[slab]);

@@ -3,8 +3,8 @@
 
 #include "gemm/queue.cuh"
 
-// A stage is full once the operand warp has arrived, TMA's bytes have landed, and so have each scale lane's words.
-constexpr int kFullArrivals = kFp8 ? 1 + kLanes : 1;
+// A stage is full once each loading warp has arrived, and the copies that it has announced have landed.
+constexpr int kFullArrivals = kFp8 ? 2 : 1;
 
 // Loads one block of some rows. The blocks of a cluster take turns to fetch the boxes of their common operand.
 template <bool kCommon, bool kMnMajor>
@@ -52,48 +52,88 @@ inline void load_operands(const Params& p, Shared& shared) {
   });
 }
 
-// A lane's share of one operand's scales for a tile. Rows that do not exist are not read.
+// One operand's scales for a tile. Many adjacent, aligned ones come by one bulk copy. Others come word by word, which
+// slows a large tile by a tenth but spares the call a transposing kernel. Nothing outside the tensor is read.
 template <int kCount, bool kPacked>
 class ScaleColumn {
  public:
-  ScaleColumn(const Scales& scales, int group, int first_row, int rows)
+  ScaleColumn(const Scales& scales, int group, int first_row, int wanted_rows)
       : scales(scales),
-        source(scales.data + group * scales.group_stride + (first_row + lane_index()) * scales.row_stride),
-        rows_from_lane(min(rows, kCount) - lane_index()) {}
+        source(scales.data + group * scales.group_stride + first_row * scales.row_stride),
+        rows(max(0, min(wanted_rows, kCount))),
+        bulk_bytes(kCount > kSlabRows && scales.aligned && first_row % 4 == 0 &&
+                           first_row + align_up(rows, 4) <= scales.rows
+                       ? 4 * align_up(rows, 4)
+                       : 0) {}
 
-  void load(u32 (&target)[kCount], int block) const {
-    const u32* word = source + (kPacked ? block / 4 : block) * scales.word_stride;
+  bool needs_all_lanes() const { return kCount > 2 && bulk_bytes == 0; }
+
+  // What one lane can load alone.
+  void load_from_one_lane(u32 (&target)[kCount], int block, u32 full) const {
+    if constexpr (kCount <= 2) {
+#pragma unroll
+      for (int row = 0; row < kCount; row++) {
+        if (row < rows) load_word(shared_address(target + row), word(block) + row * scales.row_stride);
+      }
+    } else if (bulk_bytes > 0) {
+      load_bytes(shared_address(target), word(block), bulk_bytes, full);
+    }
+  }
+
+  void load_from_all_lanes(u32 (&target)[kCount], int block) const {
+    if (!needs_all_lanes()) return;
+    const u32* first = word(block) + lane_index() * scales.row_stride;
 #pragma unroll
     for (int row = 0; row < kCount; row += kLanes) {
-      if (row < rows_from_lane) load_word(shared_address(target + row + lane_index()), word + row * scales.row_stride);
+      if (row + lane_index() < rows)
+        load_word(shared_address(target + row + lane_index()), first + row * scales.row_stride);
     }
   }
 
  private:
+  const u32* word(int block) const { return source + (kPacked ? block / 4 : block) * scales.word_stride; }
+
   const Scales& scales;
   const u32* const source;
-  const int rows_from_lane;
+  const int rows;
+
+ public:
+  const int bulk_bytes;
 };
 
-// Scales come word by word instead of by TMA, so any strides will do and no call needs a transposing kernel first.
 inline void load_scales(const Params& p, Shared& shared) {
 #if FP8
   Ring<kStages> ring;
   TileQueue(p, shared).for_each([&](const Tile& tile) {
-    constexpr int kBRows = kBRowScales ? 1 : kScaleBlock;
-    const int first_b = tile.first_column / kBRows;
+    const int first_b = tile.first_column / (kBRowScales ? 1 : kScaleBlock);
     const ScaleColumn<kTileRows, kAPacked> a(p.a_scales, tile.group, tile.first_scale_row, tile.rows);
-    const ScaleColumn<kBScales, kBPacked> b(p.b_scales, tile.group, first_b, ceil_div(p.n, kBRows) - first_b);
+    const ScaleColumn<kBScales, kBPacked> b(p.b_scales, tile.group, first_b, p.b_scales.rows - first_b);
 #pragma unroll 1
     for (int step = 0; step < tile.k_stages; step++, ring.advance()) {
       ring.wait_for_release(p, shared.empty);
+      const u32 full = shared_address(&shared.full[ring.slot]);
+      // Blocks past K are zeros, and take the last scales again.
+      auto block = [&](int i) { return min(tile.first_scale_block + step * kStageBlocks + i, p.scale_blocks - 1); };
+      StageScales* const scales = shared.scales[ring.slot];
+      if (a.needs_all_lanes() || b.needs_all_lanes()) {
 #pragma unroll
-      for (int i = 0; i < kStageBlocks; i++) {
-        if (X & 2) continue;
-        a.load(shared.scales[ring.slot][i].a, tile.first_scale_block + step * kStageBlocks + i);
-        b.load(shared.scales[ring.slot][i].b, tile.first_scale_block + step * kStageBlocks + i);
+        for (int i = 0; i < kStageBlocks; i++) {
+          a.load_from_all_lanes(scales[i].a, block(i));
+          b.load_from_all_lanes(scales[i].b, block(i));
+        }
+        hold_for_words(full);
+        __syncwarp();
       }
-      arrive_after_words(shared_address(&shared.full[ring.slot]));
+      if (one_lane()) {
+        barrier_expect(full, kStageBlocks * (a.bulk_bytes + b.bulk_bytes));
+#pragma unroll
+        for (int i = 0; i < kStageBlocks; i++) {
+          a.load_from_one_lane(scales[i].a, block(i), full);
+          b.load_from_one_lane(scales[i].b, block(i), full);
+        }
+        arrive_after_words(full);
+      }
+      __syncwarp();
     }
   });
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -18,8 +18,6 @@ inline u32 sum_through_this_lane(u32 value) {
   return value;
 }
 
-inline u32 align_up(u32 x, u32 unit) { return (x + unit - 1) / unit * unit; }
-
 // Sums a count over the groups, a window of 32 at a time. It sticks at 2^25, which is more blocks than any K has.
 class RunningSum {
  public:

@@ -1,35 +1,46 @@
 package gemm
 
+// maxStages asks for as many stages as fit. The tiles with fewer leave room on the SM for the next kernel to start.
+const maxStages = 32
+
 // Each list holds the few tiles that together came closest to the best of many, over the shapes of tests/tuning.
 // No sweep of shapes compiles more kernels than its format's list has.
 var (
 	blockScaleTiles = []Tile{
 		{Rows: 16, Columns: 64, Stages: 5, StageBlocks: 2, Swapped: true},
-		{Rows: 64, Columns: 16, Stages: 5, StageBlocks: 4},
-		{Rows: 64, Columns: 32, Stages: 4, StageBlocks: 4},
+		{Rows: 64, Columns: 16, Stages: maxStages, StageBlocks: 4},
+		{Rows: 64, Columns: 32, Stages: maxStages, StageBlocks: 4},
 		{Rows: 64, Columns: 64, Stages: 3, StageBlocks: 2},
-		{Rows: 64, Columns: 64, Stages: 6, StageBlocks: 2, Multicast: MulticastB},
-		{Rows: 64, Columns: 128, Stages: 8, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 64, Stages: 8, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 128, Stages: 5, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 160, Stages: 5, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 192, Stages: 4, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
-		{Rows: 256, Columns: 128, Stages: 3, StageBlocks: 1, StagedStore: true},
+		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2, Multicast: MulticastB},
+		{Rows: 128, Columns: 64, Stages: maxStages, StageBlocks: 2, StagedStore: true},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
+		{Rows: 128, Columns: 160, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 256, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 256, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
 	}
 
 	rowScaleTiles = []Tile{
-		{Rows: 64, Columns: 32, Stages: 4, StageBlocks: 4},
+		{Rows: 64, Columns: 32, Stages: maxStages, StageBlocks: 4},
+		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2},
 		{Rows: 64, Columns: 64, Stages: 6, StageBlocks: 1},
-		{Rows: 128, Columns: 128, Stages: 5, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 128, Stages: 5, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
+		{Rows: 128, Columns: 64, Stages: maxStages, StageBlocks: 2, StagedStore: true},
+		{Rows: 128, Columns: 96, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
 	}
 
 	bf16Tiles = []Tile{
-		{Rows: 64, Columns: 32, Stages: 4, StageBlocks: 4},
-		{Rows: 64, Columns: 64, Stages: 6, StageBlocks: 1},
-		{Rows: 128, Columns: 128, Stages: 6, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 256, Stages: 3, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
-		{Rows: 256, Columns: 128, Stages: 3, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
+		{Rows: 64, Columns: 16, Stages: maxStages, StageBlocks: 4},
+		{Rows: 64, Columns: 32, Stages: maxStages, StageBlocks: 4},
+		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2},
+		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2, Multicast: MulticastB},
+		{Rows: 128, Columns: 64, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
+		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
+		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
 	}
 )
 

@@ -8,25 +8,27 @@ import (
 
 // CostModel predicts a kernel's time from what limits it. Times are in nanoseconds.
 type CostModel struct {
-	Launch        float64
-	Tensor        float64 // per cycle of the tensor core
-	Handover      float64 // from one stage's last sum to the next one's first product
-	ColumnScale   float64 // to apply one column's own scale
-	LoadLatency   float64 // of a stage
-	SMByte        float64 // per byte into one SM
-	L2Byte        float64 // per byte out of L2, which all SMs share
-	MemoryByte    float64
-	TileStart     float64
-	StagedColumn  float64 // to store one column of a slab
-	DirectColumn  float64
-	Cluster       float64 // to launch in clusters and keep their blocks in step, per tile
-	SharedSMSaved float64 // when the next kernel fits beside this one
+	Launch          float64
+	Tensor          float64 // per cycle of the tensor core
+	Handover        float64 // from one stage's last sum to the next one's first product
+	ColumnScaleDrag float64 // the factor by which a scale for each column slows the multiplying
+	LoadLatency     float64 // of a stage
+	SMByte          float64 // per byte into one SM
+	L2Byte          float64 // per byte out of L2, which all SMs share
+	MemoryByte      float64
+	TileStart       float64
+	StagedColumn    float64 // to store one column of a slab
+	DirectColumn    float64
+	SwappedRow      float64
+	Cluster         float64 // to launch in clusters and keep their blocks in step, per tile
+	SharedSMSaved   float64 // when the next kernel fits beside this one
 }
 
 // H100 was fitted to that card's times by tests/tuning.
 var H100 = CostModel{
-	Launch: 2450, Tensor: 0.761, Handover: 102, ColumnScale: 0.5, LoadLatency: 701, SMByte: 0.0103, L2Byte: 8.31e-05, MemoryByte: 0.000359,
-	TileStart: 126, StagedColumn: 2.69, DirectColumn: 11.7, Cluster: 144, SharedSMSaved: 231,
+	Launch: 2290, Tensor: 0.69, Handover: 116, ColumnScaleDrag: 1.45, LoadLatency: 773,
+	SMByte: 0.00874, L2Byte: 0.000101, MemoryByte: 0.000371, TileStart: 47.1, StagedColumn: 5.36,
+	DirectColumn: 8.71, SwappedRow: 0.725, Cluster: 126, SharedSMSaved: 342,
 }
 
 // slowest is a rounded maximum: limits that are close to each other also get in each other's way.
@@ -47,7 +49,8 @@ type grouping struct {
 }
 
 // Groups' sizes are known only roughly, so a tile must not be chosen for fitting one size exactly.
-var knownSize, roughSize = []float64{1}, []float64{0.72, 0.83, 0.94, 1.06, 1.17, 1.28}
+// These are samples in units of a deviation: a fifth of the size, or more for a small group, where chance counts more.
+var knownSize, roughSize = []float64{0}, []float64{-1.4, -0.85, -0.3, 0.3, 0.85, 1.4}
 
 func groupingOf(t Tile, w Workload, rows int) (g grouping) {
 	unitRows, _ := t.unit()
@@ -56,8 +59,9 @@ func groupingOf(t Tile, w Workload, rows int) (g grouping) {
 		spread = knownSize
 	}
 	share, squares := 1/float64(len(spread)), 0.0
-	for _, factor := range spread {
-		sample := max(1, int(float64(rows)*factor))
+	deviation := max(float64(rows)/5, 2*math.Sqrt(float64(rows)))
+	for _, deviations := range spread {
+		sample := max(1, rows+int(deviations*deviation))
 		units := float64(tensor.CeilDiv(sample, unitRows))
 		g.rows += share * float64(sample)
 		g.rowUnits += share * units
@@ -67,8 +71,8 @@ func groupingOf(t Tile, w Workload, rows int) (g grouping) {
 	}
 	g.rowUnitsDeviation = math.Sqrt(max(0, squares-g.rowUnits*g.rowUnits))
 	if w.Alignment > 0 { // a group that starts inside a unit splits it
-		g.rowUnits += max(0, 1-float64(w.Alignment)/float64(unitRows)) / 2
-		g.rowTiles += max(0, 1-float64(w.Alignment)/float64(t.Rows)) / 2
+		g.rowUnits += max(0, 1-float64(w.Alignment)/float64(unitRows))
+		g.rowTiles += max(0, 1-float64(w.Alignment)/float64(t.Rows))
 	}
 	return g
 }
@@ -87,7 +91,7 @@ func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs float64) float64 {
 		between = c.Handover / float64(k.StageBlocks)
 	}
 	if k.BRowScales || k.Swapped {
-		between += c.ColumnScale * width
+		multiply *= c.ColumnScaleDrag
 	}
 	load := c.SMByte * (rows + columns) * blockBytes
 	block := slowest(slabs*multiply, ownSlabs*(multiply+between), load, c.LoadLatency/float64((k.Stages-1)*k.StageBlocks))
@@ -100,7 +104,7 @@ func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs float64) float64 {
 		fixed += c.Cluster
 	}
 	if k.Swapped {
-		columns = slabRows
+		store, columns = c.SwappedRow, width
 	}
 	return float64(tensor.CeilDiv(depth, k.blockDepth()))*block + fixed + store*columns*ownSlabs*float64(k.OutputBytes/2)
 }

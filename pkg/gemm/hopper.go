@@ -17,6 +17,8 @@ type (
 	scales struct {
 		data                               uint64
 		groupStride, rowStride, wordStride int
+		rows                               int32
+		aligned                            bool
 	}
 
 	params struct {
@@ -31,7 +33,7 @@ type (
 		aGroups, bGroups, dGroups  int32
 		aBoxRows, bandUnits        int32
 		accumulates, zeroesGaps    bool
-		_                          [30]byte // to the alignment of the tensor maps
+		_                          [14]byte // to the alignment of the tensor maps
 	}
 )
 
@@ -110,6 +112,16 @@ func (j gpuJob) units(p *Problem) int {
 	return rowUnits * tensor.CeilDiv(p.n(), unitColumns)
 }
 
+// blocks is the grid's size. With multicast and an odd number of SMs, one stays idle.
+func (j gpuJob) blocks(p *Problem) int {
+	return min(j.units(p), j.sms/j.clusterBlocks()) * j.clusterBlocks()
+}
+
+func (k Kernel) bandUnits(p *Problem) int {
+	unitRows, _ := k.unit()
+	return min(bandRows/unitRows, tensor.CeilDiv(p.m(), unitRows))
+}
+
 // aBoxRows keeps TMA from fetching many rows that do not exist, without splitting full tiles into many boxes.
 func (k Kernel) aBoxRows(p *Problem) int {
 	divisor := k.Rows & -k.Rows
@@ -125,7 +137,9 @@ func (k Kernel) aBoxRows(p *Problem) int {
 }
 
 func scalesOf(v *tensor.View) scales {
-	return scales{v.Address(), v.Stride(-3), v.Stride(-2), v.Stride(-1)}
+	s := scales{data: v.Address(), groupStride: v.Stride(-3), rowStride: v.Stride(-2), wordStride: v.Stride(-1), rows: int32(min(v.Size(-2), math.MaxInt32))}
+	s.aligned = s.rowStride == 1 && (int(s.data)|4*s.groupStride|4*s.wordStride)%tensor.VectorBytes == 0
+	return s
 }
 
 func groupMask(grouped bool) int32 {
@@ -145,7 +159,6 @@ func (k Kernel) encode(m *cuda.TensorMap, v *tensor.View, mnMajor bool, boxRows 
 }
 
 func (j gpuJob) launch(p *Problem, options *Options) error {
-	unitRows, _ := j.unit()
 	groupedA, groupedB, groupedD := p.Form.grouped()
 	arguments := params{
 		aScales: scalesOf(&p.A.Scales), bScales: scalesOf(&p.B.Scales),
@@ -154,7 +167,7 @@ func (j gpuJob) launch(p *Problem, options *Options) error {
 		form: p.Form, groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()),
 		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),
-		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(min(bandRows/unitRows, tensor.CeilDiv(p.m(), unitRows))),
+		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(j.bandUnits(p)),
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps,
 	}
 	return j.device.Do(func() error {
@@ -168,7 +181,7 @@ func (j gpuJob) launch(p *Problem, options *Options) error {
 			return err
 		}
 		return j.loaded.Launch(cuda.Launch{
-			Blocks: min(j.units(p), j.sms/j.clusterBlocks()) * j.clusterBlocks(), ClusterBlocks: j.clusterBlocks(),
+			Blocks: j.blocks(p), ClusterBlocks: j.clusterBlocks(),
 			Threads: j.threads(), SharedBytes: j.sharedBytes(), Dependent: options.Dependent, Stream: options.Stream,
 		}, unsafe.Pointer(&arguments))
 	})

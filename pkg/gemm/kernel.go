@@ -27,11 +27,14 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	for k.sharedBytes() > maxSharedBytes {
 		k.Stages--
 	}
-	depth := w.K
-	if w.Form.groupsAlongK() {
-		depth = scaleBlock // a stage must not reach into the next group
+	// A last stage may reach past K, where TMA reads zeros, but not into the next group or a packed word's spare bytes.
+	wholeStages := true
+	switch {
+	case w.Form.groupsAlongK():
+		wholeStages = t.StageBlocks*k.blockDepth() <= scaleBlock
+	case k.APacked || k.BPacked:
+		wholeStages = tensor.CeilDiv(w.K, scaleBlock)%t.StageBlocks == 0
 	}
-	wholeStages := tensor.CeilDiv(depth, k.blockDepth())%t.StageBlocks == 0
 	wholeSquares := (!k.AMNMajor || t.Rows%slabRows == 0) && (!k.BMNMajor || t.Columns%slabRows == 0)
 	return k, k.Stages >= 3 && wholeStages && wholeSquares && w.Limits.SMs >= t.clusterBlocks() &&
 		(!t.Swapped || k.OutputBytes == 2)
@@ -50,7 +53,7 @@ func (k Kernel) sharedBytes() int {
 	case k.BRowScales:
 		block += 4 * (k.Rows + k.Columns)
 	case k.FP8:
-		block += 4 * (k.Rows + 2)
+		block += 4 * (k.Rows + 4)
 	}
 	bytes := tileQueue + k.Stages*(k.StageBlocks*block+stageBarriers)
 	if k.StagedStore {
@@ -76,7 +79,7 @@ func (k Kernel) Program() jit.Program {
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
 		"WARPGROUPS": k.warpgroups(), "STAGED_STORE": k.StagedStore, "SWAPPED": k.Swapped, "MULTICAST": int(k.Multicast),
 		"FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
-		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "X": k.X,
+		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes,
 		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(params{}),
 
 		"WGMMA_SHAPE_AND_TYPES": quoted(fmt.Sprintf("m64n%d%s", width, types)),

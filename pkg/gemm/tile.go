@@ -26,7 +26,6 @@ type Tile struct {
 	StagedStore   bool // the output goes through shared memory and TMA
 	Swapped       bool // B takes the tensor core's 64-row side
 	Multicast     Multicast
-	X             int
 }
 
 // sides returns the tile's extent on the tensor core's 64-row side and on its other one.

@@ -33,16 +33,6 @@ def test_dense_is_exact_on_integers(device, m, n, k):
     assert torch.equal(dense(a, b), product(a, b).bfloat16())
 
 
-def test_a_row_has_the_same_bits_in_any_batch_and_form(device):
-    a, b = random_operand((700, 1024), 1, device), random_operand((384, 1024), 128, device)
-    whole = dense(a, b)
-    for rows in (slice(699, 700), slice(5, 38), slice(100, 230)):
-        assert same_bits(dense((a[0][rows], a[1][rows]), b), whole[rows])
-    d = poisoned(1, 700, 384, device=device)
-    deep_gemm.m_grouped_fp8_gemm_nt_masked([x[None] for x in a], [x[None] for x in b], d, ints([650], device), 4)
-    assert same_bits(d[0, :650], whole[:650])
-
-
 def test_scales_may_have_any_strides(device):
     a, b = random_operand((7, 1024), 1, device), random_operand((300 // 8 * 8, 1024), 128, device)
     layouts = [

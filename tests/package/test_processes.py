@@ -84,6 +84,23 @@ def test_a_first_call_may_be_captured_and_a_corrupt_cache_is_rebuilt(tmp_path):
     assert entry.stat().st_size == size
 
 
+@pytest.mark.gpu
+def test_sweeping_m_compiles_few_kernels_and_holds_no_more_memory(tmp_path):
+    output = run_script(f"""
+        os.environ["DG_JIT_CACHE_DIR"] = "{tmp_path}"
+        a, b = [torch.zeros(rows, 7168, device="cuda").to(torch.float8_e4m3fn) for rows in (16384, 2112)]
+        sa, sb, d = torch.ones(16384, 56).cuda(), torch.ones(17, 56).cuda(), torch.empty(16384, 2112).bfloat16().cuda()
+        for first in (1, 2):
+            for m in range(first, 16385, 2):
+                deep_gemm.fp8_gemm_nt((a[:m], sa[:m]), (b, sb), d[:m])
+            torch.cuda.synchronize()
+            print(int(open("/proc/self/statm").read().split()[1]) * 4096, torch.cuda.memory_reserved())
+    """)
+    host, gpu, host_later, gpu_later = map(int, output.split())
+    assert 1 < len(list((tmp_path / "moego").iterdir())) <= 12
+    assert (host_later - host < 4 << 20, gpu_later) == (True, gpu)
+
+
 def test_info(device):
     output = run("-m", "moego", "info")
     assert "NVRTC" in output
@@ -110,6 +127,7 @@ def test_demo_exits_non_zero_if_one_token_is_wrong(monkeypatch, tmp_path, capsys
     assert "FAILED" in capsys.readouterr().out
 
 
-def test_the_example():
-    example = Path(__file__).parents[2] / "examples" / "decode_layer.py"
-    assert float(run(str(example)).split()[-1]) < 0.05
+@pytest.mark.parametrize("example", ["decode_layer.py", "gemm_forms.py"])
+def test_the_examples_report_only_fp8_s_own_error(example):
+    lines = run(str(Path(__file__).parents[2] / "examples" / example)).splitlines()
+    assert max(float(line.split()[-1]) for line in lines) < 0.05

@@ -72,6 +72,8 @@ class Maker:
             packed = pack_exponents(scales.flatten(0, -2).cpu()).to(self.device)
             operand = [operand[0], packed.view(*scales.shape[:-1], -1)]
         operand = [x.mT.contiguous() for x in operand] if turned else operand
+        if self.format.fp8 and self.draw.random() < 0.5:  # either way round in memory
+            operand = [operand[0], operand[1].mT.contiguous().mT]
         return operand if self.format.fp8 else operand[0]
 
     def b_argument(self, b):
@@ -80,7 +82,7 @@ class Maker:
     @staticmethod
     def spoil(operand, rows):
         for x in operand:
-            bits(x)[rows] = 0x7F if x.element_size() == 1 else -1
+            x.view(bits(x).dtype)[rows] = 0x7F if x.element_size() == 1 else -1
 
     def case(self, run, shape, products):
         """`products` has the index of each written part of d, and its two factors."""

@@ -94,7 +94,7 @@ func main() {
 	logSum := 0.0
 	for i, regret := range regrets {
 		if logSum += math.Log(regret); regret > 1.07 {
-			fmt.Printf("%.2fx the best: %+v, M %d\n", regret, problems[i].Workload, problems[i].M)
+			fmt.Printf("%.2fx the best: M %d of %v\n", regret, problems[i].M, problems[i].Workload)
 		}
 	}
 	fmt.Printf("geometric mean %.3fx the best measured tile\n", math.Exp(logSum/float64(len(regrets))))
