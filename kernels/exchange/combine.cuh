@@ -90,10 +90,8 @@ inline int await_row(const CombineParams& p, const Link& link, int token, int pa
   const i64 choice = has_slot ? p.topk_idx[index] : -1;
   const int slot = return_slot(call, token, first_lane_with(expert), expert);
   if (choice == -1) return kSkipped;
-  if (choice != expert || u32(expert) >= u32(call.experts)) {
-    record_fault(&call.faults->rerouted_token, token + 1);
-    return kLost;
-  }
+  if (u64(choice) >= u64(call.experts)) return record_fault(&call.faults->bad_expert, choice), kLost;
+  if (choice != expert) return record_fault(&call.faults->rerouted_token, token + 1), kLost;
   const u64* flag = link.signals(call.flags_at) + slot * call.parts + part;
   return link.await<true>(flag, Link::peek<true>(flag), expert / call.local_experts) < 0 ? kLost : slot;
 }

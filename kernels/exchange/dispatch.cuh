@@ -3,7 +3,7 @@
 //
 // The signals, in the receiver's memory:
 //   counts     [sender][local expert]   how many of the sender's tokens chose the expert
-//   experts    [sender][token][slot]    the slot's expert plus one, or 0
+//   experts    [sender][token][slot]    the slot's expert plus one, 0 for none, or kBadExpert
 //   positions  [sender][token][slot]    how many earlier tokens of the sender chose that expert; first slots only
 //   flags      [sender][token][part]    the part is in its slot
 // A warp does all its sending before it waits for anything, and the grid is small enough to be resident at once.
@@ -80,7 +80,7 @@ inline void send_tokens(const DispatchParams& p, const Link& link) {
     if (expert != choice) record_fault(&call.faults->bad_expert, choice);
     if (lane_index() < call.topk) {
       for (int rank = part; rank < call.ranks; rank += parts) {
-        link.post(rank, call.experts_at, slot * call.topk + lane_index(), expert + 1);
+        link.post(rank, call.experts_at, slot * call.topk + lane_index(), expert == choice ? expert + 1 : kBadExpert);
       }
     }
     for (u32 lanes = __ballot_sync(kAllLanes, destination >= 0 && link.may_send()); lanes; lanes &= lanes - 1) {
@@ -138,7 +138,8 @@ inline int place_part(const DispatchParams& p, const Link& link, int sender, int
             early_flag = Link::peek<true>(flag);
 
   expert = link.await(choice, early_choice, sender) - 1;
-  if (lane >= call.topk || expert < 0) expert = -1;
+  if (expert == kBadExpert - 1) record_fault(&call.faults->bad_expert_rank, sender + 1);
+  if (lane >= call.topk || u32(expert) >= u32(call.experts)) expert = -1;
   const int local = expert - call.rank * call.local_experts;
   const bool wanted = first_lane_with(expert) == lane && u32(local) < u32(call.local_experts);
   const u32 wanting = __ballot_sync(kAllLanes, wanted);

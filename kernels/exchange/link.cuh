@@ -8,6 +8,7 @@ constexpr int kPartChannels = PART_CHANNELS;  // rows travel in parts of this ma
 constexpr int kSignatureFields = SIGNATURE_FIELDS;
 constexpr int kKindField = 0, kOriginField = ORIGIN_FIELD, kTokensField = kSignatureFields - 1;
 constexpr int kRefusal = REFUSAL_KIND;
+constexpr int kBadExpert = BAD_EXPERT_SIGNAL;
 
 // The start of each rank's memory. Only that rank uses it.
 struct State {
@@ -20,6 +21,7 @@ struct Faults {
   u64 refusing_rank;     // plus one
   u64 disagreement;      // 16 bits each: rank + 1, field, its value, our value
   u64 bad_expert;        // the id itself, never 0
+  u64 bad_expert_rank;   // plus one
   u64 rerouted_token;    // plus one
   u64 missing_ranks[1];  // a flag for each rank
 };
@@ -73,7 +75,7 @@ class Link {
     if (threadIdx.x == 0) *failed = false;
     __syncthreads();
     wait_for_previous_kernel();
-    if (call.admits_next_kernel) allow_next_kernel();
+    if (call.admits_next_kernel && !call.receives) allow_next_kernel();
     number = __ldcg(&state->calls[blockIdx.x]) + 1;
     broken = __ldcg(&state->broken);
   }
@@ -156,6 +158,8 @@ class Link {
   // Ends the hearing for the whole block, and says whether the call can go on.
   bool agree() const {
     __syncthreads();
+    // Not sooner: the next kernel would sit on room that another stream may need before a peer can get to this call.
+    if (call.admits_next_kernel) allow_next_kernel();
     if (threadIdx.x == 0) state->calls[blockIdx.x] = number;  // every thread has read the old value
     return !__syncthreads_or(*failed || broken);
   }

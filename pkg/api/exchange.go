@@ -31,7 +31,7 @@ func FastPlanDispatch(address int64) int64 {
 	})
 }
 
-// Dispatch starts a dispatch, and returns whether it has also received.
+// Dispatch starts a dispatch, and returns the fields of ep.Started.
 func Dispatch(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
 		stream, split := readStream(&f), f.Bool("return_recv_hook")
@@ -44,13 +44,14 @@ func Dispatch(address int64) int64 {
 		if err != nil || f.Err() != nil {
 			return cmp.Or(f.Err(), err)
 		}
-		received, err := b.Dispatch(&t, &d, stream, split)
-		f.ReturnBool(received)
+		started, err := b.Dispatch(&t, &d, stream, split)
+		f.ReturnBool(started.Received)
+		f.ReturnBool(started.Faulted)
 		return err
 	})
 }
 
-// Combine starts a combine, and returns whether it has also received.
+// Combine starts a combine, and returns the fields of ep.Started.
 func Combine(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
 		stream, split := readStream(&f), f.Bool("return_recv_hook")
@@ -62,30 +63,42 @@ func Combine(address int64) int64 {
 			},
 			X: f.Tensor("x"), TopKIdx: f.Tensor("topk_idx"), TopKWeights: f.Tensor("topk_weights"),
 			Out: f.Tensor("out"), WaitTimes: f.OptionalTensor("combine_wait_recv_cost_stats"),
+			ZeroCopy: f.OptionalTensor("the last result of get_next_low_latency_combine_buffer"),
 		}
 		if f.Err() != nil {
 			return f.Err()
 		}
-		received, err := b.Combine(&r, stream, split)
-		f.ReturnBool(received)
+		started, err := b.Combine(&r, stream, split)
+		f.ReturnBool(started.Received)
+		f.ReturnBool(started.Faulted)
 		return err
 	})
 }
 
-// Receive tries to complete the call that has only sent, and returns whether it has.
+// Receive tries to complete the call that has only sent, and returns an ep.Progress.
 func Receive(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		received, err := b.Receive()
-		f.ReturnBool(received)
+		progress, err := b.Receive()
+		f.Return(int(progress))
 		return err
 	})
 }
 
-// Refuse tells the peers that this rank has rejected a call, and returns whether it has also heard from them.
+// MakeWay is Receive on behalf of a later call.
+func MakeWay(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		progress, err := b.MakeWay()
+		f.Return(int(progress))
+		return err
+	})
+}
+
+// Refuse tells the peers that this rank has rejected a call, and returns the fields of ep.Started.
 func Refuse(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		received, err := b.Refuse(readStream(&f))
-		f.ReturnBool(received)
+		started, err := b.Refuse(readStream(&f))
+		f.ReturnBool(started.Received)
+		f.ReturnBool(started.Faulted)
 		return err
 	})
 }

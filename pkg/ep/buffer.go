@@ -32,6 +32,8 @@ type backend interface {
 	start(c *call, split bool) (received bool, err error)
 	// finish tries to receive, for a short while at most.
 	finish(c *call) (received bool, err error)
+	// abandoned says whether the call's send went into a graph capture that has since ended.
+	abandoned(c *call) (bool, error)
 	// orderAfterLastCall makes a stream wait for the buffer's queued work.
 	orderAfterLastCall(stream cuda.Stream) error
 	synchronize() error
@@ -47,7 +49,8 @@ type Buffer struct {
 	mutex   sync.Mutex
 	backend backend // nil once closed
 	current call
-	pending bool // the current call has sent but not received
+	earlier error // a fault that was found when a later call started
+	pending bool  // the current call has sent but not received
 }
 
 // NewBuffer allocates a rank's memory. The ranks then exchange their offers, and each calls Attach.
@@ -113,41 +116,88 @@ func (b *Buffer) locked(work func() error) error {
 func (b *Buffer) Fault() error { return b.locked(b.fault) }
 
 func (b *Buffer) fault() error {
+	if err := b.earlier; err != nil {
+		b.earlier = nil
+		return err
+	}
 	if err := b.backend.faults().take(b.Timeout); err != nil {
 		return fmt.Errorf("an earlier call on this buffer failed: %w", err)
 	}
 	return nil
 }
 
-// start begins the call that prepare has left in b.current.
-func (b *Buffer) start(split bool, prepare func()) (received bool, err error) {
+// Started describes a call that has sent.
+type Started struct {
+	Received bool // or else Receive must follow
+	// Faulted says that Fault has an earlier call's failure to report. This call goes ahead all the same: ranks learn
+	// of a failure at different moments, and would fall out of step if each then left out a call.
+	Faulted bool
+}
+
+// start begins the call that prepare leaves in b.current.
+func (b *Buffer) start(split bool, prepare func()) (started Started, err error) {
 	err = b.locked(func() error {
 		if b.pending {
 			return errors.New("the previous call must receive before the next one starts")
 		}
 		prepare()
-		received, err = b.backend.start(&b.current, split)
-		b.pending = err == nil && !received
+		b.earlier = b.fault()
+		started.Faulted = b.earlier != nil
+		started.Received, err = b.backend.start(&b.current, split)
+		b.pending = err == nil && !started.Received
 		return err
 	})
-	return received, err
+	return started, err
 }
 
-// Receive completes a call that has only sent, and says whether it has. It waits on the host for a moment at most,
-// so that the caller can answer signals between tries. On the CPU it also reports the call's faults.
-func (b *Buffer) Receive() (received bool, err error) {
+// Progress is the outcome of trying to complete a call that has only sent.
+type Progress int
+
+// The outcomes.
+const (
+	Waiting Progress = iota
+	Received
+	Abandoned // the send was captured in a graph without its receive
+)
+
+// Receive tries to complete the call that has only sent. It waits on the host for a moment at most, so that the caller
+// can answer signals between tries. On the CPU it also reports the call's faults.
+func (b *Buffer) Receive() (progress Progress, err error) {
 	err = b.locked(func() error {
-		if received = !b.pending; !received {
-			received, err = b.backend.finish(&b.current)
-			b.pending = !received
+		if progress, err = b.receive(); err == nil && progress == Received && b.Device == tensor.CPU {
+			return b.backend.faults().take(b.Timeout)
 		}
 		return err
 	})
-	return received, err
+	return progress, err
+}
+
+// MakeWay is Receive on behalf of a later call. Faults are left for that call to find.
+func (b *Buffer) MakeWay() (progress Progress, err error) {
+	err = b.locked(func() error {
+		// Its send has not run, and may never: a real receive would wait for it in vain.
+		if abandoned, err := b.backend.abandoned(&b.current); b.pending && (abandoned || err != nil) {
+			b.pending, progress = false, Abandoned
+			return err
+		}
+		progress, err = b.receive()
+		return err
+	})
+	return progress, err
+}
+
+func (b *Buffer) receive() (Progress, error) {
+	if b.pending {
+		received, err := b.backend.finish(&b.current)
+		if b.pending = !received; b.pending || err != nil {
+			return Waiting, err
+		}
+	}
+	return Received, nil
 }
 
 // Refuse takes the place of a call whose arguments this rank rejected, so that its peers fail at once and stay in step.
-func (b *Buffer) Refuse(stream cuda.Stream) (received bool, err error) {
+func (b *Buffer) Refuse(stream cuda.Stream) (Started, error) {
 	return b.start(false, func() {
 		b.current = call{kind: refusalKind, shape: Shape{Ranks: b.Ranks}, stream: stream}
 	})

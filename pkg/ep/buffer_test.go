@@ -75,11 +75,11 @@ func TestTokensCrossRanksWhileTheTagsWrapAround(t *testing.T) {
 			require.NoError(t, err)
 			received, err := b.Receive()
 			require.NoError(t, err)
-			require.Equal(t, rank == 1, received, "rank 0 must wait for rank 1 to send")
+			require.Equal(t, rank == 1, received == Received, "rank 0 must wait for rank 1 to send")
 		}
 		received, err := buffers[0].Receive()
 		require.NoError(t, err)
-		require.True(t, received)
+		require.Equal(t, Received, received)
 		assert.Equal(t, [2]uint16{10*step + 1, 10 * step}, [2]uint16{rows[0][127], rows[1][127]})
 	}
 }

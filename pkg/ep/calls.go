@@ -30,15 +30,17 @@ type Results struct {
 	Routes                  tensor.View
 	X, TopKIdx, TopKWeights tensor.View
 	Out, WaitTimes          tensor.View // the second is optional
+	ZeroCopy                tensor.View // if present, it is read instead of X
 }
 
 // call is a checked dispatch, combine or refusal.
 type call struct {
-	kind   kind
-	shape  Shape
-	format Format
-	layout layout
-	stream cuda.Stream
+	kind    kind
+	shape   Shape
+	format  Format
+	layout  layout
+	stream  cuda.Stream
+	capture uint64 // that a split call's send went into
 
 	tokens   Tokens
 	delivery Delivery
@@ -81,11 +83,11 @@ func (b *Buffer) PlanDispatch(t *Tokens) (Shape, error) {
 	return s, c.Err
 }
 
-// Dispatch sends each token to its experts. Unless it says that it has also received, Receive must follow.
-func (b *Buffer) Dispatch(t *Tokens, d *Delivery, stream cuda.Stream, split bool) (received bool, err error) {
+// Dispatch sends each token to its experts.
+func (b *Buffer) Dispatch(t *Tokens, d *Delivery, stream cuda.Stream, split bool) (Started, error) {
 	s, err := b.PlanDispatch(t)
 	if err != nil {
-		return false, err
+		return Started{}, err
 	}
 	c := tensor.CheckOn(b.Device, "the buffer")
 	experts, rows := s.LocalExperts(), s.ExpertRows()
@@ -108,7 +110,7 @@ func (b *Buffer) Dispatch(t *Tokens, d *Delivery, stream cuda.Stream, split bool
 	c.Dense(&d.Runs, tensor.Int64, experts, s.Ranks)
 	c.Dense(&d.Routes, tensor.Int32, s.RouteWords())
 	if c.Err != nil {
-		return false, c.Err
+		return Started{}, c.Err
 	}
 	layout, _ := b.areas.dispatchLayout(s, t.Format)
 	return b.start(split, func() {
@@ -116,8 +118,8 @@ func (b *Buffer) Dispatch(t *Tokens, d *Delivery, stream cuda.Stream, split bool
 	})
 }
 
-// Combine returns the experts' rows to their tokens. Unless it says that it has also received, Receive must follow.
-func (b *Buffer) Combine(r *Results, stream cuda.Stream, split bool) (received bool, err error) {
+// Combine returns the experts' rows to their tokens.
+func (b *Buffer) Combine(r *Results, stream cuda.Stream, split bool) (Started, error) {
 	s := r.Dispatched
 	s.Ranks = b.Ranks
 	c := tensor.CheckOn(b.Device, "the buffer")
@@ -126,6 +128,10 @@ func (b *Buffer) Combine(r *Results, stream cuda.Stream, split bool) (received b
 	c.Dense(&r.Routes, tensor.Int32, s.RouteWords())
 	c.Dense(&r.X, tensor.BFloat16, s.LocalExperts(), s.ExpertRows(), s.Hidden)
 	c.AlignedRows(&r.X)
+	if r.ZeroCopy.Present() {
+		c.Dense(&r.ZeroCopy, tensor.BFloat16, s.LocalExperts(), s.ExpertRows(), s.Hidden)
+		c.AlignedRows(&r.ZeroCopy)
+	}
 	c.Dense(&r.TopKIdx, tensor.Int64, s.Tokens, s.TopK)
 	c.Dense(&r.TopKWeights, tensor.Float32, s.Tokens, s.TopK)
 	c.Dense(&r.Out, tensor.BFloat16, s.Tokens, s.Hidden)
@@ -134,10 +140,13 @@ func (b *Buffer) Combine(r *Results, stream cuda.Stream, split bool) (received b
 		c.Dense(&r.WaitTimes, tensor.Int64, s.Ranks)
 	}
 	if c.Err != nil {
-		return false, c.Err
+		return Started{}, c.Err
 	}
 	layout, _ := b.areas.combineLayout(s)
 	return b.start(split, func() {
 		b.current = call{kind: combineKind, shape: s, layout: layout, stream: stream, results: *r}
+		if r.ZeroCopy.Present() {
+			b.current.results.X = r.ZeroCopy
+		}
 	})
 }

@@ -42,6 +42,7 @@ func (h *cpuBackend) offer() peer.Offer                    { return h.memory.Off
 func (h *cpuBackend) attach(offers []peer.Offer) error     { return h.memory.Attach(offers) }
 func (h *cpuBackend) faults() *faults                      { return &h.record }
 func (h *cpuBackend) orderAfterLastCall(cuda.Stream) error { return nil }
+func (h *cpuBackend) abandoned(*call) (bool, error)        { return false, nil }
 func (h *cpuBackend) synchronize() error                   { return nil }
 func (h *cpuBackend) close() error                         { return h.memory.Close() }
 
@@ -121,7 +122,7 @@ func (h *cpuBackend) finish(c *call) (received bool, err error) {
 		h.sumResults(c, heardAll && h.agree())
 	}
 	*h.completedCalls()++
-	return true, h.record.take(h.Timeout)
+	return true, nil
 }
 
 // hear waits a short while for every rank's announcement, and adds the nanoseconds that each took to waitTimes.

@@ -33,6 +33,9 @@ func (h *cpuBackend) sumResults(c *call, agreed bool) {
 		for j, expert := range dispatched {
 			switch choice := choices[token*s.TopK+j]; {
 			case choice == -1 || lost:
+			case choice < -1 || choice >= int64(s.Experts):
+				h.record.badExpert.Store(uint64(choice))
+				lost = true
 			case choice != int64(expert):
 				h.record.reroutedToken.Store(uint64(token + 1))
 				lost = true

@@ -15,15 +15,15 @@ func (h *cpuBackend) sendTokens(c *call) {
 		slot := h.Rank*s.Capacity + token
 		clear(wanted)
 		for j, choice := range choices[token*s.TopK:][:s.TopK] {
+			signal := int(choice + 1)
 			if choice < -1 || choice >= int64(s.Experts) {
 				h.record.badExpert.Store(uint64(choice))
-				choice = -1
-			}
-			if choice >= 0 {
+				signal = badExpertSignal
+			} else if choice >= 0 {
 				wanted[int(choice)/s.LocalExperts()] = true
 			}
 			for rank := range s.Ranks {
-				h.post(rank, l.expertsAt, slot*s.TopK+j, int(choice+1))
+				h.post(rank, l.expertsAt, slot*s.TopK+j, signal)
 			}
 		}
 		row := x[token*2*s.Hidden:][:2*s.Hidden]
@@ -56,6 +56,10 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 			slot := sender*s.Capacity + token
 			for j := range experts {
 				experts[j] = int32(h.read(c.layout.expertsAt, slot*s.TopK+j) - 1)
+				if experts[j] == badExpertSignal-1 {
+					h.record.badExpertRank.Store(uint64(sender + 1))
+					experts[j] = -1
+				}
 				local := int(experts[j]) - h.Rank*s.LocalExperts()
 				if local < 0 || local >= len(counts) || slices.Contains(experts[:j], experts[j]) {
 					continue

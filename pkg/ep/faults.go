@@ -8,12 +8,16 @@ import (
 	"moego/pkg/tensor"
 )
 
+// badExpertSignal stands for an id out of range, so that every rank hears of it and fails the same call.
+const badExpertSignal = 0xFFFF
+
 // faults is where a call records what only it could see. It is the twin of Faults in link.cuh.
 type faults struct {
 	timedOut      atomic.Uint64
 	refusingRank  atomic.Uint64
 	disagreement  atomic.Uint64
 	badExpert     atomic.Uint64
+	badExpertRank atomic.Uint64
 	reroutedToken atomic.Uint64
 	missingRanks  [MaxRanks]atomic.Uint64
 }
@@ -24,11 +28,11 @@ func (f *faults) recordDisagreement(rank, field, theirs, ours int) {
 
 // take returns the likeliest root cause of what has been recorded, and forgets the rest. A timeout is never forgotten.
 func (f *faults) take(timeout time.Duration) error {
-	if f.timedOut.Load()|f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.reroutedToken.Load() == 0 {
+	if f.timedOut.Load()|f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.badExpertRank.Load()|f.reroutedToken.Load() == 0 {
 		return nil
 	}
 	refusing, disagreement := f.refusingRank.Swap(0), f.disagreement.Swap(0)
-	badExpert, rerouted := f.badExpert.Swap(0), f.reroutedToken.Swap(0)
+	badExpert, badExpertRank, rerouted := f.badExpert.Swap(0), f.badExpertRank.Swap(0), f.reroutedToken.Swap(0)
 	switch {
 	case f.timedOut.Load() != 0:
 		var missing []int
@@ -48,6 +52,8 @@ func (f *faults) take(timeout time.Duration) error {
 	case badExpert != 0:
 		return fmt.Errorf("topk_idx holds %d, but each entry must be -1 or from 0 to num_experts - 1; that slot was "+
 			"not sent", int64(badExpert))
+	case badExpertRank != 0:
+		return fmt.Errorf("topk_idx on rank %d holds an expert id out of range; that slot was not sent", badExpertRank-1)
 	}
 	return fmt.Errorf("topk_idx[%d] of low_latency_combine names an expert that the dispatch did not send that slot "+
 		"to, but must be as it was dispatched; that token's result is NaN", rerouted-1)

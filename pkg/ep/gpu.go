@@ -45,7 +45,7 @@ const (
 
 var program = jit.Program{File: "exchange/low_latency.cu", Constants: map[string]any{
 	"THREADS": blockThreads, "BLOCKS_PER_SM": 2, "PART_CHANNELS": partChannels,
-	"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind,
+	"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
 	"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
 }}
 
@@ -126,10 +126,10 @@ func (g *gpuBackend) attach(offers []peer.Offer) error {
 }
 
 func (g *gpuBackend) start(c *call, split bool) (received bool, err error) {
-	return !split, g.device.Do(func() error {
-		if c.kind == refusalKind {
-			// No peer waits for a call that is only being captured.
-			if capture, err := c.stream.Capture(); err != nil || capture != 0 {
+	return !split, g.device.Do(func() (err error) {
+		if split || c.kind == refusalKind {
+			// No peer waits for a call that is only being captured, so there is nothing to refuse.
+			if c.capture, err = c.stream.Capture(); err != nil || c.capture != 0 && c.kind == refusalKind {
 				return err
 			}
 		}
@@ -144,6 +144,17 @@ func (g *gpuBackend) start(c *call, split bool) (received bool, err error) {
 
 func (g *gpuBackend) finish(c *call) (received bool, err error) {
 	return true, g.device.Do(func() error { return g.launch(c, false, true) })
+}
+
+func (g *gpuBackend) abandoned(c *call) (abandoned bool, err error) {
+	if c.capture != 0 {
+		err = g.device.Do(func() error {
+			capture, err := c.stream.Capture()
+			abandoned = capture != c.capture
+			return err
+		})
+	}
+	return abandoned, err
 }
 
 func (g *gpuBackend) launch(c *call, sends, receives bool) error {

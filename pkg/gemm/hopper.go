@@ -69,8 +69,9 @@ func prepareOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, re
 	if w.Limits.SMs <= 0 || w.Limits.SMs > device.SMs {
 		w.Limits.SMs = device.SMs
 	}
-	kernel, legal := plan(w, rows), true
+	kernel := plan(w, rows)
 	if options.Tile != nil {
+		var legal bool
 		if kernel, legal = KernelFor(*options.Tile, w); !legal {
 			return job, true, fmt.Errorf("tile %+v does not fit %+v", *options.Tile, w)
 		}

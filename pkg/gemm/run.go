@@ -110,10 +110,11 @@ func (p *Problem) parts() (parts []Problem) {
 // Hopper transposes BF16 on its way to the tensor cores, as long as tiles start at whole multiples of their size.
 func (p *Problem) copyBytes(o *Operand) int {
 	v := &o.Values
-	if p.Form == PackedDepths || v.HasAlignedRows() {
+	inPlace := !v.MayOverlap(&p.D) // or else it could be overwritten before it has been read
+	if p.Form == PackedDepths || inPlace && v.HasAlignedRows() {
 		return 0
 	}
-	if !p.fp8() && v.Device != tensor.CPU && (o == &p.B || p.Form == Dense || p.Form.groupsAlongK()) {
+	if inPlace && !p.fp8() && v.Device != tensor.CPU && (o == &p.B || p.Form == Dense || p.Form.groupsAlongK()) {
 		if transposed := v.Transposed(); transposed.HasAlignedRows() {
 			return 0
 		}

@@ -90,6 +90,19 @@ func (v *View) HasAlignedRows() bool {
 	return v.Count() == 0 || (v.Size(-1) == 1 || v.Stride(-1) == 1) && offsets%VectorBytes == 0
 }
 
+// MayOverlap says whether the ranges of addresses that two views span have any in common.
+func (v *View) MayOverlap(other *View) bool {
+	return v.Count() > 0 && other.Count() > 0 && v.Address() < other.end() && other.Address() < v.end()
+}
+
+func (v *View) end() uint64 {
+	elements := 1
+	for i := range v.Dims {
+		elements += (v.Shape[i] - 1) * v.Strides[i]
+	}
+	return v.Address() + uint64(elements*v.DType.Bytes())
+}
+
 // Elements is the memory of a contiguous CPU view. It is empty for an absent one.
 func Elements[T any](v *View) []T {
 	if v.Data == nil {

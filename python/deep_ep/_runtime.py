@@ -14,6 +14,7 @@ Gather = Callable[[Any], list[Any]]
 Hook = Callable[[], None]
 
 MAX_OPEN_HOOKS = 2
+WAITING, RECEIVED, ABANDONED = range(3)  # ep.Progress
 
 
 def _together(gather: Gather, step: Callable[[], str]) -> list[str]:
@@ -52,18 +53,20 @@ class Runtime:
         gather: Gather,
         num_bytes: int,
         device: torch.device | str | int | None,
-        timeout: object,
+        read_timeout: Callable[[], object],
     ) -> None:
         self.close: Callable[[], object] = lambda: None
         self._unreceived: Sequence[object] | None = None  # the tensors of a call that has only sent
         self._open_hooks: set[int] = set()
+        self._abandoned: set[int] = set()
         self._calls = 0
+        self._faulted = False
 
         def allocate() -> str:
             self.device = _resolve(device)
             on_gpu = self.device.type == "cuda"
             self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if on_gpu else None
-            self.id: int = core.NewBuffer(rank, ranks, self.device.index if on_gpu else -1, num_bytes, timeout)
+            self.id: int = core.NewBuffer(rank, ranks, self.device.index if on_gpu else -1, num_bytes, read_timeout())
             self.close = finalizer = weakref.finalize(self, _close, self.id)
             finalizer.atexit = False  # closing waits for the GPU, which may be waiting for a peer
             return str(core.BufferOffer(self.id))
@@ -78,63 +81,72 @@ class Runtime:
     def current_stream(self) -> int | None:
         return torch.cuda.current_stream(self.device).cuda_stream if self.comm_stream else None
 
-    def receive(self) -> None:
+    def _receive(self, attempt: Callable[[int], int]) -> None:
         """Completes the call that has only sent, if there is one. Between tries, Python answers Ctrl-C."""
         if self._unreceived is None:
             return
         try:
-            while not core.Receive(self.id):
+            while (progress := attempt(self.id)) == WAITING:
                 pass
         except RuntimeError:
             self._unreceived = None
             raise
         self._unreceived = None
+        if progress == ABANDONED:
+            self._open_hooks.discard(self._calls)
+            self._abandoned.add(self._calls)
 
-    def prepare(self) -> None:
-        """Clears the way for a call. What this raises does not count as a call, so the peers do not hear of it."""
-        if len(self._open_hooks) >= MAX_OPEN_HOOKS:
-            raise RuntimeError(
-                f"{len(self._open_hooks)} earlier calls have hooks that have not been called, but at most "
-                f"{MAX_OPEN_HOOKS} calls may be in flight: call a hook, or clean_low_latency_buffer, first"
-            )
-        self.receive()
-        core.BufferFault(self.id)
+    def make_way(self) -> None:
+        self._receive(core.MakeWay)
 
     def forget_hooks(self) -> None:
-        self.receive()
+        self.make_way()
         self._open_hooks.clear()
 
     def refuse(self) -> None:
         """Stands in for a call that this rank could not start. It does not wait for the peers."""
         self._calls += 1
-        if not core.Refuse(self.id, self.current_stream()):
-            self._unreceived = ()
+        received, _ = core.Refuse(self.id, self.current_stream())
+        self._unreceived = None if received else ()
 
     def start(
-        self, entry: Callable[..., int], arguments: Sequence[object], async_finish: bool, return_recv_hook: bool
+        self,
+        entry: Callable[..., tuple[int, int]],
+        arguments: Sequence[object],
+        async_finish: bool,
+        return_recv_hook: bool,
     ) -> EventOverlap:
         """Sends. Outputs must be allocated already, so that anything that fills them is ordered before the call."""
         if async_finish and return_recv_hook:
             raise RuntimeError("async_finish and return_recv_hook are both True, but at most one may be")
+        if len(self._open_hooks) >= MAX_OPEN_HOOKS:
+            raise RuntimeError(
+                f"{len(self._open_hooks)} earlier calls have hooks that have not been called, but at most "
+                f"{MAX_OPEN_HOOKS} calls may be in flight: call a hook, or clean_low_latency_buffer, first"
+            )
         stream = self.comm_stream if async_finish else None
         if stream:
             stream.wait_stream(torch.cuda.current_stream(self.device))
-        if not entry(self.id, stream.cuda_stream if stream else None, bool(return_recv_hook), *arguments):
-            self._unreceived = arguments
+        received, faulted = entry(self.id, stream.cuda_stream if stream else None, bool(return_recv_hook), *arguments)
+        self._unreceived, self._faulted = None if received else arguments, bool(faulted)
         self._calls += 1
         return EventOverlap(CallEvent(stream, arguments) if async_finish else None)
 
     def complete(self, return_recv_hook: bool) -> Hook | None:
-        """Receives the call just started, or returns the hook that will."""
+        """Receives the call just started, or returns the hook that will; unless an earlier call's fault is due."""
+        if self._faulted:
+            core.BufferFault(self.id)
         if not return_recv_hook:
-            self.receive()
+            self._receive(core.Receive)
             return None
         call = self._calls
         self._open_hooks.add(call)
 
         def hook() -> None:
             self._open_hooks.discard(call)
+            if call in self._abandoned:
+                raise RuntimeError("this call was captured in a graph, so its hook must come before the next call")
             if call == self._calls:  # a later call would have received this one first
-                self.receive()
+                self._receive(core.Receive)
 
         return hook

@@ -19,6 +19,7 @@ def low_latency_bytes(capacity: int, hidden: int, ranks: int, experts: int) -> i
     for name, value in sizes.items():
         if operator.index(value) < 1:
             raise RuntimeError(f"{name} is {value}, but must be positive")
+    capacity, hidden, ranks, experts = map(operator.index, sizes.values())  # NumPy's integers would overflow
     parts = -(-hidden // PART_CHANNELS)
     dispatch_slots, combine_slots = ranks * capacity, capacity * min(MAX_TOPK, experts)
     signals = ranks * SIGNATURE_FIELDS + max(experts + dispatch_slots * (2 * MAX_TOPK + parts), combine_slots * parts)

@@ -68,8 +68,6 @@ class Buffer:
         device: torch.device | str | int | None = None,
         timeout_seconds: float | None = None,
     ) -> None:
-        if enable_shrink:
-            raise NotImplementedError("enable_shrink is True, but must be False: moego cannot mask ranks")
         self.group = group
         self.rank, self.group_size, gather = _membership(group, comm)
         self.num_nvl_bytes = num_nvl_bytes
@@ -77,14 +75,20 @@ class Buffer:
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        timeout = _default_timeout() if timeout_seconds is None else timeout_seconds
-        runtime = Runtime(
-            self.rank, self.group_size, gather, num_rdma_bytes if low_latency_mode else 0, device, timeout
-        )
+
+        def read_timeout() -> float:
+            """Called once the ranks are listening, so that all of them hear of a mistake."""
+            if enable_shrink:
+                raise NotImplementedError("enable_shrink is True, but must be False: moego cannot mask ranks")
+            return _default_timeout() if timeout_seconds is None else timeout_seconds
+
+        num_bytes = num_rdma_bytes if low_latency_mode else 0
+        runtime = Runtime(self.rank, self.group_size, gather, num_bytes, device, read_timeout)
         self.runtime: Runtime | None = runtime
         self.device = runtime.device
         self.transport = runtime.transport
         self._zero_copy_areas: list[torch.Tensor] = []
+        self._zero_copy_rows: torch.Tensor | None = None
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -111,7 +115,7 @@ class Buffer:
 
     def destroy(self) -> None:
         """Waits for the buffer's device and frees the buffer, as garbage collection also does. It may be repeated."""
-        runtime, self.runtime, self._zero_copy_areas = self.runtime, None, []
+        runtime, self.runtime, self._zero_copy_areas, self._zero_copy_rows = self.runtime, None, [], None
         if runtime is not None:
             runtime.close()
 
@@ -140,7 +144,7 @@ class Buffer:
         source rank and then source token; its other rows hold anything.
         """
         runtime, device = self._low_latency(), self.device
-        runtime.prepare()
+        runtime.make_way()
         try:
             capacity, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
             flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0)
@@ -185,17 +189,16 @@ class Buffer:
         instead of `x`. Rows travel as BF16 whatever `use_logfmt` says.
         """
         runtime = self._low_latency()
-        runtime.prepare()
+        runtime.make_way()
         try:
             self._check_handle(handle)
-            if zero_copy:
-                if not self._zero_copy_areas:
-                    raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
-                x = self._zero_copy_view(handle)
+            if zero_copy and self._zero_copy_rows is None:
+                raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
             if out is None:
                 out = torch.empty(handle.tokens, handle[3], dtype=torch.bfloat16, device=self.device)
+            rows = self._zero_copy_rows if zero_copy else None
             dispatched = handle.routes, *handle[2:], handle.tokens, handle.topk
-            arguments = *dispatched, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats
+            arguments = *dispatched, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats, rows
             event = runtime.start(core.Combine, arguments, async_finish, return_recv_hook)
         except Exception:
             runtime.refuse()
@@ -212,13 +215,8 @@ class Buffer:
             # Smaller areas are kept, because graphs may use them. Inference mode would forbid writes outside it.
             with torch.inference_mode(False):
                 self._zero_copy_areas.append(torch.empty(elements, dtype=torch.bfloat16, device=self.device))
-        return self._zero_copy_view(handle)
-
-    def _zero_copy_view(self, handle: LowLatencyHandle) -> torch.Tensor:
-        area, elements = self._zero_copy_areas[-1], handle[0].numel() * handle[3]
-        if area.numel() < elements:
-            raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer was not given this handle")
-        return area[:elements].view(*handle[0].shape, handle[3])
+        self._zero_copy_rows = self._zero_copy_areas[-1][:elements].view(*handle[0].shape, handle[3])
+        return self._zero_copy_rows
 
     def _check_handle(self, handle: LowLatencyHandle) -> None:
         if not isinstance(handle, LowLatencyHandle):

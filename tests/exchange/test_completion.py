@@ -36,11 +36,12 @@ def test_what_each_mode_returns(device, async_finish, hook):
 
 
 def test_two_calls_may_be_in_flight_but_not_three(device):
-    world = World(Shape(), device)
+    world = World(Shape(ranks=1), device)
     first, second = world.shape.batches(device), world.shape.batches(device)
     sent = send(world, first), send(world, second)
-    with pytest.raises(RuntimeError, match="at most 2 calls may be in flight"):
-        send(world, first)
+    for buffer in world.buffers:
+        with pytest.raises(RuntimeError, match="at most 2 calls may be in flight"):
+            buffer.low_latency_dispatch(first[0].x, first[0].topk_idx, 8, 8)
     for result in sent[1] + sent[0]:
         result[-1]()
     world.check(first, sent[0])
@@ -82,6 +83,17 @@ def test_inputs_may_be_dropped_while_an_asynchronous_call_waits():
     torch.cuda.synchronize()
     del overwrites
     world.check([batch], [dispatched])
+
+
+@pytest.mark.gpu
+def test_a_capture_that_ends_before_its_hook_does_no_harm():
+    world = World(Shape(ranks=1), "cuda", timeout_seconds=2)
+    batches = world.shape.batches("cuda", 8)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        [sent] = send(world, batches)
+    world.round_trip()
+    with pytest.raises(RuntimeError, match="its hook must come before the next call"):
+        sent[-1]()
 
 
 @pytest.mark.gpu

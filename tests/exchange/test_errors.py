@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import deep_ep
-from support.ranks import Shape, World, communicators, in_threads
+from support.ranks import Shape, World, check_dispatch, communicators, expected_sum, in_threads
 
 DISPATCH_MISTAKES = {
     "x has 9 tokens, but may have at most num_max_dispatch_tokens_per_rank, 8": lambda x, ids: {
@@ -129,9 +129,59 @@ def test_an_expert_out_of_range(device, expert):
     batches = world.shape.batches(device, 8)
     batches[1].topk_idx[5, 1] = expert
     errors = world.errors(lambda rank, buffer: buffer.low_latency_dispatch(**dispatch_arguments(batches[rank])))
-    assert errors[0] is None
+    assert "topk_idx on rank 1 holds an expert id out of range" in errors[0]
     assert f"topk_idx holds {expert}, but each entry must be -1 or from 0" in errors[1]
     world.round_trip()
+
+
+def test_a_call_that_raises_an_earlier_fault_still_counts(device):
+    world = World(Shape(), device)
+    calls = combine_arguments(world)
+    calls[1]["topk_idx"][3, 0] = (calls[1]["topk_idx"][3, 0] + 1) % 8
+    world.together(lambda rank, buffer: buffer.low_latency_combine(**calls[rank], return_recv_hook=device == "cpu"))
+    batches, dispatched = world.shape.batches(device), {}
+
+    def dispatch(rank, buffer):
+        dispatched[rank] = buffer.low_latency_dispatch(**dispatch_arguments(batches[rank]))
+
+    errors = world.errors(dispatch)
+    assert errors[0] is None
+    assert "an earlier call on this buffer failed: topk_idx[3]" in errors[1]
+    check_dispatch(world.shape, 0, batches, dispatched[0])
+    world.round_trip()
+
+
+def test_a_loop_that_catches_errors_stays_in_step():
+    world = World(Shape(), "cpu")
+    steps = [world.shape.batches("cpu", 8) for _ in range(4)]
+    steps[0][1].topk_idx[0, 0], steps[2][0].x = 99, steps[2][0].x.half()
+
+    def serve(rank, buffer):
+        outcomes = []
+        for batches in steps:
+            batch = batches[rank]
+            try:
+                dispatched = buffer.low_latency_dispatch(**dispatch_arguments(batch))
+                rows = check_dispatch(world.shape, rank, batches, dispatched)
+                combined = buffer.low_latency_combine(rows, batch.topk_idx, batch.weights, dispatched[2])[0]
+                outcomes.append(torch.equal(combined, expected_sum(batch)))
+            except RuntimeError:
+                outcomes.append("failed")
+        return outcomes
+
+    assert world.together(serve) == [["failed", True, "failed", True]] * 2
+
+
+def test_zero_copy_refuses_an_area_made_for_other_sizes(device):
+    world = World(Shape(ranks=1), device, num_bytes=1 << 20)
+    [small], [buffer] = combine_arguments(world), world.buffers
+    buffer.get_next_low_latency_combine_buffer(small["handle"])
+    world.shape = Shape(ranks=1, capacity=16)
+    buffer.get_next_low_latency_combine_buffer(combine_arguments(world)[0]["handle"])
+    with pytest.raises(
+        RuntimeError, match=r"combine_buffer has shape \[8, 16, 256\], but must have shape \[8, 8, 256\]"
+    ):
+        buffer.low_latency_combine(**small, zero_copy=True)
 
 
 def test_routing_that_changes_before_the_combine(device):

@@ -1,5 +1,6 @@
 import random
 
+import numpy
 import pytest
 import torch
 
@@ -159,6 +160,7 @@ def test_statistics_are_added_to(device):
 
 def test_the_size_hint_is_small():
     assert deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) <= 230 << 20
+    assert deep_ep.Buffer.get_low_latency_rdma_size_hint(*numpy.int32([4096, 7168, 64, 256])) > 1 << 32
 
 
 @pytest.mark.parametrize("case", range(20))

@@ -197,6 +197,11 @@ def test_g10_views_and_aliasing(device, sevens):
     for values in (odd_stride, every_other):
         assert torch.equal(dense((values.copy_(a[0]), a[1]), (odd_start.copy_(b[0]), b[1])), want)
 
+    x = torch.randint(-2, 3, (400, 400), device=device).bfloat16()
+    square = (x.float() @ x.float().T).bfloat16()
+    deep_gemm.bf16_gemm_nt(x, x, x)
+    assert torch.equal(x, square)
+
     c, d = sevens(24, 40).T, sevens(40, 24) * 3
     deep_gemm.fp8_gemm_nt(a, b, d, c)
     assert torch.equal(d, want + 7)

@@ -43,7 +43,7 @@ class Case:
 
 
 class Maker:
-    """With `exact`, values are small integers and scales are powers of two, so that every element must match exactly."""
+    """With `exact`, values are small integers and scales are powers of two, so every element must match."""
 
     def __init__(self, format, device, draw, exact, n, k):
         self.format, self.device, self.draw, self.exact, self.n, self.k = format, device, draw, exact, n, k

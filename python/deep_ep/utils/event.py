@@ -20,17 +20,22 @@ class CallEvent(EventHandle):
     """The end of an asynchronous call, which keeps the call's tensors from being reused until then.
 
     `record_stream` would do that too, but it holds on to large outputs for long: in a graph capture, to the end.
-    So it is left for an event that is dropped without a wait.
+    So it is left for an event that is dropped without a wait on the calling stream.
     """
 
     def __init__(self, stream: torch.cuda.Stream | None, tensors: Sequence[object]) -> None:
         self._stream = stream
+        self._caller = torch.cuda.current_stream(stream.device) if stream else None
         self._tensors = tensors if stream else ()
         self._event = stream.record_event() if stream else None
 
     def current_stream_wait(self) -> None:
-        super().current_stream_wait()
-        self._tensors = ()
+        if self._stream is None or self._event is None:
+            return
+        waiting = torch.cuda.current_stream(self._stream.device)
+        waiting.wait_event(self._event)
+        if waiting == self._caller:  # whose later allocations would reuse the tensors' memory
+            self._tensors = ()
 
     def __del__(self) -> None:
         for tensor in self._tensors:

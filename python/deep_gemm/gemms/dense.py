@@ -1,6 +1,6 @@
 """Dense GEMMs, which write `c + A @ B.T` to `d`.
 
-The suffix says how the operands are given: `a` as `[M, K]` (n) or `[K, M]` (t), and `b` as `[K, N]` (n) or `[N, K]` (t).
+The suffix gives `a` as `[M, K]` (n) or `[K, M]` (t), and `b` as `[K, N]` (n) or `[N, K]` (t).
 An FP8 operand is a pair of values and scales, both that way round.
 """
 

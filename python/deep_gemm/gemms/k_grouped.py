@@ -80,7 +80,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     ks: Depths = None,
     ks_tensor: Layout = None,
 ) -> None:
-    """`a[0]` holds each group's `[M, k]` matrix, one after another, and `a[1]` is `[M, sum(ks_cpu) / 128]`; so for `b`."""
+    """`a[0]` holds each group's `[M, k]` matrix in turn, and `a[1]` is `[M, sum(ks_cpu) / 128]`; so for `b`."""
     if use_psum_layout:
         raise RuntimeError("use_psum_layout is True, but only the tn forms have that layout")
     run(fp8_operands(0, a, b, recipe), c, d, *along_k(PACKED_DEPTHS, ks_cpu, grouped_layout, ks, ks_tensor))

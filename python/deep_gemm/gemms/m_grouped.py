@@ -164,7 +164,7 @@ def m_grouped_gemm_fp8_fp8_bf16_nt_offset(
 ) -> None:
     """Multiplies rows `offsets[g]` to `offsets[g + 1]` by `rhs[g]`; groups need no padding or alignment.
 
-    `lhs[1]` has a row for each 128 values of K, in which group `g`'s scales start at `(offsets[g] + 31 * g) // 32 * 32`.
+    `lhs[1]` has a row for each 128 values of K, where group `g` starts at `(offsets[g] + 31 * g) // 32 * 32`.
     """
     run(fp8_operands(TURN_A_SCALES, lhs, rhs), None, out, OFFSETS, offsets, expected_m)
 

@@ -9,8 +9,8 @@ from moego.demo.model import Batch, Experts, Quantised
 
 def _through_fp8(x: torch.Tensor) -> torch.Tensor:
     blocks = x.float().unflatten(1, (-1, 128))
-    inverse: torch.Tensor = torch.tensor(448.0, device=x.device) / blocks.abs().amax(2, keepdim=True).clamp(min=1e-4)
-    return ((blocks * inverse).to(torch.float8_e4m3fn).float() / inverse).flatten(1)
+    inverse = torch.tensor(448.0, device=x.device) / blocks.abs().amax(2, keepdim=True).clamp(min=1e-4)
+    return torch.flatten((blocks * inverse).to(torch.float8_e4m3fn).float() / inverse, 1)
 
 
 def _linear(x: torch.Tensor, weights: Quantised, expert: int) -> torch.Tensor:
