@@ -56,3 +56,15 @@ func SumRows(rows []uint16, offsets []int64, weights []float32, out []uint16) {
 
 // UsesAVX2 says whether the kernels run their AVX2 code.
 func UsesAVX2() bool { return bool(avx2) }
+
+// QuantiseNVFP4Row casts a BF16 row to E2M1 codes and a scale byte for each 16 values.
+func QuantiseNVFP4Row(row []uint16, codes, scales []byte, global float32, exponents bool) {
+	C.quantise_nvfp4_row((*C.uint16_t)(&row[0]), (*C.uint8_t)(&codes[0]), (*C.uint8_t)(&scales[0]), C.int(len(row)),
+		C.float(global), C.bool(exponents))
+}
+
+// DequantiseNVFP4Row is the inverse of QuantiseNVFP4Row.
+func DequantiseNVFP4Row(row []uint16, codes, scales []byte, global float32, exponents bool) {
+	C.dequantise_nvfp4_row((*C.uint16_t)(&row[0]), (*C.uint8_t)(&codes[0]), (*C.uint8_t)(&scales[0]), C.int(len(row)),
+		C.float(global), C.bool(exponents))
+}

@@ -1,4 +1,4 @@
-// The CPU's kernels. Each takes `avx2`, and gives the same bits with and without it. Strides count elements.
+// The CPU's kernels. Those that take `avx2` give the same bits with and without it. Strides count elements.
 #pragma once
 
 #include <stdbool.h>
@@ -31,3 +31,8 @@ void quantise_row(bool avx2, const uint16_t* row, uint8_t* codes, float* scales,
 // Sums `count` weighted BF16 rows, which start at `rows + offsets[i]`, in FP32 and in order.
 void sum_rows(bool avx2, const uint16_t* rows, const int64_t* offsets, const float* weights, int count, uint16_t* out,
               int length);
+
+// Cast a BF16 row to NVFP4 codes and a scale byte for each 16 values, and back. Scales are E4M3, or bare exponents.
+void quantise_nvfp4_row(const uint16_t* row, uint8_t* codes, uint8_t* scales, int length, float global, bool exponents);
+void dequantise_nvfp4_row(uint16_t* row, const uint8_t* codes, const uint8_t* scales, int length, float global,
+                          bool exponents);

@@ -48,20 +48,20 @@ inline void send_rows(const CombineParams& p, const Link& link) {
     u32 lanes = __ballot_sync(kAllLanes, mine.row >= 0 && link.may_send());
     if (lanes == 0) continue;
     auto fetch = [&](int from) {
-      Vectors<2> piece(__shfl_sync(kAllLanes, mine.part, from), call.hidden);
+      Vectors<16> piece(__shfl_sync(kAllLanes, mine.part, from), call.hidden);
       piece.load(p.x + __shfl_sync(kAllLanes, mine.row, from) * call.row_bytes);
       return piece;
     };
-    auto send = [&](const Vectors<2>& piece, int from) {
+    auto send = [&](const Vectors<16>& piece, int from) {
       const i64 offset = call.rows_at + __shfl_sync(kAllLanes, mine.slot, from) * call.row_bytes;
       piece.store(link.at_rank(__shfl_sync(kAllLanes, mine.rank, from), offset));
     };
     // Two parts at a time, to have enough loads in flight.
     while (lanes) {
       const int one = lowest_lane(lanes), other = lowest_lane(lanes & (lanes - 1));
-      const Vectors<2> piece = fetch(one);
+      const Vectors<16> piece = fetch(one);
       if (other >= 0) {
-        const Vectors<2> second = fetch(other);
+        const Vectors<16> second = fetch(other);
         send(piece, one);
         send(second, other);
       } else {

@@ -19,7 +19,7 @@ struct DispatchParams {
   int *counts, *cumulative_counts, *source_tokens;
   i64* runs;
   Routes routes;
-  ScaleFormat scale_format;
+  Casting casting;
 };
 static_assert(sizeof(DispatchParams) == DISPATCH_PARAMS_BYTES);
 
@@ -74,7 +74,7 @@ inline void send_tokens(const DispatchParams& p, const Link& link) {
   for (int unit = worker; unit < units; unit += worker_count()) {
     const int token = unit / parts, part = unit % parts, slot = call.rank * call.capacity + token;
     const i64 choice = read_choice(call, p.topk_idx, token);
-    Part piece(part, call.hidden, p.scale_format);
+    Part piece(part, call.hidden, p.casting);
     piece.read(p.x + 2ll * token * call.hidden);
     const int expert = expert_of(call, choice), destination = destination_of(call, expert);
     if (expert != choice) record_fault(&call.faults->bad_expert, choice);
@@ -148,7 +148,7 @@ inline int place_part(const DispatchParams& p, const Link& link, int sender, int
   const int in_run = wanted ? link.await(position, early_position, sender) : 0;
   const int arrived = link.await<true>(flag, early_flag, sender);
   if (__any_sync(kAllLanes, in_run < 0 || arrived < 0)) return -1;
-  Part piece(part, call.hidden, p.scale_format);
+  Part piece(part, call.hidden, p.casting);
   piece.receive(link.here(call.rows_at + slot * call.row_bytes));
   const int row = wanted ? link.scratch[sender * call.local_experts + local] + in_run : 0;
   for (u32 lanes = wanting; lanes; lanes &= lanes - 1) {

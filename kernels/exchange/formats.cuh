@@ -3,10 +3,17 @@
 #pragma once
 
 #include "exchange/link.cuh"
+#include "nvfp4/format.cuh"
 
-enum class ScaleFormat { kExact, kPowerOfTwo, kPackedExponent };
+enum class Format { kBf16, kFp8, kFp8PowersOfTwo, kFp8PackedExponents, kNvfp4, kNvfp4Exponents };
 
-// The experts' rows, [local experts * ranks * capacity][hidden], and their scales, [local experts][words][pitch].
+struct Casting {
+  const float* global_scale;
+  Format format;
+};
+
+// The experts' rows, [local experts * ranks * capacity][hidden], and their scales: in FP8, [local
+// experts][words][pitch].
 struct Received {
   u8* rows;
   u32* scales;
@@ -14,14 +21,14 @@ struct Received {
 };
 
 // A part's bytes, 16 to a lane at a time.
-template <int kChannelBytes>
+template <int kChannelBits>
 struct Vectors {
-  static constexpr int kCount = kPartChannels * kChannelBytes / (16 * kLanes);
+  static constexpr int kCount = kPartChannels * kChannelBits / 8 / (16 * kLanes);
   uint4 vectors[kCount] = {};
   int first_byte, row_bytes;
 
   Vectors(int part, int hidden)
-      : first_byte(part * kPartChannels * kChannelBytes + 16 * lane_index()), row_bytes(hidden * kChannelBytes) {}
+      : first_byte(part * kPartChannels * kChannelBits / 8 + 16 * lane_index()), row_bytes(hidden * kChannelBits / 8) {}
 
   int byte_of(int i) const { return first_byte + i * 16 * kLanes; }
 
@@ -40,8 +47,8 @@ struct Vectors {
   }
 };
 
-struct Bf16Part : Vectors<2> {
-  Bf16Part(int part, int hidden, ScaleFormat) : Vectors(part, hidden) {}
+struct Bf16Part : Vectors<16> {
+  Bf16Part(int part, int hidden, Casting) : Vectors(part, hidden) {}
 
   void read(const u8* row) { load(row); }
   void send(u8* slot) const { store(slot); }
@@ -52,14 +59,14 @@ struct Bf16Part : Vectors<2> {
 };
 
 // A slot holds the E4M3 values, then one FP32 scale for each 128.
-struct Fp8Part : Vectors<1> {
+struct Fp8Part : Vectors<8> {
   static constexpr int kBlockLanes = kScaleBlock / 16, kBlocks = kPartChannels / kScaleBlock;
-  const ScaleFormat format;
+  const Format format;
   const int block;  // the scale block that this lane looks after
   u32 scale = 0;
 
-  Fp8Part(int part, int hidden, ScaleFormat format)
-      : Vectors(part, hidden), format(format), block(part * kBlocks + lane_index()) {}
+  Fp8Part(int part, int hidden, Casting casting)
+      : Vectors(part, hidden), format(casting.format), block(part * kBlocks + lane_index()) {}
 
   bool has_scale() const { return lane_index() < kBlocks && block * kScaleBlock < row_bytes; }
 
@@ -88,7 +95,7 @@ struct Fp8Part : Vectors<1> {
   void receive(const u8* slot) {
     load(slot);
     if (has_scale()) scale = __ldcg(reinterpret_cast<const u32*>(slot + row_bytes) + block);
-    if (format == ScaleFormat::kPackedExponent) {
+    if (format == Format::kFp8PackedExponents) {
       scale = scale >> 23 << 8 * (lane_index() % 4);
       scale |= __shfl_xor_sync(kAllLanes, scale, 1);
       scale |= __shfl_xor_sync(kAllLanes, scale, 2);
@@ -97,7 +104,7 @@ struct Fp8Part : Vectors<1> {
 
   void place(const Received& to, int expert, int row, int expert_rows) const {
     store(to.rows + (i64(expert) * expert_rows + row) * row_bytes);
-    const bool packed = format == ScaleFormat::kPackedExponent;
+    const bool packed = format == Format::kFp8PackedExponents;
     if (has_scale() && (!packed || block % 4 == 0)) {
       to.scales[(expert * to.scale_words + (packed ? block / 4 : block)) * to.scale_pitch + row] = scale;
     }
@@ -116,7 +123,7 @@ struct Fp8Part : Vectors<1> {
     }
     u32 bits = __float_as_uint(amax * (1.0f / 448));
     float inverse;
-    if (format == ScaleFormat::kExact) {
+    if (format == Format::kFp8) {
       inverse = 448 / amax;
     } else {
       const u32 exponent = min((bits + 0x7FFFFF) >> 23, 254);
@@ -132,5 +139,45 @@ struct Fp8Part : Vectors<1> {
     };
     codes = {cast(0) | cast(1) << 16, cast(2) | cast(3) << 16, cast(4) | cast(5) << 16, cast(6) | cast(7) << 16};
     return bits;
+  }
+};
+
+// A slot holds the E2M1 values, then one scale byte for each 16. A lane has two blocks, and so half a word of scales.
+struct Nvfp4Part : Vectors<4> {
+  static_assert(kCount == 1);
+  const Casting casting;
+  u32 scales = 0;
+
+  Nvfp4Part(int part, int hidden, Casting casting) : Vectors(part, hidden), casting(casting) {}
+
+  bool inside() const { return first_byte < row_bytes; }
+  int scale_byte() const { return first_byte / (kNvfp4Block / 2); }
+
+  void read(const u8* row) {
+    if (!inside()) return;
+    const uint4* source = reinterpret_cast<const uint4*>(row + 4 * first_byte);
+    const uint4 wide[4] = {source[0], source[1], source[2], source[3]};
+    const Nvfp4Scaling scaling(casting.global_scale, casting.format == Format::kNvfp4Exponents);
+    uint4& codes = vectors[0];
+    scales = scaling.quantise(wide[0], wide[1], codes.x, codes.y) | scaling.quantise(wide[2], wide[3], codes.z, codes.w)
+                                                                        << 8;
+  }
+
+  void send(u8* slot) const {
+    store(slot);
+    if (inside()) *reinterpret_cast<u16*>(slot + row_bytes + scale_byte()) = scales;
+  }
+
+  bool has_word() const { return inside() && scale_byte() % 4 == 0; }
+
+  void receive(const u8* slot) {
+    load(slot);
+    if (has_word()) scales = __ldcg(reinterpret_cast<const u32*>(slot + row_bytes + scale_byte()));
+  }
+
+  void place(const Received& to, int expert, int row, int expert_rows) const {
+    store(to.rows + (i64(expert) * expert_rows + row) * row_bytes);
+    if (has_word())
+      to.scales[nvfp4_scale_word(expert, row, scale_byte() / 4, ceil_div(expert_rows, 128), to.scale_words)] = scales;
   }
 };

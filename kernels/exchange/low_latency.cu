@@ -17,6 +17,10 @@ ENTRY moego_dispatch_fp8(const __grid_constant__ DispatchParams p) {
   dispatch<Fp8Part>(p, Link(p.call, shared, &failed));
 }
 
+ENTRY moego_dispatch_nvfp4(const __grid_constant__ DispatchParams p) {
+  dispatch<Nvfp4Part>(p, Link(p.call, shared, &failed));
+}
+
 ENTRY moego_combine(const __grid_constant__ CombineParams p) { combine(p, Link(p.call, shared, &failed)); }
 
 // Takes the place of a call whose arguments this rank rejected, so that its peers hear of it and stay in step.

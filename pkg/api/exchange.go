@@ -12,7 +12,14 @@ func readTokens(f *frame.Frame, t *ep.Tokens) (err error) {
 	t.Capacity, t.Experts = f.Int("num_max_dispatch_tokens_per_rank"), f.Int("num_experts")
 	t.CumulativeCounts = f.OptionalTensor("cumulative_local_expert_recv_stats")
 	t.WaitTimes = f.OptionalTensor("dispatch_wait_recv_cost_stats")
-	t.Format, err = ep.FormatOf(f.Bool("use_fp8"), f.Bool("round_scale"), f.Bool("use_ue8m0"))
+	flags := ep.Flags{
+		UseFP8: f.Bool("use_fp8"), RoundScale: f.Bool("round_scale"), UseUE8M0: f.Bool("use_ue8m0"),
+		UseNVFP4: f.Bool("use_nvfp4"), UseUE8M0ForSF: f.Bool("use_ue8m0_for_sf"),
+	}
+	if flags.UseNVFP4 || !f.SkipNone() {
+		t.GlobalScale = f.Tensor("x_global_scale")
+	}
+	t.Format, err = flags.Format()
 	return err
 }
 

@@ -21,7 +21,7 @@ func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {
 	for range 5000 {
 		s := Shape{Ranks: 1 + draw.IntN(16), Capacity: 1 + draw.IntN(5000), Hidden: 128 * (1 + draw.IntN(128)), TopK: 1 + draw.IntN(32)}
 		s.Experts = s.Ranks * (1 + draw.IntN(64))
-		format := Format(draw.IntN(4))
+		format := Format(draw.IntN(len(formatNames)))
 		bytes := s.MemoryBytes(format) + draw.IntN(5000)
 		a := areasOf(bytes)
 		require.LessOrEqual(t, a.start(1)+a.areaBytes, bytes)

@@ -2,6 +2,7 @@ package ep
 
 import (
 	"moego/pkg/cuda"
+	"moego/pkg/nvfp4"
 	"moego/pkg/tensor"
 )
 
@@ -10,6 +11,7 @@ type Tokens struct {
 	X, TopKIdx        tensor.View
 	Capacity, Experts int
 	Format            Format
+	GlobalScale       tensor.View // under NVFP4; read on the buffer's device only
 
 	// Optional statistics, which the call adds to.
 	CumulativeCounts, WaitTimes tensor.View
@@ -79,6 +81,9 @@ func (b *Buffer) PlanDispatch(t *Tokens) (Shape, error) {
 	if t.WaitTimes.Present() {
 		c.Dense(&t.WaitTimes, tensor.Int64, s.Ranks)
 	}
+	if t.Format.isNVFP4() {
+		nvfp4.CheckGlobalScale(&c, &t.GlobalScale)
+	}
 	b.checkFits(&c, s, t.Format)
 	return s, c.Err
 }
@@ -91,20 +96,7 @@ func (b *Buffer) Dispatch(t *Tokens, d *Delivery, stream cuda.Stream, split bool
 	}
 	c := tensor.CheckOn(b.Device, "the buffer")
 	experts, rows := s.LocalExperts(), s.ExpertRows()
-	if t.Format == BF16 {
-		c.Dense(&d.Rows, tensor.BFloat16, experts, rows, s.Hidden)
-	} else {
-		words, dtype := s.ScaleWords(t.Format), tensor.Float32
-		if t.Format == FP8PackedExponents {
-			dtype = tensor.Int32
-		}
-		c.Dense(&d.Rows, tensor.E4M3, experts, rows, s.Hidden)
-		c.Shape(&d.Scales, dtype, experts, rows, words)
-		if [3]int(d.Scales.Strides[:3]) != [3]int{words * s.ScalePitch(), 1, s.ScalePitch()} {
-			c.Failf("%s has strides %s, but must be MN-major and TMA-aligned", d.Scales.Name, tensor.List(d.Scales.Strides[:3]))
-		}
-	}
-	c.AlignedRows(&d.Rows)
+	s.checkDelivered(&c, t.Format, &d.Rows, &d.Scales)
 	c.Dense(&d.Counts, tensor.Int32, experts)
 	c.Dense(&d.SourceTokens, tensor.Int32, experts, rows)
 	c.Dense(&d.Runs, tensor.Int64, experts, s.Ranks)
@@ -124,7 +116,7 @@ func (b *Buffer) Combine(r *Results, stream cuda.Stream, split bool) (Started, e
 	s.Ranks = b.Ranks
 	c := tensor.CheckOn(b.Device, "the buffer")
 	s.check(&c)
-	b.checkFits(&c, s, FP8) // the format that needs least
+	b.checkFits(&c, s, NVFP4) // the format that needs least
 	c.Dense(&r.Routes, tensor.Int32, s.RouteWords())
 	c.Dense(&r.X, tensor.BFloat16, s.LocalExperts(), s.ExpertRows(), s.Hidden)
 	c.AlignedRows(&r.X)

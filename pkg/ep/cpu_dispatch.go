@@ -28,7 +28,7 @@ func (h *cpuBackend) sendTokens(c *call) {
 		}
 		row := x[token*2*s.Hidden:][:2*s.Hidden]
 		if c.format != BF16 {
-			cpu.QuantiseRow(reinterpret[uint16](row), quantised, reinterpret[float32](quantised[s.Hidden:]), c.format != FP8)
+			c.quantise(reinterpret[uint16](row), quantised)
 			row = quantised
 		}
 		for rank := range s.Ranks {
@@ -36,6 +36,15 @@ func (h *cpuBackend) sendTokens(c *call) {
 				copy(h.area(rank, l.rowsAt+slot*l.rowBytes), row)
 			}
 		}
+	}
+}
+
+func (c *call) quantise(row []uint16, slot []byte) {
+	valueBytes, _ := c.format.bytes(c.shape.Hidden)
+	if c.format.isNVFP4() {
+		cpu.QuantiseNVFP4Row(row, slot, slot[valueBytes:], *(*float32)(c.tokens.GlobalScale.Data), c.format == NVFP4Exponents)
+	} else {
+		cpu.QuantiseRow(row, slot, reinterpret[float32](slot[valueBytes:]), c.format != FP8)
 	}
 }
 
@@ -84,9 +93,15 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 
 func (h *cpuBackend) placeRow(c *call, slot, expert, row int) {
 	s, d := c.shape, &c.delivery
-	source, rowBytes := h.area(h.Rank, c.layout.rowsAt+slot*c.layout.rowBytes), s.Hidden*d.Rows.DType.Bytes()
+	source := h.area(h.Rank, c.layout.rowsAt+slot*c.layout.rowBytes)
+	rowBytes, _ := c.format.bytes(s.Hidden)
 	copy(tensor.Elements[byte](&d.Rows)[(expert*s.ExpertRows()+row)*rowBytes:], source[:rowBytes])
-	if c.format == BF16 {
+	if c.format.isNVFP4() {
+		for word := range s.ScaleWords(c.format) {
+			copy(s.nvfp4Layout(c.format).ScaleWord(&d.Scales, expert, row, word), source[rowBytes+4*word:])
+		}
+	}
+	if c.format == BF16 || c.format.isNVFP4() {
 		return
 	}
 	scales := reinterpret[uint32](source[rowBytes:])[:s.Hidden/scaleBlock]

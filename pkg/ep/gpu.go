@@ -29,7 +29,8 @@ type (
 		rows, scales                                         uint64
 		scalePitch, scaleWords                               int
 		counts, cumulativeCounts, sourceTokens, runs, routes uint64
-		scaleFormat                                          int32
+		globalScale                                          uint64
+		format                                               Format
 	}
 
 	combineParams struct {
@@ -49,7 +50,7 @@ var program = jit.Program{File: "exchange/low_latency.cu", Constants: map[string
 	"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
 }}
 
-type exchangeKernels struct{ dispatchBF16, dispatchFP8, combine, refuse cuda.Kernel }
+type exchangeKernels struct{ dispatchBF16, dispatchFP8, dispatchNVFP4, combine, refuse cuda.Kernel }
 
 var loadedKernels jit.Memo[int, exchangeKernels]
 
@@ -79,11 +80,11 @@ func newGPUBackend(config Config, areas areas, bytes int) (backend, error) {
 	g := &gpuBackend{Config: config, areas: areas, device: device}
 	g.kernels, err = loadedKernels.Get(device.Ordinal, func() (exchangeKernels, error) {
 		k, err := program.Load(device, sharedBytes(MaxRanks, MaxExperts),
-			"moego_dispatch_bf16", "moego_dispatch_fp8", "moego_combine", "moego_refuse")
+			"moego_dispatch_bf16", "moego_dispatch_fp8", "moego_dispatch_nvfp4", "moego_combine", "moego_refuse")
 		if err != nil {
 			return exchangeKernels{}, err
 		}
-		return exchangeKernels{k[0], k[1], k[2], k[3]}, nil
+		return exchangeKernels{k[0], k[1], k[2], k[3], k[4]}, nil
 	})
 	if err != nil {
 		return nil, err
@@ -176,13 +177,15 @@ func (g *gpuBackend) launch(c *call, sends, receives bool) error {
 		t, d, kernel := &c.tokens, &c.delivery, g.kernels.dispatchFP8
 		if c.format == BF16 {
 			kernel = g.kernels.dispatchBF16
+		} else if c.format.isNVFP4() {
+			kernel = g.kernels.dispatchNVFP4
 		}
 		common.waitCycles = t.WaitTimes.Address()
 		return kernel.Launch(launch, unsafe.Pointer(&dispatchParams{
 			callParams: common, x: t.X.Address(), topKIdx: t.TopKIdx.Address(),
 			rows: d.Rows.Address(), scales: d.Scales.Address(), scalePitch: s.ScalePitch(), scaleWords: s.ScaleWords(c.format),
 			counts: d.Counts.Address(), cumulativeCounts: t.CumulativeCounts.Address(), sourceTokens: d.SourceTokens.Address(),
-			runs: d.Runs.Address(), routes: d.Routes.Address(), scaleFormat: int32(c.format - FP8),
+			runs: d.Runs.Address(), routes: d.Routes.Address(), globalScale: t.GlobalScale.Address(), format: c.format,
 		}))
 	case combineKind:
 		r := &c.results

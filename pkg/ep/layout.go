@@ -3,7 +3,6 @@ package ep
 import (
 	"math"
 
-	"moego/pkg/scale"
 	"moego/pkg/tensor"
 )
 
@@ -39,20 +38,6 @@ func (s Shape) ExpertRows() int { return s.Ranks * s.Capacity }
 
 // RouteWords is the length of the record that a dispatch leaves for its combine: see Routes in link.cuh.
 func (s Shape) RouteWords() int { return (s.Ranks+1)*s.Capacity*s.TopK + 1 }
-
-// ScalePitch is the distance between the columns of an expert's scales.
-func (s Shape) ScalePitch() int { return scale.Pitch(s.ExpertRows()) }
-
-// ScaleWords is the number of 4-byte words that hold one received row's scales.
-func (s Shape) ScaleWords(format Format) int {
-	switch format {
-	case BF16:
-		return 0
-	case FP8PackedExponents:
-		return tensor.CeilDiv(s.Hidden/scaleBlock, 4)
-	}
-	return s.Hidden / scaleBlock
-}
 
 func (s Shape) parts() int { return tensor.CeilDiv(s.Hidden, partChannels) }
 
@@ -105,13 +90,12 @@ type needs struct{ signalBytes, rowBytes int }
 func announcementBytes(ranks int) int { return ranks * signatureFields * signalBytes }
 
 func (a areas) dispatchLayout(s Shape, format Format) (layout, needs) {
-	l := layout{countsAt: announcementBytes(s.Ranks), rowsAt: a.signalBytes, rowBytes: 2 * s.Hidden}
+	l := layout{countsAt: announcementBytes(s.Ranks), rowsAt: a.signalBytes}
 	l.expertsAt = l.countsAt + s.Experts*signalBytes
 	l.positionsAt = l.expertsAt + s.ExpertRows()*s.TopK*signalBytes
 	l.flagsAt = l.positionsAt + s.ExpertRows()*s.TopK*signalBytes
-	if format != BF16 {
-		l.rowBytes = tensor.Align(s.Hidden+4*s.Hidden/scaleBlock, alignment)
-	}
+	values, scales := format.bytes(s.Hidden)
+	l.rowBytes = tensor.Align(values+scales, alignment)
 	return l, needs{l.flagsAt + s.ExpertRows()*s.parts()*signalBytes, s.ExpertRows() * l.rowBytes}
 }
 

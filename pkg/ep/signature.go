@@ -2,32 +2,6 @@ package ep
 
 import "fmt"
 
-// Format is what dispatch sends rows as.
-type Format int
-
-// The formats. Those after BF16 are in the order of ScaleFormat in formats.cuh.
-const (
-	BF16               Format = iota
-	FP8                       // E4M3 with an FP32 scale for each 128 values
-	FP8PowersOfTwo            // the same, with scales rounded up to powers of two
-	FP8PackedExponents        // the same again, with the scales delivered as four exponent bytes to a word
-)
-
-// FormatOf reads the flags of low_latency_dispatch. Without useFP8 the other two mean nothing.
-func FormatOf(useFP8, roundScale, useUE8M0 bool) (Format, error) {
-	switch {
-	case !useFP8:
-		return BF16, nil
-	case useUE8M0 && !roundScale:
-		return 0, fmt.Errorf("use_ue8m0 is True, but then round_scale must be True too")
-	case useUE8M0:
-		return FP8PackedExponents, nil
-	case roundScale:
-		return FP8PowersOfTwo, nil
-	}
-	return FP8, nil
-}
-
 type kind int32
 
 const (
@@ -64,7 +38,7 @@ func describeField(field, value int) string {
 	case kindField:
 		return [...]string{"called low_latency_dispatch", "called low_latency_combine"}[value]
 	case formatField:
-		return "dispatched " + [...]string{"BF16", "FP8", "FP8 with round_scale", "FP8 with use_ue8m0"}[value]
+		return "dispatched " + formatNames[value]
 	case capacityField:
 		return fmt.Sprintf("passed num_max_dispatch_tokens_per_rank=%d", value)
 	case hiddenField:

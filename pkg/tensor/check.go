@@ -84,6 +84,15 @@ func (c *Check) Dense(v *View, dtype DType, shape ...int) {
 	}
 }
 
+// Strides requires these strides, in the dimensions where they matter.
+func (c *Check) Strides(v *View, strides ...int) {
+	for i := 0; i < len(strides) && v.Count() > 0; i++ {
+		if v.Shape[i] > 1 && v.Strides[i] != strides[i] {
+			c.Failf("%s has strides %s, but must have strides %s", v.Name, List(v.Strides[:v.Dims]), List(strides))
+		}
+	}
+}
+
 // AlignedRows requires contiguous rows that each start on a 16-byte boundary.
 func (c *Check) AlignedRows(v *View) {
 	switch {

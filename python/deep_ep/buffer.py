@@ -9,6 +9,7 @@ import torch.distributed as dist
 from deep_ep._runtime import Gather, Hook, Runtime
 from deep_ep._sizes import low_latency_bytes
 from deep_ep.utils.event import EventHandle, EventOverlap
+from moego import nvfp4
 from moego._native import core
 
 DEFAULT_TIMEOUT_SECONDS = 300
@@ -136,27 +137,34 @@ class Buffer:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        use_nvfp4: bool = False,
+        x_global_scale: torch.Tensor | None = None,
+        use_ue8m0_for_sf: bool = False,
     ) -> tuple[Any, torch.Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
         """Sends each row of `x`, BF16 `[tokens, hidden]`, to the experts in its row of `topk_idx`; -1 is no expert.
 
         Returns `(recv_x, recv_count, handle, event, hook)`. `recv_x` is `[local experts, ranks * capacity, hidden]`:
         BF16, or with `use_fp8` a pair of E4M3 values and scales. Expert `e` has `recv_count[e]` rows, in the order of
-        source rank and then source token; its other rows hold anything.
+        source rank and then source token; its other rows hold anything. With `use_nvfp4` it is the pair that
+        `moego.nvfp4.dequantize` takes.
         """
         runtime, device = self._low_latency(), self.device
         runtime.make_way()
         try:
             capacity, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
-            flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0)
-            inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags
+            flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0), bool(use_nvfp4), bool(use_ue8m0_for_sf)
+            global_scale = x_global_scale if use_nvfp4 else None
+            inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags, global_scale
             tokens, topk, experts, rows, hidden, words, pitch, route_words = core.FastPlanDispatch(runtime.id, *inputs)
-            dtype, scales = torch.float8_e4m3fn if use_fp8 else torch.bfloat16, None
-            values = torch.empty(experts, rows, hidden, dtype=dtype, device=device)
-            if use_fp8:
-                dtype = torch.int32 if use_ue8m0 else torch.float32
-                scales = torch.empty_strided(
-                    (experts, rows, words), (words * pitch, 1, pitch), dtype=dtype, device=device
-                )
+            scales: torch.Tensor | None = None
+            if use_nvfp4:
+                values, scales = nvfp4.empty(experts, rows, hidden, use_ue8m0_for_sf, device)
+            elif use_fp8:
+                values = torch.empty(experts, rows, hidden, dtype=torch.float8_e4m3fn, device=device)
+                dtype, strides = torch.int32 if use_ue8m0 else torch.float32, (words * pitch, 1, pitch)
+                scales = torch.empty_strided((experts, rows, words), strides, dtype=dtype, device=device)
+            else:
+                values = torch.empty(experts, rows, hidden, dtype=torch.bfloat16, device=device)
             counts = torch.empty(experts, dtype=torch.int32, device=device)
             src_info = torch.empty(experts, rows, dtype=torch.int32, device=device)
             layout_range = torch.empty(experts, self.group_size, dtype=torch.int64, device=device)
@@ -168,7 +176,7 @@ class Buffer:
             raise
         handle = LowLatencyHandle((src_info, layout_range, capacity, hidden, num_experts))
         handle.buffer_id, handle.routes, handle.tokens, handle.topk = runtime.id, routes, tokens, topk
-        return (values, scales) if use_fp8 else values, counts, handle, event, runtime.complete(return_recv_hook)
+        return values if scales is None else (values, scales), counts, handle, event, runtime.complete(return_recv_hook)
 
     def low_latency_combine(
         self,

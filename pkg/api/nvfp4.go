@@ -1,0 +1,33 @@
+package api
+
+import (
+	"moego/pkg/frame"
+	"moego/pkg/nvfp4"
+)
+
+// FastCheckForNVFP4 checks the BF16 matrices that are to be cast.
+func FastCheckForNVFP4(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		wide := f.Tensor("x")
+		if f.Err() != nil {
+			return f.Err()
+		}
+		_, err := nvfp4.LayoutFor(&wide, false)
+		return err
+	})
+}
+
+// CastNVFP4 quantises or dequantises.
+func CastNVFP4(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		direction := nvfp4.Direction(f.Int("the direction"))
+		cast := nvfp4.Cast{
+			Wide:  f.Tensor([...]string{nvfp4.Quantise: "x", nvfp4.Dequantise: "the result"}[direction]),
+			Codes: f.Tensor("data"), Scales: f.Tensor("scales"), GlobalScale: f.Tensor("global_scale"),
+		}
+		if f.Err() != nil {
+			return f.Err()
+		}
+		return cast.Run(direction, f.Stream())
+	})
+}

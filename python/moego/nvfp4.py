@@ -1,0 +1,42 @@
+"""Casts to and from the NVFP4 layout that `low_latency_dispatch(use_nvfp4=True)` delivers."""
+
+import torch
+
+from moego._native import core
+
+__all__ = ["dequantize", "quantize"]
+
+QUANTIZE, DEQUANTIZE = range(2)  # nvfp4.Direction
+
+
+def empty(
+    matrices: int, rows: int, channels: int, exponents: bool, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Room for the data and the scales, as the permuted views that pkg/nvfp4 checks for."""
+    half, tiles, groups = channels // 2, -(-rows // 128), channels // 64
+    data = torch.empty_strided((rows, half, matrices), (half, 1, rows * half), dtype=torch.uint8, device=device)
+    shape, strides = (32, 4, tiles, 4, groups, matrices), (16, 4, 512 * groups, 1, 512, 512 * groups * tiles)
+    dtype = torch.int32 if exponents else torch.float8_e4m3fn
+    return data, torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def quantize(
+    x: torch.Tensor, global_scale: torch.Tensor, use_ue8m0_for_sf: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Casts BF16 `[matrices, rows, channels]` to `(data, scales)`, with the same bytes as a dispatch."""
+    core.FastCheckForNVFP4(x)
+    data, scales = empty(x.shape[0], x.shape[1], x.shape[2], use_ue8m0_for_sf, x.device)
+    core.CastNVFP4(QUANTIZE, x, data, scales, global_scale)
+    return data, scales
+
+
+def dequantize(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
+    """Returns BF16 `[matrices, rows, channels]`. Rows that a dispatch did not fill hold anything."""
+    if not isinstance(data, torch.Tensor):
+        raise TypeError(f"data has type {type(data).__name__}, but must be of type torch.Tensor")
+    if data.dim() != 3:
+        raise RuntimeError(f"data has shape {list(data.shape)}, but must be [rows, channels / 2, matrices]")
+    rows, half, matrices = data.shape
+    x = torch.empty(matrices, rows, 2 * half, dtype=torch.bfloat16, device=data.device)
+    core.CastNVFP4(DEQUANTIZE, x, data, scales, global_scale)
+    return x
