@@ -82,7 +82,7 @@ class SpanReader {
     end = exists ? ends[group] : 0;
     const u32 start = align_up(previous, p.alignment);
     first = start, size = u32(end) > start ? end - start : 0;
-    return previous >= 0 && end >= previous && (size == 0 || end <= limit);
+    return previous >= 0 && end >= 0 && (end == previous || u32(end) >= start) && (size == 0 || end <= limit);
   }
 
   const Params& p;

@@ -14,6 +14,7 @@ func (p *Problem) check() error {
 		return c.Err
 	}
 	p.checkOutput(&c)
+	p.checkAliasing(&c)
 	if p.fp8() && p.A.Values.Count() > 0 {
 		p.checkScales(&c)
 	}
@@ -100,6 +101,9 @@ func (p *Problem) checkLayout(c *tensor.Check) {
 		c.Dense(&p.Layout, tensor.Int64, p.groups()+1)
 		c.Range("the number of groups", p.groups(), 0, maxSize/32)
 	case PackedDepths: // only the host's depths are read
+		if p.Layout.Present() {
+			c.Dense(&p.Layout, tensor.Int32, p.groups())
+		}
 	default:
 		c.Dense(&p.Layout, tensor.Int32, p.groups())
 	}
@@ -136,7 +140,8 @@ func (p *Problem) checkHostDepths(c *tensor.Check) {
 func (p *Problem) checkOutput(c *tensor.Check) {
 	c.Range("M, the number of rows of d,", p.m(), 0, maxSize)
 	c.Range("N, the number of columns of d,", p.n(), 0, maxSize)
-	c.Multiple("N, the number of columns of d,", p.n(), 8)
+	c.Range("the number of groups", p.groups(), 1, maxSize)
+	c.Multiple("N, the number of columns of d,", p.n(), tensor.VectorBytes/p.D.DType.Bytes())
 	c.AlignedRows(&p.D)
 	c.NoOverlap(&p.D)
 	shape := p.D.Shape
@@ -153,6 +158,21 @@ func (p *Problem) checkOutput(c *tensor.Check) {
 				tensor.List(p.C.Strides[:p.C.Dims]), tensor.List(p.D.Strides[:p.D.Dims]))
 		}
 	}
+}
+
+// checkAliasing covers the inputs that are never copied: they could be overwritten before they have been read.
+func (p *Problem) checkAliasing(c *tensor.Check) {
+	apart := func(v *tensor.View, applies bool) {
+		if applies && v.Present() && v.MayOverlap(&p.D) {
+			c.Failf("%s at address %#x overlaps d at %#x, but must lie apart from it", v.Name, v.Address(), p.D.Address())
+		}
+	}
+	apart(&p.C, p.C.Data != p.D.Data)
+	apart(&p.A.Scales, true)
+	apart(&p.B.Scales, true)
+	apart(&p.Layout, true)
+	apart(&p.A.Values, p.Form == PackedDepths)
+	apart(&p.B.Values, p.Form == PackedDepths)
 }
 
 func (p *Problem) checkScales(c *tensor.Check) {

@@ -47,3 +47,21 @@ func TestCheckingAndPlanningAllocateNothing(t *testing.T) {
 		}
 	}))
 }
+
+// Otherwise a sweep of M would alternate between two formats, and compile twice the kernels.
+func TestACopyOfATransposedBF16OperandStaysMNMajor(t *testing.T) {
+	memory := make([]uint16, 1<<16)
+	onGPU := func(first int, shape ...int) tensor.View {
+		view := tensor.Of("t", memory[first:], tensor.BFloat16, shape...)
+		view.Device = 0
+		return view
+	}
+	for m := 2; m < 20; m++ {
+		a, workspace := onGPU(0, 64, m), onGPU(1<<15, 1<<15)
+		p := Problem{A: Operand{Values: a.Transposed()}, B: Operand{Values: onGPU(4096, 8, 64)}, D: onGPU(8192, m, 8)}
+		require.NoError(t, p.check())
+		require.NoError(t, p.moveToWorkspace(&workspace))
+		assert.True(t, p.format().AMNMajor)
+		assert.Zero(t, p.copyBytes(&p.A))
+	}
+}

@@ -106,18 +106,30 @@ func (p *Problem) parts() (parts []Problem) {
 	return parts
 }
 
-// copyBytes is the room for a K-major copy of an operand that the kernels cannot read where it is, or else 0.
-// Hopper transposes BF16 on its way to the tensor cores, as long as tiles start at whole multiples of their size.
+// staysMNMajor says whether an operand is MN-major and a kernel can take it that way round. Hopper transposes BF16 on
+// its way to the tensor cores, as long as tiles start at whole multiples of their size.
+func (p *Problem) staysMNMajor(o *Operand) bool {
+	return o.Values.Stride(-2) == 1 && !p.fp8() && p.D.Device != tensor.CPU &&
+		(o == &p.B || p.Form == Dense || p.Form.groupsAlongK())
+}
+
+// lines is the operand turned so that its rows are what the kernel wants contiguous.
+func (p *Problem) lines(o *Operand) tensor.View {
+	if p.staysMNMajor(o) {
+		return o.Values.Transposed()
+	}
+	return o.Values
+}
+
+// copyBytes is the room for a copy of an operand that the kernels cannot read where it is, or else 0.
 func (p *Problem) copyBytes(o *Operand) int {
-	v := &o.Values
-	inPlace := !v.MayOverlap(&p.D) // or else it could be overwritten before it has been read
-	if p.Form == PackedDepths || inPlace && v.HasAlignedRows() {
+	if p.Form == PackedDepths {
 		return 0
 	}
-	if inPlace && !p.fp8() && v.Device != tensor.CPU && (o == &p.B || p.Form == Dense || p.Form.groupsAlongK()) {
-		if transposed := v.Transposed(); transposed.HasAlignedRows() {
-			return 0
-		}
+	// One that overlaps D could be overwritten before it has been read.
+	v := p.lines(o)
+	if (o.Values.HasAlignedRows() || v.HasAlignedRows()) && !v.MayOverlap(&p.D) {
+		return 0
 	}
 	return v.Size(-3) * v.Size(-2) * tensor.Align(v.Size(-1)*v.DType.Bytes(), tensor.VectorBytes)
 }
@@ -126,17 +138,21 @@ func (p *Problem) copyBytes(o *Operand) int {
 func (p *Problem) moveToWorkspace(workspace *tensor.View) error {
 	used := 0
 	for _, o := range []*Operand{&p.A, &p.B} {
-		v, bytes := &o.Values, p.copyBytes(o)
+		bytes := p.copyBytes(o)
 		if bytes == 0 {
 			continue
 		}
+		v := p.lines(o)
 		if !workspace.Present() || workspace.Device != v.Device || workspace.Count()*workspace.DType.Bytes() < used+bytes {
 			return fmt.Errorf("%s must be copied, which needs a workspace of %d bytes on %v", v.Name, used+bytes, v.Device)
 		}
 		pitch := tensor.Align(v.Size(-1), tensor.VectorBytes/v.DType.Bytes())
 		copy(v.Strides[:], []int{pitch * v.Size(-2), pitch, 1}[3-v.Dims:])
 		v.Data = unsafe.Add(workspace.Data, used)
-		used += bytes
+		if p.staysMNMajor(o) {
+			v = v.Transposed()
+		}
+		o.Values, used = v, used+bytes
 	}
 	return nil
 }

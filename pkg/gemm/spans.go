@@ -17,13 +17,13 @@ func entryRule(name, rule string) fault.Kind {
 var badLayout = [...]fault.Kind{
 	Masked:   entryRule("masked_m", "from 0 to the number of rows of each group of a"),
 	Labelled: entryRule("grouped_layout", "-1, or from 0 to the number of groups of b less one"),
-	RowEnds:  entryRule("grouped_layout", "from the previous group's end to the number of rows of a"),
+	RowEnds:  entryRule("grouped_layout", "from the previous group's end, rounded up to the alignment, to the number of rows of a"),
 	Offsets: fault.Define(func(group int, end uint32) error {
 		return fmt.Errorf("offsets[%d] is %d, but offsets must start at 0 and rise to at most the number of rows of lhs",
 			group+1, int32(end))
 	}),
 	Depths:    entryRule("grouped_layout", "a multiple of 128 that keeps the group inside a, b and their scales"),
-	DepthEnds: entryRule("grouped_layout", "at least the previous group's end, and keep the group inside a, b and their scales"),
+	DepthEnds: entryRule("grouped_layout", "at least the previous group's aligned end, and keep the group inside a, b and their scales"),
 }
 
 // span is a part of the output that has one group's operands; padding has no depth, and so becomes zeros.
@@ -83,13 +83,13 @@ func (p *Problem) readSpan(group, nextK int) (s span, entry int, valid bool) {
 		s.rows, valid = entry, 0 <= entry && entry <= p.m()
 	case RowEnds:
 		s.firstRow, s.firstScaleRow, s.rows = start, start, max(0, entry-start)
-		valid = entry >= previous && (s.rows == 0 || entry <= p.m())
+		valid = (entry == previous || entry >= start) && (s.rows == 0 || entry <= p.m())
 	case Depths:
 		s.firstK, s.depth = nextK, entry
 		valid = entry >= 0 && entry%scaleBlock == 0 && nextK+entry <= p.k()
 	default:
 		s.firstK, s.depth = start, max(0, entry-start)
-		valid = entry >= previous && (s.depth == 0 || entry <= p.k())
+		valid = (entry == previous || entry >= start) && (s.depth == 0 || entry <= p.k())
 	}
 	return s, entry, valid
 }

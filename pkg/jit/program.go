@@ -14,13 +14,17 @@ import (
 	"moego/pkg/cuda"
 )
 
-// Hopper is the one architecture that the kernels are written for.
-const Hopper = 90
+// The architectures that the GEMM and exchange kernels are written for, and that portable ones start from.
+const (
+	Hopper = 90
+	Ampere = 80
+)
 
 // Program is an embedded source file and the constants that specialise it.
 type Program struct {
 	File      string
 	Constants map[string]any // each becomes a macro
+	Portable  bool           // runs on Ampere and all that followed, not only on Hopper
 }
 
 type header struct{ name, text string }
@@ -34,7 +38,13 @@ var headers = sync.OnceValue(func() (all []header) {
 	return all
 })
 
-var options = []string{"--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"}
+func options(arch int) []string {
+	target := fmt.Sprintf("--gpu-architecture=sm_%d", arch)
+	if arch == Hopper {
+		target += "a" // which has wgmma
+	}
+	return []string{target, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"}
+}
 
 func (p Program) source() string {
 	var text strings.Builder
@@ -46,39 +56,39 @@ func (p Program) source() string {
 }
 
 // Compile builds the program without the cache. It returns the cubin and ptxas's report, and needs no GPU.
-func (p Program) Compile() (cubin []byte, report string, err error) {
+func (p Program) Compile(arch int) (cubin []byte, report string, err error) {
 	compiler, err := OpenCompiler()
 	if err != nil {
 		return nil, "", err
 	}
-	if cubin, report, err = compiler.compile(p.source(), headers(), options); err != nil {
+	if cubin, report, err = compiler.compile(p.source(), headers(), options(arch)); err != nil {
 		err = fmt.Errorf("NVRTC %d.%d could not compile %s:\n%w", compiler.Major, compiler.Minor, p.File, err)
 	}
 	return cubin, report, err
 }
 
 // Cubin returns the program's code from the disk cache, compiling it if need be.
-func (p Program) Cubin() ([]byte, error) {
+func (p Program) Cubin(arch int) ([]byte, error) {
 	compiler, err := OpenCompiler()
 	if err != nil {
 		return nil, err
 	}
-	key := sha256.Sum256(fmt.Append(nil, compiler.Major, compiler.Minor, options, p.source(), headers()))
+	key := sha256.Sum256(fmt.Append(nil, compiler.Major, compiler.Minor, options(arch), p.source(), headers()))
 	entry := cacheEntry{folder: CacheFolder(), key: key}
 	if cubin, ok := entry.read(); ok {
 		return cubin, nil
 	}
-	cubin, _, err := p.Compile()
+	cubin, _, err := p.Compile(arch)
 	if err == nil {
 		_ = entry.write(cubin) // a read-only or full cache costs only a compile in the next process
 	}
 	return cubin, err
 }
 
-// Supports explains why the kernels cannot run on a GPU, or returns nil.
+// Supports explains why the GEMM and exchange kernels cannot run on a GPU, or returns nil.
 func Supports(device *cuda.Device) error {
 	if device.Arch != Hopper {
-		return fmt.Errorf("cuda:%d (%s) is SM%d, but moego's GPU kernels need Hopper (SM%d); CPU tensors work anywhere",
+		return fmt.Errorf("cuda:%d (%s) is SM%d, but moego's GEMMs and exchange need Hopper (SM%d); CPU tensors work anywhere",
 			device.Ordinal, device.Name, device.Arch, Hopper)
 	}
 	return nil
@@ -86,10 +96,10 @@ func Supports(device *cuda.Device) error {
 
 // Load compiles the program if need be, loads it on a device and returns the named kernels.
 func (p Program) Load(device *cuda.Device, sharedBytes int, names ...string) ([]cuda.Kernel, error) {
-	if err := Supports(device); err != nil {
+	if err := Supports(device); err != nil && (!p.Portable || device.Arch < Ampere) {
 		return nil, err
 	}
-	cubin, err := p.Cubin()
+	cubin, err := p.Cubin(device.Arch)
 	if err != nil {
 		return nil, err
 	}

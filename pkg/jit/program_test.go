@@ -24,7 +24,7 @@ func TestTheCacheIsUsedAndMended(t *testing.T) {
 	jittest.NeedCompiler(t)
 	t.Setenv("DG_JIT_CACHE_DIR", t.TempDir())
 	build := func(body string) ([]byte, []string) {
-		cubin, err := program(body).Cubin()
+		cubin, err := program(body).Cubin(jit.Hopper)
 		require.NoError(t, err)
 		entries, err := filepath.Glob(filepath.Join(jit.CacheFolder(), "*"))
 		require.NoError(t, err)
@@ -54,20 +54,20 @@ func TestTheCacheIsUsedAndMended(t *testing.T) {
 func TestAnUnusableCacheDoesNotStopACompile(t *testing.T) {
 	jittest.NeedCompiler(t)
 	t.Setenv("DG_JIT_CACHE_DIR", os.DevNull)
-	cubin, err := program("").Cubin()
+	cubin, err := program("").Cubin(jit.Hopper)
 	require.NoError(t, err)
 	assert.NotEmpty(t, cubin)
 }
 
 func TestAFailedCompileShowsTheLog(t *testing.T) {
 	jittest.NeedCompiler(t)
-	_, _, err := program("*out = no_such_name;").Compile()
+	_, _, err := program("*out = no_such_name;").Compile(jit.Hopper)
 	require.ErrorContains(t, err, `"no_such_name" is undefined`)
 }
 
 func TestTheCheckOfReportsSeesLocalMemory(t *testing.T) {
 	jittest.NeedCompiler(t)
-	_, report, err := program("volatile int local[64]; local[out[0]] = 1; *out = local[out[1]];").Compile()
+	_, report, err := program("volatile int local[64]; local[out[0]] = 1; *out = local[out[1]];").Compile(jit.Hopper)
 	require.NoError(t, err)
 	assert.Regexp(t, jittest.Trouble, report)
 }

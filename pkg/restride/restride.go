@@ -30,7 +30,7 @@ const (
 )
 
 var (
-	program = jit.Program{File: "copy/restride.cu", Constants: map[string]any{
+	program = jit.Program{File: "copy/restride.cu", Portable: true, Constants: map[string]any{
 		"PATCH": patch, "PARAMS_BYTES": unsafe.Sizeof(params{}),
 	}}
 	// The first three are indexed by the logarithm of the element's size.

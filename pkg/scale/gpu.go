@@ -54,7 +54,7 @@ const (
 )
 
 var (
-	program = jit.Program{File: "scale/pack.cu", Constants: map[string]any{
+	program = jit.Program{File: "scale/pack.cu", Portable: true, Constants: map[string]any{
 		"THREADS": threads, "TILE_ROWS": tileRows, "TILE_WORDS": tileWords, "STRIP_COLUMNS": stripColumns,
 		"MN_MAJOR_PARAMS_BYTES": unsafe.Sizeof(mnMajorParams{}), "K_GROUPED_PARAMS_BYTES": unsafe.Sizeof(kGroupedParams{}),
 	}}

@@ -2,6 +2,10 @@
 
 from deep_gemm import utils
 from deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
+from deep_gemm._gemms.dense import *
+from deep_gemm._gemms.k_grouped import *
+from deep_gemm._gemms.m_grouped import *
+from deep_gemm._gemms.old_names import *
 from deep_gemm._settings import (
     get_compile_mode,
     get_num_sms,
@@ -14,10 +18,6 @@ from deep_gemm._settings import (
     set_pdl,
     set_tc_util,
 )
-from deep_gemm.gemms.dense import *
-from deep_gemm.gemms.k_grouped import *
-from deep_gemm.gemms.m_grouped import *
-from deep_gemm.gemms.old_names import *
 from deep_gemm.testing import bench, bench_kineto, calc_diff
 from deep_gemm.utils import *
 

@@ -41,7 +41,7 @@ def _rows(survey: dict[str, Any]) -> Iterator[tuple[str, str]]:
         peers = [f"{link} to cuda:{other}" for other, link in enumerate(gpu["Links"]) if other != gpu["Ordinal"]]
         yield "  topology", ", ".join([f"{gpu['NVLinks']} NVLinks up", *peers])
         problem = gpu["Problem"] or ("" if torch.cuda.is_available() else "this PyTorch cannot use CUDA")
-        yield "  works", f"nothing: {problem}" if problem else f"{FEATURES} over CUDA IPC"
+        yield "  works", f"no GEMM or exchange: {problem}" if problem else f"{FEATURES} over CUDA IPC"
 
 
 def report() -> str:

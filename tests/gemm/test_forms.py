@@ -16,7 +16,10 @@ every_form = pytest.mark.parametrize(("form", "format"), FORMS, ids=str)
 def test_ragged_shapes(device, form, format):
     draw = random.Random(f"{form} {format}")
     for attempt in range(6):
-        n, k = 8 * draw.randint(1, 40), draw.choice([16 * draw.randint(1, 80), draw.randint(1, 300)])
+        n, k = (
+            16 // format.output.itemsize * draw.randint(1, 40),
+            draw.choice([16 * draw.randint(1, 80), draw.randint(1, 300)]),
+        )
         groups, m = draw.choice([(1, 1), (3, 7), (35, 24), (4, 129), (2, 304)])
         maker = Maker(format, device, draw, exact=attempt % 3 > 0, n=n, k=k)
         case = getattr(maker, form)(groups, m)
@@ -28,7 +31,11 @@ def test_ragged_shapes(device, form, format):
 def test_every_tile_gives_the_same_bits(form, format):
     """Odd numbers of tiles and of SMs leave the last pair of a multicast with one block's work, or none."""
     draw, tiles = random.Random(form), catalogue(format.fp8, format.b_rows == 1)
-    for groups, m, n, k, sms in [(3, 8, 8, 512, 0), (5, 648, 392, 1008, 0), (2, 1096, 648, 512, 5)]:
+    for groups, m, n, k, sms in [
+        (3, 8, 8, 512, 0),
+        (5, 648, 400 - 16 // format.output.itemsize, 1008, 0),
+        (2, 1096, 648, 512, 5),
+    ]:
         case = getattr(Maker(format, "cuda", draw, exact=False, n=n, k=k), form)(groups, m)
         deep_gemm.set_num_sms(sms)
         want = case.result()

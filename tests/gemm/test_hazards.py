@@ -44,6 +44,8 @@ def test_g1_empty_work(device, ints, sevens):
     contiguous([x[0] for x in a], b, d[0], ints([-1] * 8))
     assert not d[0].any()
     contiguous([x[0, :0] for x in a], b, d[0, :0], ints([]))
+    with pytest.raises(RuntimeError, match="the number of groups is 0"):
+        contiguous([x[0] for x in a], [x[:0] for x in b], d[0], ints([-1] * 8))
 
     nothing, c = torch.empty(8, 0, dtype=torch.bfloat16, device=device), sevens(8, 8)
     deep_gemm.bf16_gemm_nt(nothing, nothing, d[0, :, :8], c)
@@ -89,6 +91,7 @@ def test_g4_misaligned_groups_give_right_values(device, ints, sevens):
         ("labels", [-2] + [0] * 127, [1] * 128, "grouped_layout[0] is -2"),
         ("ends", [100, 129], [100, 128], "grouped_layout[1] is 129"),
         ("ends", [100, 50], [100, 128], "grouped_layout[1] is 50"),
+        ("ends", [40, 100], [40, 40], "grouped_layout[1] is 100"),
         ("offsets", [0, 90, 80], [0, 90, 128], "offsets[2] is 80"),
         ("offsets", [0, 90, 129], [0, 90, 128], "offsets[2] is 129"),
         ("depths", [128, 128], [128, 0], "grouped_layout[1] is 128"),
@@ -210,6 +213,9 @@ def test_g10_views_and_aliasing(device, sevens):
     assert torch.equal(d, want + 7 + want)
     with pytest.raises(RuntimeError, match=re.escape("d has strides [1, 40]")):
         deep_gemm.fp8_gemm_nt(a, b, c)
+    taller = sevens(41, 24)
+    with pytest.raises(RuntimeError, match=r"c at address 0x\w+ overlaps d"):
+        deep_gemm.fp8_gemm_nt(a, b, taller[1:], taller[:40])
 
 
 @pytest.mark.parametrize("fp8", [True, False])

@@ -27,8 +27,14 @@ const Trouble = `[1-9]\d* bytes (spill|stack frame)|C75\d\d|serialized|warning`
 func CompilesCleanly(t *testing.T, program jit.Program) {
 	t.Helper()
 	NeedCompiler(t)
-	_, report, err := program.Compile()
-	require.NoError(t, err)
-	require.Contains(t, report, "bytes spill stores", "ptxas's report is missing")
-	assert.NotRegexp(t, Trouble, report)
+	archs := []int{jit.Hopper}
+	if program.Portable {
+		archs = append(archs, jit.Ampere, 89, 100, 120, 121)
+	}
+	for _, arch := range archs {
+		_, report, err := program.Compile(arch)
+		require.NoError(t, err)
+		require.Contains(t, report, "bytes spill stores", "ptxas's report is missing")
+		assert.NotRegexp(t, Trouble, report)
+	}
 }

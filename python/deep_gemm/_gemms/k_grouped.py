@@ -36,6 +36,10 @@ Layout = torch.Tensor | None
 def along_k(
     form: int, ks_cpu: Depths, grouped_layout: Layout, ks: Depths = None, ks_tensor: Layout = None
 ) -> Arguments:
+    if (ks is not None and ks_cpu is not None) or (ks_tensor is not None and grouped_layout is not None):
+        raise TypeError(
+            "ks and ks_tensor are older names of ks_cpu and grouped_layout, so a call takes one of each pair"
+        )
     depths = ks if ks_cpu is None else ks_cpu
     try:
         text = json.dumps([] if depths is None else [operator.index(depth) for depth in depths])

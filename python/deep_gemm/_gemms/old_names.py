@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from deep_gemm._gemms.dense import fp8_gemm_nt
+from deep_gemm._gemms.k_grouped import along_k
+from deep_gemm._gemms.m_grouped import m_grouped_fp8_gemm_nt_contiguous, m_grouped_fp8_gemm_nt_masked
 from deep_gemm._launch import PACKED_DEPTHS, TURN_A_SCALES, TURN_B_SCALES, Quantised, fp8_operands, run
-from deep_gemm.gemms.dense import fp8_gemm_nt
-from deep_gemm.gemms.k_grouped import along_k
-from deep_gemm.gemms.m_grouped import m_grouped_fp8_gemm_nt_contiguous, m_grouped_fp8_gemm_nt_masked
 
 __all__ = [
     "gemm_fp8_fp8_bf16_nt",
