@@ -68,3 +68,13 @@ func DequantiseNVFP4Row(row []uint16, codes, scales []byte, global float32, expo
 	C.dequantise_nvfp4_row((*C.uint16_t)(&row[0]), (*C.uint8_t)(&codes[0]), (*C.uint8_t)(&scales[0]), C.int(len(row)),
 		C.float(global), C.bool(exponents))
 }
+
+// AddRow adds the start of a BF16 row to the sums.
+func AddRow(sums []float32, row []uint16) {
+	C.add_row((*C.float)(&sums[0]), (*C.uint16_t)(&row[:len(sums)][0]), C.int(len(sums)))
+}
+
+// RoundRow writes the sums as BF16.
+func RoundRow(sums []float32, row []uint16) {
+	C.round_row((*C.float)(&sums[0]), (*C.uint16_t)(&row[:len(sums)][0]), C.int(len(sums)))
+}

@@ -36,3 +36,7 @@ void sum_rows(bool avx2, const uint16_t* rows, const int64_t* offsets, const flo
 void quantise_nvfp4_row(const uint16_t* row, uint8_t* codes, uint8_t* scales, int length, float global, bool exponents);
 void dequantise_nvfp4_row(uint16_t* row, const uint8_t* codes, const uint8_t* scales, int length, float global,
                           bool exponents);
+
+// Add a BF16 row to FP32 sums, and round the sums to BF16.
+void add_row(float* sums, const uint16_t* row, int length);
+void round_row(const float* sums, uint16_t* row, int length);

@@ -67,3 +67,11 @@ void sum_rows(bool avx2, const uint16_t* rows, const int64_t* offsets, const flo
     sum(rows, offsets, weights, count, out, length);
   }
 }
+
+void add_row(float* sums, const uint16_t* row, int length) {
+  for (int i = 0; i < length; i++) sums[i] += from_bf16(row[i]);
+}
+
+void round_row(const float* sums, uint16_t* row, int length) {
+  for (int i = 0; i < length; i++) row[i] = to_bf16(sums[i]);
+}

@@ -12,16 +12,17 @@ constexpr int kBadExpert = BAD_EXPERT_SIGNAL;
 
 // The start of each rank's memory. Only that rank uses it.
 struct State {
-  u64 broken;    // set for good by a missed deadline
-  u64 calls[1];  // completed calls. Each block has its own copy, so counting needs no sync across the grid
+  u64 broken;             // set for good by a missed deadline
+  u64 calls[MAX_BLOCKS];  // completed calls. Each block has its own copy, so counting needs no sync across the grid
 };
 
 struct Faults {
   u64 timed_out;
   u64 refusing_rank;     // plus one
-  u64 disagreement;      // 16 bits each: rank + 1, field, its value, our value
+  u64 disagreement;      // 16 bits each: rank + 1, our kind << 8 | field, its value, our value
   u64 bad_expert;        // the id itself, never 0
   u64 bad_expert_rank;   // plus one
+  u64 overflow;          // rows received << 32 | rows that there was room for
   u64 rerouted_token;    // plus one
   u64 missing_ranks[1];  // a flag for each rank
 };
@@ -40,6 +41,7 @@ struct Call {
   int local_experts, parts;
   bool sends, receives;
   bool admits_next_kernel;
+  bool continues;  // the launch before has announced and counted this call
   int signature[kSignatureFields];
 };
 
@@ -76,7 +78,7 @@ class Link {
     __syncthreads();
     wait_for_previous_kernel();
     if (call.admits_next_kernel && !call.receives) allow_next_kernel();
-    number = __ldcg(&state->calls[blockIdx.x]) + 1;
+    number = __ldcg(&state->calls[blockIdx.x]) + !call.continues;
     broken = __ldcg(&state->broken);
   }
 
@@ -114,17 +116,20 @@ class Link {
   // Returns a signal's value, or -1 if it will not come. `word` is an earlier peek, so that several can overlap.
   template <bool kAcquire = false, bool kOutlastsFailure = false>
   int await(const u64* signal, u64 word, int sender) const {
-    u64 start = 0;
-    for (u32 tries = 1; (word ^ tag()) >> 16; tries++) {
-      if (tries % 64 == 0) {
-        if (!kOutlastsFailure && *failed) return -1;
-        if (start == 0) start = now_ns();
-        if (broken) return -1;
-        if (i64(now_ns() - start) > call.timeout_ns) return give_up_on(sender);
-      }
-      word = peek<kAcquire>(signal);
-    }
-    return u16(word);
+    return spin<kAcquire, kOutlastsFailure>(signal, word, sender, tag(), 16) ? u16(word) : -1;
+  }
+
+  // A wide signal has a 24-bit value under a shorter tag, and lies outside the two areas.
+  void post_wide(u64* signal, u32 value) const {
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(signal), "l"(wide_tag() | value % (1 << kWideBits))
+                 : "memory");
+  }
+
+  // Like an acquiring `await`. If a value is wanted, it waits on until the signal has that one.
+  int await_wide(const u64* signal, int sender, int wanted = -1) const {
+    u64 word = peek<true>(signal);
+    const bool came = spin<true, false>(signal, word, sender, wide_tag() | max(wanted, 0), wanted < 0 ? kWideBits : 0);
+    return came ? int(word % (1 << kWideBits)) : -1;
   }
 
   // Tells every rank which call this is. `origin` is the number of the dispatch that a combine answers.
@@ -160,7 +165,10 @@ class Link {
     __syncthreads();
     // Not sooner: the next kernel would sit on room that another stream may need before a peer can get to this call.
     if (call.admits_next_kernel) allow_next_kernel();
-    if (threadIdx.x == 0) state->calls[blockIdx.x] = number;  // every thread has read the old value
+    // Every thread has read the old value. Copies past the grid are kept up too, for calls with more blocks.
+    static_assert(MAX_BLOCKS <= kThreads);
+    const u32 copy = blockIdx.x + threadIdx.x * gridDim.x;
+    if (copy < MAX_BLOCKS) state->calls[copy] = number;
     return !__syncthreads_or(*failed || broken);
   }
 
@@ -172,7 +180,24 @@ class Link {
 
  private:
   u64 tag() const { return (number | 1ull << 47) << 16; }  // the top bit keeps every tag apart from zeroed memory
+  static constexpr int kWideBits = 24;
+  u64 wide_tag() const { return number << kWideBits | 1ull << 63; }
   i64 area() const { return call.first_area + (number % 2 ? call.area_bytes : 0); }
+
+  // Polls until the word equals `expected` in all but its lowest bits, and says whether it came to.
+  template <bool kAcquire, bool kOutlastsFailure>
+  bool spin(const u64* signal, u64& word, int sender, u64 expected, int free_bits) const {
+    u64 start = 0;
+    for (u32 tries = 1; (word ^ expected) >> free_bits; tries++) {
+      if (tries % 64 == 0) {
+        if (broken || (!kOutlastsFailure && *failed)) return false;
+        if (start == 0) start = now_ns();
+        if (i64(now_ns() - start) > call.timeout_ns) return give_up_on(sender), false;
+      }
+      word = peek<kAcquire>(signal);
+    }
+    return true;
+  }
 
   int own_field(int field, u16 origin) const { return field == kOriginField ? origin : call.signature[field]; }
 
@@ -185,19 +210,19 @@ class Link {
       if (theirs < 0) return;
       if (field == kKindField && theirs == kRefusal) return record_fault(&call.faults->refusing_rank, rank + 1);
       if (theirs != ours) {
-        return record_fault(&call.faults->disagreement,
-                            u64(rank + 1) << 48 | u64(field) << 32 | u32(theirs) << 16 | ours);
+        return record_fault(&call.faults->disagreement, u64(rank + 1) << 48 |
+                                                            u64(call.signature[kKindField] << 8 | field) << 32 |
+                                                            u32(theirs) << 16 | ours);
       }
     }
   }
 
-  int give_up_on(int sender) const {
+  void give_up_on(int sender) const {
     *failed = true;
     state->broken = 1;
     record_fault(call.faults->missing_ranks + sender, 1);
     __threadfence_system();  // the host reads the ranks after it has seen the flag
     record_fault(&call.faults->timed_out, 1);
-    return -1;
   }
 
   State* const state;

@@ -6,7 +6,6 @@
 extern __shared__ __align__(8) u8 shared[];
 __shared__ bool failed;
 
-// Two blocks fit an SM, so that the next call can be set up while this one runs.
 #define ENTRY extern "C" __global__ __launch_bounds__(kThreads, BLOCKS_PER_SM) void
 
 ENTRY moego_dispatch_bf16(const __grid_constant__ DispatchParams p) {

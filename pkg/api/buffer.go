@@ -11,7 +11,6 @@ import (
 	"moego/pkg/cuda"
 	"moego/pkg/ep"
 	"moego/pkg/frame"
-	"moego/pkg/peer"
 	"moego/pkg/tensor"
 )
 
@@ -37,7 +36,7 @@ func NewBuffer(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		config := ep.Config{
 			Rank: f.Int("the rank"), Ranks: f.Int("the number of ranks"),
-			Device: tensor.Device(f.Int("device")), Bytes: f.Int("num_rdma_bytes"),
+			Device: tensor.Device(f.Int("device")), Bytes: f.Int("num_rdma_bytes"), RingBytes: f.Int("num_nvl_bytes"),
 		}
 		seconds := f.Float("timeout_seconds")
 		if f.Err() != nil {
@@ -67,7 +66,7 @@ func BufferOffer(address int64) int64 {
 // AttachBuffer takes a JSON list of all the ranks' offers, and returns the transport's name.
 func AttachBuffer(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		var offers []peer.Offer
+		var offers []ep.Offer
 		if err := json.Unmarshal([]byte(f.Text("offers")), &offers); err != nil {
 			return err
 		}

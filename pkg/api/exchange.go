@@ -51,10 +51,7 @@ func Dispatch(address int64) int64 {
 		if err != nil || f.Err() != nil {
 			return cmp.Or(f.Err(), err)
 		}
-		started, err := b.Dispatch(&t, &d, stream, split)
-		f.ReturnBool(started.Received)
-		f.ReturnBool(started.Faulted)
-		return err
+		return returnStarted(&f, func() (ep.Started, error) { return b.Dispatch(&t, &d, stream, split) })
 	})
 }
 
@@ -72,13 +69,7 @@ func Combine(address int64) int64 {
 			Out: f.Tensor("out"), WaitTimes: f.OptionalTensor("combine_wait_recv_cost_stats"),
 			ZeroCopy: f.OptionalTensor("the last result of get_next_low_latency_combine_buffer"),
 		}
-		if f.Err() != nil {
-			return f.Err()
-		}
-		started, err := b.Combine(&r, stream, split)
-		f.ReturnBool(started.Received)
-		f.ReturnBool(started.Faulted)
-		return err
+		return returnStarted(&f, func() (ep.Started, error) { return b.Combine(&r, stream, split) })
 	})
 }
 
@@ -103,9 +94,6 @@ func MakeWay(address int64) int64 {
 // Refuse tells the peers that this rank has rejected a call, and returns the fields of ep.Started.
 func Refuse(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		started, err := b.Refuse(readStream(&f))
-		f.ReturnBool(started.Received)
-		f.ReturnBool(started.Faulted)
-		return err
+		return returnStarted(&f, func() (ep.Started, error) { return b.Refuse(readStream(&f)) })
 	})
 }

@@ -50,6 +50,7 @@ typedef struct {
   F(cuEventCreate, (Handle * event, unsigned flags), (event, flags))                                              \
   F(cuEventRecord, (Handle event, Handle stream), (event, stream))                                                \
   F(cuEventDestroy_v2, (Handle event), (event))                                                                   \
+  F(cuStreamQuery, (Handle stream), (stream))                                                                     \
   F(cuStreamWaitEvent, (Handle stream, Handle event, unsigned flags), (stream, event, flags))                     \
   F(cuStreamGetCaptureInfo_v2, (Handle stream, int* status, uint64_t* id, void* graph, void* nodes, void* count), \
     (stream, status, id, graph, nodes, count))                                                                    \

@@ -17,6 +17,15 @@ func (s Stream) Capture() (uint64, error) {
 	return uint64(id) + 1, nil
 }
 
+// Idle says whether all that the stream has queued has ended.
+func (s Stream) Idle() (bool, error) {
+	const notReady = 600
+	if status := C.driver_cuStreamQuery(C.Handle(s)); status != notReady {
+		return true, check("asking about a stream", status)
+	}
+	return false, nil
+}
+
 // Follow makes the stream wait for what another has queued so far.
 // Across the edge of a graph capture it does nothing: there the order is set by whoever replays the graph.
 func (s Stream) Follow(earlier Stream) error {

@@ -19,7 +19,8 @@ import (
 type Config struct {
 	Rank, Ranks int
 	Device      tensor.Device
-	Bytes       int
+	Bytes       int           // for low-latency calls
+	RingBytes   int           // for normal mode
 	Timeout     time.Duration // of any one wait for a peer
 }
 
@@ -36,6 +37,8 @@ type backend interface {
 	abandoned(c *call) (bool, error)
 	// orderAfterLastCall makes a stream wait for the buffer's queued work.
 	orderAfterLastCall(stream cuda.Stream) error
+	countChoices(c *Choices, stream cuda.Stream) error
+	totals(c *call) ([]int32, error)
 	synchronize() error
 	close() error
 }
@@ -46,6 +49,7 @@ type Buffer struct {
 	Transport peer.Transport
 
 	areas   areas
+	ringsAt int
 	mutex   sync.Mutex
 	backend backend // nil once closed
 	current call
@@ -59,6 +63,7 @@ func NewBuffer(config Config) (*Buffer, error) {
 	c.Range("the number of ranks", config.Ranks, 1, MaxRanks)
 	c.Range("the rank", config.Rank, 0, config.Ranks-1)
 	c.Range("num_rdma_bytes", config.Bytes, 0, math.MaxInt64/2)
+	c.Range("num_nvl_bytes", config.RingBytes, 0, math.MaxInt64/4)
 	if config.Timeout <= 0 {
 		c.Failf("the timeout is %v, but must be positive", config.Timeout)
 	}
@@ -67,7 +72,8 @@ func NewBuffer(config Config) (*Buffer, error) {
 	}
 	// Even the smallest buffer has room to refuse a call.
 	bytes := max(config.Bytes, needs{signalBytes: announcementBytes(config.Ranks)}.memoryBytes())
-	b := &Buffer{Config: config, areas: areasOf(bytes)}
+	b := &Buffer{Config: config, areas: areasOf(bytes), ringsAt: tensor.Align(bytes, alignment)}
+	bytes = b.ringsAt + config.RingBytes
 	var err error
 	if config.Device == tensor.CPU {
 		b.backend, err = newCPUBackend(config, b.areas, bytes)
@@ -80,24 +86,35 @@ func NewBuffer(config Config) (*Buffer, error) {
 	return b, nil
 }
 
-// Offer is what the other ranks need from this one.
-func (b *Buffer) Offer() peer.Offer { return b.backend.offer() }
+// Offer is what the other ranks need from one.
+type Offer struct {
+	Memory           peer.Offer
+	Bytes, RingBytes int
+}
+
+// Offer returns this rank's.
+func (b *Buffer) Offer() Offer { return Offer{b.backend.offer(), b.Bytes, b.RingBytes} }
 
 // Attach connects to the ranks, given their offers in order. No rank may make a call until all have attached.
-func (b *Buffer) Attach(offers []peer.Offer) (err error) {
+func (b *Buffer) Attach(offers []Offer) (err error) {
 	if len(offers) != b.Ranks {
 		return fmt.Errorf("%d ranks made offers, but the group has %d", len(offers), b.Ranks)
 	}
+	const differs = "%s is %d on rank %d and %d on rank 0, but all ranks must agree"
+	var memories []peer.Offer
 	for rank, offer := range offers {
 		if offer.Bytes != offers[0].Bytes {
-			return fmt.Errorf("num_rdma_bytes is %d on rank %d and %d on rank 0, but all ranks must agree",
-				offer.Bytes, rank, offers[0].Bytes)
+			return fmt.Errorf(differs, "num_rdma_bytes", offer.Bytes, rank, offers[0].Bytes)
 		}
+		if offer.RingBytes != offers[0].RingBytes {
+			return fmt.Errorf(differs, "num_nvl_bytes", offer.RingBytes, rank, offers[0].RingBytes)
+		}
+		memories = append(memories, offer.Memory)
 	}
-	if b.Transport, err = peer.ChooseTransport(offers, topology.Between); err != nil {
+	if b.Transport, err = peer.ChooseTransport(memories, topology.Between); err != nil {
 		return err
 	}
-	return b.backend.attach(offers)
+	return b.backend.attach(memories)
 }
 
 // ErrClosed is the result of using a closed buffer.
@@ -141,7 +158,9 @@ func (b *Buffer) start(split bool, prepare func()) (started Started, err error) 
 			return errors.New("the previous call must receive before the next one starts")
 		}
 		prepare()
-		b.earlier = b.fault()
+		if !b.current.continues {
+			b.earlier = b.fault()
+		}
 		started.Faulted = b.earlier != nil
 		started.Received, err = b.backend.start(&b.current, split)
 		b.pending = err == nil && !started.Received

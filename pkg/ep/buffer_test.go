@@ -10,11 +10,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"moego/pkg/jit/jittest"
-	"moego/pkg/peer"
 	"moego/pkg/tensor"
 )
 
-func TestKernelsCompileCleanly(t *testing.T) { jittest.CompilesCleanly(t, program) }
+func TestKernelsCompileCleanly(t *testing.T) {
+	jittest.CompilesCleanly(t, program)
+	jittest.CompilesCleanly(t, normalProgram)
+}
 
 func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {
 	draw := rand.New(rand.NewPCG(3, 4))
@@ -39,7 +41,7 @@ func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {
 }
 
 func connect(t *testing.T, s Shape) (buffers []*Buffer) {
-	var offers []peer.Offer
+	var offers []Offer
 	for rank := range s.Ranks {
 		b, err := NewBuffer(Config{Rank: rank, Ranks: s.Ranks, Device: tensor.CPU, Bytes: s.MemoryBytes(BF16), Timeout: time.Minute})
 		require.NoError(t, err)

@@ -47,9 +47,12 @@ type call struct {
 	tokens   Tokens
 	delivery Delivery
 	results  Results
-}
 
-func (c *call) signature() signature { return signatureOf(c.kind, c.shape, c.format) }
+	rows      streamed
+	continues bool // a Route has begun this call
+	scatter   Scatter
+	gather    Gather
+}
 
 func (b *Buffer) checkFits(c *tensor.Check, s Shape, format Format) {
 	if c.Err != nil {

@@ -28,6 +28,12 @@ type cpuBackend struct {
 	sent    signature
 	heard   []bool
 	waiting time.Time // since when; zero before the first try to receive
+
+	// Of a normal-mode call, once the ranks have been heard.
+	streaming    bool
+	streamNumber uint64
+	steps        []step
+	routed       []int32
 }
 
 func newCPUBackend(config Config, areas areas, bytes int) (backend, error) {
@@ -81,6 +87,10 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 	if h.record.timedOut.Load() != 0 {
 		return false, h.record.take(h.Timeout)
 	}
+	if h.streaming = c.continues; c.continues {
+		h.steps, h.waiting = h.normalSteps(c, true), time.Now()
+		return false, nil
+	}
 	h.sent, h.waiting = c.signature(), time.Time{}
 	clear(h.heard)
 	switch c.kind {
@@ -89,6 +99,8 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 	case combineKind:
 		h.sent[originField] = *routesOf(&c.results.Routes, c.shape).origin
 		h.sendResults(c)
+	case scatterKind, gatherKind:
+		h.sent[originField] = int32(uint16(c.origin()))
 	}
 	for rank := range h.Ranks {
 		for field, value := range h.sent {
@@ -99,6 +111,9 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 }
 
 func (h *cpuBackend) finish(c *call) (received bool, err error) {
+	if h.streaming {
+		return h.pump(), nil
+	}
 	waitTimes := &c.tokens.WaitTimes
 	if c.kind == combineKind {
 		waitTimes = &c.results.WaitTimes
@@ -120,9 +135,12 @@ func (h *cpuBackend) finish(c *call) (received bool, err error) {
 		h.placeTokens(c, heardAll && h.agree())
 	case combineKind:
 		h.sumResults(c, heardAll && h.agree())
+	case routeKind, scatterKind, gatherKind:
+		h.streaming, h.streamNumber, h.waiting = true, h.number(), time.Now()
+		h.steps = h.normalSteps(c, heardAll && h.agree())
 	}
 	*h.completedCalls()++
-	return true, nil
+	return !h.streaming || h.pump(), nil
 }
 
 // hear waits a short while for every rank's announcement, and adds the nanoseconds that each took to waitTimes.
@@ -162,7 +180,7 @@ func (h *cpuBackend) agree() bool {
 		}
 		for field, ours := range h.sent[:tokensField] {
 			if theirs := h.announced(rank, field); theirs != int(ours) {
-				h.record.recordDisagreement(rank, field, theirs, int(ours))
+				h.record.recordDisagreement(kind(h.sent[kindField]), rank, field, theirs, int(ours))
 				return false
 			}
 		}

@@ -18,20 +18,21 @@ type faults struct {
 	disagreement  atomic.Uint64
 	badExpert     atomic.Uint64
 	badExpertRank atomic.Uint64
+	overflow      atomic.Uint64
 	reroutedToken atomic.Uint64
 	missingRanks  [MaxRanks]atomic.Uint64
 }
 
-func (f *faults) recordDisagreement(rank, field, theirs, ours int) {
-	f.disagreement.Store(uint64(rank+1)<<48 | uint64(field)<<32 | uint64(theirs)<<16 | uint64(ours))
+func (f *faults) recordDisagreement(kind kind, rank, field, theirs, ours int) {
+	f.disagreement.Store(uint64(rank+1)<<48 | uint64(kind)<<40 | uint64(field)<<32 | uint64(theirs)<<16 | uint64(ours))
 }
 
 // take returns the likeliest root cause of what has been recorded, and forgets the rest. A timeout is never forgotten.
 func (f *faults) take(timeout time.Duration) error {
-	if f.timedOut.Load()|f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.badExpertRank.Load()|f.reroutedToken.Load() == 0 {
+	if f.timedOut.Load()|f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.badExpertRank.Load()|f.overflow.Load()|f.reroutedToken.Load() == 0 {
 		return nil
 	}
-	refusing, disagreement := f.refusingRank.Swap(0), f.disagreement.Swap(0)
+	refusing, overflow, disagreement := f.refusingRank.Swap(0), f.overflow.Swap(0), f.disagreement.Swap(0)
 	badExpert, badExpertRank, rerouted := f.badExpert.Swap(0), f.badExpertRank.Swap(0), f.reroutedToken.Swap(0)
 	switch {
 	case f.timedOut.Load() != 0:
@@ -46,12 +47,15 @@ func (f *faults) take(timeout time.Duration) error {
 	case refusing != 0:
 		return fmt.Errorf("rank %d rejected its own arguments, so the call delivered nothing", refusing-1)
 	case disagreement != 0:
-		rank, field := int(disagreement>>48)-1, int(uint16(disagreement>>32))
+		rank, kind, field := int(disagreement>>48)-1, kind(uint8(disagreement>>40)), int(uint8(disagreement>>32))
 		return fmt.Errorf("rank %d %s where this rank %s, but all ranks must agree; the call delivered nothing", rank,
-			describeField(field, int(uint16(disagreement>>16))), describeField(field, int(uint16(disagreement))))
+			describeField(kind, field, int(uint16(disagreement>>16))), describeField(kind, field, int(uint16(disagreement))))
 	case badExpert != 0:
 		return fmt.Errorf("topk_idx holds %d, but each entry must be -1 or from 0 to num_experts - 1; that slot was "+
 			"not sent", int64(badExpert))
+	case overflow != 0:
+		return fmt.Errorf("%d rows arrived, but num_worst_tokens left room for %d; the rest were dropped, and come back "+
+			"from a combine as NaN", overflow>>32, uint32(overflow))
 	case badExpertRank != 0:
 		return fmt.Errorf("topk_idx on rank %d holds an expert id out of range; that slot was not sent", badExpertRank-1)
 	}

@@ -20,6 +20,7 @@ type (
 		capacity, hidden, experts, topK, tokens int32
 		localExperts, parts                     int32
 		sends, receives, admitsNextKernel       bool
+		continues                               bool
 		signature                               signature
 	}
 
@@ -44,18 +45,25 @@ const (
 	maxBlocks    = stateBytes/8 - 1 // each has a word of the state
 )
 
-var program = jit.Program{File: "exchange/low_latency.cu", Constants: map[string]any{
-	"THREADS": blockThreads, "BLOCKS_PER_SM": 2, "PART_CHANNELS": partChannels,
-	"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
-	"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
-}}
+// Two blocks fit an SM, so that the next call can be set up while this one runs.
+var program = programOf("exchange/low_latency.cu", blockThreads, 2)
+
+func programOf(file string, threads, blocksPerSM int) jit.Program {
+	return jit.Program{File: file, Constants: map[string]any{
+		"THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
+		"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
+		"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
+		"LAYOUT_PARAMS_BYTES": unsafe.Sizeof(layoutParams{}), "ROUTE_PARAMS_BYTES": unsafe.Sizeof(routeParams{}),
+		"SCATTER_PARAMS_BYTES": unsafe.Sizeof(scatterParams{}), "GATHER_PARAMS_BYTES": unsafe.Sizeof(gatherParams{}),
+	}}
+}
 
 type exchangeKernels struct{ dispatchBF16, dispatchFP8, dispatchNVFP4, combine, refuse cuda.Kernel }
 
 var loadedKernels jit.Memo[int, exchangeKernels]
 
-// sharedBytes holds each rank's address and token count, and a word for each expert.
-func sharedBytes(ranks, experts int) int { return 12*ranks + 4*experts }
+// sharedBytes holds each rank's address and token count, and a word for each rank and expert.
+func sharedBytes(ranks, experts int) int { return 16*ranks + 4*experts }
 
 type gpuBackend struct {
 	Config
@@ -65,6 +73,8 @@ type gpuBackend struct {
 	memory  *peer.GPUMemory
 	table   cuda.Memory // of the ranks' addresses
 	record  *faults
+	normal  normalKernels
+	routed  *totalsRecord
 
 	blocks     int
 	ownsGPU    bool
@@ -86,6 +96,9 @@ func newGPUBackend(config Config, areas areas, bytes int) (backend, error) {
 		}
 		return exchangeKernels{k[0], k[1], k[2], k[3], k[4]}, nil
 	})
+	if err == nil && config.RingBytes > 0 {
+		g.normal, err = loadNormalKernels(device)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -94,6 +107,9 @@ func newGPUBackend(config Config, areas areas, bytes int) (backend, error) {
 			return err
 		}
 		if g.table, err = cuda.Allocate(8 * config.Ranks); err != nil {
+			return err
+		}
+		if g.routed, err = cuda.AllocateMapped[totalsRecord](); err != nil {
 			return err
 		}
 		g.record, err = cuda.AllocateMapped[faults]()
@@ -173,6 +189,8 @@ func (g *gpuBackend) launch(c *call, sends, receives bool) error {
 		Dependent: g.ownsGPU, Stream: c.stream,
 	}
 	switch c.kind {
+	case routeKind, scatterKind, gatherKind:
+		return g.launchNormal(c, common, launch)
 	case dispatchKind:
 		t, d, kernel := &c.tokens, &c.delivery, g.kernels.dispatchFP8
 		if c.format == BF16 {
@@ -212,6 +230,9 @@ func (g *gpuBackend) close() error {
 		}
 		if g.table != 0 {
 			err = errors.Join(err, g.table.Free())
+		}
+		if g.routed != nil {
+			err = errors.Join(err, cuda.FreeMapped(g.routed))
 		}
 		if g.record != nil {
 			err = errors.Join(err, cuda.FreeMapped(g.record))

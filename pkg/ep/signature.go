@@ -1,6 +1,10 @@
 package ep
 
-import "fmt"
+import (
+	"fmt"
+
+	"moego/pkg/tensor"
+)
 
 type kind int32
 
@@ -8,7 +12,12 @@ const (
 	dispatchKind kind = iota
 	combineKind
 	refusalKind
+	routeKind // the first half of a normal-mode dispatch that has no handle
+	scatterKind
+	gatherKind
 )
+
+func (k kind) isNormal() bool { return k >= routeKind }
 
 // A signature is what a rank announces at the start of a call. All ranks must agree on all of it but the tokens.
 type signature [signatureFields]int32
@@ -25,18 +34,37 @@ const (
 	signatureFields
 )
 
-func signatureOf(kind kind, s Shape, format Format) signature {
-	return signature{
-		kindField: int32(kind), formatField: int32(format), capacityField: int32(s.Capacity),
-		hiddenField: int32(s.Hidden / scaleBlock), expertsField: int32(s.Experts), topKField: int32(s.TopK),
-		tokensField: int32(s.Tokens),
+// In normal mode the capacity and hidden fields describe the rows instead.
+const (
+	scaleWordsField = capacityField
+	rowBytesField   = hiddenField
+)
+
+func (c *call) signature() signature {
+	s := c.shape
+	announced := signature{kindField: int32(c.kind), expertsField: int32(s.Experts), topKField: int32(s.TopK)}
+	if c.kind.isNormal() {
+		announced[scaleWordsField], announced[rowBytesField] = int32(c.rows.scaleWords), int32(c.rows.rowBytes/tensor.VectorBytes)
+	} else {
+		announced[formatField], announced[capacityField] = int32(c.format), int32(s.Capacity)
+		announced[hiddenField], announced[tokensField] = int32(s.Hidden/scaleBlock), int32(s.Tokens)
 	}
+	return announced
 }
 
-func describeField(field, value int) string {
+func describeField(kind kind, field, value int) string {
+	switch {
+	case kind.isNormal() && field == scaleWordsField:
+		return fmt.Sprintf("passed %d scales a row", value)
+	case kind.isNormal() && field == rowBytesField:
+		return fmt.Sprintf("passed rows of %d bytes", value*tensor.VectorBytes)
+	}
 	switch field {
 	case kindField:
-		return [...]string{"called low_latency_dispatch", "called low_latency_combine"}[value]
+		return "called " + [...]string{
+			dispatchKind: "low_latency_dispatch", combineKind: "low_latency_combine",
+			routeKind: "dispatch", scatterKind: "dispatch with a handle", gatherKind: "combine",
+		}[value]
 	case formatField:
 		return "dispatched " + formatNames[value]
 	case capacityField:

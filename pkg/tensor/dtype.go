@@ -10,6 +10,7 @@ const (
 	Int32    DType = 0<<24 | 32<<16 | 1
 	Int64    DType = 0<<24 | 64<<16 | 1
 	Uint8    DType = 1<<24 | 8<<16 | 1
+	Bool     DType = 6<<24 | 8<<16 | 1
 	Float32  DType = 2<<24 | 32<<16 | 1
 	BFloat16 DType = 4<<24 | 16<<16 | 1
 	E4M3     DType = 10<<24 | 8<<16 | 1

@@ -3,10 +3,11 @@
 import torch
 
 from deep_ep.buffer import Buffer
+from deep_ep.config import Config
 from deep_ep.utils import EventHandle, EventOverlap
 
 __version__ = "2.1.0"  # of the DeepEP whose interface this follows
 
 topk_idx_t = torch.int64
 
-__all__ = ["Buffer", "EventHandle", "EventOverlap", "topk_idx_t"]
+__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]

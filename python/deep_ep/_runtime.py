@@ -51,7 +51,7 @@ class Runtime:
         rank: int,
         ranks: int,
         gather: Gather,
-        num_bytes: int,
+        sizes: tuple[int, int],
         device: torch.device | str | int | None,
         read_timeout: Callable[[], object],
     ) -> None:
@@ -66,7 +66,7 @@ class Runtime:
             self.device = _resolve(device)
             on_gpu = self.device.type == "cuda"
             self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if on_gpu else None
-            self.id: int = core.NewBuffer(rank, ranks, self.device.index if on_gpu else -1, num_bytes, read_timeout())
+            self.id: int = core.NewBuffer(rank, ranks, self.device.index if on_gpu else -1, *sizes, read_timeout())
             self.close = finalizer = weakref.finalize(self, _close, self.id)
             finalizer.atexit = False  # closing waits for the GPU, which may be waiting for a peer
             return str(core.BufferOffer(self.id))
@@ -127,14 +127,21 @@ class Runtime:
         stream = self.comm_stream if async_finish else None
         if stream:
             stream.wait_stream(torch.cuda.current_stream(self.device))
-        received, faulted = entry(self.id, stream.cuda_stream if stream else None, bool(return_recv_hook), *arguments)
+        self.launch(entry, stream, (bool(return_recv_hook), *arguments))
+        return EventOverlap(CallEvent(stream, arguments) if async_finish else None)
+
+    def launch(
+        self, entry: Callable[..., tuple[int, int]], stream: torch.cuda.Stream | None, arguments: Sequence[object]
+    ) -> None:
+        received, faulted = entry(self.id, stream.cuda_stream if stream else None, *arguments)
         self._unreceived, self._faulted = None if received else arguments, bool(faulted)
         self._calls += 1
-        return EventOverlap(CallEvent(stream, arguments) if async_finish else None)
 
     def complete(self, return_recv_hook: bool) -> Hook | None:
         """Receives the call just started, or returns the hook that will; unless an earlier call's fault is due."""
         if self._faulted:
+            if not return_recv_hook:
+                self.make_way()  # the peers may need this rank to finish
             core.BufferFault(self.id)
         if not return_recv_hook:
             self._receive(core.Receive)

@@ -1,6 +1,7 @@
 """Size hints. Servers ask for them before they fork, so they cannot come from Go.
 
-They mirror `Shape.MemoryBytes` in pkg/ep/layout.go, at the widest top-k and format; a test holds the two together.
+The low-latency one mirrors `Shape.MemoryBytes` in pkg/ep/layout.go, at the widest top-k and format; a test holds
+the two together.
 """
 
 import operator
@@ -26,3 +27,17 @@ def low_latency_bytes(capacity: int, hidden: int, ranks: int, experts: int) -> i
     row_bytes = max(dispatch_slots, combine_slots) * 2 * hidden
     share = max(signals * SIGNAL_BYTES, -(-row_bytes // (SIGNAL_SHARE - 1)))
     return STATE_BYTES + 2 * SIGNAL_SHARE * (share + -share % ALIGNMENT)
+
+
+RING_DEPTH = 1024
+RING_COUNT_BYTES = (256 + 4096) * SIGNAL_BYTES
+
+
+def normal_bytes(hidden_bytes: int, ranks: int) -> int:
+    """Room for pkg/ep/rings.go's rings at full depth on up to 8 ranks, with scales and the widest top-k."""
+    hidden_bytes, ranks = operator.index(hidden_bytes), operator.index(ranks)
+    if hidden_bytes < 1 or ranks < 1:
+        raise RuntimeError(f"hidden_bytes is {hidden_bytes} and num_ranks is {ranks}, but both must be positive")
+    slot_bytes = hidden_bytes + hidden_bytes // 8 + 4 * (2 * MAX_TOPK + 1)
+    slot_bytes += -slot_bytes % ALIGNMENT
+    return RING_COUNT_BYTES + 2 * ranks * RING_DEPTH * SIGNAL_BYTES + min(ranks, 8) * RING_DEPTH * slot_bytes

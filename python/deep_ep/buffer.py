@@ -1,4 +1,4 @@
-"""`Buffer`, with its low-latency calls."""
+"""`Buffer`: how it is built, and its low-latency calls."""
 
 import os
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from deep_ep._normal import NormalMode
 from deep_ep._runtime import Gather, Hook, Runtime
 from deep_ep._sizes import low_latency_bytes
 from deep_ep.utils.event import EventHandle, EventOverlap
@@ -46,11 +47,11 @@ def _default_timeout() -> float:
         raise RuntimeError(f"MOEGO_TIMEOUT_SECONDS is {text!r}, but must be a number") from None
 
 
-class Buffer:
+class Buffer(NormalMode):
     """One rank's end of the exchange of tokens. Building it and its dispatch and combine calls are collective.
 
     The buffer is on the current GPU, or on the CPU if there is none; `device` overrides that. `timeout_seconds` limits
-    each wait for a peer. The arguments about NVLink and queue pairs are accepted and have no effect.
+    each wait for a peer. `num_nvl_bytes` is the room for normal mode, and `num_rdma_bytes` that for low-latency mode.
     """
 
     def __init__(
@@ -83,9 +84,9 @@ class Buffer:
                 raise NotImplementedError("enable_shrink is True, but must be False: moego cannot mask ranks")
             return _default_timeout() if timeout_seconds is None else timeout_seconds
 
-        num_bytes = num_rdma_bytes if low_latency_mode else 0
-        runtime = Runtime(self.rank, self.group_size, gather, num_bytes, device, read_timeout)
-        self.runtime: Runtime | None = runtime
+        sizes = num_rdma_bytes if low_latency_mode else 0, num_nvl_bytes
+        runtime = Runtime(self.rank, self.group_size, gather, sizes, device, read_timeout)
+        self.runtime = runtime
         self.device = runtime.device
         self.transport = runtime.transport
         self._zero_copy_areas: list[torch.Tensor] = []
@@ -231,11 +232,6 @@ class Buffer:
             raise TypeError(f"handle has type {type(handle).__name__}, but must be what low_latency_dispatch returned")
         if handle.buffer_id != self._live().id:
             raise RuntimeError("handle comes from another buffer, but must come from this one's low_latency_dispatch")
-
-    def _live(self) -> Runtime:
-        if self.runtime is None:
-            raise RuntimeError("the buffer has been destroyed")
-        return self.runtime
 
     def _low_latency(self) -> Runtime:
         if not self.low_latency_mode:

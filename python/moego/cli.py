@@ -16,9 +16,11 @@ def main() -> int:
     parser.add_argument("--version", action="version", version=f"moego {moego.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, GPUs, their topology and what works here")
-    demo_parser = commands.add_parser("demo", help="run a decode MoE layer and compare it with plain PyTorch")
+    demo_parser = commands.add_parser("demo", help="run a MoE layer and compare it with plain PyTorch")
     demo_parser.add_argument("--ranks", type=_positive, default=1, help="processes, which may share GPUs (default: 1)")
     demo_parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
+    demo_parser.add_argument("--mode", choices=("decode", "prefill"), default="decode", help="default: decode")
+    demo_parser.add_argument("--dispatch", choices=("fp8", "nvfp4"), default="fp8", help="default: fp8")
     arguments = parser.parse_args()
 
     # Imported late, so that help does not wait for PyTorch.
@@ -29,4 +31,4 @@ def main() -> int:
         return 0
     from moego.demo import launch
 
-    return launch.run(arguments.ranks, arguments.device)
+    return launch.run(arguments.ranks, arguments.device, arguments.mode == "prefill", arguments.dispatch == "nvfp4")

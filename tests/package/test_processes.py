@@ -1,5 +1,6 @@
 """Importing, forking and the command line, each in a process of its own."""
 
+import socket
 import subprocess
 import sys
 import textwrap
@@ -113,17 +114,27 @@ def test_demo_between_processes(device):
     assert output.endswith("PASSED\n")
 
 
+@pytest.mark.parametrize("option", ["--mode=prefill", "--dispatch=nvfp4"])
+def test_other_demos_under_torchrun(device, option):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    output = run(*torchrun, "-m", "moego", "demo", option, "--device", device)
+    assert output.startswith("2 ranks")
+    assert output.endswith("PASSED\n")
+
+
 def test_demo_exits_non_zero_if_one_token_is_wrong(monkeypatch, tmp_path, capsys):
-    forward = launch.layer.forward
+    forward = launch.layer.decode
 
     def spoiled(*arguments, **options):
         output = forward(*arguments, **options)
         output[7] *= 1.05
         return output
 
-    monkeypatch.setattr(launch.layer, "forward", spoiled)
+    monkeypatch.setattr(launch.layer, "decode", spoiled)
     with pytest.raises(SystemExit, match="1"):
-        launch.run_rank(0, 1, False, str(tmp_path / "rendezvous"))
+        launch.run_rank(0, 1, launch.Choices(on_gpu=False), f"file://{tmp_path}/rendezvous")
     assert "FAILED" in capsys.readouterr().out
 
 

@@ -1,1 +1,1 @@
-"""`moego demo`: a decode MoE layer through `deep_ep` and `deep_gemm`, checked against plain PyTorch."""
+"""`moego demo`: a MoE layer through `deep_ep` and `deep_gemm`, checked against plain PyTorch."""

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -15,13 +16,20 @@ import torch.distributed as dist
 
 import deep_ep
 from moego.demo import layer, reference
-from moego.demo.model import DEEPSEEK_V3, SMALL, Batch, make_batch, make_experts
+from moego.demo.model import DEEPSEEK_V3, NVFP4_GLOBAL_SCALE, PREFILL_FACTOR, SMALL, Batch, make_batch, make_experts
 
 MAX_RANKS = 64
 # A last bit that differs in the first GEMM can move an FP8 code in the second, so the two never agree exactly.
 MAX_ERROR = 0.03
 TIMED_RUNS = 5
 REPLAYS = 3
+
+
+@dataclass(frozen=True)
+class Choices:
+    on_gpu: bool
+    prefill: bool = False
+    nvfp4: bool = False
 
 
 def worst_token_error(got: torch.Tensor, want: torch.Tensor) -> float:
@@ -60,28 +68,38 @@ def stage_times_us(forward: Callable[..., object], on_gpu: bool) -> dict[str, fl
     return {stage: statistics.median(values) for stage, values in samples.items()}
 
 
-def check_layer(device: torch.device) -> bool:
-    rank, ranks, on_gpu = dist.get_rank(), dist.get_world_size(), device.type == "cuda"
+def check_layer(device: torch.device, choices: Choices) -> bool:
+    rank, ranks, on_gpu = dist.get_rank(), dist.get_world_size(), choices.on_gpu
     sizes = DEEPSEEK_V3 if on_gpu else SMALL
-    hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(sizes.tokens, sizes.hidden, ranks, ranks * sizes.local_experts)
-    buffer = deep_ep.Buffer(dist.group.WORLD, num_rdma_bytes=hint, low_latency_mode=True, device=device)
+    if choices.prefill:
+        sizes = replace(sizes, tokens=PREFILL_FACTOR * sizes.tokens)
+        hint = deep_ep.Buffer.get_dispatch_config(ranks).get_nvl_buffer_size_hint(2 * sizes.hidden, ranks)
+        buffer = deep_ep.Buffer(dist.group.WORLD, num_nvl_bytes=hint, device=device)
+    else:
+        hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(
+            sizes.tokens, sizes.hidden, ranks, ranks * sizes.local_experts
+        )
+        buffer = deep_ep.Buffer(dist.group.WORLD, num_rdma_bytes=hint, low_latency_mode=True, device=device)
+    global_scale = torch.tensor(NVFP4_GLOBAL_SCALE, device=device) if choices.nvfp4 else None
     experts = make_experts(sizes, rank, device)
 
     def batches(step: int) -> list[Batch]:
         return [make_batch(sizes, ranks, source, step, device) for source in range(ranks)]
 
     batch = batches(0)[rank]
-    forward = partial(layer.forward, buffer, sizes, experts, batch)
-    errors = {"eager": worst_token_error(forward(), reference.forward(experts, batches(0)))}
+    forward = partial(layer.decode, buffer, sizes, experts, batch, global_scale)
+    if choices.prefill:
+        forward = partial(layer.prefill, buffer, sizes, experts, batch)
+    errors = {"eager": worst_token_error(forward(), reference.forward(experts, batches(0), global_scale))}
     times = stage_times_us(forward, on_gpu)
-    if on_gpu:
+    if on_gpu and not choices.prefill:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             output = forward()
         for step in range(1, REPLAYS + 1):
             batch.overwrite(batches(step)[rank])
             graph.replay()
-            want = reference.forward(experts, batches(step))
+            want = reference.forward(experts, batches(step), global_scale)
             errors[f"graph replay {step}, new routing"] = worst_token_error(output, want)
     buffer.synchronize()
     passed = max(errors.values()) < MAX_ERROR
@@ -103,28 +121,33 @@ def check_layer(device: torch.device) -> bool:
     return passed
 
 
-def run_rank(rank: int, ranks: int, on_gpu: bool, rendezvous: str) -> None:
-    device = torch.device("cuda", rank % torch.cuda.device_count()) if on_gpu else torch.device("cpu")
-    if on_gpu:
+def run_rank(rank: int, ranks: int, choices: Choices, rendezvous: str) -> None:
+    device = torch.device("cuda", rank % torch.cuda.device_count()) if choices.on_gpu else torch.device("cpu")
+    if choices.on_gpu:
         torch.cuda.set_device(device)
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
-    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=ranks)
-    passed = check_layer(device)
+    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=ranks)
+    passed = check_layer(device, choices)
     dist.destroy_process_group()
     sys.exit(0 if passed else 1)
 
 
-def run(ranks: int, device: str | None) -> int:
-    """Returns the exit status."""
+def run(ranks: int, device: str | None, prefill: bool = False, nvfp4: bool = False) -> int:
+    """Returns the exit status. Under torchrun this process is one rank, and `ranks` is not used."""
     on_gpu = device == "cuda" or (device is None and torch.cuda.is_available())
+    choices = Choices(on_gpu, prefill, nvfp4)
+    if prefill and nvfp4:
+        sys.exit("--dispatch is nvfp4, but only --mode decode can send that")
     if on_gpu and not torch.cuda.is_available():
         sys.exit("--device is cuda, but PyTorch sees no GPU")
     if ranks > MAX_RANKS:
         sys.exit(f"--ranks is {ranks}, but the demo starts at most {MAX_RANKS}")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # all ranks are on this host
+    if dist.is_torchelastic_launched():
+        run_rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), choices, "env://")
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.multiprocessing.spawn(run_rank, (ranks, on_gpu, f"{folder}/rendezvous"), nprocs=ranks)
+            torch.multiprocessing.spawn(run_rank, (ranks, choices, f"file://{folder}/rendezvous"), nprocs=ranks)
         except (torch.multiprocessing.ProcessExitedException, torch.multiprocessing.ProcessRaisedException) as error:
             print(error, file=sys.stderr)
             return 1

@@ -20,6 +20,8 @@ class Sizes:
 
 DEEPSEEK_V3 = Sizes(hidden=7168, intermediate=2048, local_experts=32, topk=8, tokens=128)
 SMALL = Sizes(hidden=1024, intermediate=512, local_experts=8, topk=4, tokens=32)
+PREFILL_FACTOR = 8  # times the tokens of a decode step
+NVFP4_GLOBAL_SCALE = 448.0  # which suits tokens whose values stay below 6
 
 
 @dataclass

@@ -1,0 +1,138 @@
+// Normal mode streams any number of rows through a ring of slots for each pair of ranks, in the receiver's memory.
+// Row i from one rank to another takes slot i % depth, on lap i / depth.
+//
+// The signals:
+//   counts  [sender][1 + local expert]   the sender's rows for this rank, and its tokens for each expert here
+//   filled  [sender][slot]               the lap whose row is in the slot
+//   freed   [receiver][slot]             the lap whose row has been read
+// There is only one set, so a rank writes none of it until it has heard every rank announce the call.
+//
+// Half of a block's warps take the token side: a token at a time, with all the ranks that it visits. The other half
+// take the row side, each for one peer only. So the oldest token in flight can always move, and no wait forms a cycle.
+#pragma once
+
+#include "exchange/link.cuh"
+
+// Offsets are in bytes from the start of a rank's memory.
+struct RingLayout {
+  i64 counts_at, filled_at, freed_at, slots_at, slot_bytes;
+  i64 depth;
+};
+
+// What routing leaves for the calls that move rows.
+struct Routing {
+  int* ends;       // [ranks][ranks]: in each column, the rows received from ranks 0 to i
+  int* origin;     // the routing call's number, or -1 if it failed
+  int* positions;  // [tokens][ranks]: the token's index among those that go to the rank, or -1
+};
+
+constexpr int kSideWarps = kThreads / kLanes / 2;
+
+inline bool on_token_side() { return warp_index() < kSideWarps; }
+inline int side_worker() { return warp_index() % kSideWarps * gridDim.x + blockIdx.x; }
+inline int side_workers() { return kSideWarps * gridDim.x; }
+
+class Rings {
+ public:
+  Rings(const Link& link, const RingLayout& layout) : link(link), layout(layout), depth(layout.depth) {}
+
+  u8* outgoing(int receiver, u32 row) const { return slot(receiver, link.call.rank, row); }
+  const u8* incoming(int sender, u32 row) const { return slot(link.call.rank, sender, row); }
+
+  // Each wait is false if it will never end. It acquires what the peer released before the matching mark.
+  bool await_room(int receiver, u32 row) const {
+    return row < depth ||
+           link.await_wide(signal(link.call.rank, layout.freed_at, receiver, row), receiver, row / depth - 1) >= 0;
+  }
+  bool await_row(int sender, u32 row) const {
+    return link.await_wide(signal(link.call.rank, layout.filled_at, sender, row), sender, row / depth) >= 0;
+  }
+
+  // Link::release_rows comes first, to order the warp's writes, or its reads, before the mark.
+  void mark_filled(int receiver, u32 row) const {
+    link.post_wide(signal(receiver, layout.filled_at, link.call.rank, row), row / depth);
+  }
+  void mark_freed(int sender, u32 row) const {
+    link.post_wide(signal(sender, layout.freed_at, link.call.rank, row), row / depth);
+  }
+
+  // Calls work(peer, index from that peer, row of this rank's output) for this warp's share, until one returns false.
+  template <class Work>
+  void for_each_row(const Routing& routing, Work work) const {
+    const int ranks = link.call.ranks, peer = side_worker() % ranks, sharers = side_workers() / ranks;
+    if (side_worker() >= sharers * ranks) return;
+    const int first = peer ? routing.ends[(peer - 1) * ranks] : 0, count = routing.ends[peer * ranks] - first;
+    for (int i = side_worker() / ranks; i < count && work(peer, i, u32(first + i)); i += sharers) continue;
+  }
+
+ private:
+  u8* slot(int owner, int sender, u32 row) const {
+    return link.memories[owner] + layout.slots_at + (sender * depth + row % depth) * layout.slot_bytes;
+  }
+  u64* signal(int owner, i64 offset, int peer, u32 row) const {
+    return reinterpret_cast<u64*>(link.memories[owner] + offset) + peer * depth + row % depth;
+  }
+
+  const Link& link;
+  const RingLayout& layout;
+  const u32 depth;
+};
+
+// A token's positions. Lane l looks after ranks l, l + 32 and so on.
+class Visits {
+ public:
+  Visits(const Call& call, const Routing& routing, int token)
+      : positions(routing.positions + i64(token) * call.ranks), ranks(call.ranks) {}
+
+  // Calls work(rank, position) in the lane of each rank visited, and says whether all the calls returned true.
+  template <class Work>
+  bool in_lanes(Work work) const {
+    bool succeeded = true;
+    for (int rank = lane_index(); rank < ranks; rank += kLanes) {
+      if (positions[rank] >= 0) succeeded &= work(rank, positions[rank]);
+    }
+    __syncwarp();  // passes each lane's acquire on to the others
+    return __all_sync(kAllLanes, succeeded);
+  }
+
+  // Calls work(rank, position) in the whole warp, in the order of ranks.
+  template <class Work>
+  void in_turn(Work work) const {
+    for (int first = 0; first < ranks; first += kLanes) {
+      const int position = first + lane_index() < ranks ? positions[first + lane_index()] : -1;
+      for (u32 lanes = __ballot_sync(kAllLanes, position >= 0); lanes; lanes &= lanes - 1) {
+        work(first + lowest_lane(lanes), __shfl_sync(kAllLanes, position, lowest_lane(lanes)));
+      }
+    }
+  }
+
+ private:
+  const int* const positions;
+  const int ranks;
+};
+
+// Calls deliver(store) for each stretch of a row, where store(target) writes that stretch of the row at target.
+// A missing source reads as all ones, which is NaN.
+template <class Deliver>
+inline void copy_row(const u8* source, int bytes, Deliver deliver) {
+  constexpr int kInFlight = 7, kStep = 16 * kLanes;
+  for (int start = 0; start < bytes; start += kInFlight * kStep) {
+    const int first = start + 16 * lane_index();
+    uint4 vectors[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; i++) {
+      vectors[i] =
+          source && first + i * kStep < bytes ? load_delivered(source + first + i * kStep) : uint4{~0u, ~0u, ~0u, ~0u};
+    }
+    deliver([&](u8* target) {
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        if (first + i * kStep < bytes) *reinterpret_cast<uint4*>(target + first + i * kStep) = vectors[i];
+      }
+    });
+  }
+}
+
+inline void copy_row_to(u8* target, const u8* source, int bytes) {
+  copy_row(source, bytes, [&](auto store) { store(target); });
+}

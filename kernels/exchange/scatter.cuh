@@ -1,0 +1,109 @@
+// Normal mode's dispatch of rows that have been routed.
+// A slot holds a token's values, then words: its scales, its top-k experts, their weights, and its index.
+#pragma once
+
+#include "exchange/formats.cuh"
+#include "exchange/rings.cuh"
+
+struct ScatterParams {
+  Call call;
+  RingLayout rings;
+  Routing routing;
+  const u8* x;
+  const u32* x_scales;
+  i64 scale_row_stride, scale_word_stride;
+  const i64* topk_idx;
+  const float* topk_weights;
+  u8* rows;
+  u32* row_scales;
+  i64* row_experts;
+  float* row_weights;
+  int* source_tokens;
+  int row_capacity, scale_words;
+  bool casts;  // x is BF16 and travels as FP8
+};
+static_assert(sizeof(ScatterParams) == SCATTER_PARAMS_BYTES);
+
+inline bool send_token(const ScatterParams& p, const Rings& rings, i64 token) {
+  const Call& call = p.call;
+  const int lane = lane_index();
+  const Visits visits(call, p.routing, token);
+  const i64 choice = lane < call.topk ? p.topk_idx[token * call.topk + lane] : -1;
+  const float weight = lane < call.topk ? p.topk_weights[token * call.topk + lane] : 0;
+  const bool valid = choice >= -1 && choice < call.experts;
+  if (!valid) record_fault(&call.faults->bad_expert, choice);
+  if (!visits.in_lanes([&](int rank, int row) { return rings.await_room(rank, row); })) return false;
+
+  if (p.casts) {
+    for (int part = 0; part < call.parts; part++) {
+      Fp8Part piece(part, call.hidden, {nullptr, Format::kFp8});
+      piece.read(p.x + 2 * token * call.hidden);
+      visits.in_turn([&](int rank, int row) { piece.send(rings.outgoing(rank, row)); });
+    }
+  } else {
+    copy_row(p.x + token * call.row_bytes, call.row_bytes,
+             [&](auto store) { visits.in_turn([&](int rank, int row) { store(rings.outgoing(rank, row)); }); });
+  }
+  visits.in_turn([&](int rank, int row) {
+    u32* words = reinterpret_cast<u32*>(rings.outgoing(rank, row) + call.row_bytes);
+    for (int i = lane; !p.casts && i < p.scale_words; i += kLanes) {
+      words[i] = p.x_scales[token * p.scale_row_stride + i * p.scale_word_stride];
+    }
+    words += p.scale_words;
+    if (lane < call.topk) words[lane] = valid ? choice : -1, words[call.topk + lane] = __float_as_uint(weight);
+    if (lane == 0) words[2 * call.topk] = token;
+  });
+  Link::release_rows();
+  return visits.in_lanes([&](int rank, int row) { return rings.mark_filled(rank, row), true; });
+}
+
+inline void place_row(const ScatterParams& p, const u8* slot, i64 row) {
+  const Call& call = p.call;
+  const int lane = lane_index();
+  const u32 *scales = reinterpret_cast<const u32*>(slot + call.row_bytes), *words = scales + p.scale_words;
+  const u32 local = lane < call.topk ? __ldcg(words + lane) - call.rank * call.local_experts : 0;
+  const u32 weight = lane < call.topk ? __ldcg(words + call.topk + lane) : 0, token = __ldcg(words + 2 * call.topk);
+  copy_row_to(p.rows + row * call.row_bytes, slot, call.row_bytes);
+  for (int i = lane; i < p.scale_words; i += kLanes) p.row_scales[row * p.scale_words + i] = __ldcg(scales + i);
+  if (lane < call.topk) {
+    const bool here = local < u32(call.local_experts);
+    p.row_experts[row * call.topk + lane] = here ? i64(local) : -1;
+    p.row_weights[row * call.topk + lane] = here ? __uint_as_float(weight) : 0;
+  }
+  if (lane == 0 && p.source_tokens) p.source_tokens[row] = token;
+}
+
+inline void scatter(const ScatterParams& p, const Link& link) {
+  const Call& call = p.call;
+  const int origin = *p.routing.origin;
+  bool agreed = origin >= 0 && link.may_send();
+  if (!call.continues) {
+    link.announce(origin);
+    link.hear_announcements(origin);
+    agreed &= link.agree();
+  }
+  const Rings rings(link, p.rings);
+  const int received = agreed ? p.routing.ends[call.ranks * call.ranks - 1] : 0;
+  if (received > p.row_capacity && threadIdx.x == 0)
+    record_fault(&call.faults->overflow, u64(received) << 32 | p.row_capacity);
+
+  // Rows that get no token: the tail of a worst-case output, or all of them after a failure, which become NaN.
+  for (i64 row = max(0, received) + worker_index(); row < p.row_capacity; row += worker_count()) {
+    if (lane_index() < call.topk) p.row_experts[row * call.topk + lane_index()] = -1;
+    if (!agreed) copy_row_to(p.rows + row * call.row_bytes, nullptr, call.row_bytes);
+  }
+  if (!agreed) return;
+
+  if (on_token_side()) {
+    for (int token = side_worker(); token < call.tokens && send_token(p, rings, token); token += side_workers())
+      continue;
+  } else {
+    rings.for_each_row(p.routing, [&](int sender, int index, u32 row) {
+      if (!__all_sync(kAllLanes, rings.await_row(sender, index))) return false;
+      if (row < u32(p.row_capacity)) place_row(p, rings.incoming(sender, index), row);
+      Link::release_rows();
+      if (lane_index() == 0) rings.mark_freed(sender, index);
+      return true;
+    });
+  }
+}

@@ -1,0 +1,142 @@
+package ep
+
+import (
+	"bytes"
+	"slices"
+
+	"moego/kernels/cpu"
+	"moego/pkg/tensor"
+)
+
+// normalSteps prepares what a normal-mode call has left to do once the ranks have, or have not, agreed.
+func (h *cpuBackend) normalSteps(c *call, agreed bool) []step {
+	switch c.kind {
+	case routeKind:
+		return h.routeSteps(c, agreed)
+	case scatterKind:
+		return h.scatterSteps(c, agreed && c.origin() >= 0)
+	}
+	return h.gatherSteps(c, agreed && c.origin() >= 0)
+}
+
+func (c *call) origin() int32 {
+	if c.kind == gatherKind {
+		return tensor.Elements[int32](&c.gather.Routing.Origin)[0]
+	}
+	return tensor.Elements[int32](&c.scatter.Routing.Origin)[0]
+}
+
+// spoil makes every value NaN, or every integer -1.
+func spoil(memory []byte) { copy(memory, bytes.Repeat([]byte{0xFF}, len(memory))) }
+
+func rowOf[T any](v *tensor.View, row, length int) []T {
+	return tensor.Elements[T](v)[row*length:][:length]
+}
+
+func (h *cpuBackend) scatterSteps(c *call, agreed bool) []step {
+	s, rings := &c.scatter, cpuRings{h, c.rows.rings}
+	capacity := s.Received.Values.Size(-2)
+	spoil(tensor.Elements[byte](&s.Received.TopKIdx))
+	if !agreed {
+		spoil(tensor.Elements[byte](&s.Received.Values))
+		return nil
+	}
+	if received := int(tensor.Elements[int32](&s.Routing.Ends)[h.Ranks*h.Ranks-1]); received > capacity {
+		h.record.overflow.Store(uint64(received)<<32 | uint64(capacity))
+	}
+	packed := make([]byte, rings.slotBytes)
+	return rings.steps(&s.Routing, true,
+		func(token int, positions []int32) {
+			h.packToken(c, token, packed)
+			for rank, position := range positions {
+				if position >= 0 {
+					copy(rings.slot(rank, h.Rank, int(position)), packed)
+				}
+			}
+		},
+		func(sender, index, row int) {
+			if row < capacity {
+				h.unpackRow(c, rings.slot(h.Rank, sender, index), row)
+			}
+		})
+}
+
+// packToken writes a slot as scatter.cuh describes it.
+func (h *cpuBackend) packToken(c *call, token int, slot []byte) {
+	t, topK := &c.scatter.Tokens, c.shape.TopK
+	words := reinterpret[int32](slot[c.rows.rowBytes:])
+	if c.scatter.CastFP8 {
+		cpu.QuantiseRow(rowOf[uint16](&t.Values, token, c.shape.Hidden), slot, reinterpret[float32](slot[c.rows.rowBytes:]), false)
+	} else {
+		copy(slot, rowOf[byte](&t.Values, token, c.rows.rowBytes))
+		for i := range c.rows.scaleWords {
+			words[i] = *(*int32)(t.Scales.At(0, token, i))
+		}
+	}
+	words = words[c.rows.scaleWords:]
+	for j, choice := range rowOf[int64](&t.TopKIdx, token, topK) {
+		if words[j] = int32(choice); choice < -1 || choice >= int64(c.shape.Experts) {
+			h.record.badExpert.Store(uint64(choice))
+			words[j] = -1
+		}
+	}
+	copy(words[topK:], rowOf[int32](&t.TopKWeights, token, topK))
+	words[2*topK] = int32(token)
+}
+
+func (h *cpuBackend) unpackRow(c *call, slot []byte, row int) {
+	r, topK := &c.scatter.Received, c.shape.TopK
+	words := reinterpret[int32](slot[c.rows.rowBytes:])
+	copy(rowOf[byte](&r.Values, row, c.rows.rowBytes), slot)
+	words = words[copy(rowOf[int32](&r.Scales, row, c.rows.scaleWords), words):]
+	experts, weights := rowOf[int64](&r.TopKIdx, row, topK), rowOf[int32](&r.TopKWeights, row, topK)
+	clear(weights)
+	for j, expert := range words[:topK] {
+		if local := int(expert) - h.Rank*c.shape.LocalExperts(); local >= 0 && local < c.shape.LocalExperts() {
+			experts[j], weights[j] = int64(local), words[topK+j]
+		}
+	}
+	if c.scatter.SourceTokens.Present() {
+		tensor.Elements[int32](&c.scatter.SourceTokens)[row] = words[2*topK]
+	}
+}
+
+func (h *cpuBackend) gatherSteps(c *call, agreed bool) []step {
+	g, rings, hidden, topK := &c.gather, cpuRings{h, c.rows.rings}, c.shape.Hidden, c.shape.TopK
+	if !agreed {
+		spoil(tensor.Elements[byte](&g.Sums.Values))
+		return nil
+	}
+	sums := make([]float32, hidden)
+	return rings.steps(&g.Routing, false,
+		func(token int, positions []int32) {
+			weights := rowOf[float32](&g.Sums.TopKWeights, token, topK)
+			clear(sums)
+			clear(weights)
+			for bias := range slices.Values(g.Biases[:]) {
+				if bias.Present() {
+					cpu.AddRow(sums, rowOf[uint16](&bias, token, hidden))
+				}
+			}
+			for rank, position := range positions {
+				if position < 0 {
+					continue
+				}
+				slot := rings.slot(h.Rank, rank, int(position))
+				cpu.AddRow(sums, reinterpret[uint16](slot))
+				for j := range weights {
+					weights[j] += reinterpret[float32](slot[2*hidden:])[j]
+				}
+			}
+			cpu.RoundRow(sums, rowOf[uint16](&g.Sums.Values, token, hidden))
+		},
+		func(receiver, index, row int) {
+			slot := rings.slot(receiver, h.Rank, index)
+			if row >= g.Results.Values.Size(-2) { // the dispatch overflowed
+				spoil(slot)
+				return
+			}
+			copy(slot, rowOf[byte](&g.Results.Values, row, 2*hidden))
+			copy(slot[2*hidden:], rowOf[byte](&g.Results.TopKWeights, row, 4*topK))
+		})
+}

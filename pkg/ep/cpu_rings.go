@@ -1,0 +1,131 @@
+package ep
+
+import (
+	"sync/atomic"
+	"time"
+
+	"moego/pkg/tensor"
+)
+
+// step is one of a call's sequences of items, such as its tokens or one peer's rows. A rank works on them all in turn
+// and never blocks on one, which is what separate warps do on a GPU.
+type step struct {
+	next, count int
+	try         func(item int) (awaitedRank int)
+}
+
+// moved is what try returns when it has done its item.
+const moved = -1
+
+const wideBits = 24
+
+func (h *cpuBackend) wideSignal(rank, offset, index int) *atomic.Uint64 {
+	return &reinterpret[atomic.Uint64](h.memory.Ranks[rank][offset:])[index]
+}
+
+func (h *cpuBackend) wideTag() uint64 { return h.streamNumber | 1<<(63-wideBits) }
+
+func (h *cpuBackend) postWide(rank, offset, index, value int) {
+	h.wideSignal(rank, offset, index).Store(h.wideTag()<<wideBits | uint64(value)%(1<<wideBits))
+}
+
+// readWide returns -1 for a signal that this call has not had.
+func (h *cpuBackend) readWide(offset, index int) int {
+	word := h.wideSignal(h.Rank, offset, index).Load()
+	if (word^h.wideTag()<<wideBits)>>wideBits != 0 {
+		return -1
+	}
+	return int(word % (1 << wideBits))
+}
+
+// cpuRings is the twin of Rings in rings.cuh.
+type cpuRings struct {
+	*cpuBackend
+	ringLayout
+}
+
+func (r cpuRings) slot(owner, sender, row int) []byte {
+	return r.memory.Ranks[owner][r.slotsAt+(sender*r.depth+row%r.depth)*r.slotBytes:][:r.slotBytes]
+}
+
+func (r cpuRings) hasRoom(receiver, row int) bool {
+	return row < r.depth || r.readWide(r.freedAt, receiver*r.depth+row%r.depth) == row/r.depth-1
+}
+
+func (r cpuRings) hasRow(sender, row int) bool {
+	return r.readWide(r.filledAt, sender*r.depth+row%r.depth) == row/r.depth
+}
+
+func (r cpuRings) mark(offset, peer, row int) {
+	r.postWide(peer, offset, r.Rank*r.depth+row%r.depth, row/r.depth)
+}
+
+// steps returns the token side and each peer's row side. Each waits until its ranks are ready, and then marks them.
+func (r cpuRings) steps(routing *Routing, sendsTokens bool, token func(token int, positions []int32), row func(peer, index, row int)) []step {
+	tokenReady, tokenMark, rowReady, rowMark := r.hasRoom, r.filledAt, r.hasRow, r.freedAt
+	if !sendsTokens {
+		tokenReady, tokenMark, rowReady, rowMark = rowReady, rowMark, tokenReady, tokenMark
+	}
+	steps := []step{{count: routing.Positions.Size(-2), try: func(item int) int {
+		positions := tensor.Elements[int32](&routing.Positions)[item*r.Ranks:][:r.Ranks]
+		for rank, position := range positions {
+			if position >= 0 && !tokenReady(rank, int(position)) {
+				return rank
+			}
+		}
+		token(item, positions)
+		for rank, position := range positions {
+			if position >= 0 {
+				r.mark(tokenMark, rank, int(position))
+			}
+		}
+		return moved
+	}}}
+	end := 0
+	for peer := range r.Ranks {
+		first := end
+		end = int(tensor.Elements[int32](&routing.Ends)[peer*r.Ranks])
+		steps = append(steps, step{count: end - first, try: func(index int) int {
+			if !rowReady(peer, index) {
+				return peer
+			}
+			row(peer, index, first+index)
+			r.mark(rowMark, peer, index)
+			return moved
+		}})
+	}
+	return steps
+}
+
+// pump works on the current call's steps for a short while, and says whether the call has ended.
+func (h *cpuBackend) pump() bool {
+	for start := time.Now(); time.Since(start) < sliceTime; {
+		var awaited []int
+		working, progressed := false, false
+		for i := range h.steps {
+			if s := &h.steps[i]; s.next < s.count {
+				if rank := s.try(s.next); rank == moved {
+					s.next, progressed = s.next+1, true
+				} else {
+					awaited = append(awaited, rank)
+				}
+				working = true
+			}
+		}
+		switch idle := time.Since(h.waiting); {
+		case !working:
+			return true
+		case progressed:
+			h.waiting = time.Now()
+		case idle > h.Timeout:
+			for _, rank := range awaited {
+				h.record.missingRanks[rank].Store(1)
+			}
+			h.record.timedOut.Store(1)
+			return true
+		case idle > spinTime:
+			time.Sleep(napTime)
+		}
+	}
+	return false
+}

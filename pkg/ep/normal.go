@@ -1,0 +1,251 @@
+package ep
+
+import (
+	"errors"
+
+	"moego/pkg/cuda"
+	"moego/pkg/tensor"
+)
+
+// Choices is what each rank works out alone before a dispatch: where its tokens go.
+type Choices struct {
+	TopKIdx                          tensor.View
+	Experts                          int
+	RankCounts, ExpertCounts, InRank tensor.View
+}
+
+// Routing is what a dispatch leaves for later calls. See Routing in rings.cuh.
+type Routing struct{ Ends, Origin, Positions tensor.View }
+
+// Rows is a matrix of rows and what goes with each. All but Values are optional.
+type Rows struct{ Values, Scales, TopKIdx, TopKWeights tensor.View }
+
+// Scatter is a normal-mode dispatch.
+type Scatter struct {
+	Tokens  Rows
+	CastFP8 bool
+	Routing Routing
+	SMs     int // a hint
+
+	// Present unless Routing comes from an earlier dispatch.
+	InRank, ExpertCounts, Sent tensor.View
+
+	Received     Rows
+	SourceTokens tensor.View // optional
+}
+
+// Gather is a normal-mode combine.
+type Gather struct {
+	Results, Sums Rows // values and weights only
+	Biases        [2]tensor.View
+	Routing       Routing
+	SMs           int
+}
+
+// streamed is what the ranks must agree on about the rows of a normal-mode call.
+type streamed struct {
+	rowBytes, scaleWords int
+	rings                ringLayout
+}
+
+func (b *Buffer) checkExperts(c *tensor.Check, experts int) {
+	c.Range("num_experts", experts, 1, MaxExperts)
+	if experts%b.Ranks != 0 {
+		c.Failf("num_experts is %d, but must be a multiple of the number of ranks, %d", experts, b.Ranks)
+	}
+}
+
+// CheckChoices checks the inputs of CountChoices.
+func (b *Buffer) CheckChoices(topKIdx *tensor.View, experts int) error {
+	c := tensor.CheckOn(b.Device, "the buffer")
+	c.Kind(topKIdx, tensor.Int64, 2)
+	c.Dense(topKIdx, tensor.Int64, topKIdx.Size(-2), topKIdx.Size(-1))
+	c.Range("the number of tokens", topKIdx.Size(-2), 0, MaxTokens)
+	c.Range("top-k, the last size of topk_idx,", topKIdx.Size(-1), 1, MaxTopK)
+	b.checkExperts(&c, experts)
+	return c.Err
+}
+
+// CountChoices fills in the counts and the mask. It is local, and so is no call.
+func (b *Buffer) CountChoices(choices *Choices, stream cuda.Stream) error {
+	if err := b.CheckChoices(&choices.TopKIdx, choices.Experts); err != nil {
+		return err
+	}
+	c := tensor.CheckOn(b.Device, "the buffer")
+	c.Dense(&choices.RankCounts, tensor.Int32, b.Ranks)
+	c.Dense(&choices.ExpertCounts, tensor.Int32, choices.Experts)
+	if c.Dense(&choices.InRank, tensor.Bool, choices.TopKIdx.Size(-2), b.Ranks); c.Err != nil {
+		return c.Err
+	}
+	return b.locked(func() error { return b.backend.countChoices(choices, stream) })
+}
+
+func (b *Buffer) checkValues(c *tensor.Check, v *tensor.View, dtype tensor.DType) (rowBytes int) {
+	c.Kind(v, dtype, 2)
+	c.Dense(v, dtype, v.Size(-2), v.Size(-1))
+	rowBytes = v.Size(-1) * dtype.Bytes()
+	c.Range("the size in bytes of a row of x", rowBytes, tensor.VectorBytes, MaxRowBytes)
+	c.Multiple("the size in bytes of a row of x", rowBytes, tensor.VectorBytes)
+	c.AlignedRows(v)
+	return rowBytes
+}
+
+func (b *Buffer) checkRouting(c *tensor.Check, r *Routing, tokens int) {
+	c.Range("the number of tokens", tokens, 0, MaxTokens)
+	c.Dense(&r.Ends, tensor.Int32, b.Ranks, b.Ranks)
+	c.Dense(&r.Origin, tensor.Int32, b.Ranks, 1)
+	c.Dense(&r.Positions, tensor.Int32, tokens, b.Ranks)
+}
+
+func (b *Buffer) fitRings(c *tensor.Check, rowBytes, words int) ringLayout {
+	if c.Err != nil {
+		return ringLayout{}
+	}
+	rings := ringsIn(b.ringsAt, b.RingBytes, b.Ranks, rowBytes, words)
+	if rings.depth == 0 {
+		c.Failf("num_nvl_bytes is %d, but must be at least %d for rows of %d bytes on %d ranks: see "+
+			"Config.get_nvl_buffer_size_hint", b.RingBytes, ringSignalBytes(b.Ranks)+b.Ranks*rings.slotBytes, rowBytes, b.Ranks)
+	}
+	return rings
+}
+
+// planScatter checks all of a dispatch's inputs that the user gives, apart from a handle.
+func (b *Buffer) planScatter(c *tensor.Check, s *Scatter) (shape Shape, rows streamed) {
+	t := &s.Tokens
+	shape = Shape{Ranks: b.Ranks, Tokens: t.Values.Size(-2), Hidden: t.Values.Size(-1)}
+	c.Range("the number of tokens", shape.Tokens, 0, MaxTokens)
+	rows.rowBytes = b.checkValues(c, &t.Values, t.Values.DType)
+	switch {
+	case s.CastFP8 && t.Scales.Present():
+		c.Failf("x is a tuple, but with use_fp8 must be one bfloat16 tensor")
+	case s.CastFP8:
+		c.Kind(&t.Values, tensor.BFloat16, 2)
+		c.Multiple("with use_fp8, the last size of x", shape.Hidden, scaleBlock)
+		rows.rowBytes, rows.scaleWords = shape.Hidden, shape.Hidden/scaleBlock
+	case t.Scales.Present():
+		if rows.scaleWords = t.Scales.Size(-1); t.Scales.DType != tensor.Int32 {
+			c.Kind(&t.Scales, tensor.Float32, 2)
+		}
+		c.Shape(&t.Scales, t.Scales.DType, shape.Tokens, rows.scaleWords)
+		c.Range("the last size of x[1]", rows.scaleWords, 1, 1<<15)
+	}
+	if s.InRank.Present() {
+		shape.Experts = s.ExpertCounts.Size(-1)
+		c.Dense(&s.InRank, tensor.Bool, shape.Tokens, b.Ranks)
+		c.Dense(&s.ExpertCounts, tensor.Int32, shape.Experts)
+		b.checkExperts(c, shape.Experts)
+	}
+	if t.TopKIdx.Present() != t.TopKWeights.Present() || t.TopKIdx.Present() && !s.InRank.Present() {
+		c.Failf("topk_idx and topk_weights must be given together, and only without a handle")
+	} else if t.TopKIdx.Present() {
+		shape.TopK = t.TopKIdx.Size(-1)
+		c.Range("top-k, the last size of topk_idx,", shape.TopK, 1, MaxTopK)
+		c.Dense(&t.TopKIdx, tensor.Int64, shape.Tokens, shape.TopK)
+		c.Dense(&t.TopKWeights, tensor.Float32, shape.Tokens, shape.TopK)
+	}
+	rows.rings = b.fitRings(c, rows.rowBytes, rows.scaleWords+2*shape.TopK+1)
+	return shape, rows
+}
+
+// CheckScatter checks a dispatch's inputs, so that its outputs can be sized from them.
+func (b *Buffer) CheckScatter(s *Scatter) error {
+	c := tensor.CheckOn(b.Device, "the buffer")
+	b.planScatter(&c, s)
+	return c.Err
+}
+
+// Route starts a dispatch that has no handle: the ranks fill in its Routing together. Scatter must follow, once
+// Totals has said how many rows will come or with room for the worst case.
+func (b *Buffer) Route(s *Scatter, stream cuda.Stream) (Started, error) {
+	c := tensor.CheckOn(b.Device, "the buffer")
+	shape, rows := b.planScatter(&c, s)
+	b.checkRouting(&c, &s.Routing, shape.Tokens)
+	if c.Dense(&s.Sent, tensor.Int32, b.Ranks, 1); c.Err != nil {
+		return Started{}, c.Err
+	}
+	return b.start(false, func() { b.current = call{kind: routeKind, shape: shape, rows: rows, stream: stream, scatter: *s} })
+}
+
+// Totals returns the rows that the last Route will deliver, and then each local expert's tokens. It waits for a moment
+// at most, and returns nil if they are not known yet.
+func (b *Buffer) Totals() (totals []int32, err error) {
+	err = b.locked(func() error {
+		if b.current.kind != routeKind || b.pending {
+			return errors.New("no dispatch has just been routed")
+		}
+		totals, err = b.backend.totals(&b.current)
+		return err
+	})
+	return totals, err
+}
+
+// Scatter moves a dispatch's rows: as the second half of the call that Route began, or else as a call of its own.
+func (b *Buffer) Scatter(s *Scatter, stream cuda.Stream) (Started, error) {
+	c := tensor.CheckOn(b.Device, "the buffer")
+	shape, rows := b.planScatter(&c, s)
+	b.checkRouting(&c, &s.Routing, shape.Tokens)
+	out, capacity, dtype := &s.Received, s.Received.Values.Size(-2), s.Tokens.Values.DType
+	if s.CastFP8 {
+		dtype = tensor.E4M3
+	}
+	c.Dense(&out.Values, dtype, capacity, shape.Hidden)
+	c.Range("the number of rows received", capacity, 0, MaxRanks*MaxTokens)
+	if rows.scaleWords > 0 {
+		c.Dense(&out.Scales, out.Scales.DType, capacity, rows.scaleWords)
+	}
+	if shape.TopK > 0 {
+		c.Dense(&out.TopKIdx, tensor.Int64, capacity, shape.TopK)
+		c.Dense(&out.TopKWeights, tensor.Float32, capacity, shape.TopK)
+	}
+	if s.SourceTokens.Present() {
+		c.Dense(&s.SourceTokens, tensor.Int32, capacity)
+	}
+	if c.Err != nil {
+		return Started{}, c.Err
+	}
+	return b.start(false, func() {
+		b.current = call{kind: scatterKind, continues: s.InRank.Present(), shape: shape, rows: rows, stream: stream, scatter: *s}
+	})
+}
+
+func (b *Buffer) planGather(c *tensor.Check, g *Gather, receivedRows int) (shape Shape, rows streamed) {
+	x := &g.Results.Values
+	shape = Shape{Ranks: b.Ranks, Tokens: g.Routing.Positions.Size(-2), Hidden: x.Size(-1)}
+	rows.rowBytes = b.checkValues(c, x, tensor.BFloat16)
+	c.Shape(x, tensor.BFloat16, receivedRows, shape.Hidden)
+	b.checkRouting(c, &g.Routing, shape.Tokens)
+	if weights := &g.Results.TopKWeights; weights.Present() {
+		shape.TopK = weights.Size(-1)
+		c.Range("top-k, the last size of topk_weights,", shape.TopK, 1, MaxTopK)
+		c.Dense(weights, tensor.Float32, receivedRows, shape.TopK)
+	}
+	for i := range g.Biases {
+		if bias := &g.Biases[i]; bias.Present() {
+			c.Dense(bias, tensor.BFloat16, shape.Tokens, shape.Hidden)
+			c.AlignedRows(bias)
+		}
+	}
+	rows.rings = b.fitRings(c, rows.rowBytes, shape.TopK)
+	return shape, rows
+}
+
+// CheckGather checks a combine's inputs against the number of rows that its dispatch returned.
+func (b *Buffer) CheckGather(g *Gather, receivedRows int) error {
+	c := tensor.CheckOn(b.Device, "the buffer")
+	b.planGather(&c, g, receivedRows)
+	return c.Err
+}
+
+// Gather returns rows to their tokens, and sums them.
+func (b *Buffer) Gather(g *Gather, stream cuda.Stream) (Started, error) {
+	c := tensor.CheckOn(b.Device, "the buffer")
+	shape, rows := b.planGather(&c, g, g.Results.Values.Size(-2))
+	c.Dense(&g.Sums.Values, tensor.BFloat16, shape.Tokens, shape.Hidden)
+	if shape.TopK > 0 {
+		c.Dense(&g.Sums.TopKWeights, tensor.Float32, shape.Tokens, shape.TopK)
+	}
+	if c.Err != nil {
+		return Started{}, c.Err
+	}
+	return b.start(false, func() { b.current = call{kind: gatherKind, shape: shape, rows: rows, stream: stream, gather: *g} })
+}

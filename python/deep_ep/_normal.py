@@ -1,0 +1,241 @@
+"""`Buffer`'s normal, high-throughput calls."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from deep_ep._runtime import Runtime
+from deep_ep.config import Config
+from deep_ep.utils.event import CallEvent, EventOverlap
+from moego._native import core
+
+Handle = tuple[torch.Tensor, ...]
+HANDLE_ENTRIES = 6
+
+
+class _Ordering:
+    """Puts one call on the communication stream, between the caller's work before it and after it."""
+
+    def __init__(self, runtime: Runtime, previous_event: EventOverlap | None, allocate_on_comm_stream: bool) -> None:
+        self.stream, self._device = runtime.comm_stream, runtime.device
+        self._caller = torch.cuda.current_stream(self._device) if self.stream else None
+        self._event = None if previous_event is None else previous_event.event
+        self._pool = self.stream if allocate_on_comm_stream else None
+        self._outputs: list[torch.Tensor] = []
+
+    def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        if self._pool is None:
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        with torch.cuda.stream(self._pool):
+            self._outputs.append(torch.empty(shape, dtype=dtype, device=self._device))
+        return self._outputs[-1]
+
+    def begin(self) -> None:
+        """Follows the allocations. Memory from the caller's pool may still be in use by all that it has queued."""
+        if self.stream is None or self._caller is None:
+            return
+        if self._event is not None:
+            with torch.cuda.stream(self.stream):
+                self._event.current_stream_wait()
+        if self._event is None or self._pool is None:
+            self.stream.wait_stream(self._caller)
+
+    def end(self, async_finish: bool, arguments: Sequence[object]) -> EventOverlap:
+        if self.stream and self._caller:
+            for output in self._outputs:
+                output.record_stream(self._caller)
+            if not async_finish:
+                self._caller.wait_stream(self.stream)
+        return EventOverlap(CallEvent(self.stream, arguments) if async_finish else None)
+
+
+def _pair(name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, (tuple, list)):
+        return value, None
+    if len(value) != 2:
+        raise TypeError(f"{name} has {len(value)} entries, but must be a tensor or a pair of them")
+    return value[0], value[1]
+
+
+def _routing(handle: Handle) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    if not isinstance(handle, (tuple, list)) or len(handle) != HANDLE_ENTRIES:
+        raise TypeError(f"handle has type {type(handle).__name__}, but must be the 6-tuple that dispatch returned")
+    return handle[0], handle[2], handle[5]
+
+
+class NormalMode:
+    num_sms = 20
+    runtime: Runtime | None
+    group_size: int
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        """Sets the SMs that the default configs ask for."""
+        if new_num_sms < 1:
+            raise RuntimeError(f"new_num_sms is {new_num_sms}, but must be positive")
+        NormalMode.num_sms = new_num_sms
+
+    @classmethod
+    def get_dispatch_config(cls, num_ranks: int) -> Config:
+        return Config(cls.num_sms)
+
+    @classmethod
+    def get_combine_config(cls, num_ranks: int) -> Config:
+        return Config(cls.num_sms)
+
+    def get_dispatch_layout(
+        self,
+        topk_idx: torch.Tensor,
+        num_experts: int,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, None, torch.Tensor, torch.Tensor, EventOverlap]:
+        """Returns `(num_tokens_per_rank, None, num_tokens_per_expert, is_token_in_rank, event)`. It is local."""
+        runtime = self._live()
+        core.CheckChoices(runtime.id, topk_idx, num_experts)
+        order = _Ordering(runtime, previous_event, allocate_on_comm_stream)
+        per_rank, per_expert = order.empty(torch.int32, self.group_size), order.empty(torch.int32, num_experts)
+        in_rank = order.empty(torch.bool, len(topk_idx), self.group_size)
+        arguments = topk_idx, num_experts, per_rank, per_expert, in_rank
+        order.begin()
+        core.CountChoices(runtime.id, order.stream.cuda_stream if order.stream else None, *arguments)
+        return per_rank, None, per_expert, in_rank, order.end(async_finish, arguments)
+
+    def dispatch(
+        self,
+        x: torch.Tensor | Sequence[torch.Tensor],
+        handle: Handle | None = None,
+        num_tokens_per_rank: torch.Tensor | None = None,
+        num_tokens_per_rdma_rank: torch.Tensor | None = None,
+        is_token_in_rank: torch.Tensor | None = None,
+        num_tokens_per_expert: torch.Tensor | None = None,
+        topk_idx: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+        *,
+        use_fp8: bool = False,
+    ) -> tuple[Any, torch.Tensor | None, torch.Tensor | None, list[int] | None, Handle | None, EventOverlap]:
+        """Sends each row of `x` once to each rank that `is_token_in_rank` marks, or as `handle` did before.
+
+        Returns `(recv_x, recv_topk_idx, recv_topk_weights, num_recv_tokens_per_expert_list, handle, event)`, with rows
+        in the order of source rank and then source token. With `use_fp8`, BF16 rows are cast on their way.
+        """
+        runtime = self._live()
+        runtime.make_way()
+        waits, totals, new_handle = handle is None and not num_worst_tokens, [], None
+        try:
+            order = _Ordering(runtime, previous_event, allocate_on_comm_stream)
+            values, scales = _pair("x", x)
+            sms = config.num_sms if config else self.num_sms
+            inputs = [values, scales, topk_idx, topk_weights, bool(use_fp8), sms, handle is not None]
+            inputs += [is_token_in_rank, num_tokens_per_expert] if handle is None else []
+            core.FastCheckScatter(runtime.id, *inputs)
+            if expert_alignment < 1 or num_worst_tokens < 0:
+                raise RuntimeError(f"{expert_alignment=} and {num_worst_tokens=}, but must be at least 1 and 0")
+            if waits and order.stream and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("num_worst_tokens is 0, but a graph cannot wait for the count of rows: give a bound")
+
+            def outputs(rows: int) -> list[Any]:
+                """The values, scales, expert ids and weights of the received rows, and their source tokens."""
+                room: list[Any] = [order.empty(torch.float8_e4m3fn if use_fp8 else values.dtype, rows, values.shape[1])]
+                if use_fp8:
+                    room.append(order.empty(torch.float32, rows, values.shape[1] // 128))
+                else:
+                    room.append(None if scales is None else order.empty(scales.dtype, rows, scales.shape[1]))
+                room += [
+                    None if t is None else order.empty(t.dtype, rows, t.shape[1]) for t in (topk_idx, topk_weights)
+                ]
+                return [*room, order.empty(torch.int32, rows) if handle is None else None]
+
+            if handle is not None:
+                routing, received = _routing(handle), outputs(len(handle[3]))
+                order.begin()
+                runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
+            else:
+                ranks, received = self.group_size, outputs(num_worst_tokens)
+                ends, sent, origin, positions = (
+                    order.empty(torch.int32, *shape)
+                    for shape in ((ranks, ranks), (ranks, 1), (ranks, 1), (len(values), ranks))
+                )
+                routing = ends, origin, positions
+                order.begin()
+                runtime.launch(core.Route, order.stream, (*inputs, *routing, sent))
+        except Exception:
+            runtime.refuse()
+            raise
+
+        if handle is None:
+            runtime.make_way()
+            try:
+                if waits:
+                    while (totals := json.loads(core.RoutedTotals(runtime.id))) is None:
+                        pass
+                    received = outputs(totals[0])
+                    order.begin()
+            except Exception:
+                # With no memory for the rows, this rank still sends its own and drains its peers'.
+                runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
+                runtime.make_way()
+                order.end(False, ())
+                raise
+            runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
+            assert is_token_in_rank is not None
+            new_handle = ends, sent, origin, received[4], is_token_in_rank, positions
+        event = order.end(async_finish, (*inputs, *routing, *received, *(new_handle or ())))
+        runtime.complete(False)
+        if waits:
+            core.BufferFault(runtime.id)  # the routing has run, so its failure need not wait for a later call
+        counts = None if handle is not None else [count + -count % expert_alignment for count in totals[1:]]
+        rows = received[0] if received[1] is None else (received[0], received[1])
+        return rows, received[2], received[3], counts, new_handle, event
+
+    def combine(
+        self,
+        x: torch.Tensor,
+        handle: Handle,
+        topk_weights: torch.Tensor | None = None,
+        bias: torch.Tensor | Sequence[torch.Tensor] | None = None,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
+        """Returns the BF16 rows `x`, laid out like `recv_x`, to their tokens, and sums them and the biases unweighted.
+
+        Returns `(combined_x, combined_topk_weights, event)`; `topk_weights` is a second payload, summed the same way.
+        """
+        runtime = self._live()
+        runtime.make_way()
+        try:
+            order = _Ordering(runtime, previous_event, allocate_on_comm_stream)
+            inputs = (
+                x,
+                topk_weights,
+                *_pair("bias", bias),
+                config.num_sms if config else self.num_sms,
+                *_routing(handle),
+            )
+            core.FastCheckGather(runtime.id, *inputs, handle[3])
+            combined = order.empty(torch.bfloat16, len(handle[5]), x.shape[1])
+            weights = None if topk_weights is None else order.empty(torch.float32, len(combined), topk_weights.shape[1])
+            order.begin()
+            runtime.launch(core.Gather, order.stream, (*inputs, combined, weights))
+        except Exception:
+            runtime.refuse()
+            raise
+        event = order.end(async_finish, (*inputs, combined, weights))
+        runtime.complete(False)
+        return combined, weights, event
+
+    def _live(self) -> Runtime:
+        if self.runtime is None:
+            raise RuntimeError("the buffer has been destroyed")
+        return self.runtime

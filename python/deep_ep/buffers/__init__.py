@@ -1,0 +1,1 @@
+"""The module paths of DeepEP 2."""

@@ -1,0 +1,3 @@
+from deep_ep.buffer import Buffer
+
+__all__ = ["Buffer"]
