@@ -18,7 +18,7 @@ struct GatherParams {
 static_assert(sizeof(GatherParams) == GATHER_PARAMS_BYTES);
 
 inline bool sum_token(const GatherParams& p, const Rings& rings, i64 token) {
-  constexpr int kInFlight = 2, kStep = 16 * kLanes;
+  constexpr int kInFlight = 3, kStep = 16 * kLanes;
   const Call& call = p.call;
   const int lane = lane_index(), bytes = call.row_bytes;
   const Visits visits(call, p.routing, token);
@@ -74,7 +74,9 @@ inline void gather(const GatherParams& p, const Link& link) {
     bool healthy = agreed;
     for (i64 token = side_worker(); token < call.tokens; token += side_workers()) {
       healthy = healthy && sum_token(p, rings, token);
-      if (!healthy) copy_row_to(p.out + token * call.row_bytes, nullptr, call.row_bytes);
+      if (healthy) continue;
+      spoil_row(p.out + token * call.row_bytes, call.row_bytes);
+      if (lane < call.topk) p.out_weights[token * call.topk + lane] = __uint_as_float(~0u);
     }
   } else if (agreed) {
     rings.for_each_row(p.routing, [&](int receiver, int index, u32 row) {
@@ -82,7 +84,7 @@ inline void gather(const GatherParams& p, const Link& link) {
       u8* slot = rings.outgoing(receiver, index);
       const bool exists = row < u32(p.row_capacity);  // unless the dispatch overflowed
       const float weight = exists && lane < call.topk ? p.row_weights[i64(row) * call.topk + lane] : 0;
-      copy_row_to(slot, exists ? p.rows + row * call.row_bytes : nullptr, call.row_bytes);
+      exists ? copy_row_to(slot, p.rows + row * call.row_bytes, call.row_bytes) : spoil_row(slot, call.row_bytes);
       if (lane < call.topk) reinterpret_cast<float*>(slot + call.row_bytes)[lane] = weight;
       Link::release_rows();
       if (lane == 0) rings.mark_filled(receiver, index);

@@ -22,7 +22,7 @@ struct RingLayout {
 // What routing leaves for the calls that move rows.
 struct Routing {
   int* ends;       // [ranks][ranks]: in each column, the rows received from ranks 0 to i
-  int* origin;     // the routing call's number, or -1 if it failed
+  int* origin;     // the routing call's number plus the buffer's salt, or -1 if it failed
   int* positions;  // [tokens][ranks]: the token's index among those that go to the rank, or -1
 };
 
@@ -82,14 +82,15 @@ class Rings {
 class Visits {
  public:
   Visits(const Call& call, const Routing& routing, int token)
-      : positions(routing.positions + i64(token) * call.ranks), ranks(call.ranks) {}
+      : positions(routing.positions + i64(token) * call.ranks), ranks(call.ranks), cached(read(lane_index())) {}
 
   // Calls work(rank, position) in the lane of each rank visited, and says whether all the calls returned true.
   template <class Work>
   bool in_lanes(Work work) const {
     bool succeeded = true;
-    for (int rank = lane_index(); rank < ranks; rank += kLanes) {
-      if (positions[rank] >= 0) succeeded &= work(rank, positions[rank]);
+    for (int first = 0; first < ranks; first += kLanes) {
+      const int position = from(first);
+      if (position >= 0) succeeded &= work(first + lane_index(), position);
     }
     __syncwarp();  // passes each lane's acquire on to the others
     return __all_sync(kAllLanes, succeeded);
@@ -99,7 +100,7 @@ class Visits {
   template <class Work>
   void in_turn(Work work) const {
     for (int first = 0; first < ranks; first += kLanes) {
-      const int position = first + lane_index() < ranks ? positions[first + lane_index()] : -1;
+      const int position = from(first);
       for (u32 lanes = __ballot_sync(kAllLanes, position >= 0); lanes; lanes &= lanes - 1) {
         work(first + lowest_lane(lanes), __shfl_sync(kAllLanes, position, lowest_lane(lanes)));
       }
@@ -107,22 +108,24 @@ class Visits {
   }
 
  private:
+  int read(int rank) const { return rank < ranks ? positions[rank] : -1; }
+  int from(int first) const { return first == 0 ? cached : read(first + lane_index()); }
+
   const int* const positions;
   const int ranks;
+  const int cached;  // in a register, because every acquire on this SM empties its L1
 };
 
 // Calls deliver(store) for each stretch of a row, where store(target) writes that stretch of the row at target.
-// A missing source reads as all ones, which is NaN.
 template <class Deliver>
 inline void copy_row(const u8* source, int bytes, Deliver deliver) {
   constexpr int kInFlight = 7, kStep = 16 * kLanes;
   for (int start = 0; start < bytes; start += kInFlight * kStep) {
     const int first = start + 16 * lane_index();
-    uint4 vectors[kInFlight];
+    uint4 vectors[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
-      vectors[i] =
-          source && first + i * kStep < bytes ? load_delivered(source + first + i * kStep) : uint4{~0u, ~0u, ~0u, ~0u};
+      if (first + i * kStep < bytes) vectors[i] = load_delivered(source + first + i * kStep);
     }
     deliver([&](u8* target) {
 #pragma unroll
@@ -135,4 +138,11 @@ inline void copy_row(const u8* source, int bytes, Deliver deliver) {
 
 inline void copy_row_to(u8* target, const u8* source, int bytes) {
   copy_row(source, bytes, [&](auto store) { store(target); });
+}
+
+// All ones is NaN in every floating-point format.
+inline void spoil_row(u8* row, int bytes) {
+#pragma unroll 1
+  for (int byte = 16 * lane_index(); byte < bytes; byte += 16 * kLanes)
+    *reinterpret_cast<uint4*>(row + byte) = {~0u, ~0u, ~0u, ~0u};
 }

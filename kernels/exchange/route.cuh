@@ -45,6 +45,8 @@ struct RouteParams {
   const int* expert_counts;
   int* sent;    // to each rank
   int* totals;  // in mapped host memory: the rows received, then each local expert's tokens
+  u64* done;    // also mapped; gets the ticket once the totals are there
+  u64 ticket, salt;
 };
 static_assert(sizeof(RouteParams) == ROUTE_PARAMS_BYTES);
 
@@ -106,5 +108,10 @@ inline void route(const RouteParams& p, const Link& link) {
   __syncthreads();
   for (int i = threadIdx.x; i < call.ranks * call.ranks; i += kThreads)
     p.routing.ends[i] = heard[i / call.ranks * words];
-  for (int i = threadIdx.x; i < call.ranks; i += kThreads) p.routing.origin[i] = agreed ? u16(link.number) : -1;
+  for (int i = threadIdx.x; i < call.ranks; i += kThreads)
+    p.routing.origin[i] = agreed ? u16(link.number + p.salt) : -1;
+  if (threadIdx.x == 0) {
+    __threadfence_system();  // the host reads the totals and the faults after it has seen the ticket
+    *static_cast<volatile u64*>(p.done) = p.ticket;
+  }
 }

@@ -84,22 +84,30 @@ inline void scatter(const ScatterParams& p, const Link& link) {
   }
   const Rings rings(link, p.rings);
   const int received = agreed ? p.routing.ends[call.ranks * call.ranks - 1] : 0;
-  if (received > p.row_capacity && threadIdx.x == 0)
+  // No room at all is a request to drop the rows.
+  if (received > p.row_capacity && p.row_capacity > 0 && threadIdx.x == 0)
     record_fault(&call.faults->overflow, u64(received) << 32 | p.row_capacity);
 
-  // Rows that get no token: the tail of a worst-case output, or all of them after a failure, which become NaN.
-  for (i64 row = max(0, received) + worker_index(); row < p.row_capacity; row += worker_count()) {
+  // Rows that get no token have no experts. After a failure they are also NaN.
+  auto leave_empty = [&](i64 row, bool lost) {
     if (lane_index() < call.topk) p.row_experts[row * call.topk + lane_index()] = -1;
-    if (!agreed) copy_row_to(p.rows + row * call.row_bytes, nullptr, call.row_bytes);
-  }
+    if (lost) spoil_row(p.rows + row * call.row_bytes, call.row_bytes);
+  };
+  for (i64 row = max(0, received) + worker_index(); row < p.row_capacity; row += worker_count())
+    leave_empty(row, !agreed);
   if (!agreed) return;
 
   if (on_token_side()) {
     for (int token = side_worker(); token < call.tokens && send_token(p, rings, token); token += side_workers())
       continue;
   } else {
+    bool healthy = true;
     rings.for_each_row(p.routing, [&](int sender, int index, u32 row) {
-      if (!__all_sync(kAllLanes, rings.await_row(sender, index))) return false;
+      healthy = healthy && __all_sync(kAllLanes, rings.await_row(sender, index));
+      if (!healthy) {
+        if (row < u32(p.row_capacity)) leave_empty(row, true);
+        return true;
+      }
       if (row < u32(p.row_capacity)) place_row(p, rings.incoming(sender, index), row);
       Link::release_rows();
       if (lane_index() == 0) rings.mark_freed(sender, index);

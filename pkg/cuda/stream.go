@@ -17,13 +17,13 @@ func (s Stream) Capture() (uint64, error) {
 	return uint64(id) + 1, nil
 }
 
-// Idle says whether all that the stream has queued has ended.
-func (s Stream) Idle() (bool, error) {
+// Err reports a failure of the work that the stream has queued, without waiting for it.
+func (s Stream) Err() error {
 	const notReady = 600
 	if status := C.driver_cuStreamQuery(C.Handle(s)); status != notReady {
-		return true, check("asking about a stream", status)
+		return check("waiting for the GPU", status)
 	}
-	return false, nil
+	return nil
 }
 
 // Follow makes the stream wait for what another has queued so far.

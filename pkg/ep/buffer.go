@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -50,6 +51,7 @@ type Buffer struct {
 
 	areas   areas
 	ringsAt int
+	salt    uint16 // the same on all ranks; it keeps this buffer's handles apart from another's
 	mutex   sync.Mutex
 	backend backend // nil once closed
 	current call
@@ -90,10 +92,13 @@ func NewBuffer(config Config) (*Buffer, error) {
 type Offer struct {
 	Memory           peer.Offer
 	Bytes, RingBytes int
+	Salt             uint16
 }
 
 // Offer returns this rank's.
-func (b *Buffer) Offer() Offer { return Offer{b.backend.offer(), b.Bytes, b.RingBytes} }
+func (b *Buffer) Offer() Offer {
+	return Offer{b.backend.offer(), b.Bytes, b.RingBytes, uint16(rand.Uint32())}
+}
 
 // Attach connects to the ranks, given their offers in order. No rank may make a call until all have attached.
 func (b *Buffer) Attach(offers []Offer) (err error) {
@@ -114,6 +119,7 @@ func (b *Buffer) Attach(offers []Offer) (err error) {
 	if b.Transport, err = peer.ChooseTransport(memories, topology.Between); err != nil {
 		return err
 	}
+	b.salt = offers[0].Salt
 	return b.backend.attach(memories)
 }
 
@@ -135,6 +141,7 @@ func (b *Buffer) Fault() error { return b.locked(b.fault) }
 func (b *Buffer) fault() error {
 	if err := b.earlier; err != nil {
 		b.earlier = nil
+		b.backend.faults().badExpert.Store(0) // a layout and its dispatch would each report the same id
 		return err
 	}
 	if err := b.backend.faults().take(b.Timeout); err != nil {
@@ -158,7 +165,7 @@ func (b *Buffer) start(split bool, prepare func()) (started Started, err error) 
 			return errors.New("the previous call must receive before the next one starts")
 		}
 		prepare()
-		if !b.current.continues {
+		if !b.current.continues && b.earlier == nil {
 			b.earlier = b.fault()
 		}
 		started.Faulted = b.earlier != nil

@@ -41,7 +41,7 @@ func (h *cpuBackend) scatterSteps(c *call, agreed bool) []step {
 		spoil(tensor.Elements[byte](&s.Received.Values))
 		return nil
 	}
-	if received := int(tensor.Elements[int32](&s.Routing.Ends)[h.Ranks*h.Ranks-1]); received > capacity {
+	if received := int(tensor.Elements[int32](&s.Routing.Ends)[h.Ranks*h.Ranks-1]); received > capacity && capacity > 0 { // no room at all is a request to drop them
 		h.record.overflow.Store(uint64(received)<<32 | uint64(capacity))
 	}
 	packed := make([]byte, rings.slotBytes)
@@ -105,6 +105,7 @@ func (h *cpuBackend) gatherSteps(c *call, agreed bool) []step {
 	g, rings, hidden, topK := &c.gather, cpuRings{h, c.rows.rings}, c.shape.Hidden, c.shape.TopK
 	if !agreed {
 		spoil(tensor.Elements[byte](&g.Sums.Values))
+		spoil(tensor.Elements[byte](&g.Sums.TopKWeights))
 		return nil
 	}
 	sums := make([]float32, hidden)

@@ -65,7 +65,7 @@ func (h *cpuBackend) routeSteps(c *call, agreed bool) []step {
 		}
 		copy(ends[sender*h.Ranks:], slices.Repeat(h.routed[:1], h.Ranks))
 		if sender == h.Ranks-1 {
-			copy(origin, slices.Repeat([]int32{int32(uint16(h.streamNumber))}, h.Ranks))
+			copy(origin, slices.Repeat([]int32{int32(uint16(h.streamNumber) + c.rows.salt)}, h.Ranks))
 		}
 		return moved
 	}}}

@@ -75,6 +75,7 @@ type gpuBackend struct {
 	record  *faults
 	normal  normalKernels
 	routed  *totalsRecord
+	ticket  uint64 // of the last routing
 
 	blocks     int
 	ownsGPU    bool

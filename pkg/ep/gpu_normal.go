@@ -3,6 +3,7 @@ package ep
 import (
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -26,7 +27,7 @@ type (
 
 	routeParams struct {
 		streamParams
-		inRank, expertCounts, sent, totals uint64
+		inRank, expertCounts, sent, totals, done, ticket, salt uint64
 	}
 
 	scatterParams struct {
@@ -49,7 +50,10 @@ type (
 )
 
 // totalsRecord is where routing leaves the rows received, and then each local expert's tokens.
-type totalsRecord [1 + MaxExperts]int32
+type totalsRecord struct {
+	done   atomic.Uint64 // the ticket of the launch that wrote them
+	totals [1 + MaxExperts]int32
+}
 
 // A warp spends much of each row in a fence, so a call needs as many warps as its few SMs can hold.
 const normalThreads = 1024
@@ -111,8 +115,10 @@ func (g *gpuBackend) launchNormal(c *call, common callParams, launch cuda.Launch
 	switch c.kind {
 	case routeKind:
 		launch.Blocks = 1
+		g.ticket++
 		return g.normal.route.Launch(launch, unsafe.Pointer(&routeParams{
-			shared, s.InRank.Address(), s.ExpertCounts.Address(), s.Sent.Address(), uint64(uintptr(unsafe.Pointer(g.routed))),
+			shared, s.InRank.Address(), s.ExpertCounts.Address(), s.Sent.Address(),
+			uint64(uintptr(unsafe.Pointer(&g.routed.totals))), uint64(uintptr(unsafe.Pointer(&g.routed.done))), g.ticket, uint64(c.rows.salt),
 		}))
 	case scatterKind:
 		t, r := &s.Tokens, &s.Received
@@ -133,18 +139,13 @@ func (g *gpuBackend) launchNormal(c *call, common callParams, launch cuda.Launch
 	}))
 }
 
-// totals needs no deadline of its own: the kernel that it waits for has one.
-func (g *gpuBackend) totals(c *call) (totals []int32, err error) {
-	err = g.device.Do(func() error {
-		for start := time.Now(); time.Since(start) < sliceTime; {
-			if idle, err := c.stream.Idle(); err != nil {
-				return err
-			} else if idle {
-				totals = slices.Clone(g.routed[:1+c.shape.LocalExperts()])
-				break
-			}
+// totals needs no deadline of its own: the kernel that it waits for has one. It polls memory, since polling the driver
+// holds up other threads' launches, and asks the driver only whether the GPU has failed.
+func (g *gpuBackend) totals(c *call) ([]int32, error) {
+	for start := time.Now(); time.Since(start) < sliceTime; {
+		if g.routed.done.Load() == g.ticket {
+			return slices.Clone(g.routed.totals[:1+c.shape.LocalExperts()]), nil
 		}
-		return nil
-	})
-	return totals, err
+	}
+	return nil, g.device.Do(c.stream.Err)
 }

@@ -46,6 +46,9 @@ type Gather struct {
 type streamed struct {
 	rowBytes, scaleWords int
 	rings                ringLayout
+	dtype                tensor.DType
+	intScales            bool
+	salt                 uint16
 }
 
 func (b *Buffer) checkExperts(c *tensor.Check, experts int) {
@@ -143,6 +146,10 @@ func (b *Buffer) planScatter(c *tensor.Check, s *Scatter) (shape Shape, rows str
 		c.Dense(&t.TopKIdx, tensor.Int64, shape.Tokens, shape.TopK)
 		c.Dense(&t.TopKWeights, tensor.Float32, shape.Tokens, shape.TopK)
 	}
+	rows.dtype, rows.intScales, rows.salt = t.Values.DType, t.Scales.DType == tensor.Int32, b.salt
+	if s.CastFP8 {
+		rows.dtype = tensor.E4M3
+	}
 	rows.rings = b.fitRings(c, rows.rowBytes, rows.scaleWords+2*shape.TopK+1)
 	return shape, rows
 }
@@ -184,11 +191,8 @@ func (b *Buffer) Scatter(s *Scatter, stream cuda.Stream) (Started, error) {
 	c := tensor.CheckOn(b.Device, "the buffer")
 	shape, rows := b.planScatter(&c, s)
 	b.checkRouting(&c, &s.Routing, shape.Tokens)
-	out, capacity, dtype := &s.Received, s.Received.Values.Size(-2), s.Tokens.Values.DType
-	if s.CastFP8 {
-		dtype = tensor.E4M3
-	}
-	c.Dense(&out.Values, dtype, capacity, shape.Hidden)
+	out, capacity := &s.Received, s.Received.Values.Size(-2)
+	c.Dense(&out.Values, rows.dtype, capacity, shape.Hidden)
 	c.Range("the number of rows received", capacity, 0, MaxRanks*MaxTokens)
 	if rows.scaleWords > 0 {
 		c.Dense(&out.Scales, out.Scales.DType, capacity, rows.scaleWords)

@@ -38,12 +38,16 @@ const (
 const (
 	scaleWordsField = capacityField
 	rowBytesField   = hiddenField
+	intScalesBit    = 1 << 15 // of the format field, which otherwise has the code and bits of the rows' type
 )
 
 func (c *call) signature() signature {
 	s := c.shape
 	announced := signature{kindField: int32(c.kind), expertsField: int32(s.Experts), topKField: int32(s.TopK)}
 	if c.kind.isNormal() {
+		if announced[formatField] = int32(c.rows.dtype >> 16); c.rows.intScales {
+			announced[formatField] |= intScalesBit
+		}
 		announced[scaleWordsField], announced[rowBytesField] = int32(c.rows.scaleWords), int32(c.rows.rowBytes/tensor.VectorBytes)
 	} else {
 		announced[formatField], announced[capacityField] = int32(c.format), int32(s.Capacity)
@@ -54,6 +58,11 @@ func (c *call) signature() signature {
 
 func describeField(kind kind, field, value int) string {
 	switch {
+	case kind.isNormal() && field == formatField:
+		scales := map[bool]string{true: " with int32 scales"}[value&intScalesBit != 0]
+		return fmt.Sprintf("passed %v%s", tensor.DTypeOf(uint8(value&^intScalesBit>>8), uint8(value), 1), scales)
+	case kind.isNormal() && field == originField:
+		return fmt.Sprintf("passed the handle of the dispatch marked %d", value)
 	case kind.isNormal() && field == scaleWordsField:
 		return fmt.Sprintf("passed %d scales a row", value)
 	case kind.isNormal() && field == rowBytesField:

@@ -28,6 +28,8 @@ class _Ordering:
     def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         if self._pool is None:
             return torch.empty(shape, dtype=dtype, device=self._device)
+        if not self._outputs:
+            self.begin()  # joins a graph capture, whose pool the outputs must come from
         with torch.cuda.stream(self._pool):
             self._outputs.append(torch.empty(shape, dtype=dtype, device=self._device))
         return self._outputs[-1]
@@ -70,12 +72,12 @@ class NormalMode:
     runtime: Runtime | None
     group_size: int
 
-    @staticmethod
-    def set_num_sms(new_num_sms: int) -> None:
+    @classmethod
+    def set_num_sms(cls, new_num_sms: int) -> None:
         """Sets the SMs that the default configs ask for."""
         if new_num_sms < 1:
             raise RuntimeError(f"new_num_sms is {new_num_sms}, but must be positive")
-        NormalMode.num_sms = new_num_sms
+        cls.num_sms = new_num_sms
 
     @classmethod
     def get_dispatch_config(cls, num_ranks: int) -> Config:
@@ -173,20 +175,28 @@ class NormalMode:
             raise
 
         if handle is None:
-            runtime.make_way()
+
+            def scatter() -> None:
+                runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
+
+            def drain() -> None:
+                scatter()
+                order.end(False, ())
+
             try:
+                runtime.make_way()
                 if waits:
                     while (totals := json.loads(core.RoutedTotals(runtime.id))) is None:
                         pass
                     received = outputs(totals[0])
                     order.begin()
-            except Exception:
-                # With no memory for the rows, this rank still sends its own and drains its peers'.
-                runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
-                runtime.make_way()
-                order.end(False, ())
+            except BaseException as error:
+                # Interrupted, or out of memory: the peers still need this rank to send its rows and drop theirs.
+                runtime.owed = drain
+                if order.stream or isinstance(error, Exception):  # after Ctrl-C, the CPU must not wait again now
+                    runtime.make_way()
                 raise
-            runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
+            scatter()
             assert is_token_in_rank is not None
             new_handle = ends, sent, origin, received[4], is_token_in_rank, positions
         event = order.end(async_finish, (*inputs, *routing, *received, *(new_handle or ())))

@@ -61,6 +61,7 @@ class Runtime:
         self._abandoned: set[int] = set()
         self._calls = 0
         self._faulted = False
+        self.owed: Callable[[], None] | None = None  # starts the second half of a call that was cut short
 
         def allocate() -> str:
             self.device = _resolve(device)
@@ -98,6 +99,10 @@ class Runtime:
 
     def make_way(self) -> None:
         self._receive(core.MakeWay)
+        if self.owed:
+            owed, self.owed = self.owed, None
+            owed()
+            self._receive(core.MakeWay)
 
     def forget_hooks(self) -> None:
         self.make_way()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import deep_ep
+from moego._native import core
 from support.ranks import Shape, communicators, in_threads
 from support.reference import dispatch_cast, same_bits
 
@@ -194,6 +195,49 @@ def test_mistakes_reach_every_rank_and_the_next_call_works(device):
     world.round_trip()
 
 
+def test_ranks_must_agree_on_the_dtype_and_on_the_handle_s_buffer(device):
+    world, other = World(Shape(), device), World(Shape(), device)
+    batches = world.batches(8, 8)
+    ours, theirs, half = world.dispatch(batches), other.dispatch(batches), batches[1].x.half()
+    errors = world.errors(lambda rank, buffer: world.send(buffer, batches[rank], half if rank else None))
+    assert "rank 1 passed float16 where this rank passed bfloat16" in errors[0]
+    errors = world.errors(lambda rank, buffer: buffer.combine(ours[rank][0], (theirs if rank else ours)[rank][4]))
+    assert "rank 1 passed the handle of" in errors[0]
+    other.buffers.clear()
+    world.check_combine(batches, theirs)
+
+
+def test_a_bad_expert_id_is_raised_once():
+    world = World(Shape(), "cpu")
+    batches = world.batches(8, 8)
+    batches[0].topk_idx[3, 1] = 99
+    assert "topk_idx holds 99" in world.errors(lambda rank, buffer: world.send(buffer, batches[rank]))[0]
+    world.round_trip()
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, MemoryError])
+def test_a_rank_cut_short_after_routing_does_not_strand_its_peers(device, monkeypatch, interruption):
+    world = World(Shape(), device)
+    batches, totals = world.batches(8, 8), core.RoutedTotals
+
+    def interrupted_on_rank_1(buffer_id):
+        if buffer_id == world.buffers[1].runtime.id:
+            raise interruption
+        return totals(buffer_id)
+
+    def call(rank, buffer):
+        if rank == 0:
+            return world.send(buffer, batches[0])
+        with pytest.raises(interruption):
+            world.send(buffer, batches[1])
+        buffer.clean_low_latency_buffer(8, 256, 8)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(core, "RoutedTotals", interrupted_on_rank_1)
+        world.check(batches, world.together(call)[:1])
+    world.round_trip()
+
+
 def test_a_small_buffer_and_a_missing_rank_are_named(device):
     world = World(Shape(), device, num_nvl_bytes=1024)
     batch = world.batches(4)[0]
@@ -206,13 +250,14 @@ def test_a_small_buffer_and_a_missing_rank_are_named(device):
 
 
 @pytest.mark.gpu
-def test_a_bounded_dispatch_replays_from_a_graph_and_an_unbounded_one_says_why_not():
+@pytest.mark.parametrize("on_comm_stream", [False, True])
+def test_a_bounded_dispatch_replays_from_a_graph_and_an_unbounded_one_says_why_not(on_comm_stream):
     world = World(Shape(ranks=1), "cuda")
     [batch], [buffer], graph = world.batches(20), world.buffers, torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         with pytest.raises(RuntimeError, match="a graph cannot wait"):
             world.send(buffer, batch)
-        dispatched = world.send(buffer, batch, num_worst_tokens=24)
+        dispatched = world.send(buffer, batch, num_worst_tokens=24, allocate_on_comm_stream=on_comm_stream)
         combined = buffer.combine(dispatched[0], dispatched[4])[0]
     for fresh in world.batches(20, 20):
         batch.x.copy_(fresh.x), batch.topk_idx.copy_(fresh.topk_idx)
