@@ -34,6 +34,16 @@ inline u32 lanes_below() { return (1u << lane_index()) - 1; }
 
 inline int lowest_lane(u32 lanes) { return __ffs(lanes) - 1; }
 
+template <class Integer>
+inline Integer sum_through_this_lane(Integer value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const Integer earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
 inline u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -9,15 +9,6 @@ struct Span {
   int first_k, depth;
 };
 
-inline u32 sum_through_this_lane(u32 value) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const u32 earlier = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value += earlier;
-  }
-  return value;
-}
-
 // Sums a count over the groups, a window of 32 at a time. It sticks at 2^25, which is more blocks than any K has.
 class RunningSum {
  public:

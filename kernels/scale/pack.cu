@@ -98,15 +98,6 @@ extern "C" __global__ void moego_pack_fp32_into_ue8m0(const __grid_constant__ MN
       pack_word(s, first, source_row, valid ? int(p.columns) - column : 0, false);
 }
 
-inline i64 sum_up_to_this_lane(i64 value) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const i64 below = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value += below;
-  }
-  return value;
-}
-
 // The rows of the source that one row of a K-grouped result packs.
 struct Quartet {
   int first, count;
@@ -121,7 +112,8 @@ inline void find_quartet(const KGroupedParams& p, int packed_row, Quartet& found
     const i64 size = !exists ? 0 : p.has_ends ? span_of(p.groups, group).size : p.groups.entries[group];
     const u32 depth = p.depth_per_scale, rows = (u32(max(size, i64(0))) + depth - 1) / depth;
     const u32 words = (rows + kScalesPerWord - 1) / kScalesPerWord;
-    const i64 row_end = rows_before + sum_up_to_this_lane(rows), word_end = words_before + sum_up_to_this_lane(words);
+    const i64 row_end = rows_before + sum_through_this_lane<i64>(rows),
+              word_end = words_before + sum_through_this_lane<i64>(words);
     const bool overruns = rows > 0 && (row_end > p.rows || word_end > p.packed_rows);
     const bool falls_short = !p.has_ends && group == p.groups.count - 1 && row_end < p.rows;
     if (size < 0 || overruns || falls_short) {

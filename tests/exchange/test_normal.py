@@ -5,11 +5,11 @@ import torch
 
 import deep_ep
 from moego._native import core
-from support.ranks import Shape, communicators, in_threads
+from support.ranks import Ranks, Shape, communicators, in_threads
 from support.reference import dispatch_cast, same_bits
 
 
-class World:
+class World(Ranks):
     """Normal mode waits on the host, so each rank has a thread; on a GPU, also a stream."""
 
     def __init__(self, shape, device, num_nvl_bytes=None, timeout_seconds=20):
@@ -36,16 +36,6 @@ class World:
     def wait(self):
         if self.device == "cuda":
             torch.cuda.synchronize()
-
-    def errors(self, call):
-        def attempt(work, *arguments):
-            try:
-                work(*arguments)
-            except (RuntimeError, TypeError) as error:
-                return str(error)
-
-        early = self.together(lambda rank, buffer: attempt(call, rank, buffer))
-        return [error or attempt(buffer.synchronize) for error, buffer in zip(early, self.buffers, strict=True)]
 
     def batches(self, *tokens):
         batches = [self.shape.batch(self.device, count) for count in tokens]

@@ -110,7 +110,23 @@ def expected_sum(batch):
     return total.bfloat16()
 
 
-class World:
+class Ranks:
+    """What both modes' worlds share. Each brings its own `buffers` and `together`."""
+
+    def errors(self, call):
+        """Each rank's error message, or None, whether it comes from the call or from the device afterwards."""
+
+        def attempt(work, *arguments):
+            try:
+                work(*arguments)
+            except (RuntimeError, TypeError) as error:
+                return str(error)
+
+        early = self.together(lambda rank, buffer: attempt(call, rank, buffer))
+        return [error or attempt(buffer.synchronize) for error, buffer in zip(early, self.buffers, strict=True)]
+
+
+class World(Ranks):
     def __init__(self, shape, device, num_bytes=None, timeout_seconds=20):
         self.shape, self.device = shape, device
         options = {"num_rdma_bytes": num_bytes or shape.hint(), "device": device, "timeout_seconds": timeout_seconds}
@@ -173,15 +189,3 @@ class World:
         self.check_combine(batches, self.check(batches, dispatched, **flags), dispatched, hook=hook)
         for buffer in self.buffers:
             buffer.synchronize()
-
-    def errors(self, call):
-        """Each rank's error message, or None, whether it comes from the call or from the device afterwards."""
-
-        def attempt(work, *arguments):
-            try:
-                work(*arguments)
-            except (RuntimeError, TypeError) as error:
-                return str(error)
-
-        early = self.together(lambda rank, buffer: attempt(call, rank, buffer))
-        return [error or attempt(buffer.synchronize) for error, buffer in zip(early, self.buffers, strict=True)]
