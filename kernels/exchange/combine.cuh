@@ -26,7 +26,7 @@ inline int return_slot(const Call& call, int token, int topk_slot, int expert) {
 struct Return {
   int row = -1, rank, slot, part;
 
-  Return(const CombineParams& p, u32 unit) {
+  Return(const CombineParams& p, u32 unit, const u8* seats) {
     const Call& call = p.call;
     const u32 route = unit / call.parts, expert_rows = call.ranks * call.capacity;
     if (route >= expert_rows * call.topk) return;
@@ -34,17 +34,18 @@ struct Return {
     if (found >= call.local_experts * expert_rows) return;
     row = found;
     rank = token / call.capacity;
-    slot = return_slot(call, token % call.capacity, route % call.topk,
+    slot = return_slot(call, token % call.capacity + (seats ? seats[rank] * call.capacity : 0), route % call.topk,
                        call.rank * call.local_experts + found / expert_rows);
     part = unit % call.parts;
   }
 };
 
-inline void send_rows(const CombineParams& p, const Link& link) {
+// With `seats`, a rank's slots come after those of so many other ranks in the memory that stands for its own.
+inline void send_rows(const CombineParams& p, const Link& link, const u8* seats = nullptr) {
   const Call& call = p.call;
   const int units = call.ranks * call.capacity * call.topk * call.parts;
   for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
-    const Return mine(p, first + lane_index() * worker_count());
+    const Return mine(p, first + lane_index() * worker_count(), seats);
     u32 lanes = __ballot_sync(kAllLanes, mine.row >= 0 && link.may_send());
     if (lanes == 0) continue;
     auto fetch = [&](int from) {

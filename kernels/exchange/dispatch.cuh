@@ -41,6 +41,7 @@ inline void post_positions(const DispatchParams& p, const Link& link, int expert
   constexpr int kInFlight = 8;
   const Call& call = p.call;
   const int owner = expert / call.local_experts, lane = lane_index();
+  if (!link.reaches(owner)) return;
   const int slot_bits = 32 - __clz(call.topk - 1), slot = lane & ((1 << slot_bits) - 1), stride = kLanes >> slot_bits;
   const u32 earlier_slots = lanes_below() >> (lane - slot) << (lane - slot);
   int count = 0;
@@ -67,7 +68,8 @@ inline void post_positions(const DispatchParams& p, const Link& link, int expert
   if (lane == 0) link.post(owner, call.counts_at, (call.rank - owner) * call.local_experts + expert, count);
 }
 
-template <class Part>
+// Relayed tokens are another rank's, which has cast them into slots and checked their ids.
+template <class Part, bool kRelayed>
 inline void send_tokens(const DispatchParams& p, const Link& link) {
   const Call& call = p.call;
   const int parts = call.parts, units = call.tokens * parts, worker = worker_index();
@@ -75,15 +77,16 @@ inline void send_tokens(const DispatchParams& p, const Link& link) {
     const int token = unit / parts, part = unit % parts, slot = call.rank * call.capacity + token;
     const i64 choice = read_choice(call, p.topk_idx, token);
     Part piece(part, call.hidden, p.casting);
-    piece.read(p.x + 2ll * token * call.hidden);
+    kRelayed ? piece.receive(p.x + token * call.row_bytes) : piece.read(p.x + 2ll * token * call.hidden);
     const int expert = expert_of(call, choice), destination = destination_of(call, expert);
-    if (expert != choice) record_fault(&call.faults->bad_expert, choice);
+    if (!kRelayed && expert != choice) record_fault(&call.faults->bad_expert, choice);
     if (lane_index() < call.topk) {
       for (int rank = part; rank < call.ranks; rank += parts) {
         link.post(rank, call.experts_at, slot * call.topk + lane_index(), expert == choice ? expert + 1 : kBadExpert);
       }
     }
-    for (u32 lanes = __ballot_sync(kAllLanes, destination >= 0 && link.may_send()); lanes; lanes &= lanes - 1) {
+    for (u32 lanes = __ballot_sync(kAllLanes, destination >= 0 && link.reaches(destination)); lanes;
+         lanes &= lanes - 1) {
       const int rank = __shfl_sync(kAllLanes, destination, lowest_lane(lanes));
       piece.send(link.at_rank(rank, call.rows_at + slot * call.row_bytes));
     }
@@ -175,15 +178,20 @@ inline void receive_tokens(const DispatchParams& p, const Link& link) {
   }
 }
 
+template <class Part, bool kRelayed = false>
+inline void send(const DispatchParams& p, const Link& link) {
+  // Experts go to the last warps and tokens to the first, so that the two overlap.
+  for (int expert = worker_count() - 1 - worker_index(); expert < p.call.experts; expert += worker_count()) {
+    post_positions(p, link, expert);
+  }
+  send_tokens<Part, kRelayed>(p, link);
+}
+
 template <class Part>
 inline void dispatch(const DispatchParams& p, const Link& link) {
   if (p.call.sends) {
     link.announce(0);
-    // Experts go to the last warps and tokens to the first, so that the two overlap.
-    for (int expert = worker_count() - 1 - worker_index(); expert < p.call.experts; expert += worker_count()) {
-      post_positions(p, link, expert);
-    }
-    send_tokens<Part>(p, link);
+    send<Part>(p, link);
   }
   if (p.call.receives) receive_tokens<Part>(p, link);
 }

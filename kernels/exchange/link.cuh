@@ -4,6 +4,7 @@
 #include "common/basics.cuh"
 
 constexpr int kThreads = THREADS;
+constexpr int kMaxRanks = MAX_RANKS;
 constexpr int kPartChannels = PART_CHANNELS;  // rows travel in parts of this many channels, a warp to a part
 constexpr int kSignatureFields = SIGNATURE_FIELDS;
 constexpr int kKindField = 0, kOriginField = ORIGIN_FIELD, kTokensField = kSignatureFields - 1;
@@ -14,24 +15,25 @@ constexpr int kBadExpert = BAD_EXPERT_SIGNAL;
 struct State {
   u64 broken;             // set for good by a missed deadline
   u64 calls[MAX_BLOCKS];  // completed calls. Each block has its own copy, so counting needs no sync across the grid
+  u64 rings_are_current;  // 0 in a new or zeroed buffer, whose rings may have marks from calls that it has forgotten
 };
 
 struct Faults {
   u64 timed_out;
-  u64 refusing_rank;     // plus one
-  u64 disagreement;      // 16 bits each: rank + 1, our kind << 8 | field, its value, our value
-  u64 bad_expert;        // the id itself, never 0
-  u64 bad_expert_rank;   // plus one
-  u64 overflow;          // rows received << 32 | rows that there was room for
-  u64 rerouted_token;    // plus one
-  u64 missing_ranks[1];  // a flag for each rank
+  u64 refusing_rank;    // plus one
+  u64 disagreement;     // 16 bits each: rank + 1, our kind << 8 | field, its value, our value
+  u64 bad_expert;       // the id itself, never 0
+  u64 bad_expert_rank;  // plus one
+  u64 overflow;         // rows received << 32 | rows that there was room for
+  u64 rerouted_token;   // plus one
 };
 
 // What every call has in common. Offsets are in bytes from the start of an area.
 struct Call {
-  u8* const* memories;  // of all ranks
+  u8* const* memories;  // of all ranks; null for those that this one cannot map
   u8* own_memory;
   Faults* faults;
+  u64* missing_ranks;  // a flag for each, beside the faults
   i64* wait_cycles;
   i64 timeout_ns;
   i64 first_area, area_bytes;
@@ -88,9 +90,10 @@ class Link {
 
   // A broken buffer is out of step with its peers, and could overwrite an area that they are reading.
   bool may_send() const { return !broken; }
+  bool reaches(int rank) const { return may_send() && memories[rank]; }
 
   void post(int rank, i64 offset, i64 index, u32 value) const {
-    if (!may_send()) return;
+    if (!reaches(rank)) return;
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at_rank(rank, offset + 8 * index)), "l"(tag() | value)
                  : "memory");
   }
@@ -143,13 +146,14 @@ class Link {
 
   // Waits for every rank's announcement, whether or not it sends rows here, and even after a failure. That keeps any
   // rank from getting two calls ahead, to where it would reuse an area that another still reads.
+  template <bool kAcquire = false>
   void hear_announcements(u16 origin) const {
     const bool reports = blockIdx.x == 0 && call.signature[kKindField] != kRefusal;
     const i64 start = clock64();
     // From the last thread down, because the first warps are the likeliest to be still sending.
     for (int i = kThreads - 1 - threadIdx.x; i < call.ranks * kSignatureFields; i += kThreads) {
       const int rank = i / kSignatureFields, field = i % kSignatureFields, ours = own_field(field, origin);
-      const int theirs = await<false, true>(signals(0) + i, peek(signals(0) + i), rank);
+      const int theirs = await<kAcquire, true>(signals(0) + i, peek<kAcquire>(signals(0) + i), rank);
       if (theirs >= 0 && field == kTokensField) {
         rank_tokens[rank] = theirs;
         if (reports && call.wait_cycles) call.wait_cycles[rank] += clock64() - start;
@@ -165,11 +169,23 @@ class Link {
     __syncthreads();
     // Not sooner: the next kernel would sit on room that another stream may need before a peer can get to this call.
     if (call.admits_next_kernel) allow_next_kernel();
-    // Every thread has read the old value. Copies past the grid are kept up too, for calls with more blocks.
+    count_call();
+    return !__syncthreads_or(*failed || broken);
+  }
+
+  // Follows a sync of the block, so that every thread has read the old count. Copies past the grid are kept up too,
+  // for calls with more blocks.
+  void count_call() const {
     static_assert(MAX_BLOCKS <= kThreads);
     const u32 copy = blockIdx.x + threadIdx.x * gridDim.x;
     if (copy < MAX_BLOCKS) state->calls[copy] = number;
-    return !__syncthreads_or(*failed || broken);
+  }
+
+  void break_down() const {
+    *failed = true;
+    state->broken = 1;
+    __threadfence_system();  // the host reads the missing ranks after it has seen the flag
+    record_fault(&call.faults->timed_out, 1);
   }
 
   const Call& call;
@@ -218,11 +234,8 @@ class Link {
   }
 
   void give_up_on(int sender) const {
-    *failed = true;
-    state->broken = 1;
-    record_fault(call.faults->missing_ranks + sender, 1);
-    __threadfence_system();  // the host reads the ranks after it has seen the flag
-    record_fault(&call.faults->timed_out, 1);
+    record_fault(call.missing_ranks + sender, 1);
+    break_down();
   }
 
   State* const state;

@@ -12,6 +12,8 @@ ENTRY moego_layout(const __grid_constant__ LayoutParams p) { count_choices(p, re
 
 ENTRY moego_route(const __grid_constant__ RouteParams p) { route(p, Link(p.call, shared, &failed)); }
 
-ENTRY moego_scatter(const __grid_constant__ ScatterParams p) { scatter(p, Link(p.call, shared, &failed)); }
+ENTRY moego_scatter(const __grid_constant__ ScatterParams p) { scatter<false>(p, Link(p.call, shared, &failed)); }
+
+ENTRY moego_scatter_packed(const __grid_constant__ ScatterParams p) { scatter<true>(p, Link(p.call, shared, &failed)); }
 
 ENTRY moego_gather(const __grid_constant__ GatherParams p) { gather(p, Link(p.call, shared, &failed)); }

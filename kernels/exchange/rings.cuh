@@ -19,12 +19,39 @@ struct RingLayout {
   i64 depth;
 };
 
-// What routing leaves for the calls that move rows.
+// What routing leaves for the calls that move rows. The call's ranks are those with rings, which are all the sources
+// unless they relay for others.
 struct Routing {
-  int* ends;       // [ranks][ranks]: in each column, the rows received from ranks 0 to i
+  int* ends;       // [sources][sources]: in each column, the rows received from sources 0 to i
   int* origin;     // the routing call's number plus the buffer's salt, or -1 if it failed
   int* positions;  // [tokens][ranks]: the token's index among those that go to the rank, or -1
+  int sources;
+  int first_expert;      // of this rank
+  u8 relays[kMaxRanks];  // the rank whose tokens include each source's
+
+  int rows_before(int source) const { return source ? ends[(source - 1) * sources] : 0; }
 };
+
+// For one whole block. Zeroing a buffer restarts its count of calls, so old marks could pass for new ones.
+inline void clear_outdated_rings(const Call& call, const RingLayout& layout) {
+  u64& current = reinterpret_cast<State*>(call.own_memory)->rings_are_current;
+  if (__ldcg(&current)) return;
+  for (i64 at = layout.counts_at + 8 * threadIdx.x; at < layout.slots_at; at += 8 * kThreads) {
+    *reinterpret_cast<u64*>(call.own_memory + at) = 0;
+  }
+  __syncthreads();
+  __threadfence_system();  // pairs with the acquiring load of this rank's announcement
+  current = 1;
+}
+
+// Begins a call, unless an earlier launch has, and says whether its rows can move.
+inline bool greet(const Link& link, const RingLayout& layout, int origin) {
+  if (link.call.continues) return origin >= 0 && link.may_send();
+  if (blockIdx.x == gridDim.x - 1) clear_outdated_rings(link.call, layout);
+  link.announce(origin);
+  link.hear_announcements<true>(origin);
+  return link.agree() && origin >= 0;
+}
 
 constexpr int kSideWarps = kThreads / kLanes / 2;
 
@@ -48,7 +75,18 @@ class Rings {
     return link.await_wide(signal(link.call.rank, layout.filled_at, sender, row), sender, row / depth) >= 0;
   }
 
-  // Link::release_rows comes first, to order the warp's writes, or its reads, before the mark.
+  // Comes before the marks, to order the warp's writes, or its reads, before them.
+  static void release() { Link::release_rows(); }
+
+  // Spares L2 from writing back a row that has been read. It counts as a write, so it too comes before the release.
+  void forget(int sender, u32 row) const {
+    if (!(X & 4)) return;
+    __syncwarp();
+    for (int byte = 128 * lane_index(); byte < layout.slot_bytes; byte += 128 * kLanes) {
+      asm volatile("discard.global.L2 [%0], 128;" ::"l"(incoming(sender, row) + byte) : "memory");
+    }
+  }
+
   void mark_filled(int receiver, u32 row) const {
     link.post_wide(signal(receiver, layout.filled_at, link.call.rank, row), row / depth);
   }
@@ -61,8 +99,13 @@ class Rings {
   void for_each_row(const Routing& routing, Work work) const {
     const int ranks = link.call.ranks, peer = side_worker() % ranks, sharers = side_workers() / ranks;
     if (side_worker() >= sharers * ranks) return;
-    const int first = peer ? routing.ends[(peer - 1) * ranks] : 0, count = routing.ends[peer * ranks] - first;
-    for (int i = side_worker() / ranks; i < count && work(peer, i, u32(first + i)); i += sharers) continue;
+    for (int source = 0, index = side_worker() / ranks, end = 0; source < routing.sources; source++) {
+      if (routing.relays[source] != peer) continue;
+      const u32 shift = routing.rows_before(source) - end;
+      for (end = routing.rows_before(source + 1) - shift; index < end; index += sharers) {
+        if (!work(peer, index, index + shift)) return;
+      }
+    }
   }
 
  private:
@@ -116,8 +159,21 @@ class Visits {
   const int cached;  // in a register, because every acquire on this SM empties its L1
 };
 
+// The caller's tensors pass through once, and should not push the rings out of L2.
+inline uint4 load_once(const u8* address) {
+  return X & 1 ? __ldcs(reinterpret_cast<const uint4*>(address)) : load_delivered(address);
+}
+inline void store_once(u8* address, uint4 vector) {
+  if (X & 2)
+    __stcs(reinterpret_cast<uint4*>(address), vector);
+  else
+    *reinterpret_cast<uint4*>(address) = vector;
+}
+
+enum Direction { kIntoSlot, kOutOfSlot };
+
 // Calls deliver(store) for each stretch of a row, where store(target) writes that stretch of the row at target.
-template <class Deliver>
+template <Direction kDirection, class Deliver>
 inline void copy_row(const u8* source, int bytes, Deliver deliver) {
   constexpr int kInFlight = 7, kStep = 16 * kLanes;
   for (int start = 0; start < bytes; start += kInFlight * kStep) {
@@ -125,19 +181,27 @@ inline void copy_row(const u8* source, int bytes, Deliver deliver) {
     uint4 vectors[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
-      if (first + i * kStep < bytes) vectors[i] = load_delivered(source + first + i * kStep);
+      const u8* address = source + first + i * kStep;
+      if (first + i * kStep < bytes)
+        vectors[i] = kDirection == kIntoSlot ? load_once(address) : load_delivered(address);
     }
     deliver([&](u8* target) {
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) {
-        if (first + i * kStep < bytes) *reinterpret_cast<uint4*>(target + first + i * kStep) = vectors[i];
+        if (first + i * kStep >= bytes) continue;
+        if constexpr (kDirection == kIntoSlot) {
+          *reinterpret_cast<uint4*>(target + first + i * kStep) = vectors[i];
+        } else {
+          store_once(target + first + i * kStep, vectors[i]);
+        }
       }
     });
   }
 }
 
+template <Direction kDirection>
 inline void copy_row_to(u8* target, const u8* source, int bytes) {
-  copy_row(source, bytes, [&](auto store) { store(target); });
+  copy_row<kDirection>(source, bytes, [&](auto store) { store(target); });
 }
 
 // All ones is NaN in every floating-point format.

@@ -6,35 +6,49 @@
 struct LayoutParams {
   const i64* topk_idx;
   bool* in_rank;
-  int *rank_counts, *expert_counts;
+  int *rank_counts, *island_counts, *expert_counts;  // the second is optional
   Faults* faults;
-  int tokens, topk, ranks, experts;
+  int tokens, topk, ranks, islands, experts;
+  u8 island_of[kMaxRanks];
 };
 static_assert(sizeof(LayoutParams) == LAYOUT_PARAMS_BYTES);
 
-// `counts` is shared memory with a word for each rank and expert.
+inline bool island_is_new(const LayoutParams& p, const i64* choices, int slot, int island) {
+  for (int earlier = 0; earlier < slot; earlier++) {
+    const i64 choice = choices[earlier];
+    if (u64(choice) < u64(p.experts) && p.island_of[int(choice) / (p.experts / p.ranks)] == island) return false;
+  }
+  return true;
+}
+
+// `counts` is shared memory with a word for each rank, expert and island.
 inline void count_choices(const LayoutParams& p, int* counts) {
   const int local_experts = p.experts / p.ranks;
-  for (int i = threadIdx.x; i < p.ranks + p.experts; i += kThreads) counts[i] = 0;
+  int *const expert_counts = counts + p.ranks, *const island_counts = expert_counts + p.experts;
+  for (int i = threadIdx.x; i < p.ranks + p.experts + p.islands; i += kThreads) counts[i] = 0;
   __syncthreads();
   for (i64 token = threadIdx.x; token < p.tokens; token += kThreads) {
+    const i64* choices = p.topk_idx + token * p.topk;
     bool* in_rank = p.in_rank + token * p.ranks;
     for (int rank = 0; rank < p.ranks; rank++) in_rank[rank] = false;
     for (int slot = 0; slot < p.topk; slot++) {
-      const i64 choice = p.topk_idx[token * p.topk + slot];
+      const i64 choice = choices[slot];
       if (u64(choice) >= u64(p.experts)) {
         if (choice != -1) record_fault(&p.faults->bad_expert, choice);
         continue;
       }
-      const int rank = int(choice) / local_experts;
-      atomicAdd(counts + p.ranks + choice, 1);
-      if (!in_rank[rank]) atomicAdd(counts + rank, 1);
+      const int rank = int(choice) / local_experts, island = p.island_of[rank];
+      atomicAdd(expert_counts + choice, 1);
+      if (in_rank[rank]) continue;
       in_rank[rank] = true;
+      atomicAdd(counts + rank, 1);
+      if (p.island_counts && island_is_new(p, choices, slot, island)) atomicAdd(island_counts + island, 1);
     }
   }
   __syncthreads();
   for (int i = threadIdx.x; i < p.ranks; i += kThreads) p.rank_counts[i] = counts[i];
-  for (int i = threadIdx.x; i < p.experts; i += kThreads) p.expert_counts[i] = counts[p.ranks + i];
+  for (int i = threadIdx.x; i < p.experts; i += kThreads) p.expert_counts[i] = expert_counts[i];
+  for (int i = threadIdx.x; p.island_counts && i < p.islands; i += kThreads) p.island_counts[i] = island_counts[i];
 }
 
 struct RouteParams {
@@ -50,45 +64,50 @@ struct RouteParams {
 };
 static_assert(sizeof(RouteParams) == ROUTE_PARAMS_BYTES);
 
-// Numbers the tokens that go to one rank, and returns how many there are.
-inline int number_tokens(const RouteParams& p, int rank, bool agreed) {
-  constexpr int kInFlight = 8;
-  int count = 0;
-  for (int first = 0; first < p.call.tokens; first += kInFlight * kLanes) {
-    bool goes[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; i++) {
-      const i64 token = first + i * kLanes + lane_index();
-      goes[i] = agreed && token < p.call.tokens && p.in_rank[token * p.call.ranks + rank];
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; i++) {
-      const i64 token = first + i * kLanes + lane_index();
-      const u32 going = __ballot_sync(kAllLanes, goes[i]);
-      if (token < p.call.tokens) {
-        p.routing.positions[token * p.call.ranks + rank] = goes[i] ? count + __popc(going & lanes_below()) : -1;
+// For one whole block: numbers the tokens that go to each of some places. Either output may be null.
+// A warp takes a span of the tokens, and counts for 32 places at a time, a lane to a place.
+template <class Goes>
+inline void number_tokens(int tokens, int places, Goes goes, int* positions, int* totals) {
+  constexpr int kWarps = kThreads / kLanes;
+  __shared__ int span_counts[kWarps][kLanes];
+  const int lane = lane_index(), warp = warp_index(), span = align_up(ceil_div(tokens, kWarps), kLanes);
+  const int end = min(tokens, (warp + 1) * span);
+  for (int first_place = 0; first_place < places; first_place += kLanes) {
+    const int width = min(kLanes, places - first_place);
+    auto count_on = [&](int count, bool writes) {
+      for (i64 token = warp * span + lane; token - lane < end; token += kLanes) {
+        u32 going = 0;
+        for (int i = 0; token < end && i < width; i++) going |= u32(goes(token, first_place + i)) << i;
+        for (int i = 0; i < width; i++) {
+          const u32 lanes = __ballot_sync(kAllLanes, going >> i & 1);
+          const int position = __shfl_sync(kAllLanes, count, i) + __popc(lanes & lanes_below());
+          if (writes && token < end) positions[token * places + first_place + i] = going >> i & 1 ? position : -1;
+          if (lane == i) count += __popc(lanes);
+        }
       }
-      count += __popc(going);
-    }
+      return count;
+    };
+    span_counts[warp][lane] = count_on(0, false);
+    __syncthreads();
+    int before = 0;
+    for (int earlier = 0; earlier < warp; earlier++) before += span_counts[earlier][lane];
+    if (totals && warp == kWarps - 1 && lane < width) totals[first_place + lane] = before + span_counts[warp][lane];
+    if (positions) count_on(before, true);
+    __syncthreads();
   }
-  return count;
 }
 
 inline void route(const RouteParams& p, const Link& link) {
   const Call& call = p.call;
   const int words = 1 + call.local_experts;
   auto counts_of = [&](int rank) { return reinterpret_cast<u64*>(link.memories[rank] + p.rings.counts_at); };
-  link.announce(0);
-  link.hear_announcements(0);
-  bool agreed = link.agree();
-
-  for (int rank = warp_index(); rank < call.ranks; rank += kThreads / kLanes) {
-    const int rows = number_tokens(p, rank, agreed);
-    if (lane_index() == 0) p.sent[rank] = rows;
-    for (int i = lane_index(); agreed && i < words; i += kLanes) {
-      link.post_wide(counts_of(rank) + call.rank * words + i,
-                     i ? p.expert_counts[rank * call.local_experts + i - 1] : rows);
-    }
+  auto goes = [&](i64 token, int rank) { return p.in_rank[token * call.ranks + rank]; };
+  number_tokens(call.tokens, call.ranks, goes, p.routing.positions, p.sent);
+  bool agreed = greet(link, p.rings, 0);
+  for (int i = threadIdx.x; agreed && i < call.ranks * words; i += kThreads) {
+    const int rank = i / words, word = i % words;
+    link.post_wide(counts_of(rank) + call.rank * words + word,
+                   word ? p.expert_counts[rank * call.local_experts + word - 1] : p.sent[rank]);
   }
   __syncthreads();
 

@@ -20,32 +20,41 @@ struct ScatterParams {
   float* row_weights;
   int* source_tokens;
   int row_capacity, scale_words;
-  bool casts;  // x is BF16 and travels as FP8
+  int packed_bytes;  // for a relay: x has this many bytes for each token, which start with a whole slot
+  bool casts;        // x is BF16 and travels as FP8
 };
 static_assert(sizeof(ScatterParams) == SCATTER_PARAMS_BYTES);
 
-inline bool send_token(const ScatterParams& p, const Rings& rings, i64 token) {
+inline int used_slot_bytes(const ScatterParams& p) {
+  return align_up(p.call.row_bytes + 4 * (p.scale_words + 2 * p.call.topk + 1), 16);
+}
+
+// `Slots` is Rings, or another place for rows that answers the same calls.
+template <class Slots>
+inline void copy_to_slots(const Slots& slots, const Visits& visits, const u8* source, int bytes) {
+  copy_row<kIntoSlot>(
+      source, bytes, [&](auto store) { visits.in_turn([&](int rank, int row) { store(slots.outgoing(rank, row)); }); });
+}
+
+template <class Slots>
+inline void fill_slots(const ScatterParams& p, const Slots& slots, const Visits& visits, i64 token) {
   const Call& call = p.call;
   const int lane = lane_index();
-  const Visits visits(call, p.routing, token);
   const i64 choice = lane < call.topk ? p.topk_idx[token * call.topk + lane] : -1;
   const float weight = lane < call.topk ? p.topk_weights[token * call.topk + lane] : 0;
-  const bool valid = choice >= -1 && choice < call.experts;
-  if (!valid) record_fault(&call.faults->bad_expert, choice);
-  if (!visits.in_lanes([&](int rank, int row) { return rings.await_room(rank, row); })) return false;
-
   if (p.casts) {
     for (int part = 0; part < call.parts; part++) {
       Fp8Part piece(part, call.hidden, {nullptr, Format::kFp8});
       piece.read(p.x + 2 * token * call.hidden);
-      visits.in_turn([&](int rank, int row) { piece.send(rings.outgoing(rank, row)); });
+      visits.in_turn([&](int rank, int row) { piece.send(slots.outgoing(rank, row)); });
     }
   } else {
-    copy_row(p.x + token * call.row_bytes, call.row_bytes,
-             [&](auto store) { visits.in_turn([&](int rank, int row) { store(rings.outgoing(rank, row)); }); });
+    copy_to_slots(slots, visits, p.x + token * call.row_bytes, call.row_bytes);
   }
+  const bool valid = choice >= -1 && choice < call.experts;
+  if (!valid) record_fault(&call.faults->bad_expert, choice);
   visits.in_turn([&](int rank, int row) {
-    u32* words = reinterpret_cast<u32*>(rings.outgoing(rank, row) + call.row_bytes);
+    u32* words = reinterpret_cast<u32*>(slots.outgoing(rank, row) + call.row_bytes);
     for (int i = lane; !p.casts && i < p.scale_words; i += kLanes) {
       words[i] = p.x_scales[token * p.scale_row_stride + i * p.scale_word_stride];
     }
@@ -53,7 +62,18 @@ inline bool send_token(const ScatterParams& p, const Rings& rings, i64 token) {
     if (lane < call.topk) words[lane] = valid ? choice : -1, words[call.topk + lane] = __float_as_uint(weight);
     if (lane == 0) words[2 * call.topk] = token;
   });
-  Link::release_rows();
+}
+
+template <bool kPacked>
+inline bool send_token(const ScatterParams& p, const Rings& rings, i64 token) {
+  const Visits visits(p.call, p.routing, token);
+  if (!visits.in_lanes([&](int rank, int row) { return rings.await_room(rank, row); })) return false;
+  if constexpr (kPacked) {
+    copy_to_slots(rings, visits, p.x + token * p.packed_bytes, used_slot_bytes(p));
+  } else {
+    fill_slots(p, rings, visits, token);
+  }
+  Rings::release();
   return visits.in_lanes([&](int rank, int row) { return rings.mark_filled(rank, row), true; });
 }
 
@@ -61,9 +81,9 @@ inline void place_row(const ScatterParams& p, const u8* slot, i64 row) {
   const Call& call = p.call;
   const int lane = lane_index();
   const u32 *scales = reinterpret_cast<const u32*>(slot + call.row_bytes), *words = scales + p.scale_words;
-  const u32 local = lane < call.topk ? __ldcg(words + lane) - call.rank * call.local_experts : 0;
+  const u32 local = lane < call.topk ? __ldcg(words + lane) - p.routing.first_expert : 0;
   const u32 weight = lane < call.topk ? __ldcg(words + call.topk + lane) : 0, token = __ldcg(words + 2 * call.topk);
-  copy_row_to(p.rows + row * call.row_bytes, slot, call.row_bytes);
+  copy_row_to<kOutOfSlot>(p.rows + row * call.row_bytes, slot, call.row_bytes);
   for (int i = lane; i < p.scale_words; i += kLanes) p.row_scales[row * p.scale_words + i] = __ldcg(scales + i);
   if (lane < call.topk) {
     const bool here = local < u32(call.local_experts);
@@ -73,17 +93,12 @@ inline void place_row(const ScatterParams& p, const u8* slot, i64 row) {
   if (lane == 0 && p.source_tokens) p.source_tokens[row] = token;
 }
 
+template <bool kPacked>
 inline void scatter(const ScatterParams& p, const Link& link) {
   const Call& call = p.call;
-  const int origin = *p.routing.origin;
-  bool agreed = origin >= 0 && link.may_send();
-  if (!call.continues) {
-    link.announce(origin);
-    link.hear_announcements(origin);
-    agreed &= link.agree();
-  }
+  const bool agreed = greet(link, p.rings, *p.routing.origin);
   const Rings rings(link, p.rings);
-  const int received = agreed ? p.routing.ends[call.ranks * call.ranks - 1] : 0;
+  const int received = agreed ? p.routing.rows_before(p.routing.sources) : 0;
   // No room at all is a request to drop the rows.
   if (received > p.row_capacity && p.row_capacity > 0 && threadIdx.x == 0)
     record_fault(&call.faults->overflow, u64(received) << 32 | p.row_capacity);
@@ -98,7 +113,8 @@ inline void scatter(const ScatterParams& p, const Link& link) {
   if (!agreed) return;
 
   if (on_token_side()) {
-    for (int token = side_worker(); token < call.tokens && send_token(p, rings, token); token += side_workers())
+    for (int token = side_worker(); token < call.tokens && send_token<kPacked>(p, rings, token);
+         token += side_workers())
       continue;
   } else {
     bool healthy = true;
@@ -109,7 +125,8 @@ inline void scatter(const ScatterParams& p, const Link& link) {
         return true;
       }
       if (row < u32(p.row_capacity)) place_row(p, rings.incoming(sender, index), row);
-      Link::release_rows();
+      rings.forget(sender, index);
+      Rings::release();
       if (lane_index() == 0) rings.mark_freed(sender, index);
       return true;
     });

@@ -20,7 +20,7 @@ inline float from_e4m3(u32 code) {
   return value;
 }
 
-// Rounds to nearest even and saturates at 6, as does a NaN. Hopper has no instruction for it.
+// Rounds to nearest even and saturates at 6, as does a NaN.
 inline u32 to_e2m1(float value) {
   const float magnitude = fminf(fabsf(value), 6);
   const u32 bits = __float_as_uint(magnitude);
@@ -28,6 +28,19 @@ inline u32 to_e2m1(float value) {
   const u32 code =
       magnitude < 2 ? __float_as_uint(magnitude + 0x1p22f) & 7 : ((bits + 0x1FFFFF + (bits >> 22 & 1)) >> 22) - 252;
   return code | (value == value ? __float_as_uint(value) >> 28 & 8 : 0);
+}
+
+// Blackwell has an instruction with the same rules.
+inline u32 to_e2m1_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 1000
+  u32 pair;
+  asm("{ .reg .b8 codes; cvt.rn.satfinite.e2m1x2.f32 codes, %1, %2; cvt.u32.u8 %0, codes; }"
+      : "=r"(pair)
+      : "f"(high), "f"(low));
+  return pair;
+#else
+  return to_e2m1(low) | to_e2m1(high) << 4;
+#endif
 }
 
 inline float from_e2m1(u32 code) {
@@ -62,7 +75,7 @@ class Nvfp4Scaling {
     u32 codes[2] = {};
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-      const u32 two = to_e2m1(__fmul_rn(low_bf16(pairs[i]), gain)) | to_e2m1(__fmul_rn(high_bf16(pairs[i]), gain)) << 4;
+      const u32 two = to_e2m1_pair(__fmul_rn(low_bf16(pairs[i]), gain), __fmul_rn(high_bf16(pairs[i]), gain));
       codes[i / 4] |= two << 8 * (i % 4);
     }
     first_codes = codes[0], last_codes = codes[1];

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"math"
@@ -12,6 +13,7 @@ import (
 	"moego/pkg/ep"
 	"moego/pkg/frame"
 	"moego/pkg/tensor"
+	"moego/pkg/topology"
 )
 
 // Python knows a buffer by an id, which is never used again.
@@ -31,29 +33,43 @@ func serveBuffer(address int64, entry func(frame.Frame, *ep.Buffer) error) int64
 	})
 }
 
-// NewBuffer allocates a rank's buffer and returns its id.
+// Locate returns, in JSON, where this process is as a rank on a device.
+func Locate(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		site, err := ep.Locate(tensor.Device(f.Int("device")))
+		if err != nil {
+			return err
+		}
+		return returnJSON(&f, site)
+	})
+}
+
+// NewBuffer allocates a rank's buffer, given a JSON list of where all the ranks are. It returns the buffer's id, the
+// number of islands, the size of a header and ep.Buffer.RoutingSizes.
 func NewBuffer(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		config := ep.Config{
 			Rank: f.Int("the rank"), Ranks: f.Int("the number of ranks"),
 			Device: tensor.Device(f.Int("device")), Bytes: f.Int("num_rdma_bytes"), RingBytes: f.Int("num_nvl_bytes"),
 		}
-		seconds := f.Float("timeout_seconds")
-		if f.Err() != nil {
-			return f.Err()
+		var sites []topology.Site
+		seconds, located := f.Float("timeout_seconds"), f.Text("the sites")
+		if err := cmp.Or(f.Err(), json.Unmarshal([]byte(located), &sites)); err != nil {
+			return err
 		}
 		if !(seconds > 0) || math.IsInf(seconds, 0) {
 			return fmt.Errorf("timeout_seconds is %v, but must be positive and finite", seconds)
 		}
 		const century = 3e9 // seconds, which still fit a Duration
 		config.Timeout = time.Duration(min(seconds, century) * float64(time.Second))
-		buffer, err := ep.NewBuffer(config)
+		buffer, err := ep.NewBufferAcross(config, sites)
 		if err != nil {
 			return err
 		}
 		id := int(lastBufferID.Add(1))
 		buffers.Store(id, buffer)
-		f.Return(id)
+		places, counts := buffer.RoutingSizes()
+		f.Return(id, buffer.Islands(), buffer.HeaderBytes(), places, counts)
 		return nil
 	})
 }
@@ -78,14 +94,25 @@ func AttachBuffer(address int64) int64 {
 	})
 }
 
-// CloseBuffer frees a buffer.
+// CloseBuffer frees a buffer. Until then FastMustAbort has to find it, since closing waits for the GPU.
 func CloseBuffer(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
-		buffer, ok := buffers.LoadAndDelete(f.Int("the buffer"))
+		id := f.Int("the buffer")
+		buffer, ok := buffers.Load(id)
 		if !ok {
 			return ep.ErrClosed
 		}
+		defer buffers.Delete(id)
 		return buffer.(*ep.Buffer).Close()
+	})
+}
+
+// BufferMemory returns the address and size of a rank's memory for one mode.
+func BufferMemory(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		start, bytes, err := b.Memory(f.Bool("use_rdma_buffer"))
+		f.Return(int(start), bytes)
+		return err
 	})
 }
 

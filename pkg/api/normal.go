@@ -23,6 +23,7 @@ func CountChoices(address int64) int64 {
 		choices := ep.Choices{
 			TopKIdx: f.Tensor("topk_idx"), Experts: f.Int("num_experts"), RankCounts: f.Tensor("num_tokens_per_rank"),
 			ExpertCounts: f.Tensor("num_tokens_per_expert"), InRank: f.Tensor("is_token_in_rank"),
+			IslandCounts: f.OptionalTensor("num_tokens_per_rdma_rank"),
 		}
 		if f.Err() != nil {
 			return f.Err()
@@ -32,7 +33,10 @@ func CountChoices(address int64) int64 {
 }
 
 func readRouting(f *frame.Frame) ep.Routing {
-	return ep.Routing{Ends: f.Tensor("handle[0]"), Origin: f.Tensor("handle[2]"), Positions: f.Tensor("handle[5]")}
+	return ep.Routing{
+		Ends: f.Tensor("the handle's ends"), Sent: f.Tensor("the handle's counts"), Origin: f.Tensor("the handle's origin"),
+		Positions: f.Tensor("the handle's positions"), Relayed: f.OptionalTensor("the handle's relayed positions"),
+	}
 }
 
 func readScatter(f *frame.Frame) *ep.Scatter {
@@ -82,7 +86,8 @@ func FastCheckScatter(address int64) int64 {
 func Route(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
 		stream, s := readStream(&f), readScatter(&f)
-		s.Routing, s.Sent = readRouting(&f), f.Tensor("handle[1]")
+		s.Routing = readRouting(&f)
+		s.Sent = s.Routing.Sent
 		return returnStarted(&f, func() (ep.Started, error) { return b.Route(s, stream) })
 	})
 }
@@ -107,7 +112,7 @@ func Scatter(address int64) int64 {
 			Values: f.Tensor("recv_x"), Scales: f.OptionalTensor("recv_x[1]"),
 			TopKIdx: f.OptionalTensor("recv_topk_idx"), TopKWeights: f.OptionalTensor("recv_topk_weights"),
 		}
-		s.SourceTokens = f.OptionalTensor("handle[3]")
+		s.SourceTokens = f.OptionalTensor("the handle's source tokens")
 		return returnStarted(&f, func() (ep.Started, error) { return b.Scatter(s, stream) })
 	})
 }
@@ -115,7 +120,7 @@ func Scatter(address int64) int64 {
 // FastCheckGather checks a normal-mode combine's inputs.
 func FastCheckGather(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		g, sourceTokens := readGather(&f), f.Tensor("handle[3]")
+		g, sourceTokens := readGather(&f), f.Tensor("the handle's source tokens")
 		if f.Err() != nil {
 			return f.Err()
 		}

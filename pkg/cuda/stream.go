@@ -39,6 +39,11 @@ func (s Stream) Follow(earlier Stream) error {
 	if theirs, err := earlier.Capture(); err != nil || ours != theirs {
 		return err
 	}
+	return s.Wait(earlier)
+}
+
+// Wait makes the stream wait for what another has queued so far, and so join its graph capture if it has one.
+func (s Stream) Wait(earlier Stream) error {
 	const disableTiming = 2
 	var event C.Handle
 	if err := check("creating an event", C.driver_cuEventCreate(&event, disableTiming)); err != nil {

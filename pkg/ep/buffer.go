@@ -1,5 +1,5 @@
-// Package ep moves tokens to their experts' ranks and back, through memory that the ranks share.
-// docs/exchange.md describes the protocol.
+// Package ep moves tokens to their experts' ranks and back: through memory that the ranks share, and where they share
+// none, through relays. docs/exchange.md and docs/hosts.md describe the two protocols.
 package ep
 
 import (
@@ -25,11 +25,28 @@ type Config struct {
 	Timeout     time.Duration // of any one wait for a peer
 }
 
+// Locate describes this process as a rank on a device, for NewBufferAcross.
+func Locate(device tensor.Device) (topology.Site, error) {
+	if device == tensor.CPU {
+		return topology.Survey("")
+	}
+	gpu, err := cuda.Get(int(device))
+	if err != nil {
+		return topology.Site{}, err
+	}
+	return topology.Survey(gpu.UUID)
+}
+
 // backend runs checked calls on one kind of device.
 type backend interface {
 	offer() peer.Offer
 	attach(offers []peer.Offer) error
 	faults() *faults
+	takeFault() error
+	// settled says whether the host knows a call's faults once the call has received.
+	settled(c *call) bool
+	withPacking() (packer, error)
+	address() uint64 // of this rank's memory
 	// start sends, and also receives unless it is split or would have to wait on the host.
 	start(c *call, split bool) (received bool, err error)
 	// finish tries to receive, for a short while at most.
@@ -49,6 +66,8 @@ type Buffer struct {
 	Config
 	Transport peer.Transport
 
+	islands *islands
+	relay   *relayBackend // the backend, across islands
 	areas   areas
 	ringsAt int
 	salt    uint16 // the same on all ranks; it keeps this buffer's handles apart from another's
@@ -60,30 +79,50 @@ type Buffer struct {
 }
 
 // NewBuffer allocates a rank's memory. The ranks then exchange their offers, and each calls Attach.
-func NewBuffer(config Config) (*Buffer, error) {
+// They must all be able to map each other's memory.
+func NewBuffer(config Config) (*Buffer, error) { return NewBufferAcross(config, nil) }
+
+// NewBufferAcross is NewBuffer for ranks that may be anywhere, given what Locate returned on each.
+func NewBufferAcross(config Config, sites []topology.Site) (*Buffer, error) {
 	c := tensor.CheckOn(config.Device, "the buffer")
 	c.Range("the number of ranks", config.Ranks, 1, MaxRanks)
 	c.Range("the rank", config.Rank, 0, config.Ranks-1)
-	c.Range("num_rdma_bytes", config.Bytes, 0, math.MaxInt64/2)
+	c.Range("num_rdma_bytes", config.Bytes, 0, math.MaxInt64/4/MaxRanks)
 	c.Range("num_nvl_bytes", config.RingBytes, 0, math.MaxInt64/4)
 	if config.Timeout <= 0 {
 		c.Failf("the timeout is %v, but must be positive", config.Timeout)
 	}
+	if sites != nil && len(sites) != config.Ranks {
+		c.Failf("%d ranks were located, but the group has %d", len(sites), config.Ranks)
+	}
+	for rank, site := range sites {
+		if (site.GPU == "") != (sites[0].GPU == "") {
+			c.Failf("of ranks 0 and %d one has its buffer on a GPU and one on the CPU, but all must use the same kind of device", rank)
+		}
+	}
 	if c.Err != nil {
 		return nil, c.Err
 	}
+	of := make([]int, config.Ranks)
+	copy(of, topology.Islands(sites))
+	islands := mapIslands(config.Rank, of)
 	// Even the smallest buffer has room to refuse a call.
-	bytes := max(config.Bytes, needs{signalBytes: announcementBytes(config.Ranks)}.memoryBytes())
-	b := &Buffer{Config: config, areas: areasOf(bytes), ringsAt: tensor.Align(bytes, alignment)}
-	bytes = b.ringsAt + config.RingBytes
-	var err error
+	bytes := max(config.Bytes*islands.growth(), needs{signalBytes: announcementBytes(config.Ranks)}.memoryBytes())
+	b := &Buffer{Config: config, islands: islands, areas: areasOf(bytes), ringsAt: tensor.Align(bytes, alignment)}
+	newBackend, err := newGPUBackend, error(nil)
 	if config.Device == tensor.CPU {
-		b.backend, err = newCPUBackend(config, b.areas, bytes)
-	} else {
-		b.backend, err = newGPUBackend(config, b.areas, bytes)
+		newBackend = newCPUBackend
 	}
-	if err != nil {
+	if b.backend, err = newBackend(config, islands, b.areas, b.ringsAt+config.RingBytes); err != nil {
 		return nil, err
+	}
+	if islands.count() > 1 {
+		packer, err := b.backend.withPacking()
+		if err != nil {
+			return nil, errors.Join(err, b.backend.close())
+		}
+		b.relay = &relayBackend{packer: packer, islands: islands, onGPU: config.Device != tensor.CPU, proven: map[signature]bool{}}
+		b.backend = b.relay
 	}
 	return b, nil
 }
@@ -106,7 +145,8 @@ func (b *Buffer) Attach(offers []Offer) (err error) {
 		return fmt.Errorf("%d ranks made offers, but the group has %d", len(offers), b.Ranks)
 	}
 	const differs = "%s is %d on rank %d and %d on rank 0, but all ranks must agree"
-	var memories []peer.Offer
+	var nearby []peer.Offer
+	memories := make([]peer.Offer, b.Ranks)
 	for rank, offer := range offers {
 		if offer.Bytes != offers[0].Bytes {
 			return fmt.Errorf(differs, "num_rdma_bytes", offer.Bytes, rank, offers[0].Bytes)
@@ -114,9 +154,11 @@ func (b *Buffer) Attach(offers []Offer) (err error) {
 		if offer.RingBytes != offers[0].RingBytes {
 			return fmt.Errorf(differs, "num_nvl_bytes", offer.RingBytes, rank, offers[0].RingBytes)
 		}
-		memories = append(memories, offer.Memory)
+		if b.islands.isNeighbour(rank) {
+			memories[rank], nearby = offer.Memory, append(nearby, offer.Memory)
+		}
 	}
-	if b.Transport, err = peer.ChooseTransport(memories, topology.Between); err != nil {
+	if b.Transport, err = peer.ChooseTransport(nearby, topology.Between); err != nil {
 		return err
 	}
 	b.salt = offers[0].Salt
@@ -144,7 +186,7 @@ func (b *Buffer) fault() error {
 		b.backend.faults().badExpert.Store(0) // a layout and its dispatch would each report the same id
 		return err
 	}
-	if err := b.backend.faults().take(b.Timeout); err != nil {
+	if err := b.backend.takeFault(); err != nil {
 		return fmt.Errorf("an earlier call on this buffer failed: %w", err)
 	}
 	return nil
@@ -187,11 +229,11 @@ const (
 )
 
 // Receive tries to complete the call that has only sent. It waits on the host for a moment at most, so that the caller
-// can answer signals between tries. On the CPU it also reports the call's faults.
+// can answer signals between tries. It also reports the call's faults, where the host knows them by then.
 func (b *Buffer) Receive() (progress Progress, err error) {
 	err = b.locked(func() error {
-		if progress, err = b.receive(); err == nil && progress == Received && b.Device == tensor.CPU {
-			return b.backend.faults().take(b.Timeout)
+		if progress, err = b.receive(); err == nil && progress == Received && b.backend.settled(&b.current) {
+			return b.backend.takeFault()
 		}
 		return err
 	})
@@ -232,6 +274,17 @@ func (b *Buffer) Refuse(stream cuda.Stream) (Started, error) {
 // OrderAfterLastCall makes a stream wait for the work that the buffer has queued.
 func (b *Buffer) OrderAfterLastCall(stream cuda.Stream) error {
 	return b.locked(func() error { return b.backend.orderAfterLastCall(stream) })
+}
+
+// Memory is the address and size of this rank's memory for one mode. It lasts until Close.
+func (b *Buffer) Memory(lowLatency bool) (address uint64, bytes int, err error) {
+	err = b.locked(func() error {
+		if address, bytes = b.backend.address(), b.Bytes*b.islands.growth(); !lowLatency {
+			address, bytes = address+uint64(b.ringsAt), b.RingBytes
+		}
+		return nil
+	})
+	return address, bytes, err
 }
 
 // Synchronize waits for the buffer's device, and then is Fault.

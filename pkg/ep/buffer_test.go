@@ -16,6 +16,7 @@ import (
 func TestKernelsCompileCleanly(t *testing.T) {
 	jittest.CompilesCleanly(t, program)
 	jittest.CompilesCleanly(t, normalProgram)
+	jittest.CompilesCleanly(t, relayProgram)
 }
 
 func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {
@@ -33,7 +34,7 @@ func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {
 		require.LessOrEqual(t, l.rowsAt+s.ExpertRows()*l.rowBytes, a.areaBytes)
 		require.Zero(t, (a.start(1)|l.rowsAt|l.rowBytes)%16)
 
-		l, _ = a.combineLayout(s)
+		l, _ = a.combineLayout(s, 1)
 		slots := s.returnSlot(s.Capacity-1, s.TopK-1, s.Experts-1) + 1
 		require.LessOrEqual(t, l.flagsAt+8*slots*s.parts(), l.rowsAt)
 		require.LessOrEqual(t, l.rowsAt+slots*l.rowBytes, a.areaBytes)

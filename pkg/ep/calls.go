@@ -52,13 +52,29 @@ type call struct {
 	continues bool // a Route has begun this call
 	scatter   Scatter
 	gather    Gather
+	packed    tensor.View // if present, a scatter's tokens are these rows of bytes, each of which starts with a whole slot
+}
+
+func (c *call) routing() *Routing {
+	if c.kind == gatherKind {
+		return &c.gather.Routing
+	}
+	return &c.scatter.Routing
+}
+
+func (c *call) sms() int { return max(c.scatter.SMs, c.gather.SMs) }
+
+// usedSlotBytes is how much of a slot a scatter fills.
+func (c *call) usedSlotBytes() int {
+	return tensor.Align(c.rows.rowBytes+4*(c.rows.scaleWords+2*c.shape.TopK+1), tensor.VectorBytes)
 }
 
 func (b *Buffer) checkFits(c *tensor.Check, s Shape, format Format) {
 	if c.Err != nil {
 		return
 	}
-	if needed := s.MemoryBytes(format); needed > b.Bytes {
+	_, seated := areas{}.combineLayout(s, b.islands.mostSeats())
+	if needed := max(s.MemoryBytes(format), tensor.CeilDiv(seated.memoryBytes(), b.islands.growth())); needed > b.Bytes {
 		c.Failf("num_rdma_bytes is %d, but must be at least %d for a capacity of %d tokens, hidden size %d, top-%d and "+
 			"%d experts on %d ranks: see get_low_latency_rdma_size_hint",
 			b.Bytes, needed, s.Capacity, s.Hidden, s.TopK, s.Experts, s.Ranks)
@@ -137,7 +153,7 @@ func (b *Buffer) Combine(r *Results, stream cuda.Stream, split bool) (Started, e
 	if c.Err != nil {
 		return Started{}, c.Err
 	}
-	layout, _ := b.areas.combineLayout(s)
+	layout, _ := b.areas.combineLayout(s, 1)
 	return b.start(split, func() {
 		b.current = call{kind: combineKind, shape: s, layout: layout, stream: stream, results: *r}
 		if r.ZeroCopy.Present() {

@@ -21,9 +21,10 @@ const (
 // stands for it all. Go's atomics are sequentially consistent, which orders the rows before the announcement.
 type cpuBackend struct {
 	Config
-	areas  areas
-	memory *peer.HostMemory
-	record faults
+	islands *islands
+	areas   areas
+	memory  *peer.HostMemory
+	record  faults
 
 	sent    signature
 	heard   []bool
@@ -36,17 +37,20 @@ type cpuBackend struct {
 	routed       []int32
 }
 
-func newCPUBackend(config Config, areas areas, bytes int) (backend, error) {
+func newCPUBackend(config Config, islands *islands, areas areas, bytes int) (backend, error) {
 	memory, err := peer.NewHostMemory(bytes)
 	if err != nil {
 		return nil, err
 	}
-	return &cpuBackend{Config: config, areas: areas, memory: memory, heard: make([]bool, config.Ranks)}, nil
+	return &cpuBackend{Config: config, islands: islands, areas: areas, memory: memory, heard: make([]bool, config.Ranks)}, nil
 }
 
 func (h *cpuBackend) offer() peer.Offer                    { return h.memory.Offer }
 func (h *cpuBackend) attach(offers []peer.Offer) error     { return h.memory.Attach(offers) }
 func (h *cpuBackend) faults() *faults                      { return &h.record }
+func (h *cpuBackend) takeFault() error                     { return h.record.take(h.Timeout) }
+func (h *cpuBackend) settled(*call) bool                   { return true }
+func (h *cpuBackend) address() uint64                      { return addressOf(&h.memory.Ranks[h.Rank][0]) }
 func (h *cpuBackend) orderAfterLastCall(cuda.Stream) error { return nil }
 func (h *cpuBackend) abandoned(*call) (bool, error)        { return false, nil }
 func (h *cpuBackend) synchronize() error                   { return nil }
@@ -91,23 +95,38 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 		h.steps, h.waiting = h.normalSteps(c, true), time.Now()
 		return false, nil
 	}
-	h.sent, h.waiting = c.signature(), time.Time{}
-	clear(h.heard)
+	h.prepare(c)
 	switch c.kind {
 	case dispatchKind:
 		h.sendTokens(c)
 	case combineKind:
-		h.sent[originField] = *routesOf(&c.results.Routes, c.shape).origin
 		h.sendResults(c)
+	}
+	h.announce(h.Rank, h.sent)
+	return false, nil
+}
+
+// prepare comes before this rank announces a call.
+func (h *cpuBackend) prepare(c *call) {
+	h.sent, h.waiting, h.streaming = c.signature(), time.Time{}, false
+	clear(h.heard)
+	switch c.kind {
+	case combineKind:
+		h.sent[originField] = *routesOf(&c.results.Routes, c.shape).origin
 	case scatterKind, gatherKind:
 		h.sent[originField] = int32(uint16(c.origin()))
 	}
-	for rank := range h.Ranks {
-		for field, value := range h.sent {
-			h.post(rank, 0, h.Rank*signatureFields+field, int(value))
+	if c.kind.isNormal() {
+		h.clearOutdatedRings(c.rows.rings)
+	}
+}
+
+func (h *cpuBackend) announce(sender int, announced signature) {
+	for _, rank := range h.islands.neighbours {
+		for field, value := range announced {
+			h.post(rank, 0, sender*signatureFields+field, int(value))
 		}
 	}
-	return false, nil
 }
 
 func (h *cpuBackend) finish(c *call) (received bool, err error) {
@@ -172,21 +191,7 @@ func (h *cpuBackend) hear(waitTimes []int64) bool {
 	}
 }
 
-func (h *cpuBackend) agree() bool {
-	for rank := range h.Ranks {
-		if kind(h.announced(rank, kindField)) == refusalKind {
-			h.record.refusingRank.Store(uint64(rank + 1))
-			return false
-		}
-		for field, ours := range h.sent[:tokensField] {
-			if theirs := h.announced(rank, field); theirs != int(ours) {
-				h.record.recordDisagreement(kind(h.sent[kindField]), rank, field, theirs, int(ours))
-				return false
-			}
-		}
-	}
-	return true
-}
+func (h *cpuBackend) agree() bool { return h.record.compare(h.sent, h.Ranks, h.announced) }
 
 // routes is the twin of Routes in link.cuh.
 type routes struct {

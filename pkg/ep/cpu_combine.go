@@ -15,8 +15,9 @@ func (h *cpuBackend) sendResults(c *call) {
 			continue
 		}
 		token, expert := route/s.TopK, h.Rank*s.LocalExperts()+int(row)/s.ExpertRows()
-		slot := s.returnSlot(token%s.Capacity, route%s.TopK, expert)
-		copy(h.area(token/s.Capacity, l.rowsAt+slot*l.rowBytes), x[int(row)*l.rowBytes:][:l.rowBytes])
+		source := token / s.Capacity
+		slot := s.returnSlot(token%s.Capacity+h.islands.seats[source]*s.Capacity, route%s.TopK, expert)
+		copy(h.area(h.islands.neighbours[h.islands.relays[source]], l.rowsAt+slot*l.rowBytes), x[int(row)*l.rowBytes:][:l.rowBytes])
 	}
 }
 
@@ -33,7 +34,7 @@ func (h *cpuBackend) sumResults(c *call, agreed bool) {
 		for j, expert := range dispatched {
 			switch choice := choices[token*s.TopK+j]; {
 			case choice == -1 || lost:
-			case choice < -1 || choice >= int64(s.Experts):
+			case !s.isChoice(choice):
 				h.record.badExpert.Store(uint64(choice))
 				lost = true
 			case choice != int64(expert):

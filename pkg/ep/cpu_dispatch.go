@@ -8,44 +8,53 @@ import (
 )
 
 func (h *cpuBackend) sendTokens(c *call) {
-	s, l := c.shape, c.layout
-	x, choices := tensor.Elements[byte](&c.tokens.X), tensor.Elements[int64](&c.tokens.TopKIdx)
-	quantised, wanted := make([]byte, l.rowBytes), make([]bool, s.Ranks)
+	h.checkChoices(c)
+	s, scratch := c.shape, make([]byte, c.layout.rowBytes)
 	for token := range s.Tokens {
-		slot := h.Rank*s.Capacity + token
-		clear(wanted)
-		for j, choice := range choices[token*s.TopK:][:s.TopK] {
-			signal := int(choice + 1)
-			if choice < -1 || choice >= int64(s.Experts) {
-				h.record.badExpert.Store(uint64(choice))
-				signal = badExpertSignal
-			} else if choice >= 0 {
-				wanted[int(choice)/s.LocalExperts()] = true
-			}
-			for rank := range s.Ranks {
-				h.post(rank, l.expertsAt, slot*s.TopK+j, signal)
-			}
-		}
-		row := x[token*2*s.Hidden:][:2*s.Hidden]
-		if c.format != BF16 {
-			c.quantise(reinterpret[uint16](row), quantised)
-			row = quantised
-		}
-		for rank := range s.Ranks {
-			if wanted[rank] {
-				copy(h.area(rank, l.rowsAt+slot*l.rowBytes), row)
-			}
+		h.sendToken(c, h.Rank*s.Capacity+token, rowOf[int64](&c.tokens.TopKIdx, token, s.TopK), c.cast(token, scratch))
+	}
+}
+
+func (s Shape) isChoice(choice int64) bool { return choice >= -1 && choice < int64(s.Experts) }
+
+func (h *cpuBackend) checkChoices(c *call) {
+	for _, choice := range tensor.Elements[int64](&c.tokens.TopKIdx) {
+		if !c.shape.isChoice(choice) {
+			h.record.badExpert.Store(uint64(choice))
 		}
 	}
 }
 
-func (c *call) quantise(row []uint16, slot []byte) {
-	valueBytes, _ := c.format.bytes(c.shape.Hidden)
-	if c.format.isNVFP4() {
-		cpu.QuantiseNVFP4Row(row, slot, slot[valueBytes:], *(*float32)(c.tokens.GlobalScale.Data), c.format == NVFP4Exponents)
-	} else {
-		cpu.QuantiseRow(row, slot, reinterpret[float32](slot[valueBytes:]), c.format != FP8)
+// sendToken fills in a slot on this island's ranks.
+func (h *cpuBackend) sendToken(c *call, slot int, choices []int64, row []byte) {
+	s, l := c.shape, c.layout
+	for _, rank := range h.islands.neighbours {
+		wanted := false
+		for j, choice := range choices {
+			signal := badExpertSignal
+			if s.isChoice(choice) {
+				signal, wanted = int(choice+1), wanted || choice >= 0 && int(choice)/s.LocalExperts() == rank
+			}
+			h.post(rank, l.expertsAt, slot*s.TopK+j, signal)
+		}
+		if wanted {
+			copy(h.area(rank, l.rowsAt+slot*l.rowBytes), row)
+		}
 	}
+}
+
+// cast returns a token as it travels. Unless that is as BF16, it is written to scratch.
+func (c *call) cast(token int, scratch []byte) []byte {
+	row := rowOf[byte](&c.tokens.X, token, 2*c.shape.Hidden)
+	switch valueBytes, _ := c.format.bytes(c.shape.Hidden); {
+	case c.format == BF16:
+		return row
+	case c.format.isNVFP4():
+		cpu.QuantiseNVFP4Row(reinterpret[uint16](row), scratch, scratch[valueBytes:], *(*float32)(c.tokens.GlobalScale.Data), c.format == NVFP4Exponents)
+	default:
+		cpu.QuantiseRow(reinterpret[uint16](row), scratch, reinterpret[float32](scratch[valueBytes:]), c.format != FP8)
+	}
+	return scratch
 }
 
 // placeTokens copies the slots to the experts' rows. If the ranks did not agree, it delivers none.

@@ -3,6 +3,7 @@ package ep
 import (
 	"bytes"
 	"slices"
+	"unsafe"
 
 	"moego/kernels/cpu"
 	"moego/pkg/tensor"
@@ -19,12 +20,7 @@ func (h *cpuBackend) normalSteps(c *call, agreed bool) []step {
 	return h.gatherSteps(c, agreed && c.origin() >= 0)
 }
 
-func (c *call) origin() int32 {
-	if c.kind == gatherKind {
-		return tensor.Elements[int32](&c.gather.Routing.Origin)[0]
-	}
-	return tensor.Elements[int32](&c.scatter.Routing.Origin)[0]
-}
+func (c *call) origin() int32 { return tensor.Elements[int32](&c.routing().Origin)[0] }
 
 // spoil makes every value NaN, or every integer -1.
 func spoil(memory []byte) { copy(memory, bytes.Repeat([]byte{0xFF}, len(memory))) }
@@ -47,18 +43,29 @@ func (h *cpuBackend) scatterSteps(c *call, agreed bool) []step {
 	packed := make([]byte, rings.slotBytes)
 	return rings.steps(&s.Routing, true,
 		func(token int, positions []int32) {
-			h.packToken(c, token, packed)
-			for rank, position := range positions {
-				if position >= 0 {
-					copy(rings.slot(rank, h.Rank, int(position)), packed)
-				}
+			if c.packed.Present() {
+				copy(packed, rowOf[byte](&c.packed, token, c.packed.Size(-1)))
+			} else {
+				h.packToken(c, token, packed)
 			}
+			fillSlots(packed, positions, rings.outgoing)
 		},
 		func(sender, index, row int) {
 			if row < capacity {
-				h.unpackRow(c, rings.slot(h.Rank, sender, index), row)
+				h.unpackRow(c, rings.incoming(sender, index), row)
 			}
 		})
+}
+
+// slots finds a token's slot from a place that it goes to and its position there.
+type slots func(place, position int) []byte
+
+func fillSlots(packed []byte, positions []int32, slot slots) {
+	for place, position := range positions {
+		if position >= 0 {
+			copy(slot(place, int(position)), packed)
+		}
+	}
 }
 
 // packToken writes a slot as scatter.cuh describes it.
@@ -75,7 +82,7 @@ func (h *cpuBackend) packToken(c *call, token int, slot []byte) {
 	}
 	words = words[c.rows.scaleWords:]
 	for j, choice := range rowOf[int64](&t.TopKIdx, token, topK) {
-		if words[j] = int32(choice); choice < -1 || choice >= int64(c.shape.Experts) {
+		if words[j] = int32(choice); !c.shape.isChoice(choice) {
 			h.record.badExpert.Store(uint64(choice))
 			words[j] = -1
 		}
@@ -110,29 +117,9 @@ func (h *cpuBackend) gatherSteps(c *call, agreed bool) []step {
 	}
 	sums := make([]float32, hidden)
 	return rings.steps(&g.Routing, false,
-		func(token int, positions []int32) {
-			weights := rowOf[float32](&g.Sums.TopKWeights, token, topK)
-			clear(sums)
-			clear(weights)
-			for bias := range slices.Values(g.Biases[:]) {
-				if bias.Present() {
-					cpu.AddRow(sums, rowOf[uint16](&bias, token, hidden))
-				}
-			}
-			for rank, position := range positions {
-				if position < 0 {
-					continue
-				}
-				slot := rings.slot(h.Rank, rank, int(position))
-				cpu.AddRow(sums, reinterpret[uint16](slot))
-				for j := range weights {
-					weights[j] += reinterpret[float32](slot[2*hidden:])[j]
-				}
-			}
-			cpu.RoundRow(sums, rowOf[uint16](&g.Sums.Values, token, hidden))
-		},
+		func(token int, positions []int32) { c.sumSlots(token, positions, rings.incoming, sums) },
 		func(receiver, index, row int) {
-			slot := rings.slot(receiver, h.Rank, index)
+			slot := rings.outgoing(receiver, index)
 			if row >= g.Results.Values.Size(-2) { // the dispatch overflowed
 				spoil(slot)
 				return
@@ -140,4 +127,28 @@ func (h *cpuBackend) gatherSteps(c *call, agreed bool) []step {
 			copy(slot, rowOf[byte](&g.Results.Values, row, 2*hidden))
 			copy(slot[2*hidden:], rowOf[byte](&g.Results.TopKWeights, row, 4*topK))
 		})
+}
+
+// sumSlots writes a token's sums, whose rows may have gaps between them. The scratch has a value for each channel.
+func (c *call) sumSlots(token int, positions []int32, slot slots, scratch []float32) {
+	g, hidden := &c.gather, c.shape.Hidden
+	weights := unsafe.Slice((*float32)(g.Sums.TopKWeights.At(0, token, 0)), c.shape.TopK)
+	clear(scratch)
+	clear(weights)
+	for bias := range slices.Values(g.Biases[:]) {
+		if bias.Present() {
+			cpu.AddRow(scratch, rowOf[uint16](&bias, token, hidden))
+		}
+	}
+	for place, position := range positions {
+		if position < 0 {
+			continue
+		}
+		row := slot(place, int(position))
+		cpu.AddRow(scratch, reinterpret[uint16](row))
+		for j := range weights {
+			weights[j] += reinterpret[float32](row[2*hidden:])[j]
+		}
+	}
+	cpu.RoundRow(scratch, unsafe.Slice((*uint16)(g.Sums.Values.At(0, token, 0)), hidden))
 }

@@ -38,15 +38,27 @@ func (h *cpuBackend) readWide(offset, index int) int {
 	return int(word % (1 << wideBits))
 }
 
-// cpuRings is the twin of Rings in rings.cuh.
+// clearOutdatedRings is the twin of clear_outdated_rings in rings.cuh.
+func (h *cpuBackend) clearOutdatedRings(rings ringLayout) {
+	memory := h.memory.Ranks[h.Rank]
+	if current := &reinterpret[uint64](memory)[1+maxBlocks]; *current == 0 {
+		clear(memory[rings.countsAt:rings.slotsAt])
+		*current = 1
+	}
+}
+
+// cpuRings is the twin of Rings in rings.cuh. It knows ranks by their index among the neighbours.
 type cpuRings struct {
 	*cpuBackend
 	ringLayout
 }
 
 func (r cpuRings) slot(owner, sender, row int) []byte {
-	return r.memory.Ranks[owner][r.slotsAt+(sender*r.depth+row%r.depth)*r.slotBytes:][:r.slotBytes]
+	return r.memory.Ranks[r.islands.neighbours[owner]][r.slotsAt+(sender*r.depth+row%r.depth)*r.slotBytes:][:r.slotBytes]
 }
+
+func (r cpuRings) outgoing(receiver, row int) []byte { return r.slot(receiver, r.islands.index(), row) }
+func (r cpuRings) incoming(sender, row int) []byte   { return r.slot(r.islands.index(), sender, row) }
 
 func (r cpuRings) hasRoom(receiver, row int) bool {
 	return row < r.depth || r.readWide(r.freedAt, receiver*r.depth+row%r.depth) == row/r.depth-1
@@ -57,7 +69,7 @@ func (r cpuRings) hasRow(sender, row int) bool {
 }
 
 func (r cpuRings) mark(offset, peer, row int) {
-	r.postWide(peer, offset, r.Rank*r.depth+row%r.depth, row/r.depth)
+	r.postWide(r.islands.neighbours[peer], offset, r.islands.index()*r.depth+row%r.depth, row/r.depth)
 }
 
 // steps returns the token side and each peer's row side. Each waits until its ranks are ready, and then marks them.
@@ -67,7 +79,7 @@ func (r cpuRings) steps(routing *Routing, sendsTokens bool, token func(token int
 		tokenReady, tokenMark, rowReady, rowMark = rowReady, rowMark, tokenReady, tokenMark
 	}
 	steps := []step{{count: routing.Positions.Size(-2), try: func(item int) int {
-		positions := tensor.Elements[int32](&routing.Positions)[item*r.Ranks:][:r.Ranks]
+		positions := rowOf[int32](&routing.Positions, item, len(r.islands.neighbours))
 		for rank, position := range positions {
 			if position >= 0 && !tokenReady(rank, int(position)) {
 				return rank
@@ -81,15 +93,18 @@ func (r cpuRings) steps(routing *Routing, sendsTokens bool, token func(token int
 		}
 		return moved
 	}}}
-	end := 0
-	for peer := range r.Ranks {
-		first := end
-		end = int(tensor.Elements[int32](&routing.Ends)[peer*r.Ranks])
-		steps = append(steps, step{count: end - first, try: func(index int) int {
+	rows := make([][]int, len(r.islands.neighbours)) // those that each peer sends, in its order
+	for source, next := 0, 0; source < r.Ranks; source++ {
+		for peer := r.islands.relays[source]; next < int(tensor.Elements[int32](&routing.Ends)[source*r.Ranks]); next++ {
+			rows[peer] = append(rows[peer], next)
+		}
+	}
+	for peer := range rows {
+		steps = append(steps, step{count: len(rows[peer]), try: func(index int) int {
 			if !rowReady(peer, index) {
 				return peer
 			}
-			row(peer, index, first+index)
+			row(peer, index, rows[peer][index])
 			r.mark(rowMark, peer, index)
 			return moved
 		}})
@@ -119,7 +134,7 @@ func (h *cpuBackend) pump() bool {
 			h.waiting = time.Now()
 		case idle > h.Timeout:
 			for _, rank := range awaited {
-				h.record.missingRanks[rank].Store(1)
+				h.record.missingRanks[h.islands.neighbours[rank]].Store(1)
 			}
 			h.record.timedOut.Store(1)
 			return true

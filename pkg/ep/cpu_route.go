@@ -13,6 +13,8 @@ func (h *cpuBackend) countChoices(c *Choices, _ cuda.Stream) error {
 	clear(inRank)
 	clear(ranks)
 	clear(experts)
+	islands, lastToken := tensor.Elements[int32](&c.IslandCounts), slices.Repeat([]int{-1}, h.islands.count())
+	clear(islands)
 	for i, choice := range choices {
 		if choice < 0 || choice >= int64(c.Experts) {
 			if choice != -1 {
@@ -26,6 +28,10 @@ func (h *cpuBackend) countChoices(c *Choices, _ cuda.Stream) error {
 			*visited = true
 			ranks[rank]++
 		}
+		if island := h.islands.of[rank]; islands != nil && lastToken[island] != i/topK {
+			lastToken[island] = i / topK
+			islands[island]++
+		}
 	}
 	return nil
 }
@@ -35,18 +41,11 @@ func (h *cpuBackend) totals(*call) ([]int32, error) { return h.routed, nil }
 // routeSteps numbers this rank's tokens and sends its counts. The step that it returns gathers the peers' counts.
 func (h *cpuBackend) routeSteps(c *call, agreed bool) []step {
 	s, words := &c.scatter, 1+c.shape.LocalExperts()
-	inRank, positions := tensor.Elements[bool](&s.InRank), tensor.Elements[int32](&s.Routing.Positions)
-	sent, ends, origin := tensor.Elements[int32](&s.Sent), tensor.Elements[int32](&s.Routing.Ends), tensor.Elements[int32](&s.Routing.Origin)
-	clear(sent)
-	clear(ends)
-	copy(origin, slices.Repeat([]int32{-1}, h.Ranks))
+	inRank, sent := tensor.Elements[bool](&s.InRank), tensor.Elements[int32](&s.Sent)
+	clear(tensor.Elements[int32](&s.Routing.Ends))
+	spoil(tensor.Elements[byte](&s.Routing.Origin))
 	h.routed = make([]int32, words)
-	for i, goes := range inRank {
-		if positions[i] = -1; goes && agreed {
-			positions[i] = sent[i%h.Ranks]
-			sent[i%h.Ranks]++
-		}
-	}
+	numberTokens(&s.Routing.Positions, sent, func(token, rank int) bool { return inRank[token*h.Ranks+rank] })
 	if !agreed {
 		return nil
 	}
@@ -63,10 +62,29 @@ func (h *cpuBackend) routeSteps(c *call, agreed bool) []step {
 		for i := range h.routed {
 			h.routed[i] += int32(h.readWide(c.rows.rings.countsAt, sender*words+i))
 		}
-		copy(ends[sender*h.Ranks:], slices.Repeat(h.routed[:1], h.Ranks))
-		if sender == h.Ranks-1 {
-			copy(origin, slices.Repeat([]int32{int32(uint16(h.streamNumber) + c.rows.salt)}, h.Ranks))
-		}
+		h.recordRouted(c, sender, h.routed[0])
 		return moved
 	}}}
+}
+
+// numberTokens numbers the tokens that go to each of some places, and counts them.
+func numberTokens(positions *tensor.View, counts []int32, goes func(token, place int) bool) {
+	clear(counts)
+	numbers := tensor.Elements[int32](positions)
+	for i := range numbers {
+		place := i % len(counts)
+		if numbers[i] = -1; goes(i/len(counts), place) {
+			numbers[i] = counts[place]
+			counts[place]++
+		}
+	}
+}
+
+// recordRouted notes the rows that come from the ranks up to one. The last completes the routing.
+func (h *cpuBackend) recordRouted(c *call, sender int, rows int32) {
+	routing := &c.scatter.Routing
+	copy(rowOf[int32](&routing.Ends, sender, h.Ranks), slices.Repeat([]int32{rows}, h.Ranks))
+	if sender == h.Ranks-1 {
+		copy(tensor.Elements[int32](&routing.Origin), slices.Repeat([]int32{int32(uint16(h.streamNumber) + c.rows.salt)}, h.Ranks))
+	}
 }

@@ -20,11 +20,40 @@ type faults struct {
 	badExpertRank atomic.Uint64
 	overflow      atomic.Uint64
 	reroutedToken atomic.Uint64
-	missingRanks  [MaxRanks]atomic.Uint64
+
+	missingRanks      [MaxRanks]atomic.Uint64
+	missingNeighbours [MaxRanks]atomic.Uint64 // from a GPU's rings, which know ranks by their index on the island
 }
 
-func (f *faults) recordDisagreement(kind kind, rank, field, theirs, ours int) {
-	f.disagreement.Store(uint64(rank+1)<<48 | uint64(kind)<<40 | uint64(field)<<32 | uint64(theirs)<<16 | uint64(ours))
+// compare says whether every rank's signature agrees with ours, and records the first that does not.
+func (f *faults) compare(ours signature, ranks int, announced func(rank, field int) int) bool {
+	for rank := range ranks {
+		if kind(announced(rank, kindField)) == refusalKind {
+			f.refusingRank.Store(uint64(rank + 1))
+			return false
+		}
+		for field, value := range ours[:tokensField] {
+			if theirs := announced(rank, field); theirs != int(value) {
+				f.disagreement.Store(uint64(rank+1)<<48 | uint64(ours[kindField])<<40 | uint64(field)<<32 | uint64(theirs)<<16 | uint64(value))
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// describeMissing names the ranks that a wait gave up on. A transfer that stops halfway does not show which.
+func (f *faults) describeMissing() string {
+	var missing []int
+	for rank := range f.missingRanks {
+		if f.missingRanks[rank].Load() != 0 {
+			missing = append(missing, rank)
+		}
+	}
+	if missing == nil {
+		return "some ranks"
+	}
+	return "ranks " + tensor.List(missing)
 }
 
 // take returns the likeliest root cause of what has been recorded, and forgets the rest. A timeout is never forgotten.
@@ -36,14 +65,8 @@ func (f *faults) take(timeout time.Duration) error {
 	badExpert, badExpertRank, rerouted := f.badExpert.Swap(0), f.badExpertRank.Swap(0), f.reroutedToken.Swap(0)
 	switch {
 	case f.timedOut.Load() != 0:
-		var missing []int
-		for rank := range f.missingRanks {
-			if f.missingRanks[rank].Load() != 0 {
-				missing = append(missing, rank)
-			}
-		}
-		return fmt.Errorf("ranks %s did not answer within the timeout of %v; this buffer is now out of step with its "+
-			"peers, so build a new one", tensor.List(missing), timeout)
+		return fmt.Errorf("%s did not answer within the timeout of %v; this buffer is now out of step with its "+
+			"peers, so build a new one", f.describeMissing(), timeout)
 	case refusing != 0:
 		return fmt.Errorf("rank %d rejected its own arguments, so the call delivered nothing", refusing-1)
 	case disagreement != 0:

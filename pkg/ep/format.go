@@ -50,6 +50,17 @@ func (f Flags) Format() (Format, error) {
 
 func (f Format) isNVFP4() bool { return f >= NVFP4 }
 
+// family is how the names of the format's kernels end.
+func (f Format) family() string {
+	switch {
+	case f == BF16:
+		return "bf16"
+	case f.isNVFP4():
+		return "nvfp4"
+	}
+	return "fp8"
+}
+
 // bytes is the size of a row on its way: its values, and then its scales.
 func (f Format) bytes(hidden int) (values, scales int) {
 	switch {

@@ -1,7 +1,10 @@
 package ep
 
 import (
+	"cmp"
 	"errors"
+	"os"
+	"slices"
 	"unsafe"
 
 	"moego/pkg/cuda"
@@ -12,9 +15,9 @@ import (
 // The twins of the structs in kernels/exchange.
 type (
 	callParams struct {
-		memories, ownMemory, faults, waitCycles uint64
-		timeoutNs                               int64
-		firstArea, areaBytes                    int
+		memories, ownMemory, faults, missingRanks, waitCycles uint64
+		timeoutNs                                             int64
+		firstArea, areaBytes                                  int
 		layout
 		rank, ranks                             int32
 		capacity, hidden, experts, topK, tokens int32
@@ -42,7 +45,7 @@ type (
 
 const (
 	blockThreads = 512
-	maxBlocks    = stateBytes/8 - 1 // each has a word of the state
+	maxBlocks    = stateBytes/8 - 2 // each has a word of the state
 )
 
 // Two blocks fit an SM, so that the next call can be set up while this one runs.
@@ -50,32 +53,56 @@ var program = programOf("exchange/low_latency.cu", blockThreads, 2)
 
 func programOf(file string, threads, blocksPerSM int) jit.Program {
 	return jit.Program{File: file, Constants: map[string]any{
-		"THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
+		"X": experiment(), "MAX_RANKS": MaxRanks, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
 		"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
 		"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
 		"LAYOUT_PARAMS_BYTES": unsafe.Sizeof(layoutParams{}), "ROUTE_PARAMS_BYTES": unsafe.Sizeof(routeParams{}),
 		"SCATTER_PARAMS_BYTES": unsafe.Sizeof(scatterParams{}), "GATHER_PARAMS_BYTES": unsafe.Sizeof(gatherParams{}),
+		"HEADER_PARAMS_BYTES": unsafe.Sizeof(headerParams{}), "PACK_PARAMS_BYTES": unsafe.Sizeof(packParams{}),
+		"RETURN_PARAMS_BYTES": unsafe.Sizeof(returnParams{}), "NUMBERING_PARAMS_BYTES": unsafe.Sizeof(numberingParams{}),
+		"STACK_PARAMS_BYTES": unsafe.Sizeof(stackParams{}), "SUM_PARAMS_BYTES": unsafe.Sizeof(sumParams{}),
 	}}
 }
 
-type exchangeKernels struct{ dispatchBF16, dispatchFP8, dispatchNVFP4, combine, refuse cuda.Kernel }
+func experiment() string { return cmp.Or(os.Getenv("MOEGO_X"), "0") }
 
-var loadedKernels jit.Memo[int, exchangeKernels]
+var loadedKernels jit.Memo[int, map[string]cuda.Kernel]
+
+// loadKernels returns a program's kernels by their names, less the prefix that they all have.
+func loadKernels(loaded *jit.Memo[int, map[string]cuda.Kernel], program jit.Program, device *cuda.Device, names ...string) (map[string]cuda.Kernel, error) {
+	return loaded.Get(device.Ordinal, func() (map[string]cuda.Kernel, error) {
+		var symbols []string
+		for _, name := range names {
+			symbols = append(symbols, "moego_"+name)
+		}
+		found, err := program.Load(device, sharedBytes(MaxRanks, MaxExperts), symbols...)
+		kernels := map[string]cuda.Kernel{}
+		for i, kernel := range found {
+			kernels[names[i]] = kernel
+		}
+		return kernels, err
+	})
+}
+
+func addressOf[T any](mapped *T) uint64 { return uint64(uintptr(unsafe.Pointer(mapped))) }
 
 // sharedBytes holds each rank's address and token count, and a word for each rank and expert.
 func sharedBytes(ranks, experts int) int { return 16*ranks + 4*experts }
 
 type gpuBackend struct {
 	Config
+	islands *islands
 	areas   areas
 	device  *cuda.Device
-	kernels exchangeKernels
+	kernels map[string]cuda.Kernel
 	memory  *peer.GPUMemory
-	table   cuda.Memory // of the ranks' addresses
-	record  *faults
-	normal  normalKernels
-	routed  *totalsRecord
-	ticket  uint64 // of the last routing
+	table   cuda.Memory
+	// The addresses in it of lists of addresses: each rank's memory or 0, its relay's here, and each neighbour's.
+	tables struct{ ranks, relays, neighbours uint64 }
+	record *faults
+	normal map[string]cuda.Kernel
+	routed *totalsRecord
+	ticket uint64 // of the last launch that the host waits for
 
 	blocks     int
 	ownsGPU    bool
@@ -83,20 +110,13 @@ type gpuBackend struct {
 }
 
 // newGPUBackend loads and allocates everything now: later, either could have to wait for a kernel that waits for us.
-func newGPUBackend(config Config, areas areas, bytes int) (backend, error) {
+func newGPUBackend(config Config, islands *islands, areas areas, bytes int) (backend, error) {
 	device, err := cuda.Get(int(config.Device))
 	if err != nil {
 		return nil, err
 	}
-	g := &gpuBackend{Config: config, areas: areas, device: device}
-	g.kernels, err = loadedKernels.Get(device.Ordinal, func() (exchangeKernels, error) {
-		k, err := program.Load(device, sharedBytes(MaxRanks, MaxExperts),
-			"moego_dispatch_bf16", "moego_dispatch_fp8", "moego_dispatch_nvfp4", "moego_combine", "moego_refuse")
-		if err != nil {
-			return exchangeKernels{}, err
-		}
-		return exchangeKernels{k[0], k[1], k[2], k[3], k[4]}, nil
-	})
+	g := &gpuBackend{Config: config, islands: islands, areas: areas, device: device}
+	g.kernels, err = loadKernels(&loadedKernels, program, device, "dispatch_bf16", "dispatch_fp8", "dispatch_nvfp4", "combine", "refuse")
 	if err == nil && config.RingBytes > 0 {
 		g.normal, err = loadNormalKernels(device)
 	}
@@ -107,7 +127,7 @@ func newGPUBackend(config Config, areas areas, bytes int) (backend, error) {
 		if g.memory, err = peer.NewGPUMemory(device, bytes); err != nil {
 			return err
 		}
-		if g.table, err = cuda.Allocate(8 * config.Ranks); err != nil {
+		if g.table, err = cuda.Allocate(3 * 8 * config.Ranks); err != nil {
 			return err
 		}
 		if g.routed, err = cuda.AllocateMapped[totalsRecord](); err != nil {
@@ -122,8 +142,17 @@ func newGPUBackend(config Config, areas areas, bytes int) (backend, error) {
 	return g, nil
 }
 
-func (g *gpuBackend) offer() peer.Offer { return g.memory.Offer }
-func (g *gpuBackend) faults() *faults   { return g.record }
+func (g *gpuBackend) offer() peer.Offer  { return g.memory.Offer }
+func (g *gpuBackend) faults() *faults    { return g.record }
+func (g *gpuBackend) settled(*call) bool { return false }
+func (g *gpuBackend) address() uint64    { return uint64(g.memory.Offer.Address) }
+
+func (g *gpuBackend) takeFault() error {
+	for i := 0; g.record.timedOut.Load() != 0 && i < len(g.islands.neighbours); i++ {
+		g.record.missingRanks[g.islands.neighbours[i]].Or(g.record.missingNeighbours[i].Load())
+	}
+	return g.record.take(g.Timeout)
+}
 
 func (g *gpuBackend) attach(offers []peer.Offer) error {
 	sharers := 0
@@ -139,7 +168,16 @@ func (g *gpuBackend) attach(offers []peer.Offer) error {
 		if err := g.memory.Attach(offers); err != nil {
 			return err
 		}
-		return g.table.Write(g.memory.Ranks)
+		var neighbours, relays []uint64
+		for _, rank := range g.islands.neighbours {
+			neighbours = append(neighbours, g.memory.Ranks[rank])
+		}
+		for _, relay := range g.islands.relays {
+			relays = append(relays, neighbours[relay])
+		}
+		start, bytes := uint64(g.table), uint64(8*g.Ranks)
+		g.tables.ranks, g.tables.relays, g.tables.neighbours = start, start+bytes, start+2*bytes
+		return g.table.Write(slices.Concat(g.memory.Ranks, relays, neighbours))
 	})
 }
 
@@ -151,13 +189,20 @@ func (g *gpuBackend) start(c *call, split bool) (received bool, err error) {
 				return err
 			}
 		}
-		// Calls count on running one after another, whichever streams they come on.
-		if err := c.stream.Follow(g.lastStream); err != nil {
+		if err := g.follow(c); err != nil {
 			return err
 		}
-		g.lastStream = c.stream
 		return g.launch(c, true, !split)
 	})
+}
+
+// follow is needed because calls count on running one after another, whichever streams they come on.
+func (g *gpuBackend) follow(c *call) error {
+	err := c.stream.Follow(g.lastStream)
+	if err == nil {
+		g.lastStream = c.stream
+	}
+	return err
 }
 
 func (g *gpuBackend) finish(c *call) (received bool, err error) {
@@ -175,46 +220,55 @@ func (g *gpuBackend) abandoned(c *call) (abandoned bool, err error) {
 	return abandoned, err
 }
 
-func (g *gpuBackend) launch(c *call, sends, receives bool) error {
+func (g *gpuBackend) callParams(c *call, sends, receives bool) callParams {
 	s := c.shape
-	common := callParams{
-		memories: uint64(g.table), ownMemory: uint64(g.memory.Offer.Address), faults: uint64(uintptr(unsafe.Pointer(g.record))),
+	return callParams{
+		memories: g.tables.ranks, ownMemory: g.address(), faults: addressOf(g.record), missingRanks: addressOf(&g.record.missingRanks),
 		timeoutNs: g.Timeout.Nanoseconds(), firstArea: g.areas.start(0), areaBytes: g.areas.areaBytes, layout: c.layout,
 		rank: int32(g.Rank), ranks: int32(s.Ranks), capacity: int32(s.Capacity), hidden: int32(s.Hidden),
 		experts: int32(s.Experts), topK: int32(s.TopK), tokens: int32(s.Tokens),
 		localExperts: int32(s.LocalExperts()), parts: int32(s.parts()),
 		sends: sends, receives: receives, admitsNextKernel: g.ownsGPU, signature: c.signature(),
 	}
+}
+
+func dispatchParamsOf(c *call, common callParams) dispatchParams {
+	s, t, d := c.shape, &c.tokens, &c.delivery
+	common.waitCycles = t.WaitTimes.Address()
+	return dispatchParams{
+		callParams: common, x: t.X.Address(), topKIdx: t.TopKIdx.Address(),
+		rows: d.Rows.Address(), scales: d.Scales.Address(), scalePitch: s.ScalePitch(), scaleWords: s.ScaleWords(c.format),
+		counts: d.Counts.Address(), cumulativeCounts: t.CumulativeCounts.Address(), sourceTokens: d.SourceTokens.Address(),
+		runs: d.Runs.Address(), routes: d.Routes.Address(), globalScale: t.GlobalScale.Address(), format: c.format,
+	}
+}
+
+func combineParamsOf(c *call, common callParams) combineParams {
+	r := &c.results
+	common.waitCycles = r.WaitTimes.Address()
+	return combineParams{
+		callParams: common, x: r.X.Address(), topKIdx: r.TopKIdx.Address(), topKWeights: r.TopKWeights.Address(),
+		out: r.Out.Address(), routes: r.Routes.Address(),
+	}
+}
+
+func (g *gpuBackend) launch(c *call, sends, receives bool) error {
+	common := g.callParams(c, sends, receives)
 	launch := cuda.Launch{
-		Blocks: g.blocks, Threads: blockThreads, SharedBytes: sharedBytes(s.Ranks, s.Experts),
+		Blocks: g.blocks, Threads: blockThreads, SharedBytes: sharedBytes(g.Ranks, c.shape.Experts),
 		Dependent: g.ownsGPU, Stream: c.stream,
 	}
 	switch c.kind {
 	case routeKind, scatterKind, gatherKind:
 		return g.launchNormal(c, common, launch)
 	case dispatchKind:
-		t, d, kernel := &c.tokens, &c.delivery, g.kernels.dispatchFP8
-		if c.format == BF16 {
-			kernel = g.kernels.dispatchBF16
-		} else if c.format.isNVFP4() {
-			kernel = g.kernels.dispatchNVFP4
-		}
-		common.waitCycles = t.WaitTimes.Address()
-		return kernel.Launch(launch, unsafe.Pointer(&dispatchParams{
-			callParams: common, x: t.X.Address(), topKIdx: t.TopKIdx.Address(),
-			rows: d.Rows.Address(), scales: d.Scales.Address(), scalePitch: s.ScalePitch(), scaleWords: s.ScaleWords(c.format),
-			counts: d.Counts.Address(), cumulativeCounts: t.CumulativeCounts.Address(), sourceTokens: d.SourceTokens.Address(),
-			runs: d.Runs.Address(), routes: d.Routes.Address(), globalScale: t.GlobalScale.Address(), format: c.format,
-		}))
+		p := dispatchParamsOf(c, common)
+		return g.kernels["dispatch_"+c.format.family()].Launch(launch, unsafe.Pointer(&p))
 	case combineKind:
-		r := &c.results
-		common.waitCycles = r.WaitTimes.Address()
-		return g.kernels.combine.Launch(launch, unsafe.Pointer(&combineParams{
-			callParams: common, x: r.X.Address(), topKIdx: r.TopKIdx.Address(), topKWeights: r.TopKWeights.Address(),
-			out: r.Out.Address(), routes: r.Routes.Address(),
-		}))
+		p := combineParamsOf(c, common)
+		return g.kernels["combine"].Launch(launch, unsafe.Pointer(&p))
 	}
-	return g.kernels.refuse.Launch(launch, unsafe.Pointer(&common))
+	return g.kernels["refuse"].Launch(launch, unsafe.Pointer(&common))
 }
 
 func (g *gpuBackend) orderAfterLastCall(stream cuda.Stream) error {

@@ -99,10 +99,23 @@ func (a areas) dispatchLayout(s Shape, format Format) (layout, needs) {
 	return l, needs{l.flagsAt + s.ExpertRows()*s.parts()*signalBytes, s.ExpertRows() * l.rowBytes}
 }
 
-func (a areas) combineLayout(s Shape) (layout, needs) {
+// combineLayout has return slots for some seats: the rank's own, and one for each other rank that it relays for.
+func (a areas) combineLayout(s Shape, seats int) (layout, needs) {
 	l := layout{flagsAt: announcementBytes(s.Ranks), rowsAt: a.signalBytes, rowBytes: 2 * s.Hidden}
-	slots := s.Capacity * min(s.TopK, s.Experts)
-	return l, needs{l.flagsAt + slots*s.parts()*signalBytes, slots * l.rowBytes}
+	return l, needs{l.flagsAt + seats*s.returnSlots()*s.parts()*signalBytes, seats * s.seatBytes()}
+}
+
+func (s Shape) returnSlots() int { return s.Capacity * min(s.TopK, s.Experts) }
+
+func (s Shape) seatBytes() int { return s.returnSlots() * 2 * s.Hidden }
+
+// parcel is what a dispatch sends to an island: expert ids, and then slots.
+type parcel struct{ rowsAt, bytes int }
+
+func (s Shape) parcel(format Format) parcel {
+	l, _ := areas{}.dispatchLayout(s, format)
+	rowsAt := tensor.Align(8*s.Capacity*s.TopK, alignment)
+	return parcel{rowsAt, rowsAt + s.Capacity*l.rowBytes}
 }
 
 // memoryBytes is the smallest memory whose areas meet the needs.
@@ -114,6 +127,6 @@ func (n needs) memoryBytes() int {
 // MemoryBytes is the memory that a rank needs for a dispatch of this shape and its combine.
 func (s Shape) MemoryBytes(format Format) int {
 	_, dispatch := areas{}.dispatchLayout(s, format)
-	_, combine := areas{}.combineLayout(s)
+	_, combine := areas{}.combineLayout(s, 1)
 	return max(dispatch.memoryBytes(), combine.memoryBytes())
 }

@@ -12,10 +12,16 @@ type Choices struct {
 	TopKIdx                          tensor.View
 	Experts                          int
 	RankCounts, ExpertCounts, InRank tensor.View
+	IslandCounts                     tensor.View // optional
 }
 
 // Routing is what a dispatch leaves for later calls. See Routing in rings.cuh.
-type Routing struct{ Ends, Origin, Positions tensor.View }
+type Routing struct {
+	Ends, Origin, Positions tensor.View
+
+	// Across islands only: what Route wrote to Scatter.Sent, and the Kept box of the Scatter that followed.
+	Sent, Relayed tensor.View
+}
 
 // Rows is a matrix of rows and what goes with each. All but Values are optional.
 type Rows struct{ Values, Scales, TopKIdx, TopKWeights tensor.View }
@@ -77,6 +83,9 @@ func (b *Buffer) CountChoices(choices *Choices, stream cuda.Stream) error {
 	c := tensor.CheckOn(b.Device, "the buffer")
 	c.Dense(&choices.RankCounts, tensor.Int32, b.Ranks)
 	c.Dense(&choices.ExpertCounts, tensor.Int32, choices.Experts)
+	if choices.IslandCounts.Present() {
+		c.Dense(&choices.IslandCounts, tensor.Int32, b.Islands())
+	}
 	if c.Dense(&choices.InRank, tensor.Bool, choices.TopKIdx.Size(-2), b.Ranks); c.Err != nil {
 		return c.Err
 	}
@@ -93,21 +102,37 @@ func (b *Buffer) checkValues(c *tensor.Check, v *tensor.View, dtype tensor.DType
 	return rowBytes
 }
 
-func (b *Buffer) checkRouting(c *tensor.Check, r *Routing, tokens int) {
+// RoutingSizes returns the columns of Routing.Positions, which are ranks or else islands, and the rows of Scatter.Sent.
+func (b *Buffer) RoutingSizes() (places, counts int) {
+	if b.relay == nil {
+		return b.Ranks, b.Ranks
+	}
+	return b.Islands(), b.Ranks + b.Islands()
+}
+
+func (b *Buffer) checkRouting(c *tensor.Check, r *Routing, tokens int, complete bool) {
+	places, counts := b.RoutingSizes()
+	if complete && (b.relay != nil) != r.Relayed.Present() {
+		c.Failf("handle comes from ranks that were on other hosts than this buffer's")
+	} else if complete && b.relay != nil {
+		c.Dense(&r.Sent, tensor.Int32, counts, 1)
+		c.Dense(&r.Relayed, tensor.Uint8, r.Relayed.Count())
+	}
 	c.Range("the number of tokens", tokens, 0, MaxTokens)
 	c.Dense(&r.Ends, tensor.Int32, b.Ranks, b.Ranks)
 	c.Dense(&r.Origin, tensor.Int32, b.Ranks, 1)
-	c.Dense(&r.Positions, tensor.Int32, tokens, b.Ranks)
+	c.Dense(&r.Positions, tensor.Int32, tokens, places)
 }
 
 func (b *Buffer) fitRings(c *tensor.Check, rowBytes, words int) ringLayout {
 	if c.Err != nil {
 		return ringLayout{}
 	}
-	rings := ringsIn(b.ringsAt, b.RingBytes, b.Ranks, rowBytes, words)
+	ranks := len(b.islands.neighbours)
+	rings := ringsIn(b.ringsAt, b.RingBytes, ranks, rowBytes, words)
 	if rings.depth == 0 {
 		c.Failf("num_nvl_bytes is %d, but must be at least %d for rows of %d bytes on %d ranks: see "+
-			"Config.get_nvl_buffer_size_hint", b.RingBytes, ringSignalBytes(b.Ranks)+b.Ranks*rings.slotBytes, rowBytes, b.Ranks)
+			"Config.get_nvl_buffer_size_hint", b.RingBytes, ringSignalBytes(ranks)+ranks*rings.slotBytes, rowBytes, ranks)
 	}
 	return rings
 }
@@ -166,10 +191,12 @@ func (b *Buffer) CheckScatter(s *Scatter) error {
 func (b *Buffer) Route(s *Scatter, stream cuda.Stream) (Started, error) {
 	c := tensor.CheckOn(b.Device, "the buffer")
 	shape, rows := b.planScatter(&c, s)
-	b.checkRouting(&c, &s.Routing, shape.Tokens)
-	if c.Dense(&s.Sent, tensor.Int32, b.Ranks, 1); c.Err != nil {
+	b.checkRouting(&c, &s.Routing, shape.Tokens, false)
+	_, counts := b.RoutingSizes()
+	if c.Dense(&s.Sent, tensor.Int32, counts, 1); c.Err != nil {
 		return Started{}, c.Err
 	}
+	s.Routing.Sent = s.Sent
 	return b.start(false, func() { b.current = call{kind: routeKind, shape: shape, rows: rows, stream: stream, scatter: *s} })
 }
 
@@ -190,7 +217,7 @@ func (b *Buffer) Totals() (totals []int32, err error) {
 func (b *Buffer) Scatter(s *Scatter, stream cuda.Stream) (Started, error) {
 	c := tensor.CheckOn(b.Device, "the buffer")
 	shape, rows := b.planScatter(&c, s)
-	b.checkRouting(&c, &s.Routing, shape.Tokens)
+	b.checkRouting(&c, &s.Routing, shape.Tokens, !s.InRank.Present())
 	out, capacity := &s.Received, s.Received.Values.Size(-2)
 	c.Dense(&out.Values, rows.dtype, capacity, shape.Hidden)
 	c.Range("the number of rows received", capacity, 0, MaxRanks*MaxTokens)
@@ -217,7 +244,7 @@ func (b *Buffer) planGather(c *tensor.Check, g *Gather, receivedRows int) (shape
 	shape = Shape{Ranks: b.Ranks, Tokens: g.Routing.Positions.Size(-2), Hidden: x.Size(-1)}
 	rows.rowBytes = b.checkValues(c, x, tensor.BFloat16)
 	c.Shape(x, tensor.BFloat16, receivedRows, shape.Hidden)
-	b.checkRouting(c, &g.Routing, shape.Tokens)
+	b.checkRouting(c, &g.Routing, shape.Tokens, true)
 	if weights := &g.Results.TopKWeights; weights.Present() {
 		shape.TopK = weights.Size(-1)
 		c.Range("top-k, the last size of topk_weights,", shape.TopK, 1, MaxTopK)

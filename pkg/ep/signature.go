@@ -56,6 +56,20 @@ func (c *call) signature() signature {
 	return announced
 }
 
+// sizes leaves out what may differ between calls whose transfers are the same.
+func (s signature) sizes() signature {
+	s[originField], s[tokensField] = 0, 0
+	return s
+}
+
+// shape is that of a low-latency call.
+func (s signature) shape(ranks int) Shape {
+	return Shape{
+		Ranks: ranks, Capacity: int(s[capacityField]), Hidden: int(s[hiddenField]) * scaleBlock,
+		Experts: int(s[expertsField]), TopK: int(s[topKField]), Tokens: int(s[tokensField]),
+	}
+}
+
 func describeField(kind kind, field, value int) string {
 	switch {
 	case kind.isNormal() && field == formatField:

@@ -40,8 +40,8 @@ var headers = sync.OnceValue(func() (all []header) {
 
 func options(arch int) []string {
 	target := fmt.Sprintf("--gpu-architecture=sm_%d", arch)
-	if arch == Hopper {
-		target += "a" // which has wgmma
+	if arch >= Hopper {
+		target += "a" // which has Hopper's wgmma, and Blackwell's conversion to E2M1
 	}
 	return []string{target, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"}
 }

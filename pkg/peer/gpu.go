@@ -51,15 +51,19 @@ func NewGPUMemory(device *cuda.Device, bytes int) (*GPUMemory, error) {
 	return &GPUMemory{Offer: offer, device: device, borrowed: []cuda.Memory{address}}, nil
 }
 
-// Attach maps every rank's memory.
+// Attach maps every rank's memory. A zero offer stands for a rank out of reach, whose address is 0.
 func (m *GPUMemory) Attach(offers []Offer) error {
 	for rank, offer := range offers {
 		address := offer.Address
 		var err error
-		if offer.Process == m.Offer.Process {
+		switch {
+		case offer == Offer{}:
+		case offer.Process == m.Offer.Process:
 			err = m.borrow(address)
-		} else if address, err = cuda.Import(offer.IPC); err == nil {
-			m.imported = append(m.imported, address)
+		default:
+			if address, err = cuda.Import(offer.IPC); err == nil {
+				m.imported = append(m.imported, address)
+			}
 		}
 		if err != nil {
 			return fmt.Errorf("reaching the memory of rank %d on %s: %w", rank, offer.GPU, err)

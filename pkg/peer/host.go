@@ -44,7 +44,7 @@ func NewHostMemory(bytes int) (*HostMemory, error) {
 	return &HostMemory{Offer: Offer{Place: place, Bytes: bytes, File: path, Inode: status.Ino}, file: file}, nil
 }
 
-// Attach maps every rank's memory.
+// Attach maps every rank's memory. A zero offer stands for a rank out of reach, whose memory is nil.
 func (m *HostMemory) Attach(offers []Offer) error {
 	for rank, offer := range offers {
 		memory, err := mapFile(offer)
@@ -58,6 +58,9 @@ func (m *HostMemory) Attach(offers []Offer) error {
 }
 
 func mapFile(offer Offer) (memory []byte, err error) {
+	if offer == (Offer{}) {
+		return nil, nil
+	}
 	// In another process namespace the path may lead to a stranger's file, which must not even be opened.
 	var status unix.Stat_t
 	if err := unix.Stat(offer.File, &status); err != nil {
@@ -78,7 +81,9 @@ func mapFile(offer Offer) (memory []byte, err error) {
 func (m *HostMemory) Close() error {
 	err := m.file.Close()
 	for _, memory := range m.Ranks {
-		err = errors.Join(err, unix.Munmap(memory))
+		if memory != nil {
+			err = errors.Join(err, unix.Munmap(memory))
+		}
 	}
 	m.Ranks = nil
 	return err

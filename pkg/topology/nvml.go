@@ -47,6 +47,22 @@ func find(uuid string) (nvml.Device, bool) {
 	return device, status == nvml.SUCCESS
 }
 
+// allGPUs lists the UUIDs that NVML knows, whichever of them CUDA shows.
+func allGPUs() (uuids []string) {
+	if openNVML() != nil {
+		return nil
+	}
+	count, _ := nvml.DeviceGetCount()
+	for index := range count {
+		if device, status := nvml.DeviceGetHandleByIndex(index); status == nvml.SUCCESS {
+			if uuid, status := device.GetUUID(); status == nvml.SUCCESS {
+				uuids = append(uuids, uuid)
+			}
+		}
+	}
+	return uuids
+}
+
 // Between says how two GPUs of this host, named by UUID, are joined.
 func Between(from, to string) Link {
 	if from == to {

@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
+from deep_ep._handles import Handle, Routing, from_handle, to_handle
 from deep_ep._runtime import Runtime
 from deep_ep.config import Config
 from deep_ep.utils.event import CallEvent, EventOverlap
 from moego._native import core
-
-Handle = tuple[torch.Tensor, ...]
-HANDLE_ENTRIES = 6
 
 
 class _Ordering:
     """Puts one call on the communication stream, between the caller's work before it and after it."""
 
     def __init__(self, runtime: Runtime, previous_event: EventOverlap | None, allocate_on_comm_stream: bool) -> None:
-        self.stream, self._device = runtime.comm_stream, runtime.device
-        self._caller = torch.cuda.current_stream(self._device) if self.stream else None
+        self.stream, self._device, self._caller = runtime.comm_stream, runtime.device, runtime.current_stream()
         self._event = None if previous_event is None else previous_event.event
         self._pool = self.stream if allocate_on_comm_stream else None
         self._outputs: list[torch.Tensor] = []
+
+    def captured(self) -> bool:
+        return self.stream is not None and torch.cuda.is_current_stream_capturing()
 
     def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         if self._pool is None:
@@ -53,18 +53,20 @@ class _Ordering:
         return EventOverlap(CallEvent(self.stream, arguments) if async_finish else None)
 
 
+def _collective_ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_stream: bool) -> _Ordering:
+    """Refuses a capture before the communication stream has joined it, which would leave the graph unable to end."""
+    order = _Ordering(runtime, previous_event, on_comm_stream)
+    if runtime.wire and order.captured():
+        raise RuntimeError("across hosts normal mode waits for the ranks' counts, so it cannot be captured in a graph")
+    return order
+
+
 def _pair(name: str, value: Any) -> tuple[Any, Any]:
     if not isinstance(value, (tuple, list)):
         return value, None
     if len(value) != 2:
         raise TypeError(f"{name} has {len(value)} entries, but must be a tensor or a pair of them")
     return value[0], value[1]
-
-
-def _routing(handle: Handle) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    if not isinstance(handle, (tuple, list)) or len(handle) != HANDLE_ENTRIES:
-        raise TypeError(f"handle has type {type(handle).__name__}, but must be the 6-tuple that dispatch returned")
-    return handle[0], handle[2], handle[5]
 
 
 class NormalMode:
@@ -94,17 +96,21 @@ class NormalMode:
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
-    ) -> tuple[torch.Tensor, None, torch.Tensor, torch.Tensor, EventOverlap]:
-        """Returns `(num_tokens_per_rank, None, num_tokens_per_expert, is_token_in_rank, event)`. It is local."""
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor, EventOverlap]:
+        """Returns `(num_tokens_per_rank, num_tokens_per_rdma_rank, num_tokens_per_expert, is_token_in_rank, event)`.
+
+        It is local. The second counts the tokens for each host, and is None on one host.
+        """
         runtime = self._live()
         core.CheckChoices(runtime.id, topk_idx, num_experts)
         order = _Ordering(runtime, previous_event, allocate_on_comm_stream)
         per_rank, per_expert = order.empty(torch.int32, self.group_size), order.empty(torch.int32, num_experts)
         in_rank = order.empty(torch.bool, len(topk_idx), self.group_size)
-        arguments = topk_idx, num_experts, per_rank, per_expert, in_rank
+        per_island = order.empty(torch.int32, runtime.islands) if runtime.wire else None
+        arguments = topk_idx, num_experts, per_rank, per_expert, in_rank, per_island
         order.begin()
         core.CountChoices(runtime.id, order.stream.cuda_stream if order.stream else None, *arguments)
-        return per_rank, None, per_expert, in_rank, order.end(async_finish, arguments)
+        return per_rank, per_island, per_expert, in_rank, order.end(async_finish, arguments)
 
     def dispatch(
         self,
@@ -134,7 +140,7 @@ class NormalMode:
         runtime.make_way()
         waits, totals, new_handle = handle is None and not num_worst_tokens, [], None
         try:
-            order = _Ordering(runtime, previous_event, allocate_on_comm_stream)
+            order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
             values, scales = _pair("x", x)
             sms = config.num_sms if config else self.num_sms
             inputs = [values, scales, topk_idx, topk_weights, bool(use_fp8), sms, handle is not None]
@@ -142,7 +148,7 @@ class NormalMode:
             core.FastCheckScatter(runtime.id, *inputs)
             if expert_alignment < 1 or num_worst_tokens < 0:
                 raise RuntimeError(f"{expert_alignment=} and {num_worst_tokens=}, but must be at least 1 and 0")
-            if waits and order.stream and torch.cuda.is_current_stream_capturing():
+            if waits and order.captured():
                 raise RuntimeError("num_worst_tokens is 0, but a graph cannot wait for the count of rows: give a bound")
 
             def outputs(rows: int) -> list[Any]:
@@ -158,18 +164,20 @@ class NormalMode:
                 return [*room, order.empty(torch.int32, rows) if handle is None else None]
 
             if handle is not None:
-                routing, received = _routing(handle), outputs(len(handle[3]))
+                routing, source_tokens = from_handle(handle)
+                received = outputs(len(source_tokens))
                 order.begin()
                 runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
             else:
                 ranks, received = self.group_size, outputs(num_worst_tokens)
-                ends, sent, origin, positions = (
-                    order.empty(torch.int32, *shape)
-                    for shape in ((ranks, ranks), (ranks, 1), (ranks, 1), (len(values), ranks))
+                routing = Routing(
+                    order.empty(torch.int32, ranks, ranks),
+                    order.empty(torch.int32, runtime.routing_counts, 1),
+                    order.empty(torch.int32, ranks, 1),
+                    order.empty(torch.int32, len(values), runtime.routing_places),
                 )
-                routing = ends, origin, positions
                 order.begin()
-                runtime.launch(core.Route, order.stream, (*inputs, *routing, sent))
+                runtime.launch(core.Route, order.stream, (*inputs, *routing))
         except Exception:
             runtime.refuse()
             raise
@@ -181,6 +189,7 @@ class NormalMode:
 
             def drain() -> None:
                 scatter()
+                runtime.cross()
                 order.end(False, ())
 
             try:
@@ -193,13 +202,15 @@ class NormalMode:
             except BaseException as error:
                 # Interrupted, or out of memory: the peers still need this rank to send its rows and drop theirs.
                 runtime.owed = drain
-                if order.stream or isinstance(error, Exception):  # after Ctrl-C, the CPU must not wait again now
+                if isinstance(error, Exception) or (order.stream and not runtime.wire):  # no more waits after Ctrl-C
                     runtime.make_way()
                 raise
             scatter()
-            assert is_token_in_rank is not None
-            new_handle = ends, sent, origin, received[4], is_token_in_rank, positions
-        event = order.end(async_finish, (*inputs, *routing, *received, *(new_handle or ())))
+        runtime.cross()
+        if handle is None:
+            relayed = runtime.wire.kept if runtime.wire else None
+            new_handle = to_handle(routing._replace(relayed=relayed), received[4], is_token_in_rank)
+        event = order.end(async_finish, (*inputs, *routing, *received))
         runtime.complete(False)
         if waits:
             core.BufferFault(runtime.id)  # the routing has run, so its failure need not wait for a later call
@@ -225,25 +236,41 @@ class NormalMode:
         runtime = self._live()
         runtime.make_way()
         try:
-            order = _Ordering(runtime, previous_event, allocate_on_comm_stream)
-            inputs = (
-                x,
-                topk_weights,
-                *_pair("bias", bias),
-                config.num_sms if config else self.num_sms,
-                *_routing(handle),
-            )
-            core.FastCheckGather(runtime.id, *inputs, handle[3])
-            combined = order.empty(torch.bfloat16, len(handle[5]), x.shape[1])
+            order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
+            routing, source_tokens = from_handle(handle)
+            inputs = x, topk_weights, *_pair("bias", bias), config.num_sms if config else self.num_sms, *routing
+            core.FastCheckGather(runtime.id, *inputs, source_tokens)
+            combined = order.empty(torch.bfloat16, len(routing.positions), x.shape[1])
             weights = None if topk_weights is None else order.empty(torch.float32, len(combined), topk_weights.shape[1])
             order.begin()
             runtime.launch(core.Gather, order.stream, (*inputs, combined, weights))
         except Exception:
             runtime.refuse()
             raise
+        runtime.cross()
         event = order.end(async_finish, (*inputs, combined, weights))
         runtime.complete(False)
         return combined, weights, event
+
+    def internode_dispatch(
+        self,
+        x: torch.Tensor | Sequence[torch.Tensor],
+        handle: Handle | None = None,
+        num_tokens_per_rank: torch.Tensor | None = None,
+        num_tokens_per_rdma_rank: torch.Tensor | None = None,
+        is_token_in_rank: torch.Tensor | None = None,
+        num_tokens_per_expert: torch.Tensor | None = None,
+        topk_idx: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        expert_alignment: int = 1,
+        *later: Any,
+        **named: Any,
+    ) -> tuple[Any, ...]:
+        """`dispatch`, on any number of hosts, without `num_worst_tokens` among its positional arguments."""
+        layout = num_tokens_per_rank, num_tokens_per_rdma_rank, is_token_in_rank, num_tokens_per_expert
+        return self.dispatch(x, handle, *layout, topk_idx, topk_weights, expert_alignment, 0, *later, **named)
+
+    internode_combine = combine
 
     def _live(self) -> Runtime:
         if self.runtime is None:

@@ -1,11 +1,14 @@
 """One rank's native buffer: how it joins its peers, in which order its calls complete, and when it is freed."""
 
+import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from deep_ep._wire import Wire, store_of
 from deep_ep.utils.event import CallEvent, EventOverlap
 from moego import _shim
 from moego._native import core
@@ -31,9 +34,14 @@ def _together(gather: Gather, step: Callable[[], str]) -> list[str]:
     return [result for result, _ in outcomes]
 
 
-def _close(buffer_id: int) -> None:
-    if not _shim.lost_in_fork():  # a forked child leaves its parent's buffer alone
+def _close(buffer_id: int, wires: list[Wire]) -> None:
+    if _shim.lost_in_fork():  # a forked child leaves its parent's buffer alone
+        return
+    try:
         core.CloseBuffer(buffer_id)
+    finally:
+        for wire in wires:
+            wire.close()
 
 
 def _resolve(device: torch.device | str | int | None) -> torch.device:
@@ -51,9 +59,10 @@ class Runtime:
         rank: int,
         ranks: int,
         gather: Gather,
+        group: dist.ProcessGroup | None,
         sizes: tuple[int, int],
         device: torch.device | str | int | None,
-        read_timeout: Callable[[], object],
+        read_timeout: Callable[[], float],
     ) -> None:
         self.close: Callable[[], object] = lambda: None
         self._unreceived: Sequence[object] | None = None  # the tensors of a call that has only sent
@@ -62,30 +71,51 @@ class Runtime:
         self._calls = 0
         self._faulted = False
         self.owed: Callable[[], None] | None = None  # starts the second half of a call that was cut short
+        self.wire: Wire | None = None  # unless all the ranks can map each other's memory
+        self.borrowers: weakref.WeakSet[object] = weakref.WeakSet()  # of its memory
+        wires: list[Wire] = []
 
-        def allocate() -> str:
+        def locate() -> str:
             self.device = _resolve(device)
-            on_gpu = self.device.type == "cuda"
-            self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if on_gpu else None
-            self.id: int = core.NewBuffer(rank, ranks, self.device.index if on_gpu else -1, *sizes, read_timeout())
-            self.close = finalizer = weakref.finalize(self, _close, self.id)
+            self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
+            return str(core.Locate(self._ordinal()))
+
+        def allocate(sites: str) -> str:
+            described = core.NewBuffer(rank, ranks, self._ordinal(), *sizes, read_timeout(), sites)
+            self.id, self.islands, self._header_bytes, self.routing_places, self.routing_counts = described
+            self.close = finalizer = weakref.finalize(self, _close, self.id, wires)
             finalizer.atexit = False  # closing waits for the GPU, which may be waiting for a peer
             return str(core.BufferOffer(self.id))
 
+        def connect(name: str) -> str:
+            store = dist.PrefixStore(f"moego/{name}", store_of(group))
+            self.wire = Wire(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, read_timeout())
+            wires.append(self.wire)
+            return self.wire.name
+
         try:
-            offers = _together(gather, allocate)
-            self.transport = _together(gather, lambda: core.AttachBuffer(self.id, f"[{','.join(offers)}]"))[rank]
+            sites = f"[{','.join(_together(gather, locate))}]"
+            offers = f"[{','.join(_together(gather, lambda: allocate(sites)))}]"
+            self.transport = _together(gather, lambda: core.AttachBuffer(self.id, offers))[rank]
+            if self.islands > 1:
+                name = gather(uuid.uuid4().hex)[0]
+                between = _together(gather, lambda: connect(name))[rank]
+                self.transport = between if self.islands == ranks else f"{self.transport} and {between}"
         except BaseException:
             self.close()
             raise
 
-    def current_stream(self) -> int | None:
-        return torch.cuda.current_stream(self.device).cuda_stream if self.comm_stream else None
+    def _ordinal(self) -> int:
+        return self.device.index if self.comm_stream else -1
+
+    def current_stream(self) -> torch.cuda.Stream | None:
+        return torch.cuda.current_stream(self.device) if self.comm_stream else None
 
     def _receive(self, attempt: Callable[[int], int]) -> None:
         """Completes the call that has only sent, if there is one. Between tries, Python answers Ctrl-C."""
         if self._unreceived is None:
             return
+        self.cross()
         try:
             while (progress := attempt(self.id)) == WAITING:
                 pass
@@ -96,6 +126,11 @@ class Runtime:
         if progress == ABANDONED:
             self._open_hooks.discard(self._calls)
             self._abandoned.add(self._calls)
+
+    def cross(self) -> None:
+        """Makes the transfers of the call that has only sent. On a GPU all of the call is then queued."""
+        if self.wire and self._unreceived is not None:
+            self.wire.serve(may_wait=True)
 
     def make_way(self) -> None:
         self._receive(core.MakeWay)
@@ -109,10 +144,9 @@ class Runtime:
         self._open_hooks.clear()
 
     def refuse(self) -> None:
-        """Stands in for a call that this rank could not start. It does not wait for the peers."""
-        self._calls += 1
-        received, _ = core.Refuse(self.id, self.current_stream())
-        self._unreceived = None if received else ()
+        """Stands in for a call that this rank could not start. Only across islands does it wait for the peers."""
+        self.launch(core.Refuse, self.current_stream(), ())
+        self.cross()
 
     def start(
         self,
@@ -133,6 +167,8 @@ class Runtime:
         if stream:
             stream.wait_stream(torch.cuda.current_stream(self.device))
         self.launch(entry, stream, (bool(return_recv_hook), *arguments))
+        if async_finish:
+            self.cross()
         return EventOverlap(CallEvent(stream, arguments) if async_finish else None)
 
     def launch(
@@ -141,6 +177,9 @@ class Runtime:
         received, faulted = entry(self.id, stream.cuda_stream if stream else None, *arguments)
         self._unreceived, self._faulted = None if received else arguments, bool(faulted)
         self._calls += 1
+        if self.wire and not received:
+            self.wire.stream = stream or self.current_stream()
+            self.wire.serve(may_wait=False)
 
     def complete(self, return_recv_hook: bool) -> Hook | None:
         """Receives the call just started, or returns the hook that will; unless an earlier call's fault is due."""

@@ -1,11 +1,13 @@
 """`Buffer`: how it is built, and its low-latency calls."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from deep_ep import _memory
 from deep_ep._normal import NormalMode
 from deep_ep._runtime import Gather, Hook, Runtime
 from deep_ep._sizes import low_latency_bytes
@@ -69,6 +71,8 @@ class Buffer(NormalMode):
         *,
         device: torch.device | str | int | None = None,
         timeout_seconds: float | None = None,
+        allow_nvlink_for_normal_mode: bool = True,
+        use_fabric: bool = False,
     ) -> None:
         self.group = group
         self.rank, self.group_size, gather = _membership(group, comm)
@@ -85,7 +89,7 @@ class Buffer(NormalMode):
             return _default_timeout() if timeout_seconds is None else timeout_seconds
 
         sizes = num_rdma_bytes if low_latency_mode else 0, num_nvl_bytes
-        runtime = Runtime(self.rank, self.group_size, gather, sizes, device, read_timeout)
+        runtime = Runtime(self.rank, self.group_size, gather, group, sizes, device, read_timeout)
         self.runtime = runtime
         self.device = runtime.device
         self.transport = runtime.transport
@@ -118,8 +122,14 @@ class Buffer(NormalMode):
     def destroy(self) -> None:
         """Waits for the buffer's device and frees the buffer, as garbage collection also does. It may be repeated."""
         runtime, self.runtime, self._zero_copy_areas, self._zero_copy_rows = self.runtime, None, [], None
-        if runtime is not None:
+        if runtime is not None and not runtime.borrowers:  # or else it goes with the last tensor that views it
             runtime.close()
+
+    def get_local_buffer_tensor(
+        self, dtype: torch.dtype, size: Sequence[int] | None = None, offset: int = 0, use_rdma_buffer: bool = False
+    ) -> torch.Tensor:
+        """A view of this rank's memory for normal mode, or for low-latency mode, from `offset` bytes in."""
+        return _memory.view(self._live(), dtype, size, offset, use_rdma_buffer)
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
         """Completes the calls whose hooks are outstanding. The buffer's memory never needs cleaning."""
@@ -218,7 +228,8 @@ class Buffer(NormalMode):
         """Where to write the experts' rows for a combine with `zero_copy`. It is allocated at the first request."""
         runtime = self._low_latency()
         self._check_handle(handle)
-        core.OrderAfterLastCall(runtime.id, runtime.current_stream())  # an asynchronous combine may still be reading
+        if stream := runtime.current_stream():
+            core.OrderAfterLastCall(runtime.id, stream.cuda_stream)  # an asynchronous combine may still be reading
         elements = handle[0].numel() * handle[3]
         if not self._zero_copy_areas or self._zero_copy_areas[-1].numel() < elements:
             # Smaller areas are kept, because graphs may use them. Inference mode would forbid writes outside it.

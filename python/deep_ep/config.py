@@ -20,5 +20,5 @@ class Config:
         return normal_bytes(hidden_bytes, num_ranks)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """Normal mode needs none on one host."""
+        """Normal mode needs none: what crosses between hosts is borrowed from PyTorch, call by call."""
         return 0

@@ -1,13 +1,17 @@
 """Several ranks inside one process, and what each must receive."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 
 import deep_ep
+from deep_ep._wire import _connect as connect
 from support.reference import dispatch_cast, pack_exponents, same_bits
 
 
@@ -16,12 +20,14 @@ def in_threads(count, work):
         return list(pool.map(work, range(count)))
 
 
-def communicators(count):
-    """Stand-ins for an MPI communicator, for ranks that are threads."""
+def communicators(count, hosts=None):
+    """Stand-ins for an MPI communicator, for ranks that are threads. `hosts` has a letter for each rank to be on."""
     barrier, values = threading.Barrier(count, timeout=60), [None] * count
 
     def communicator(rank):
         def allgather(value):
+            if hosts and values[rank] is None:  # a buffer's first message says where it is
+                value = json.dumps(json.loads(value[0]) | {"Host": hosts[rank]}), None
             values[rank] = value
             barrier.wait()
             gathered = list(values)
@@ -31,6 +37,33 @@ def communicators(count):
         return SimpleNamespace(Get_rank=lambda: rank, Get_size=lambda: count, allgather=allgather)
 
     return [communicator(rank) for rank in range(count)]
+
+
+class ThreadBackend:
+    """Gloo, counting what it sends. It also stands in for NCCL, which cannot join threads on one GPU."""
+
+    def __init__(self, store, rank, ranks, on_gpu, timeout_seconds):
+        self.gloo, self.sent = (
+            connect(store, rank, ranks, False, timeout_seconds),
+            torch.zeros(ranks, dtype=torch.int64),
+        )
+        self.abort = self.shutdown = self.gloo.shutdown
+
+    def alltoall_base(self, inbox, outbox, receive, send, options):
+        self.sent += torch.tensor(send)
+        if not inbox.is_cuda:
+            return self.gloo.alltoall_base(inbox, outbox, receive, send, options)
+        landed = torch.empty_like(inbox, device="cpu")
+        self.gloo.alltoall_base(landed, outbox.cpu(), receive, send).wait()
+        inbox.copy_(landed)
+
+
+def build_buffers(shape, **options):
+    comms, store = communicators(shape.ranks, shape.hosts), dist.HashStore()
+    with patch("deep_ep._runtime.store_of", lambda group: store), patch("deep_ep._wire._connect", ThreadBackend):
+        return in_threads(
+            shape.ranks, lambda rank: deep_ep.Buffer(None, comm=comms[rank], low_latency_mode=True, **options)
+        )
 
 
 @dataclass
@@ -47,6 +80,7 @@ class Shape:
     hidden: int = 256
     experts: int = 8
     topk: int = 3
+    hosts: str | None = None
 
     def hint(self):
         return deep_ep.Buffer.get_low_latency_rdma_size_hint(self.capacity, self.hidden, self.ranks, self.experts)
@@ -111,7 +145,26 @@ def expected_sum(batch):
 
 
 class Ranks:
-    """What both modes' worlds share. Each brings its own `buffers` and `together`."""
+    """What both modes' worlds share."""
+
+    def __init__(self, shape, device, timeout_seconds=20, **sizes):
+        self.shape, self.device = shape, device
+        self.buffers = build_buffers(shape, device=device, timeout_seconds=timeout_seconds, **sizes)
+        self.streams = [torch.cuda.Stream() if device == "cuda" else None for _ in self.buffers]
+
+    def together(self, call, threads=True):
+        """Runs `call(rank, buffer)` for all ranks at once. On a GPU it must not load a PyTorch kernel."""
+        if self.device == "cpu":
+            return in_threads(self.shape.ranks, lambda rank: call(rank, self.buffers[rank]))
+
+        def run(rank):
+            with torch.cuda.stream(self.streams[rank]):
+                return call(rank, self.buffers[rank])
+
+        torch.cuda.synchronize()
+        results = in_threads(self.shape.ranks, run) if threads else list(map(run, range(self.shape.ranks)))
+        torch.cuda.synchronize()
+        return results
 
     def errors(self, call):
         """Each rank's error message, or None, whether it comes from the call or from the device afterwards."""
@@ -128,28 +181,18 @@ class Ranks:
 
 class World(Ranks):
     def __init__(self, shape, device, num_bytes=None, timeout_seconds=20):
-        self.shape, self.device = shape, device
-        options = {"num_rdma_bytes": num_bytes or shape.hint(), "device": device, "timeout_seconds": timeout_seconds}
-        comms = communicators(shape.ranks)
-        self.buffers = in_threads(
-            shape.ranks, lambda rank: deep_ep.Buffer(None, comm=comms[rank], low_latency_mode=True, **options)
-        )
-        self.streams = [torch.cuda.Stream() for _ in comms] if device == "cuda" else None
+        super().__init__(shape, device, timeout_seconds, num_rdma_bytes=num_bytes or shape.hint())
 
     def together(self, call):
-        """Runs `call(rank, buffer)` for all ranks at once. On a GPU it must not wait, or load a PyTorch kernel."""
-        if self.streams is None:
-            return in_threads(self.shape.ranks, lambda rank: call(rank, self.buffers[rank]))
-        torch.cuda.synchronize()
-        results = []
-        for rank, stream in enumerate(self.streams):
-            with torch.cuda.stream(stream):
-                results.append(call(rank, self.buffers[rank]))
-        torch.cuda.synchronize()
-        return results
+        """On one GPU no call waits on the host, so one thread can make them all."""
+        return super().together(call, threads=bool(self.shape.hosts))
 
     def hooked(self, call):
         """Has all ranks send, from this thread and on its stream, and then has them all receive."""
+        if self.shape.hosts:  # where a hook waits on the host
+            results = self.together(call)
+            self.together(lambda rank, buffer: results[rank][-1]())
+            return results
         results = [call(rank, buffer) for rank, buffer in enumerate(self.buffers)]
         for result in results:
             result[-1]()

@@ -122,7 +122,8 @@ def check_layer(device: torch.device, choices: Choices) -> bool:
 
 
 def run_rank(rank: int, ranks: int, choices: Choices, rendezvous: str) -> None:
-    device = torch.device("cuda", rank % torch.cuda.device_count()) if choices.on_gpu else torch.device("cpu")
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    device = torch.device("cuda", local_rank % torch.cuda.device_count()) if choices.on_gpu else torch.device("cpu")
     if choices.on_gpu:
         torch.cuda.set_device(device)
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
@@ -142,7 +143,8 @@ def run(ranks: int, device: str | None, prefill: bool = False, nvfp4: bool = Fal
         sys.exit("--device is cuda, but PyTorch sees no GPU")
     if ranks > MAX_RANKS:
         sys.exit(f"--ranks is {ranks}, but the demo starts at most {MAX_RANKS}")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # all ranks are on this host
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE"):  # all ranks are on this host
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if dist.is_torchelastic_launched():
         run_rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), choices, "env://")
     with tempfile.TemporaryDirectory() as folder:

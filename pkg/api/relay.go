@@ -1,0 +1,49 @@
+package api
+
+import (
+	"errors"
+
+	"moego/pkg/ep"
+	"moego/pkg/frame"
+)
+
+// JoinIslands gives a buffer across islands the memory for its headers, and its side stream.
+func JoinIslands(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		headers := f.Tensor("the headers")
+		return b.Join(&headers, readStream(&f))
+	})
+}
+
+// NextRequest returns ep.Buffer.Next in JSON.
+func NextRequest(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		request, err := b.Next(f.Bool("whether it may wait"))
+		if err != nil {
+			return err
+		}
+		return returnJSON(&f, request)
+	})
+}
+
+// Lend answers a request for memory.
+func Lend(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		return b.Lend(&ep.Boxes{Outbox: f.Tensor("the outbox"), Inbox: f.Tensor("the inbox"), Kept: f.Tensor("the kept box")})
+	})
+}
+
+// Sever says why a request could not be served.
+func Sever(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.Sever(errors.New(f.Text("the cause"))) })
+}
+
+// FastMustAbort says whether a buffer's transfers must be aborted. A daemon thread calls it, which could not take the
+// GIL back while the interpreter exits.
+func FastMustAbort(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		buffer, ok := buffers.Load(f.Int("the buffer"))
+		f.ReturnBool(ok && buffer.(*ep.Buffer).MustAbort())
+		return nil
+	})
+}

@@ -1,0 +1,277 @@
+package ep
+
+import (
+	"errors"
+	"slices"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"moego/pkg/cuda"
+	"moego/pkg/jit"
+	"moego/pkg/tensor"
+)
+
+// The twins of the structs in kernels/relay.
+type (
+	watch struct {
+		pulse, severed, torn, ticket atomic.Uint64
+		headers                      [maxHeaderWords]int32
+	}
+
+	headerParams struct {
+		streamParams
+		headers, watch, origin, sent, expertCounts, ticket, salt uint64
+		words, relay                                             int32
+		commits                                                  bool
+		islandOf                                                 rankTable
+	}
+
+	packParams struct {
+		dispatchParams
+		parcels                      uint64
+		parcelBytes, rowsAt, islands int
+	}
+
+	returnParams struct {
+		combineParams
+		parcels             uint64
+		parcelBytes, guests int
+		seats, parcelOf     rankTable
+	}
+
+	numberingParams struct {
+		inRank, positions, sent      uint64
+		pitch, tokens, ranks, places int32
+		table                        rankTable
+	}
+
+	stacksParams struct {
+		slots     uint64
+		slotBytes int
+		starts    [MaxRanks]int32
+	}
+
+	stackParams struct {
+		scatterParams
+		stacks stacksParams
+		inRank uint64
+	}
+
+	sumParams struct {
+		gatherParams
+		stacks stacksParams
+	}
+)
+
+var (
+	relayProgram = programOf("relay/relay.cu", blockThreads, 2)
+	relayKernels = []string{
+		"write_headers", "read_headers", "watch_transfer", "pack_bf16", "pack_fp8", "pack_nvfp4", "relay_bf16", "relay_fp8",
+		"relay_nvfp4", "seat_rows", "pack_seats", "unpack_rows", "number_for_islands", "number_for_neighbours",
+		"stack_tokens", "sum_stacks",
+	}
+	loadedRelayKernels jit.Memo[int, map[string]cuda.Kernel]
+)
+
+type gpuPacker struct {
+	*gpuBackend
+	jobs    map[string]cuda.Kernel
+	watch   *watch
+	headers uint64
+	side    cuda.Stream
+	lane    cuda.Stream // that jobs go on
+
+	lastPulse uint64
+	since     time.Time
+}
+
+func (g *gpuBackend) withPacking() (packer, error) {
+	p := &gpuPacker{gpuBackend: g}
+	var err error
+	if p.jobs, err = loadKernels(&loadedRelayKernels, relayProgram, g.device, relayKernels...); err != nil {
+		return nil, err
+	}
+	return p, g.device.SetUp(func() (err error) {
+		p.watch, err = cuda.AllocateMapped[watch]()
+		return err
+	})
+}
+
+func (g *gpuPacker) close() error {
+	return errors.Join(g.gpuBackend.close(), g.device.SetUp(func() error { return cuda.FreeMapped(g.watch) }))
+}
+
+func (g *gpuPacker) join(headers *tensor.View, side cuda.Stream) {
+	g.headers, g.side = headers.Address(), side
+}
+
+func (g *gpuPacker) begin(c *call) (captured bool, err error) {
+	g.lane = c.stream
+	err = g.device.Do(func() (err error) {
+		if c.capture, err = c.stream.Capture(); err != nil {
+			return err
+		}
+		return g.follow(c)
+	})
+	return c.capture != 0, err
+}
+
+func (g *gpuPacker) moveAside(c *call, aside bool) error {
+	earlier := g.lane
+	if g.lane = c.stream; aside {
+		g.lane = g.side
+	}
+	return g.device.Do(func() error { return g.lane.Wait(earlier) })
+}
+
+func (g *gpuPacker) run(c *call, name string, blocks int, parameters unsafe.Pointer) error {
+	launch := cuda.Launch{Blocks: blocks, Threads: blockThreads, SharedBytes: sharedBytes(g.Ranks, c.shape.Experts), Stream: g.lane}
+	return g.device.Do(func() error { return g.jobs[name].Launch(launch, parameters) })
+}
+
+// sending describes a job of the call that has not been counted yet.
+func (g *gpuPacker) sending(c *call) callParams {
+	common := g.callParams(c, true, false)
+	common.admitsNextKernel = false
+	return common
+}
+
+func (g *gpuPacker) headerParams(c *call, commits bool) *headerParams {
+	p := &headerParams{
+		streamParams: g.streamParams(c, g.sending(c)), headers: g.headers, watch: addressOf(g.watch), ticket: g.ticket,
+		words: int32(headerWords(g.Ranks)), relay: int32(g.islands.index()), commits: commits, islandOf: tableOf(g.islands.of),
+	}
+	p.receives = c.kind == dispatchKind || c.kind == combineKind
+	switch c.kind {
+	case combineKind:
+		p.origin = c.results.Routes.Address() + uint64(4*(c.shape.RouteWords()-1))
+	case routeKind:
+		p.sent, p.expertCounts, p.salt = c.scatter.Sent.Address(), c.scatter.ExpertCounts.Address(), uint64(c.rows.salt)
+	case scatterKind, gatherKind:
+		p.sent, p.origin = c.routing().Sent.Address(), c.routing().Origin.Address()
+	}
+	return p
+}
+
+func (g *gpuPacker) writeHeaders(c *call, commits bool) error {
+	g.ticket++
+	return g.run(c, "write_headers", 1, unsafe.Pointer(g.headerParams(c, commits)))
+}
+
+func (g *gpuPacker) readHeaders(c *call, commits bool) error {
+	return g.run(c, "read_headers", 1, unsafe.Pointer(g.headerParams(c, commits)))
+}
+
+func (g *gpuPacker) published() headers {
+	return headers{slices.Clone(g.watch.headers[:2*g.Ranks*headerWords(g.Ranks)]), g.Ranks}
+}
+
+func (g *gpuPacker) seeHeaders(c *call) (h headers, seen bool, err error) {
+	if seen, err = g.awaitTicket(&g.watch.ticket, c.stream); seen {
+		h = g.published()
+	}
+	return h, seen, err
+}
+
+func (g *gpuPacker) watchTransfer(c *call, starts bool) error {
+	p := g.headerParams(c, false)
+	p.sends = starts
+	return g.run(c, "watch_transfer", 1, unsafe.Pointer(p))
+}
+
+func (g *gpuPacker) sever() { g.watch.severed.Store(1) }
+
+func (g *gpuPacker) stalled() (stalled bool, torn *headers) {
+	if g.watch.torn.Load() != 0 {
+		h := g.published()
+		return true, &h
+	}
+	if pulse := g.watch.pulse.Load(); pulse != g.lastPulse {
+		g.lastPulse, g.since = pulse, time.Now()
+	}
+	return g.record.timedOut.Load() != 0 || g.lastPulse != 0 && time.Since(g.since) > g.Timeout, nil
+}
+
+func (g *gpuPacker) packTokens(c *call, outbox *tensor.View) error {
+	parcel := c.shape.parcel(c.format)
+	return g.run(c, "pack_"+c.format.family(), g.blocks, unsafe.Pointer(&packParams{
+		dispatchParamsOf(c, g.sending(c)), outbox.Address(), parcel.bytes, parcel.rowsAt, g.islands.count(),
+	}))
+}
+
+func (g *gpuPacker) relayTokens(c *call, inbox *tensor.View) (err error) {
+	p, parcel := dispatchParamsOf(c, g.sending(c)), c.shape.parcel(c.format)
+	if p.tokens = p.capacity; c.format == FP8PackedExponents {
+		p.format = FP8PowersOfTwo // the receivers pack the scales
+	}
+	for i := 0; i < len(g.islands.guests) && err == nil; i++ {
+		p.rank, p.topKIdx = int32(g.islands.guests[i]), inbox.Address()+uint64(i*parcel.bytes)
+		p.x = p.topKIdx + uint64(parcel.rowsAt)
+		err = g.run(c, "relay_"+c.format.family(), g.blocks, unsafe.Pointer(&p))
+	}
+	return err
+}
+
+func (g *gpuPacker) returnParams(c *call, parcels uint64) *returnParams {
+	p := &returnParams{
+		combineParams: combineParamsOf(c, g.sending(c)), parcels: parcels, parcelBytes: c.shape.seatBytes(),
+		guests: len(g.islands.guests) - 1, seats: tableOf(g.islands.seats),
+	}
+	order := g.islands.returningParcels()
+	for rank, island := range g.islands.of {
+		p.parcelOf[rank] = uint8(order[island] + 1)
+	}
+	return p
+}
+
+func (g *gpuPacker) seatRows(c *call) error {
+	p := g.returnParams(c, 0)
+	p.memories = g.tables.relays
+	return g.run(c, "seat_rows", g.blocks, unsafe.Pointer(p))
+}
+
+func (g *gpuPacker) packSeats(c *call, outbox *tensor.View) error {
+	return g.run(c, "pack_seats", g.blocks, unsafe.Pointer(g.returnParams(c, outbox.Address())))
+}
+
+func (g *gpuPacker) unpackRows(c *call, inbox *tensor.View) error {
+	return g.run(c, "unpack_rows", g.blocks, unsafe.Pointer(g.returnParams(c, inbox.Address())))
+}
+
+func (g *gpuPacker) numberForIslands(c *call) error {
+	s := &c.scatter
+	return g.run(c, "number_for_islands", 1, unsafe.Pointer(&numberingParams{
+		s.InRank.Address(), s.Routing.Positions.Address(), s.Sent.Address(),
+		int32(g.Ranks), int32(c.shape.Tokens), int32(g.Ranks), int32(g.islands.count()), tableOf(g.islands.of),
+	}))
+}
+
+func (g *gpuPacker) numberForNeighbours(c *call) error {
+	return g.run(c, "number_for_neighbours", 1, unsafe.Pointer(&numberingParams{
+		inRank: c.packed.Address() + uint64(c.usedSlotBytes()), positions: c.scatter.Routing.Positions.Address(),
+		pitch: int32(c.packed.Size(-1)), tokens: int32(c.shape.Tokens), places: int32(len(g.islands.neighbours)),
+		table: tableOf(g.islands.neighbours),
+	}))
+}
+
+// overIslands describes a job on stacks. These take as many SMs as the rings do, each with twice the blocks.
+func (g *gpuPacker) overIslands(c *call, s stacks) (shared streamParams, p stacksParams, blocks int) {
+	shared = g.streamParams(c, g.sending(c))
+	shared.ranks = int32(g.islands.count())
+	p.slots, p.slotBytes = s.slots.Address(), s.slotBytes
+	for island, start := range s.starts {
+		p.starts[island] = int32(start)
+	}
+	return shared, p, min(max(1, 2*c.sms()), g.blocks)
+}
+
+func (g *gpuPacker) stackTokens(c *call, s stacks) error {
+	shared, stacks, blocks := g.overIslands(c, s)
+	return g.run(c, "stack_tokens", blocks, unsafe.Pointer(&stackParams{scatterParamsOf(c, shared), stacks, c.scatter.InRank.Address()}))
+}
+
+func (g *gpuPacker) sumStacks(c *call, s stacks) error {
+	shared, stacks, blocks := g.overIslands(c, s)
+	return g.run(c, "sum_stacks", blocks, unsafe.Pointer(&sumParams{gatherParamsOf(c, shared), stacks}))
+}

@@ -1,0 +1,57 @@
+package ep
+
+import (
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func drawIslands(draw *rand.Rand) []int {
+	of := []int{0}
+	for range draw.IntN(70) {
+		of = append(of, draw.IntN(min(slices.Max(of)+2, 1+draw.IntN(9))))
+	}
+	return of
+}
+
+func TestRanksAgreeOnTheirRelaysAndShareThemEvenly(t *testing.T) {
+	draw := rand.New(rand.NewPCG(5, 6))
+	for range 40 {
+		of := drawIslands(draw)
+		var maps []*islands
+		for rank := range of {
+			maps = append(maps, mapIslands(rank, of))
+		}
+		for rank, m := range maps {
+			require.Equal(t, rank, m.gates[of[rank]])
+			require.InDelta(t, m.mostSeats(), len(m.guests), 1)
+			for other, theirs := range maps {
+				require.Equal(t, m.gates[of[other]] == other, slices.Contains(theirs.guests, rank))
+			}
+			others := slices.DeleteFunc(slices.Clone(m.guests), func(guest int) bool { return guest == rank })
+			for i, guest := range others {
+				require.Equal(t, i+1, m.seats[guest])
+			}
+		}
+	}
+}
+
+func TestEqualHostsKeepToTheirRails(t *testing.T) {
+	assert.Equal(t, []int{1, 4, 7}, mapIslands(4, []int{0, 0, 0, 1, 1, 1, 2, 2, 2}).gates)
+}
+
+func TestWhatIsEnoughForOneHostIsEnoughForRelays(t *testing.T) {
+	draw := rand.New(rand.NewPCG(7, 8))
+	for range 2000 {
+		m := mapIslands(0, drawIslands(draw))
+		s := Shape{Ranks: len(m.of), Capacity: 1 + draw.IntN(500), Hidden: 128 * (1 + draw.IntN(64)), TopK: MaxTopK}
+		s.Experts = s.Ranks * (1 + draw.IntN(8))
+		a := areasOf(s.MemoryBytes(BF16) * m.growth())
+		l, needed := a.combineLayout(s, m.mostSeats())
+		require.LessOrEqual(t, needed.signalBytes, l.rowsAt)
+		require.LessOrEqual(t, l.rowsAt+needed.rowBytes, a.areaBytes)
+	}
+}

@@ -1,0 +1,247 @@
+package ep
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"moego/pkg/cuda"
+	"moego/pkg/tensor"
+)
+
+// Request is what a call across islands needs its caller to do next, on the call's stream. An empty one only says that
+// the call is waiting for a peer.
+type Request struct {
+	// Lend has the sizes in bytes of the Boxes to pass to Buffer.Lend.
+	Lend []int `json:",omitempty"`
+
+	// Send and Receive ask for an all-to-all from the outbox to the inbox, and have its bytes for each rank.
+	Send, Receive []int `json:",omitempty"`
+	Headers       bool  `json:",omitempty"` // between the halves of the headers' memory instead
+	Aside         bool  `json:",omitempty"` // on the side stream instead
+}
+
+// Boxes is memory that the caller lends to a call until the call has received. Kept goes into a dispatch's handle.
+type Boxes struct{ Outbox, Inbox, Kept tensor.View }
+
+// packer is a backend that can also work on what crosses between islands. kernels/relay describes each job.
+type packer interface {
+	backend
+	join(headers *tensor.View, side cuda.Stream)
+	// begin orders a call after the last one, and says whether it is being captured.
+	begin(c *call) (captured bool, err error)
+	// moveAside puts the following jobs on the side stream, or back on the call's.
+	moveAside(c *call, aside bool) error
+
+	writeHeaders(c *call, commits bool) error
+	readHeaders(c *call, commits bool) error
+	// seeHeaders waits a short while for the headers to reach the host.
+	seeHeaders(c *call) (h headers, seen bool, err error)
+	watchTransfer(c *call, starts bool) error
+
+	packTokens(c *call, outbox *tensor.View) error
+	relayTokens(c *call, inbox *tensor.View) error
+	seatRows(c *call) error
+	packSeats(c *call, outbox *tensor.View) error
+	unpackRows(c *call, inbox *tensor.View) error
+
+	numberForIslands(c *call) error
+	stackTokens(c *call, s stacks) error
+	numberForNeighbours(c *call) error
+	sumStacks(c *call, s stacks) error
+
+	// sever gives up on the transfers. It and stalled may be called during any other method but close.
+	sever()
+	// stalled says whether the transfers must be aborted, and returns the headers if they are why.
+	stalled() (stalled bool, torn *headers)
+}
+
+// stage is one step of a call across islands.
+type stage struct {
+	waits bool // for peers, so a call that only sends stops before it
+	try   func() (done bool, err error)
+}
+
+func job(work func() error) stage {
+	return stage{try: func() (bool, error) { return true, work() }}
+}
+
+// relayBackend runs calls across islands. It has no network of its own: a call stops at each transfer, and hands its
+// caller a Request. relay_calls.go has each call's stages, and docs/hosts.md the protocol.
+type relayBackend struct {
+	packer
+	islands *islands
+	onGPU   bool
+
+	stages  []stage
+	request *Request
+	boxes   Boxes
+	aside   bool
+	heard   *headers           // of the last call that looked, if the ranks agreed
+	proven  map[signature]bool // the low-latency calls that they have agreed on before
+
+	watching sync.Mutex // guards what follows, and keeps the packer open
+	closed   bool
+	severed  bool
+	cause    error // nil if it was a deadline
+}
+
+// next runs the call up to its next request. It returns nil at the call's end, or before a wait that is not allowed.
+// A failure is left for Receive to report.
+func (r *relayBackend) next(c *call, mayWait bool) *Request {
+	for len(r.stages) > 0 && (mayWait || !r.stages[0].waits) {
+		current, done, err := r.stages[0], false, error(nil)
+		if r.stages = r.stages[1:]; current.waits {
+			err = r.goAside(c, false)
+		}
+		if err == nil {
+			done, err = current.try()
+		}
+		if err != nil {
+			r.fail(err)
+			return nil
+		}
+		if !done {
+			r.insert(current)
+			return &Request{}
+		}
+		if request := r.request; request != nil {
+			r.request = nil
+			return request
+		}
+	}
+	return nil
+}
+
+func (r *relayBackend) insert(stages ...stage) { r.stages = slices.Concat(stages, r.stages) }
+
+func (r *relayBackend) goAside(c *call, aside bool) error {
+	if aside == r.aside || !r.onGPU {
+		return nil
+	}
+	r.aside = aside
+	return r.moveAside(c, aside)
+}
+
+func (r *relayBackend) finish(*call) (received bool, err error) {
+	if len(r.stages) > 0 {
+		r.stages = nil
+		return true, errors.New("a call across hosts that is captured in a graph must have its hook captured too")
+	}
+	return true, nil
+}
+
+// settled holds for normal mode, whose calls wait for the headers.
+func (r *relayBackend) settled(c *call) bool {
+	return r.packer.settled(c) || c.kind.isNormal() || r.lost()
+}
+
+func (r *relayBackend) totals(c *call) ([]int32, error) {
+	if r.heard == nil {
+		return make([]int32, 1+c.shape.LocalExperts()), nil
+	}
+	return r.heard.totals(c.shape.LocalExperts()), nil
+}
+
+func (r *relayBackend) lost() bool { return r.faults().timedOut.Load() != 0 }
+
+// fail ends the call, and the buffer with it: the peers' transfers would no longer be met.
+func (r *relayBackend) fail(cause error) {
+	r.watching.Lock()
+	defer r.watching.Unlock()
+	if !r.severed {
+		r.severed, r.cause = true, cause
+	}
+	r.stages, r.request, r.heard = nil, nil, nil
+	r.sever()
+	r.faults().timedOut.Store(1)
+}
+
+func (r *relayBackend) mustAbort() bool {
+	r.watching.Lock()
+	defer r.watching.Unlock()
+	if !r.closed && !r.severed {
+		if r.severed, _ = r.stalled(); r.severed {
+			r.sever()
+		}
+	}
+	return r.severed
+}
+
+func (r *relayBackend) takeFault() error {
+	err := r.packer.takeFault()
+	if !r.lost() {
+		return err
+	}
+	r.watching.Lock()
+	defer r.watching.Unlock()
+	if _, torn := r.stalled(); torn != nil {
+		var record faults
+		torn.agree(&record)
+		return fmt.Errorf("%w, and its transfer between hosts was already queued: build a new buffer", record.take(0))
+	}
+	if r.cause != nil {
+		return fmt.Errorf("a transfer between hosts failed, and %s did not answer; build a new buffer. The cause: %w", r.faults().describeMissing(), r.cause)
+	}
+	return cmp.Or(err, r.packer.takeFault())
+}
+
+func (r *relayBackend) close() error {
+	err := r.synchronize() // which a stalled transfer holds up until it is aborted
+	r.watching.Lock()
+	defer r.watching.Unlock()
+	r.closed = true
+	return errors.Join(err, r.packer.close())
+}
+
+// Islands is the number of sets of ranks that can map each other's memory. With more than one, the caller moves bytes
+// between them: it calls Join once, and after starting each call serves its Next requests.
+func (b *Buffer) Islands() int { return b.islands.count() }
+
+// HeaderBytes is the size of one rank's header for another.
+func (b *Buffer) HeaderBytes() int { return 4 * headerWords(b.Ranks) }
+
+// Join takes memory for the headers, and a stream for the transfers of calls that only send. Both must last until Close.
+func (b *Buffer) Join(headers *tensor.View, side cuda.Stream) error {
+	c := tensor.CheckOn(b.Device, "the buffer")
+	if c.Dense(headers, tensor.Uint8, 2, b.Ranks*b.HeaderBytes()); c.Err != nil {
+		return c.Err
+	}
+	return b.relayed(func() error { b.relay.join(headers, side); return nil })
+}
+
+func (b *Buffer) relayed(work func() error) error {
+	if b.relay == nil {
+		return errors.New("the buffer's ranks are all on one island")
+	}
+	return b.locked(work)
+}
+
+// Next runs the current call up to its next request, or returns nil if there is none. Then, if it was allowed to wait
+// for peers, Receive ends the call.
+func (b *Buffer) Next(mayWait bool) (request *Request, err error) {
+	err = b.relayed(func() error {
+		if abandoned, err := b.backend.abandoned(&b.current); abandoned || err != nil {
+			return err
+		}
+		request = b.relay.next(&b.current, mayWait)
+		return nil
+	})
+	return request, err
+}
+
+// Lend answers a request for memory.
+func (b *Buffer) Lend(boxes *Boxes) error {
+	return b.relayed(func() error { b.relay.boxes = *boxes; return nil })
+}
+
+// Sever says that a request could not be served. The call and all later ones fail.
+func (b *Buffer) Sever(cause error) error {
+	return b.relayed(func() error { b.relay.fail(cause); return nil })
+}
+
+// MustAbort says that the caller must abort the transfers that it has queued on a GPU, since they may never end.
+// A thread of its own should ask now and then; it never waits.
+func (b *Buffer) MustAbort() bool { return b.relay != nil && b.relay.mustAbort() }

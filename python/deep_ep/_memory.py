@@ -1,0 +1,37 @@
+"""Tensors that view a buffer's own memory."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from deep_ep._runtime import Runtime
+from moego._native import core
+
+
+class _Span:
+    """Bytes that PyTorch can borrow. A tensor keeps its span alive, and a span its runtime."""
+
+    def __init__(self, runtime: Runtime, address: int, size: int) -> None:
+        self.runtime = runtime
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+        self.__cuda_array_interface__ = self.__array_interface__
+        runtime.borrowers.add(self)
+
+
+def view(runtime: Runtime, dtype: torch.dtype, size: Sequence[int] | None, offset: int, rdma: bool) -> torch.Tensor:
+    address, total = core.BufferMemory(runtime.id, bool(rdma))
+    name, offset = "num_rdma_bytes" if rdma else "num_nvl_bytes", operator.index(offset)
+    if total == 0:
+        raise RuntimeError(f"use_rdma_buffer is {rdma}, but the buffer was built without that mode's {name}")
+    if not 0 <= offset <= total or offset % dtype.itemsize:
+        raise RuntimeError(f"offset is {offset}, but must be a multiple of {dtype.itemsize} from 0 to {total}")
+    room = (total - offset) // dtype.itemsize
+    shape = [room] if size is None else list(size)
+    if min(shape, default=0) < 0 or math.prod(shape) > room:
+        raise RuntimeError(f"size is {shape}, but {name} has room for {room} elements after the offset")
+    span = _Span(runtime, address, total)
+    whole = torch.as_tensor(span if runtime.comm_stream else np.asarray(span), device=runtime.device)
+    return whole[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)

@@ -1,0 +1,35 @@
+"""Processes that pose as several hosts, over gloo on the CPU and NCCL on a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def run(scenario, hosts, device):
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    command = sys.executable, "-m", "support.host_processes", scenario, hosts, device
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=100, env=os.environ | {"PYTHONPATH": paths}
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("hosts", ["aabb", "abcd"])
+def test_every_call_and_format(device, hosts):
+    run("round_trips", hosts, device)
+
+
+@pytest.mark.gpu
+def test_graphs_replay_among_eager_calls_given_an_nccl_group():
+    run("graphs", "aab", "cuda")
+
+
+def test_survivors_name_a_dead_host_and_exit_cleanly(device):
+    run("dead_rank", "aab", device)
+
+
+def test_ranks_whose_known_shapes_differ_see_both(device):
+    run("known_shapes_that_differ", "ab", device)
