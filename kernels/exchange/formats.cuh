@@ -172,7 +172,9 @@ struct Nvfp4Part : Vectors<4> {
 
   void receive(const u8* slot) {
     load(slot);
-    if (has_word()) scales = __ldcg(reinterpret_cast<const u32*>(slot + row_bytes + scale_byte()));
+    // Every lane gets its own two at the bottom, so that the part can be sent on.
+    if (inside())
+      scales = __ldcg(reinterpret_cast<const u32*>(slot + row_bytes) + scale_byte() / 4) >> scale_byte() % 4 * 8;
   }
 
   void place(const Received& to, int expert, int row, int expert_rows) const {

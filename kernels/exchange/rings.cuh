@@ -80,7 +80,6 @@ class Rings {
 
   // Spares L2 from writing back a row that has been read. It counts as a write, so it too comes before the release.
   void forget(int sender, u32 row) const {
-    if (!(X & 4)) return;
     __syncwarp();
     for (int byte = 128 * lane_index(); byte < layout.slot_bytes; byte += 128 * kLanes) {
       asm volatile("discard.global.L2 [%0], 128;" ::"l"(incoming(sender, row) + byte) : "memory");
@@ -160,15 +159,8 @@ class Visits {
 };
 
 // The caller's tensors pass through once, and should not push the rings out of L2.
-inline uint4 load_once(const u8* address) {
-  return X & 1 ? __ldcs(reinterpret_cast<const uint4*>(address)) : load_delivered(address);
-}
-inline void store_once(u8* address, uint4 vector) {
-  if (X & 2)
-    __stcs(reinterpret_cast<uint4*>(address), vector);
-  else
-    *reinterpret_cast<uint4*>(address) = vector;
-}
+inline uint4 load_once(const u8* address) { return __ldcs(reinterpret_cast<const uint4*>(address)); }
+inline void store_once(u8* address, uint4 vector) { __stcs(reinterpret_cast<uint4*>(address), vector); }
 
 enum Direction { kIntoSlot, kOutOfSlot };
 

@@ -1,9 +1,7 @@
 package ep
 
 import (
-	"cmp"
 	"errors"
-	"os"
 	"slices"
 	"unsafe"
 
@@ -53,7 +51,7 @@ var program = programOf("exchange/low_latency.cu", blockThreads, 2)
 
 func programOf(file string, threads, blocksPerSM int) jit.Program {
 	return jit.Program{File: file, Constants: map[string]any{
-		"X": experiment(), "MAX_RANKS": MaxRanks, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
+		"MAX_RANKS": MaxRanks, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
 		"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
 		"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
 		"LAYOUT_PARAMS_BYTES": unsafe.Sizeof(layoutParams{}), "ROUTE_PARAMS_BYTES": unsafe.Sizeof(routeParams{}),
@@ -63,8 +61,6 @@ func programOf(file string, threads, blocksPerSM int) jit.Program {
 		"STACK_PARAMS_BYTES": unsafe.Sizeof(stackParams{}), "SUM_PARAMS_BYTES": unsafe.Sizeof(sumParams{}),
 	}}
 }
-
-func experiment() string { return cmp.Or(os.Getenv("MOEGO_X"), "0") }
 
 var loadedKernels jit.Memo[int, map[string]cuda.Kernel]
 

@@ -9,7 +9,7 @@ const (
 )
 
 const (
-	maxRingDepth   = 1024 // enough to keep every warp busy; a deeper ring would only fall out of L2
+	maxRingDepth   = 512 // enough to keep every warp busy; a deeper ring would only fall out of L2
 	ringCountBytes = (MaxRanks + MaxExperts) * signalBytes
 )
 

@@ -29,7 +29,7 @@ def low_latency_bytes(capacity: int, hidden: int, ranks: int, experts: int) -> i
     return STATE_BYTES + 2 * SIGNAL_SHARE * (share + -share % ALIGNMENT)
 
 
-RING_DEPTH = 1024
+RING_DEPTH = 512
 RING_COUNT_BYTES = (256 + 4096) * SIGNAL_BYTES
 
 

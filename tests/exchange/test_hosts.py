@@ -42,7 +42,7 @@ def test_normal_mode(device, hosts):
 
 
 def test_tokens_stream_through_a_relay_s_tiny_rings(device):
-    world = normal.World(on("abab"), device, num_nvl_bytes=34816 + 2 * 16384 + 2 * 3 * 640)
+    world = normal.World(on("abab"), device, num_nvl_bytes=34816 + 2 * 8192 + 2 * 3 * 640)
     world.round_trip(world.batches(300, 500, 1, 200), config=deep_ep.Config(2))
 
 

@@ -31,7 +31,7 @@ def test_round_trips(device, shape, tokens):
 
 @pytest.mark.parametrize("depth", [1, 7])
 def test_a_skewed_batch_streams_through_a_tiny_buffer_on_unequal_sms(device, depth):
-    world = World(Shape(3, experts=6), device, num_nvl_bytes=34816 + 3 * 16384 + 3 * depth * 640)
+    world = World(Shape(3, experts=6), device, num_nvl_bytes=34816 + 3 * 8192 + 3 * depth * 640)
     batches = world.batches(900, 400, 50)
     batches[0].topk_idx[:700], batches[1].topk_idx[200:] = 0, 5
     dispatched = world.together(

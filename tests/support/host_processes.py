@@ -3,6 +3,7 @@
 Their group is gloo whatever the device, as vLLM's is. Every rank draws every rank's inputs from one seed.
 """
 
+import faulthandler
 import os
 import sys
 import tempfile
@@ -155,6 +156,7 @@ def known_shapes_that_differ(me):
 def run_rank(rank, scenario, hosts, device, rendezvous):
     # NCCL shares a GPU only between ranks that it takes to be on different hosts.
     os.environ.update(MOEGO_HOST_ID=hosts[rank], NCCL_HOSTID=f"rank-{rank}")
+    faulthandler.dump_traceback_later(60, exit=True)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=len(hosts))
