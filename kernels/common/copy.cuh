@@ -11,30 +11,41 @@ struct alignas(64) TensorMap {
 
 inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-inline void load_box(u32 target, const TensorMap& map, int column, int row, int matrix, u32 barrier) {
+// Bytes that are read once should be the first to leave L2. These are what `createpolicy` gives for evict_first, and
+// what a copy without a policy carries. The instruction's evict_normal differs, and made shared operands a fifth
+// slower.
+constexpr u64 kReadOnce = 0x12F0000000000000, kDefaultPolicy = 0x1000000000000000;
+
+inline void load_box(u32 target, const TensorMap& map, int column, int row, int matrix, u32 barrier, u64 policy) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
-      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "l"(policy)
       : "memory");
 }
 
 // Delivers the box, and counts its bytes, at the same addresses in both blocks of a cluster.
-inline void load_box_for_pair(u32 target, const TensorMap& map, int column, int row, int matrix, u32 barrier) {
+inline void load_box_for_pair(u32 target, const TensorMap& map, int column, int row, int matrix, u32 barrier,
+                              u64 policy) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
-      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "h"(u16(0b11))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "h"(u16(0b11)), "l"(policy)
       : "memory");
 }
 
-// Orders this thread's ordinary writes to shared memory before a store_box that reads them.
+// Orders the ordinary writes to shared memory that this thread has seen before a store_box that reads them.
 inline void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 inline void store_box(const TensorMap& map, int column, int row, int matrix, u32 source) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
                "r"(column), "r"(row), "r"(matrix), "r"(source)
                : "memory");
+}
+
+// Brings bytes into L2. Both the address and the size are multiples of 16.
+inline void prefetch_bytes(const void* source, int bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes), "l"(policy));
 }
 
 // Adds the box to what is there, in the map's element type.
@@ -56,16 +67,13 @@ inline void load_bytes(u32 target, const void* source, int bytes, u32 barrier) {
                : "memory");
 }
 
-inline void load_word(u32 target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+inline void load_word(bool wanted, u32 target, const void* source) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4; }" ::"r"(u32(wanted)),
+               "r"(target), "l"(source)
+               : "memory");
 }
 
-// Counts as one arrival, once every load_word of this thread has landed.
-inline void arrive_after_words(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-// Keeps the barrier from passing until then, without counting as an arrival.
+// Keeps the barrier from passing until every load_word of this thread has landed. It does not count as an arrival.
 inline void hold_for_words(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }

@@ -52,6 +52,7 @@ static_assert(kLeftRows == kSlabs * kWarpgroups * kSlabRows || (kLeftRows < kSla
 static_assert(kStages <= kLanes, "one warp sets up the barriers");
 static_assert(!kFp8 || kBRowScales || kTileColumns - kSegmentColumns <= kScaleBlock, "at most two block scales");
 static_assert(!kStagedStore || (kTileColumns % 16 == 0 && !kSwapped), "stmatrix moves 16 columns");
+static_assert(!kStagedStore || kTileRows >= kSlabRows, "a whole slab is staged");
 static_assert(!kSwapped || (kFp8 && !kBRowScales && kOutputBytes == 2), "only the decode format can be swapped");
 static_assert(!(kAMnMajor && (kFp8 || kTileRows % 64)) && !(kBMnMajor && (kFp8 || kTileColumns % 64)),
               "wgmma transposes only 16-bit values, which come in squares of 64");
@@ -79,6 +80,8 @@ struct Params {
   Scales a_scales, b_scales;
   u8* d_data;
   i64 d_group_stride, d_row_stride;  // in bytes
+  const u8* b_data;
+  i64 b_group_stride, b_row_stride;  // likewise
   const void* layout;
   u64 *bad_layout, *stalled;  // fault records
   Form form;
@@ -88,7 +91,9 @@ struct Params {
   int a_groups, b_groups, d_groups;  // all ones if the tensor has a matrix for each group, else 0
   int a_box_rows;                    // A is loaded in as many boxes as the tile has rows to fill
   int band_units;                    // see place_unit
+  int prefetched_bytes;              // of each row of B: see prefetch.cuh
   bool accumulates, zeroes_gaps;
+  bool reads_b_once;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -113,10 +118,11 @@ struct alignas(1024) Shared {
   u8 a[kStages][kStageBlocks][kTileRows * kBlockBytes];
   u8 b[kStages][kStageBlocks][kTileColumns * kBlockBytes];
 #if STAGED_STORE
-  u8 d[kConsumerWarps][kSlabs][kWarpRows * kTileColumns * kOutputBytes];
+  u8 d[kTileRows / kWarpRows][kWarpRows * kTileColumns * kOutputBytes];
 #endif
   Tile tiles[kQueuedTiles];
   u64 tile_ready[kQueuedTiles], tile_taken[kQueuedTiles];
+  u64 output_staged[1], output_taken[1];
   u64 full[kStages], empty[kStages];
 #if FP8
   StageScales scales[kStages][kStageBlocks];
@@ -138,6 +144,8 @@ struct Ring {
   void wait_for_filling(const Params& p, u64 (&barriers)[kSlots]) const {
     barrier_wait<kMultiplying>(shared_address(barriers + slot), parity, p.stalled);
   }
+  // Does not wait.
+  bool is_filled(u64 (&barriers)[kSlots]) const { return barrier_has_passed(shared_address(barriers + slot), parity); }
   // The first lap finds every slot free.
   void wait_for_release(const Params& p, u64 (&barriers)[kSlots]) const {
     barrier_wait(shared_address(barriers + slot), parity ^ 1, p.stalled);

@@ -1,17 +1,20 @@
 // d = A * B^T, for FP8 operands with a scale for each 128 values along K, or for BF16 ones.
 //
-// Blocks are persistent. Their warps have four roles:
+// Blocks are persistent. Their warps have five roles:
 //   scheduler     reads the groups' layout, and queues the block's tiles for the others
 //   operand warp  has TMA load each tile's A and B into a ring of stages
 //   scale warp    loads each stage's scales
-//   consumers     one or two warpgroups that multiply, and store the tiles
+//   consumers     one or two warpgroups that multiply, and store or stage the tiles
+//   output warp   has TMA store the staged tiles, after prefetching the first weights
 // Each stage has a `full` barrier that the consumers wait on, and an `empty` one that the loading warps wait on.
 // With multicast a stage is empty only when the consumers of both blocks have released it.
 //
 // A row's bits do not depend on the tile or the form, because every element is summed in the order of K by the same
 // steps.
 #include "gemm/consumer.cuh"
-#include "gemm/producers.cuh"
+#include "gemm/operands.cuh"
+#include "gemm/prefetch.cuh"
+#include "gemm/scales.cuh"
 #include "gemm/scheduler.cuh"
 
 // The loading warpgroup gives up registers to two consumers; a block has 512 for each of a warpgroup's threads.
@@ -27,6 +30,10 @@ inline void set_up_barriers(Shared& shared) {
     barrier_init(shared_address(&shared.tile_ready[threadIdx.x]), 1);
     barrier_init(shared_address(&shared.tile_taken[threadIdx.x]), kTileTakers);
   }
+  if (kStagedStore && threadIdx.x == 0) {
+    barrier_init(shared_address(shared.output_staged), kConsumerWarps);
+    barrier_init(shared_address(shared.output_taken), 1);
+  }
   if (threadIdx.x < kLanes) publish_barriers();
   __syncthreads();
   if constexpr (kClusterBlocks > 1) sync_cluster();
@@ -36,6 +43,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
   extern __shared__ Shared shared[];
   const int warp = warp_index();
   constexpr int kOperandWarp = kConsumerWarps, kScaleWarp = kConsumerWarps + 1, kSchedulerWarp = kConsumerWarps + 2;
+  constexpr int kOutputWarp = kConsumerWarps + 3;
 
   // Set-up, which overlaps the previous kernel.
   if (warp == kOperandWarp && one_lane()) {
@@ -49,6 +57,11 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
     if constexpr (kWarpgroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
     if (warp == kSchedulerWarp) {
       Scheduler(p, *shared).run();
+    } else if (warp == kOutputWarp) {
+      const WeightPrefetch prefetch(p);
+      wait_for_previous_kernel();
+      prefetch.start();
+      store_tiles(p, *shared);
     } else {
       wait_for_previous_kernel();
       if (warp == kOperandWarp) load_operands(p, *shared);

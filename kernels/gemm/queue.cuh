@@ -3,7 +3,7 @@
 
 #include "gemm/config.cuh"
 
-constexpr int kTileTakers = kConsumerWarps + (kFp8 ? 2 : 1);
+constexpr int kTileTakers = kConsumerWarps + (kFp8 ? 2 : 1) + kStagedStore;
 
 class TileQueue {
  public:

@@ -28,13 +28,19 @@ class Scheduler {
  private:
   static int twin() { return blockIdx.x % kClusterBlocks; }
 
-  // Units run down bands of rows, so that the tiles in progress have few operands between them, which stay in L2.
-  void place_unit(u32 unit, int rows, int& first_row, int& first_column) const {
+  static u32 clusters() { return gridDim.x / kClusterBlocks; }
+
+  // Places this cluster's next unit, given its number within its group. Units run down bands of rows, so that the tiles
+  // in progress have few operands between them, which stay in L2. A band's last unit is often lower and so quicker than
+  // the rest, so each column's units are rotated: a cluster then takes every height in turn.
+  void place_unit(u32 unit, int rows, int& first_row, int& first_column) {
     const u32 band_start = unit / (p.band_units * column_units) * p.band_units;
-    const u32 band_height = min(p.band_units, ceil_div(rows, kUnitRows) - band_start);
-    const u32 in_band = unit - band_start * column_units;
-    first_row = (band_start + in_band % band_height) * kUnitRows;
-    first_column = in_band / band_height * kUnitColumns + twin() * (kUnitColumns - kTileColumns);
+    const u32 height = min(p.band_units, ceil_div(rows, kUnitRows) - band_start);
+    const u32 in_band = unit - band_start * column_units, in_column = in_band % height;
+    const u32 column_wave = (waves++ * clusters() + blockIdx.x / kClusterBlocks - in_column) / clusters();
+    const u32 rotation = column_wave % height * (height - (clusters() - 1) % height);
+    first_row = (band_start + (in_column + rotation) % height) * kUnitRows;
+    first_column = in_band / height * kUnitColumns + twin() * (kUnitColumns - kTileColumns);
   }
 
   // Queues this block's tile of a unit, which has `unit_rows` rows from `tile.first_row` on.
@@ -57,7 +63,7 @@ class Scheduler {
       int first_scale_block;
       const Span span = reader.read(first_group + lane_index(), first_scale_block);
       const u32 units = ceil_div(span.rows, kUnitRows) * column_units, units_end = sum_through_this_lane(units);
-      for (u32 later; (later = __ballot_sync(kAllLanes, unit < units_end)); unit += gridDim.x / kClusterBlocks) {
+      for (u32 later; (later = __ballot_sync(kAllLanes, unit < units_end)); unit += clusters()) {
         auto owners = [&](int value) { return __shfl_sync(kAllLanes, value, lowest_lane(later)); };
         const int rows = owners(span.rows), group_row = owners(span.first_row);
         Tile tile = {first_group + lowest_lane(later)};
@@ -78,34 +84,43 @@ class Scheduler {
     }
   }
 
-  // Units are cut as if the rows were one group, and then into runs of one label. So any labels give right values,
-  // and aligned groups give whole tiles.
+  // Deals each stretch of rows that looks like a group as if it were one.
   void deal_labelled_rows() {
-    const int* labels = static_cast<const int*>(p.layout);
-    const u32 units = ceil_div(p.m, kUnitRows) * column_units;
-    for (u32 unit = blockIdx.x / kClusterBlocks; unit < units; unit += gridDim.x / kClusterBlocks) {
-      int row, column;
-      place_unit(unit, p.m, row, column);
-      const int unit_end = min(row + kUnitRows, p.m);
-      while (row < unit_end) {
-        const int label = labels[row];
-        int end = unit_end;
-#pragma unroll 8
-        for (int ahead = 0; ahead < kUnitRows; ahead += kLanes) {
-          const int other = min(row + ahead + lane_index(), unit_end - 1);
-          if (labels[other] != label) end = min(end, other);
-        }
-        end = max(row + 1, __reduce_min_sync(kAllLanes, end));
-        if (u32(label) < u32(p.groups)) {
-          Tile tile = {label, row, column};
-          tile.first_scale_row = row;
-          put(tile, end - row, p.k);
-        } else {
-          if (label != -1) record_fault(p.bad_layout, row, label);
-          zero_rows(row, end, column);
-        }
-        row = end;
+    StretchReader reader(p);
+    u32 unit = blockIdx.x / kClusterBlocks;
+    for (int first = 0, end; first < p.m; first = end) {
+      end = reader.next_end();
+      const u32 units = ceil_div(end - first, kUnitRows) * column_units;
+      for (; unit < units; unit += clusters()) {
+        int row, column;
+        place_unit(unit, end - first, row, column);
+        put_runs(first + row, first + min(row + kUnitRows, end - first), column);
       }
+      unit -= units;
+    }
+  }
+
+  // Cuts a unit into runs of one label. So any labels give right values, and aligned groups give whole tiles.
+  void put_runs(int row, int unit_end, int column) {
+    const int* labels = static_cast<const int*>(p.layout);
+    while (row < unit_end) {
+      const int label = labels[row];
+      int end = unit_end;
+#pragma unroll 8
+      for (int ahead = 0; ahead < kUnitRows; ahead += kLanes) {
+        const int other = min(row + ahead + lane_index(), unit_end - 1);
+        if (labels[other] != label) end = min(end, other);
+      }
+      end = max(row + 1, __reduce_min_sync(kAllLanes, end));
+      if (u32(label) < u32(p.groups)) {
+        Tile tile = {label, row, column};
+        tile.first_scale_row = row;
+        put(tile, end - row, p.k);
+      } else {
+        if (label != -1) record_fault(p.bad_layout, row, label);
+        zero_rows(row, end, column);
+      }
+      row = end;
     }
   }
 
@@ -123,4 +138,5 @@ class Scheduler {
   const Params& p;
   TileQueue queue;
   const u32 column_units;
+  u32 waves = 0;  // the units that this cluster has had
 };

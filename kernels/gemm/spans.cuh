@@ -1,5 +1,4 @@
-// Reads where each group lies, for the forms that describe their groups one by one. A lane reads a group.
-// A group whose entry is out of range is reported, and then counts as empty.
+// Reads where each group lies.
 #pragma once
 
 #include "gemm/config.cuh"
@@ -23,6 +22,8 @@ class RunningSum {
   u32 total = 0;
 };
 
+// For the forms that describe their groups one by one. A lane reads a group. A group whose entry is out of range is
+// reported, and then counts as empty.
 class SpanReader {
  public:
   explicit SpanReader(const Params& p) : p(p) {}
@@ -78,4 +79,28 @@ class SpanReader {
 
   const Params& p;
   RunningSum earlier_blocks, earlier_scale_blocks;
+};
+
+// Finds the groups among labelled rows by reading only the rows where one may start, 32 of them at a time. It is a
+// guess that decides the speed and not the result.
+class StretchReader {
+ public:
+  explicit StretchReader(const Params& p) : p(p) {}
+
+  int next_end() {
+    const int* labels = static_cast<const int*>(p.layout);
+    while (!__any_sync(kAllLanes, ends_here)) {
+      window += kLanes;
+      const i64 row = i64(window + lane_index()) * p.alignment;
+      ends_here = row >= p.m || labels[row] != labels[row - p.alignment];
+    }
+    const int lane = lowest_lane(__ballot_sync(kAllLanes, ends_here));
+    ends_here &= lane_index() != lane;
+    return min(i64(window + lane) * p.alignment, i64(p.m));
+  }
+
+ private:
+  const Params& p;
+  int window = 1 - kLanes;  // the first lane's multiple of the alignment
+  bool ends_here = false;
 };

@@ -10,13 +10,13 @@ var (
 		{Rows: 16, Columns: 64, Stages: 5, StageBlocks: 2, Swapped: true},
 		{Rows: 64, Columns: 16, Stages: maxStages, StageBlocks: 4},
 		{Rows: 64, Columns: 32, Stages: maxStages, StageBlocks: 4},
-		{Rows: 64, Columns: 64, Stages: 3, StageBlocks: 2},
+		{Rows: 64, Columns: 64, Stages: 3, StageBlocks: 2, StagedStore: true},
 		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2, Multicast: MulticastB},
 		{Rows: 128, Columns: 64, Stages: maxStages, StageBlocks: 2, StagedStore: true},
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
 		{Rows: 128, Columns: 160, Stages: maxStages, StageBlocks: 1, StagedStore: true},
 		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
 		{Rows: 256, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
 		{Rows: 256, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
 	}
@@ -27,8 +27,8 @@ var (
 		{Rows: 64, Columns: 64, Stages: 6, StageBlocks: 1},
 		{Rows: 128, Columns: 64, Stages: maxStages, StageBlocks: 2, StagedStore: true},
 		{Rows: 128, Columns: 96, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 128, Columns: 112, Stages: maxStages, StageBlocks: 1, StagedStore: true},
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
 	}
 
 	bf16Tiles = []Tile{

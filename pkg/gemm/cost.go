@@ -16,6 +16,7 @@ type CostModel struct {
 	SMByte          float64 // per byte into one SM
 	L2Byte          float64 // per byte out of L2, which all SMs share
 	MemoryByte      float64
+	StreamedByte    float64 // instead, where the kernel streams its weights
 	TileStart       float64
 	StagedColumn    float64 // to store one column of a slab
 	DirectColumn    float64
@@ -26,9 +27,9 @@ type CostModel struct {
 
 // H100 was fitted to that card's times by tests/tuning.
 var H100 = CostModel{
-	Launch: 2290, Tensor: 0.69, Handover: 116, ColumnScaleDrag: 1.45, LoadLatency: 773,
-	SMByte: 0.00874, L2Byte: 0.000101, MemoryByte: 0.000371, TileStart: 47.1, StagedColumn: 5.36,
-	DirectColumn: 8.71, SwappedRow: 0.725, Cluster: 126, SharedSMSaved: 342,
+	Launch: 2590, Tensor: 0.673, Handover: 80.9, ColumnScaleDrag: 1.44, LoadLatency: 689,
+	SMByte: 0.0086, L2Byte: 0.0000908, MemoryByte: 0.000368, StreamedByte: 0.000343, TileStart: 277,
+	StagedColumn: 3.99, DirectColumn: 2.67, SwappedRow: 3.99, Cluster: 164, SharedSMSaved: 617,
 }
 
 // slowest is a rounded maximum: limits that are close to each other also get in each other's way.
@@ -70,10 +71,6 @@ func groupingOf(t Tile, w Workload, rows int) (g grouping) {
 		squares += share * units * units
 	}
 	g.rowUnitsDeviation = math.Sqrt(max(0, squares-g.rowUnits*g.rowUnits))
-	if w.Alignment > 0 { // a group that starts inside a unit splits it
-		g.rowUnits += max(0, 1-float64(w.Alignment)/float64(unitRows))
-		g.rowTiles += max(0, 1-float64(w.Alignment)/float64(t.Rows))
-	}
 	return g
 }
 
@@ -118,7 +115,11 @@ func (c *CostModel) Time(k Kernel, w Workload, rows int) float64 {
 	units := groups * g.rowUnits * columnUnits
 
 	// Units run in waves, each held to the rates that the SMs share. The last lasts as long as its tallest tile.
-	memory := c.MemoryByte * groups * ((g.rows+n)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units
+	perByte := c.MemoryByte
+	if k.streams(rows) {
+		perByte = c.StreamedByte
+	}
+	memory := perByte * groups * ((g.rows+n)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units
 	l2 := c.L2Byte * (g.rows/g.rowUnits + float64(unitColumns)) * rowBytes
 	perUnit := slowest(memory, l2)
 	wholeWave := slowest(c.tileTime(k, w.K, g.rows/g.rowTiles, g.slabs/g.rowTiles), clusters*perUnit)

@@ -22,22 +22,29 @@ type (
 	}
 
 	params struct {
-		a, b, d                    cuda.TensorMap
-		aScales, bScales           scales
-		dData                      uint64
-		dGroupStride, dRowStride   int
-		layout, badLayout, stalled uint64
-		form                       Form
-		groups, m, n, k            int32
-		alignment, scaleBlocks     int32
-		aGroups, bGroups, dGroups  int32
-		aBoxRows, bandUnits        int32
-		accumulates, zeroesGaps    bool
-		_                          [14]byte // to the alignment of the tensor maps
+		a, b, d                             cuda.TensorMap
+		aScales, bScales                    scales
+		dData                               uint64
+		dGroupStride, dRowStride            int
+		bData                               uint64
+		bGroupStride, bRowStride            int
+		layout, badLayout, stalled          uint64
+		form                                Form
+		groups, m, n, k                     int32
+		alignment, scaleBlocks              int32
+		aGroups, bGroups, dGroups           int32
+		aBoxRows, bandUnits                 int32
+		prefetchedBytes                     int32
+		accumulates, zeroesGaps, readsBOnce bool
+		_                                   [49]byte // to the alignment of the tensor maps
 	}
 )
 
-const bandRows = 2048 // of A, which stay in L2 while a band's columns pass
+const (
+	bandRows       = 2048 // of A, which stay in L2 while a band's columns pass
+	maxBandUnits   = 8    // with 16 columns, that makes a wave about square
+	prefetchBlocks = 4    // about what memory delivers to one block of a narrow tile while it starts up
+)
 
 var stalled = fault.Define(func(int, uint32) error {
 	return errors.New("internal error in moego: a GEMM stalled, and its output is incomplete")
@@ -107,7 +114,7 @@ func (j gpuJob) load() (cuda.Kernel, error) {
 func (j gpuJob) units(p *Problem) int {
 	unitRows, unitColumns := j.unit()
 	rowUnits := p.D.Size(-3) * tensor.CeilDiv(p.m(), unitRows)
-	if p.Form == RowEnds || p.Form == Offsets {
+	if p.Form == Labelled || p.Form == RowEnds || p.Form == Offsets {
 		rowUnits += p.groups()
 	}
 	return rowUnits * tensor.CeilDiv(p.n(), unitColumns)
@@ -120,7 +127,7 @@ func (j gpuJob) blocks(p *Problem) int {
 
 func (k Kernel) bandUnits(p *Problem) int {
 	unitRows, _ := k.unit()
-	return min(bandRows/unitRows, tensor.CeilDiv(p.m(), unitRows))
+	return min(bandRows/unitRows, tensor.CeilDiv(p.m(), unitRows), maxBandUnits)
 }
 
 // aBoxRows keeps TMA from fetching many rows that do not exist, without splitting full tiles into many boxes.
@@ -170,6 +177,12 @@ func (j gpuJob) launch(p *Problem, options *Options) error {
 		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),
 		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(j.bandUnits(p)),
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps,
+	}
+	// A dense problem has no sizes to read first, so its loads start at once.
+	if arguments.readsBOnce = j.streams(p.likelyRows()) && !j.BMNMajor && !p.Form.groupsAlongK(); arguments.readsBOnce && p.Form != Dense {
+		b, element := &p.B.Values, p.B.Values.DType.Bytes()
+		arguments.bData, arguments.bGroupStride, arguments.bRowStride = b.Address(), b.Stride(-3)*element, b.Stride(-2)*element
+		arguments.prefetchedBytes = int32(min(prefetchBlocks*blockBytes, p.k()*element) &^ (tensor.VectorBytes - 1))
 	}
 	return j.device.Do(func() error {
 		err := errors.Join(

@@ -47,7 +47,7 @@ func (k Kernel) storeColumns() int { return min(128/k.OutputBytes, k.Columns&-k.
 
 // sharedBytes is the size of the kernel's Shared, which asserts that the two agree.
 func (k Kernel) sharedBytes() int {
-	const tileQueue, stageBarriers = 128, 16
+	const queueAndStaging, stageBarriers = 144, 16
 	block := (k.Rows + k.Columns) * blockBytes
 	switch {
 	case k.BRowScales:
@@ -55,9 +55,9 @@ func (k Kernel) sharedBytes() int {
 	case k.FP8:
 		block += 4 * (k.Rows + 4)
 	}
-	bytes := tileQueue + k.Stages*(k.StageBlocks*block+stageBarriers)
+	bytes := queueAndStaging + k.Stages*(k.StageBlocks*block+stageBarriers)
 	if k.StagedStore {
-		bytes += k.OutputBytes * max(k.Rows, slabRows) * k.Columns
+		bytes += k.OutputBytes * k.Rows * k.Columns
 	}
 	return tensor.Align(bytes, 1024)
 }

@@ -18,7 +18,7 @@ type Workload struct {
 	Form Form
 	Format
 	Groups, N, K int // K is one group's
-	Alignment    int // of the groups, if they can start inside a tile
+	Alignment    int // Deprecated: no plan depends on it.
 	Limits       Limits
 }
 
@@ -29,7 +29,7 @@ func (p *Problem) workload(limits Limits) (w Workload, rows int) {
 	case p.Form.groupsAlongK():
 		w.K = tensor.CeilDiv(w.K, w.Groups)
 	case p.Form == Labelled:
-		w.Groups, w.Alignment = min(w.Groups, tensor.CeilDiv(p.m(), rows)), p.Alignment
+		w.Groups = min(w.Groups, tensor.CeilDiv(p.m(), rows))
 	}
 	return w, rows
 }

@@ -47,9 +47,6 @@ func randomWorkload(draw *rand.Rand) (w Workload, rows int) {
 		Groups: size(9), N: 8 * size(14), K: size(16),
 		Limits: Limits{SMs: 1 + draw.IntN(132), RowMultiple: size(3) - 1, ColumnMultiple: size(9) - 1},
 	}
-	if w.Form == Labelled {
-		w.Alignment = size(9)
-	}
 	return w, size(16)
 }
 
@@ -84,12 +81,14 @@ func TestEveryPlanIsLegalAndEveryTileIsPlanned(t *testing.T) {
 func dealt(t Tile, counts []int, n, band, blocks, block int) (tiles [][4]int) {
 	unitRows, unitColumns := t.unit()
 	columnUnits, twin, unit := tensor.CeilDiv(n, unitColumns), block%t.clusterBlocks(), block/t.clusterBlocks()
+	clusters, dealt := blocks/t.clusterBlocks(), unit
 	for group, rows := range counts {
 		rowUnits := tensor.CeilDiv(rows, unitRows)
-		for ; unit < rowUnits*columnUnits; unit += blocks / t.clusterBlocks() {
+		for ; unit < rowUnits*columnUnits; unit, dealt = unit+clusters, dealt+clusters {
 			bandStart := unit / (band * columnUnits) * band
 			height, inBand := min(band, rowUnits-bandStart), unit-bandStart*columnUnits
-			row := (bandStart+inBand%height)*unitRows + twin*(unitRows-t.Rows)
+			rotation := (dealt - inBand%height) / clusters % height * (height - (clusters-1)%height)
+			row := (bandStart+(inBand+rotation)%height)*unitRows + twin*(unitRows-t.Rows)
 			column := inBand/height*unitColumns + twin*(unitColumns-t.Columns)
 			if column >= n {
 				tiles = append(tiles, [4]int{group, row, column, 0})

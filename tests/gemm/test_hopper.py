@@ -1,10 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
 import deep_gemm
-from support.reference import integer_operand, product, same_bits
+from support.reference import integer_operand, product, random_operand, same_bits
+from support.tiles import catalogue, fitting, forcing_tiles
 
 pytestmark = pytest.mark.gpu
 
@@ -46,3 +48,18 @@ def test_a_new_thread_needs_no_context():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(deep_gemm.fp8_gemm_nt, a, b, d).result()
     assert torch.equal(d, product(a, b).bfloat16())
+
+
+def test_no_tile_reads_a_stage_early_when_the_loads_are_late():
+    """Weights far larger than L2 keep the consumers waiting, which is when a missing wait shows."""
+    a, b = random_operand((24, 320, 2048), 1, "cuda"), random_operand((24, 4096, 2048), 128, "cuda")
+    a = a[0], deep_gemm.get_mn_major_tma_aligned_tensor(a[1])
+    counts = torch.randint(100, 321, (24,), dtype=torch.int32, device="cuda")
+    want, d = torch.zeros(2, 24, 320, 4096, dtype=torch.bfloat16, device="cuda")
+    deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, want, counts, 200)
+    gemm = partial(deep_gemm.m_grouped_fp8_gemm_nt_masked, a, b, d, counts, 200)
+    with forcing_tiles() as attempt:
+        for tile in fitting(attempt, catalogue(), gemm):
+            for _ in range(100):
+                attempt(tile, gemm)
+                assert torch.equal(d, want), tile

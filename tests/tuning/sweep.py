@@ -18,7 +18,7 @@ from deep_gemm._launch import DENSE, LABELLED, MASKED
 from support.reference import random_operand
 from support.tiles import catalogue, fitting, forcing_tiles
 
-COLD_BYTES = 150e6  # weights rotate through several times the L2
+COLD_BYTES = 300e6  # weights rotate through several times the L2
 LINEAR = [
     (2112, 7168),
     (24576, 1536),
@@ -119,7 +119,7 @@ def sweep(problems, candidates):
             torch.cuda.synchronize()
             for tile in usable:
                 times.append({"Tile": tile, "Us": microseconds([partial(attempt, tile, call) for call in calls])})
-            sizes = {"Form": form, "Groups": groups, "M": m, "N": n, "K": k, "Alignment": 128 * (form == LABELLED)}
+            sizes = {"Form": form, "Groups": groups, "M": m, "N": n, "K": k}
             yield {**FORMATS[kind], **sizes, "Times": times}
 
 
