@@ -72,13 +72,19 @@ struct SumParams {
 };
 static_assert(sizeof(SumParams) == SUM_PARAMS_BYTES);
 
+// A relay whose rings have timed out sends spoilt rows. They are all ones, which no sum is: its NaNs are positive.
 inline void sum_stacks(const SumParams& p, const Link& link) {
   const GatherParams& gather = p.gather;
+  auto is_sum = [&](int island, int row) {
+    return __ldcg(reinterpret_cast<const int*>(p.stacks.incoming(island, row))) != -1;
+  };
   for (i64 token = worker_index(); token < gather.call.tokens; token += worker_count()) {
-    if (link.may_send()) {
-      sum_slots(gather, p.stacks, Visits(gather.call, gather.routing, token), token);
+    const Visits visits(gather.call, gather.routing, token);
+    if (link.may_send() && visits.in_lanes(is_sum)) {
+      sum_slots(gather, p.stacks, visits, token);
     } else {
       spoil_token(gather, token);
+      link.break_down();
     }
   }
 }

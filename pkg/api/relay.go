@@ -18,7 +18,7 @@ func JoinIslands(address int64) int64 {
 // NextRequest returns ep.Buffer.Next in JSON.
 func NextRequest(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		request, err := b.Next(f.Bool("whether it may wait"))
+		request, err := b.Next(f.Bool("whether it may wait"), f.Int("the request served"))
 		if err != nil {
 			return err
 		}

@@ -14,6 +14,9 @@ import (
 // Request is what a call across islands needs its caller to do next, on the call's stream. An empty one only says that
 // the call is waiting for a peer.
 type Request struct {
+	// Number goes to the next Buffer.Next once the request has been served. Until then the request is repeated.
+	Number int `json:",omitempty"`
+
 	// Lend has the sizes in bytes of the Boxes to pass to Buffer.Lend.
 	Lend []int `json:",omitempty"`
 
@@ -77,6 +80,7 @@ type relayBackend struct {
 
 	stages  []stage
 	request *Request
+	asked   int
 	boxes   Boxes
 	aside   bool
 	heard   *headers           // of the last call that looked, if the ranks agreed
@@ -90,8 +94,11 @@ type relayBackend struct {
 
 // next runs the call up to its next request. It returns nil at the call's end, or before a wait that is not allowed.
 // A failure is left for Receive to report.
-func (r *relayBackend) next(c *call, mayWait bool) *Request {
-	for len(r.stages) > 0 && (mayWait || !r.stages[0].waits) {
+func (r *relayBackend) next(c *call, mayWait bool, served int) *Request {
+	if r.request != nil && r.request.Number == served {
+		r.request = nil
+	}
+	for r.request == nil && len(r.stages) > 0 && (mayWait || !r.stages[0].waits) {
 		current, done, err := r.stages[0], false, error(nil)
 		if r.stages = r.stages[1:]; current.waits {
 			err = r.goAside(c, false)
@@ -99,20 +106,15 @@ func (r *relayBackend) next(c *call, mayWait bool) *Request {
 		if err == nil {
 			done, err = current.try()
 		}
-		if err != nil {
+		switch {
+		case err != nil || r.lost(): // what a stage that has timed out leaves behind must not be sent on
 			r.fail(err)
-			return nil
-		}
-		if !done {
+		case !done:
 			r.insert(current)
 			return &Request{}
 		}
-		if request := r.request; request != nil {
-			r.request = nil
-			return request
-		}
 	}
-	return nil
+	return r.request
 }
 
 func (r *relayBackend) insert(stages ...stage) { r.stages = slices.Concat(stages, r.stages) }
@@ -191,8 +193,8 @@ func (r *relayBackend) takeFault() error {
 func (r *relayBackend) close() error {
 	err := r.synchronize() // which a stalled transfer holds up until it is aborted
 	r.watching.Lock()
-	defer r.watching.Unlock()
 	r.closed = true
+	r.watching.Unlock()
 	return errors.Join(err, r.packer.close())
 }
 
@@ -221,12 +223,12 @@ func (b *Buffer) relayed(work func() error) error {
 
 // Next runs the current call up to its next request, or returns nil if there is none. Then, if it was allowed to wait
 // for peers, Receive ends the call.
-func (b *Buffer) Next(mayWait bool) (request *Request, err error) {
+func (b *Buffer) Next(mayWait bool, served int) (request *Request, err error) {
 	err = b.relayed(func() error {
 		if abandoned, err := b.backend.abandoned(&b.current); abandoned || err != nil {
 			return err
 		}
-		request = b.relay.next(&b.current, mayWait)
+		request = b.relay.next(&b.current, mayWait, served)
 		return nil
 	})
 	return request, err

@@ -10,7 +10,7 @@ import (
 // start lays out the call's stages. Both ends of a transfer must give the same size, so a call normally looks at the
 // headers first. That waits on the host, which a low-latency call on a GPU does only the first time for each shape.
 func (r *relayBackend) start(c *call, split bool) (received bool, err error) {
-	r.stages, r.aside = nil, false
+	r.stages, r.request, r.boxes, r.aside = nil, nil, Boxes{}, false
 	if r.lost() {
 		if c.kind == refusalKind {
 			return true, nil
@@ -68,7 +68,8 @@ func (r *relayBackend) sequence(stages ...stage) stage {
 // ask hands a request to the caller. A transfer on the CPU ends before the caller comes back, so it waits.
 func (r *relayBackend) ask(request Request) stage {
 	return stage{waits: !r.onGPU && request.Lend == nil, try: func() (bool, error) {
-		request.Aside, r.request = r.aside, &request
+		r.asked++
+		request.Number, request.Aside, r.request = r.asked, r.aside, &request
 		return true, nil
 	}}
 }
@@ -107,12 +108,8 @@ func (r *relayBackend) open(c *call, commits bool, body func() []stage) stage {
 
 func (r *relayBackend) look(c *call) (done bool, err error) {
 	h, seen, err := r.seeHeaders(c)
-	if r.heard = nil; err != nil || r.lost() {
-		r.stages = nil
-		return true, err
-	}
-	if !seen {
-		return false, nil
+	if r.heard = nil; !seen || r.lost() {
+		return false, err
 	}
 	record := new(faults) // a refusal has its own error, and a low-latency call's receive finds the same difference
 	if c.kind.isNormal() {

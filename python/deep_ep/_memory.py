@@ -22,10 +22,10 @@ class _Span:
 
 
 def view(runtime: Runtime, dtype: torch.dtype, size: Sequence[int] | None, offset: int, rdma: bool) -> torch.Tensor:
-    address, total = core.BufferMemory(runtime.id, bool(rdma))
+    address, total = core.BufferMemory(runtime.id, rdma)
     name, offset = "num_rdma_bytes" if rdma else "num_nvl_bytes", operator.index(offset)
     if total == 0:
-        raise RuntimeError(f"use_rdma_buffer is {rdma}, but the buffer was built without that mode's {name}")
+        raise RuntimeError(f"use_rdma_buffer is {rdma}, but that memory needs {name}{' and low_latency_mode' * rdma}")
     if not 0 <= offset <= total or offset % dtype.itemsize:
         raise RuntimeError(f"offset is {offset}, but must be a multiple of {dtype.itemsize} from 0 to {total}")
     room = (total - offset) // dtype.itemsize

@@ -167,8 +167,8 @@ class Runtime:
         if stream:
             stream.wait_stream(torch.cuda.current_stream(self.device))
         self.launch(entry, stream, (bool(return_recv_hook), *arguments))
-        if async_finish:
-            self.cross()
+        if self.wire:
+            self.wire.serve(may_wait=not return_recv_hook)
         return EventOverlap(CallEvent(stream, arguments) if async_finish else None)
 
     def launch(
@@ -179,7 +179,6 @@ class Runtime:
         self._calls += 1
         if self.wire and not received:
             self.wire.stream = stream or self.current_stream()
-            self.wire.serve(may_wait=False)
 
     def complete(self, return_recv_hook: bool) -> Hook | None:
         """Receives the call just started, or returns the hook that will; unless an earlier call's fault is due."""

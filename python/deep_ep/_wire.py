@@ -9,6 +9,8 @@ import json
 import os
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +23,7 @@ BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 WATCH_SECONDS = 0.1
 POLL_SECONDS = 1e-4
 SHUTDOWN_SECONDS = 5
+LEAST_CONNECTING_SECONDS = 60
 LONGEST_TIMEOUT_SECONDS = 2e6  # gloo polls with milliseconds in 32 bits
 
 
@@ -66,35 +69,56 @@ class Wire:
         self._id, self._side, self._device = buffer_id, side, side.device if side else torch.device("cpu")
         self._boxes: list[torch.Tensor] = []
         self._work: dist.Work | None = None
-        self._captured = False
+        self._served: int | None = 0  # the last request's number, or None while one is being served
+        self._captured = self._interrupted = False
         self._closing, self._closed = threading.Event(), threading.Event()
         self._options = dist.AllToAllOptions()
         self._options.asyncOp = False  # so NCCL runs on the current stream
 
-        self._backend = _connect(store, rank, ranks, bool(side), timeout_seconds)
-        with self._on(side), torch.inference_mode(False):
-            headers = torch.zeros(2, ranks * header_bytes, dtype=torch.uint8, device=self._device)
-            core.JoinIslands(buffer_id, headers, None)
-            self._headers = list(headers)
-            self._transfer(self._headers, [header_bytes] * ranks, [header_bytes] * ranks)  # makes the connections
-        self._finish_transfer()
-        if side:
-            side.synchronize()
-        threading.Thread(target=self._keep, name="moego-wire", daemon=True).start()
+        def connect() -> None:
+            self._backend = _connect(store, rank, ranks, bool(side), timeout_seconds)
+            with self._on(side):
+                headers = torch.zeros(2, ranks * header_bytes, dtype=torch.uint8, device=self._device)
+                core.JoinIslands(buffer_id, headers, None)
+                self._headers = list(headers)
+                self._transfer(self._headers, [header_bytes] * ranks, [header_bytes] * ranks)  # makes the connections
+            self._finish_transfer()
+            if side:
+                side.synchronize()
+
+        # Neither backend's connecting can be interrupted, so it too is left to the thread.
+        connected: Future[None] = Future()
+        threading.Thread(target=self._keep, args=(connect, connected), name="moego-wire", daemon=True).start()
+        seconds = min(max(timeout_seconds, LEAST_CONNECTING_SECONDS), LONGEST_TIMEOUT_SECONDS)
+        if not wait([connected], seconds).done:
+            self._closing.set()
+            if side and hasattr(self, "_backend"):
+                threading.Thread(target=self._backend.abort, daemon=True).start()
+            raise RuntimeError(f"{self.name} has not connected the ranks within {seconds} s")
+        connected.result()
 
     def serve(self, may_wait: bool) -> None:
         """Runs the current call to its end, or else to its first wait. A failure is left for the call to raise."""
+        resumed, self._interrupted = self._interrupted, True
         try:
+            if self._served is None:
+                raise RuntimeError("a call was interrupted while it started a transfer")
             self._finish_transfer()
-            while (request := json.loads(core.NextRequest(self._id, may_wait))) is not None:
-                with self._on(self._side if request.get("Aside") else self.stream):
-                    self._grant(request)
-                self._finish_transfer()
+            while (request := json.loads(core.NextRequest(self._id, may_wait, self._served))) is not None:
+                if request:
+                    with self._on(self._side if request.get("Aside") else self.stream):
+                        self._served = None
+                        self._grant(request)
+                        self._served = request["Number"]
+                    self._finish_transfer()
         except (RuntimeError, MemoryError) as error:
             self._work = None
             core.Sever(self._id, str(error))
+        if resumed and self.stream:  # the call has lost its event, and its tensors are about to be dropped
+            torch.cuda.current_stream(self._device).wait_stream(self.stream)
         if may_wait:
             self._boxes = []
+        self._interrupted = False
 
     def close(self) -> None:
         """Follows the end of the buffer's work. It gives the last transfer a moment to leave this host."""
@@ -110,7 +134,7 @@ class Wire:
             self._boxes = [torch.empty(size, dtype=torch.uint8, device=self._device) for size in request["Lend"]]
             self.kept = self._boxes[2]
             core.Lend(self._id, *self._boxes)
-        elif "Send" in request:
+        else:
             self._transfer(
                 self._headers if request.get("Headers") else self._boxes, request["Send"], request["Receive"]
             )
@@ -127,11 +151,17 @@ class Wire:
         if self._work is not None:
             while not self._work.is_completed():
                 time.sleep(POLL_SECONDS)
-            work, self._work = self._work, None
-            work.wait()
+            self._work.wait()
+            self._work = None
 
-    def _keep(self) -> None:
+    def _keep(self, connect: Callable[[], None], connected: Future[None]) -> None:
         """Owns the backend, so that neither exit nor `close` has to wait for it to end."""
+        try:
+            connect()
+        except Exception as error:
+            connected.set_exception(error)
+            return
+        connected.set_result(None)
         aborted = False
         while not self._closing.wait(WATCH_SECONDS):
             if self._side and not aborted and core.FastMustAbort(self._id):

@@ -129,7 +129,7 @@ class Buffer(NormalMode):
         self, dtype: torch.dtype, size: Sequence[int] | None = None, offset: int = 0, use_rdma_buffer: bool = False
     ) -> torch.Tensor:
         """A view of this rank's memory for normal mode, or for low-latency mode, from `offset` bytes in."""
-        return _memory.view(self._live(), dtype, size, offset, use_rdma_buffer)
+        return _memory.view(self._live(), dtype, size, offset, bool(use_rdma_buffer))
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
         """Completes the calls whose hooks are outstanding. The buffer's memory never needs cleaning."""

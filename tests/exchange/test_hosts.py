@@ -1,11 +1,13 @@
 """Ranks that pose as several hosts, inside one process. test_host_processes.py has NCCL itself."""
 
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 
 import deep_ep
+from moego._native import core
 from support import normal
 from support.ranks import Shape, World, communicators, in_threads
 
@@ -147,6 +149,64 @@ def test_a_missing_host_is_named_at_the_deadline():
     assert all("ranks [2] did not answer; build a new buffer" in error for error in errors[:2]), errors
     with pytest.raises(RuntimeError, match="build a new buffer"):
         world.buffers[0].low_latency_dispatch(batch.x, batch.topk_idx, 8, 9)
+
+
+def test_a_relay_that_times_out_fails_its_guests_too(device, monkeypatch):
+    world = normal.World(on("aab"), device, timeout_seconds=0.5)
+    batches, lend = world.batches(40, 40, 40), core.Lend
+    dispatched = world.dispatch(batches)
+
+    def late_on_rank_1(buffer_id, *boxes):
+        time.sleep(0.7 * (buffer_id == world.buffers[1].runtime.id))
+        lend(buffer_id, *boxes)
+
+    monkeypatch.setattr(core, "Lend", late_on_rank_1)
+    world.buffers[2].runtime.wire._backend.gloo.set_timeout(timedelta(seconds=2))
+    errors = world.errors(lambda rank, buffer: buffer.combine(dispatched[rank][0], dispatched[rank][4]))
+    assert ("did not answer" in errors[0], "did not answer" in errors[2]) == (True, True), errors
+
+
+@pytest.mark.parametrize("requests", range(1, 5))
+def test_ctrl_c_as_a_request_comes_back_leaves_the_ranks_in_step(device, monkeypatch, requests):
+    world = normal.World(on("ab"), device)
+    batches, next_request, left = world.batches(8, 8), core.NextRequest, [requests]
+
+    def interrupted_on_rank_1(buffer_id, *arguments):
+        request = next_request(buffer_id, *arguments)
+        if buffer_id == world.buffers[1].runtime.id and request != "{}":
+            left[0] -= 1
+            if left[0] == 0:
+                raise KeyboardInterrupt
+        return request
+
+    def call(rank, buffer):
+        if rank == 0:
+            return normal.send(world.shape, buffer, batches[0])
+        with pytest.raises(KeyboardInterrupt):
+            normal.send(world.shape, buffer, batches[1])
+        buffer.clean_low_latency_buffer(8, 256, 6)
+
+    monkeypatch.setattr(core, "NextRequest", interrupted_on_rank_1)
+    world.check(batches, world.together(call)[:1])
+    world.round_trip()
+
+
+def test_connecting_has_a_deadline(monkeypatch):
+    def connect(store, rank, *_):
+        if rank:
+            raise RuntimeError("no such interface")
+        time.sleep(2)
+
+    monkeypatch.setattr("deep_ep._wire.LEAST_CONNECTING_SECONDS", 0)
+    monkeypatch.setattr("deep_ep._wire._connect", connect)
+    monkeypatch.setattr("deep_ep._runtime.store_of", lambda group: torch.distributed.HashStore())
+    comms = communicators(2, "ab")
+
+    def build(rank):
+        with pytest.raises(RuntimeError, match=["gloo has not connected the ranks within 0.2 s", "no such"][rank]):
+            deep_ep.Buffer(None, comm=comms[rank], device="cpu", timeout_seconds=0.2)
+
+    in_threads(2, build)
 
 
 def test_a_handle_from_other_hosts_is_refused(device):

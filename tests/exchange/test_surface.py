@@ -56,7 +56,7 @@ def test_views_of_the_memory(device):
     ]:
         with pytest.raises(RuntimeError, match=message):
             buffer.get_local_buffer_tensor(torch.int32, *arguments)
-    with pytest.raises(RuntimeError, match="built without that mode's num_nvl_bytes"):
+    with pytest.raises(RuntimeError, match="that memory needs num_nvl_bytes"):
         World(Shape(ranks=1), device).buffers[0].get_local_buffer_tensor(torch.int8)
 
     buffer.destroy()

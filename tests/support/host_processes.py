@@ -136,8 +136,9 @@ def dead_rank(me):
     with pytest.raises(RuntimeError, match=r"ranks \[.*2\] did not answer"):
         step()
     assert time.monotonic() - start < 10
-    with pytest.raises(RuntimeError, match="build a new"):
-        me.low_latency()
+    for again in (step, me.low_latency):
+        with pytest.raises(RuntimeError, match="build a new"):
+            again()
     me.buffer.destroy()
     assert torch.ones(3, device=me.device).sum() == 3
 
