@@ -32,7 +32,7 @@ func FastPlanDispatch(address int64) int64 {
 		}
 		s, err := b.PlanDispatch(&t)
 		if err == nil {
-			f.Return(s.Tokens, s.TopK, s.LocalExperts(), s.ExpertRows(), s.Hidden, s.ScaleWords(t.Format), s.ScalePitch(), s.RouteWords())
+			f.Return(s.Tokens, s.TopK, s.LocalExperts(), s.ExpertRows(), s.Hidden, s.ScaleWords(t.Format), s.ScalePitch(), s.RecordWords())
 		}
 		return err
 	})
@@ -44,12 +44,11 @@ func Dispatch(address int64) int64 {
 		stream, split := readStream(&f), f.Bool("return_recv_hook")
 		var t ep.Tokens
 		err := readTokens(&f, &t)
-		d := ep.Delivery{
-			Rows: f.Tensor("recv_x"), Scales: f.OptionalTensor("the scales of recv_x"), Counts: f.Tensor("recv_count"),
-			SourceTokens: f.Tensor("handle[0]"), Runs: f.Tensor("handle[1]"), Routes: f.Tensor("the handle's routes"),
-		}
-		if err != nil || f.Err() != nil {
-			return cmp.Or(f.Err(), err)
+		d := ep.Delivery{Rows: f.Tensor("recv_x"), Scales: f.OptionalTensor("the scales of recv_x"), Counts: f.Tensor("recv_count")}
+		record := f.Tensor("the handle's record")
+		s, planErr := b.PlanDispatch(&t)
+		if err := cmp.Or(f.Err(), err, planErr, b.Cut(&record, s, &d)); err != nil {
+			return err
 		}
 		return returnStarted(&f, func() (ep.Started, error) { return b.Dispatch(&t, &d, stream, split) })
 	})
@@ -59,12 +58,16 @@ func Dispatch(address int64) int64 {
 func Combine(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
 		stream, split := readStream(&f), f.Bool("return_recv_hook")
+		s := ep.Shape{
+			Capacity: f.Int("handle[2]"), Hidden: f.Int("handle[3]"), Experts: f.Int("handle[4]"),
+			Tokens: f.Int("the handle's tokens"), TopK: f.Int("the handle's top-k"),
+		}
+		record, d := f.Tensor("the handle's record"), ep.Delivery{}
+		if err := cmp.Or(f.Err(), b.Cut(&record, s, &d)); err != nil {
+			return err
+		}
 		r := ep.Results{
-			Routes: f.Tensor("the handle's routes"),
-			Dispatched: ep.Shape{
-				Capacity: f.Int("handle[2]"), Hidden: f.Int("handle[3]"), Experts: f.Int("handle[4]"),
-				Tokens: f.Int("the handle's tokens"), TopK: f.Int("the handle's top-k"),
-			},
+			Dispatched: s, Routes: d.Routes,
 			X: f.Tensor("x"), TopKIdx: f.Tensor("topk_idx"), TopKWeights: f.Tensor("topk_weights"),
 			Out: f.Tensor("out"), WaitTimes: f.OptionalTensor("combine_wait_recv_cost_stats"),
 			ZeroCopy: f.OptionalTensor("the last result of get_next_low_latency_combine_buffer"),

@@ -26,6 +26,22 @@ type Delivery struct {
 	Routes       tensor.View
 }
 
+// Cut fills in a Delivery's Runs, SourceTokens and Routes from a record of RecordWords.
+func (b *Buffer) Cut(record *tensor.View, s Shape, d *Delivery) error {
+	s.Ranks = b.Ranks
+	c := tensor.CheckOn(b.Device, "the buffer")
+	s.check(&c)
+	if c.Dense(record, tensor.Int32, s.RecordWords()); c.Err != nil {
+		return c.Err
+	}
+	d.Runs = record.Matrix(record.Data, s.LocalExperts(), s.Ranks, s.Ranks)
+	d.Runs.DType = tensor.Int64
+	d.SourceTokens = record.Matrix(record.At(0, 0, 2*s.Experts), s.LocalExperts(), s.ExpertRows(), s.ExpertRows())
+	d.Routes = *record
+	d.Routes.Data, d.Routes.Shape[0] = record.At(0, 0, s.RecordWords()-s.RouteWords()), s.RouteWords()
+	return nil
+}
+
 // Results is what a combine is asked to send back and sum.
 type Results struct {
 	Dispatched              Shape

@@ -39,6 +39,9 @@ func (s Shape) ExpertRows() int { return s.Ranks * s.Capacity }
 // RouteWords is the length of the record that a dispatch leaves for its combine: see Routes in link.cuh.
 func (s Shape) RouteWords() int { return (s.Ranks+1)*s.Capacity*s.TopK + 1 }
 
+// RecordWords is the length of one int32 tensor that holds a Delivery's Runs, SourceTokens and Routes, in that order.
+func (s Shape) RecordWords() int { return s.Experts*(2+s.Capacity) + s.RouteWords() }
+
 func (s Shape) parts() int { return tensor.CeilDiv(s.Hidden, partChannels) }
 
 // returnSlot is where a token's row comes back to. A token has no more such slots than there are experts.

@@ -1,5 +1,6 @@
-"""Normal mode's handles, in the two forms that DeepEP's have."""
+"""What a dispatch leaves for later calls, in the forms that DeepEP's handles have."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,28 @@ import torch
 Handle = tuple[Any, ...]
 MOST_RANKS_OF_SHORT_FORM = 8
 SHORT_ENTRIES, LONG_ENTRIES = 6, 10
+
+
+class LowLatencyHandle(tuple[Any, ...]):
+    """`(src_info, layout_range, capacity, hidden, experts)`, and in its attributes what a combine needs.
+
+    Engines never read the first two, and each tensor costs as much as a launch to make. So they are views of the
+    dispatch's one record, `ep.Shape.RecordWords`, made when they are asked for.
+    """
+
+    buffer_id: int
+    ranks: int
+    record: torch.Tensor
+    sizes: tuple[int, int, int, int, int]  # capacity, hidden, experts, tokens and top-k
+
+    def __iter__(self) -> Iterator[Any]:
+        capacity, hidden, experts = self.sizes[:3]
+        runs, sources = self.record[: 2 * experts], self.record[2 * experts :][: experts * capacity]
+        src_info, layout_range = sources.view(-1, self.ranks * capacity), runs.view(torch.int64).view(-1, self.ranks)
+        return iter((src_info, layout_range, capacity, hidden, experts))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
 
 
 class Routing(NamedTuple):

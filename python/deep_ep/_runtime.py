@@ -133,7 +133,8 @@ class Runtime:
             self.wire.serve(may_wait=True)
 
     def make_way(self) -> None:
-        self._receive(core.MakeWay)
+        if self._unreceived is not None:
+            self._receive(core.MakeWay)
         if self.owed:
             owed, self.owed = self.owed, None
             owed()

@@ -26,6 +26,9 @@ SHUTDOWN_SECONDS = 5
 LEAST_CONNECTING_SECONDS = 60
 LONGEST_TIMEOUT_SECONDS = 2e6  # gloo polls with milliseconds in 32 bits
 
+# PyTorch's flight recorder notes a new backend without a lock, which crashes ranks that are threads.
+gloo_lock = threading.Lock()
+
 
 def store_of(group: dist.ProcessGroup | None) -> dist.Store:
     """Where the ranks leave their addresses for each other."""
@@ -39,14 +42,14 @@ def store_of(group: dist.ProcessGroup | None) -> dist.Store:
 
 def _connect(store: dist.Store, rank: int, ranks: int, on_gpu: bool, timeout_seconds: float) -> Any:
     if not on_gpu:
-        gloo = dist.ProcessGroupGloo(store, rank, ranks)
+        gloo = dist.ProcessGroupGloo(store, rank, ranks, dist.default_pg_timeout)
         gloo.set_timeout(timedelta(seconds=min(timeout_seconds, LONGEST_TIMEOUT_SECONDS)))
         return gloo
     # This leaves out PyTorch's watchdog, which ends the process when a peer dies. Nothing here calls `wait`.
     setting = os.environ.get(BLOCKING_WAIT)
     os.environ[BLOCKING_WAIT] = "1"
     try:
-        return dist.ProcessGroupNCCL(store, rank, ranks)
+        return dist.ProcessGroupNCCL(store, rank, ranks, dist.ProcessGroupNCCL.Options())
     finally:
         os.environ.pop(BLOCKING_WAIT, None)
         os.environ.update({} if setting is None else {BLOCKING_WAIT: setting})
@@ -140,11 +143,13 @@ class Wire:
             )
 
     def _transfer(self, boxes: list[torch.Tensor], send: list[int], receive: list[int]) -> None:
-        work = self._backend.alltoall_base(boxes[1], boxes[0], receive, send, self._options)
+        arguments = boxes[1], boxes[0], receive, send, self._options
         if self._side:
+            self._backend.alltoall_base(*arguments)
             self._captured |= torch.cuda.is_current_stream_capturing()
         else:
-            self._work = work
+            with gloo_lock:
+                self._work = self._backend.alltoall_base(*arguments)
 
     def _finish_transfer(self) -> None:
         """Polls, so that Ctrl-C is answered. The transfer then carries on, and the next call finishes it."""

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep import _memory
+from deep_ep._handles import LowLatencyHandle
 from deep_ep._normal import NormalMode
 from deep_ep._runtime import Gather, Hook, Runtime
 from deep_ep._sizes import low_latency_bytes
@@ -16,15 +17,6 @@ from moego import nvfp4
 from moego._native import core
 
 DEFAULT_TIMEOUT_SECONDS = 300
-
-
-class LowLatencyHandle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
-    """`(src_info, layout_range, capacity, hidden, experts)`, and in its attributes what else a combine needs."""
-
-    buffer_id: int
-    routes: torch.Tensor
-    tokens: int
-    topk: int
 
 
 def _membership(group: dist.ProcessGroup | None, comm: Any) -> tuple[int, int, Gather]:
@@ -166,7 +158,7 @@ class Buffer(NormalMode):
             flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0), bool(use_nvfp4), bool(use_ue8m0_for_sf)
             global_scale = x_global_scale if use_nvfp4 else None
             inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags, global_scale
-            tokens, topk, experts, rows, hidden, words, pitch, route_words = core.FastPlanDispatch(runtime.id, *inputs)
+            tokens, topk, experts, rows, hidden, words, pitch, record_words = core.FastPlanDispatch(runtime.id, *inputs)
             scales: torch.Tensor | None = None
             if use_nvfp4:
                 values, scales = nvfp4.empty(experts, rows, hidden, use_ue8m0_for_sf, device)
@@ -177,16 +169,15 @@ class Buffer(NormalMode):
             else:
                 values = torch.empty(experts, rows, hidden, dtype=torch.bfloat16, device=device)
             counts = torch.empty(experts, dtype=torch.int32, device=device)
-            src_info = torch.empty(experts, rows, dtype=torch.int32, device=device)
-            layout_range = torch.empty(experts, self.group_size, dtype=torch.int64, device=device)
-            routes = torch.empty(route_words, dtype=torch.int32, device=device)
-            arguments = *inputs, values, scales, counts, src_info, layout_range, routes
+            record = torch.empty(record_words, dtype=torch.int32, device=device)
+            arguments = *inputs, values, scales, counts, record
             event = runtime.start(core.Dispatch, arguments, async_finish, return_recv_hook)
         except Exception:
             runtime.refuse()
             raise
-        handle = LowLatencyHandle((src_info, layout_range, capacity, hidden, num_experts))
-        handle.buffer_id, handle.routes, handle.tokens, handle.topk = runtime.id, routes, tokens, topk
+        handle = LowLatencyHandle((None, None, capacity, hidden, num_experts))
+        handle.buffer_id, handle.ranks, handle.record = runtime.id, self.group_size, record
+        handle.sizes = capacity, hidden, num_experts, tokens, topk
         return values if scales is None else (values, scales), counts, handle, event, runtime.complete(return_recv_hook)
 
     def low_latency_combine(
@@ -214,10 +205,9 @@ class Buffer(NormalMode):
             if zero_copy and self._zero_copy_rows is None:
                 raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
             if out is None:
-                out = torch.empty(handle.tokens, handle[3], dtype=torch.bfloat16, device=self.device)
+                out = torch.empty(handle.sizes[3], handle.sizes[1], dtype=torch.bfloat16, device=self.device)
             rows = self._zero_copy_rows if zero_copy else None
-            dispatched = handle.routes, *handle[2:], handle.tokens, handle.topk
-            arguments = *dispatched, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats, rows
+            arguments = *handle.sizes, handle.record, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats, rows
             event = runtime.start(core.Combine, arguments, async_finish, return_recv_hook)
         except Exception:
             runtime.refuse()
@@ -230,12 +220,13 @@ class Buffer(NormalMode):
         self._check_handle(handle)
         if stream := runtime.current_stream():
             core.OrderAfterLastCall(runtime.id, stream.cuda_stream)  # an asynchronous combine may still be reading
-        elements = handle[0].numel() * handle[3]
+        capacity, hidden, experts = handle.sizes[:3]
+        elements = experts * capacity * hidden
         if not self._zero_copy_areas or self._zero_copy_areas[-1].numel() < elements:
             # Smaller areas are kept, because graphs may use them. Inference mode would forbid writes outside it.
             with torch.inference_mode(False):
                 self._zero_copy_areas.append(torch.empty(elements, dtype=torch.bfloat16, device=self.device))
-        self._zero_copy_rows = self._zero_copy_areas[-1][:elements].view(*handle[0].shape, handle[3])
+        self._zero_copy_rows = self._zero_copy_areas[-1][:elements].view(-1, self.group_size * capacity, hidden)
         return self._zero_copy_rows
 
     def _check_handle(self, handle: LowLatencyHandle) -> None:
@@ -247,4 +238,4 @@ class Buffer(NormalMode):
     def _low_latency(self) -> Runtime:
         if not self.low_latency_mode:
             raise RuntimeError("the buffer was built with low_latency_mode=False, but this call needs it to be True")
-        return self._live()
+        return self.runtime or self._live()

@@ -1,6 +1,8 @@
 """The `moego` command."""
 
 import argparse
+import re
+from pathlib import Path
 
 import moego
 
@@ -9,6 +11,13 @@ def _positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"is {text}, but must be a positive integer")
     return int(text)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"is {text}, but must be a regular expression: {error}") from None
 
 
 def main() -> int:
@@ -21,6 +30,9 @@ def main() -> int:
     demo_parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
     demo_parser.add_argument("--mode", choices=("decode", "prefill"), default="decode", help="default: decode")
     demo_parser.add_argument("--dispatch", choices=("fp8", "nvfp4"), default="fp8", help="default: fp8")
+    bench_parser = commands.add_parser("bench", help="time the kernels beside cuBLASLt and the card's ceilings")
+    bench_parser.add_argument("--only", type=_pattern, default="", metavar="REGEX", help="the cases whose names match")
+    bench_parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
 
     # Imported late, so that help does not wait for PyTorch.
@@ -29,6 +41,10 @@ def main() -> int:
 
         print(info.report())
         return 0
+    if arguments.command == "bench":
+        from moego.bench.launch import run
+
+        return run(arguments.only, arguments.json)
     from moego.demo import launch
 
     return launch.run(arguments.ranks, arguments.device, arguments.mode == "prefill", arguments.dispatch == "nvfp4")

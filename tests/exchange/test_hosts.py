@@ -76,7 +76,7 @@ def test_in_normal_mode_a_token_crosses_to_a_host_once(device, hosts):
     batches = world.batches(*[100] * shape.ranks)
     visits = [[normal.here(shape, b.topk_idx, rank).any(1) for rank in range(shape.ranks)] for b in batches]
     once, per_rank = [0] * shape.ranks, 0
-    for rank, host in ((rank, host) for rank in range(shape.ranks) for host in set(hosts) - {hosts[rank]}):
+    for rank, host in ((r, other) for r in range(shape.ranks) for other in set(hosts) - {hosts[r]}):
         there = torch.stack([goes for goes, at in zip(visits[rank], hosts, strict=True) if at == host])
         once[rank] += int(there.any(0).sum())
         per_rank += int(there.sum())

@@ -1,10 +1,8 @@
 """Several ranks inside one process, and what each must receive."""
 
+import itertools
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -12,31 +10,27 @@ import torch.distributed as dist
 
 import deep_ep
 from deep_ep._wire import _connect as connect
+from deep_ep._wire import gloo_lock
+from moego.bench.ranks import communicators as thread_communicators
+from moego.bench.ranks import in_threads
 from support.reference import dispatch_cast, pack_exponents, same_bits
 
 
-def in_threads(count, work):
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(work, range(count)))
-
-
 def communicators(count, hosts=None):
-    """Stand-ins for an MPI communicator, for ranks that are threads. `hosts` has a letter for each rank to be on."""
-    barrier, values = threading.Barrier(count, timeout=60), [None] * count
+    """`hosts` has a letter for each rank to be on."""
 
-    def communicator(rank):
-        def allgather(value):
-            if hosts and values[rank] is None:  # a buffer's first message says where it is
-                value = json.dumps(json.loads(value[0]) | {"Host": hosts[rank]}), None
-            values[rank] = value
-            barrier.wait()
-            gathered = list(values)
-            barrier.wait()
-            return gathered
+    def place(comm, host):
+        allgather, calls = comm.allgather, itertools.count()
 
-        return SimpleNamespace(Get_rank=lambda: rank, Get_size=lambda: count, allgather=allgather)
+        def placed(value):  # a buffer's first message says where it is
+            return allgather(value if next(calls) else (json.dumps(json.loads(value[0]) | {"Host": host}), None))
 
-    return [communicator(rank) for rank in range(count)]
+        comm.allgather = placed
+
+    comms = thread_communicators(count)
+    for comm, host in zip(comms, hosts or "", strict=False):
+        place(comm, host)
+    return comms
 
 
 class ThreadBackend:
@@ -54,7 +48,10 @@ class ThreadBackend:
         if not inbox.is_cuda:
             return self.gloo.alltoall_base(inbox, outbox, receive, send, options)
         landed = torch.empty_like(inbox, device="cpu")
-        self.gloo.alltoall_base(landed, outbox.cpu(), receive, send).wait()
+        leaving = outbox.cpu()
+        with gloo_lock:
+            work = self.gloo.alltoall_base(landed, leaving, receive, send)
+        work.wait()
         inbox.copy_(landed)
 
 
