@@ -128,9 +128,10 @@ func (c *CostModel) Time(k Kernel, w Workload, rows int) float64 {
 
 	// With few groups, chance decides whether there is one more wave.
 	time, deviation := c.Launch, g.rowUnitsDeviation*math.Sqrt(groups)*columnUnits
-	for _, likelyUnits := range [...]float64{units - deviation, units, units + deviation} {
+	for _, deviations := range roughSize {
+		likelyUnits := max(1, units+deviations*deviation)
 		earlierWaves := math.Ceil(likelyUnits/clusters-1e-6) - 1
-		time += (earlierWaves*wholeWave + slowest(lastTile, (likelyUnits-earlierWaves*clusters)*perUnit)) / 3
+		time += (earlierWaves*wholeWave + slowest(lastTile, (likelyUnits-earlierWaves*clusters)*perUnit)) / float64(len(roughSize))
 	}
 	if k.sharedBytes() <= halfSharedBytes {
 		time -= c.SharedSMSaved
