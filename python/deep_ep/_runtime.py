@@ -15,9 +15,14 @@ from moego._native import core
 
 Gather = Callable[[Any], list[Any]]
 Hook = Callable[[], None]
+Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from a shape and its strides
 
 MAX_OPEN_HOOKS = 2
 WAITING, RECEIVED, ABANDONED = range(3)  # ep.Progress
+
+
+# What the code that torch.compile generates allocates with. It takes half the time of torch.empty, but is not public.
+_allocate_on_current_gpu: Allocate | None = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 def _together(gather: Gather, step: Callable[[], str]) -> list[str]:
@@ -108,6 +113,12 @@ class Runtime:
     def _ordinal(self) -> int:
         return self.device.index if self.comm_stream else -1
 
+    def allocator(self) -> Allocate:
+        """For the outputs of low-latency calls, which would otherwise cost the host more than their launches."""
+        if _allocate_on_current_gpu and self.comm_stream and torch.cuda.current_device() == self.device.index:
+            return _allocate_on_current_gpu
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+
     def current_stream(self) -> torch.cuda.Stream | None:
         return torch.cuda.current_stream(self.device) if self.comm_stream else None
 
@@ -188,7 +199,8 @@ class Runtime:
                 self.make_way()  # the peers may need this rank to finish
             core.BufferFault(self.id)
         if not return_recv_hook:
-            self._receive(core.Receive)
+            if self._unreceived is not None:
+                self._receive(core.Receive)
             return None
         call = self._calls
         self._open_hooks.add(call)

@@ -151,7 +151,7 @@ class Buffer(NormalMode):
         source rank and then source token; its other rows hold anything. With `use_nvfp4` it is the pair that
         `moego.nvfp4.dequantize` takes.
         """
-        runtime, device = self._low_latency(), self.device
+        runtime = self._low_latency()
         runtime.make_way()
         try:
             capacity, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
@@ -159,17 +159,16 @@ class Buffer(NormalMode):
             global_scale = x_global_scale if use_nvfp4 else None
             inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags, global_scale
             tokens, topk, experts, rows, hidden, words, pitch, record_words = core.FastPlanDispatch(runtime.id, *inputs)
-            scales: torch.Tensor | None = None
+            allocate, scales = runtime.allocator(), None
             if use_nvfp4:
-                values, scales = nvfp4.empty(experts, rows, hidden, use_ue8m0_for_sf, device)
-            elif use_fp8:
-                values = torch.empty(experts, rows, hidden, dtype=torch.float8_e4m3fn, device=device)
-                dtype, strides = torch.int32 if use_ue8m0 else torch.float32, (words * pitch, 1, pitch)
-                scales = torch.empty_strided((experts, rows, words), strides, dtype=dtype, device=device)
+                values, scales = nvfp4.empty(experts, rows, hidden, use_ue8m0_for_sf, self.device)
             else:
-                values = torch.empty(experts, rows, hidden, dtype=torch.bfloat16, device=device)
-            counts = torch.empty(experts, dtype=torch.int32, device=device)
-            record = torch.empty(record_words, dtype=torch.int32, device=device)
+                dtype = torch.float8_e4m3fn if use_fp8 else torch.bfloat16
+                values = allocate((experts, rows, hidden), (rows * hidden, hidden, 1), dtype)
+            if use_fp8:
+                dtype = torch.int32 if use_ue8m0 else torch.float32
+                scales = allocate((experts, rows, words), (words * pitch, 1, pitch), dtype)
+            counts, record = allocate((experts,), (1,), torch.int32), allocate((record_words,), (1,), torch.int32)
             arguments = *inputs, values, scales, counts, record
             event = runtime.start(core.Dispatch, arguments, async_finish, return_recv_hook)
         except Exception:
@@ -201,11 +200,12 @@ class Buffer(NormalMode):
         runtime = self._low_latency()
         runtime.make_way()
         try:
-            self._check_handle(handle)
+            self._check_handle(runtime, handle)
             if zero_copy and self._zero_copy_rows is None:
                 raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
             if out is None:
-                out = torch.empty(handle.sizes[3], handle.sizes[1], dtype=torch.bfloat16, device=self.device)
+                _, hidden, _, tokens, _ = handle.sizes
+                out = runtime.allocator()((tokens, hidden), (hidden, 1), torch.bfloat16)
             rows = self._zero_copy_rows if zero_copy else None
             arguments = *handle.sizes, handle.record, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats, rows
             event = runtime.start(core.Combine, arguments, async_finish, return_recv_hook)
@@ -217,7 +217,7 @@ class Buffer(NormalMode):
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
         """Where to write the experts' rows for a combine with `zero_copy`. It is allocated at the first request."""
         runtime = self._low_latency()
-        self._check_handle(handle)
+        self._check_handle(runtime, handle)
         if stream := runtime.current_stream():
             core.OrderAfterLastCall(runtime.id, stream.cuda_stream)  # an asynchronous combine may still be reading
         capacity, hidden, experts = handle.sizes[:3]
@@ -229,10 +229,11 @@ class Buffer(NormalMode):
         self._zero_copy_rows = self._zero_copy_areas[-1][:elements].view(-1, self.group_size * capacity, hidden)
         return self._zero_copy_rows
 
-    def _check_handle(self, handle: LowLatencyHandle) -> None:
+    @staticmethod
+    def _check_handle(runtime: Runtime, handle: LowLatencyHandle) -> None:
         if not isinstance(handle, LowLatencyHandle):
             raise TypeError(f"handle has type {type(handle).__name__}, but must be what low_latency_dispatch returned")
-        if handle.buffer_id != self._live().id:
+        if handle.buffer_id != runtime.id:
             raise RuntimeError("handle comes from another buffer, but must come from this one's low_latency_dispatch")
 
     def _low_latency(self) -> Runtime:

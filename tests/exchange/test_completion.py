@@ -178,3 +178,15 @@ def test_overlapping_ranks_never_see_a_stale_row():
         buffer.synchronize()
     for batch, combined in outputs:
         assert torch.equal(combined, (batch.x.float() * (batch.topk_idx >= 0).sum(1, keepdim=True)).bfloat16())
+
+
+def test_outputs_are_ordinary_tensors_in_any_of_pytorch_s_modes(device):
+    world = World(Shape(ranks=1), device)
+    [batch], [buffer] = world.shape.batches(device, 8), world.buffers
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            dispatched = buffer.low_latency_dispatch(batch.x, batch.topk_idx, 8, 8)
+        assert dispatched[1].is_inference() == inference
+        world.check([batch], [dispatched])
+    src_info, layout_range, *sizes = handle = dispatched[2]
+    assert (src_info.shape, layout_range.shape, sizes, len(handle)) == ((8, 8), (8, 1), [8, 256, 8], 5)
