@@ -53,6 +53,9 @@ type grouping struct {
 // These are samples in units of a deviation: a fifth of the size, or more for a small group, where chance counts more.
 var knownSize, roughSize = []float64{0}, []float64{-1.4, -0.85, -0.3, 0.3, 0.85, 1.4}
 
+// A layer ends when its busiest rank does, so waves are counted for loads from the expected one up.
+var heavyLoad = []float64{0, 0.4, 0.8}
+
 func groupingOf(t Tile, w Workload, rows int) (g grouping) {
 	unitRows, _ := t.unit()
 	spread := roughSize
@@ -127,11 +130,11 @@ func (c *CostModel) Time(k Kernel, w Workload, rows int) float64 {
 	lastTile := c.tileTime(k, w.K, float64(tallest), float64(tensor.CeilDiv(tallest, slabRows)))
 
 	// With few groups, chance decides whether there is one more wave.
-	time, deviation := c.Launch, g.rowUnitsDeviation*math.Sqrt(groups)*columnUnits
-	for _, deviations := range roughSize {
-		likelyUnits := max(1, units+deviations*deviation)
+	time, deviation := c.Launch, g.rowUnitsDeviation*math.Sqrt(groups)
+	for _, deviations := range heavyLoad {
+		likelyUnits := math.Round(groups*g.rowUnits+deviations*deviation) * columnUnits
 		earlierWaves := math.Ceil(likelyUnits/clusters-1e-6) - 1
-		time += (earlierWaves*wholeWave + slowest(lastTile, (likelyUnits-earlierWaves*clusters)*perUnit)) / float64(len(roughSize))
+		time += (earlierWaves*wholeWave + slowest(lastTile, (likelyUnits-earlierWaves*clusters)*perUnit)) / float64(len(heavyLoad))
 	}
 	if k.sharedBytes() <= halfSharedBytes {
 		time -= c.SharedSMSaved
