@@ -25,10 +25,6 @@ inline void barrier_arrive_in_block(u32 barrier, int block_in_cluster) {
       : "memory");
 }
 
-inline void barrier_expect(u32 barrier, int bytes) {
-  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
-
 inline void barrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }

@@ -52,7 +52,6 @@ static_assert(kLeftRows == kSlabs * kWarpgroups * kSlabRows || (kLeftRows < kSla
 static_assert(kStages <= kLanes, "one warp sets up the barriers");
 static_assert(!kFp8 || kBRowScales || kTileColumns - kSegmentColumns <= kScaleBlock, "at most two block scales");
 static_assert(!kStagedStore || (kTileColumns % 16 == 0 && !kSwapped), "stmatrix moves 16 columns");
-static_assert(!kStagedStore || kTileRows >= kSlabRows, "a whole slab is staged");
 static_assert(!kSwapped || (kFp8 && !kBRowScales && kOutputBytes == 2), "only the decode format can be swapped");
 static_assert(!(kAMnMajor && (kFp8 || kTileRows % 64)) && !(kBMnMajor && (kFp8 || kTileColumns % 64)),
               "wgmma transposes only 16-bit values, which come in squares of 64");
@@ -90,7 +89,7 @@ struct Params {
   int scale_blocks;                  // that the scales have room for
   int a_groups, b_groups, d_groups;  // all ones if the tensor has a matrix for each group, else 0
   int a_box_rows;                    // A is loaded in as many boxes as the tile has rows to fill
-  int band_units;                    // see place_unit
+  int band_units;                    // about: see place_unit
   int prefetched_bytes;              // of each row of B: see prefetch.cuh
   bool accumulates, zeroes_gaps;
   bool reads_b_once;
@@ -100,7 +99,8 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 // One block's share of the output.
 struct alignas(16) Tile {
   int group, first_row, first_column;
-  int rows;         // that exist; none if the block only helps its twin with the loads
+  int rows;  // that exist; none if the block only helps its twin with the loads
+  int multiplied_rows;
   int k_stages;     // none once the work has ended
   int loaded_rows;  // of A, on which the blocks of a cluster agree if they have it in common
   int first_block, first_scale_block, first_scale_row;
@@ -118,7 +118,7 @@ struct alignas(1024) Shared {
   u8 a[kStages][kStageBlocks][kTileRows * kBlockBytes];
   u8 b[kStages][kStageBlocks][kTileColumns * kBlockBytes];
 #if STAGED_STORE
-  u8 d[kTileRows / kWarpRows][kWarpRows * kTileColumns * kOutputBytes];
+  u8 d[kConsumerWarps * kSlabs][kWarpRows * kTileColumns * kOutputBytes];
 #endif
   Tile tiles[kQueuedTiles];
   u64 tile_ready[kQueuedTiles], tile_taken[kQueuedTiles];

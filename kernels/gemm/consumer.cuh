@@ -13,7 +13,7 @@ class Consumer {
 
   void run() {
     TileQueue(p, shared).for_each([&](const Tile& tile) {
-      const int left_rows = !kSwapped ? tile.rows : tile.rows > 0 ? p.n - tile.first_column : 0;
+      const int left_rows = !kSwapped ? tile.multiplied_rows : tile.rows > 0 ? p.n - tile.first_column : 0;
       compute_live_slabs<kSlabs>(tile, left_rows);
     });
   }

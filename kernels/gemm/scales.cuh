@@ -1,4 +1,4 @@
-// The warp that loads each stage's scales. It shares a scheduler with busy consumers, and sets the pace of the whole
+// The warp that loads each stage's scales. It shares an issue port with busy consumers, and sets the pace of the whole
 // block unless its loop is short: so addresses are stepped, and never computed afresh.
 #pragma once
 

@@ -10,6 +10,8 @@
 constexpr int kUnitRows = kTileRows * (kMulticast == Multicast::kB ? 2 : 1);
 constexpr int kUnitColumns = kTileColumns * (kMulticast == Multicast::kA ? 2 : 1);
 
+constexpr int kPacedUnits = 8;
+
 class Scheduler {
  public:
   Scheduler(const Params& p, Shared& shared) : p(p), queue(p, shared), column_units(ceil_div(p.n, kUnitColumns)) {}
@@ -34,8 +36,10 @@ class Scheduler {
   // in progress have few operands between them, which stay in L2. A band's last unit is often lower and so quicker than
   // the rest, so each column's units are rotated: a cluster then takes every height in turn.
   void place_unit(u32 unit, int rows, int& first_row, int& first_column) {
-    const u32 band_start = unit / (p.band_units * column_units) * p.band_units;
-    const u32 height = min(p.band_units, ceil_div(rows, kUnitRows) - band_start);
+    const u32 row_units = ceil_div(rows, kUnitRows);
+    const u32 band_units = ceil_div(row_units, max(1, (row_units + p.band_units / 2) / p.band_units));  // all alike
+    const u32 band_start = unit / (band_units * column_units) * band_units;
+    const u32 height = min(band_units, row_units - band_start);
     const u32 in_band = unit - band_start * column_units, in_column = in_band % height;
     const u32 column_wave = (waves++ * clusters() + blockIdx.x / kClusterBlocks - in_column) / clusters();
     const u32 rotation = column_wave % height * (height - (clusters() - 1) % height);
@@ -44,11 +48,15 @@ class Scheduler {
   }
 
   // Queues this block's tile of a unit, which has `unit_rows` rows from `tile.first_row` on.
-  void put(Tile tile, int unit_rows, int depth) {
+  //
+  // Blocks find each other's operands in L2 only while they keep pace. Among many whole tiles that is worth more than
+  // the time that a low one could save, so there it multiplies all its slabs.
+  void put(Tile tile, int unit_rows, int depth, int group_rows) {
     const int skipped = twin() * (kUnitRows - kTileRows);
     tile.first_row += skipped, tile.first_scale_row += skipped;
     tile.loaded_rows = max(0, min(kTileRows, unit_rows - skipped));
     tile.rows = tile.first_column < p.n ? tile.loaded_rows : 0;
+    tile.multiplied_rows = group_rows >= kPacedUnits * kUnitRows ? kTileRows : tile.rows;
     tile.k_stages = ceil_div(depth, kBlockDepth * kStageBlocks);
     queue.put(tile);
     // No later `put` may wait for the other warps, with its deadline running, while they wait for that kernel.
@@ -75,7 +83,7 @@ class Scheduler {
             p.form == Form::kOffsets ? (group_row + 31 * tile.group) / 32 * 32 + row : tile.first_row;
         tile.first_block = owners(span.first_k) / kBlockDepth;
         tile.first_scale_block = owners(first_scale_block);
-        put(tile, rows - row, owners(span.depth));
+        put(tile, rows - row, owners(span.depth), rows);
         if (p.zeroes_gaps && rows - row <= kUnitRows) {
           zero_rows(group_row + rows, min(align_up(group_row + rows, p.alignment), p.m), tile.first_column);
         }
@@ -94,14 +102,14 @@ class Scheduler {
       for (; unit < units; unit += clusters()) {
         int row, column;
         place_unit(unit, end - first, row, column);
-        put_runs(first + row, first + min(row + kUnitRows, end - first), column);
+        put_runs(first + row, first + min(row + kUnitRows, end - first), column, end - first);
       }
       unit -= units;
     }
   }
 
   // Cuts a unit into runs of one label. So any labels give right values, and aligned groups give whole tiles.
-  void put_runs(int row, int unit_end, int column) {
+  void put_runs(int row, int unit_end, int column, int group_rows) {
     const int* labels = static_cast<const int*>(p.layout);
     while (row < unit_end) {
       const int label = labels[row];
@@ -115,7 +123,7 @@ class Scheduler {
       if (u32(label) < u32(p.groups)) {
         Tile tile = {label, row, column};
         tile.first_scale_row = row;
-        put(tile, end - row, p.k);
+        put(tile, end - row, p.k, group_rows);
       } else {
         if (label != -1) record_fault(p.bad_layout, row, label);
         zero_rows(row, end, column);

@@ -14,7 +14,7 @@ var (
 		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2, Multicast: MulticastB},
 		{Rows: 128, Columns: 64, Stages: maxStages, StageBlocks: 2, StagedStore: true},
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 144, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
 		{Rows: 128, Columns: 160, Stages: maxStages, StageBlocks: 1, StagedStore: true},
 		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true},
 		{Rows: 256, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},

@@ -119,7 +119,7 @@ func (c *CostModel) Time(k Kernel, w Workload, rows int) float64 {
 
 	// Units run in waves, each held to the rates that the SMs share. The last lasts as long as its tallest tile.
 	perByte := c.MemoryByte
-	if k.streams(rows) {
+	if k.streams(w.Form, rows) {
 		perByte = c.StreamedByte
 	}
 	memory := perByte * groups * ((g.rows+n)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units

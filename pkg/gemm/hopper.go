@@ -179,7 +179,7 @@ func (j gpuJob) launch(p *Problem, options *Options) error {
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps,
 	}
 	// A dense problem has no sizes to read first, so its loads start at once.
-	if arguments.readsBOnce = j.streams(p.likelyRows()) && !j.BMNMajor && !p.Form.groupsAlongK(); arguments.readsBOnce && p.Form != Dense {
+	if arguments.readsBOnce = j.streams(p.Form, p.likelyRows()); arguments.readsBOnce && p.Form != Dense {
 		b, element := &p.B.Values, p.B.Values.DType.Bytes()
 		arguments.bData, arguments.bGroupStride, arguments.bRowStride = b.Address(), b.Stride(-3)*element, b.Stride(-2)*element
 		arguments.prefetchedBytes = int32(min(prefetchBlocks*blockBytes, p.k()*element) &^ (tensor.VectorBytes - 1))

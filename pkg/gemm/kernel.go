@@ -40,6 +40,13 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 		(!t.Swapped || k.OutputBytes == 2)
 }
 
+// streams says that groups of so many rows have each byte of B read once, and in runs that are long enough to be
+// evicted from L2 first: TMA fetches 256 bytes of a row at a time, so a single block would lose its other half.
+func (k Kernel) streams(form Form, rows int) bool {
+	unitRows, _ := k.unit()
+	return k.StageBlocks > 1 && rows <= unitRows && !k.BMNMajor && !form.groupsAlongK()
+}
+
 func (k Kernel) threads() int { return (k.warpgroups() + 1) * 128 }
 
 // storeColumns is the width of the boxes that TMA stores: the widest swizzle that divides the tile.
@@ -57,7 +64,7 @@ func (k Kernel) sharedBytes() int {
 	}
 	bytes := queueAndStaging + k.Stages*(k.StageBlocks*block+stageBarriers)
 	if k.StagedStore {
-		bytes += k.OutputBytes * k.Rows * k.Columns
+		bytes += k.OutputBytes * max(k.Rows, slabRows) * k.Columns
 	}
 	return tensor.Align(bytes, 1024)
 }

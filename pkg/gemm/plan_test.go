@@ -84,6 +84,7 @@ func dealt(t Tile, counts []int, n, band, blocks, block int) (tiles [][4]int) {
 	clusters, dealt := blocks/t.clusterBlocks(), unit
 	for group, rows := range counts {
 		rowUnits := tensor.CeilDiv(rows, unitRows)
+		band := tensor.CeilDiv(rowUnits, max(1, (rowUnits+band/2)/band))
 		for ; unit < rowUnits*columnUnits; unit, dealt = unit+clusters, dealt+clusters {
 			bandStart := unit / (band * columnUnits) * band
 			height, inBand := min(band, rowUnits-bandStart), unit-bandStart*columnUnits
@@ -107,8 +108,8 @@ func TestTwinsShareTheirOperandAndTilesCoverTheOutputOnce(t *testing.T) {
 	for _, format := range formats {
 		for _, tile := range format.Tiles() {
 			for range 30 {
-				counts, n, sms := []int{draw.IntN(3000), 0, 1, draw.IntN(700)}, 8*(1+draw.IntN(150)), 2+draw.IntN(131)
-				problem := Problem{Form: Masked, D: tensor.View{Dims: 3, Shape: [6]int{len(counts), 3000, n}}}
+				counts, n, sms := []int{draw.IntN(6000), 0, 1, draw.IntN(700)}, 8*(1+draw.IntN(150)), 2+draw.IntN(131)
+				problem := Problem{Form: Masked, D: tensor.View{Dims: 3, Shape: [6]int{len(counts), 6000, n}}}
 				job := gpuJob{Kernel: Kernel{tile, format}, sms: sms}
 				blocks, band := job.blocks(&problem), job.bandUnits(&problem)
 				require.LessOrEqual(t, blocks, sms)

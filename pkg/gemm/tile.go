@@ -58,10 +58,3 @@ func (t Tile) unit() (rows, columns int) {
 	}
 	return t.Rows, t.Columns
 }
-
-// streams says that groups of so many rows have each byte of B read once, and in runs that are long enough to be
-// evicted from L2 first: TMA fetches 256 bytes of a row at a time, so a single block would lose its other half.
-func (t Tile) streams(rows int) bool {
-	unitRows, _ := t.unit()
-	return t.StageBlocks > 1 && rows <= unitRows
-}

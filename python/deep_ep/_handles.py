@@ -14,7 +14,8 @@ class LowLatencyHandle(tuple[Any, ...]):
     """`(src_info, layout_range, capacity, hidden, experts)`, and in its attributes what a combine needs.
 
     Engines never read the first two, and each tensor costs as much as a launch to make. So they are views of the
-    dispatch's one record, `ep.Shape.RecordWords`, made when they are asked for.
+    dispatch's one record, `ep.Shape.RecordWords`, made when they are asked for. The record holds their places, which
+    gives each handle a hash of its own.
     """
 
     buffer_id: int
@@ -29,7 +30,13 @@ class LowLatencyHandle(tuple[Any, ...]):
         return iter((src_info, layout_range, capacity, hidden, experts))
 
     def __getitem__(self, index: Any) -> Any:
-        return tuple(self)[index]
+        return super().__getitem__(index) if index in (2, 3, 4) else tuple(self)[index]
+
+    def __add__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*self, *other)
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
 
 
 class Routing(NamedTuple):

@@ -115,7 +115,9 @@ class Runtime:
 
     def allocator(self) -> Allocate:
         """For the outputs of low-latency calls, which would otherwise cost the host more than their launches."""
-        if _allocate_on_current_gpu and self.comm_stream and torch.cuda.current_device() == self.device.index:
+        # It keeps the GIL even if it has to wait for the GPU, so it would stop a wire's thread from aborting NCCL.
+        eligible = self.comm_stream and not self.wire
+        if _allocate_on_current_gpu and eligible and torch.cuda.current_device() == self.device.index:
             return _allocate_on_current_gpu
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
@@ -157,8 +159,9 @@ class Runtime:
 
     def refuse(self) -> None:
         """Stands in for a call that this rank could not start. Only across islands does it wait for the peers."""
-        self.launch(core.Refuse, self.current_stream(), ())
-        self.cross()
+        if self._unreceived is None:  # or else the call has started, and a signal's handler raised during its wait
+            self.launch(core.Refuse, self.current_stream(), ())
+            self.cross()
 
     def start(
         self,

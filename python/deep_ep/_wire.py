@@ -79,6 +79,8 @@ class Wire:
         self._options.asyncOp = False  # so NCCL runs on the current stream
 
         def connect() -> None:
+            if side:
+                torch.cuda.set_device(side.device)  # or this new thread would make a context on the first GPU
             self._backend = _connect(store, rank, ranks, bool(side), timeout_seconds)
             with self._on(side):
                 headers = torch.zeros(2, ranks * header_bytes, dtype=torch.uint8, device=self._device)
@@ -93,11 +95,14 @@ class Wire:
         connected: Future[None] = Future()
         threading.Thread(target=self._keep, args=(connect, connected), name="moego-wire", daemon=True).start()
         seconds = min(max(timeout_seconds, LEAST_CONNECTING_SECONDS), LONGEST_TIMEOUT_SECONDS)
-        if not wait([connected], seconds).done:
+        try:
+            if not wait([connected], seconds).done:
+                raise RuntimeError(f"{self.name} has not connected the ranks within {seconds} s")
+        except BaseException:
             self._closing.set()
             if side and hasattr(self, "_backend"):
                 threading.Thread(target=self._backend.abort, daemon=True).start()
-            raise RuntimeError(f"{self.name} has not connected the ranks within {seconds} s")
+            raise
         connected.result()
 
     def serve(self, may_wait: bool) -> None:

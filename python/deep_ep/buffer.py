@@ -174,7 +174,7 @@ class Buffer(NormalMode):
         except Exception:
             runtime.refuse()
             raise
-        handle = LowLatencyHandle((None, None, capacity, hidden, num_experts))
+        handle = LowLatencyHandle((record, record, capacity, hidden, num_experts))
         handle.buffer_id, handle.ranks, handle.record = runtime.id, self.group_size, record
         handle.sizes = capacity, hidden, num_experts, tokens, topk
         return values if scales is None else (values, scales), counts, handle, event, runtime.complete(return_recv_hook)

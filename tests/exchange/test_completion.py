@@ -188,5 +188,6 @@ def test_outputs_are_ordinary_tensors_in_any_of_pytorch_s_modes(device):
             dispatched = buffer.low_latency_dispatch(batch.x, batch.topk_idx, 8, 8)
         assert dispatched[1].is_inference() == inference
         world.check([batch], [dispatched])
+    assert len({dispatched[2], world.dispatch([batch])[0][2]}) == 2
     src_info, layout_range, *sizes = handle = dispatched[2]
     assert (src_info.shape, layout_range.shape, sizes, len(handle)) == ((8, 8), (8, 1), [8, 256, 8], 5)

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate, product
 
 import torch
+from torch.torch_version import TorchVersion
 
 import deep_gemm
 from moego.bench.results import Cases, Timing, time_on_host
@@ -61,7 +62,8 @@ def dense(m: int, n: int, k: int) -> Timing:
     us = device_us([partial(deep_gemm.fp8_gemm_nt, a, (values, b[1]), d) for values in copies])
     _check(d, _widen(*a), _widen(*b))
     peer = [partial(torch._scaled_mm, a[0], values.T, a[1], b[1].T, out_dtype=d.dtype, out=d) for values in copies]
-    return _fp8_timing(us, m, n, k, cublaslt_us=device_us(peer) if m % 4 == 0 else None)  # its own condition
+    takes_it = m % 4 == 0 and TorchVersion(torch.version.cuda) >= "12.9"  # cuBLASLt's conditions for block scales
+    return _fp8_timing(us, m, n, k, cublaslt_us=device_us(peer) if takes_it else None)
 
 
 def bf16(m: int, n: int, k: int) -> Timing:

@@ -27,10 +27,13 @@ def run(only: re.Pattern[str], json_path: Path | None) -> int:
     if not torch.cuda.is_available():
         sys.exit("moego bench needs a GPU, and PyTorch sees none")
     torch.manual_seed(0)
-    ceilings, timings = Ceilings.measure(), {}
+    ceilings, timings, failures = Ceilings.measure(), {}, {}
     for name in (progress := tqdm(cases, leave=False, unit="case", disable=None)):
         progress.set_description(name)
-        timings[name] = cases[name]()
+        try:
+            timings[name] = cases[name]()
+        except RuntimeError as error:  # a wrong result, or too little memory: the other cases still count
+            failures[name] = str(error)
 
     setting = {"card": torch.cuda.get_device_name(), "moego": moego.__version__, "torch": torch.__version__}
     print("{card}, moego {moego}, PyTorch {torch}".format(**setting))
@@ -38,5 +41,7 @@ def run(only: re.Pattern[str], json_path: Path | None) -> int:
     print(f"Ceilings: {rates.format(**asdict(ceilings))}\n\n{table(timings, ceilings)}")
     if json_path:
         results = {"ceilings": asdict(ceilings), "cases": {name: asdict(timing) for name, timing in timings.items()}}
-        json_path.write_text(json.dumps(setting | results, indent=1) + "\n")
-    return 0
+        json_path.write_text(json.dumps(setting | results | {"failures": failures}, indent=1) + "\n")
+    for name, problem in failures.items():
+        print(f"{name} failed: {problem}", file=sys.stderr)
+    return int(bool(failures))
