@@ -18,7 +18,9 @@
 #include "gemm/scheduler.cuh"
 
 // The loading warpgroup gives up registers to two consumers; a block has 512 for each of a warpgroup's threads.
-constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+// Only the largest tiles need all that it can spare.
+constexpr int kConsumerRegisters = kTileRows * kTileColumns > 128 * 96 ? 232 : 224;
+constexpr int kProducerRegisters = 504 - 2 * kConsumerRegisters;
 static_assert(kWarpgroups <= 2);
 
 inline void set_up_barriers(Shared& shared) {

@@ -10,7 +10,7 @@
 constexpr int kUnitRows = kTileRows * (kMulticast == Multicast::kB ? 2 : 1);
 constexpr int kUnitColumns = kTileColumns * (kMulticast == Multicast::kA ? 2 : 1);
 
-constexpr int kPacedUnits = 8;
+constexpr int kPacedUnits = 8;  // see put
 
 class Scheduler {
  public:
