@@ -152,16 +152,16 @@ def test_a_missing_host_is_named_at_the_deadline():
 
 
 def test_a_relay_that_times_out_fails_its_guests_too(device, monkeypatch):
-    world = normal.World(on("aab"), device, timeout_seconds=0.5)
+    world = normal.World(on("aab"), device, timeout_seconds=1.5)
     batches, lend = world.batches(40, 40, 40), core.Lend
     dispatched = world.dispatch(batches)
 
     def late_on_rank_1(buffer_id, *boxes):
-        time.sleep(0.7 * (buffer_id == world.buffers[1].runtime.id))
+        time.sleep(2 * (buffer_id == world.buffers[1].runtime.id))
         lend(buffer_id, *boxes)
 
     monkeypatch.setattr(core, "Lend", late_on_rank_1)
-    world.buffers[2].runtime.wire._backend.gloo.set_timeout(timedelta(seconds=2))
+    world.buffers[2].runtime.wire._backend.gloo.set_timeout(timedelta(seconds=4))
     errors = world.errors(lambda rank, buffer: buffer.combine(dispatched[rank][0], dispatched[rank][4]))
     assert ("did not answer" in errors[0], "did not answer" in errors[2]) == (True, True), errors
 
