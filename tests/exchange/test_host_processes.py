@@ -1,20 +1,12 @@
 """Processes that pose as several hosts, over gloo on the CPU and NCCL on a GPU."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 
+from support.programs import run_module
 
-def run(scenario, hosts, device):
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    command = sys.executable, "-m", "support.host_processes", scenario, hosts, device
-    result = subprocess.run(
-        command, capture_output=True, text=True, timeout=100, env=os.environ | {"PYTHONPATH": paths}
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
+run = partial(run_module, "support.host_processes")
 
 
 @pytest.mark.parametrize("hosts", ["aabb", "abcd"])

@@ -1,0 +1,13 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run_module(*arguments, timeout=100):
+    """Runs one of these support modules as a program, which must succeed."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+    result = subprocess.run(
+        [sys.executable, "-m", *arguments], capture_output=True, text=True, timeout=timeout, env=environment
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
