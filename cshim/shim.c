@@ -10,7 +10,7 @@
 #include "../pkg/frame/frame.h"
 #include "dlpack.h"
 
-static PyObject* tensor_type;
+static PyObject *tensor_type, *raise_missing_ranks;
 static const DLPackExchangeAPI* exchange;
 static bool go_started, go_lost;
 
@@ -63,7 +63,9 @@ static int read_argument(PyObject* object, Argument* argument) {
   } else if (PyIndex_Check(object)) {
     argument->kind = ARGUMENT_INT;
     argument->integer = PyLong_AsLongLong(object);
-    if (argument->integer == -1 && PyErr_Occurred()) return describe_unusable(object, "oversized ", argument);
+    if (argument->integer == -1 && PyErr_Occurred()) {
+      return describe_unusable(object, PyErr_ExceptionMatches(PyExc_OverflowError) ? "oversized " : "", argument);
+    }
   } else if (PyFloat_Check(object)) {
     argument->kind = ARGUMENT_FLOAT;
     argument->real = PyFloat_AsDouble(object);
@@ -99,6 +101,7 @@ static int fill_frame(PyObject* const* objects, int count, Frame* frame) {
 }
 
 static PyObject* outcome(long status, const Frame* frame) {
+  if (status == STATUS_MISSING_RANKS) return PyObject_CallFunction(raise_missing_ranks, "s", frame->text);
   if (status != STATUS_OK) {
     return PyErr_Format(status == STATUS_TYPE_ERROR ? PyExc_TypeError : PyExc_RuntimeError, "%s", frame->text);
   }
@@ -130,9 +133,9 @@ static PyObject* call(PyObject* module, PyObject* const* objects, Py_ssize_t cou
 
 static PyObject* start(PyObject* module, PyObject* arguments) {
   const char* core_path;
-  PyObject *type, *capsule;
+  PyObject *type, *capsule, *raiser;
   if (go_lost) return refuse_after_fork();
-  if (!PyArg_ParseTuple(arguments, "sO!O", &core_path, &PyType_Type, &type, &capsule)) return NULL;
+  if (!PyArg_ParseTuple(arguments, "sO!OO", &core_path, &PyType_Type, &type, &capsule, &raiser)) return NULL;
   exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
   if (!exchange) return NULL;
   if (exchange->major_version != DLPACK_MAJOR_VERSION) {
@@ -142,6 +145,7 @@ static PyObject* start(PyObject* module, PyObject* arguments) {
   // Python's own import would bind every symbol at once, and go-nvml leaves NVML's undefined until it is opened.
   if (!dlopen(core_path, RTLD_LAZY | RTLD_LOCAL)) return PyErr_Format(PyExc_ImportError, "%s", dlerror());
   tensor_type = Py_NewRef(type);
+  raise_missing_ranks = Py_NewRef(raiser);
   go_started = true;
   Py_RETURN_NONE;
 }

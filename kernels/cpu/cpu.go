@@ -43,12 +43,12 @@ func GemmTile(a, b Operand, d Output, rows, columns, k int) {
 	C.gemm_tile(avx2, a.toC(), b.toC(), output, C.int(rows), C.int(columns), C.int64_t(k))
 }
 
-// QuantiseRow casts a BF16 row to E4M3, with a scale for each 128 values. The row's length is a multiple of 128.
+// QuantiseRow casts a BF16 row to E4M3, with a scale for each 128 values.
 func QuantiseRow(row []uint16, codes []byte, scales []float32, powerOfTwo bool) {
 	C.quantise_row(avx2, (*C.uint16_t)(&row[0]), (*C.uint8_t)(&codes[0]), (*C.float)(&scales[0]), C.int(len(row)), C.bool(powerOfTwo))
 }
 
-// SumRows writes the weighted sum of the BF16 rows that start at the given offsets. Their length is a multiple of 128.
+// SumRows writes the weighted sum of the BF16 rows that start at the given offsets.
 func SumRows(rows []uint16, offsets []int64, weights []float32, out []uint16) {
 	C.sum_rows(avx2, (*C.uint16_t)(&rows[0]), (*C.int64_t)(unsafe.SliceData(offsets)), (*C.float)(unsafe.SliceData(weights)),
 		C.int(len(offsets)), (*C.uint16_t)(&out[0]), C.int(len(out)))

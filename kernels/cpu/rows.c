@@ -10,10 +10,13 @@ bool cpu_has_avx2(void) {
 #endif
 }
 
+INLINE int block_width(int first, int length) { return length - first < SCALE_BLOCK ? length - first : SCALE_BLOCK; }
+
 INLINE void quantise(const uint16_t* row, uint8_t* restrict codes, float* scales, int length, bool power_of_two) {
   for (int first = 0; first < length; first += SCALE_BLOCK) {
+    const int width = block_width(first, length);
     uint16_t largest = 0;
-    for (int i = 0; i < SCALE_BLOCK; i++) {
+    for (int i = 0; i < width; i++) {
       const uint16_t magnitude = row[first + i] & 0x7FFF;
       const uint16_t number = magnitude > 0x7F80 ? 0 : magnitude;  // a NaN spoils only itself
       largest = number > largest ? number : largest;
@@ -26,7 +29,7 @@ INLINE void quantise(const uint16_t* row, uint8_t* restrict codes, float* scales
       inverse = from_bits((254 - exponent) << 23);
     }
     scales[first / SCALE_BLOCK] = scale;
-    for (int i = 0; i < SCALE_BLOCK; i++) codes[first + i] = to_e4m3(from_bf16(row[first + i]) * inverse);
+    for (int i = 0; i < width; i++) codes[first + i] = to_e4m3(from_bf16(row[first + i]) * inverse);
   }
 }
 
@@ -45,12 +48,13 @@ void quantise_row(bool avx2, const uint16_t* row, uint8_t* codes, float* scales,
 INLINE void sum(const uint16_t* rows, const int64_t* offsets, const float* weights, int count, uint16_t* out,
                 int length) {
   for (int first = 0; first < length; first += SCALE_BLOCK) {
+    const int width = block_width(first, length);
     float sums[SCALE_BLOCK] = {0};
     for (int row = 0; row < count; row++) {
       const uint16_t* values = rows + offsets[row] + first;
-      for (int i = 0; i < SCALE_BLOCK; i++) sums[i] = fmaf(weights[row], from_bf16(values[i]), sums[i]);
+      for (int i = 0; i < width; i++) sums[i] = fmaf(weights[row], from_bf16(values[i]), sums[i]);
     }
-    for (int i = 0; i < SCALE_BLOCK; i++) out[first + i] = to_bf16(sums[i]);
+    for (int i = 0; i < width; i++) out[first + i] = to_bf16(sums[i]);
   }
 }
 

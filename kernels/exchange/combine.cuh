@@ -46,7 +46,7 @@ inline void send_rows(const CombineParams& p, const Link& link, const u8* seats 
   const int units = call.ranks * call.capacity * call.topk * call.parts;
   for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
     const Return mine(p, first + lane_index() * worker_count(), seats);
-    u32 lanes = __ballot_sync(kAllLanes, mine.row >= 0 && link.may_send());
+    u32 lanes = __ballot_sync(kAllLanes, mine.row >= 0 && link.reaches(mine.rank));
     if (lanes == 0) continue;
     auto fetch = [&](int from) {
       Vectors<16> piece(__shfl_sync(kAllLanes, mine.part, from), call.hidden);
@@ -81,9 +81,9 @@ constexpr int kStripChannels = 8 * kLanes;
 constexpr int kRowsInFlight = 8;
 static_assert(kPartChannels % kStripChannels == 0);
 
-// Waits for the row of this lane's top-k slot. Returns its return slot, kSkipped or kLost.
-constexpr int kSkipped = -1, kLost = -2;
-inline int await_row(const CombineParams& p, const Link& link, int token, int part) {
+// Waits for the row of this lane's top-k slot. Returns its offset from the first sender's rows, kSkipped or kLost.
+constexpr i64 kSkipped = -1, kLost = -2;
+inline i64 await_row(const CombineParams& p, const Link& link, int token, int part) {
   const Call& call = p.call;
   const bool has_slot = lane_index() < call.topk;
   const int index = token * call.topk + lane_index();
@@ -93,8 +93,11 @@ inline int await_row(const CombineParams& p, const Link& link, int token, int pa
   if (choice == -1) return kSkipped;
   if (u64(choice) >= u64(call.experts)) return record_fault(&call.faults->bad_expert, choice), kLost;
   if (choice != expert) return record_fault(&call.faults->rerouted_token, token + 1), kLost;
-  const u64* flag = link.signals(call.flags_at) + slot * call.parts + part;
-  return link.await<true>(flag, Link::peek<true>(flag), expert / call.local_experts) < 0 ? kLost : slot;
+  const int sender = expert / call.local_experts;
+  if (call.masks(sender)) return kSkipped;
+  const u64* flag = link.signals(sender, call.flags_at) + slot * call.parts + part;
+  if (link.await<true>(flag, Link::peek<true>(flag), sender) < 0) return kLost;
+  return sender * call.bay_bytes + slot * call.row_bytes;
 }
 
 inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
@@ -103,20 +106,20 @@ inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
   for (int unit = worker_index(); unit < call.tokens * strips; unit += worker_count()) {
     const int token = unit / strips, first_channel = unit % strips * kStripChannels, channel = first_channel + 8 * lane;
     float weight = lane < call.topk ? p.topk_weights[token * call.topk + lane] : 0;
-    int slot = agreed ? await_row(p, link, token, first_channel / kPartChannels) : kLost;
+    i64 offset = agreed ? await_row(p, link, token, first_channel / kPartChannels) : kLost;
     __syncwarp();  // passes each lane's acquire on to the others, which read the rows too
 
     // A token that has lost a row becomes NaN, so that it cannot be taken for a result.
-    const float start = __any_sync(kAllLanes, slot == kLost) ? __uint_as_float(0x7FC00000) : 0;
+    const float start = __any_sync(kAllLanes, offset == kLost) ? __uint_as_float(0x7FC00000) : 0;
     float sums[8] = {start, start, start, start, start, start, start, start};
-    const u8* rows = link.here(call.rows_at + 2 * min(channel, call.hidden - 8));
+    const u8* rows = link.here(0, call.rows_at + 2 * min(channel, call.hidden - 8));
 #pragma unroll 1
-    for (u32 present = __ballot_sync(kAllLanes, slot >= 0); present; present >>= kRowsInFlight) {
+    for (u32 present = __ballot_sync(kAllLanes, offset >= 0); present; present >>= kRowsInFlight) {
       uint4 values[kRowsInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; i++) {
-        const u32 from = __shfl_sync(kAllLanes, slot, i);
-        if (present >> i & 1) values[i] = load_delivered(rows + u64(from) * u32(call.row_bytes));
+        const i64 from = __shfl_sync(kAllLanes, offset, i);
+        if (present >> i & 1) values[i] = load_delivered(rows + from);
       }
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; i++) {
@@ -129,7 +132,7 @@ inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
           sums[2 * j + 1] = fmaf(factor, high_bf16(pairs[j]), sums[2 * j + 1]);
         }
       }
-      slot = __shfl_down_sync(kAllLanes, slot, kRowsInFlight);
+      offset = __shfl_down_sync(kAllLanes, offset, kRowsInFlight);
       weight = __shfl_down_sync(kAllLanes, weight, kRowsInFlight);
     }
     if (channel < call.hidden) {
@@ -141,13 +144,14 @@ inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
 }
 
 inline void combine(const CombineParams& p, const Link& link) {
-  const u16 origin = *p.routes.origin(p.call);
+  const u16 origin = origin_to_announce(p.call, *p.routes.origin(p.call));
   if (p.call.sends) {
-    link.announce(origin);
+    if (!p.call.mask) link.announce(origin);
     send_rows(p, link);
   }
   if (p.call.receives) {
     link.hear_announcements(origin);
-    sum_rows(p, link, link.agree());
+    if (origin == kOutdatedOrigin && threadIdx.x == 0) record_fault(&p.call.faults->outdated_handle, 1);
+    sum_rows(p, link, link.agree() && origin != kOutdatedOrigin);
   }
 }

@@ -108,8 +108,9 @@ inline bool lay_out_runs(const DispatchParams& p, const Link& link) {
   link.hear_announcements(0);
   __syncwarp();
   for (int i = kThreads - 1 - threadIdx.x; i < call.experts; i += kThreads) {
-    const u64* count = link.signals(call.counts_at) + i;
-    starts[i] = link.await(count, Link::peek(count), i / call.local_experts);
+    const int sender = i / call.local_experts;
+    const u64* count = link.signals(sender, call.counts_at) + i;
+    starts[i] = call.masks(sender) ? 0 : link.await(count, Link::peek(count), sender);
   }
   const bool agreed = link.agree(), writes = blockIdx.x == gridDim.x - 1;
   for (int expert = threadIdx.x; expert < call.local_experts; expert += kThreads) {
@@ -123,7 +124,7 @@ inline bool lay_out_runs(const DispatchParams& p, const Link& link) {
     if (writes) p.counts[expert] = start;
     if (writes && p.cumulative_counts) atomicAdd(p.cumulative_counts + expert, start);
   }
-  if (writes && threadIdx.x == 0) *p.routes.origin(call) = u16(link.number);
+  if (writes && threadIdx.x == 0) *p.routes.origin(call) = origin_to_store(call, link.number);
   __syncthreads();
   return agreed;
 }
@@ -134,9 +135,9 @@ inline int place_part(const DispatchParams& p, const Link& link, int sender, int
   const Call& call = p.call;
   const int lane = lane_index(), expert_rows = call.ranks * call.capacity;
   const int signal = slot * call.topk + min(lane, call.topk - 1);
-  const u64* choice = link.signals(call.experts_at) + signal;
-  const u64* position = link.signals(call.positions_at) + signal;
-  const u64* flag = link.signals(call.flags_at) + slot * call.parts + part;
+  const u64* choice = link.signals(sender, call.experts_at) + signal;
+  const u64* position = link.signals(sender, call.positions_at) + signal;
+  const u64* flag = link.signals(sender, call.flags_at) + slot * call.parts + part;
   const u64 early_choice = Link::peek(choice), early_position = Link::peek(position),
             early_flag = Link::peek<true>(flag);
 
@@ -146,13 +147,13 @@ inline int place_part(const DispatchParams& p, const Link& link, int sender, int
   const int local = expert - call.rank * call.local_experts;
   const bool wanted = first_lane_with(expert) == lane && u32(local) < u32(call.local_experts);
   const u32 wanting = __ballot_sync(kAllLanes, wanted);
-  if (wanting == 0) return -1;
+  if (wanting == 0 || call.masks(sender)) return -1;  // a rank that masks itself still needs its own choices
 
   const int in_run = wanted ? link.await(position, early_position, sender) : 0;
   const int arrived = link.await<true>(flag, early_flag, sender);
   if (__any_sync(kAllLanes, in_run < 0 || arrived < 0)) return -1;
   Part piece(part, call.hidden, p.casting);
-  piece.receive(link.here(call.rows_at + slot * call.row_bytes));
+  piece.receive(link.here(sender, call.rows_at + slot * call.row_bytes));
   const int row = wanted ? link.scratch[sender * call.local_experts + local] + in_run : 0;
   for (u32 lanes = wanting; lanes; lanes &= lanes - 1) {
     const int from = lowest_lane(lanes);
@@ -190,7 +191,7 @@ inline void send(const DispatchParams& p, const Link& link) {
 template <class Part>
 inline void dispatch(const DispatchParams& p, const Link& link) {
   if (p.call.sends) {
-    link.announce(0);
+    if (!p.call.mask) link.announce(0);
     send<Part>(p, link);
   }
   if (p.call.receives) receive_tokens<Part>(p, link);

@@ -1,57 +1,7 @@
-// How ranks signal each other. docs/exchange.md describes the protocol; pkg/ep holds the Go twins of these structs.
+// How ranks signal each other. docs/exchange.md describes the protocol.
 #pragma once
 
-#include "common/basics.cuh"
-
-constexpr int kThreads = THREADS;
-constexpr int kMaxRanks = MAX_RANKS;
-constexpr int kPartChannels = PART_CHANNELS;  // rows travel in parts of this many channels, a warp to a part
-constexpr int kSignatureFields = SIGNATURE_FIELDS;
-constexpr int kKindField = 0, kOriginField = ORIGIN_FIELD, kTokensField = kSignatureFields - 1;
-constexpr int kRefusal = REFUSAL_KIND;
-constexpr int kBadExpert = BAD_EXPERT_SIGNAL;
-
-// The start of each rank's memory. Only that rank uses it.
-struct State {
-  u64 broken;             // set for good by a missed deadline
-  u64 calls[MAX_BLOCKS];  // completed calls. Each block has its own copy, so counting needs no sync across the grid
-  u64 rings_are_current;  // 0 in a new or zeroed buffer, whose rings may have marks from calls that it has forgotten
-};
-
-struct Faults {
-  u64 timed_out;
-  u64 refusing_rank;    // plus one
-  u64 disagreement;     // 16 bits each: rank + 1, our kind << 8 | field, its value, our value
-  u64 bad_expert;       // the id itself, never 0
-  u64 bad_expert_rank;  // plus one
-  u64 overflow;         // rows received << 32 | rows that there was room for
-  u64 rerouted_token;   // plus one
-};
-
-// What every call has in common. Offsets are in bytes from the start of an area.
-struct Call {
-  u8* const* memories;  // of all ranks; null for those that this one cannot map
-  u8* own_memory;
-  Faults* faults;
-  u64* missing_ranks;  // a flag for each, beside the faults
-  i64* wait_cycles;
-  i64 timeout_ns;
-  i64 first_area, area_bytes;
-  i64 counts_at, experts_at, positions_at, flags_at, rows_at, row_bytes;
-  int rank, ranks;
-  int capacity, hidden, experts, topk, tokens;
-  int local_experts, parts;
-  bool sends, receives;
-  bool admits_next_kernel;
-  bool continues;  // the launch before has announced and counted this call
-  int signature[kSignatureFields];
-};
-
-inline u64 now_ns() {
-  u64 time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
+#include "exchange/deadline.cuh"
 
 // Work is dealt to warps across the blocks first, so that a few tokens still use many SMs.
 inline int worker_index() { return warp_index() * gridDim.x + blockIdx.x; }
@@ -72,7 +22,6 @@ class Link {
         memories(reinterpret_cast<u8**>(shared)),
         rank_tokens(reinterpret_cast<int*>(memories + call.ranks)),
         scratch(rank_tokens + call.ranks),
-        state(reinterpret_cast<State*>(call.own_memory)),
         failed(failed_in_block) {
     // The table of addresses never changes, so it may be read while the previous kernel runs.
     for (int rank = threadIdx.x; rank < call.ranks; rank += kThreads) memories[rank] = call.memories[rank];
@@ -80,15 +29,21 @@ class Link {
     __syncthreads();
     wait_for_previous_kernel();
     if (call.admits_next_kernel && !call.receives) allow_next_kernel();
-    number = __ldcg(&state->calls[blockIdx.x]) + !call.continues;
-    broken = __ldcg(&state->broken);
+    number = __ldcg(&call.state()->calls[blockIdx.x]) + !call.continues;
+    broken = __ldcg(&call.state()->broken);
+    if (call.mask) {
+      const int rank = threadIdx.x;
+      if (rank < call.ranks && call.masks(rank) && memories[rank] != call.own_memory) memories[rank] = nullptr;
+      __syncthreads();
+    }
   }
 
-  u8* at_rank(int rank, i64 offset) const { return memories[rank] + area() + offset; }
-  const u8* here(i64 offset) const { return call.own_memory + area() + offset; }
-  const u64* signals(i64 offset) const { return reinterpret_cast<const u64*>(here(offset)); }
+  u8* at_rank(int rank, i64 offset) const { return memories[rank] + area() + call.rank * call.bay_bytes + offset; }
+  const u8* here(int sender, i64 offset) const { return call.own_memory + area() + sender * call.bay_bytes + offset; }
+  const u64* signals(int sender, i64 offset) const { return reinterpret_cast<const u64*>(here(sender, offset)); }
+  const u64* announcement(int sender) const { return signals(sender, 0) + sender * kSignatureFields; }
+  bool is_current(u64 word) const { return (word ^ tag()) >> 16 == 0; }
 
-  // A broken buffer is out of step with its peers, and could overwrite an area that they are reading.
   bool may_send() const { return !broken; }
   bool reaches(int rank) const { return may_send() && memories[rank]; }
 
@@ -136,11 +91,13 @@ class Link {
   }
 
   // Tells every rank which call this is. `origin` is the number of the dispatch that a combine answers.
-  void announce(u16 origin) const {
+  void announce(u16 origin) const { announce(origin, call.signature[kTokensField]); }
+  void announce(u16 origin, int tokens) const {
     if (blockIdx.x != gridDim.x - 1) return;
     for (int i = threadIdx.x; i < call.ranks * kSignatureFields; i += kThreads) {
       const int field = i % kSignatureFields;
-      post(i / kSignatureFields, 0, call.rank * kSignatureFields + field, own_field(field, origin));
+      const int value = field == kTokensField ? tokens : own_field(field, origin);
+      post(i / kSignatureFields, 0, call.rank * kSignatureFields + field, value);
     }
   }
 
@@ -153,7 +110,12 @@ class Link {
     // From the last thread down, because the first warps are the likeliest to be still sending.
     for (int i = kThreads - 1 - threadIdx.x; i < call.ranks * kSignatureFields; i += kThreads) {
       const int rank = i / kSignatureFields, field = i % kSignatureFields, ours = own_field(field, origin);
-      const int theirs = await<kAcquire, true>(signals(0) + i, peek<kAcquire>(signals(0) + i), rank);
+      if (call.masks(rank) && rank != call.rank) {
+        rank_tokens[rank] = 0;
+        continue;
+      }
+      const u64* signal = announcement(rank) + field;
+      const int theirs = await<kAcquire, true>(signal, peek<kAcquire>(signal), rank);
       if (theirs >= 0 && field == kTokensField) {
         rank_tokens[rank] = theirs;
         if (reports && call.wait_cycles) call.wait_cycles[rank] += clock64() - start;
@@ -178,14 +140,12 @@ class Link {
   void count_call() const {
     static_assert(MAX_BLOCKS <= kThreads);
     const u32 copy = blockIdx.x + threadIdx.x * gridDim.x;
-    if (copy < MAX_BLOCKS) state->calls[copy] = number;
+    if (copy < MAX_BLOCKS) call.state()->calls[copy] = number;
   }
 
   void break_down() const {
     *failed = true;
-    state->broken = 1;
-    __threadfence_system();  // the host reads the missing ranks after it has seen the flag
-    record_fault(&call.faults->timed_out, 1);
+    break_buffer(call);
   }
 
   const Call& call;
@@ -204,13 +164,16 @@ class Link {
   template <bool kAcquire, bool kOutlastsFailure>
   bool spin(const u64* signal, u64& word, int sender, u64 expected, int free_bits) const {
     u64 start = 0;
-    for (u32 tries = 1; (word ^ expected) >> free_bits; tries++) {
-      if (tries % 64 == 0) {
+    for (u32 polls = 1; (word ^ expected) >> free_bits; polls++) {
+      Verdict verdict = kPatience;
+      if (polls % 64 == 0) {
         if (broken || (!kOutlastsFailure && *failed)) return false;
         if (start == 0) start = now_ns();
-        if (i64(now_ns() - start) > call.timeout_ns) return give_up_on(sender), false;
+        if (polls % kPollsPerVerdict == 0)
+          verdict = judge(call, call.writers[sender], now_ns() - start, call.timeout_ns);
       }
       word = peek<kAcquire>(signal);
+      if (verdict != kPatience && (word ^ expected) >> free_bits) return give_up_on(sender, verdict), false;
     }
     return true;
   }
@@ -221,7 +184,7 @@ class Link {
   void report_difference(int rank, u16 origin) const {
 #pragma unroll 1
     for (int field = 0; field < kTokensField; field++) {
-      const u64* signal = signals(0) + rank * kSignatureFields + field;
+      const u64* signal = announcement(rank) + field;
       const int theirs = await<false, true>(signal, peek(signal), rank), ours = own_field(field, origin);
       if (theirs < 0) return;
       if (field == kKindField && theirs == kRefusal) return record_fault(&call.faults->refusing_rank, rank + 1);
@@ -233,27 +196,14 @@ class Link {
     }
   }
 
-  void give_up_on(int sender) const {
-    record_fault(call.missing_ranks + sender, 1);
+  void give_up_on(int sender, Verdict verdict) const {
+    if (verdict != kBlameless) record_fault(call.faults->verdicts + call.writers[sender], verdict);
     break_down();
   }
 
-  State* const state;
   volatile bool* const failed;
   bool broken;
 };
 
 // The lowest of the lanes that hold the same value as this one. It stands for them all.
 inline int first_lane_with(int value) { return lowest_lane(__match_any_sync(kAllLanes, value)); }
-
-// What dispatch leaves for combine, in one int32 tensor.
-struct Routes {
-  int* data;
-
-  // [ranks][capacity][topk]: the row among this rank's experts that a sender's slot went to, or -1.
-  int* rows() const { return data; }
-  // [capacity][topk]: the expert that each of this rank's own slots chose, or -1.
-  int* choices(const Call& call) const { return data + call.ranks * call.capacity * call.topk; }
-  // The dispatch's call number.
-  int* origin(const Call& call) const { return choices(call) + call.capacity * call.topk; }
-};

@@ -2,6 +2,7 @@
 // A launch sends, receives or does both; a receive hook is the same kernel launched again.
 #include "exchange/combine.cuh"
 #include "exchange/dispatch.cuh"
+#include "exchange/masking.cuh"
 
 extern __shared__ __align__(8) u8 shared[];
 __shared__ bool failed;
@@ -29,3 +30,7 @@ ENTRY moego_refuse(const __grid_constant__ Call call) {
   link.hear_announcements(0);
   link.agree();
 }
+
+ENTRY moego_call_roll(const __grid_constant__ RollParams p) { call_roll(p, Link(p.call, shared, &failed)); }
+
+ENTRY moego_edit_mask(const __grid_constant__ MaskParams p) { edit_mask(p); }

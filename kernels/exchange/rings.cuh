@@ -34,7 +34,7 @@ struct Routing {
 
 // For one whole block. Zeroing a buffer restarts its count of calls, so old marks could pass for new ones.
 inline void clear_outdated_rings(const Call& call, const RingLayout& layout) {
-  u64& current = reinterpret_cast<State*>(call.own_memory)->rings_are_current;
+  u64& current = call.state()->rings_are_current;
   if (__ldcg(&current)) return;
   for (i64 at = layout.counts_at + 8 * threadIdx.x; at < layout.slots_at; at += 8 * kThreads) {
     *reinterpret_cast<u64*>(call.own_memory + at) = 0;
@@ -45,10 +45,11 @@ inline void clear_outdated_rings(const Call& call, const RingLayout& layout) {
 }
 
 // Begins a call, unless an earlier launch has, and says whether its rows can move.
-inline bool greet(const Link& link, const RingLayout& layout, int origin) {
+// In normal mode the tokens field says instead whether the rank has an expert id out of range.
+inline bool greet(const Link& link, const RingLayout& layout, int origin, bool has_bad_expert = false) {
   if (link.call.continues) return origin >= 0 && link.may_send();
   if (blockIdx.x == gridDim.x - 1) clear_outdated_rings(link.call, layout);
-  link.announce(origin);
+  link.announce(origin, has_bad_expert);
   link.hear_announcements<true>(origin);
   return link.agree() && origin >= 0;
 }

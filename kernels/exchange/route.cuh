@@ -56,6 +56,7 @@ struct RouteParams {
   RingLayout rings;
   Routing routing;
   const bool* in_rank;
+  const i64* topk_idx;
   const int* expert_counts;
   int* sent;    // to each rank
   int* totals;  // in mapped host memory: the rows received, then each local expert's tokens
@@ -97,13 +98,28 @@ inline void number_tokens(int tokens, int places, Goes goes, int* positions, int
   }
 }
 
+// For one whole block.
+inline bool finds_bad_expert(const Call& call, const i64* topk_idx) {
+  i64 bad = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < call.tokens * call.topk; i += kThreads) {
+    const i64 choice = topk_idx[i];
+    if (choice < -1 || choice >= call.experts) bad = choice;
+  }
+  if (bad) record_fault(&call.faults->bad_expert, bad);
+  return __syncthreads_or(bad != 0);
+}
+
 inline void route(const RouteParams& p, const Link& link) {
   const Call& call = p.call;
   const int words = 1 + call.local_experts;
   auto counts_of = [&](int rank) { return reinterpret_cast<u64*>(link.memories[rank] + p.rings.counts_at); };
   auto goes = [&](i64 token, int rank) { return p.in_rank[token * call.ranks + rank]; };
   number_tokens(call.tokens, call.ranks, goes, p.routing.positions, p.sent);
-  bool agreed = greet(link, p.rings, 0);
+  bool agreed = greet(link, p.rings, 0, finds_bad_expert(call, p.topk_idx));
+  if (agreed && threadIdx.x < call.ranks && link.rank_tokens[threadIdx.x]) {
+    record_fault(&call.faults->bad_expert_rank, threadIdx.x + 1);
+  }
   for (int i = threadIdx.x; agreed && i < call.ranks * words; i += kThreads) {
     const int rank = i / words, word = i % words;
     link.post_wide(counts_of(rank) + call.rank * words + word,

@@ -51,8 +51,7 @@ inline void fill_slots(const ScatterParams& p, const Slots& slots, const Visits&
   } else {
     copy_to_slots(slots, visits, p.x + token * call.row_bytes, call.row_bytes);
   }
-  const bool valid = choice >= -1 && choice < call.experts;
-  if (!valid) record_fault(&call.faults->bad_expert, choice);
+  const bool valid = choice >= -1 && choice < call.experts;  // routing has reported the others
   visits.in_turn([&](int rank, int row) {
     u32* words = reinterpret_cast<u32*>(slots.outgoing(rank, row) + call.row_bytes);
     for (int i = lane; !p.casts && i < p.scale_words; i += kLanes) {

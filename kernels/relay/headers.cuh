@@ -3,19 +3,20 @@
 // protocol.
 #pragma once
 
-#include "exchange/rings.cuh"
+#include "exchange/route.cuh"
 
 // A header is the call's signature, and then these.
 constexpr int kStampWord = kSignatureFields, kRowsWord = kStampWord + 1, kStackWord = kRowsWord + 1;
 constexpr int kExpertsWord = kStackWord + 1;
-enum Stamp { kAbsent, kLooks, kCommits };
+enum Stamp { kAbsent, kLooks, kCommits, kExcludes = 4 };  // the last is added to one of the others
 
 // In mapped host memory, where a thread of the host gives transfers their deadline.
 struct Watch {
-  u64 pulse;    // differs for each transfer, and is 0 between them
-  u64 severed;  // set by the host before it aborts the transfers
-  u64 torn;     // ranks have queued transfers that do not match
-  u64 ticket;   // of the launch that wrote the headers below
+  u64 pulses[kMaxRanks];   // of each line: differs for each transfer, and is 0 between them
+  u64 dropped[kMaxRanks];  // set by the host before it aborts one pair's line
+  u64 severed;             // set by the host before it aborts the transfers
+  u64 torn;                // ranks have queued transfers that do not match
+  u64 ticket;              // of the launch that wrote the headers below
   int headers[1];
 };
 
@@ -28,26 +29,41 @@ struct HeaderParams {
   const int* origin;         // of a combine or a handle
   const int* sent;           // tokens for each rank, and then for each island
   const int* expert_counts;  // when routing
+  const i64* topk_idx;       // the same
   u64 ticket, salt;
   int words;
+  int lines;  // one for all the ranks, or one for each
   int relay;  // this rank, as Routing::relays knows it
   bool commits;
   u8 island_of[kMaxRanks];
 };
 static_assert(sizeof(HeaderParams) == HEADER_PARAMS_BYTES);
 
-inline bool is_severed(const HeaderParams& p) { return *static_cast<volatile u64*>(&p.watch->severed); }
+inline bool is_severed(const HeaderParams& p) { return read_afresh(p.watch->severed); }
+
+// Whether what has come from this thread's rank may be garbage.
+inline bool is_dropped(const HeaderParams& p) {
+  return p.lines > 1 && threadIdx.x < p.lines && read_afresh(p.watch->dropped[threadIdx.x]);
+}
 
 inline void set_pulse(const HeaderParams& p, bool transfers_next) {
-  if (threadIdx.x == 0) record_fault(&p.watch->pulse, transfers_next ? now_ns() | 1 : 0);
+  if (threadIdx.x < p.lines) record_fault(p.watch->pulses + threadIdx.x, transfers_next ? now_ns() | 1 : 0);
+}
+
+// For one whole block. Masks this thread's rank if it is missing and the call can, and says whether the call is lost.
+inline bool leave_out(const HeaderParams& p, bool missing) {
+  if (missing && p.call.mask) p.call.mask->masked[threadIdx.x] = 1;
+  if (missing && !p.call.mask) record_fault(p.call.faults->verdicts + threadIdx.x, kUnheard);
+  return __syncthreads_or((missing && !p.call.mask) || (threadIdx.x == 0 && is_severed(p)));
 }
 
 inline int header_word(const HeaderParams& p, const Link& link, int rank, int word) {
   const Call& call = p.call;
-  if (word == kOriginField) return p.origin ? u16(*p.origin) : 0;
+  if (word == kOriginField) return p.origin ? origin_to_announce(call, *p.origin) : 0;
   if (word < kSignatureFields) return call.signature[word];
   // A header vouches for the rows that this rank has written to its neighbours, and a broken rank has written none.
-  if (word == kStampWord) return !link.may_send() ? kAbsent : p.commits ? kCommits : kLooks;
+  if (word == kStampWord)
+    return link.may_send() ? (p.commits ? kCommits : kLooks) + kExcludes * call.masks(rank) : kAbsent;
   if (word == kRowsWord) return p.sent ? p.sent[rank] : 0;
   if (word == kStackWord) return p.sent ? p.sent[call.ranks + p.island_of[rank]] : 0;
   const int expert = word - kExpertsWord;
@@ -56,9 +72,10 @@ inline int header_word(const HeaderParams& p, const Link& link, int rank, int wo
 
 inline void write_headers(const HeaderParams& p, const Link& link) {
   if (p.rings.depth) clear_outdated_rings(p.call, p.rings);
+  const bool has_bad_expert = p.topk_idx && finds_bad_expert(p.call, p.topk_idx);  // told as `greet` tells it
   const int total = p.call.ranks * p.words;
   for (int i = threadIdx.x; i < total; i += kThreads) {
-    p.headers[i] = header_word(p, link, i / p.words, i % p.words);
+    p.headers[i] = has_bad_expert && i % p.words == kTokensField ? 1 : header_word(p, link, i / p.words, i % p.words);
     p.headers[total + i] = kAbsent;
   }
   set_pulse(p, true);
@@ -68,8 +85,7 @@ inline void write_headers(const HeaderParams& p, const Link& link) {
 inline bool is_torn(const HeaderParams& p, const int* incoming) {
   __shared__ int first;
   const int* header = incoming + threadIdx.x * p.words;
-  static_assert(kMaxRanks <= kThreads);
-  const bool committed = threadIdx.x < p.call.ranks && header[kStampWord] == kCommits;
+  const bool committed = threadIdx.x < p.call.ranks && (header[kStampWord] & kCommits);
   if (threadIdx.x == 0) first = kMaxRanks;
   __syncthreads();
   if (committed) atomicMin(&first, threadIdx.x);
@@ -104,11 +120,11 @@ inline void write_routing(const HeaderParams& p, const Link& link, const int* in
 // Counts the call, unless a launch that receives will follow.
 inline void read_headers(const HeaderParams& p, const Link& link) {
   const Call& call = p.call;
-  const int* incoming = p.headers + call.ranks * p.words;
+  int* const incoming = p.headers + call.ranks * p.words;
   if (link.may_send()) {
-    const bool absent = threadIdx.x < call.ranks && incoming[threadIdx.x * p.words + kStampWord] == kAbsent;
-    if (absent) record_fault(call.missing_ranks + threadIdx.x, 1);
-    const bool lost = __syncthreads_or(absent || (threadIdx.x == 0 && is_severed(p)));
+    int* const stamp = threadIdx.x < call.ranks ? incoming + threadIdx.x * p.words + kStampWord : nullptr;
+    if (is_dropped(p)) *stamp = kAbsent;
+    const bool lost = leave_out(p, stamp && (*stamp == kAbsent || (call.mask && *stamp & kExcludes)));
     const bool torn = !lost && is_torn(p, incoming);
     for (int i = threadIdx.x; (torn || !p.commits) && i < 2 * call.ranks * p.words; i += kThreads) {
       p.watch->headers[i] = p.headers[i];
@@ -128,8 +144,8 @@ inline void read_headers(const HeaderParams& p, const Link& link) {
 }
 
 // Comes before a transfer of rows that the call had not committed to, and after every one. An aborted transfer leaves
-// garbage, which a broken buffer never reads.
+// garbage, which is never read once the buffer is broken or its sender masked.
 inline void watch_transfer(const HeaderParams& p, const Link& link) {
-  if (threadIdx.x == 0 && is_severed(p)) link.break_down();
+  if (leave_out(p, is_dropped(p)) && threadIdx.x == 0) link.break_down();
   set_pulse(p, p.call.sends);
 }

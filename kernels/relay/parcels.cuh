@@ -46,7 +46,7 @@ static_assert(sizeof(ReturnParams) == RETURN_PARAMS_BYTES);
 
 // Needs no flags: each neighbour sent its header after the kernel that wrote these rows.
 inline void pack_seats(const ReturnParams& p, const Link& link) {
-  const u8* seats = link.here(p.combine.call.rows_at + p.parcel_bytes);
+  const u8* seats = link.here(0, p.combine.call.rows_at + p.parcel_bytes);
   const i64 step = 16ll * kThreads * gridDim.x;
 #pragma unroll 4
   for (i64 byte = 16 * (blockIdx.x * kThreads + threadIdx.x); byte < p.guests * p.parcel_bytes; byte += step) {

@@ -14,6 +14,8 @@ ENTRY moego_read_headers(const __grid_constant__ HeaderParams p) { read_headers(
 
 ENTRY moego_watch_transfer(const __grid_constant__ HeaderParams p) { watch_transfer(p, Link(p.call, shared, &failed)); }
 
+ENTRY moego_end_pulse(u64* pulse) { record_fault(pulse, 0); }
+
 #define DISPATCH_ENTRIES(format, Part)                                                      \
   ENTRY moego_pack_##format(const __grid_constant__ PackParams p) { pack_tokens<Part>(p); } \
   ENTRY moego_relay_##format(const __grid_constant__ DispatchParams p) {                    \

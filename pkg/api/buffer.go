@@ -51,6 +51,7 @@ func NewBuffer(address int64) int64 {
 		config := ep.Config{
 			Rank: f.Int("the rank"), Ranks: f.Int("the number of ranks"),
 			Device: tensor.Device(f.Int("device")), Bytes: f.Int("num_rdma_bytes"), RingBytes: f.Int("num_nvl_bytes"),
+			Shrinks: f.Bool("enable_shrink"),
 		}
 		var sites []topology.Site
 		seconds, located := f.Float("timeout_seconds"), f.Text("the sites")
@@ -94,7 +95,8 @@ func AttachBuffer(address int64) int64 {
 	})
 }
 
-// CloseBuffer frees a buffer. Until then FastMustAbort has to find it, since closing waits for the GPU.
+// CloseBuffer starts to free a buffer, and returns a ticket for Await. Closing waits for the GPU, so until it has
+// ended FastMustAbort has to find the buffer.
 func CloseBuffer(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		id := f.Int("the buffer")
@@ -102,8 +104,20 @@ func CloseBuffer(address int64) int64 {
 		if !ok {
 			return ep.ErrClosed
 		}
-		defer buffers.Delete(id)
-		return buffer.(*ep.Buffer).Close()
+		f.Return(inBackground(func() error {
+			defer buffers.Delete(id)
+			return buffer.(*ep.Buffer).Close()
+		}))
+		return nil
+	})
+}
+
+// BufferStarts returns ep.Buffer.Starts.
+func BufferStarts(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		starts, err := b.Starts()
+		f.Return(starts)
+		return err
 	})
 }
 
@@ -121,9 +135,12 @@ func BufferFault(address int64) int64 {
 	return serveBuffer(address, func(_ frame.Frame, b *ep.Buffer) error { return b.Fault() })
 }
 
-// SynchronizeBuffer waits for the buffer's device, and raises what its calls found wrong.
+// SynchronizeBuffer starts to wait for the buffer's device, and returns a ticket for Await.
 func SynchronizeBuffer(address int64) int64 {
-	return serveBuffer(address, func(_ frame.Frame, b *ep.Buffer) error { return b.Synchronize() })
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		f.Return(inBackground(b.AwaitDevice))
+		return nil
+	})
 }
 
 // OrderAfterLastCall makes a stream wait for the buffer's queued work.

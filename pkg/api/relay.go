@@ -38,12 +38,27 @@ func Sever(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.Sever(errors.New(f.Text("the cause"))) })
 }
 
-// FastMustAbort says whether a buffer's transfers must be aborted. A daemon thread calls it, which could not take the
-// GIL back while the interpreter exits.
+// DropLine says that the line to a peer has failed.
+func DropLine(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.Drop(f.Int("the peer")) })
+}
+
+// EndTransfer follows the transfer on the line to a peer.
+func EndTransfer(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		return b.EndTransfer(f.Int("the peer"), readStream(&f))
+	})
+}
+
+// FastMustAbort returns in JSON whether all of a buffer's lines must be aborted and which peers' must, or null once the
+// buffer is closed. A daemon thread calls it, which could not take the GIL back while the interpreter exits.
 func FastMustAbort(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		buffer, ok := buffers.Load(f.Int("the buffer"))
-		f.ReturnBool(ok && buffer.(*ep.Buffer).MustAbort())
-		return nil
+		if !ok {
+			return returnJSON(&f, nil)
+		}
+		b := buffer.(*ep.Buffer)
+		return returnJSON(&f, []any{b.MustAbort(), append([]int{}, b.Dropped()...)})
 	})
 }

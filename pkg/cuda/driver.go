@@ -23,7 +23,7 @@ var Open = sync.OnceValues(func() (Driver, error) {
 	runtime.LockOSThread() // the loader's message belongs to the thread
 	defer runtime.UnlockOSThread()
 	if message := C.driver_open(); message != nil {
-		return Driver{}, fmt.Errorf("no NVIDIA driver for CUDA 12 or later is installed: %s", C.GoString(message))
+		return Driver{}, fmt.Errorf("no NVIDIA driver for CUDA 12 or later is installed: %s; install one, or give the container the GPUs", C.GoString(message))
 	}
 	if err := check("starting CUDA", C.driver_cuInit(0)); err != nil {
 		return Driver{}, err

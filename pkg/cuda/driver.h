@@ -31,6 +31,8 @@ typedef struct {
   F(cuMemHostAlloc, (void** memory, size_t bytes, unsigned flags), (memory, bytes, flags))                        \
   F(cuMemFreeHost, (void* memory), (memory))                                                                      \
   F(cuMemcpyHtoD_v2, (uint64_t target, const void* source, size_t bytes), (target, source, bytes))                \
+  F(cuMemcpyDtoHAsync_v2, (void* target, uint64_t source, size_t bytes, Handle stream),                           \
+    (target, source, bytes, stream))                                                                              \
   F(cuMemsetD2D8Async,                                                                                            \
     (uint64_t address, size_t pitch, unsigned char value, size_t width, size_t rows, Handle stream),              \
     (address, pitch, value, width, rows, stream))                                                                 \

@@ -41,6 +41,12 @@ func (m Memory) Write(words []uint64) error {
 		C.driver_cuCtxSynchronize())
 }
 
+// Read returns a word once the stream's queued work is done. A copy to ordinary memory returns only when it has ended.
+func (m Memory) Read(stream Stream) (word uint64, err error) {
+	err = check("copying from the GPU", C.driver_cuMemcpyDtoHAsync_v2(unsafe.Pointer(&word), C.uint64_t(m), 8, C.Handle(stream)))
+	return word, err
+}
+
 // ZeroRows queues the zeroing of rows of width bytes that start pitch bytes apart.
 func (m Memory) ZeroRows(rows, width, pitch int, stream Stream) error {
 	return check("zeroing GPU memory",

@@ -3,10 +3,12 @@
 package ep
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
@@ -23,6 +25,7 @@ type Config struct {
 	Bytes       int           // for low-latency calls
 	RingBytes   int           // for normal mode
 	Timeout     time.Duration // of any one wait for a peer
+	Shrinks     bool          // low-latency calls mask ranks that do not answer, and carry on
 }
 
 // Locate describes this process as a rank on a device, for NewBufferAcross.
@@ -42,7 +45,9 @@ type backend interface {
 	offer() peer.Offer
 	attach(offers []peer.Offer) error
 	faults() *faults
-	takeFault() error
+	// hasBeenReset says whether a broken buffer's memory has been zeroed, by the end of a stream's queued work.
+	hasBeenReset(stream cuda.Stream) (bool, error)
+	editMask(edit *maskEdit, stream cuda.Stream) error
 	// settled says whether the host knows a call's faults once the call has received.
 	settled(c *call) bool
 	withPacking() (packer, error)
@@ -66,15 +71,21 @@ type Buffer struct {
 	Config
 	Transport peer.Transport
 
+	sites   []topology.Site // nil if the ranks are known to share a host
 	islands *islands
 	relay   *relayBackend // the backend, across islands
 	areas   areas
+	growth  int // its low-latency memory is this many times Bytes
 	ringsAt int
-	salt    uint16 // the same on all ranks; it keeps this buffer's handles apart from another's
+	beacon  *peer.Beacon
+	watch   *peer.Watch // of the peers on this host
+	salt    uint16      // the same on all ranks; it keeps this buffer's handles apart from another's
 	mutex   sync.Mutex
 	backend backend // nil once closed
 	current call
 	earlier error // a fault that was found when a later call started
+	starts  int   // of calls and their second halves
+	lost    error // why the buffer is broken, once that has been found
 	pending bool  // the current call has sent but not received
 }
 
@@ -103,28 +114,48 @@ func NewBufferAcross(config Config, sites []topology.Site) (*Buffer, error) {
 	if c.Err != nil {
 		return nil, c.Err
 	}
-	of := make([]int, config.Ranks)
-	copy(of, topology.Islands(sites))
-	islands := mapIslands(config.Rank, of)
-	// Even the smallest buffer has room to refuse a call.
-	bytes := max(config.Bytes*islands.growth(), needs{signalBytes: announcementBytes(config.Ranks)}.memoryBytes())
-	b := &Buffer{Config: config, islands: islands, areas: areasOf(bytes), ringsAt: tensor.Align(bytes, alignment)}
+	b := &Buffer{Config: config, sites: sites, islands: islandsOf(&config, sites)}
+	b.layOut()
 	newBackend, err := newGPUBackend, error(nil)
 	if config.Device == tensor.CPU {
 		newBackend = newCPUBackend
 	}
-	if b.backend, err = newBackend(config, islands, b.areas, b.ringsAt+config.RingBytes); err != nil {
+	if b.beacon, err = peer.NewBeacon(); err != nil {
 		return nil, err
 	}
-	if islands.count() > 1 {
+	if b.backend, err = newBackend(config, b.islands, b.areas, b.ringsAt+config.RingBytes); err != nil {
+		return nil, errors.Join(err, b.beacon.Close())
+	}
+	if b.islands.count() > 1 {
 		packer, err := b.backend.withPacking()
 		if err != nil {
-			return nil, errors.Join(err, b.backend.close())
+			return nil, errors.Join(err, b.Close())
 		}
-		b.relay = &relayBackend{packer: packer, islands: islands, onGPU: config.Device != tensor.CPU, proven: map[signature]bool{}}
+		b.relay = &relayBackend{packer: packer, islands: b.islands, onGPU: config.Device != tensor.CPU, pairwise: config.Shrinks, proven: map[signature]bool{}}
 		b.backend = b.relay
 	}
 	return b, nil
+}
+
+func islandsOf(config *Config, sites []topology.Site) *islands {
+	of := make([]int, config.Ranks)
+	copy(of, topology.Islands(sites))
+	if config.Shrinks && slices.Max(of) > 0 { // a relay would take its guests with it
+		for rank := range of {
+			of[rank] = rank
+		}
+	}
+	return mapIslands(config.Rank, of)
+}
+
+func (b *Buffer) layOut() {
+	b.growth = b.islands.growth()
+	// Even the smallest buffer has room to refuse a call.
+	bytes := max(b.Bytes*b.growth, needs{signalBytes: announcementBytes(b.Ranks)}.memoryBytes())
+	if b.areas = areasOf(bytes); b.Shrinks && b.islands.count() == 1 {
+		b.areas.bayBytes, b.growth, bytes = 2*b.areas.areaBytes, b.Ranks, b.Ranks*bytes
+	}
+	b.ringsAt = tensor.Align(bytes, alignment)
 }
 
 // Offer is what the other ranks need from one.
@@ -132,11 +163,13 @@ type Offer struct {
 	Memory           peer.Offer
 	Bytes, RingBytes int
 	Salt             uint16
+	Shrinks          bool
+	Beacon           peer.Sign
 }
 
 // Offer returns this rank's.
 func (b *Buffer) Offer() Offer {
-	return Offer{b.backend.offer(), b.Bytes, b.RingBytes, uint16(rand.Uint32())}
+	return Offer{b.backend.offer(), b.Bytes, b.RingBytes, uint16(rand.Uint32()), b.Shrinks, b.beacon.Sign}
 }
 
 // Attach connects to the ranks, given their offers in order. No rank may make a call until all have attached.
@@ -144,15 +177,21 @@ func (b *Buffer) Attach(offers []Offer) (err error) {
 	if len(offers) != b.Ranks {
 		return fmt.Errorf("%d ranks made offers, but the group has %d", len(offers), b.Ranks)
 	}
-	const differs = "%s is %d on rank %d and %d on rank 0, but all ranks must agree"
+	const differs = "%s is %v on rank %d and %v on rank 0, but all ranks must agree"
 	var nearby []peer.Offer
-	memories := make([]peer.Offer, b.Ranks)
+	memories, beacons := make([]peer.Offer, b.Ranks), map[int]peer.Sign{}
 	for rank, offer := range offers {
 		if offer.Bytes != offers[0].Bytes {
 			return fmt.Errorf(differs, "num_rdma_bytes", offer.Bytes, rank, offers[0].Bytes)
 		}
 		if offer.RingBytes != offers[0].RingBytes {
 			return fmt.Errorf(differs, "num_nvl_bytes", offer.RingBytes, rank, offers[0].RingBytes)
+		}
+		if offer.Shrinks != offers[0].Shrinks {
+			return fmt.Errorf(differs, "enable_shrink", offer.Shrinks, rank, offers[0].Shrinks)
+		}
+		if rank != b.Rank && (b.sites == nil || b.sites[rank].Host == b.sites[b.Rank].Host) {
+			beacons[rank] = offer.Beacon
 		}
 		if b.islands.isNeighbour(rank) {
 			memories[rank], nearby = offer.Memory, append(nearby, offer.Memory)
@@ -162,6 +201,8 @@ func (b *Buffer) Attach(offers []Offer) (err error) {
 		return err
 	}
 	b.salt = offers[0].Salt
+	absences := &b.backend.faults().absences
+	b.watch = peer.NewWatch(beacons, func(rank int, why peer.Absence) { absences[rank].Store(uint64(why)) })
 	return b.backend.attach(memories)
 }
 
@@ -178,18 +219,47 @@ func (b *Buffer) locked(work func() error) error {
 }
 
 // Fault reports, once, what an earlier call found wrong on a GPU. It does not wait for calls that are still queued.
+// A *MissingRanksError is reported until the buffer's memory has been zeroed.
 func (b *Buffer) Fault() error { return b.locked(b.fault) }
 
 func (b *Buffer) fault() error {
 	if err := b.earlier; err != nil {
 		b.earlier = nil
 		b.backend.faults().badExpert.Store(0) // a layout and its dispatch would each report the same id
+		b.backend.faults().badExpertRank.CompareAndSwap(uint64(b.Rank+1), 0)
 		return err
 	}
-	if err := b.backend.takeFault(); err != nil {
+	reported, err := b.lost != nil, b.takeFault()
+	if b.lost != nil {
+		reset, readErr := b.backend.hasBeenReset(b.current.stream)
+		if !reset {
+			return cmp.Or(readErr, b.lost)
+		}
+		b.lost = nil
+		if b.backend.faults().forgetTimeout(); reported {
+			err = b.takeFault()
+		}
+	}
+	if err != nil {
 		return fmt.Errorf("an earlier call on this buffer failed: %w", err)
 	}
 	return nil
+}
+
+func (b *Buffer) takeFault() error {
+	record := b.backend.faults()
+	if !record.lost() {
+		return record.take()
+	}
+	if b.lost == nil {
+		_ = record.take() // the rest follows from it
+		b.watch.Look()    // a peer may have seen a death first
+		missing := record.missing(&b.Config)
+		if b.lost = missing; b.relay != nil {
+			b.lost = b.relay.explain(missing)
+		}
+	}
+	return b.lost
 }
 
 // Started describes a call that has sent.
@@ -210,12 +280,27 @@ func (b *Buffer) start(split bool, prepare func()) (started Started, err error) 
 		if !b.current.continues && b.earlier == nil {
 			b.earlier = b.fault()
 		}
-		started.Faulted = b.earlier != nil
-		started.Received, err = b.backend.start(&b.current, split)
-		b.pending = err == nil && !started.Received
+		switch {
+		case b.lost == nil:
+			started.Faulted = b.earlier != nil
+			started.Received, err = b.backend.start(&b.current, split)
+		case b.current.kind == refusalKind: // a broken buffer sends nothing, and has no step to keep
+			b.earlier, started.Received = nil, true
+		default:
+			err, b.earlier = cmp.Or(b.earlier, b.lost), nil
+		}
+		if b.pending = err == nil && !started.Received; err == nil {
+			b.starts++
+		}
 		return err
 	})
 	return started, err
+}
+
+// Starts counts the calls that have started, for a caller that was interrupted and cannot tell whether its last one did.
+func (b *Buffer) Starts() (starts int, err error) {
+	err = b.locked(func() error { starts = b.starts; return nil })
+	return starts, err
 }
 
 // Progress is the outcome of trying to complete a call that has only sent.
@@ -233,7 +318,7 @@ const (
 func (b *Buffer) Receive() (progress Progress, err error) {
 	err = b.locked(func() error {
 		if progress, err = b.receive(); err == nil && progress == Received && b.backend.settled(&b.current) {
-			return b.backend.takeFault()
+			return b.takeFault()
 		}
 		return err
 	})
@@ -279,7 +364,7 @@ func (b *Buffer) OrderAfterLastCall(stream cuda.Stream) error {
 // Memory is the address and size of this rank's memory for one mode. It lasts until Close.
 func (b *Buffer) Memory(lowLatency bool) (address uint64, bytes int, err error) {
 	err = b.locked(func() error {
-		if address, bytes = b.backend.address(), b.Bytes*b.islands.growth(); !lowLatency {
+		if address, bytes = b.backend.address(), b.Bytes*b.growth; !lowLatency {
 			address, bytes = address+uint64(b.ringsAt), b.RingBytes
 		}
 		return nil
@@ -287,20 +372,31 @@ func (b *Buffer) Memory(lowLatency bool) (address uint64, bytes int, err error) 
 	return address, bytes, err
 }
 
-// Synchronize waits for the buffer's device, and then is Fault.
+// AwaitDevice waits for all the work on the buffer's device. Other threads may go on using the buffer meanwhile.
+func (b *Buffer) AwaitDevice() error {
+	var device backend
+	if err := b.locked(func() error { device = b.backend; return nil }); err != nil {
+		return err
+	}
+	return device.synchronize()
+}
+
+// Synchronize is AwaitDevice and then Fault.
 func (b *Buffer) Synchronize() error {
-	return b.locked(func() error {
-		if err := b.backend.synchronize(); err != nil {
-			return err
-		}
-		return b.fault()
-	})
+	if err := b.AwaitDevice(); err != nil {
+		return err
+	}
+	return b.Fault()
 }
 
 // Close waits for the buffer's device and frees everything. It does not wait for peers.
 func (b *Buffer) Close() error {
 	return b.locked(func() error {
 		defer func() { b.backend = nil }()
-		return b.backend.close()
+		err := b.backend.synchronize() // during which the watch may still have to end a wait
+		if b.watch != nil {
+			b.watch.Stop()
+		}
+		return errors.Join(err, b.beacon.Close(), b.backend.close())
 	})
 }

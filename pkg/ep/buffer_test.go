@@ -22,17 +22,17 @@ func TestKernelsCompileCleanly(t *testing.T) {
 func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {
 	draw := rand.New(rand.NewPCG(3, 4))
 	for range 5000 {
-		s := Shape{Ranks: 1 + draw.IntN(16), Capacity: 1 + draw.IntN(5000), Hidden: 128 * (1 + draw.IntN(128)), TopK: 1 + draw.IntN(32)}
+		s := Shape{Ranks: 1 + draw.IntN(16), Capacity: 1 + draw.IntN(5000), Hidden: 64 * (1 + draw.IntN(256)), TopK: 1 + draw.IntN(32)}
 		s.Experts = s.Ranks * (1 + draw.IntN(64))
 		format := Format(draw.IntN(len(formatNames)))
 		bytes := s.MemoryBytes(format) + draw.IntN(5000)
 		a := areasOf(bytes)
-		require.LessOrEqual(t, a.start(1)+a.areaBytes, bytes)
+		require.LessOrEqual(t, a.start(1, 0)+a.areaBytes, bytes)
 
 		l, _ := a.dispatchLayout(s, format)
 		require.LessOrEqual(t, l.flagsAt+8*s.ExpertRows()*s.parts(), l.rowsAt)
 		require.LessOrEqual(t, l.rowsAt+s.ExpertRows()*l.rowBytes, a.areaBytes)
-		require.Zero(t, (a.start(1)|l.rowsAt|l.rowBytes)%16)
+		require.Zero(t, (a.start(1, 0)|l.rowsAt|l.rowBytes)%16)
 
 		l, _ = a.combineLayout(s, 1)
 		slots := s.returnSlot(s.Capacity-1, s.TopK-1, s.Experts-1) + 1
@@ -59,7 +59,7 @@ func TestTokensCrossRanksWhileTheTagsWrapAround(t *testing.T) {
 	s := Shape{Ranks: 2, Capacity: 1, Hidden: 128, Experts: 2, TopK: 1, Tokens: 1}
 	buffers := connect(t, s)
 	for _, b := range buffers {
-		*b.backend.(*cpuBackend).completedCalls() = 1<<48 - 2
+		b.backend.(*cpuBackend).stateOf(b.Rank).calls[0] = 1<<48 - 2
 	}
 	for step := range uint16(4) {
 		rows := [2][]uint16{make([]uint16, 256), make([]uint16, 256)}

@@ -78,6 +78,29 @@ func (c *call) routing() *Routing {
 	return &c.scatter.Routing
 }
 
+// originAddress is where the call's handle says which dispatch it comes from, or 0 if the call has no handle.
+func (c *call) originAddress() uint64 {
+	switch c.kind {
+	case combineKind:
+		return c.results.Routes.Address() + uint64(4*(c.shape.RouteWords()-1))
+	case scatterKind, gatherKind:
+		return c.routing().Origin.Address()
+	}
+	return 0
+}
+
+// overwritesItsInput says that a combine must have sent all its rows before it writes any sum.
+func (c *call) overwritesItsInput() bool {
+	return c.kind == combineKind && c.results.Out.MayOverlap(&c.results.X)
+}
+
+func (c *call) waitTimes() *tensor.View {
+	if c.kind == combineKind {
+		return &c.results.WaitTimes
+	}
+	return &c.tokens.WaitTimes
+}
+
 func (c *call) sms() int { return max(c.scatter.SMs, c.gather.SMs) }
 
 // usedSlotBytes is how much of a slot a scatter fills.
@@ -107,6 +130,7 @@ func (b *Buffer) PlanDispatch(t *Tokens) (Shape, error) {
 		Tokens: t.X.Size(-2), Hidden: t.X.Size(-1), TopK: t.TopKIdx.Size(-1),
 	}
 	s.check(&c)
+	t.Format.checkHidden(&c, s.Hidden)
 	c.Dense(&t.X, tensor.BFloat16, s.Tokens, s.Hidden)
 	c.AlignedRows(&t.X)
 	c.Dense(&t.TopKIdx, tensor.Int64, s.Tokens, s.TopK)

@@ -1,7 +1,6 @@
 package ep
 
 import (
-	"runtime"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -9,12 +8,6 @@ import (
 	"moego/pkg/cuda"
 	"moego/pkg/peer"
 	"moego/pkg/tensor"
-)
-
-const (
-	spinTime  = 50 * time.Microsecond // before a wait starts to sleep, since ranks may outnumber cores
-	napTime   = 50 * time.Microsecond
-	sliceTime = 50 * time.Millisecond // before a wait returns to the caller
 )
 
 // cpuBackend runs the protocol in its plainest form: a rank writes everything, and its announcement comes last and
@@ -25,10 +18,12 @@ type cpuBackend struct {
 	areas   areas
 	memory  *peer.HostMemory
 	record  faults
+	mask    mask
 
-	sent    signature
-	heard   []bool
-	waiting time.Time // since when; zero before the first try to receive
+	sent      signature
+	heedsMask bool
+	heard     []bool
+	waiting   time.Time // since when; zero before the first try to receive
 
 	// Of a normal-mode call, once the ranks have been heard.
 	streaming    bool
@@ -48,7 +43,6 @@ func newCPUBackend(config Config, islands *islands, areas areas, bytes int) (bac
 func (h *cpuBackend) offer() peer.Offer                    { return h.memory.Offer }
 func (h *cpuBackend) attach(offers []peer.Offer) error     { return h.memory.Attach(offers) }
 func (h *cpuBackend) faults() *faults                      { return &h.record }
-func (h *cpuBackend) takeFault() error                     { return h.record.take(h.Timeout) }
 func (h *cpuBackend) settled(*call) bool                   { return true }
 func (h *cpuBackend) address() uint64                      { return addressOf(&h.memory.Ranks[h.Rank][0]) }
 func (h *cpuBackend) orderAfterLastCall(cuda.Stream) error { return nil }
@@ -61,36 +55,46 @@ func reinterpret[T any](bytes []byte) []T {
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(bytes))), len(bytes)/int(unsafe.Sizeof(element)))
 }
 
-// completedCalls is kept where a GPU's first block keeps it: see State in link.cuh.
-func (h *cpuBackend) completedCalls() *uint64 { return &reinterpret[uint64](h.memory.Ranks[h.Rank])[1] }
+func (h *cpuBackend) number() uint64 { return h.stateOf(h.Rank).calls[0] + 1 }
 
-func (h *cpuBackend) number() uint64 { return *h.completedCalls() + 1 }
+func (h *cpuBackend) countCall() { h.stateOf(h.Rank).calls[0]++ }
 
 func (h *cpuBackend) tag() uint64 { return (h.number() | 1<<47) << 16 }
 
-// area is the current call's area in a rank's memory, from an offset on.
+// area is where this rank writes the current call in a rank's memory, from an offset on.
 func (h *cpuBackend) area(rank, offset int) []byte {
-	return h.memory.Ranks[rank][h.areas.start(h.number()):][offset:h.areas.areaBytes]
+	return h.memory.Ranks[rank][h.areas.start(h.number(), h.Rank):][offset:h.areas.areaBytes]
 }
 
-func (h *cpuBackend) signal(rank, offset, index int) *atomic.Uint64 {
-	return &reinterpret[atomic.Uint64](h.area(rank, offset))[index]
+// delivered is where a sender writes it in this rank's.
+func (h *cpuBackend) delivered(sender, offset int) []byte {
+	return h.memory.Ranks[h.Rank][h.areas.start(h.number(), sender)+offset:]
+}
+
+func (h *cpuBackend) signal(sender, offset, index int) *atomic.Uint64 {
+	return &reinterpret[atomic.Uint64](h.delivered(sender, offset))[index]
 }
 
 func (h *cpuBackend) post(rank, offset, index, value int) {
-	h.signal(rank, offset, index).Store(h.tag() | uint64(value))
+	reinterpret[atomic.Uint64](h.area(rank, offset))[index].Store(h.tag() | uint64(value))
 }
 
-func (h *cpuBackend) read(offset, index int) int {
-	return int(uint16(h.signal(h.Rank, offset, index).Load()))
+func (h *cpuBackend) read(sender, offset, index int) int {
+	return int(uint16(h.signal(sender, offset, index).Load()))
 }
 
-func (h *cpuBackend) announced(rank, field int) int { return h.read(0, rank*signatureFields+field) }
+// announced has a rank that is left out agree, and send no tokens.
+func (h *cpuBackend) announced(rank, field int) int {
+	switch {
+	case !h.ignores(rank):
+		return h.read(rank, 0, rank*signatureFields+field)
+	case field == tokensField:
+		return 0
+	}
+	return int(h.sent[field])
+}
 
 func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
-	if h.record.timedOut.Load() != 0 {
-		return false, h.record.take(h.Timeout)
-	}
 	if h.streaming = c.continues; c.continues {
 		h.steps, h.waiting = h.normalSteps(c, true), time.Now()
 		return false, nil
@@ -108,11 +112,15 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 
 // prepare comes before this rank announces a call.
 func (h *cpuBackend) prepare(c *call) {
-	h.sent, h.waiting, h.streaming = c.signature(), time.Time{}, false
+	h.sent, h.waiting, h.streaming, h.heedsMask = c.signature(), time.Time{}, false, c.leavesOutRanks(&h.Config)
 	clear(h.heard)
 	switch c.kind {
 	case combineKind:
-		h.sent[originField] = *routesOf(&c.results.Routes, c.shape).origin
+		h.sent[originField] = h.mask.originToAnnounce(*routesOf(&c.results.Routes, c.shape).origin)
+	case routeKind:
+		if !h.checkChoices(c.shape, &c.scatter.Tokens.TopKIdx) {
+			h.sent[tokensField] = 1
+		}
 	case scatterKind, gatherKind:
 		h.sent[originField] = int32(uint16(c.origin()))
 	}
@@ -123,8 +131,8 @@ func (h *cpuBackend) prepare(c *call) {
 
 func (h *cpuBackend) announce(sender int, announced signature) {
 	for _, rank := range h.islands.neighbours {
-		for field, value := range announced {
-			h.post(rank, 0, sender*signatureFields+field, int(value))
+		for field := 0; field < signatureFields && !h.ignores(rank); field++ {
+			h.post(rank, 0, sender*signatureFields+field, int(announced[field]))
 		}
 	}
 }
@@ -133,67 +141,24 @@ func (h *cpuBackend) finish(c *call) (received bool, err error) {
 	if h.streaming {
 		return h.pump(), nil
 	}
-	waitTimes := &c.tokens.WaitTimes
-	if c.kind == combineKind {
-		waitTimes = &c.results.WaitTimes
-	}
-	heardAll := h.hear(tensor.Elements[int64](waitTimes))
-	if !heardAll && time.Since(h.waiting) < h.Timeout {
+	if !h.hear(tensor.Elements[int64](c.waitTimes())) {
 		return false, nil
 	}
-	if !heardAll {
-		for rank, heard := range h.heard {
-			if !heard {
-				h.record.missingRanks[rank].Store(1)
-			}
-		}
-		h.record.timedOut.Store(1)
-	}
+	agreed := !h.broken() && c.kind != refusalKind && h.record.compare(h.sent, h.Ranks, h.announced)
 	switch c.kind {
 	case dispatchKind:
-		h.placeTokens(c, heardAll && h.agree())
+		h.placeTokens(c, agreed)
 	case combineKind:
-		h.sumResults(c, heardAll && h.agree())
+		h.sumResults(c, agreed)
 	case routeKind, scatterKind, gatherKind:
 		h.streaming, h.streamNumber, h.waiting = true, h.number(), time.Now()
-		h.steps = h.normalSteps(c, heardAll && h.agree())
+		h.steps = h.normalSteps(c, agreed)
 	}
-	*h.completedCalls()++
+	h.countCall()
 	return !h.streaming || h.pump(), nil
 }
 
-// hear waits a short while for every rank's announcement, and adds the nanoseconds that each took to waitTimes.
-func (h *cpuBackend) hear(waitTimes []int64) bool {
-	start := time.Now()
-	if h.waiting.IsZero() {
-		h.waiting = start
-	}
-	for {
-		all := true
-		for rank := range h.heard {
-			if h.heard[rank] {
-				continue
-			}
-			h.heard[rank] = (h.signal(h.Rank, 0, rank*signatureFields+tokensField).Load()^h.tag())>>16 == 0
-			all = all && h.heard[rank]
-			if h.heard[rank] && waitTimes != nil {
-				waitTimes[rank] += time.Since(h.waiting).Nanoseconds()
-			}
-		}
-		switch elapsed := time.Since(start); {
-		case all || elapsed > min(sliceTime, h.Timeout):
-			return all
-		case elapsed > spinTime:
-			time.Sleep(napTime)
-		default:
-			runtime.Gosched()
-		}
-	}
-}
-
-func (h *cpuBackend) agree() bool { return h.record.compare(h.sent, h.Ranks, h.announced) }
-
-// routes is the twin of Routes in link.cuh.
+// routes is the twin of Routes in call.cuh.
 type routes struct {
 	rows, choices []int32
 	origin        *int32

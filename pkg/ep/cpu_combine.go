@@ -11,7 +11,7 @@ func (h *cpuBackend) sendResults(c *call) {
 	s, l := c.shape, c.layout
 	x := tensor.Elements[byte](&c.results.X)
 	for route, row := range routesOf(&c.results.Routes, s).rows {
-		if row < 0 {
+		if row < 0 || h.ignores(route/s.TopK/s.Capacity) {
 			continue
 		}
 		token, expert := route/s.TopK, h.Rank*s.LocalExperts()+int(row)/s.ExpertRows()
@@ -25,7 +25,11 @@ func (h *cpuBackend) sendResults(c *call) {
 func (h *cpuBackend) sumResults(c *call, agreed bool) {
 	const nan = 0x7FFF
 	s, r := c.shape, &c.results
-	rows := reinterpret[uint16](h.area(h.Rank, c.layout.rowsAt))
+	if h.sent[originField] == outdatedOrigin {
+		h.record.outdatedHandle.Store(1)
+		agreed = false
+	}
+	rows := reinterpret[uint16](h.delivered(0, c.layout.rowsAt))
 	choices, weights := tensor.Elements[int64](&r.TopKIdx), tensor.Elements[float32](&r.TopKWeights)
 	offsets, factors := make([]int64, 0, s.TopK), make([]float32, 0, s.TopK)
 	for token := range s.Tokens {
@@ -40,8 +44,9 @@ func (h *cpuBackend) sumResults(c *call, agreed bool) {
 			case choice != int64(expert):
 				h.record.reroutedToken.Store(uint64(token + 1))
 				lost = true
-			default:
-				offsets = append(offsets, int64(s.returnSlot(token, slices.Index(dispatched, expert), int(expert))*s.Hidden))
+			case !h.masks(int(expert) / s.LocalExperts()):
+				slot := s.returnSlot(token, slices.Index(dispatched, expert), int(expert))
+				offsets = append(offsets, int64(int(expert)/s.LocalExperts()*h.areas.bayBytes/2+slot*s.Hidden))
 				factors = append(factors, weights[token*s.TopK+j])
 			}
 		}

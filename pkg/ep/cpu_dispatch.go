@@ -8,7 +8,7 @@ import (
 )
 
 func (h *cpuBackend) sendTokens(c *call) {
-	h.checkChoices(c)
+	h.checkChoices(c.shape, &c.tokens.TopKIdx)
 	s, scratch := c.shape, make([]byte, c.layout.rowBytes)
 	for token := range s.Tokens {
 		h.sendToken(c, h.Rank*s.Capacity+token, rowOf[int64](&c.tokens.TopKIdx, token, s.TopK), c.cast(token, scratch))
@@ -17,18 +17,22 @@ func (h *cpuBackend) sendTokens(c *call) {
 
 func (s Shape) isChoice(choice int64) bool { return choice >= -1 && choice < int64(s.Experts) }
 
-func (h *cpuBackend) checkChoices(c *call) {
-	for _, choice := range tensor.Elements[int64](&c.tokens.TopKIdx) {
-		if !c.shape.isChoice(choice) {
-			h.record.badExpert.Store(uint64(choice))
-		}
+func (h *cpuBackend) checkChoices(s Shape, topKIdx *tensor.View) (valid bool) {
+	choices := tensor.Elements[int64](topKIdx)
+	bad := slices.IndexFunc(choices, func(choice int64) bool { return !s.isChoice(choice) })
+	if bad >= 0 {
+		h.record.badExpert.Store(uint64(choices[bad]))
 	}
+	return bad < 0
 }
 
 // sendToken fills in a slot on this island's ranks.
 func (h *cpuBackend) sendToken(c *call, slot int, choices []int64, row []byte) {
 	s, l := c.shape, c.layout
 	for _, rank := range h.islands.neighbours {
+		if h.ignores(rank) {
+			continue
+		}
 		wanted := false
 		for j, choice := range choices {
 			signal := badExpertSignal
@@ -63,7 +67,7 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 	counts, runs, routes := tensor.Elements[int32](&d.Counts), tensor.Elements[int64](&d.Runs), routesOf(&d.Routes, s)
 	clear(counts)
 	copy(tensor.Elements[int32](&d.Routes), slices.Repeat([]int32{-1}, s.RouteWords()))
-	*routes.origin = int32(uint16(h.number()))
+	*routes.origin = h.mask.originToStore(h.number())
 
 	experts := make([]int32, s.TopK)
 	for sender := range s.Ranks {
@@ -73,13 +77,13 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 		for token := 0; agreed && token < h.announced(sender, tokensField); token++ {
 			slot := sender*s.Capacity + token
 			for j := range experts {
-				experts[j] = int32(h.read(c.layout.expertsAt, slot*s.TopK+j) - 1)
+				experts[j] = int32(h.read(sender, c.layout.expertsAt, slot*s.TopK+j) - 1)
 				if experts[j] == badExpertSignal-1 {
 					h.record.badExpertRank.Store(uint64(sender + 1))
 					experts[j] = -1
 				}
 				local := int(experts[j]) - h.Rank*s.LocalExperts()
-				if local < 0 || local >= len(counts) || slices.Contains(experts[:j], experts[j]) {
+				if local < 0 || local >= len(counts) || slices.Contains(experts[:j], experts[j]) || h.masks(sender) {
 					continue
 				}
 				row := local*s.ExpertRows() + int(counts[local])
@@ -102,7 +106,7 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 
 func (h *cpuBackend) placeRow(c *call, slot, expert, row int) {
 	s, d := c.shape, &c.delivery
-	source := h.area(h.Rank, c.layout.rowsAt+slot*c.layout.rowBytes)
+	source := h.delivered(slot/s.Capacity, c.layout.rowsAt+slot*c.layout.rowBytes)
 	rowBytes, _ := c.format.bytes(s.Hidden)
 	copy(tensor.Elements[byte](&d.Rows)[(expert*s.ExpertRows()+row)*rowBytes:], source[:rowBytes])
 	if c.format.isNVFP4() {
@@ -113,7 +117,7 @@ func (h *cpuBackend) placeRow(c *call, slot, expert, row int) {
 	if c.format == BF16 || c.format.isNVFP4() {
 		return
 	}
-	scales := reinterpret[uint32](source[rowBytes:])[:s.Hidden/scaleBlock]
+	scales := reinterpret[uint32](source[rowBytes:])[:tensor.CeilDiv(s.Hidden, scaleBlock)]
 	for word := range s.ScaleWords(c.format) {
 		bits := scales[word]
 		if c.format == FP8PackedExponents {

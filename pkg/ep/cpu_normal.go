@@ -83,8 +83,7 @@ func (h *cpuBackend) packToken(c *call, token int, slot []byte) {
 	words = words[c.rows.scaleWords:]
 	for j, choice := range rowOf[int64](&t.TopKIdx, token, topK) {
 		if words[j] = int32(choice); !c.shape.isChoice(choice) {
-			h.record.badExpert.Store(uint64(choice))
-			words[j] = -1
+			words[j] = -1 // routing has reported it
 		}
 	}
 	copy(words[topK:], rowOf[int32](&t.TopKWeights, token, topK))

@@ -1,7 +1,10 @@
 package ep
 
 import (
+	"math"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"moego/pkg/cuda"
 	"moego/pkg/tensor"
@@ -12,6 +15,9 @@ type cpuPacker struct {
 	*cpuBackend
 	headers headers
 	relayed bool // the guests' announcements, in the current call
+	dropped [MaxRanks]atomic.Bool
+	pulse   atomic.Uint64
+	clock   lineClock
 }
 
 func (h *cpuBackend) withPacking() (packer, error) { return &cpuPacker{cpuBackend: h}, nil }
@@ -22,8 +28,38 @@ func (h *cpuPacker) join(memory *tensor.View, _ cuda.Stream) {
 
 func (h *cpuPacker) begin(*call) (captured bool, err error) { return false, nil }
 func (h *cpuPacker) moveAside(*call, bool) error            { return nil }
-func (h *cpuPacker) watchTransfer(*call, bool) error        { return nil }
-func (h *cpuPacker) stalled() (bool, *headers)              { return false, nil }
+func (h *cpuPacker) endTransfer(int, cuda.Stream) error     { return nil }
+func (h *cpuPacker) drop(rank int)                          { h.dropped[rank].Store(true) }
+func (h *cpuPacker) isDropped(rank int) bool                { return h.dropped[rank].Load() }
+
+// stalled leaves the timeout to gloo. A line to one dead peer fails by itself, but one for all ranks may be waiting for
+// a live one that has given up.
+func (h *cpuPacker) stalled() (bool, *headers) {
+	return !h.Shrinks && h.clock.overdue(h.pulse.Load(), h.record.anyHasEnded(), math.MaxInt64), nil
+}
+
+// setPulse and leaveOut have their twins in headers.cuh.
+func (h *cpuPacker) setPulse(transfersNext bool) {
+	if h.pulse.Store(0); transfersNext {
+		h.pulse.Store(uint64(time.Now().UnixNano()))
+	}
+}
+
+func (h *cpuPacker) leaveOut(missing func(rank int) bool) {
+	for rank := range h.Ranks {
+		if missing(rank) && h.heedsMask {
+			h.mask.masked[rank] = 1
+		} else if missing(rank) {
+			h.giveUpOn(rank, unheard)
+		}
+	}
+}
+
+func (h *cpuPacker) watchTransfer(_ *call, starts bool) error {
+	h.setPulse(starts)
+	h.leaveOut(h.isDropped)
+	return nil
+}
 
 func (h *cpuPacker) seeHeaders(*call) (headers, bool, error) {
 	return headers{slices.Clone(h.headers.words), h.Ranks}, true, nil
@@ -31,8 +67,8 @@ func (h *cpuPacker) seeHeaders(*call) (headers, bool, error) {
 
 func (h *cpuPacker) sever() {
 	for rank := range h.Ranks {
-		if rank != h.Rank && h.headers.from(rank)[stampWord] == absent {
-			h.record.missingRanks[rank].Store(1)
+		if h.headers.from(rank)[stampWord] == absent {
+			h.record.verdicts[rank].CompareAndSwap(uint64(patience), uint64(unheard))
 		}
 	}
 }
@@ -40,10 +76,14 @@ func (h *cpuPacker) sever() {
 func (h *cpuPacker) writeHeaders(c *call, _ bool) error {
 	h.prepare(c)
 	h.relayed = false
+	h.setPulse(true)
 	clear(h.headers.words)
 	for rank := range h.Ranks {
 		header := h.headers.to(rank)
 		header[copy(header, h.sent[:])] = looks
+		if h.masks(rank) {
+			header[stampWord] += excludes
+		}
 		if c.kind.isNormal() {
 			sent := tensor.Elements[int32](&c.routing().Sent)
 			header[rowsWord], header[stackWord] = sent[rank], sent[h.Ranks+h.islands.of[rank]]
@@ -56,12 +96,20 @@ func (h *cpuPacker) writeHeaders(c *call, _ bool) error {
 }
 
 func (h *cpuPacker) readHeaders(c *call, _ bool) error {
-	if c.kind == dispatchKind || c.kind == combineKind {
+	h.setPulse(false)
+	h.leaveOut(func(rank int) bool {
+		stamp := &h.headers.from(rank)[stampWord]
+		if h.isDropped(rank) {
+			*stamp = absent
+		}
+		return *stamp == absent || h.heedsMask && *stamp&excludes != 0
+	})
+	if c.kind == dispatchKind || c.kind == combineKind || h.broken() {
 		return nil // an announcement stands for the rows too, so it waits for finish
 	}
 	h.announceGuests()
 	h.streamNumber = h.number()
-	*h.completedCalls()++
+	h.countCall()
 	for rank, rows := 0, int32(0); c.kind == routeKind && rank < h.Ranks; rank++ {
 		rows += h.headers.from(rank)[rowsWord]
 		h.recordRouted(c, rank, rows)
@@ -85,7 +133,7 @@ func (h *cpuPacker) finish(c *call) (received bool, err error) {
 
 func (h *cpuPacker) packTokens(c *call, outbox *tensor.View) error {
 	parcels, parcel := tensor.Elements[byte](outbox), c.shape.parcel(c.format)
-	h.checkChoices(c)
+	h.checkChoices(c.shape, &c.tokens.TopKIdx)
 	copy(parcels, tensor.Elements[byte](&c.tokens.TopKIdx))
 	for token := range c.shape.Tokens {
 		slot := parcels[parcel.rowsAt+token*c.layout.rowBytes:][:c.layout.rowBytes]
@@ -101,7 +149,7 @@ func (h *cpuPacker) relayTokens(c *call, inbox *tensor.View) error {
 	layout := c.shape.parcel(c.format)
 	for i, guest := range h.islands.guests {
 		parcel := rowOf[byte](inbox, i, layout.bytes)
-		for token := range int(h.headers.from(guest)[tokensField]) {
+		for token := range min(int(h.headers.from(guest)[tokensField]), c.shape.Capacity) { // a guest that differs may have more
 			choices := reinterpret[int64](parcel)[token*c.shape.TopK:][:c.shape.TopK]
 			h.sendToken(c, guest*c.shape.Capacity+token, choices, parcel[layout.rowsAt+token*c.layout.rowBytes:][:c.layout.rowBytes])
 		}

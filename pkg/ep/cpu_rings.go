@@ -40,9 +40,8 @@ func (h *cpuBackend) readWide(offset, index int) int {
 
 // clearOutdatedRings is the twin of clear_outdated_rings in rings.cuh.
 func (h *cpuBackend) clearOutdatedRings(rings ringLayout) {
-	memory := h.memory.Ranks[h.Rank]
-	if current := &reinterpret[uint64](memory)[1+maxBlocks]; *current == 0 {
-		clear(memory[rings.countsAt:rings.slotsAt])
+	if current := &h.stateOf(h.Rank).ringsAreCurrent; *current == 0 {
+		clear(h.memory.Ranks[h.Rank][rings.countsAt:rings.slotsAt])
 		*current = 1
 	}
 }
@@ -114,33 +113,49 @@ func (r cpuRings) steps(routing *Routing, sendsTokens bool, token func(token int
 
 // pump works on the current call's steps for a short while, and says whether the call has ended.
 func (h *cpuBackend) pump() bool {
-	for start := time.Now(); time.Since(start) < sliceTime; {
+	for start := time.Now(); ; {
 		var awaited []int
-		working, progressed := false, false
-		for i := range h.steps {
-			if s := &h.steps[i]; s.next < s.count {
-				if rank := s.try(s.next); rank == moved {
-					s.next, progressed = s.next+1, true
-				} else {
-					awaited = append(awaited, rank)
-				}
-				working = true
-			}
-		}
-		switch idle := time.Since(h.waiting); {
-		case !working:
-			return true
-		case progressed:
+		if progressed := h.advance(&awaited); progressed {
 			h.waiting = time.Now()
-		case idle > h.Timeout:
-			for _, rank := range awaited {
-				h.record.missingRanks[h.islands.neighbours[rank]].Store(1)
-			}
-			h.record.timedOut.Store(1)
+		} else if awaited == nil {
 			return true
-		case idle > spinTime:
+		} else if time.Since(h.waiting) > spinTime {
 			time.Sleep(napTime)
 		}
+		if time.Since(start) > min(sliceTime, h.Timeout) {
+			return h.giveUpOnRows(awaited)
+		}
 	}
-	return false
+}
+
+// advance tries each step once, and lists the neighbours that hold steps up.
+func (h *cpuBackend) advance(awaited *[]int) (progressed bool) {
+	for i := range h.steps {
+		if s := &h.steps[i]; s.next < s.count {
+			if neighbour := s.try(s.next); neighbour == moved {
+				s.next, progressed = s.next+1, true
+			} else {
+				*awaited = append(*awaited, h.islands.neighbours[neighbour])
+			}
+		}
+	}
+	return progressed
+}
+
+// giveUpOnRows tries once more after its verdicts, since a mark may have come just before its rank went.
+func (h *cpuBackend) giveUpOnRows(awaited []int) bool {
+	verdicts := make([]verdict, h.Ranks)
+	for _, rank := range awaited {
+		verdicts[rank] = h.judge(rank, time.Since(h.waiting), h.Timeout)
+	}
+	if awaited = nil; h.advance(&awaited) {
+		h.waiting = time.Now()
+		return false
+	}
+	for _, rank := range awaited {
+		if verdicts[rank] != patience {
+			h.giveUpOn(rank, verdicts[rank])
+		}
+	}
+	return h.broken()
 }

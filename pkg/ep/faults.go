@@ -1,28 +1,27 @@
 package ep
 
 import (
+	"errors"
 	"fmt"
 	"sync/atomic"
-	"time"
-
-	"moego/pkg/tensor"
 )
 
 // badExpertSignal stands for an id out of range, so that every rank hears of it and fails the same call.
 const badExpertSignal = 0xFFFF
 
-// faults is where a call records what only it could see. It is the twin of Faults in link.cuh.
+// faults is where a call records what only it could see. It is the twin of Faults in call.cuh.
 type faults struct {
-	timedOut      atomic.Uint64
-	refusingRank  atomic.Uint64
-	disagreement  atomic.Uint64
-	badExpert     atomic.Uint64
-	badExpertRank atomic.Uint64
-	overflow      atomic.Uint64
-	reroutedToken atomic.Uint64
+	timedOut       atomic.Uint64
+	refusingRank   atomic.Uint64
+	disagreement   atomic.Uint64
+	badExpert      atomic.Uint64
+	badExpertRank  atomic.Uint64
+	overflow       atomic.Uint64
+	reroutedToken  atomic.Uint64
+	outdatedHandle atomic.Uint64
 
-	missingRanks      [MaxRanks]atomic.Uint64
-	missingNeighbours [MaxRanks]atomic.Uint64 // from a GPU's rings, which know ranks by their index on the island
+	verdicts [MaxRanks]atomic.Uint64 // on the ranks that waits gave up on
+	absences [MaxRanks]atomic.Uint64 // each a peer.Absence
 }
 
 // compare says whether every rank's signature agrees with ours, and records the first that does not.
@@ -39,34 +38,26 @@ func (f *faults) compare(ours signature, ranks int, announced func(rank, field i
 			}
 		}
 	}
+	for rank := 0; rank < ranks && kind(ours[kindField]) == routeKind; rank++ {
+		if announced(rank, tokensField) != 0 {
+			f.badExpertRank.Store(uint64(rank + 1))
+		}
+	}
 	return true
 }
 
-// describeMissing names the ranks that a wait gave up on. A transfer that stops halfway does not show which.
-func (f *faults) describeMissing() string {
-	var missing []int
-	for rank := range f.missingRanks {
-		if f.missingRanks[rank].Load() != 0 {
-			missing = append(missing, rank)
-		}
-	}
-	if missing == nil {
-		return "some ranks"
-	}
-	return "ranks " + tensor.List(missing)
-}
-
-// take returns the likeliest root cause of what has been recorded, and forgets the rest. A timeout is never forgotten.
-func (f *faults) take(timeout time.Duration) error {
-	if f.timedOut.Load()|f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.badExpertRank.Load()|f.overflow.Load()|f.reroutedToken.Load() == 0 {
+// take returns the likeliest root cause of what has been recorded, and forgets the rest. It leaves a timeout alone.
+func (f *faults) take() error {
+	if f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.badExpertRank.Load()|f.overflow.Load()|
+		f.reroutedToken.Load()|f.outdatedHandle.Load() == 0 {
 		return nil
 	}
 	refusing, overflow, disagreement := f.refusingRank.Swap(0), f.overflow.Swap(0), f.disagreement.Swap(0)
 	badExpert, badExpertRank, rerouted := f.badExpert.Swap(0), f.badExpertRank.Swap(0), f.reroutedToken.Swap(0)
 	switch {
-	case f.timedOut.Load() != 0:
-		return fmt.Errorf("%s did not answer within the timeout of %v; this buffer is now out of step with its "+
-			"peers, so build a new one", f.describeMissing(), timeout)
+	case f.outdatedHandle.Swap(0) != 0:
+		return errors.New("handle comes from a dispatch that left ranks out, and ranks have been unmasked since, but a " +
+			"combine must come before that; the call delivered nothing")
 	case refusing != 0:
 		return fmt.Errorf("rank %d rejected its own arguments, so the call delivered nothing", refusing-1)
 	case disagreement != 0:
@@ -85,3 +76,13 @@ func (f *faults) take(timeout time.Duration) error {
 	return fmt.Errorf("topk_idx[%d] of low_latency_combine names an expert that the dispatch did not send that slot "+
 		"to, but must be as it was dispatched; that token's result is NaN", rerouted-1)
 }
+
+// forgetTimeout follows a reset. Ranks that had gone are still gone.
+func (f *faults) forgetTimeout() {
+	for rank := range f.verdicts {
+		f.verdicts[rank].Store(uint64(patience))
+	}
+	f.timedOut.Store(0)
+}
+
+func (f *faults) lost() bool { return f.timedOut.Load() != 0 }

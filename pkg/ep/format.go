@@ -69,7 +69,17 @@ func (f Format) bytes(hidden int) (values, scales int) {
 	case f.isNVFP4():
 		return hidden / 2, hidden / nvfp4.BlockChannels
 	}
-	return hidden, 4 * hidden / scaleBlock
+	return hidden, 4 * tensor.CeilDiv(hidden, scaleBlock)
+}
+
+// checkHidden requires rows of whole vectors, and in NVFP4 whole words of scales.
+func (f Format) checkHidden(c *tensor.Check, hidden int) {
+	switch {
+	case f.isNVFP4():
+		c.Multiple("with use_nvfp4, the last size of x", hidden, nvfp4.GroupChannels)
+	case f != BF16:
+		c.Multiple("with use_fp8, the last size of x", hidden, tensor.VectorBytes)
+	}
 }
 
 func (s Shape) nvfp4Layout(format Format) nvfp4.Layout {

@@ -1,8 +1,8 @@
 package ep
 
 import (
+	"cmp"
 	"errors"
-	"slices"
 	"unsafe"
 
 	"moego/pkg/cuda"
@@ -13,9 +13,11 @@ import (
 // The twins of the structs in kernels/exchange.
 type (
 	callParams struct {
-		memories, ownMemory, faults, missingRanks, waitCycles uint64
-		timeoutNs                                             int64
-		firstArea, areaBytes                                  int
+		memories, ownMemory, faults, waitCycles, mask uint64
+		groupMemories, writers                        uint64
+		groupRank, groupSize                          int32
+		timeoutNs                                     int64
+		firstArea, areaBytes, bayBytes                int
 		layout
 		rank, ranks                             int32
 		capacity, hidden, experts, topK, tokens int32
@@ -41,10 +43,7 @@ type (
 	}
 )
 
-const (
-	blockThreads = 512
-	maxBlocks    = stateBytes/8 - 2 // each has a word of the state
-)
+const blockThreads = 512
 
 // Two blocks fit an SM, so that the next call can be set up while this one runs.
 var program = programOf("exchange/low_latency.cu", blockThreads, 2)
@@ -53,6 +52,7 @@ func programOf(file string, threads, blocksPerSM int) jit.Program {
 	return jit.Program{File: file, Constants: map[string]any{
 		"MAX_RANKS": MaxRanks, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
 		"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
+		"OUTDATED_ORIGIN": outdatedOrigin, "ROLL_PARAMS_BYTES": unsafe.Sizeof(rollParams{}), "MASK_PARAMS_BYTES": unsafe.Sizeof(maskParams{}),
 		"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
 		"LAYOUT_PARAMS_BYTES": unsafe.Sizeof(layoutParams{}), "ROUTE_PARAMS_BYTES": unsafe.Sizeof(routeParams{}),
 		"SCATTER_PARAMS_BYTES": unsafe.Sizeof(scatterParams{}), "GATHER_PARAMS_BYTES": unsafe.Sizeof(gatherParams{}),
@@ -92,9 +92,11 @@ type gpuBackend struct {
 	device  *cuda.Device
 	kernels map[string]cuda.Kernel
 	memory  *peer.GPUMemory
+	mask    cuda.Memory
 	table   cuda.Memory
-	// The addresses in it of lists of addresses: each rank's memory or 0, its relay's here, and each neighbour's.
-	tables struct{ ranks, relays, neighbours uint64 }
+	// The addresses of the lists in it. The first three have memories: each rank's or 0, its relay's here, and each
+	// neighbour's. The others have ranks: each rank's relay here, and each neighbour.
+	tables struct{ ranks, relays, neighbours, relayRanks, neighbourRanks uint64 }
 	record *faults
 	normal map[string]cuda.Kernel
 	routed *totalsRecord
@@ -112,7 +114,7 @@ func newGPUBackend(config Config, islands *islands, areas areas, bytes int) (bac
 		return nil, err
 	}
 	g := &gpuBackend{Config: config, islands: islands, areas: areas, device: device}
-	g.kernels, err = loadKernels(&loadedKernels, program, device, "dispatch_bf16", "dispatch_fp8", "dispatch_nvfp4", "combine", "refuse")
+	g.kernels, err = loadKernels(&loadedKernels, program, device, "dispatch_bf16", "dispatch_fp8", "dispatch_nvfp4", "combine", "refuse", "call_roll", "edit_mask")
 	if err == nil && config.RingBytes > 0 {
 		g.normal, err = loadNormalKernels(device)
 	}
@@ -123,7 +125,10 @@ func newGPUBackend(config Config, islands *islands, areas areas, bytes int) (bac
 		if g.memory, err = peer.NewGPUMemory(device, bytes); err != nil {
 			return err
 		}
-		if g.table, err = cuda.Allocate(3 * 8 * config.Ranks); err != nil {
+		if g.mask, err = cuda.Allocate(int(unsafe.Sizeof(mask{}))); err != nil {
+			return err
+		}
+		if g.table, err = cuda.Allocate(5 * 8 * config.Ranks); err != nil {
 			return err
 		}
 		if g.routed, err = cuda.AllocateMapped[totalsRecord](); err != nil {
@@ -143,11 +148,19 @@ func (g *gpuBackend) faults() *faults    { return g.record }
 func (g *gpuBackend) settled(*call) bool { return false }
 func (g *gpuBackend) address() uint64    { return uint64(g.memory.Offer.Address) }
 
-func (g *gpuBackend) takeFault() error {
-	for i := 0; g.record.timedOut.Load() != 0 && i < len(g.islands.neighbours); i++ {
-		g.record.missingRanks[g.islands.neighbours[i]].Or(g.record.missingNeighbours[i].Load())
-	}
-	return g.record.take(g.Timeout)
+// hasBeenReset cannot wait for a stream that is being captured. A capture follows a sync, so it need not.
+func (g *gpuBackend) hasBeenReset(stream cuda.Stream) (reset bool, err error) {
+	err = g.device.SetUp(func() error {
+		if capture, err := stream.Capture(); err != nil {
+			return err
+		} else if capture != 0 {
+			stream = 0
+		}
+		broken, err := g.memory.Offer.Address.Read(stream)
+		reset = broken == 0 && err == nil
+		return err
+	})
+	return reset, err
 }
 
 func (g *gpuBackend) attach(offers []peer.Offer) error {
@@ -164,16 +177,21 @@ func (g *gpuBackend) attach(offers []peer.Offer) error {
 		if err := g.memory.Attach(offers); err != nil {
 			return err
 		}
-		var neighbours, relays []uint64
+		var neighbours, relays, neighbourRanks, relayRanks []uint64
 		for _, rank := range g.islands.neighbours {
-			neighbours = append(neighbours, g.memory.Ranks[rank])
+			neighbours, neighbourRanks = append(neighbours, g.memory.Ranks[rank]), append(neighbourRanks, uint64(rank))
 		}
 		for _, relay := range g.islands.relays {
-			relays = append(relays, neighbours[relay])
+			relays, relayRanks = append(relays, neighbours[relay]), append(relayRanks, neighbourRanks[relay])
 		}
-		start, bytes := uint64(g.table), uint64(8*g.Ranks)
-		g.tables.ranks, g.tables.relays, g.tables.neighbours = start, start+bytes, start+2*bytes
-		return g.table.Write(slices.Concat(g.memory.Ranks, relays, neighbours))
+		var words []uint64
+		add := func(list []uint64) uint64 {
+			words = append(words, list...)
+			return uint64(g.table) + uint64(8*(len(words)-len(list)))
+		}
+		t := &g.tables
+		t.ranks, t.relays, t.neighbours, t.relayRanks, t.neighbourRanks = add(g.memory.Ranks), add(relays), add(neighbours), add(relayRanks), add(neighbourRanks)
+		return g.table.Write(words)
 	})
 }
 
@@ -185,7 +203,7 @@ func (g *gpuBackend) start(c *call, split bool) (received bool, err error) {
 				return err
 			}
 		}
-		if err := g.follow(c); err != nil {
+		if err := g.follow(c.stream); err != nil {
 			return err
 		}
 		return g.launch(c, true, !split)
@@ -193,10 +211,10 @@ func (g *gpuBackend) start(c *call, split bool) (received bool, err error) {
 }
 
 // follow is needed because calls count on running one after another, whichever streams they come on.
-func (g *gpuBackend) follow(c *call) error {
-	err := c.stream.Follow(g.lastStream)
+func (g *gpuBackend) follow(stream cuda.Stream) error {
+	err := stream.Follow(g.lastStream)
 	if err == nil {
-		g.lastStream = c.stream
+		g.lastStream = stream
 	}
 	return err
 }
@@ -217,10 +235,14 @@ func (g *gpuBackend) abandoned(c *call) (abandoned bool, err error) {
 }
 
 func (g *gpuBackend) callParams(c *call, sends, receives bool) callParams {
-	s := c.shape
+	s, mask := c.shape, uint64(0)
+	if c.leavesOutRanks(&g.Config) {
+		mask = uint64(g.mask)
+	}
 	return callParams{
-		memories: g.tables.ranks, ownMemory: g.address(), faults: addressOf(g.record), missingRanks: addressOf(&g.record.missingRanks),
-		timeoutNs: g.Timeout.Nanoseconds(), firstArea: g.areas.start(0), areaBytes: g.areas.areaBytes, layout: c.layout,
+		memories: g.tables.ranks, ownMemory: g.address(), faults: addressOf(g.record), waitCycles: c.waitTimes().Address(), mask: mask,
+		groupMemories: g.tables.ranks, writers: g.tables.relayRanks, groupRank: int32(g.Rank), groupSize: int32(g.Ranks),
+		timeoutNs: g.Timeout.Nanoseconds(), firstArea: stateBytes, areaBytes: g.areas.areaBytes, bayBytes: g.areas.bayBytes, layout: c.layout,
 		rank: int32(g.Rank), ranks: int32(s.Ranks), capacity: int32(s.Capacity), hidden: int32(s.Hidden),
 		experts: int32(s.Experts), topK: int32(s.TopK), tokens: int32(s.Tokens),
 		localExperts: int32(s.LocalExperts()), parts: int32(s.parts()),
@@ -230,7 +252,6 @@ func (g *gpuBackend) callParams(c *call, sends, receives bool) callParams {
 
 func dispatchParamsOf(c *call, common callParams) dispatchParams {
 	s, t, d := c.shape, &c.tokens, &c.delivery
-	common.waitCycles = t.WaitTimes.Address()
 	return dispatchParams{
 		callParams: common, x: t.X.Address(), topKIdx: t.TopKIdx.Address(),
 		rows: d.Rows.Address(), scales: d.Scales.Address(), scalePitch: s.ScalePitch(), scaleWords: s.ScaleWords(c.format),
@@ -241,19 +262,31 @@ func dispatchParamsOf(c *call, common callParams) dispatchParams {
 
 func combineParamsOf(c *call, common callParams) combineParams {
 	r := &c.results
-	common.waitCycles = r.WaitTimes.Address()
 	return combineParams{
 		callParams: common, x: r.X.Address(), topKIdx: r.TopKIdx.Address(), topKWeights: r.TopKWeights.Address(),
 		out: r.Out.Address(), routes: r.Routes.Address(),
 	}
 }
 
-func (g *gpuBackend) launch(c *call, sends, receives bool) error {
-	common := g.callParams(c, sends, receives)
-	launch := cuda.Launch{
+func (g *gpuBackend) launchShape(c *call) cuda.Launch {
+	return cuda.Launch{
 		Blocks: g.blocks, Threads: blockThreads, SharedBytes: sharedBytes(g.Ranks, c.shape.Experts),
 		Dependent: g.ownsGPU, Stream: c.stream,
 	}
+}
+
+func (g *gpuBackend) launch(c *call, sends, receives bool) error {
+	if c.leavesOutRanks(&g.Config) && g.islands.count() == 1 { // across islands the headers call the roll
+		return g.launchWithRoll(c, sends, receives)
+	}
+	if sends && receives && c.overwritesItsInput() {
+		return cmp.Or(g.launchOne(c, true, false), g.launchOne(c, false, true))
+	}
+	return g.launchOne(c, sends, receives)
+}
+
+func (g *gpuBackend) launchOne(c *call, sends, receives bool) error {
+	common, launch := g.callParams(c, sends, receives), g.launchShape(c)
 	switch c.kind {
 	case routeKind, scatterKind, gatherKind:
 		return g.launchNormal(c, common, launch)
@@ -275,12 +308,14 @@ func (g *gpuBackend) synchronize() error { return g.device.Do(cuda.Synchronize) 
 
 func (g *gpuBackend) close() error {
 	return g.device.SetUp(func() error {
-		err := cuda.Synchronize()
+		var err error
 		if g.memory != nil {
 			err = errors.Join(err, g.memory.Close())
 		}
-		if g.table != 0 {
-			err = errors.Join(err, g.table.Free())
+		for _, memory := range []cuda.Memory{g.mask, g.table} {
+			if memory != 0 {
+				err = errors.Join(err, memory.Free())
+			}
 		}
 		if g.routed != nil {
 			err = errors.Join(err, cuda.FreeMapped(g.routed))

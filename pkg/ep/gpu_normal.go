@@ -30,7 +30,7 @@ type (
 
 	routeParams struct {
 		streamParams
-		inRank, expertCounts, sent, totals, done, ticket, salt uint64
+		inRank, topKIdx, expertCounts, sent, totals, done, ticket, salt uint64
 	}
 
 	scatterParams struct {
@@ -137,7 +137,7 @@ func (g *gpuBackend) launchNormal(c *call, common callParams, launch cuda.Launch
 	}
 	// These calls are long and leave most SMs to other streams, so no later kernel should come early and sit on those.
 	launch.Threads, launch.Dependent, common.admitsNextKernel = normalThreads, false, false
-	common.memories, common.missingRanks = g.tables.neighbours, addressOf(&g.record.missingNeighbours)
+	common.memories, common.writers = g.tables.neighbours, g.tables.neighbourRanks
 	common.rank, common.ranks = int32(g.islands.index()), int32(len(g.islands.neighbours))
 	shared := g.streamParams(c, common)
 
@@ -146,7 +146,7 @@ func (g *gpuBackend) launchNormal(c *call, common callParams, launch cuda.Launch
 		launch.Blocks = 1
 		g.ticket++
 		return g.normal["route"].Launch(launch, unsafe.Pointer(&routeParams{
-			shared, s.InRank.Address(), s.ExpertCounts.Address(), s.Sent.Address(),
+			shared, s.InRank.Address(), s.Tokens.TopKIdx.Address(), s.ExpertCounts.Address(), s.Sent.Address(),
 			addressOf(&g.routed.totals), addressOf(&g.routed.done), g.ticket, uint64(c.rows.salt),
 		}))
 	case scatterKind:

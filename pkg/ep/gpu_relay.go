@@ -4,7 +4,6 @@ import (
 	"errors"
 	"slices"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"moego/pkg/cuda"
@@ -15,16 +14,17 @@ import (
 // The twins of the structs in kernels/relay.
 type (
 	watch struct {
-		pulse, severed, torn, ticket atomic.Uint64
-		headers                      [maxHeaderWords]int32
+		pulses, dropped       [MaxRanks]atomic.Uint64
+		severed, torn, ticket atomic.Uint64
+		headers               [maxHeaderWords]int32
 	}
 
 	headerParams struct {
 		streamParams
-		headers, watch, origin, sent, expertCounts, ticket, salt uint64
-		words, relay                                             int32
-		commits                                                  bool
-		islandOf                                                 rankTable
+		headers, watch, origin, sent, expertCounts, topKIdx, ticket, salt uint64
+		words, lines, relay                                               int32
+		commits                                                           bool
+		islandOf                                                          rankTable
 	}
 
 	packParams struct {
@@ -67,7 +67,7 @@ type (
 var (
 	relayProgram = programOf("relay/relay.cu", blockThreads, 2)
 	relayKernels = []string{
-		"write_headers", "read_headers", "watch_transfer", "pack_bf16", "pack_fp8", "pack_nvfp4", "relay_bf16", "relay_fp8",
+		"write_headers", "read_headers", "watch_transfer", "end_pulse", "pack_bf16", "pack_fp8", "pack_nvfp4", "relay_bf16", "relay_fp8",
 		"relay_nvfp4", "seat_rows", "pack_seats", "unpack_rows", "number_for_islands", "number_for_neighbours",
 		"stack_tokens", "sum_stacks",
 	}
@@ -82,12 +82,14 @@ type gpuPacker struct {
 	side    cuda.Stream
 	lane    cuda.Stream // that jobs go on
 
-	lastPulse uint64
-	since     time.Time
+	clocks []lineClock
 }
 
 func (g *gpuBackend) withPacking() (packer, error) {
-	p := &gpuPacker{gpuBackend: g}
+	p := &gpuPacker{gpuBackend: g, clocks: make([]lineClock, 1)}
+	if g.Shrinks {
+		p.clocks = make([]lineClock, g.Ranks)
+	}
 	var err error
 	if p.jobs, err = loadKernels(&loadedRelayKernels, relayProgram, g.device, relayKernels...); err != nil {
 		return nil, err
@@ -112,7 +114,7 @@ func (g *gpuPacker) begin(c *call) (captured bool, err error) {
 		if c.capture, err = c.stream.Capture(); err != nil {
 			return err
 		}
-		return g.follow(c)
+		return g.follow(c.stream)
 	})
 	return c.capture != 0, err
 }
@@ -140,16 +142,15 @@ func (g *gpuPacker) sending(c *call) callParams {
 func (g *gpuPacker) headerParams(c *call, commits bool) *headerParams {
 	p := &headerParams{
 		streamParams: g.streamParams(c, g.sending(c)), headers: g.headers, watch: addressOf(g.watch), ticket: g.ticket,
+		origin: c.originAddress(), lines: int32(len(g.clocks)),
 		words: int32(headerWords(g.Ranks)), relay: int32(g.islands.index()), commits: commits, islandOf: tableOf(g.islands.of),
 	}
 	p.receives = c.kind == dispatchKind || c.kind == combineKind
-	switch c.kind {
-	case combineKind:
-		p.origin = c.results.Routes.Address() + uint64(4*(c.shape.RouteWords()-1))
-	case routeKind:
-		p.sent, p.expertCounts, p.salt = c.scatter.Sent.Address(), c.scatter.ExpertCounts.Address(), uint64(c.rows.salt)
-	case scatterKind, gatherKind:
-		p.sent, p.origin = c.routing().Sent.Address(), c.routing().Origin.Address()
+	if c.kind.isNormal() {
+		p.sent = c.routing().Sent.Address()
+	}
+	if s := &c.scatter; c.kind == routeKind {
+		p.expertCounts, p.topKIdx, p.salt = s.ExpertCounts.Address(), s.Tokens.TopKIdx.Address(), uint64(c.rows.salt)
 	}
 	return p
 }
@@ -180,17 +181,32 @@ func (g *gpuPacker) watchTransfer(c *call, starts bool) error {
 	return g.run(c, "watch_transfer", 1, unsafe.Pointer(p))
 }
 
-func (g *gpuPacker) sever() { g.watch.severed.Store(1) }
+func (g *gpuPacker) endTransfer(rank int, stream cuda.Stream) error {
+	pulse := addressOf(&g.watch.pulses[rank])
+	return g.device.Do(func() error {
+		return g.jobs["end_pulse"].Launch(cuda.Launch{Blocks: 1, Threads: 1, Stream: stream}, unsafe.Pointer(&pulse))
+	})
+}
+
+func (g *gpuPacker) breakBuffer()            { g.record.timedOut.Store(1) }
+func (g *gpuPacker) sever()                  { g.watch.severed.Store(1) }
+func (g *gpuPacker) drop(rank int)           { g.watch.dropped[rank].Store(1) }
+func (g *gpuPacker) isDropped(rank int) bool { return g.watch.dropped[rank].Load() != 0 }
 
 func (g *gpuPacker) stalled() (stalled bool, torn *headers) {
 	if g.watch.torn.Load() != 0 {
 		h := g.published()
 		return true, &h
 	}
-	if pulse := g.watch.pulse.Load(); pulse != g.lastPulse {
-		g.lastPulse, g.since = pulse, time.Now()
+	if !g.Shrinks {
+		return g.clocks[0].overdue(g.watch.pulses[0].Load(), g.record.anyHasEnded(), g.Timeout) || g.record.lost(), nil
 	}
-	return g.record.timedOut.Load() != 0 || g.lastPulse != 0 && time.Since(g.since) > g.Timeout, nil
+	for rank := range g.clocks {
+		if rank != g.Rank && g.clocks[rank].overdue(g.watch.pulses[rank].Load(), g.record.hasEnded(rank), g.Timeout) {
+			g.drop(rank)
+		}
+	}
+	return g.record.lost(), nil
 }
 
 func (g *gpuPacker) packTokens(c *call, outbox *tensor.View) error {

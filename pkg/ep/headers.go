@@ -11,9 +11,10 @@ const (
 
 // The stamps.
 const (
-	absent  = iota
-	looks   // the sender's host reads the headers before it queues the call's rows
-	commits // the transfer of the rows is already queued
+	absent   = iota
+	looks        // the sender's host reads the headers before it queues the call's rows
+	commits      // the transfer of the rows is already queued
+	excludes = 4 // added to one of the others: the sender has masked the receiver
 )
 
 func headerWords(ranks int) int { return expertsWord + MaxExperts/ranks }
@@ -38,10 +39,15 @@ func (h headers) agree(record *faults) bool {
 	return record.compare(signature(h.to(0)), h.ranks, func(rank, field int) int { return int(h.from(rank)[field]) })
 }
 
+// present counts the ranks whose headers have come.
+func (h headers) present() int {
+	return len(ranksWhere(func(rank int) bool { return rank < h.ranks && h.from(rank)[stampWord] != absent }))
+}
+
 // committed is the signature of the ranks that have committed to a transfer, if any have.
 func (h headers) committed() (signature, bool) {
 	for rank := range h.ranks {
-		if h.from(rank)[stampWord] == commits {
+		if h.from(rank)[stampWord]&commits != 0 {
 			return signature(h.from(rank)), true
 		}
 	}

@@ -57,6 +57,9 @@ func (m *islands) count() int { return len(m.gates) }
 // index is this rank's among its neighbours.
 func (m *islands) index() int { return m.relays[m.rank] }
 
+// writer is the neighbour that writes a sender's signals here.
+func (m *islands) writer(sender int) int { return m.neighbours[m.relays[sender]] }
+
 func (m *islands) isNeighbour(rank int) bool { return m.of[rank] == m.of[m.rank] }
 
 func (m *islands) mostSeats() int { return slices.Max(m.seats) + 1 }

@@ -17,7 +17,8 @@ const (
 
 const (
 	scaleBlock   = 128
-	partChannels = 1024 // rows are flagged in parts of this many channels
+	hiddenUnit   = tensor.VectorBytes / 2 // BF16 channels
+	partChannels = 1024                   // rows are flagged in parts of this many channels
 	signalBytes  = 8
 	alignment    = 128
 	stateBytes   = 4096
@@ -36,7 +37,7 @@ func (s Shape) LocalExperts() int { return s.Experts / s.Ranks }
 // ExpertRows is the number of rows that one expert has room for.
 func (s Shape) ExpertRows() int { return s.Ranks * s.Capacity }
 
-// RouteWords is the length of the record that a dispatch leaves for its combine: see Routes in link.cuh.
+// RouteWords is the length of the record that a dispatch leaves for its combine: see Routes in call.cuh.
 func (s Shape) RouteWords() int { return (s.Ranks+1)*s.Capacity*s.TopK + 1 }
 
 // RecordWords is the length of one int32 tensor that holds a Delivery's Runs, SourceTokens and Routes, in that order.
@@ -55,8 +56,8 @@ func (s Shape) returnSlot(token, topKSlot, expert int) int {
 func (s Shape) check(c *tensor.Check) {
 	c.Range("num_max_dispatch_tokens_per_rank", s.Capacity, 1, MaxCapacity)
 	c.Range("num_experts", s.Experts, 1, MaxExperts)
-	c.Range("the hidden size, the last size of x,", s.Hidden, scaleBlock, MaxHidden)
-	c.Multiple("the hidden size, the last size of x,", s.Hidden, scaleBlock)
+	c.Range("the hidden size, the last size of x,", s.Hidden, hiddenUnit, MaxHidden)
+	c.Multiple("the hidden size, the last size of x,", s.Hidden, hiddenUnit)
 	c.Range("top-k, the last size of topk_idx,", s.TopK, 1, MaxTopK)
 	if s.Experts%s.Ranks != 0 {
 		c.Failf("num_experts is %d, but must be a multiple of the number of ranks, %d", s.Experts, s.Ranks)
@@ -72,16 +73,24 @@ func (s Shape) check(c *tensor.Check) {
 
 // areas divides a rank's memory: its own state, then two areas that calls use in turn. An area has signals, then rows.
 // The line between those depends only on the memory's size, so a row of one call can never pass for a signal of another.
-type areas struct{ areaBytes, signalBytes int }
+type areas struct {
+	areaBytes, signalBytes int
+
+	// Where ranks may be masked, each sender has a bay of two areas, so that one that wakes up late overwrites only its
+	// own rows. Otherwise this is 0.
+	bayBytes int
+}
 
 func areasOf(memoryBytes int) areas {
 	share := max(0, memoryBytes-stateBytes) / 2 / signalShare / alignment * alignment
 	return areas{areaBytes: share * signalShare, signalBytes: share}
 }
 
-func (a areas) start(call uint64) int { return stateBytes + int(call%2)*a.areaBytes }
+func (a areas) start(call uint64, sender int) int {
+	return stateBytes + sender*a.bayBytes + int(call%2)*a.areaBytes
+}
 
-// layout places one call in an area. Its fields are those of Call in link.cuh; the announcements are at offset 0.
+// layout places one call in an area. Its fields are those of Call in call.cuh; the announcements are at offset 0.
 type layout struct {
 	countsAt, expertsAt, positionsAt, flagsAt int
 	rowsAt, rowBytes                          int

@@ -148,8 +148,8 @@ func (b *Buffer) planScatter(c *tensor.Check, s *Scatter) (shape Shape, rows str
 		c.Failf("x is a tuple, but with use_fp8 must be one bfloat16 tensor")
 	case s.CastFP8:
 		c.Kind(&t.Values, tensor.BFloat16, 2)
-		c.Multiple("with use_fp8, the last size of x", shape.Hidden, scaleBlock)
-		rows.rowBytes, rows.scaleWords = shape.Hidden, shape.Hidden/scaleBlock
+		FP8.checkHidden(c, shape.Hidden)
+		rows.rowBytes, rows.scaleWords = shape.Hidden, tensor.CeilDiv(shape.Hidden, scaleBlock)
 	case t.Scales.Present():
 		if rows.scaleWords = t.Scales.Size(-1); t.Scales.DType != tensor.Int32 {
 			c.Kind(&t.Scales, tensor.Float32, 2)

@@ -1,7 +1,6 @@
 package ep
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -24,6 +23,7 @@ type Request struct {
 	Send, Receive []int `json:",omitempty"`
 	Headers       bool  `json:",omitempty"` // between the halves of the headers' memory instead
 	Aside         bool  `json:",omitempty"` // on the side stream instead
+	Skip          []int `json:",omitempty"` // where each peer has a line of its own: those to leave out
 }
 
 // Boxes is memory that the caller lends to a call until the call has received. Kept goes into a dispatch's handle.
@@ -55,8 +55,14 @@ type packer interface {
 	numberForNeighbours(c *call) error
 	sumStacks(c *call, s stacks) error
 
-	// sever gives up on the transfers. It and stalled may be called during any other method but close.
+	endTransfer(rank int, stream cuda.Stream) error
+	breakBuffer() // on the host's word
+
+	// sever gives up on the transfers. It and those below may be called during any other method but close.
 	sever()
+	// drop gives up on the line to one peer.
+	drop(rank int)
+	isDropped(rank int) bool
 	// stalled says whether the transfers must be aborted, and returns the headers if they are why.
 	stalled() (stalled bool, torn *headers)
 }
@@ -77,6 +83,10 @@ type relayBackend struct {
 	packer
 	islands *islands
 	onGPU   bool
+
+	pairwise     bool // each peer has a line of its own
+	maskedByHand [MaxRanks]bool
+	pairing      pairing // of the current call, if it has looked
 
 	stages  []stage
 	request *Request
@@ -147,7 +157,7 @@ func (r *relayBackend) totals(c *call) ([]int32, error) {
 	return r.heard.totals(c.shape.LocalExperts()), nil
 }
 
-func (r *relayBackend) lost() bool { return r.faults().timedOut.Load() != 0 }
+func (r *relayBackend) lost() bool { return r.faults().lost() }
 
 // fail ends the call, and the buffer with it: the peers' transfers would no longer be met.
 func (r *relayBackend) fail(cause error) {
@@ -158,7 +168,7 @@ func (r *relayBackend) fail(cause error) {
 	}
 	r.stages, r.request, r.heard = nil, nil, nil
 	r.sever()
-	r.faults().timedOut.Store(1)
+	r.breakBuffer()
 }
 
 func (r *relayBackend) mustAbort() bool {
@@ -172,30 +182,42 @@ func (r *relayBackend) mustAbort() bool {
 	return r.severed
 }
 
-func (r *relayBackend) takeFault() error {
-	err := r.packer.takeFault()
-	if !r.lost() {
-		return err
-	}
+// explain adds what the transfers have shown to the error of a broken buffer.
+func (r *relayBackend) explain(missing *MissingRanksError) error {
 	r.watching.Lock()
 	defer r.watching.Unlock()
 	if _, torn := r.stalled(); torn != nil {
 		var record faults
 		torn.agree(&record)
-		return fmt.Errorf("%w, and its transfer between hosts was already queued: build a new buffer", record.take(0))
+		return fmt.Errorf("%w, and its transfer between hosts was already queued: build a new buffer", record.take())
 	}
-	if r.cause != nil {
-		return fmt.Errorf("a transfer between hosts failed, and %s did not answer; build a new buffer. The cause: %w", r.faults().describeMissing(), r.cause)
+	missing.Cause = r.cause
+	return missing
+}
+
+// hasBeenReset is false because zeroing memory does not bring back an aborted line.
+func (r *relayBackend) hasBeenReset(cuda.Stream) (bool, error) { return false, nil }
+
+func (r *relayBackend) editMask(edit *maskEdit, stream cuda.Stream) error {
+	if edit.status.Present() {
+		return r.packer.editMask(edit, stream)
 	}
-	return cmp.Or(err, r.packer.takeFault())
+	if captured, err := r.begin(&call{stream: stream}); err != nil {
+		return err
+	} else if captured {
+		return errors.New("across hosts the mask decides which transfers are queued, so a change to it cannot be captured in a graph")
+	}
+	for rank := edit.first; rank < edit.end; rank++ {
+		r.maskedByHand[rank] = edit.masks
+	}
+	return r.packer.editMask(edit, stream)
 }
 
 func (r *relayBackend) close() error {
-	err := r.synchronize() // which a stalled transfer holds up until it is aborted
 	r.watching.Lock()
 	r.closed = true
 	r.watching.Unlock()
-	return errors.Join(err, r.packer.close())
+	return r.packer.close()
 }
 
 // Islands is the number of sets of ranks that can map each other's memory. With more than one, the caller moves bytes

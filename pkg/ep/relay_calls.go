@@ -10,13 +10,7 @@ import (
 // start lays out the call's stages. Both ends of a transfer must give the same size, so a call normally looks at the
 // headers first. That waits on the host, which a low-latency call on a GPU does only the first time for each shape.
 func (r *relayBackend) start(c *call, split bool) (received bool, err error) {
-	r.stages, r.request, r.boxes, r.aside = nil, nil, Boxes{}, false
-	if r.lost() {
-		if c.kind == refusalKind {
-			return true, nil
-		}
-		return false, r.takeFault()
-	}
+	r.stages, r.request, r.boxes, r.aside, r.pairing = nil, nil, Boxes{}, false, pairing{}
 	captured, err := r.begin(c)
 	switch {
 	case err != nil:
@@ -33,14 +27,14 @@ func (r *relayBackend) start(c *call, split bool) (received bool, err error) {
 		t := r.parcels(c.signature())
 		r.insert(r.borrow(t, 0), job(func() error { return r.packTokens(c, &r.boxes.Outbox) }), stepAside,
 			r.open(c, commits, func() []stage {
-				return []stage{r.cross(c, t, commits), job(func() error { return r.relayTokens(c, &r.boxes.Inbox) })}
+				return []stage{r.cross(c, t, commits, r.pairing.partners), job(func() error { return r.relayTokens(c, &r.boxes.Inbox) })}
 			}), receive)
 	case combineKind:
 		t := r.parcels(c.signature())
 		r.insert(r.borrow(t, 0), job(func() error { return r.seatRows(c) }), stepAside,
 			r.open(c, commits, func() []stage {
 				return []stage{
-					job(func() error { return r.packSeats(c, &r.boxes.Outbox) }), r.cross(c, t, commits),
+					job(func() error { return r.packSeats(c, &r.boxes.Outbox) }), r.cross(c, t, commits, r.pairing.partners),
 					job(func() error { return r.unpackRows(c, &r.boxes.Inbox) }),
 				}
 			}), receive)
@@ -66,9 +60,11 @@ func (r *relayBackend) sequence(stages ...stage) stage {
 }
 
 // ask hands a request to the caller. A transfer on the CPU ends before the caller comes back, so it waits.
-func (r *relayBackend) ask(request Request) stage {
+func (r *relayBackend) ask(request Request, partners []int) stage {
 	return stage{waits: !r.onGPU && request.Lend == nil, try: func() (bool, error) {
-		r.asked++
+		if r.asked++; r.pairwise {
+			request.Skip = r.skipped(partners)
+		}
 		request.Number, request.Aside, r.request = r.asked, r.aside, &request
 		return true, nil
 	}}
@@ -76,7 +72,7 @@ func (r *relayBackend) ask(request Request) stage {
 
 func (r *relayBackend) borrow(t transfer, keptBytes int) stage {
 	sizes := []int{total(t.send), total(t.receive), keptBytes}
-	return r.sequence(r.ask(Request{Lend: sizes}), job(func() error {
+	return r.sequence(r.ask(Request{Lend: sizes}, nil), job(func() error {
 		for i, box := range []*tensor.View{&r.boxes.Outbox, &r.boxes.Inbox, &r.boxes.Kept} {
 			if box.Count() != sizes[i] || box.DType != tensor.Uint8 {
 				return fmt.Errorf("the call asked for %s bytes, but was lent other memory", tensor.List(sizes))
@@ -90,13 +86,17 @@ func (r *relayBackend) borrow(t transfer, keptBytes int) stage {
 func (r *relayBackend) open(c *call, commits bool, body func() []stage) stage {
 	sizes := slices.Repeat([]int{4 * headerWords(len(r.islands.of))}, len(r.islands.of))
 	proceed := job(func() error {
-		if body != nil && (commits || r.heard != nil) {
+		for theirs, ranks := range r.pairing.committed {
+			r.meet(c, theirs, ranks)
+		}
+		// A partner may have masked the rank that differs, and then needs this one's rows.
+		if body != nil && (commits || r.heard != nil || r.pairwise && !c.kind.isNormal()) {
 			r.insert(body()...)
 		}
 		return nil
 	})
 	return r.sequence(
-		job(func() error { return r.writeHeaders(c, commits) }), r.ask(Request{Send: sizes, Receive: sizes, Headers: true}),
+		job(func() error { return r.writeHeaders(c, commits) }), r.ask(Request{Send: sizes, Receive: sizes, Headers: true}, nil),
 		job(func() error { return r.readHeaders(c, commits) }),
 		stage{waits: !commits, try: func() (bool, error) {
 			if commits {
@@ -115,21 +115,28 @@ func (r *relayBackend) look(c *call) (done bool, err error) {
 	if c.kind.isNormal() {
 		record = r.faults()
 	}
-	if h.agree(record) {
+	if r.pairwise {
+		r.pairing = h.pair()
+	}
+	if h.agree(record) || len(r.pairing.partners) == h.present() && !c.kind.isNormal() {
 		if r.heard = &h; c.kind == dispatchKind || c.kind == combineKind {
 			r.proven[c.signature().sizes()] = true
 		}
-	} else if theirs, committed := h.committed(); committed {
-		// Their transfer must be met, although no rank will read it.
-		t := r.parcels(theirs)
-		r.insert(r.borrow(t, 0), r.cross(c, t, false))
+	} else if theirs, committed := h.committed(); committed && !r.pairwise {
+		r.meet(c, theirs, nil)
 	}
 	return true, nil
 }
 
-func (r *relayBackend) cross(c *call, t transfer, committed bool) stage {
+// meet answers a transfer that other ranks have queued for another call, although none will read it.
+func (r *relayBackend) meet(c *call, theirs signature, ranks []int) {
+	t := r.parcels(theirs)
+	r.insert(r.borrow(t, 0), r.cross(c, t, false, ranks))
+}
+
+func (r *relayBackend) cross(c *call, t transfer, committed bool, partners []int) stage {
 	stages := []stage{
-		job(func() error { return r.watchTransfer(c, true) }), r.ask(Request{Send: t.send, Receive: t.receive}),
+		job(func() error { return r.watchTransfer(c, true) }), r.ask(Request{Send: t.send, Receive: t.receive}, partners),
 		job(func() error { return r.watchTransfer(c, false) }),
 	}
 	if committed { // so reading the headers has started the watch
@@ -207,7 +214,7 @@ func (r *relayBackend) scatter(c *call) []stage {
 	}
 	return []stage{
 		r.borrow(t, keptBytes), job(func() error { return r.stackTokens(c, stacks{&r.boxes.Outbox, slotBytes, starts}) }),
-		r.cross(c, t, false),
+		r.cross(c, t, false, nil),
 		r.onIsland(c, relayed, func(part *call) error {
 			if part.packed = r.boxes.Inbox.Matrix(r.boxes.Inbox.Data, relayed, slotBytes, slotBytes); routes {
 				return r.numberForNeighbours(part)
@@ -232,6 +239,6 @@ func (r *relayBackend) gather(c *call) []stage {
 			}
 			return nil
 		}),
-		r.cross(c, t.reversed(), false), job(func() error { return r.sumStacks(c, stacks{&r.boxes.Inbox, slotBytes, starts}) }),
+		r.cross(c, t.reversed(), false, nil), job(func() error { return r.sumStacks(c, stacks{&r.boxes.Inbox, slotBytes, starts}) }),
 	}
 }

@@ -30,7 +30,7 @@ const (
 	expertsField
 	topKField
 	originField // of a combine: its dispatch's call number, which only the buffer's device knows
-	tokensField
+	tokensField // in normal mode, whether the rank has an expert id out of range
 	signatureFields
 )
 
@@ -51,7 +51,7 @@ func (c *call) signature() signature {
 		announced[scaleWordsField], announced[rowBytesField] = int32(c.rows.scaleWords), int32(c.rows.rowBytes/tensor.VectorBytes)
 	} else {
 		announced[formatField], announced[capacityField] = int32(c.format), int32(s.Capacity)
-		announced[hiddenField], announced[tokensField] = int32(s.Hidden/scaleBlock), int32(s.Tokens)
+		announced[hiddenField], announced[tokensField] = int32(s.Hidden/hiddenUnit), int32(s.Tokens)
 	}
 	return announced
 }
@@ -65,7 +65,7 @@ func (s signature) sizes() signature {
 // shape is that of a low-latency call.
 func (s signature) shape(ranks int) Shape {
 	return Shape{
-		Ranks: ranks, Capacity: int(s[capacityField]), Hidden: int(s[hiddenField]) * scaleBlock,
+		Ranks: ranks, Capacity: int(s[capacityField]), Hidden: int(s[hiddenField]) * hiddenUnit,
 		Experts: int(s[expertsField]), TopK: int(s[topKField]), Tokens: int(s[tokensField]),
 	}
 }
@@ -77,6 +77,8 @@ func describeField(kind kind, field, value int) string {
 		return fmt.Sprintf("passed %v%s", tensor.DTypeOf(uint8(value&^intScalesBit>>8), uint8(value), 1), scales)
 	case kind.isNormal() && field == originField:
 		return fmt.Sprintf("passed the handle of the dispatch marked %d", value)
+	case field == originField && value == outdatedOrigin:
+		return "passed a handle from before it unmasked a rank"
 	case kind.isNormal() && field == scaleWordsField:
 		return fmt.Sprintf("passed %d scales a row", value)
 	case kind.isNormal() && field == rowBytesField:
@@ -93,7 +95,7 @@ func describeField(kind kind, field, value int) string {
 	case capacityField:
 		return fmt.Sprintf("passed num_max_dispatch_tokens_per_rank=%d", value)
 	case hiddenField:
-		return fmt.Sprintf("passed a hidden size of %d", value*scaleBlock)
+		return fmt.Sprintf("passed a hidden size of %d", value*hiddenUnit)
 	case expertsField:
 		return fmt.Sprintf("passed num_experts=%d", value)
 	case topKField:

@@ -5,6 +5,7 @@ package frame
 import "C"
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"runtime/debug"
@@ -22,24 +23,38 @@ type Frame struct {
 	err    error
 }
 
-// typeError becomes a TypeError in Python; every other error becomes a RuntimeError.
-type typeError struct{ error }
+// typeError becomes a TypeError in Python, missingRanks a MissingRanksError, and every other error a RuntimeError.
+type (
+	typeError    struct{ error }
+	missingRanks interface{ Missing() (ranks, dead []int) }
+)
 
-// Serve runs an entry point on the frame at address, and returns its status. No panic gets past it.
-func Serve(address int64, entry func(Frame) error) (status int64) {
+// Serve runs an entry point on the frame at address, and returns its status.
+func Serve(address int64, entry func(Frame) error) int64 {
 	shared := *(**C.Frame)(unsafe.Pointer(&address))
-	defer func() {
-		if cause := recover(); cause != nil {
-			status = fail(shared, fmt.Errorf("internal error in moego: %v\n%s", cause, debug.Stack()))
-		}
-	}()
-	if err := entry(Frame{shared: shared}); err != nil {
+	if err := Guard(func() error { return entry(Frame{shared: shared}) }); err != nil {
 		return fail(shared, err)
 	}
 	return C.STATUS_OK
 }
 
+// Guard turns a panic into an error, since it would end the interpreter's process.
+func Guard(work func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("internal error in moego: %v\n%s", cause, debug.Stack())
+		}
+	}()
+	return work()
+}
+
 func fail(shared *C.Frame, err error) int64 {
+	if missing := missingRanks(nil); errors.As(err, &missing) {
+		ranks, dead := missing.Missing()
+		text, _ := json.Marshal([]any{err.Error(), ranks, dead}) // which cannot fail for these types
+		shared.text = C.CString(string(text))
+		return C.STATUS_MISSING_RANKS
+	}
 	shared.text = C.CString(err.Error())
 	if errors.As(err, new(typeError)) {
 		return C.STATUS_TYPE_ERROR

@@ -10,8 +10,7 @@ import (
 	"moego/pkg/topology"
 )
 
-// HostMemory is shared memory for CPU ranks. It is an anonymous file that peers open through /proc, so only the same
-// user can reach it, /dev/shm's size does not limit it, and nothing is left behind however the process ends.
+// HostMemory is shared memory for CPU ranks: an anonymous file, which peers open through /proc.
 type HostMemory struct {
 	Offer Offer
 	Ranks [][]byte // every rank's memory, after Attach
@@ -31,17 +30,11 @@ func NewHostMemory(bytes int) (*HostMemory, error) {
 	if total := int(system.Totalram+system.Totalswap) * int(system.Unit); bytes > total {
 		return nil, fmt.Errorf("allocating %d bytes on a host with %d bytes of memory", bytes, total)
 	}
-	descriptor, err := unix.MemfdCreate("moego", unix.MFD_CLOEXEC)
+	file, sign, err := newAnonymousFile(bytes)
 	if err != nil {
-		return nil, fmt.Errorf("creating shared memory: %w", err)
+		return nil, err
 	}
-	file := os.NewFile(uintptr(descriptor), "shared memory")
-	var status unix.Stat_t
-	if err := errors.Join(file.Chmod(0o600), file.Truncate(int64(bytes)), unix.Fstat(descriptor, &status)); err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	path := fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), descriptor)
-	return &HostMemory{Offer: Offer{Place: place, Bytes: bytes, File: path, Inode: status.Ino}, file: file}, nil
+	return &HostMemory{Offer: Offer{Place: place, Bytes: bytes, File: sign.File, Inode: sign.Inode}, file: file}, nil
 }
 
 // Attach maps every rank's memory. A zero offer stands for a rank out of reach, whose memory is nil.
@@ -61,13 +54,8 @@ func mapFile(offer Offer) (memory []byte, err error) {
 	if offer == (Offer{}) {
 		return nil, nil
 	}
-	// In another process namespace the path may lead to a stranger's file, which must not even be opened.
-	var status unix.Stat_t
-	if err := unix.Stat(offer.File, &status); err != nil {
-		return nil, fmt.Errorf("%s: %w", offer.File, err)
-	}
-	if status.Ino != offer.Inode || status.Size != int64(offer.Bytes) {
-		return nil, fmt.Errorf("%s is another file here", offer.File)
+	if err := (Sign{offer.File, offer.Inode}).verify(offer.Bytes); err != nil {
+		return nil, err
 	}
 	file, err := os.OpenFile(offer.File, os.O_RDWR, 0)
 	if err != nil {

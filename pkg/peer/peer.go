@@ -1,4 +1,4 @@
-// Package peer gives each rank on a host a block of memory that the other ranks can map.
+// Package peer gives each rank on a host a block of memory that the other ranks can map, and tells them when it has gone.
 package peer
 
 import (
@@ -13,7 +13,7 @@ type Offer struct {
 	topology.Place
 	Bytes int
 
-	File  string // on the CPU: the path of the descriptor, and the inode that it must lead to
+	File  string // on the CPU: the fields of a Sign
 	Inode uint64
 
 	Address cuda.Memory // on a GPU, for the same process

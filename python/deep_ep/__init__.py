@@ -5,9 +5,10 @@ import torch
 from deep_ep.buffer import Buffer
 from deep_ep.config import Config
 from deep_ep.utils import EventHandle, EventOverlap
+from moego.errors import MissingRanksError
 
 __version__ = "2.1.0"  # of the DeepEP whose interface this follows
 
 topk_idx_t = torch.int64
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
+__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "MissingRanksError", "topk_idx_t"]

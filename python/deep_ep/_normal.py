@@ -1,8 +1,10 @@
 """`Buffer`'s normal, high-throughput calls."""
 
+import functools
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
@@ -11,6 +13,11 @@ from deep_ep._runtime import Runtime
 from deep_ep.config import Config
 from deep_ep.utils.event import CallEvent, EventOverlap
 from moego._native import core
+
+MAX_ROWS = 256 * (2**23 - 1)  # ep.MaxRanks * ep.MaxTokens
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class _Ordering:
@@ -69,6 +76,25 @@ def _pair(name: str, value: Any) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
+def _count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, (Real, torch.Tensor)):
+        raise TypeError(f"{name} has type {type(value).__name__}, but must be of type int")
+    if not least <= float(value) <= MAX_ROWS or float(value) % 1:
+        raise RuntimeError(f"{name} is {value}, but must be a whole number from {least} to {MAX_ROWS}")
+    return int(float(value))
+
+
+def _in_turn(call: Callable[Concatenate[Any, Arguments], Result]) -> Callable[Concatenate[Any, Arguments], Result]:
+    """Keeps other threads' calls on the buffer out until this one has returned."""
+
+    @functools.wraps(call)
+    def locked(buffer: Any, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        with buffer._live().turn:
+            return call(buffer, *arguments, **named)
+
+    return locked
+
+
 class NormalMode:
     num_sms = 20
     runtime: Runtime | None
@@ -112,6 +138,7 @@ class NormalMode:
         core.CountChoices(runtime.id, order.stream.cuda_stream if order.stream else None, *arguments)
         return per_rank, per_island, per_expert, in_rank, order.end(async_finish, arguments)
 
+    @_in_turn
     def dispatch(
         self,
         x: torch.Tensor | Sequence[torch.Tensor],
@@ -137,8 +164,8 @@ class NormalMode:
         in the order of source rank and then source token. With `use_fp8`, BF16 rows are cast on their way.
         """
         runtime = self._live()
-        runtime.make_way()
-        waits, totals, new_handle = handle is None and not num_worst_tokens, [], None
+        calls = runtime.make_way()
+        totals, new_handle = [], None
         try:
             order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
             values, scales = _pair("x", x)
@@ -146,8 +173,9 @@ class NormalMode:
             inputs = [values, scales, topk_idx, topk_weights, bool(use_fp8), sms, handle is not None]
             inputs += [is_token_in_rank, num_tokens_per_expert] if handle is None else []
             core.FastCheckScatter(runtime.id, *inputs)
-            if expert_alignment < 1 or num_worst_tokens < 0:
-                raise RuntimeError(f"{expert_alignment=} and {num_worst_tokens=}, but must be at least 1 and 0")
+            expert_alignment = _count("expert_alignment", expert_alignment, 1)
+            num_worst_tokens = _count("num_worst_tokens", num_worst_tokens, 0)
+            waits = handle is None and not num_worst_tokens
             if waits and order.captured():
                 raise RuntimeError("num_worst_tokens is 0, but a graph cannot wait for the count of rows: give a bound")
 
@@ -155,7 +183,7 @@ class NormalMode:
                 """The values, scales, expert ids and weights of the received rows, and their source tokens."""
                 room: list[Any] = [order.empty(torch.float8_e4m3fn if use_fp8 else values.dtype, rows, values.shape[1])]
                 if use_fp8:
-                    room.append(order.empty(torch.float32, rows, values.shape[1] // 128))
+                    room.append(order.empty(torch.float32, rows, -(-values.shape[1] // 128)))
                 else:
                     room.append(None if scales is None else order.empty(scales.dtype, rows, scales.shape[1]))
                 room += [
@@ -177,9 +205,8 @@ class NormalMode:
                     order.empty(torch.int32, len(values), runtime.routing_places),
                 )
                 order.begin()
-                runtime.launch(core.Route, order.stream, (*inputs, *routing))
         except Exception:
-            runtime.refuse()
+            runtime.refuse(calls)
             raise
 
         if handle is None:
@@ -188,24 +215,28 @@ class NormalMode:
                 runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
 
             def drain() -> None:
-                scatter()
+                if runtime.calls == calls + 1:  # or else the rows are on their way already
+                    scatter()
                 runtime.cross()
                 order.end(False, ())
 
             try:
+                runtime.launch(core.Route, order.stream, (*inputs, *routing))
                 runtime.make_way()
                 if waits:
                     while (totals := json.loads(core.RoutedTotals(runtime.id))) is None:
                         pass
                     received = outputs(totals[0])
                     order.begin()
+                scatter()
             except BaseException as error:
                 # Interrupted, or out of memory: the peers still need this rank to send its rows and drop theirs.
-                runtime.owed = drain
+                runtime.owed = drain if runtime.calls > calls else None
                 if isinstance(error, Exception) or (order.stream and not runtime.wire):  # no more waits after Ctrl-C
                     runtime.make_way()
+                if isinstance(error, Exception):
+                    runtime.refuse(calls)
                 raise
-            scatter()
         runtime.cross()
         if handle is None:
             relayed = runtime.wire.kept if runtime.wire else None
@@ -218,6 +249,7 @@ class NormalMode:
         rows = received[0] if received[1] is None else (received[0], received[1])
         return rows, received[2], received[3], counts, new_handle, event
 
+    @_in_turn
     def combine(
         self,
         x: torch.Tensor,
@@ -234,7 +266,7 @@ class NormalMode:
         Returns `(combined_x, combined_topk_weights, event)`; `topk_weights` is a second payload, summed the same way.
         """
         runtime = self._live()
-        runtime.make_way()
+        calls = runtime.make_way()
         try:
             order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
             routing, source_tokens = from_handle(handle)
@@ -245,7 +277,7 @@ class NormalMode:
             order.begin()
             runtime.launch(core.Gather, order.stream, (*inputs, combined, weights))
         except Exception:
-            runtime.refuse()
+            runtime.refuse(calls)
             raise
         runtime.cross()
         event = order.end(async_finish, (*inputs, combined, weights))

@@ -1,5 +1,9 @@
 """One rank's native buffer: how it joins its peers, in which order its calls complete, and when it is freed."""
 
+import math
+import os
+import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deep_ep._wire import Wire, store_of
+from deep_ep._lines import store_of
+from deep_ep._wire import PairWire, Wire
 from deep_ep.utils.event import CallEvent, EventOverlap
 from moego import _shim
 from moego._native import core
@@ -18,6 +23,7 @@ Hook = Callable[[], None]
 Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from a shape and its strides
 
 MAX_OPEN_HOOKS = 2
+COLLECTING_SECONDS = 1
 WAITING, RECEIVED, ABANDONED = range(3)  # ep.Progress
 
 
@@ -39,14 +45,33 @@ def _together(gather: Gather, step: Callable[[], str]) -> list[str]:
     return [result for result, _ in outcomes]
 
 
-def _close(buffer_id: int, wires: list[Wire]) -> None:
+def await_ticket(ticket: int, seconds: float = math.inf) -> bool:
+    """Says whether the core's work has ended in time. Ctrl-C is answered meanwhile, and leaves the work running."""
+    deadline = time.monotonic() + seconds
+    while not core.Await(ticket):
+        if time.monotonic() > deadline:
+            return False
+    return True
+
+
+def _close(buffer_id: int, wires: list[Wire], seconds: float) -> None:
     if _shim.lost_in_fork():  # a forked child leaves its parent's buffer alone
         return
-    try:
-        core.CloseBuffer(buffer_id)
-    finally:
+    if await_ticket(core.CloseBuffer(buffer_id), seconds):  # or else the wires find out for themselves
         for wire in wires:
             wire.close()
+
+
+_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+
+
+def _unlock_in_child() -> None:
+    """So that a call gets as far as its error, even if another thread of the parent was in one."""
+    for runtime in _runtimes:
+        runtime.turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def _resolve(device: torch.device | str | int | None) -> torch.device:
@@ -66,19 +91,22 @@ class Runtime:
         gather: Gather,
         group: dist.ProcessGroup | None,
         sizes: tuple[int, int],
+        shrinks: bool,
         device: torch.device | str | int | None,
         read_timeout: Callable[[], float],
     ) -> None:
-        self.close: Callable[[], object] = lambda: None
+        self.turn = threading.RLock()  # held throughout a call
+        _runtimes.add(self)
+        self._finalizer: weakref.finalize[..., Runtime] | None = None
+        self._wires: list[Wire] = []
         self._unreceived: Sequence[object] | None = None  # the tensors of a call that has only sent
         self._open_hooks: set[int] = set()
         self._abandoned: set[int] = set()
-        self._calls = 0
-        self._faulted = False
+        self.calls = 0  # that have started, a normal-mode dispatch's second half among them
+        self._faulted = 0
         self.owed: Callable[[], None] | None = None  # starts the second half of a call that was cut short
         self.wire: Wire | None = None  # unless all the ranks can map each other's memory
         self.borrowers: weakref.WeakSet[object] = weakref.WeakSet()  # of its memory
-        wires: list[Wire] = []
 
         def locate() -> str:
             self.device = _resolve(device)
@@ -86,16 +114,18 @@ class Runtime:
             return str(core.Locate(self._ordinal()))
 
         def allocate(sites: str) -> str:
-            described = core.NewBuffer(rank, ranks, self._ordinal(), *sizes, read_timeout(), sites)
+            described = core.NewBuffer(rank, ranks, self._ordinal(), *sizes, shrinks, read_timeout(), sites)
             self.id, self.islands, self._header_bytes, self.routing_places, self.routing_counts = described
-            self.close = finalizer = weakref.finalize(self, _close, self.id, wires)
-            finalizer.atexit = False  # closing waits for the GPU, which may be waiting for a peer
+            # Closing waits for the GPU, which may be waiting for a peer. A program may be on its way out.
+            self._finalizer = weakref.finalize(self, _close, self.id, self._wires, COLLECTING_SECONDS)
+            self._finalizer.atexit = False
             return str(core.BufferOffer(self.id))
 
         def connect(name: str) -> str:
             store = dist.PrefixStore(f"moego/{name}", store_of(group))
-            self.wire = Wire(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, read_timeout())
-            wires.append(self.wire)
+            kind = PairWire if shrinks else Wire
+            self.wire = kind(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, read_timeout())
+            self._wires.append(self.wire)
             return self.wire.name
 
         try:
@@ -109,6 +139,10 @@ class Runtime:
         except BaseException:
             self.close()
             raise
+
+    def close(self) -> None:
+        if self._finalizer and self._finalizer.detach():
+            _close(self.id, self._wires, math.inf)
 
     def _ordinal(self) -> int:
         return self.device.index if self.comm_stream else -1
@@ -124,6 +158,9 @@ class Runtime:
     def current_stream(self) -> torch.cuda.Stream | None:
         return torch.cuda.current_stream(self.device) if self.comm_stream else None
 
+    def current_stream_handle(self) -> int | None:
+        return torch.cuda.current_stream(self.device).cuda_stream if self.comm_stream else None
+
     def _receive(self, attempt: Callable[[int], int]) -> None:
         """Completes the call that has only sent, if there is one. Between tries, Python answers Ctrl-C."""
         if self._unreceived is None:
@@ -137,29 +174,32 @@ class Runtime:
             raise
         self._unreceived = None
         if progress == ABANDONED:
-            self._open_hooks.discard(self._calls)
-            self._abandoned.add(self._calls)
+            self._open_hooks.discard(self.calls)
+            self._abandoned.add(self.calls)
 
     def cross(self) -> None:
         """Makes the transfers of the call that has only sent. On a GPU all of the call is then queued."""
         if self.wire and self._unreceived is not None:
             self.wire.serve(may_wait=True)
 
-    def make_way(self) -> None:
+    def make_way(self) -> int:
+        """Completes what earlier calls have left, and returns `calls`."""
         if self._unreceived is not None:
             self._receive(core.MakeWay)
         if self.owed:
             owed, self.owed = self.owed, None
             owed()
             self._receive(core.MakeWay)
+        return self.calls
 
     def forget_hooks(self) -> None:
-        self.make_way()
-        self._open_hooks.clear()
+        with self.turn:
+            self.make_way()
+            self._open_hooks.clear()
 
-    def refuse(self) -> None:
+    def refuse(self, calls_before: int) -> None:
         """Stands in for a call that this rank could not start. Only across islands does it wait for the peers."""
-        if self._unreceived is None:  # or else the call has started, and a signal's handler raised during its wait
+        if self.calls == calls_before:  # or else the call has started, and a signal's handler has raised since
             self.launch(core.Refuse, self.current_stream(), ())
             self.cross()
 
@@ -189,11 +229,16 @@ class Runtime:
     def launch(
         self, entry: Callable[..., tuple[int, int]], stream: torch.cuda.Stream | None, arguments: Sequence[object]
     ) -> None:
-        received, faulted = entry(self.id, stream.cuda_stream if stream else None, *arguments)
-        self._unreceived, self._faulted = None if received else arguments, bool(faulted)
-        self._calls += 1
-        if self.wire and not received:
+        if self.wire:
             self.wire.stream = stream or self.current_stream()
+        try:
+            received, self._faulted = entry(self.id, stream.cuda_stream if stream else None, *arguments)
+            self._unreceived = None if received else arguments
+            self.calls += 1
+        except BaseException:
+            if (calls := core.BufferStarts(self.id)) > self.calls:  # a signal's handler has raised as it returned
+                self._unreceived, self.calls = arguments, calls
+            raise
 
     def complete(self, return_recv_hook: bool) -> Hook | None:
         """Receives the call just started, or returns the hook that will; unless an earlier call's fault is due."""
@@ -205,14 +250,15 @@ class Runtime:
             if self._unreceived is not None:
                 self._receive(core.Receive)
             return None
-        call = self._calls
+        call = self.calls
         self._open_hooks.add(call)
 
         def hook() -> None:
-            self._open_hooks.discard(call)
-            if call in self._abandoned:
-                raise RuntimeError("this call was captured in a graph, so its hook must come before the next call")
-            if call == self._calls:  # a later call would have received this one first
-                self._receive(core.Receive)
+            with self.turn:
+                self._open_hooks.discard(call)
+                if call in self._abandoned:
+                    raise RuntimeError("this call was captured in a graph, so its hook must come before the next call")
+                if call == self.calls:  # a later call would have received this one first
+                    self._receive(core.Receive)
 
         return hook

@@ -24,7 +24,7 @@ def low_latency_bytes(capacity: int, hidden: int, ranks: int, experts: int) -> i
     parts = -(-hidden // PART_CHANNELS)
     dispatch_slots, combine_slots = ranks * capacity, capacity * min(MAX_TOPK, experts)
     signals = ranks * SIGNATURE_FIELDS + max(experts + dispatch_slots * (2 * MAX_TOPK + parts), combine_slots * parts)
-    row_bytes = max(dispatch_slots, combine_slots) * 2 * hidden
+    row_bytes = max(dispatch_slots * (2 * hidden + -2 * hidden % ALIGNMENT), combine_slots * 2 * hidden)
     share = max(signals * SIGNAL_BYTES, -(-row_bytes // (SIGNAL_SHARE - 1)))
     return STATE_BYTES + 2 * SIGNAL_SHARE * (share + -share % ALIGNMENT)
 

@@ -1,7 +1,7 @@
 """`Buffer`: how it is built, and its low-latency calls."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from deep_ep import _memory
 from deep_ep._handles import LowLatencyHandle
 from deep_ep._normal import NormalMode
-from deep_ep._runtime import Gather, Hook, Runtime
+from deep_ep._runtime import Gather, Hook, Runtime, await_ticket
 from deep_ep._sizes import low_latency_bytes
 from deep_ep.utils.event import EventHandle, EventOverlap
 from moego import nvfp4
@@ -46,6 +46,7 @@ class Buffer(NormalMode):
 
     The buffer is on the current GPU, or on the CPU if there is none; `device` overrides that. `timeout_seconds` limits
     each wait for a peer. `num_nvl_bytes` is the room for normal mode, and `num_rdma_bytes` that for low-latency mode.
+    With `enable_shrink`, low-latency calls mask a peer that does not answer and carry on without it.
     """
 
     def __init__(
@@ -76,12 +77,10 @@ class Buffer(NormalMode):
 
         def read_timeout() -> float:
             """Called once the ranks are listening, so that all of them hear of a mistake."""
-            if enable_shrink:
-                raise NotImplementedError("enable_shrink is True, but must be False: moego cannot mask ranks")
             return _default_timeout() if timeout_seconds is None else timeout_seconds
 
         sizes = num_rdma_bytes if low_latency_mode else 0, num_nvl_bytes
-        runtime = Runtime(self.rank, self.group_size, gather, group, sizes, device, read_timeout)
+        runtime = Runtime(self.rank, self.group_size, gather, group, sizes, bool(enable_shrink), device, read_timeout)
         self.runtime = runtime
         self.device = runtime.device
         self.transport = runtime.transport
@@ -109,7 +108,9 @@ class Buffer(NormalMode):
 
     def synchronize(self) -> None:
         """Waits for the buffer's device, and raises any fault that its calls have found there."""
-        core.SynchronizeBuffer(self._live().id)
+        buffer_id = self._live().id
+        await_ticket(core.SynchronizeBuffer(buffer_id))
+        core.BufferFault(buffer_id)
 
     def destroy(self) -> None:
         """Waits for the buffer's device and frees the buffer, as garbage collection also does. It may be repeated."""
@@ -126,6 +127,25 @@ class Buffer(NormalMode):
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
         """Completes the calls whose hooks are outstanding. The buffer's memory never needs cleaning."""
         self._low_latency().forget_hooks()
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """Has this rank's later low-latency calls leave a rank out, or take it in again."""
+        self._change_mask(core.MaskRank, rank_to_mask, bool(mask))
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        """Takes every rank in again."""
+        self._change_mask(core.UnmaskAll)
+
+    def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
+        """Fills `int32 [ranks]` with 1 for each masked rank and 0 for the others, on the current stream."""
+        runtime = self._live()
+        core.ReadMask(runtime.id, runtime.current_stream_handle(), mask_status)
+
+    def _change_mask(self, entry: Callable[..., None], *arguments: object) -> None:
+        runtime = self._live()
+        with runtime.turn:
+            runtime.make_way()
+            entry(runtime.id, runtime.current_stream_handle(), *arguments)
 
     def low_latency_dispatch(
         self,
@@ -152,32 +172,36 @@ class Buffer(NormalMode):
         `moego.nvfp4.dequantize` takes.
         """
         runtime = self._low_latency()
-        runtime.make_way()
-        try:
-            capacity, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
-            flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0), bool(use_nvfp4), bool(use_ue8m0_for_sf)
-            global_scale = x_global_scale if use_nvfp4 else None
-            inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags, global_scale
-            tokens, topk, experts, rows, hidden, words, pitch, record_words = core.FastPlanDispatch(runtime.id, *inputs)
-            allocate, scales = runtime.allocator(), None
-            if use_nvfp4:
-                values, scales = nvfp4.empty(experts, rows, hidden, use_ue8m0_for_sf, self.device)
-            else:
-                dtype = torch.float8_e4m3fn if use_fp8 else torch.bfloat16
-                values = allocate((experts, rows, hidden), (rows * hidden, hidden, 1), dtype)
-            if use_fp8:
-                dtype = torch.int32 if use_ue8m0 else torch.float32
-                scales = allocate((experts, rows, words), (words * pitch, 1, pitch), dtype)
-            counts, record = allocate((experts,), (1,), torch.int32), allocate((record_words,), (1,), torch.int32)
-            arguments = *inputs, values, scales, counts, record
-            event = runtime.start(core.Dispatch, arguments, async_finish, return_recv_hook)
-        except Exception:
-            runtime.refuse()
-            raise
+        capacity, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
+        with runtime.turn:
+            calls = runtime.make_way()
+            try:
+                flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0), bool(use_nvfp4), bool(use_ue8m0_for_sf)
+                global_scale = x_global_scale if use_nvfp4 else None
+                inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags, global_scale
+                tokens, topk, experts, rows, hidden, words, pitch, record_words = core.FastPlanDispatch(
+                    runtime.id, *inputs
+                )
+                allocate, scales = runtime.allocator(), None
+                if use_nvfp4:
+                    values, scales = nvfp4.empty(experts, rows, hidden, use_ue8m0_for_sf, self.device)
+                else:
+                    dtype = torch.float8_e4m3fn if use_fp8 else torch.bfloat16
+                    values = allocate((experts, rows, hidden), (rows * hidden, hidden, 1), dtype)
+                if use_fp8:
+                    dtype = torch.int32 if use_ue8m0 else torch.float32
+                    scales = allocate((experts, rows, words), (words * pitch, 1, pitch), dtype)
+                counts, record = allocate((experts,), (1,), torch.int32), allocate((record_words,), (1,), torch.int32)
+                arguments = *inputs, values, scales, counts, record
+                event = runtime.start(core.Dispatch, arguments, async_finish, return_recv_hook)
+            except Exception:
+                runtime.refuse(calls)
+                raise
+            hook = runtime.complete(return_recv_hook)
         handle = LowLatencyHandle((record, record, capacity, hidden, num_experts))
         handle.buffer_id, handle.ranks, handle.record = runtime.id, self.group_size, record
         handle.sizes = capacity, hidden, num_experts, tokens, topk
-        return values if scales is None else (values, scales), counts, handle, event, runtime.complete(return_recv_hook)
+        return values if scales is None else (values, scales), counts, handle, event, hook
 
     def low_latency_combine(
         self,
@@ -198,28 +222,38 @@ class Buffer(NormalMode):
         instead of `x`. Rows travel as BF16 whatever `use_logfmt` says.
         """
         runtime = self._low_latency()
-        runtime.make_way()
-        try:
-            self._check_handle(runtime, handle)
-            if zero_copy and self._zero_copy_rows is None:
-                raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
-            if out is None:
-                _, hidden, _, tokens, _ = handle.sizes
-                out = runtime.allocator()((tokens, hidden), (hidden, 1), torch.bfloat16)
-            rows = self._zero_copy_rows if zero_copy else None
-            arguments = *handle.sizes, handle.record, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats, rows
-            event = runtime.start(core.Combine, arguments, async_finish, return_recv_hook)
-        except Exception:
-            runtime.refuse()
-            raise
-        return out, event, runtime.complete(return_recv_hook)
+        with runtime.turn:
+            calls = runtime.make_way()
+            try:
+                self._check_handle(runtime, handle)
+                if zero_copy and self._zero_copy_rows is None:
+                    raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
+                if out is None:
+                    _, hidden, _, tokens, _ = handle.sizes
+                    out = runtime.allocator()((tokens, hidden), (hidden, 1), torch.bfloat16)
+                rows = self._zero_copy_rows if zero_copy else None
+                arguments = (
+                    *handle.sizes,
+                    handle.record,
+                    x,
+                    topk_idx,
+                    topk_weights,
+                    out,
+                    combine_wait_recv_cost_stats,
+                    rows,
+                )
+                event = runtime.start(core.Combine, arguments, async_finish, return_recv_hook)
+            except Exception:
+                runtime.refuse(calls)
+                raise
+            return out, event, runtime.complete(return_recv_hook)
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
         """Where to write the experts' rows for a combine with `zero_copy`. It is allocated at the first request."""
         runtime = self._low_latency()
         self._check_handle(runtime, handle)
-        if stream := runtime.current_stream():
-            core.OrderAfterLastCall(runtime.id, stream.cuda_stream)  # an asynchronous combine may still be reading
+        if runtime.comm_stream:  # where an asynchronous combine may still be reading
+            core.OrderAfterLastCall(runtime.id, runtime.current_stream_handle())
         capacity, hidden, experts = handle.sizes[:3]
         elements = experts * capacity * hidden
         if not self._zero_copy_areas or self._zero_copy_areas[-1].numel() < elements:

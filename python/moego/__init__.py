@@ -2,4 +2,8 @@
 
 from importlib.metadata import version
 
+from moego.errors import MissingRanksError
+
+__all__ = ["MissingRanksError"]
+
 __version__ = version("moego")

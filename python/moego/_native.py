@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import importlib
+import json
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from moego import _shim
+from moego.errors import MissingRanksError
 
 
 def find_nvrtc() -> str | None:
@@ -23,10 +25,15 @@ def find_nvrtc() -> str | None:
     return None
 
 
+def _raise_missing_ranks(description: str) -> NoReturn:
+    message, ranks, dead = json.loads(description)
+    raise MissingRanksError(message, ranks or (), dead or ())
+
+
 @functools.cache
 def _start() -> ModuleType:
     path = Path(__file__).with_name("_core.abi3.so")
-    _shim.start(str(path), torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__)
+    _shim.start(str(path), torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__, _raise_missing_ranks)
     module = importlib.import_module("moego._core")
     if nvrtc := find_nvrtc():
         _shim.call(module.api_SuggestCompiler, nvrtc)

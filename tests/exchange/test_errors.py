@@ -1,5 +1,4 @@
 import re
-import time
 
 import pytest
 import torch
@@ -14,7 +13,10 @@ DISPATCH_MISTAKES = {
     },
     "x has dtype float16, but must have dtype bfloat16": lambda x, ids: {"x": x.half()},
     "x has shape [2048], but must be 2-dimensional": lambda x, ids: {"x": x.flatten()},
-    "is 200, but must be a multiple of 128": lambda x, ids: {"x": x[:, :200].contiguous()},
+    "is 204, but must be a multiple of 8": lambda x, ids: {"x": x[:, :204].contiguous()},
+    "with use_fp8, the last size of x is 200, but must be a multiple of 16": lambda x, ids: {
+        "x": x[:, :200].contiguous()
+    },
     "x has strides [512, 1], but must be contiguous": lambda x, ids: {"x": x.repeat(1, 2)[:, :256]},
     "x has type tuple, but must be of type torch.Tensor": lambda x, ids: {"x": (x, x)},
     "topk_idx has dtype int32, but must have dtype int64": lambda x, ids: {"topk_idx": ids.int()},
@@ -194,18 +196,6 @@ def test_routing_that_changes_before_the_combine(device):
     )
     assert call["out"].isnan().all(1).tolist() == [token == 3 for token in range(8)]
     world.round_trip()
-
-
-def test_a_missing_rank_is_named_at_the_deadline(device):
-    world = World(Shape(ranks=4), device, timeout_seconds=0.3)
-    call = dispatch_arguments(world.shape.batch(device, 8))
-    start = time.monotonic()
-    errors = world.errors(lambda rank, buffer: rank in (0, 2) and buffer.low_latency_dispatch(**call))
-    assert 0.3 <= time.monotonic() - start < 5
-    assert "ranks [1, 3] did not answer within the timeout of 300ms" in errors[0]
-    with pytest.raises(RuntimeError, match="build a new one"):
-        world.buffers[0].low_latency_dispatch(**call)
-    World(Shape(), device).round_trip()
 
 
 @pytest.mark.parametrize(

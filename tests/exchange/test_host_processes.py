@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from support.programs import run_module
+from support.programs import run_ranks
 
-run = partial(run_module, "support.host_processes")
+run = partial(run_ranks, "host_processes")
 
 
 @pytest.mark.parametrize("hosts", ["aabb", "abcd"])
@@ -21,6 +21,14 @@ def test_graphs_replay_among_eager_calls_given_an_nccl_group():
 
 def test_survivors_name_a_dead_host_and_exit_cleanly(device):
     run("dead_rank", "aab", device)
+
+
+def test_a_death_on_the_same_host_does_not_wait_for_the_timeout(device):
+    run("dead_neighbour", "aab", device)
+
+
+def test_survivors_carry_on_without_a_host(device):
+    run("shrinking", "aabc", device)
 
 
 def test_ranks_whose_known_shapes_differ_see_both(device):

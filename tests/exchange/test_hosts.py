@@ -59,7 +59,7 @@ def test_the_layout_counts_each_host_s_tokens(device, hosts):
 
 def bytes_between_hosts(world, call):
     """What each rank sends to other hosts in a call, less its headers, and the call's results."""
-    hosts, backends = world.shape.hosts, [buffer.runtime.wire._backend for buffer in world.buffers]
+    hosts, backends = world.shape.hosts, [buffer.runtime.wire.lines[buffer.rank].backend for buffer in world.buffers]
     for backend in backends:
         backend.sent.zero_()
     results, header = call(), 4 * (11 + 4096 // len(hosts))
@@ -161,7 +161,7 @@ def test_a_relay_that_times_out_fails_its_guests_too(device, monkeypatch):
         lend(buffer_id, *boxes)
 
     monkeypatch.setattr(core, "Lend", late_on_rank_1)
-    world.buffers[2].runtime.wire._backend.gloo.set_timeout(timedelta(seconds=4))
+    world.buffers[2].runtime.wire.lines[2].backend.gloo.set_timeout(timedelta(seconds=4))
     errors = world.errors(lambda rank, buffer: buffer.combine(dispatched[rank][0], dispatched[rank][4]))
     assert ("did not answer" in errors[0], "did not answer" in errors[2]) == (True, True), errors
 
@@ -198,7 +198,7 @@ def test_connecting_has_a_deadline(monkeypatch):
         time.sleep(2)
 
     monkeypatch.setattr("deep_ep._wire.LEAST_CONNECTING_SECONDS", 0)
-    monkeypatch.setattr("deep_ep._wire._connect", connect)
+    monkeypatch.setattr("deep_ep._lines.connect", connect)
     monkeypatch.setattr("deep_ep._runtime.store_of", lambda group: torch.distributed.HashStore())
     comms = communicators(2, "ab")
 

@@ -42,7 +42,7 @@ def test_a_skewed_batch_streams_through_a_tiny_buffer_on_unequal_sms(device, dep
 
 
 def test_fp8_tuples_the_fused_cast_and_cached_handles(device):
-    world = World(Shape(hidden=1152), device)
+    world = World(Shape(hidden=1168), device)
     batches = world.batches(40, 25)
     casts = [dispatch_cast(batch.x, round_scale=False) for batch in batches]
     tuples = [(values.to(device), scales.T.contiguous().T.to(device)) for values, scales in casts]
@@ -113,11 +113,15 @@ def test_ranks_must_agree_on_the_dtype_and_on_the_handle_s_buffer(device):
     world.check_combine(batches, theirs)
 
 
-def test_a_bad_expert_id_is_raised_once():
-    world = World(Shape(), "cpu")
-    batches = world.batches(8, 8)
-    batches[0].topk_idx[3, 1] = 99
-    assert "topk_idx holds 99" in world.errors(lambda rank, buffer: send(world.shape, buffer, batches[rank]))[0]
+@pytest.mark.parametrize("hosts", [None, "ab"])
+@pytest.mark.parametrize("expert", [8, -2, 2**32 + 1])
+def test_a_bad_expert_id_is_raised_once_on_every_rank(device, hosts, expert):
+    world = World(Shape(hosts=hosts), device)
+    batches = world.batches(2000, 8)
+    batches[0].topk_idx[1500, 1] = expert
+    errors = world.errors(lambda rank, buffer: send(world.shape, buffer, batches[rank]))
+    assert f"topk_idx holds {expert}," in errors[0]
+    assert "topk_idx on rank 0 holds an expert id out of range" in errors[1]
     world.round_trip()
 
 

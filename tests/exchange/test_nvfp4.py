@@ -73,7 +73,9 @@ def test_a_nan_spoils_its_block_instead_of_turning_into_a_number(device, exponen
 
 @both_scales
 @pytest.mark.parametrize(
-    "shape", [Shape(1, 3, 128, 2, 2), Shape(3, 90, 2944, 6, 5), Shape(3, 9, 1152, 6, 2, "aba")], ids=str
+    "shape",
+    [Shape(1, 3, 64, 2, 2), Shape(2, 5, 2880, 4, 3), Shape(3, 90, 2944, 6, 5), Shape(3, 9, 1152, 6, 2, "aba")],
+    ids=str,
 )
 def test_dispatch_delivers_the_same_bytes(device, shape, exponents):
     world, g = World(shape, device), torch.tensor([[1.0, 9.0]], device=device)

@@ -19,6 +19,8 @@ SHAPES = [
     Shape(ranks=1, capacity=1, hidden=128, experts=1, topk=1),
     Shape(ranks=1, capacity=70, hidden=7168, experts=16, topk=8),
     Shape(ranks=2, capacity=5, hidden=384, experts=2, topk=32),
+    Shape(ranks=2, capacity=3, hidden=16, experts=4, topk=2),
+    Shape(ranks=2, capacity=7, hidden=2880, experts=4, topk=3),
     Shape(ranks=3, capacity=33, hidden=2944, experts=48, topk=12),
     Shape(ranks=4, capacity=150, hidden=1152, experts=64, topk=32),
 ]
@@ -134,6 +136,15 @@ def test_zero_copy_reads_the_area_and_out_is_filled(device):
         assert same_bits(out, expected_sum(batch))
 
 
+def test_out_may_be_part_of_x(device):
+    world = World(Shape(ranks=1, capacity=128, hidden=2048, experts=4, topk=4), device)
+    [batch], [buffer] = world.shape.batches(device, 128), world.buffers
+    dispatched = world.dispatch([batch])
+    [results] = world.check([batch], dispatched)
+    buffer.low_latency_combine(results, batch.topk_idx, batch.weights, dispatched[0][2], out=results[3])
+    assert torch.equal(results[3].cpu(), expected_sum(batch))
+
+
 def test_statistics_are_added_to(device):
     world = World(Shape(), device)
     batches = world.shape.batches(device, 8)
@@ -167,7 +178,9 @@ def test_the_size_hint_is_small():
 def test_the_size_hint_is_exactly_what_the_widest_call_needs(case):
     draw = random.Random(case)
     ranks = draw.choice([1, 2, 5, 40])
-    shape = Shape(ranks, draw.randint(1, 50), 128 * draw.choice([1, 3, 9, 56]), ranks * draw.randint(1, 40), topk=32)
+    shape = Shape(
+        ranks, draw.randint(1, 50), draw.choice([8, 128, 392, 1152, 2880, 7168]), ranks * draw.randint(1, 40), topk=32
+    )
     batch = shape.batch("cpu", 0)
     with pytest.raises(RuntimeError, match=f"num_rdma_bytes is 128, but must be at least {shape.hint()} for"):
         World(shape, "cpu", num_bytes=128).buffers[0].low_latency_dispatch(

@@ -1,32 +1,27 @@
 """Many calls, with ranks that drift apart or die."""
 
-import random
-import time
-
 import pytest
-import torch
 
 from support.programs import run_module
-from support.ranks import Shape, World, check_dispatch, expected_sum
+from support.soak import Soak
 
 
-@pytest.mark.parametrize("hosts", [None, "aabc"])
-def test_ranks_with_random_delays_never_see_a_stale_row(hosts):
-    world = World(Shape(ranks=4, hosts=hosts), "cpu")
-    steps = [world.shape.batches("cpu") for _ in range(200)]
+@pytest.mark.parametrize("options", [{}, {"hosts": "aabc"}, {"enable_shrink": True}], ids=str)
+def test_ranks_with_random_delays_never_see_a_stale_row(options):
+    Soak("cpu", **options).run(200)
 
-    def serve(rank, buffer):
-        draw = random.Random(rank)
-        for batches in steps:
-            batch = batches[rank]
-            time.sleep(draw.choice([0, 0, 0.002]))
-            dispatched = buffer.low_latency_dispatch(batch.x, batch.topk_idx, 8, 8, use_fp8=False)
-            rows = check_dispatch(world.shape, rank, batches, dispatched, use_fp8=False)
-            combined = buffer.low_latency_combine(rows, batch.topk_idx, batch.weights, dispatched[2])[0]
-            assert torch.equal(combined, expected_sum(batch))
 
-    world.together(serve)
+@pytest.mark.gpu
+@pytest.mark.parametrize(("round_trips", "enable_shrink"), [(100_000, False), (10_000, True)])
+def test_nor_do_ranks_whose_kernels_overlap(round_trips, enable_shrink):
+    Soak("cuda", enable_shrink=enable_shrink).run(round_trips)
 
 
 def test_a_rank_killed_at_any_moment_neither_hangs_nor_misleads_the_others():
-    run_module("support.killing", "50", timeout=280)
+    run_module("support.killing", "cpu", "0", "50", timeout=280)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(5))
+def test_nor_does_one_on_a_gpu(seed):
+    run_module("support.killing", "cuda", str(seed), str(seed + 1))

@@ -71,8 +71,7 @@ def test_zeroing_the_low_latency_memory_resets_both_modes(device, hosts):
     world = normal.World(Shape(3, experts=6, hosts=hosts), device)
     for _ in range(3):
         world.round_trip(world.batches(200, 200, 200))
-        for buffer in world.buffers:
-            buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+        world.reset()
 
 
 def test_logfmt_is_accepted_and_loses_nothing(device):

@@ -1,60 +1,72 @@
-"""Kills one of three CPU ranks at random moments: `python -m support.killing ROUNDS`.
+"""Kills one of three ranks at random moments: `python -m support.killing DEVICE FIRST_SEED END_SEED`."""
 
-The ranks are forked, which is quick, from a parent that has only imported.
-"""
-
+import itertools
 import multiprocessing
-import os
 import random
 import sys
 import tempfile
 import time
+from types import SimpleNamespace
 
-import torch
-import torch.distributed as dist
+import deep_ep
+from support.processes import DEADLINE_SECONDS, join
 
-from support.host_processes import Rank
-
-DEADLINE_SECONDS = 20
+SET_UPS = [("aaa", False), ("aaa", True), ("aab", False), ("aab", True), ("aaa", False)]  # hosts, and enable_shrink
 
 
-def serve(rank, hosts, rendezvous, seed, ready):
-    """Checks every element of every call until one fails, which must be for the reason that it gives."""
-    os.environ["MOEGO_HOST_ID"] = (hosts or "aaa")[rank]
-    torch.manual_seed(seed)
-    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=3)
-    me = Rank(rank, hosts or "aaa", "cpu")
-    me.shape.hosts = hosts
-    me.build(timeout_seconds=1)
-    ready.wait()
-    draw = random.Random(seed)
+def fail_in_time(me, draw, shared):
+    """Checks every element of every call until one fails."""
     try:
         while True:
             me.normal() if draw.random() < 0.3 else me.low_latency(draw.choice([None, "return_recv_hook"]))
-    except RuntimeError as error:
-        if "did not answer" not in str(error):
-            raise
+    except deep_ep.MissingRanksError as error:
+        ranks, dead, seconds = error.ranks, error.dead, time.monotonic() - shared.killed_at.value
+    if me.hosts[me.rank] == me.hosts[shared.victim]:
+        assert (shared.victim in ranks, dead, seconds < 2) == (True, (shared.victim,), True), (ranks, dead, seconds)
+    assert me.shape.hosts or ranks == dead
+
+
+def carry_on(me, draw, shared):
+    """Checks every element against the rank's mask, until a few round trips after either survivor has used it."""
+    for step in itertools.count(1):
+        me.low_latency(draw.choice([None, "return_recv_hook"]))
+        with shared.last_step.get_lock():
+            if me.masked() and not shared.last_step.value:
+                shared.last_step.value = step + 4
+        if step == shared.last_step.value:
+            break
+    assert shared.victim in me.masked() if me.shape.hosts else me.masked() == [shared.victim]
+
+
+def serve(rank, device, folder, seed, shared):
+    hosts, shrinks = SET_UPS[seed % len(SET_UPS)]
+    me = join(rank, hosts, device, folder, seed)
+    me.build(timeout_seconds={"cpu": 1, "cuda": 3}[device] if me.shape.hosts else 1000, enable_shrink=shrinks)
+    shared.ready.wait()
+    (carry_on if shrinks else fail_in_time)(me, random.Random(seed), shared)
+    shared.finished.wait()  # so that neither survivor's exit helps the other
     me.buffer.destroy()
 
 
-def kill_one(seed):
+def kill_one(device, seed):
     draw, context = random.Random(seed), multiprocessing.get_context("fork")
-    hosts, victim, ready = draw.choice([None, "aab"]), draw.randrange(3), context.Barrier(4, timeout=DEADLINE_SECONDS)
+    shared = SimpleNamespace(victim=draw.randrange(3), killed_at=context.Value("d"), last_step=context.Value("i"))
+    shared.ready, shared.finished = context.Barrier(4, timeout=DEADLINE_SECONDS), context.Barrier(2, timeout=20)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = hosts, f"file://{folder}/rendezvous", seed, ready
-        ranks = [context.Process(target=serve, args=(rank, *arguments), daemon=True) for rank in range(3)]
+        ranks = [context.Process(target=serve, args=(r, device, folder, seed, shared), daemon=True) for r in range(3)]
         for process in ranks:
             process.start()
-        ready.wait()
-        time.sleep(draw.uniform(0.05, 0.3))
-        ranks[victim].kill()
+        shared.ready.wait()
+        time.sleep(draw.uniform(0.05, 0.3) * {"cpu": 1, "cuda": 6}[device])
+        with shared.last_step.get_lock():  # which the victim must not take with it
+            shared.killed_at.value = time.monotonic()
+            ranks[shared.victim].kill()
         for process in ranks:
-            process.join(DEADLINE_SECONDS)
-    survivors = [process.exitcode for rank, process in enumerate(ranks) if rank != victim]
-    assert survivors == [0, 0], f"with seed {seed} and hosts {hosts}, rank {victim}'s survivors ended with {survivors}"
+            process.join()
+    survivors = [process.exitcode for rank, process in enumerate(ranks) if rank != shared.victim]
+    assert survivors == [0, 0], f"with seed {seed}, rank {shared.victim}'s survivors ended with {survivors}"
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for seed in range(int(sys.argv[1])):
-        kill_one(seed)
+    for seed in range(int(sys.argv[2]), int(sys.argv[3])):
+        kill_one(sys.argv[1], seed)

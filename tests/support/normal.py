@@ -64,9 +64,9 @@ def check_combine(shape, batch, biases, combined):
 
 
 class World(Ranks):
-    def __init__(self, shape, device, num_nvl_bytes=None, timeout_seconds=20):
+    def __init__(self, shape, device, num_nvl_bytes=None, timeout_seconds=20, **options):
         size = num_nvl_bytes or deep_ep.Config().get_nvl_buffer_size_hint(2 * shape.hidden, shape.ranks)
-        super().__init__(shape, device, timeout_seconds, num_nvl_bytes=size, num_rdma_bytes=1 << 20)
+        super().__init__(shape, device, timeout_seconds, num_nvl_bytes=size, num_rdma_bytes=1 << 20, **options)
 
     def batches(self, *tokens):
         return make_batches(self.shape, self.device, *tokens)

@@ -11,3 +11,10 @@ def run_module(*arguments, timeout=100):
         [sys.executable, "-m", *arguments], capture_output=True, text=True, timeout=timeout, env=environment
     )
     assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def run_ranks(module, scenario, hosts, device, exit_codes=None):
+    """Runs a scenario as `support.processes.main` does, with a letter of `hosts` for each rank."""
+    result = run_module(f"support.{module}", scenario, hosts, device)
+    assert result.stdout.splitlines()[-1] == str(exit_codes or [0] * len(hosts)), result.stdout + result.stderr

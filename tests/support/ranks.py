@@ -2,15 +2,14 @@
 
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 import deep_ep
-from deep_ep._wire import _connect as connect
-from deep_ep._wire import gloo_lock
+from deep_ep._lines import connect, gloo_lock
 from moego.bench.ranks import communicators as thread_communicators
 from moego.bench.ranks import in_threads
 from support.reference import dispatch_cast, pack_exponents, same_bits
@@ -57,7 +56,7 @@ class ThreadBackend:
 
 def build_buffers(shape, **options):
     comms, store = communicators(shape.ranks, shape.hosts), dist.HashStore()
-    with patch("deep_ep._runtime.store_of", lambda group: store), patch("deep_ep._wire._connect", ThreadBackend):
+    with patch("deep_ep._runtime.store_of", lambda group: store), patch("deep_ep._lines.connect", ThreadBackend):
         return in_threads(
             shape.ranks, lambda rank: deep_ep.Buffer(None, comm=comms[rank], low_latency_mode=True, **options)
         )
@@ -141,12 +140,30 @@ def expected_sum(batch):
     return total.bfloat16()
 
 
+def senders_left(batches, masked):
+    """The batches as a rank with this mask sees them."""
+    return [
+        replace(b, topk_idx=torch.full_like(b.topk_idx, -1)) if rank in masked else b for rank, b in enumerate(batches)
+    ]
+
+
+def experts_left(shape, batch, masked):
+    owners = batch.topk_idx.cpu().div(shape.experts // shape.ranks, rounding_mode="floor")
+    return replace(batch, topk_idx=batch.topk_idx.cpu().masked_fill(torch.isin(owners, torch.tensor(masked)), -1))
+
+
+def masked_ranks(buffer):
+    status = torch.empty(buffer.group_size, dtype=torch.int32, device=buffer.device)
+    buffer.low_latency_query_mask_buffer(status)
+    return status.cpu().nonzero().flatten().tolist()
+
+
 class Ranks:
     """What both modes' worlds share."""
 
-    def __init__(self, shape, device, timeout_seconds=20, **sizes):
+    def __init__(self, shape, device, timeout_seconds=20, **options):
         self.shape, self.device = shape, device
-        self.buffers = build_buffers(shape, device=device, timeout_seconds=timeout_seconds, **sizes)
+        self.buffers = build_buffers(shape, device=device, timeout_seconds=timeout_seconds, **options)
         self.streams = [torch.cuda.Stream() if device == "cuda" else None for _ in self.buffers]
 
     def together(self, call, threads=True):
@@ -163,22 +180,26 @@ class Ranks:
         torch.cuda.synchronize()
         return results
 
-    def errors(self, call):
+    def reset(self):
+        for buffer in self.buffers:
+            buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+
+    def errors(self, call, convert=str):
         """Each rank's error message, or None, whether it comes from the call or from the device afterwards."""
 
         def attempt(work, *arguments):
             try:
                 work(*arguments)
             except (RuntimeError, TypeError) as error:
-                return str(error)
+                return convert(error)
 
         early = self.together(lambda rank, buffer: attempt(call, rank, buffer))
         return [error or attempt(buffer.synchronize) for error, buffer in zip(early, self.buffers, strict=True)]
 
 
 class World(Ranks):
-    def __init__(self, shape, device, num_bytes=None, timeout_seconds=20):
-        super().__init__(shape, device, timeout_seconds, num_rdma_bytes=num_bytes or shape.hint())
+    def __init__(self, shape, device, num_bytes=None, timeout_seconds=20, **options):
+        super().__init__(shape, device, timeout_seconds, num_rdma_bytes=num_bytes or shape.hint(), **options)
 
     def together(self, call):
         """On one GPU no call waits on the host, so one thread can make them all."""

@@ -46,13 +46,13 @@ def product_bound(a, b):
 
 def dispatch_cast(x, round_scale):
     """The cast that dispatch fuses into its send, on the CPU."""
-    blocks = x.cpu().float().unflatten(1, (x.shape[1] // 128, 128))
+    blocks = torch.nn.functional.pad(x.cpu().float(), (0, -x.shape[1] % 128)).unflatten(1, (-(-x.shape[1] // 128), 128))
     amax = blocks.abs().amax(2, keepdim=True).clamp(min=1e-4)
     scales, inverse = amax * (1 / torch.tensor(448.0)), torch.tensor(448.0) / amax
     if round_scale:
         scales = torch.exp2(torch.ceil(torch.log2(scales.double()))).float()
         inverse = 1 / scales
-    return (blocks * inverse).clamp(-448, 448).to(E4M3).flatten(1), scales.squeeze(2)
+    return (blocks * inverse).clamp(-448, 448).to(E4M3).flatten(1)[:, : x.shape[1]].contiguous(), scales.squeeze(2)
 
 
 def pack_exponents(scales):

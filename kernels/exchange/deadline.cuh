@@ -1,0 +1,50 @@
+// When a wait for a peer ends without its signal, and who is told. pkg/ep/missing.go has the twins of the constants.
+#pragma once
+
+#include "exchange/call.cuh"
+
+enum Verdict { kPatience, kBlameless, kGone, kUnheard, kLate };
+
+// Notices, which a rank leaves in its peers' states: that it will send them nothing more, or that it is still waiting
+// for another rank in some call.
+constexpr u32 kLeft = 1;
+inline u32 held_up_in(u64 call_number) { return u32(call_number) << 2 | 2; }
+
+// A verdict reads host memory, so a wait asks for one only after this many polls: every few milliseconds.
+constexpr u32 kPollsPerVerdict = 4096;
+
+inline u64 now_ns() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+template <class Word>
+inline Word read_afresh(const Word& word) {
+  return *static_cast<const volatile Word*>(&word);
+}
+
+inline void notify(const Call& call, int rank, u32 notice) {
+  if (rank == call.group_rank || !call.group_memories[rank]) return;
+  *static_cast<volatile u32*>(reinterpret_cast<State*>(call.group_memories[rank])->notices + call.group_rank) = notice;
+}
+
+// The signal may have come just before its writer went, so the caller polls once more after any verdict.
+inline Verdict judge(const Call& call, int writer, i64 waited_ns, i64 limit_ns) {
+  if (waited_ns > limit_ns) return kLate;
+  if (read_afresh(call.faults->absences[writer]) || read_afresh(call.state()->notices[writer]) == kLeft) return kGone;
+  if (!read_afresh(call.state()->broken)) return kPatience;
+  // Another wait has given up. If that was at its deadline, this one is about to reach its own.
+  return waited_ns > limit_ns - limit_ns / 4 ? kLate : kBlameless;
+}
+
+// A broken buffer is out of step with its peers, and could overwrite an area that they are reading. So it sends nothing
+// more, and spares them the wait.
+inline void break_buffer(const Call& call) {
+  if (atomicExch(&call.state()->broken, 1) == 0) {
+#pragma unroll 1
+    for (int rank = 0; rank < call.group_size; rank++) notify(call, rank, kLeft);
+  }
+  __threadfence_system();  // the host reads the verdicts after it has seen the flag
+  record_fault(&call.faults->timed_out, 1);
+}

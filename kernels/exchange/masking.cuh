@@ -1,0 +1,77 @@
+// Carrying on without some ranks. All the blocks that receive must leave out the same ones, and a rank may stop halfway
+// through its rows. So with a mask a call is three launches: it sends; one block announces it, which then stands for
+// the rows too, and masks whoever has not done the same; and it receives what is known to be there.
+#pragma once
+
+#include "exchange/link.cuh"
+
+struct RollParams {
+  Call call;
+  const int* origin;  // of a combine
+};
+static_assert(sizeof(RollParams) == ROLL_PARAMS_BYTES);
+
+inline bool has_announced(const Link& link, int rank) {
+  bool whole = true;
+#pragma unroll
+  for (int field = 0; field < kSignatureFields; field++) {
+    whole &= link.is_current(Link::peek(link.announcement(rank) + field));
+  }
+  return whole;
+}
+
+inline bool answers(const Link& link, int rank) {
+  const Call& call = link.call;
+  const u64 start = now_ns();
+  bool has_warned = false;
+  for (u32 polls = 1; !has_announced(link, rank); polls++) {
+    if (polls % kPollsPerVerdict) continue;
+    // A peer that is waiting out another's timeout will be that late itself, and must not be masked for it.
+    const i64 waited = now_ns() - start;
+    if (!has_warned && waited > call.timeout_ns / 2) {
+      has_warned = true;
+      for (int peer = 0; peer < call.ranks; peer++) {
+        if (peer != rank && !call.masks(peer)) notify(call, peer, held_up_in(link.number));
+      }
+    }
+    const bool excused = read_afresh(call.state()->notices[rank]) == held_up_in(link.number - 1);
+    if (judge(call, rank, waited, call.timeout_ns << excused) != kPatience) return has_announced(link, rank);
+  }
+  return true;
+}
+
+inline void call_roll(const RollParams& p, const Link& link) {
+  const Call& call = p.call;
+  if (call.sends) {
+    __threadfence_system();  // orders the launch before, which sent, ahead of the announcement
+    link.announce(p.origin ? origin_to_announce(call, *p.origin) : 0);
+  }
+  const int rank = threadIdx.x;
+  const bool awaited = call.receives && link.may_send() && rank < call.ranks && rank != call.rank && !call.masks(rank);
+  const i64 start = clock64();
+  const bool silent = awaited && !answers(link, rank);
+  if (awaited && call.wait_cycles) call.wait_cycles[rank] += clock64() - start;
+  __syncthreads();  // so that no warning overwrites the notice
+  if (silent) call.mask->masked[rank] = 1, notify(call, rank, kLeft);
+}
+
+struct MaskParams {
+  Mask* mask;
+  State* state;
+  int* status;  // if present, it gets a copy, and nothing changes
+  int first, end;
+  bool masks;
+};
+static_assert(sizeof(MaskParams) == MASK_PARAMS_BYTES);
+
+inline void edit_mask(const MaskParams& p) {
+  const int rank = p.first + threadIdx.x;
+  if (rank >= p.end) return;
+  if (p.status) {
+    p.status[rank] = p.mask->masked[rank];
+    return;
+  }
+  if (p.mask->masked[rank] && !p.masks) atomicAdd(&p.mask->unmaskings, 1);
+  if (!p.masks) p.state->notices[rank] = 0;
+  p.mask->masked[rank] = p.masks;
+}

@@ -1,0 +1,43 @@
+package api
+
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"moego/pkg/frame"
+)
+
+// The driver's waits cannot be interrupted, so they run beside a caller that keeps asking whether they have ended.
+var (
+	outcomes   sync.Map
+	lastTicket atomic.Int64
+)
+
+func inBackground(work func() error) (ticket int) {
+	ticket, outcome := int(lastTicket.Add(1)), make(chan error, 1)
+	outcomes.Store(ticket, outcome)
+	go func() { outcome <- frame.Guard(work) }()
+	return ticket
+}
+
+// Await waits a moment for a ticket's work, and says whether it has ended.
+func Await(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		ticket := f.Int("the ticket")
+		outcome, ok := outcomes.Load(ticket)
+		if !ok {
+			return errors.New("the ticket has been used")
+		}
+		select {
+		case err := <-outcome.(chan error):
+			outcomes.Delete(ticket)
+			f.ReturnBool(true)
+			return err
+		case <-time.After(50 * time.Millisecond):
+			f.ReturnBool(false)
+			return nil
+		}
+	})
+}

@@ -1,0 +1,86 @@
+package ep
+
+import (
+	"fmt"
+	"time"
+
+	"moego/pkg/peer"
+	"moego/pkg/tensor"
+)
+
+// verdict is the twin of Verdict in deadline.cuh: why a wait ends without its signal.
+type verdict uint64
+
+const (
+	patience  verdict = iota
+	blameless         // another wait has given up
+	gone              // the rank's process or buffer has, or it has given up itself
+	unheard           // its header did not come, which may be another rank's fault
+	late
+)
+
+// The notices of deadline.cuh.
+const left = 1
+
+func heldUpIn(call uint64) uint32 { return uint32(call)<<2 | 2 }
+
+// MissingRanksError says that a call gave up waiting for some ranks.
+type MissingRanksError struct {
+	Ranks []int // empty if a transfer stopped halfway, which does not show whose fault it was
+	Dead  []int // those of them whose processes are known to have ended
+	Cause error // of a transfer's failure, if that is how it showed
+
+	gone    bool
+	timeout time.Duration
+}
+
+func (e *MissingRanksError) Error() string {
+	who := "some ranks"
+	if len(e.Ranks) > 0 {
+		who = "ranks " + tensor.List(e.Ranks)
+	}
+	why := fmt.Sprintf("within the timeout of %v", e.timeout)
+	switch {
+	case e.Cause != nil:
+		return fmt.Sprintf("a transfer between hosts failed, and %s did not answer; build a new buffer. The cause: %v", who, e.Cause)
+	case e.gone:
+		why = "because they have given up waiting or destroyed their buffers"
+	case len(e.Dead) == len(e.Ranks) && len(e.Dead) > 0:
+		why = "because their processes have ended"
+	case len(e.Dead) > 0:
+		why += ", and the processes of " + tensor.List(e.Dead) + " have ended"
+	}
+	return fmt.Sprintf("%s did not answer %s; this buffer is now out of step with its peers, so build a new one", who, why)
+}
+
+func (e *MissingRanksError) Unwrap() error { return e.Cause }
+
+// Missing returns Ranks and Dead.
+func (e *MissingRanksError) Missing() (ranks, dead []int) { return e.Ranks, e.Dead }
+
+func (f *faults) hasEnded(rank int) bool { return peer.Absence(f.absences[rank].Load()) == peer.Ended }
+
+func ranksWhere(holds func(rank int) bool) (ranks []int) {
+	for rank := range MaxRanks {
+		if holds(rank) {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+// missing blames the likeliest cause. Ranks that have given up did so because of another.
+func (f *faults) missing(config *Config) *MissingRanksError {
+	found := func(wanted verdict) func(int) bool {
+		return func(rank int) bool { return rank != config.Rank && verdict(f.verdicts[rank].Load()) == wanted }
+	}
+	e := &MissingRanksError{Dead: ranksWhere(f.hasEnded), timeout: config.Timeout}
+	if e.Ranks = ranksWhere(func(rank int) bool { return f.hasEnded(rank) || found(late)(rank) }); e.Ranks == nil {
+		e.Ranks = ranksWhere(found(unheard))
+	}
+	if e.Ranks == nil {
+		e.Ranks = ranksWhere(found(gone))
+		e.gone = e.Ranks != nil
+	}
+	return e
+}

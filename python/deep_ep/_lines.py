@@ -1,0 +1,95 @@
+"""`torch.distributed` backends of a buffer's own, which carry its transfers between islands.
+
+The caller's group cannot serve: it may be gloo, its other collectives would interleave with ours, and a transfer whose
+peer has died ends only when its whole communicator is aborted.
+"""
+
+import os
+import threading
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
+LONGEST_TIMEOUT_SECONDS = 2e6  # gloo polls with milliseconds in 32 bits
+
+# PyTorch's flight recorder notes a new backend without a lock, which crashes ranks that are threads.
+gloo_lock = threading.Lock()
+
+
+def store_of(group: dist.ProcessGroup | None) -> dist.Store:
+    """Where the ranks leave their addresses for each other."""
+    group = group or dist.group.WORLD
+    if group is None:
+        raise RuntimeError(
+            "group is None and the ranks cannot all map each other's memory, so torch.distributed must be initialised"
+        )
+    return group.get_group_store()
+
+
+def connect(store: dist.Store, rank: int, ranks: int, on_gpu: bool, timeout_seconds: float) -> Any:
+    if not on_gpu:
+        gloo = dist.ProcessGroupGloo(store, rank, ranks, dist.default_pg_timeout)
+        gloo.set_timeout(timedelta(seconds=min(timeout_seconds, LONGEST_TIMEOUT_SECONDS)))
+        return gloo
+    # This leaves out PyTorch's watchdog, which ends the process when a peer dies. Nothing here calls `wait`.
+    setting = os.environ.get(BLOCKING_WAIT)
+    os.environ[BLOCKING_WAIT] = "1"
+    try:
+        return dist.ProcessGroupNCCL(store, rank, ranks, dist.ProcessGroupNCCL.Options())
+    finally:
+        os.environ.pop(BLOCKING_WAIT, None)
+        os.environ.update({} if setting is None else {BLOCKING_WAIT: setting})
+
+
+class Line:
+    """One backend, among `members`. On a GPU its transfers are queued, and on the CPU they run in gloo's threads."""
+
+    def __init__(self, store: dist.Store, rank: int, members: list[int], on_gpu: bool, timeout_seconds: float) -> None:
+        self.backend = connect(store, members.index(rank), len(members), on_gpu, timeout_seconds)
+        self._on_gpu = on_gpu
+        self._work: dist.Work | None = None
+        self._captured = self._aborted = False
+        self._options = dist.AllToAllOptions()
+        self._options.asyncOp = False  # so NCCL runs on the current stream
+
+    def start(self, outbox: torch.Tensor, inbox: torch.Tensor, send: list[int], receive: list[int]) -> None:
+        """An all-to-all, given the bytes for each member."""
+        if self._aborted:
+            raise RuntimeError("the connection has been aborted")
+        arguments = inbox, outbox, receive, send, self._options
+        if self._on_gpu:
+            self.backend.alltoall_base(*arguments)
+            self._captured |= torch.cuda.is_current_stream_capturing()
+        else:
+            with gloo_lock:
+                self._work = self.backend.alltoall_base(*arguments)
+
+    def is_busy(self) -> bool:
+        return self._work is not None and not self._work.is_completed()
+
+    def finish(self) -> None:
+        """Waits for a transfer on the CPU, and raises its failure."""
+        work, self._work = self._work, None
+        if work is not None:
+            work.wait()
+
+    def abort(self) -> None:
+        """Ends the transfers on a GPU. NCCL then waits for every graph that has used it, so a thread does it."""
+        if self._on_gpu and not self._aborted:
+            self._aborted = True
+            threading.Thread(target=self.backend.abort, name="moego-abort", daemon=True).start()
+
+    def lingers(self) -> bool:
+        """Whether `shut_down` would wait for a graph, or for the peer of an unfinished transfer."""
+        return self._captured or self.is_busy()
+
+    def shut_down(self) -> None:
+        while self.lingers():
+            time.sleep(1)
+        if not self._aborted:
+            self.backend.shutdown()
+        del self.backend
