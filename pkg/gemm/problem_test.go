@@ -2,11 +2,13 @@ package gemm
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"moego/pkg/cuda"
 	"moego/pkg/tensor"
 )
 
@@ -35,6 +37,19 @@ func TestRunsFromGoAlone(t *testing.T) {
 	require.NoError(t, Run(&problem, &Options{}))
 	const bf16Of512, bf16Of1024 = 0x4400, 0x4480
 	assert.Equal(t, slices.Concat(slices.Repeat([]uint16{bf16Of512}, 8), slices.Repeat([]uint16{bf16Of1024}, 8)), d)
+}
+
+func TestAMissingDriverIsAnErrorAndTheCPUStillWorks(t *testing.T) {
+	if _, err := cuda.Open(); err == nil || !strings.Contains(err.Error(), "libcuda") {
+		t.Skip("there is a driver")
+	}
+	problem := example(make([]uint16, 16))
+	onGPU := problem
+	for _, view := range []*tensor.View{&onGPU.A.Values, &onGPU.A.Scales, &onGPU.B.Values, &onGPU.B.Scales, &onGPU.D} {
+		view.Device = 0
+	}
+	require.ErrorContains(t, Run(&onGPU, &Options{}), "NVIDIA driver")
+	require.NoError(t, Run(&problem, &Options{}))
 }
 
 func TestCheckingAndPlanningAllocateNothing(t *testing.T) {

@@ -5,11 +5,20 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+	"syscall"
+	"time"
 
 	"moego/pkg/env"
+)
+
+const (
+	draftPrefix   = "draft-"
+	draftLifetime = time.Minute // writing takes milliseconds, and a writer that loses its draft only fails to publish
 )
 
 // CacheFolder is where compiled kernels are kept, or "" if there is nowhere.
@@ -28,6 +37,7 @@ func CacheFolder() string {
 type cacheEntry struct {
 	folder string
 	key    [sha256.Size]byte
+	user   int
 }
 
 func (e cacheEntry) path() string {
@@ -39,11 +49,26 @@ func (e cacheEntry) checksum(cubin []byte) []byte {
 	return sum[:]
 }
 
+// private says that nobody else can have written the file. It is code that will run, and anyone can make a checksum.
+func (e cacheEntry) private(file *os.File) bool {
+	info, err := file.Stat()
+	return err == nil && info.Mode().IsRegular() && info.Mode()&0o022 == 0 && int(info.Sys().(*syscall.Stat_t).Uid) == e.user
+}
+
 func (e cacheEntry) read() (cubin []byte, ok bool) {
 	if e.folder == "" {
 		return nil, false
 	}
-	content, err := os.ReadFile(e.path())
+	// A link's target is chosen by whoever made the link, and opening a pipe would wait for ever.
+	file, err := os.OpenFile(e.path(), os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, false
+	}
+	defer func() { _ = file.Close() }()
+	if !e.private(file) {
+		return nil, false
+	}
+	content, err := io.ReadAll(file)
 	if err != nil || len(content) <= sha256.Size {
 		return nil, false
 	}
@@ -56,7 +81,7 @@ func (e cacheEntry) write(cubin []byte) error {
 	if err := os.MkdirAll(e.folder, 0o700); err != nil {
 		return err
 	}
-	draft, err := os.CreateTemp(e.folder, "draft-*")
+	draft, err := os.CreateTemp(e.folder, draftPrefix)
 	if err != nil {
 		return err
 	}
@@ -68,4 +93,17 @@ func (e cacheEntry) write(cubin []byte) error {
 		return errors.Join(err, os.Remove(draft.Name()))
 	}
 	return nil
+}
+
+// removeStaleDrafts clears up after processes that were killed while they wrote.
+func removeStaleDrafts(folder string) {
+	files, _ := os.ReadDir(folder) // there may be no cache yet
+	for _, file := range files {
+		if !strings.HasPrefix(file.Name(), draftPrefix) {
+			continue
+		}
+		if info, err := file.Info(); err == nil && time.Since(info.ModTime()) > draftLifetime {
+			_ = os.Remove(filepath.Join(folder, file.Name())) // another process may be first
+		}
+	}
 }

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -13,7 +15,7 @@ import (
 )
 
 func TestDamagedEntriesAreNotRead(t *testing.T) {
-	entry, cubin := cacheEntry{folder: filepath.Join(t.TempDir(), "new")}, bytes.Repeat([]byte("code"), 100)
+	entry, cubin := cacheEntry{folder: filepath.Join(t.TempDir(), "new"), user: os.Geteuid()}, bytes.Repeat([]byte("code"), 100)
 	require.NoError(t, entry.write(cubin))
 	got, ok := entry.read()
 	require.True(t, ok)
@@ -30,8 +32,54 @@ func TestDamagedEntriesAreNotRead(t *testing.T) {
 	}
 }
 
+func TestOnlyEntriesThatNobodyElseCouldWriteAreRead(t *testing.T) {
+	for name, spoil := range map[string]func(*cacheEntry) error{
+		"another owner":      func(e *cacheEntry) error { e.user++; return nil },
+		"writable by group":  func(e *cacheEntry) error { return os.Chmod(e.path(), 0o620) },
+		"writable by others": func(e *cacheEntry) error { return os.Chmod(e.path(), 0o602) },
+		"a pipe":             func(e *cacheEntry) error { return errors.Join(os.Remove(e.path()), syscall.Mkfifo(e.path(), 0o600)) },
+		"a link": func(e *cacheEntry) error {
+			return errors.Join(os.Rename(e.path(), e.path()+"2"), os.Symlink(e.path()+"2", e.path()))
+		},
+	} {
+		entry := cacheEntry{folder: filepath.Join(t.TempDir(), "new"), user: os.Geteuid()}
+		require.NoError(t, entry.write([]byte("code")))
+		spoiled := entry
+		require.NoError(t, spoil(&spoiled))
+		_, ok := spoiled.read()
+		assert.False(t, ok, name)
+
+		require.NoError(t, entry.write([]byte("code")))
+		_, ok = entry.read()
+		assert.True(t, ok, "writing again must mend %s", name)
+		folder, err := os.Stat(entry.folder)
+		require.NoError(t, err)
+		assert.Equal(t, os.FileMode(0o700), folder.Mode().Perm())
+	}
+}
+
+func TestTheKeyCoversAllThatShapesTheCodeAndNoPath(t *testing.T) {
+	program, compiler := Program{File: "a.cu", Constants: map[string]any{"X": 1}}, Compiler{"/here", 12, 9}
+	key := program.entry(&compiler, Hopper).key
+	assert.Equal(t, key, program.entry(&Compiler{"/there", 12, 9}, Hopper).key)
+	for name, other := range map[string]cacheEntry{
+		"file":         Program{File: "b.cu", Constants: program.Constants}.entry(&compiler, Hopper),
+		"constant":     Program{File: "a.cu", Constants: map[string]any{"X": 2}}.entry(&compiler, Hopper),
+		"architecture": program.entry(&compiler, Ampere),
+		"major":        program.entry(&Compiler{"/here", 13, 9}, Hopper),
+		"minor":        program.entry(&Compiler{"/here", 12, 8}, Hopper),
+	} {
+		assert.NotEqual(t, key, other.key, name)
+	}
+	defer func(embedded func() []header) { headers = embedded }(headers)
+	edited := slices.Clone(headers())
+	edited[0].text += " "
+	headers = func() []header { return edited }
+	assert.NotEqual(t, key, program.entry(&compiler, Hopper).key, "a header's text")
+}
+
 func TestRacingWritersPublishOneWholePrivateEntry(t *testing.T) {
-	entry, cubin := cacheEntry{folder: t.TempDir()}, bytes.Repeat([]byte("code"), 1<<16)
+	entry, cubin := cacheEntry{folder: t.TempDir(), user: os.Geteuid()}, bytes.Repeat([]byte("code"), 1<<16)
 	var writers sync.WaitGroup
 	for range 16 {
 		writers.Go(func() {

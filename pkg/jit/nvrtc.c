@@ -1,6 +1,8 @@
 #include "nvrtc.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,8 +29,25 @@ const char* nvrtc_open(const char* path, int* major, int* minor) {
   return NULL;
 }
 
+// During its first compile NVRTC takes these signals over, and exits on the first two. It then puts their handlers back
+// without their flags, so that Ctrl-C no longer interrupts a system call and a handler may run on a goroutine's stack.
+// An empty program gets that over with quickly.
+static void start_compiler(void) {
+  enum { COUNT = 3 };
+  static const int signals[COUNT] = {SIGINT, SIGTERM, SIGXFSZ};
+  struct sigaction actions[COUNT];
+  void* program;
+  if (create(&program, "", "empty.cu", 0, NULL, NULL)) return;
+  for (int i = 0; i < COUNT; i++) sigaction(signals[i], NULL, &actions[i]);
+  compile(program, 0, NULL);
+  for (int i = 0; i < COUNT; i++) sigaction(signals[i], &actions[i], NULL);
+  destroy(&program);
+}
+
 Compiled nvrtc_compile(const char* source, int header_count, char** headers, char** header_names, int option_count,
                        char** options) {
+  static pthread_once_t started = PTHREAD_ONCE_INIT;
+  pthread_once(&started, start_compiler);
   Compiled result = {0};
   void* program;
   int status = create(&program, source, "kernel.cu", header_count, headers, header_names);

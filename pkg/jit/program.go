@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -67,14 +68,20 @@ func (p Program) Compile(arch int) (cubin []byte, report string, err error) {
 	return cubin, report, err
 }
 
+// entry's key has no path in it, so that a moved install finds its kernels.
+func (p Program) entry(compiler *Compiler, arch int) cacheEntry {
+	key := sha256.Sum256(fmt.Append(nil, compiler.Major, compiler.Minor, options(arch), p.source(), headers()))
+	return cacheEntry{folder: CacheFolder(), key: key, user: os.Geteuid()}
+}
+
 // Cubin returns the program's code from the disk cache, compiling it if need be.
 func (p Program) Cubin(arch int) ([]byte, error) {
 	compiler, err := OpenCompiler()
 	if err != nil {
 		return nil, err
 	}
-	key := sha256.Sum256(fmt.Append(nil, compiler.Major, compiler.Minor, options(arch), p.source(), headers()))
-	entry := cacheEntry{folder: CacheFolder(), key: key}
+	entry := p.entry(compiler, arch)
+	removeStaleDrafts(entry.folder)
 	if cubin, ok := entry.read(); ok {
 		return cubin, nil
 	}

@@ -1,9 +1,14 @@
 package jit_test
 
 import (
+	"io/fs"
 	"os"
+	"os/signal"
 	"path/filepath"
+	"runtime"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -51,18 +56,93 @@ func TestTheCacheIsUsedAndMended(t *testing.T) {
 	assert.Len(t, entries, 2)
 }
 
-func TestAnUnusableCacheDoesNotStopACompile(t *testing.T) {
-	jittest.NeedCompiler(t)
-	t.Setenv("DG_JIT_CACHE_DIR", os.DevNull)
-	cubin, err := program("").Cubin(jit.Hopper)
+func cachedFiles(t *testing.T) []string {
+	t.Helper()
+	names, err := fs.Glob(os.DirFS(jit.CacheFolder()), "*")
 	require.NoError(t, err)
-	assert.NotEmpty(t, cubin)
+	return names
 }
 
-func TestAFailedCompileShowsTheLog(t *testing.T) {
+func TestAnUnusableCacheDoesNotStopACompile(t *testing.T) {
 	jittest.NeedCompiler(t)
-	_, _, err := program("*out = no_such_name;").Compile(jit.Hopper)
+	want, _, err := program("").Compile(jit.Hopper)
+	require.NoError(t, err)
+	for name, spoil := range map[string]func(*testing.T){
+		"not a folder": func(t *testing.T) { t.Setenv("DG_JIT_CACHE_DIR", os.DevNull) },
+		"no home":      func(t *testing.T) { t.Setenv("DG_JIT_CACHE_DIR", ""); t.Setenv("HOME", "") },
+		"read-only": func(t *testing.T) {
+			require.NoError(t, os.Mkdir("moego", 0o555))
+			if os.Geteuid() == 0 { // whom permissions do not bind
+				const nobody = 65534
+				if err := syscall.Seteuid(nobody); err != nil {
+					t.Skip(err)
+				}
+				t.Cleanup(func() { require.NoError(t, syscall.Seteuid(0)) })
+			}
+		},
+		"full": func(t *testing.T) {
+			var limit syscall.Rlimit
+			require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_FSIZE, &limit))
+			require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: 100, Max: limit.Max}))
+			t.Cleanup(func() { require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &limit)) })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Chdir(t.TempDir())
+			t.Setenv("DG_JIT_CACHE_DIR", ".")
+			spoil(t)
+			cubin, err := program("").Cubin(jit.Hopper)
+			require.NoError(t, err)
+			assert.Equal(t, want, cubin)
+			require.NoError(t, filepath.WalkDir(".", func(path string, file fs.DirEntry, err error) error {
+				assert.True(t, file.IsDir(), "%s was left behind", path)
+				return err
+			}))
+		})
+	}
+}
+
+func TestAWarmCacheCompilesNothingAndLosesItsStaleDrafts(t *testing.T) {
+	jittest.NeedCompiler(t)
+	t.Setenv("DG_JIT_CACHE_DIR", t.TempDir())
+	require.NoError(t, program("does not compile").Publish([]byte("planted")))
+	entry := cachedFiles(t)[0]
+	for name, age := range map[string]time.Duration{"draft-live": 0, "draft-stale": time.Hour, entry: time.Hour} {
+		path := filepath.Join(jit.CacheFolder(), name)
+		if name != entry {
+			require.NoError(t, os.WriteFile(path, nil, 0o600))
+		}
+		require.NoError(t, os.Chtimes(path, time.Time{}, time.Now().Add(-age)))
+	}
+	cubin, err := program("does not compile").Cubin(jit.Hopper)
+	require.NoError(t, err)
+	assert.Equal(t, "planted", string(cubin))
+	assert.ElementsMatch(t, []string{entry, "draft-live"}, cachedFiles(t))
+}
+
+func TestAFailedCompileShowsTheLogAndIsNotKept(t *testing.T) {
+	jittest.NeedCompiler(t)
+	t.Setenv("DG_JIT_CACHE_DIR", t.TempDir())
+	_, err := program("*out = no_such_name;").Load(&cuda.Device{Properties: cuda.Properties{Arch: jit.Hopper}}, 0, "kernel")
+	require.ErrorContains(t, err, "could not compile common/basics.cuh")
 	require.ErrorContains(t, err, `"no_such_name" is undefined`)
+	assert.Empty(t, cachedFiles(t))
+}
+
+// Go aborts if a signal reaches a goroutine's stack, as it does once its handler has lost its flags.
+func TestSignalsWorkAfterACompile(t *testing.T) {
+	jittest.NeedCompiler(t)
+	_, _, err := program("").Compile(jit.Hopper)
+	require.NoError(t, err)
+	received := make(chan os.Signal, 1)
+	signal.Notify(received, syscall.SIGINT, syscall.SIGTERM)
+	defer signal.Stop(received)
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	for _, sent := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM} {
+		require.NoError(t, syscall.Tgkill(os.Getpid(), syscall.Gettid(), sent))
+		assert.Equal(t, sent, <-received)
+	}
 }
 
 func TestTheCheckOfReportsSeesLocalMemory(t *testing.T) {
