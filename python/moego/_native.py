@@ -15,9 +15,9 @@ from moego import _shim
 
 def find_nvrtc() -> str | None:
     """The NVRTC that PyTorch's wheels bring, or a toolkit's. Without one, Go explains at the first compile."""
-    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+    from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    with contextlib.suppress(DynamicLibNotFoundError):
+    with contextlib.suppress(RuntimeError):  # missing, or found but damaged: the CPU needs none
         path: str | None = load_nvidia_dynamic_lib("nvrtc").abs_path
         return path
     return None
@@ -25,6 +25,8 @@ def find_nvrtc() -> str | None:
 
 @functools.cache
 def _start() -> ModuleType:
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        raise RuntimeError(f"PyTorch is {torch.__version__}, but moego needs 2.10 or later: pip install -U torch")
     path = Path(__file__).with_name("_core.abi3.so")
     _shim.start(str(path), torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__)
     module = importlib.import_module("moego._core")

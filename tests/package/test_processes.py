@@ -37,13 +37,12 @@ def test_import_and_pure_queries_start_nothing_so_children_can(device):
         deep_gemm.get_mk_alignment_for_contiguous_layout(), deep_gemm.get_tma_aligned_size(5, 4)
         print(deep_gemm.get_pdl(), deep_gemm.set_pdl(True), deep_gemm.get_pdl())
         print("moego/_core" in open("/proc/self/maps").read(), torch.cuda.is_initialized(), flush=True)
-        for _ in range(2):
+        for _ in range(4):
             if os.fork() == 0:
-                print(gemm("{device}"), flush=True)
-                os._exit(0)
-            os.wait()
+                os._exit(int(gemm("{device}")))
+        print([os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(4)])
     """)
-    assert output.splitlines() == ["False None True", "False False", "128.0", "128.0"]
+    assert output.splitlines() == ["False None True", "False False", "[128, 128, 128, 128]"]
 
 
 def test_use_then_fork_is_an_error_in_the_child_and_harmless_to_the_parent():
