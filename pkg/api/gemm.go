@@ -90,7 +90,7 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 	} else {
 		p.A.Values, p.B.Values = readMatrices(f, "a", flags&transposesA != 0), readMatrices(f, "b", flags&transposesB != 0)
 	}
-	p.C, p.D = f.OptionalTensor("c"), f.Tensor("d")
+	p.D, p.C = f.Tensor("d"), f.OptionalTensor("c")
 
 	if p.Form = gemm.Form(f.Int("the form")); p.Form != gemm.Dense {
 		name := cmp.Or([gemm.PackedDepths + 1]string{gemm.Masked: "masked_m", gemm.Offsets: "offsets"}[p.Form], "grouped_layout")
@@ -101,7 +101,9 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 	}
 	if p.Form >= gemm.Depths {
 		var depths []int
-		err = cmp.Or(err, json.Unmarshal([]byte(f.Text("ks_cpu")), &depths))
+		if text := f.Text("ks_cpu"); json.Unmarshal([]byte(text), &depths) != nil {
+			err = fmt.Errorf("ks_cpu is %s, but must be a list of 64-bit ints", text)
+		}
 		p.HostDepths = depths
 	}
 

@@ -17,6 +17,17 @@ func FastCheckForNVFP4(address int64) int64 {
 	})
 }
 
+// FastCheckNVFP4 checks the data and scales that are to be cast back.
+func FastCheckNVFP4(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		codes, scales := f.Tensor("data"), f.Tensor("scales")
+		if f.Err() != nil {
+			return f.Err()
+		}
+		return nvfp4.CheckNarrow(&codes, &scales)
+	})
+}
+
 // CastNVFP4 quantises or dequantises.
 func CastNVFP4(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {

@@ -99,7 +99,7 @@ func (p *Problem) checkLayout(c *tensor.Check) {
 		c.Dense(&p.Layout, tensor.Int32, p.m())
 	case Offsets:
 		c.Dense(&p.Layout, tensor.Int64, p.groups()+1)
-		c.Range("the number of groups", p.groups(), 0, maxSize/32)
+		c.Range("in b, the number of groups", p.groups(), 0, maxSize/32)
 	case PackedDepths: // only the host's depths are read
 		if p.Layout.Present() {
 			c.Dense(&p.Layout, tensor.Int32, p.groups())
@@ -140,7 +140,7 @@ func (p *Problem) checkHostDepths(c *tensor.Check) {
 func (p *Problem) checkOutput(c *tensor.Check) {
 	c.Range("M, the number of rows of d,", p.m(), 0, maxSize)
 	c.Range("N, the number of columns of d,", p.n(), 0, maxSize)
-	c.Range("the number of groups", p.groups(), 1, maxSize)
+	c.Range("in b or d, the number of groups", p.groups(), 1, maxSize)
 	c.Multiple("N, the number of columns of d,", p.n(), tensor.VectorBytes/p.D.DType.Bytes())
 	c.AlignedRows(&p.D)
 	c.NoOverlap(&p.D)

@@ -63,6 +63,12 @@ func TestCheckingAndPlanningAllocateNothing(t *testing.T) {
 	}))
 }
 
+func TestTheRoomForACopyOfAVastExpandedOperandDoesNotWrap(t *testing.T) {
+	problem := example(make([]uint16, 16))
+	problem.B.Values.Dims, problem.B.Values.Shape, problem.B.Values.Strides = 3, [6]int{maxSize, maxSize, 2}, [6]int{}
+	assert.Greater(t, problem.copyBytes(&problem.B), 1<<60)
+}
+
 // Otherwise a sweep of M would alternate between two formats, and compile twice the kernels.
 func TestACopyOfATransposedBF16OperandStaysMNMajor(t *testing.T) {
 	memory := make([]uint16, 1<<16)

@@ -131,7 +131,9 @@ func (p *Problem) copyBytes(o *Operand) int {
 	if (o.Values.HasAlignedRows() || v.HasAlignedRows()) && !v.MayOverlap(&p.D) {
 		return 0
 	}
-	return v.Size(-3) * v.Size(-2) * tensor.Align(v.Size(-1)*v.DType.Bytes(), tensor.VectorBytes)
+	// An expanded operand can be of any size. The cap, which no allocator grants, keeps the product from wrapping.
+	pitch := tensor.Align(v.Size(-1)*v.DType.Bytes(), tensor.VectorBytes)
+	return min(v.Size(-3)*v.Size(-2), (1<<61)/pitch) * pitch
 }
 
 // moveToWorkspace points the operands that need a copy at the place that it will have.

@@ -42,11 +42,23 @@ func LayoutFor(wide *tensor.View, exponents bool) (Layout, error) {
 	c := tensor.CheckOn(wide.Device, wide.Name)
 	c.Kind(wide, tensor.BFloat16, 3)
 	c.Dense(wide, tensor.BFloat16, l.Matrices, l.Rows, l.Channels)
-	c.Multiple("the number of channels", l.Channels, GroupChannels)
-	c.Range("the number of channels", l.Channels, 0, maxSize)
-	c.Range("the number of rows", l.Rows, 0, maxSize)
+	c.Multiple("in x, the number of channels", l.Channels, GroupChannels)
+	c.Range("in x, the number of channels", l.Channels, 0, maxSize)
+	c.Range("in x, the number of rows", l.Rows, 0, maxSize)
 	c.AlignedRows(wide)
 	return l, c.Err
+}
+
+// CheckNarrow checks a stack of NVFP4 matrices, before room is made for them in BF16.
+func CheckNarrow(codes, scales *tensor.View) error {
+	c := tensor.CheckOn(codes.Device, codes.Name)
+	c.Kind(codes, tensor.Uint8, 3)
+	c.Range("in data, the number of rows", codes.Size(-3), 0, maxSize)
+	c.Range("in data, the number of bytes in a row", codes.Size(-2), 0, maxSize/2)
+	c.Multiple("in data, the number of bytes in a row", codes.Size(-2), GroupChannels/2)
+	l := Layout{Matrices: codes.Size(-1), Rows: codes.Size(-3), Channels: 2 * codes.Size(-2), Exponents: scales.DType == tensor.Int32}
+	l.Check(&c, codes, scales)
+	return c.Err
 }
 
 // Run writes one side of the cast from the other. The scales' type says whether they are exponents.

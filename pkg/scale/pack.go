@@ -28,7 +28,7 @@ type Packing struct {
 func (p *Packing) Layout() (shape, strides []int, err error) {
 	sf := &p.Scales
 	c := checkMatrices(sf)
-	c.Range("the number of rows", p.Rows, 0, maxSize)
+	c.Range("the number of rows of sf", p.Rows, 0, maxSize)
 	c.Range("the last size of sf", sf.Size(-1), 0, maxSize)
 	c.Range("the number of rows to a scale", p.RowsPerScale, 1, maxSize)
 	if p.Ends.Present() {

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 import torch
 
+from deep_gemm._checks import check_tensor
+
 E4M3 = torch.float8_e4m3fn
 FP8_MULTIPLE = 16  # of cuBLASLt's sizes and addresses
 FIRST_FP8_CAPABILITY = (8, 9)
+MAX_SIZE = 2**31 - 1  # cuBLAS counts in 32 bits
 
 
 def _check_matrix(name: str, x: torch.Tensor, a: torch.Tensor, *dtypes: torch.dtype) -> None:
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{name} has type {type(x).__name__}, but must be of type torch.Tensor")
+    check_tensor(name, x)
     if x.device != a.device:
         raise RuntimeError(f"{name} is on {x.device}, but must be on {a.device} like a")
     if x.dtype not in dtypes:
@@ -42,6 +44,8 @@ def _checked_operands(
             f"a has shape {list(a.shape)} and b has shape {list(b.shape)}, but in the {layout} layout they must "
             f"agree in K, which is {k} and {right.shape[1]}"
         )
+    if max(m, n, k) > MAX_SIZE:
+        raise RuntimeError(f"a and b have M, N and K of {m}, {n} and {k}, but each must be at most {MAX_SIZE}")
     _check_result("d", d, m, n)
     if m > 1 and d.stride(0) < n:
         raise RuntimeError(f"d has shape {[m, n]} and strides {list(d.stride())}, but its elements must not overlap")
@@ -71,6 +75,10 @@ def _is_packed(x: torch.Tensor) -> bool:
     return x.stride() == (x.shape[1], 1) and x.data_ptr() % FP8_MULTIPLE == 0
 
 
+def _may_overlap(x: torch.Tensor, d: torch.Tensor) -> bool:
+    return x.untyped_storage().data_ptr() == d.untyped_storage().data_ptr()
+
+
 def _packed(x: torch.Tensor) -> torch.Tensor:
     return x if _is_packed(x) else x.new_empty(x.shape).copy_(x)
 
@@ -98,13 +106,15 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> torch.Tens
 @torch.no_grad()
 def _gemm(layout: str, a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, c: torch.Tensor | None) -> None:
     a, b = _checked_operands(layout, a, b, d, c)
+    if c is not None and c.data_ptr() != d.data_ptr() and _may_overlap(c, d):
+        c = c.clone()
     if a.shape[1] == 0 and c is not None:
         d.copy_(c)
     elif a.shape[1] == 0 or d.numel() == 0:
         d.zero_()
     elif c is not None:
         torch.add(c, _multiply(a, b, d.new_empty(d.shape)), out=d)
-    elif _is_packed(d):
+    elif _is_packed(d) and not (_may_overlap(a, d) or _may_overlap(b, d)):
         _multiply(a, b, d)
     else:
         d.copy_(_multiply(a, b, d.new_empty(d.shape)))

@@ -29,12 +29,19 @@ def _granularities(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> Argume
         if recipe is None:
             return (None,)
         a_rows, b_rows, depth = _sized("recipe", recipe, 3, "(gran_m, gran_n, gran_k)")
-        return a_rows, depth, b_rows, depth
-    if recipe is not None or recipe_a is None or recipe_b is None:
+        entries: Arguments = a_rows, depth, b_rows, depth
+    elif recipe is not None or recipe_a is None or recipe_b is None:
         raise RuntimeError(
             f"{recipe=}, {recipe_a=} and {recipe_b=}, but a call takes either recipe, or both recipe_a and recipe_b"
         )
-    return *_sized("recipe_a", recipe_a, 2, "(gran_m, gran_k)"), *_sized("recipe_b", recipe_b, 2, "(gran_n, gran_k)")
+    else:
+        entries = (
+            *_sized("recipe_a", recipe_a, 2, "(gran_m, gran_k)"),
+            *_sized("recipe_b", recipe_b, 2, "(gran_n, gran_k)"),
+        )
+    if entries[0] is None:  # which Go would take for no recipe at all
+        raise TypeError("an entry of the recipe has type None, but must be of type int")
+    return entries
 
 
 def fp8_operands(
@@ -49,7 +56,7 @@ def run(operands: Arguments, c: torch.Tensor | None, d: torch.Tensor, *grouping:
     """`grouping` is the form; then, if there are groups, their layout, a hint of their rows, and their depths."""
     s = settings
     options = s.mk_alignment, s.num_sms, s.row_multiple, s.column_multiple, s.pdl is not False, s.compile_mode
-    workspace_bytes = core.FastGemm(*operands, c, d, *grouping, *options)
+    workspace_bytes = core.FastGemm(*operands, d, c, *grouping, *options)
     if workspace_bytes is not None:
         workspace = d.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
-        core.Gemm(*operands, c, d, *grouping, *options, workspace, None)
+        core.Gemm(*operands, d, c, *grouping, *options, workspace, None)

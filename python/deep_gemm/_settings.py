@@ -1,10 +1,11 @@
 """Process-wide settings. They live here, not in Go, because servers set and read them before they fork."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+
+from deep_gemm._checks import as_int
 
 HOPPER_SMS = 132
 
@@ -24,9 +25,9 @@ settings = Settings()
 
 
 def checked(name: str, value: int, low: int, high: int) -> int:
-    if not low <= operator.index(value) <= high:
+    if not low <= as_int(name, value) <= high:
         raise RuntimeError(f"{name} is {value}, but must be from {low} to {high}")
-    return operator.index(value)
+    return int(value)
 
 
 def _device_sms() -> int:
@@ -38,7 +39,7 @@ def _device_sms() -> int:
 
 def set_num_sms(num_sms: int) -> None:
     """Limits the SMs that a GEMM uses. 0 lifts the limit."""
-    settings.num_sms = 0 if num_sms == 0 else checked("num_sms", num_sms, 0, _device_sms())
+    settings.num_sms = 0 if as_int("num_sms", num_sms) == 0 else checked("num_sms", num_sms, 0, _device_sms())
 
 
 def get_num_sms() -> int:

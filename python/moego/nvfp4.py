@@ -32,10 +32,7 @@ def quantize(
 
 def dequantize(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
     """Returns BF16 `[matrices, rows, channels]`. Rows that a dispatch did not fill hold anything."""
-    if not isinstance(data, torch.Tensor):
-        raise TypeError(f"data has type {type(data).__name__}, but must be of type torch.Tensor")
-    if data.dim() != 3:
-        raise RuntimeError(f"data has shape {list(data.shape)}, but must be [rows, channels / 2, matrices]")
+    core.FastCheckNVFP4(data, scales)
     rows, half, matrices = data.shape
     x = torch.empty(matrices, rows, 2 * half, dtype=torch.bfloat16, device=data.device)
     core.CastNVFP4(DEQUANTIZE, x, data, scales, global_scale)

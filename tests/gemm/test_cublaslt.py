@@ -66,3 +66,12 @@ def test_broken_rules_are_named():
     with pytest.raises(TypeError, match="a has type tuple"):
         deep_gemm.cublaslt_gemm_nt((a, a), a, wide)
     assert (wide == 1).all()
+
+
+def test_inputs_may_overlap_the_output(device):
+    x = torch.randint(-2, 3, (401, 400), device=device).bfloat16()
+    for c in (None, x[1:]):
+        a = x[:400].copy_(torch.randint(-2, 3, (400, 400)))
+        want = (a.float() @ a.float().T).bfloat16() + (0 if c is None else c)
+        deep_gemm.cublaslt_gemm_nt(a, a, a, c)
+        assert torch.equal(a, want)

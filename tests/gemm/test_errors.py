@@ -34,6 +34,7 @@ DENSE_MISTAKES = {
 
 TYPE_MISTAKES = {
     "a has type Tensor, but must be a tuple or list (data, scales)": lambda a, b, d: {"a": a[0]},
+    "an entry of the recipe has type None": lambda a, b, d: {"recipe": (None, 1, 128)},
     "b has 3 entries": lambda a, b, d: {"b": (*b, b[1])},
     "a[1] has type None, but must be of type torch.Tensor": lambda a, b, d: {"a": (a[0], None)},
     "d has type list, but must be of type torch.Tensor": lambda a, b, d: {"d": d.tolist()},

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from deep_gemm._checks import as_int
 from deep_gemm._settings import checked, settings
 from deep_gemm.utils.math import align
 from moego._native import core
@@ -48,6 +49,7 @@ def get_theoretical_mk_alignment_for_contiguous_layout(
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
     """Rounds a number of elements up to a multiple of 16 bytes."""
+    x, element_size = as_int("x", x), as_int("element_size", element_size)
     if element_size <= 0 or TMA_ALIGNMENT_BYTES % element_size:
         raise RuntimeError(f"element_size is {element_size}, but must divide {TMA_ALIGNMENT_BYTES}")
     return align(x, TMA_ALIGNMENT_BYTES // element_size)

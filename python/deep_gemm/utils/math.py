@@ -1,9 +1,11 @@
 """Casts to FP8 and FP4, in plain PyTorch, so that they work on any device and under `torch.compile`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
+
+from deep_gemm._checks import as_int, check_tensor
 
 __all__ = [
     "align",
@@ -39,8 +41,29 @@ def align(x: int, y: int) -> int:
     return ceil_div(x, y) * y
 
 
+def _check_castable(x: torch.Tensor) -> None:
+    check_tensor("x", x)
+    if x.is_complex() or x.dtype == torch.bool or (x.is_floating_point() and x.element_size() == 1):
+        raise RuntimeError(f"x has dtype {x.dtype}, but must hold integers, or real numbers of 16 bits or more")
+
+
+def _checked_gran_k(gran_k: int) -> int:
+    gran_k = as_int("gran_k", gran_k)
+    if gran_k < 1:
+        raise RuntimeError(f"gran_k is {gran_k}, but must be positive")
+    return gran_k
+
+
+def _fitted(block: int, size: int) -> int:
+    """A block that is longer than the matrix would only add padding, without any bound."""
+    return max(size, 1) if size < block else block
+
+
 def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
     """Rounds magnitudes up to FP32 powers of two, from 2^-126 to 2^127."""
+    check_tensor("x", x)
+    if x.is_complex():
+        raise RuntimeError(f"x has dtype {x.dtype}, but must be real")
     bits = x.float().abs().view(torch.int32)
     exponent = (bits >> MANTISSA_BITS & 0xFF) + (bits & MANTISSA_MASK != 0)
     return (exponent.clamp(1, 254) << MANTISSA_BITS).view(torch.float32)
@@ -49,7 +72,8 @@ def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
 def _pack_exponents(x: torch.Tensor) -> torch.Tensor:
     if x.dtype != torch.float32 or x.dim() == 0 or x.shape[-1] % 4:
         raise RuntimeError(
-            f"the scales are {x.dtype} of shape {list(x.shape)}, but packing needs float32 in rows of a multiple of 4"
+            f"the scales of x are {x.dtype} of shape {list(x.shape)}, but packing needs float32 in rows of a multiple "
+            "of 4"
         )
     exponents = (x.view(torch.int32) >> MANTISSA_BITS).to(torch.uint8)
     return exponents.flatten().view(torch.int32).view(*x.shape[:-1], x.shape[-1] // 4)
@@ -60,8 +84,9 @@ def pack_ue8m0_to_int(x: torch.Tensor) -> torch.Tensor:
 
     Other values are refused, except during graph capture or compilation, where the host cannot look at them.
     """
+    check_tensor("x", x)
     packed = _pack_exponents(x)
-    if not (torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())):
+    if not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing())):
         lossy = x[unpack_ue8m0_from_int(packed) != x]
         if lossy.numel():
             raise RuntimeError(f"x holds {lossy[0].item()}, but only 0 and positive powers of two can be packed")
@@ -70,6 +95,7 @@ def pack_ue8m0_to_int(x: torch.Tensor) -> torch.Tensor:
 
 def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
     """The inverse of `pack_ue8m0_to_int`."""
+    check_tensor("packed_sf", packed_sf)
     if packed_sf.dtype != torch.int32:
         raise RuntimeError(f"packed_sf has dtype {packed_sf.dtype}, but must have dtype torch.int32")
     exponents = torch.stack([packed_sf >> shift & 0xFF for shift in (0, 8, 16, 24)], -1).flatten(-2)
@@ -87,6 +113,8 @@ def _e2m1_codes(x: torch.Tensor) -> torch.Tensor:
 def _cast(x: torch.Tensor, shared_dims: Sequence[int], use_ue8m0: bool, to_fp4: bool = False) -> Quantised:
     """One scale for all the values along `shared_dims`, which the scales keep with size 1."""
     magnitudes = x.abs().float()
+    if x.numel() == 0:  # amax refuses an empty dimension
+        magnitudes = magnitudes.new_zeros([1 if dim in shared_dims else size for dim, size in enumerate(x.shape)])
     amax = magnitudes.amax(tuple(shared_dims), keepdim=True) if shared_dims else magnitudes
     scales = amax.clamp(min=SMALLEST_AMAX) / (E2M1_MAX if to_fp4 else E4M3_MAX)
     if use_ue8m0:
@@ -98,11 +126,12 @@ def _cast(x: torch.Tensor, shared_dims: Sequence[int], use_ue8m0: bool, to_fp4: 
 def _cast_blocks(
     x: torch.Tensor, block_rows: int, block_columns: int, use_ue8m0: bool, to_fp4: bool = False
 ) -> Quantised:
+    _check_castable(x)
     if x.dim() != 2:
         raise RuntimeError(f"x has shape {list(x.shape)}, but must be 2-dimensional")
-    if block_rows < 1 or block_columns < 1:
-        raise RuntimeError(f"gran_k is {min(block_rows, block_columns)}, but must be positive")
     rows, columns = x.shape
+    block_rows = _fitted(_checked_gran_k(block_rows), rows)
+    block_columns = _fitted(_checked_gran_k(block_columns), columns)
     down, across = ceil_div(rows, block_rows), ceil_div(columns, block_columns)
     padded = F.pad(x, (0, across * block_columns - columns, 0, down * block_rows - rows))
     values, scales = _cast(padded.reshape(down, block_rows, across, block_columns), (1, 3), use_ue8m0, to_fp4)
@@ -135,6 +164,10 @@ def per_block_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128) -
 
 def per_custom_dims_cast_to_fp8(x: torch.Tensor, dims: Sequence[int], use_ue8m0: bool) -> Quantised:
     """Casts with a scale for each index of `dims`. The scales are squeezed."""
+    _check_castable(x)
+    if not isinstance(dims, Iterable):
+        raise TypeError(f"dims has type {type(dims).__name__}, but must be a tuple or list of ints")
+    dims = [as_int("an entry of dims", dim) for dim in dims]
     if any(not -x.dim() <= dim < x.dim() for dim in dims):
         raise RuntimeError(f"dims is {dims}, but each must be one of the {x.dim()} dimensions of x")
     shared_dims = [dim for dim in range(x.dim()) if dim not in dims and dim - x.dim() not in dims]
@@ -147,6 +180,7 @@ def _pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
 
 
 def _unpack_nibbles(name: str, packed: torch.Tensor) -> torch.Tensor:
+    check_tensor(name, packed)
     if packed.dtype not in (torch.int8, torch.uint8) or packed.dim() != 2:
         raise RuntimeError(f"{name} is {packed.dtype} of shape {list(packed.shape)}, but must be an int8 matrix")
     return torch.stack([packed & 0xF, packed >> 4 & 0xF], -1).flatten(1)
@@ -170,9 +204,11 @@ def cast_back_from_fp4(
 ) -> torch.Tensor:
     """The FP32 `[m, n]` that a result of `per_token_cast_to_fp4` stands for."""
     codes = _unpack_nibbles("packed", packed)
-    if gran_k < 1:
-        raise RuntimeError(f"gran_k is {gran_k}, but must be positive")
     rows, columns = codes.shape
+    gran_k = _fitted(_checked_gran_k(gran_k), columns)
+    check_tensor("sf", sf)
+    if sf.device != packed.device:
+        raise RuntimeError(f"sf is on {sf.device}, but must be on {packed.device} like packed")
     dtype, depth = (torch.int32, 4 * gran_k) if use_packed_ue8m0 else (torch.float32, gran_k)
     shape = [rows, ceil_div(columns, depth)]
     if sf.dtype != dtype or list(sf.shape) != shape:
