@@ -36,4 +36,5 @@ def default_settings():
     deep_gemm.set_mk_alignment_for_contiguous_layout(128)
     deep_gemm.set_block_size_multiple_of(1)
     deep_gemm.set_compile_mode(0)
+    deep_gemm.set_tc_util(100)
     deep_gemm.set_pdl(True)
