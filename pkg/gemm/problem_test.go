@@ -2,11 +2,13 @@ package gemm
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"moego/pkg/cuda"
 	"moego/pkg/tensor"
 )
 
@@ -37,6 +39,19 @@ func TestRunsFromGoAlone(t *testing.T) {
 	assert.Equal(t, slices.Concat(slices.Repeat([]uint16{bf16Of512}, 8), slices.Repeat([]uint16{bf16Of1024}, 8)), d)
 }
 
+func TestAMissingDriverIsAnErrorAndTheCPUStillWorks(t *testing.T) {
+	if _, err := cuda.Open(); err == nil || !strings.Contains(err.Error(), "libcuda") {
+		t.Skip("there is a driver")
+	}
+	problem := example(make([]uint16, 16))
+	onGPU := problem
+	for _, view := range []*tensor.View{&onGPU.A.Values, &onGPU.A.Scales, &onGPU.B.Values, &onGPU.B.Scales, &onGPU.D} {
+		view.Device = 0
+	}
+	require.ErrorContains(t, Run(&onGPU, &Options{}), "NVIDIA driver")
+	require.NoError(t, Run(&problem, &Options{}))
+}
+
 func TestCheckingAndPlanningAllocateNothing(t *testing.T) {
 	problem, rows := example(make([]uint16, 16)), 0
 	assert.Zero(t, testing.AllocsPerRun(100, func() {
@@ -46,6 +61,12 @@ func TestCheckingAndPlanningAllocateNothing(t *testing.T) {
 			t.Fail()
 		}
 	}))
+}
+
+func TestTheRoomForACopyOfAVastExpandedOperandDoesNotWrap(t *testing.T) {
+	problem := example(make([]uint16, 16))
+	problem.B.Values.Dims, problem.B.Values.Shape, problem.B.Values.Strides = 3, [6]int{maxSize, maxSize, 2}, [6]int{}
+	assert.Greater(t, problem.copyBytes(&problem.B), 1<<60)
 }
 
 // Otherwise a sweep of M would alternate between two formats, and compile twice the kernels.
