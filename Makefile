@@ -31,7 +31,7 @@ format: .venv/built $(GOLANGCI_LINT)
 
 # The Go tests compile every kernel with the NVRTC that PyTorch brings.
 test-go: .venv/built
-	MOEGO_NVRTC="$$($(BIN)/python -c 'from moego._native import find_nvrtc; print(find_nvrtc())')" go test ./...
+	MOEGO_NVRTC="$$($(BIN)/python -c 'from moego._native import find_nvrtc; print(find_nvrtc())')" go test -race ./...
 
 test-python: .venv/built
 	$(BIN)/pytest

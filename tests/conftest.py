@@ -8,6 +8,7 @@ import deep_gemm
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 # Ranks that are threads must not share a hardware queue, where one that waits would hold up its peer.
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+torch.set_num_threads(1)  # on a busy machine, PyTorch's threads make small operations several times slower
 
 
 def pytest_configure(config):

@@ -1,8 +1,10 @@
 package ep
 
 import (
+	"errors"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -41,12 +43,16 @@ func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {
 	}
 }
 
-func connect(t *testing.T, s Shape) (buffers []*Buffer) {
+var oneToken = Shape{Ranks: 2, Capacity: 1, Hidden: 128, Experts: 2, TopK: 1, Tokens: 1}
+
+func connect(t *testing.T, shrinks bool) (buffers []*Buffer) {
 	var offers []Offer
-	for rank := range s.Ranks {
-		b, err := NewBuffer(Config{Rank: rank, Ranks: s.Ranks, Device: tensor.CPU, Bytes: s.MemoryBytes(BF16), Timeout: time.Minute})
+	for rank := range oneToken.Ranks {
+		b, err := NewBuffer(Config{
+			Rank: rank, Ranks: oneToken.Ranks, Device: tensor.CPU, Bytes: oneToken.MemoryBytes(BF16), Timeout: time.Minute, Shrinks: shrinks,
+		})
 		require.NoError(t, err)
-		t.Cleanup(func() { assert.NoError(t, b.Close()) })
+		t.Cleanup(func() { _ = b.Close() }) // some tests close it themselves
 		buffers, offers = append(buffers, b), append(offers, b.Offer())
 	}
 	for _, b := range buffers {
@@ -55,26 +61,32 @@ func connect(t *testing.T, s Shape) (buffers []*Buffer) {
 	return buffers
 }
 
+// sendAcross sends a row of one value to the other rank. It returns where this rank's rows and their count will be.
+func sendAcross(b *Buffer, value uint16) (rows []uint16, count []int32, err error) {
+	rows, count = make([]uint16, 256), make([]int32, 1)
+	_, err = b.Dispatch(&Tokens{
+		X:       tensor.Of("x", slices.Repeat([]uint16{value}, 128), tensor.BFloat16, 1, 128),
+		TopKIdx: tensor.Of("topk_idx", []int64{int64(1 - b.Rank)}, tensor.Int64, 1, 1), Capacity: 1, Experts: 2,
+	}, &Delivery{
+		Rows:         tensor.Of("rows", rows, tensor.BFloat16, 1, 2, 128),
+		Counts:       tensor.Of("counts", count, tensor.Int32, 1),
+		SourceTokens: tensor.Of("sources", make([]int32, 2), tensor.Int32, 1, 2),
+		Runs:         tensor.Of("runs", make([]int64, 2), tensor.Int64, 1, 2),
+		Routes:       tensor.Of("routes", make([]int32, oneToken.RouteWords()), tensor.Int32, oneToken.RouteWords()),
+	}, 0, true)
+	return rows, count, err
+}
+
 func TestTokensCrossRanksWhileTheTagsWrapAround(t *testing.T) {
-	s := Shape{Ranks: 2, Capacity: 1, Hidden: 128, Experts: 2, TopK: 1, Tokens: 1}
-	buffers := connect(t, s)
+	buffers := connect(t, false)
 	for _, b := range buffers {
 		b.backend.(*cpuBackend).stateOf(b.Rank).calls[0] = 1<<48 - 2
 	}
 	for step := range uint16(4) {
-		rows := [2][]uint16{make([]uint16, 256), make([]uint16, 256)}
+		var rows [2][]uint16
 		for rank, b := range buffers {
-			tokens := Tokens{
-				X:       tensor.Of("x", slices.Repeat([]uint16{10*step + uint16(rank)}, 128), tensor.BFloat16, 1, 128),
-				TopKIdx: tensor.Of("topk_idx", []int64{int64(1 - rank)}, tensor.Int64, 1, 1), Capacity: 1, Experts: 2,
-			}
-			_, err := b.Dispatch(&tokens, &Delivery{
-				Rows:         tensor.Of("rows", rows[rank], tensor.BFloat16, 1, 2, 128),
-				Counts:       tensor.Of("counts", make([]int32, 1), tensor.Int32, 1),
-				SourceTokens: tensor.Of("sources", make([]int32, 2), tensor.Int32, 1, 2),
-				Runs:         tensor.Of("runs", make([]int64, 2), tensor.Int64, 1, 2),
-				Routes:       tensor.Of("routes", make([]int32, s.RouteWords()), tensor.Int32, s.RouteWords()),
-			}, 0, true)
+			var err error
+			rows[rank], _, err = sendAcross(b, 10*step+uint16(rank))
 			require.NoError(t, err)
 			received, err := b.Receive()
 			require.NoError(t, err)
@@ -84,5 +96,45 @@ func TestTokensCrossRanksWhileTheTagsWrapAround(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, Received, received)
 		assert.Equal(t, [2]uint16{10*step + 1, 10 * step}, [2]uint16{rows[0][127], rows[1][127]})
+	}
+}
+
+func exchange(b *Buffer, value uint16) (rows []uint16, count []int32, err error) {
+	rows, count, err = sendAcross(b, value)
+	for progress := Waiting; err == nil && progress == Waiting; {
+		progress, err = b.Receive()
+	}
+	return rows, count, err
+}
+
+func TestARankIsMissedOrMaskedOnceItHasClosed(t *testing.T) {
+	for _, shrinks := range []bool{false, true} {
+		buffers, status := connect(t, shrinks), make([]int32, 2)
+		var running sync.WaitGroup
+		for _, b := range buffers {
+			running.Go(func() {
+				for step := range uint16(200) {
+					rows, _, err := exchange(b, step)
+					assert.True(t, err == nil && rows[0] == step, "step %d: %v", step, err)
+				}
+			})
+			running.Go(func() { assert.NoError(t, b.Synchronize()) })
+		}
+		running.Wait()
+		running.Go(func() { assert.NoError(t, buffers[1].Close()) })
+		start := time.Now()
+		_, count, err := exchange(buffers[0], 1)
+		running.Wait()
+		assert.Less(t, time.Since(start), 2*time.Second)
+		assert.Zero(t, count[0])
+
+		if view := tensor.Of("status", status, tensor.Int32, 2); shrinks {
+			require.NoError(t, errors.Join(err, buffers[0].ReadMask(&view, 0)))
+			assert.Equal(t, []int32{0, 1}, status)
+		} else {
+			var missing *MissingRanksError
+			require.ErrorAs(t, err, &missing)
+			assert.Equal(t, [2][]int{{1}, nil}, [2][]int{missing.Ranks, missing.Dead})
+		}
 	}
 }

@@ -57,10 +57,10 @@ type streamed struct {
 	salt                 uint16
 }
 
-func (b *Buffer) checkExperts(c *tensor.Check, experts int) {
-	c.Range("num_experts", experts, 1, MaxExperts)
+func (b *Buffer) checkExperts(c *tensor.Check, name string, experts int) {
+	c.Range(name, experts, 1, MaxExperts)
 	if experts%b.Ranks != 0 {
-		c.Failf("num_experts is %d, but must be a multiple of the number of ranks, %d", experts, b.Ranks)
+		c.Failf("%s is %d, but must be a multiple of the number of ranks, %d", name, experts, b.Ranks)
 	}
 }
 
@@ -71,7 +71,7 @@ func (b *Buffer) CheckChoices(topKIdx *tensor.View, experts int) error {
 	c.Dense(topKIdx, tensor.Int64, topKIdx.Size(-2), topKIdx.Size(-1))
 	c.Range("the number of tokens", topKIdx.Size(-2), 0, MaxTokens)
 	c.Range("top-k, the last size of topk_idx,", topKIdx.Size(-1), 1, MaxTopK)
-	b.checkExperts(&c, experts)
+	b.checkExperts(&c, "num_experts", experts)
 	return c.Err
 }
 
@@ -161,7 +161,7 @@ func (b *Buffer) planScatter(c *tensor.Check, s *Scatter) (shape Shape, rows str
 		shape.Experts = s.ExpertCounts.Size(-1)
 		c.Dense(&s.InRank, tensor.Bool, shape.Tokens, b.Ranks)
 		c.Dense(&s.ExpertCounts, tensor.Int32, shape.Experts)
-		b.checkExperts(c, shape.Experts)
+		b.checkExperts(c, "the length of num_tokens_per_expert", shape.Experts)
 	}
 	if t.TopKIdx.Present() != t.TopKWeights.Present() || t.TopKIdx.Present() && !s.InRank.Present() {
 		c.Failf("topk_idx and topk_weights must be given together, and only without a handle")

@@ -1,13 +1,13 @@
 """Tensors that view a buffer's own memory."""
 
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
 from deep_ep._runtime import Runtime
+from moego._checks import as_int
 from moego._native import core
 
 
@@ -22,15 +22,19 @@ class _Span:
 
 
 def view(runtime: Runtime, dtype: torch.dtype, size: Sequence[int] | None, offset: int, rdma: bool) -> torch.Tensor:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype has type {type(dtype).__name__}, but must be of type torch.dtype")
+    if size is not None and not isinstance(size, Iterable):
+        raise TypeError(f"size has type {type(size).__name__}, but must be a sequence of int")
     address, total = core.BufferMemory(runtime.id, rdma)
-    name, offset = "num_rdma_bytes" if rdma else "num_nvl_bytes", operator.index(offset)
+    name, offset = "num_rdma_bytes" if rdma else "num_nvl_bytes", as_int("offset", offset)
     if total == 0:
         raise RuntimeError(f"use_rdma_buffer is {rdma}, but that memory needs {name}{' and low_latency_mode' * rdma}")
     if not 0 <= offset <= total or offset % dtype.itemsize:
         raise RuntimeError(f"offset is {offset}, but must be a multiple of {dtype.itemsize} from 0 to {total}")
     room = (total - offset) // dtype.itemsize
-    shape = [room] if size is None else list(size)
-    if min(shape, default=0) < 0 or math.prod(shape) > room:
+    shape = [room] if size is None else [as_int("an entry of size", length) for length in size]
+    if min(shape, default=0) < 0 or max(shape, default=0) >= 2**63 or math.prod(shape) > room:
         raise RuntimeError(f"size is {shape}, but {name} has room for {room} elements after the offset")
     span = _Span(runtime, address, total)
     whole = torch.as_tensor(span if runtime.comm_stream else np.asarray(span), device=runtime.device)

@@ -12,6 +12,7 @@ from deep_ep._handles import Handle, Routing, from_handle, to_handle
 from deep_ep._runtime import Runtime
 from deep_ep.config import Config
 from deep_ep.utils.event import CallEvent, EventOverlap
+from moego._checks import as_int, attribute_of
 from moego._native import core
 
 MAX_ROWS = 256 * (2**23 - 1)  # ep.MaxRanks * ep.MaxTokens
@@ -25,7 +26,9 @@ class _Ordering:
 
     def __init__(self, runtime: Runtime, previous_event: EventOverlap | None, allocate_on_comm_stream: bool) -> None:
         self.stream, self._device, self._caller = runtime.comm_stream, runtime.device, runtime.current_stream()
-        self._event = None if previous_event is None else previous_event.event
+        self._event = (
+            None if previous_event is None else attribute_of("previous_event", previous_event, "event", "EventOverlap")
+        )
         self._pool = self.stream if allocate_on_comm_stream else None
         self._outputs: list[torch.Tensor] = []
 
@@ -103,7 +106,7 @@ class NormalMode:
     @classmethod
     def set_num_sms(cls, new_num_sms: int) -> None:
         """Sets the SMs that the default configs ask for."""
-        if new_num_sms < 1:
+        if as_int("new_num_sms", new_num_sms) < 1:
             raise RuntimeError(f"new_num_sms is {new_num_sms}, but must be positive")
         cls.num_sms = new_num_sms
 
@@ -169,7 +172,7 @@ class NormalMode:
         try:
             order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
             values, scales = _pair("x", x)
-            sms = config.num_sms if config else self.num_sms
+            sms = self._sms(config)
             inputs = [values, scales, topk_idx, topk_weights, bool(use_fp8), sms, handle is not None]
             inputs += [is_token_in_rank, num_tokens_per_expert] if handle is None else []
             core.FastCheckScatter(runtime.id, *inputs)
@@ -270,7 +273,7 @@ class NormalMode:
         try:
             order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
             routing, source_tokens = from_handle(handle)
-            inputs = x, topk_weights, *_pair("bias", bias), config.num_sms if config else self.num_sms, *routing
+            inputs = x, topk_weights, *_pair("bias", bias), self._sms(config), *routing
             core.FastCheckGather(runtime.id, *inputs, source_tokens)
             combined = order.empty(torch.bfloat16, len(routing.positions), x.shape[1])
             weights = None if topk_weights is None else order.empty(torch.float32, len(combined), topk_weights.shape[1])
@@ -303,6 +306,9 @@ class NormalMode:
         return self.dispatch(x, handle, *layout, topk_idx, topk_weights, expert_alignment, 0, *later, **named)
 
     internode_combine = combine
+
+    def _sms(self, config: Config | None) -> Any:
+        return attribute_of("config", config, "num_sms", "Config") if config else self.num_sms
 
     def _live(self) -> Runtime:
         if self.runtime is None:

@@ -75,10 +75,13 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def _resolve(device: torch.device | str | int | None) -> torch.device:
-    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise RuntimeError(f"device is {device!r}, but must name a device: {error}") from None
     if device.type == "cpu":
         return torch.device("cpu")
-    if device.type != "cuda" or not torch.cuda.is_available():
+    if device.type != "cuda" or not 0 <= (device.index or 0) < torch.cuda.device_count():
         raise RuntimeError(f"device is {device}, but must be the CPU or a CUDA GPU that PyTorch can use")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 

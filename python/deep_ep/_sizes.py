@@ -4,7 +4,7 @@ The low-latency one mirrors `Shape.MemoryBytes` in pkg/ep/layout.go, at the wide
 the two together.
 """
 
-import operator
+from moego._checks import as_int
 
 MAX_TOPK = 32
 PART_CHANNELS = 1024
@@ -18,9 +18,9 @@ ALIGNMENT = 128
 def low_latency_bytes(capacity: int, hidden: int, ranks: int, experts: int) -> int:
     sizes = {"num_max_dispatch_tokens_per_rank": capacity, "hidden": hidden, "num_ranks": ranks, "num_experts": experts}
     for name, value in sizes.items():
-        if operator.index(value) < 1:
+        if as_int(name, value) < 1:
             raise RuntimeError(f"{name} is {value}, but must be positive")
-    capacity, hidden, ranks, experts = map(operator.index, sizes.values())  # NumPy's integers would overflow
+    capacity, hidden, ranks, experts = map(as_int, sizes, sizes.values())  # NumPy's integers would overflow
     parts = -(-hidden // PART_CHANNELS)
     dispatch_slots, combine_slots = ranks * capacity, capacity * min(MAX_TOPK, experts)
     signals = ranks * SIGNATURE_FIELDS + max(experts + dispatch_slots * (2 * MAX_TOPK + parts), combine_slots * parts)
@@ -35,7 +35,7 @@ RING_COUNT_BYTES = (256 + 4096) * SIGNAL_BYTES
 
 def normal_bytes(hidden_bytes: int, ranks: int) -> int:
     """Room for pkg/ep/rings.go's rings at full depth on up to 8 ranks, with scales and the widest top-k."""
-    hidden_bytes, ranks = operator.index(hidden_bytes), operator.index(ranks)
+    hidden_bytes, ranks = as_int("hidden_bytes", hidden_bytes), as_int("num_ranks", ranks)
     if hidden_bytes < 1 or ranks < 1:
         raise RuntimeError(f"hidden_bytes is {hidden_bytes} and num_ranks is {ranks}, but both must be positive")
     slot_bytes = hidden_bytes + hidden_bytes // 8 + 4 * (2 * MAX_TOPK + 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from deep_gemm._checks import as_int
+from moego._checks import as_int
 
 HOPPER_SMS = 132
 

@@ -1,13 +1,6 @@
-"""Whatever a public function is given, it gives the right result or a clear error, and writes nothing else.
-
-MOEGO_TEST_DRAWS sets the number of draws for each function, for a longer search.
-"""
+"""Whatever a public function is given, it gives the right result or a clear error, and writes nothing else."""
 
 import inspect
-import os
-import re
-import traceback
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,18 +8,11 @@ import torch
 import deep_gemm
 from moego import nvfp4
 from support import gemm_entries, helper_entries
-from support.draws import UNSPECIFIED, Draw, copied, draw_arguments, is_plain, memory_of, slots, tensor_slots
+from support.draws import UNSPECIFIED, Draw, copied, draw_arguments, is_plain, slots
+from support.verdicts import DRAWS, assert_clear, assert_memory_unchanged, described
 
 ENTRIES = gemm_entries.ENTRIES | helper_entries.ENTRIES
-DRAWS = int(os.environ.get("MOEGO_TEST_DRAWS", "50"))
 TESTED_ELSEWHERE = {"bench", "bench_kineto", "calc_diff", "init_dist", "uneven_all_gather"}
-SPELLINGS = {
-    "a": r"a(?=\[|\.mT| is| has| at)|(?<=of )a",  # and not the article
-    "recipe_a": "recipe_a|recipe",
-    "recipe_b": "recipe_b|recipe",
-    "expected_m_for_psum_layout": "expected_m",
-}
-PACKAGES = [Path(module.__file__).parent for module in (deep_gemm, nvfp4)]
 
 
 def test_every_public_function_has_an_entry():
@@ -52,16 +38,6 @@ def fault_of_earlier_kernels():
     return None
 
 
-def assert_clear(error, arguments, mistake):
-    assert mistake, f"valid arguments were refused: {error!r}"
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    assert any(Path(origin.filename).is_relative_to(package) for package in PACKAGES), f"not worded by us: {error!r}"
-    assert re.match(r"raise |.*core\.", origin.line), f"not worded by us: {error!r}"
-    assert "internal error" not in str(error)
-    names = [SPELLINGS.get(name, name) for name in arguments]
-    assert re.search(rf"\b({'|'.join(names)})\b", str(error)), f"names no argument: {error!r}"
-
-
 def assert_same(got, want):
     if isinstance(want, tuple):
         for pair in zip(got, want, strict=True):
@@ -72,11 +48,6 @@ def assert_same(got, want):
         assert torch.allclose(got.cpu().double(), want.cpu().double(), rtol=0, atol=1e-30, equal_nan=True)
     else:
         assert got == want
-
-
-def assert_memory_unchanged(arguments, before):
-    for (name, holder, key), (_, old, _) in zip(tensor_slots(arguments), tensor_slots(before), strict=True):
-        assert torch.equal(memory_of(holder[key]).cpu(), memory_of(old[key]).cpu()), f"memory of {name} was written"
 
 
 def attempt(entry, arguments, mistake, device):
@@ -110,22 +81,6 @@ def attempt(entry, arguments, mistake, device):
     return not isinstance(first, torch.Tensor) or first.numel() > 0
 
 
-def described(x):
-    if isinstance(x, list):
-        return [described(each) for each in x]
-    return f"{x.dtype}{list(x.shape)} by {x.stride()} at {x.storage_offset()}" if is_plain(x) else x
-
-
-@pytest.fixture
-def one_thread():
-    """On a busy machine, PyTorch's threads make these small operations several times slower."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", ENTRIES)
 def test_the_right_result_or_a_clear_error(device, name):
     worked = 0

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from deep_gemm._checks import as_int
 from deep_gemm._settings import checked, settings
 from deep_gemm.utils.math import align
+from moego._checks import as_int
 from moego._native import core
 
 __all__ = [

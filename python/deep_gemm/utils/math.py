@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.nn.functional as F
 
-from deep_gemm._checks import as_int, check_tensor
+from moego._checks import as_int, check_tensor
 
 __all__ = [
     "align",

@@ -1,6 +1,7 @@
-"""Argument checks for the functions that compute in Python. Go checks all others."""
+"""Argument checks for what Python itself uses. Go checks all else."""
 
 import operator
+from typing import Any
 
 import torch
 
@@ -19,3 +20,10 @@ def as_int(name: str, value: int) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} has type {type(value).__name__}, but must be of type int") from None
+
+
+def attribute_of(name: str, value: object, attribute: str, kind: str) -> Any:
+    try:
+        return getattr(value, attribute)
+    except AttributeError:
+        raise TypeError(f"{name} has type {type(value).__name__}, but must be of type {kind}") from None
