@@ -229,7 +229,8 @@ func (b *Buffer) fault() error {
 		b.backend.faults().badExpertRank.CompareAndSwap(uint64(b.Rank+1), 0)
 		return err
 	}
-	reported, err := b.lost != nil, b.takeFault()
+	reported := b.lost != nil
+	err := b.takeFault()
 	if b.lost != nil {
 		reset, readErr := b.backend.hasBeenReset(b.current.stream)
 		if !reset {

@@ -4,9 +4,13 @@ The caller's group cannot serve: it may be gloo, its other collectives would int
 peer has died ends only when its whole communicator is aborted.
 """
 
+import atexit
+import ctypes
+import gc
 import os
 import threading
 import time
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -14,10 +18,25 @@ import torch
 import torch.distributed as dist
 
 BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
+SHUTDOWN_SECONDS = 5
 LONGEST_TIMEOUT_SECONDS = 2e6  # gloo polls with milliseconds in 32 bits
 
 # PyTorch's flight recorder notes a new backend without a lock, which crashes ranks that are threads.
 gloo_lock = threading.Lock()
+
+
+_aborters: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+
+
+@atexit.register
+def _keep_aborts_out_of_exit() -> None:
+    """A thread that comes back from NCCL while the interpreter finalises would end the process with SIGABRT."""
+    deadline = time.monotonic() + SHUTDOWN_SECONDS
+    for thread in list(_aborters):
+        thread.join(max(0, deadline - time.monotonic()))
+    if any(thread.is_alive() for thread in _aborters):  # so they wait for graphs, which must now never be freed
+        for graph in (kept for kept in gc.get_objects() if issubclass(type(kept), torch.cuda.CUDAGraph)):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
 
 
 def store_of(group: dist.ProcessGroup | None) -> dist.Store:
@@ -52,13 +71,14 @@ class Line:
         self.backend = connect(store, members.index(rank), len(members), on_gpu, timeout_seconds)
         self._on_gpu = on_gpu
         self._work: dist.Work | None = None
-        self._captured = self._aborted = False
+        self._captured = False
+        self._aborter: threading.Thread | None = None
         self._options = dist.AllToAllOptions()
         self._options.asyncOp = False  # so NCCL runs on the current stream
 
     def start(self, outbox: torch.Tensor, inbox: torch.Tensor, send: list[int], receive: list[int]) -> None:
         """An all-to-all, given the bytes for each member."""
-        if self._aborted:
+        if self._aborter:
             raise RuntimeError("the connection has been aborted")
         arguments = inbox, outbox, receive, send, self._options
         if self._on_gpu:
@@ -79,9 +99,10 @@ class Line:
 
     def abort(self) -> None:
         """Ends the transfers on a GPU. NCCL then waits for every graph that has used it, so a thread does it."""
-        if self._on_gpu and not self._aborted:
-            self._aborted = True
-            threading.Thread(target=self.backend.abort, name="moego-abort", daemon=True).start()
+        if self._on_gpu and not self._aborter:
+            self._aborter = threading.Thread(target=self.backend.abort, name="moego-abort", daemon=True)
+            self._aborter.start()
+            _aborters.add(self._aborter)
 
     def lingers(self) -> bool:
         """Whether `shut_down` would wait for a graph, or for the peer of an unfinished transfer."""
@@ -90,6 +111,8 @@ class Line:
     def shut_down(self) -> None:
         while self.lingers():
             time.sleep(1)
-        if not self._aborted:
+        if self._aborter:
+            self._aborter.join()
+        else:
             self.backend.shutdown()
         del self.backend

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deep_ep._lines import LONGEST_TIMEOUT_SECONDS, Line
+from deep_ep._lines import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Line
 from moego._native import core
 
 WATCH_SECONDS = 0.1
 POLL_SECONDS = 1e-4
-SHUTDOWN_SECONDS = 5
 LEAST_CONNECTING_SECONDS = 60
 
 

@@ -95,7 +95,10 @@ def shrinking(me):
     for step in reversed(steps * 2):
         step()
         assert me.masked() == [3]
-    me.buffer.destroy()
+    if me.rank:
+        me.buffer.destroy()
+    else:
+        globals()["kept_to_the_end"] = steps
 
 
 def known_shapes_that_differ(me):
