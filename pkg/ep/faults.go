@@ -1,6 +1,7 @@
 package ep
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"sync/atomic"
@@ -86,3 +87,48 @@ func (f *faults) forgetTimeout() {
 }
 
 func (f *faults) lost() bool { return f.timedOut.Load() != 0 }
+
+// Fault reports, once, what an earlier call found wrong on a GPU. It does not wait for calls that are still queued.
+// A *MissingRanksError is reported until the buffer's memory has been zeroed.
+func (b *Buffer) Fault() error { return b.locked(b.fault) }
+
+func (b *Buffer) fault() error {
+	if err := b.earlier; err != nil {
+		b.earlier = nil
+		b.backend.faults().badExpert.Store(0) // a layout and its dispatch would each report the same id
+		b.backend.faults().badExpertRank.CompareAndSwap(uint64(b.Rank+1), 0)
+		return err
+	}
+	reported := b.lost != nil
+	err := b.takeFault()
+	if b.lost != nil {
+		reset, readErr := b.backend.hasBeenReset(b.current.stream)
+		if !reset {
+			return cmp.Or(readErr, b.lost)
+		}
+		b.lost = nil
+		if b.backend.faults().forgetTimeout(); reported {
+			err = b.takeFault()
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("an earlier call on this buffer failed: %w", err)
+	}
+	return nil
+}
+
+func (b *Buffer) takeFault() error {
+	record := b.backend.faults()
+	if !record.lost() {
+		return record.take()
+	}
+	if b.lost == nil {
+		_ = record.take() // the rest follows from it
+		b.watch.Look()    // a peer may have seen a death first
+		missing := record.missing(&b.Config)
+		if b.lost = missing; b.relay != nil {
+			b.lost = b.relay.explain(missing)
+		}
+	}
+	return b.lost
+}

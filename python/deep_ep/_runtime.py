@@ -29,6 +29,7 @@ WAITING, RECEIVED, ABANDONED = range(3)  # ep.Progress
 
 # What the code that torch.compile generates allocates with. It takes half the time of torch.empty, but is not public.
 _allocate_on_current_gpu: Allocate | None = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
 def _together(gather: Gather, step: Callable[[], str]) -> list[str]:
@@ -142,6 +143,8 @@ class Runtime:
         except BaseException:
             self.close()
             raise
+        # The quick allocator keeps the GIL even if it has to wait, so it would stop a wire's thread from aborting NCCL.
+        self._quick_ordinal = -1 if self.wire else self._ordinal()
 
     def close(self) -> None:
         if self._finalizer and self._finalizer.detach():
@@ -152,9 +155,7 @@ class Runtime:
 
     def allocator(self) -> Allocate:
         """For the outputs of low-latency calls, which would otherwise cost the host more than their launches."""
-        # It keeps the GIL even if it has to wait for the GPU, so it would stop a wire's thread from aborting NCCL.
-        eligible = self.comm_stream and not self.wire
-        if _allocate_on_current_gpu and eligible and torch.cuda.current_device() == self.device.index:
+        if _allocate_on_current_gpu and self._quick_ordinal >= 0 and _current_gpu() == self._quick_ordinal:
             return _allocate_on_current_gpu
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 

@@ -139,7 +139,8 @@ class Buffer(NormalMode):
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         """Fills `int32 [ranks]` with 1 for each masked rank and 0 for the others, on the current stream."""
         runtime = self._live()
-        core.ReadMask(runtime.id, runtime.current_stream_handle(), mask_status)
+        with runtime.turn:
+            core.ReadMask(runtime.id, runtime.current_stream_handle(), mask_status)
 
     def _change_mask(self, entry: Callable[..., None], *arguments: object) -> None:
         runtime = self._live()
@@ -179,9 +180,8 @@ class Buffer(NormalMode):
                 flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0), bool(use_nvfp4), bool(use_ue8m0_for_sf)
                 global_scale = x_global_scale if use_nvfp4 else None
                 inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags, global_scale
-                tokens, topk, experts, rows, hidden, words, pitch, record_words = core.FastPlanDispatch(
-                    runtime.id, *inputs
-                )
+                plan = core.FastPlanDispatch(runtime.id, *inputs)
+                tokens, topk, experts, rows, hidden, words, pitch, record_words = plan
                 allocate, scales = runtime.allocator(), None
                 if use_nvfp4:
                     values, scales = nvfp4.empty(experts, rows, hidden, use_ue8m0_for_sf, self.device)
@@ -231,17 +231,8 @@ class Buffer(NormalMode):
                 if out is None:
                     _, hidden, _, tokens, _ = handle.sizes
                     out = runtime.allocator()((tokens, hidden), (hidden, 1), torch.bfloat16)
-                rows = self._zero_copy_rows if zero_copy else None
-                arguments = (
-                    *handle.sizes,
-                    handle.record,
-                    x,
-                    topk_idx,
-                    topk_weights,
-                    out,
-                    combine_wait_recv_cost_stats,
-                    rows,
-                )
+                rows, stats = self._zero_copy_rows if zero_copy else None, combine_wait_recv_cost_stats
+                arguments = *handle.sizes, handle.record, x, topk_idx, topk_weights, out, stats, rows
                 event = runtime.start(core.Combine, arguments, async_finish, return_recv_hook)
             except Exception:
                 runtime.refuse(calls)
