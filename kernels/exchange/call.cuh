@@ -10,7 +10,7 @@ constexpr int kSignatureFields = SIGNATURE_FIELDS;
 constexpr int kKindField = 0, kOriginField = ORIGIN_FIELD, kTokensField = kSignatureFields - 1;
 constexpr int kRefusal = REFUSAL_KIND;
 constexpr int kBadExpert = BAD_EXPERT_SIGNAL;
-constexpr int kOutdatedOrigin = OUTDATED_ORIGIN;
+constexpr int kVoidOrigin = VOID_ORIGIN;
 static_assert(kMaxRanks <= kThreads);
 
 // The start of each rank's memory. Zeroing it resets the buffer.
@@ -39,7 +39,7 @@ struct Faults {
   u64 bad_expert_rank;  // plus one
   u64 overflow;         // rows received << 32 | rows that there was room for
   u64 rerouted_token;   // plus one
-  u64 outdated_handle;
+  u64 void_handle;
   u64 verdicts[kMaxRanks];  // on the ranks that waits gave up on
   u64 absences[kMaxRanks];  // written by the host: the rank's process or buffer has gone
 };
@@ -82,17 +82,17 @@ struct Routes {
   int* rows() const { return data; }
   // [capacity][topk]: the expert that each of this rank's own slots chose, or -1.
   int* choices(const Call& call) const { return data + call.ranks * call.capacity * call.topk; }
-  // The dispatch's call number, below the mask's era if it left a rank out.
+  // The dispatch's call number, below the mask's era if it left a rank out; or kVoidOrigin if it failed.
   int* origin(const Call& call) const { return choices(call) + call.capacity * call.topk; }
 };
 
 inline int origin_to_store(const Call& call, u64 number) {
   bool any = false;
   for (int rank = 0; call.mask && rank < call.ranks; rank++) any |= call.masks(rank);
-  return (any ? call.mask->era() << 16 : 0) | number % kOutdatedOrigin;
+  return (any ? call.mask->era() << 16 : 0) | number % kVoidOrigin;
 }
 
 // A rank that a dispatch left out has no rows to return, so the handle is of no use once ranks have been unmasked.
 inline u16 origin_to_announce(const Call& call, int stored) {
-  return call.mask && stored >> 16 && stored >> 16 != call.mask->era() ? kOutdatedOrigin : stored;
+  return call.mask && stored >> 16 && stored >> 16 != call.mask->era() ? kVoidOrigin : stored;
 }

@@ -151,7 +151,7 @@ inline void combine(const CombineParams& p, const Link& link) {
   }
   if (p.call.receives) {
     link.hear_announcements(origin);
-    if (origin == kOutdatedOrigin && threadIdx.x == 0) record_fault(&p.call.faults->outdated_handle, 1);
-    sum_rows(p, link, link.agree() && origin != kOutdatedOrigin);
+    if (origin == kVoidOrigin && threadIdx.x == 0) record_fault(&p.call.faults->void_handle, 1);
+    sum_rows(p, link, link.agree() && origin != kVoidOrigin);
   }
 }

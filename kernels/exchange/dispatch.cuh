@@ -124,7 +124,7 @@ inline bool lay_out_runs(const DispatchParams& p, const Link& link) {
     if (writes) p.counts[expert] = start;
     if (writes && p.cumulative_counts) atomicAdd(p.cumulative_counts + expert, start);
   }
-  if (writes && threadIdx.x == 0) *p.routes.origin(call) = origin_to_store(call, link.number);
+  if (writes && threadIdx.x == 0) *p.routes.origin(call) = agreed ? origin_to_store(call, link.number) : kVoidOrigin;
   __syncthreads();
   return agreed;
 }

@@ -46,8 +46,10 @@ inline bool is_dropped(const HeaderParams& p) {
   return p.lines > 1 && threadIdx.x < p.lines && read_afresh(p.watch->dropped[threadIdx.x]);
 }
 
-inline void set_pulse(const HeaderParams& p, bool transfers_next) {
-  if (threadIdx.x < p.lines) record_fault(p.watch->pulses + threadIdx.x, transfers_next ? now_ns() | 1 : 0);
+// The second bit says that ranks may end the transfer far apart.
+inline void set_pulse(const HeaderParams& p, bool transfers_next, bool uneven = false) {
+  const u64 pulse = transfers_next ? now_ns() << 2 | uneven << 1 | 1 : 0;
+  if (threadIdx.x < p.lines) record_fault(p.watch->pulses + threadIdx.x, pulse);
 }
 
 // For one whole block. Masks this thread's rank if it is missing and the call can, and says whether the call is lost.
@@ -147,5 +149,5 @@ inline void read_headers(const HeaderParams& p, const Link& link) {
 // garbage, which is never read once the buffer is broken or its sender masked.
 inline void watch_transfer(const HeaderParams& p, const Link& link) {
   if (leave_out(p, is_dropped(p)) && threadIdx.x == 0) link.break_down();
-  set_pulse(p, p.call.sends);
+  set_pulse(p, p.call.sends, p.rings.depth != 0);
 }

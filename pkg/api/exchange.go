@@ -97,6 +97,10 @@ func MakeWay(address int64) int64 {
 // Refuse tells the peers that this rank has rejected a call, and returns the fields of ep.Started.
 func Refuse(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		return returnStarted(&f, func() (ep.Started, error) { return b.Refuse(readStream(&f)) })
+		stream, refuse := readStream(&f), b.Refuse
+		if f.Bool("whether it was in normal mode") {
+			refuse = b.RefuseNormal
+		}
+		return returnStarted(&f, func() (ep.Started, error) { return refuse(stream) })
 	})
 }

@@ -50,15 +50,21 @@ func EndTransfer(address int64) int64 {
 	})
 }
 
-// FastMustAbort returns in JSON whether all of a buffer's lines must be aborted and which peers' must, or null once the
-// buffer is closed. A daemon thread calls it, which could not take the GIL back while the interpreter exits.
-func FastMustAbort(address int64) int64 {
+// FastCheckLines returns ep.Buffer's MustAbort and Lines in JSON, or null once the buffer is closed. Daemon threads call
+// it and the next, which could not take the GIL back while the interpreter exits.
+func FastCheckLines(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		buffer, ok := buffers.Load(f.Int("the buffer"))
 		if !ok {
 			return returnJSON(&f, nil)
 		}
-		b := buffer.(*ep.Buffer)
-		return returnJSON(&f, []any{b.MustAbort(), append([]int{}, b.Dropped()...)})
+		aborts := buffer.(*ep.Buffer).MustAbort()
+		dropped, slow := buffer.(*ep.Buffer).Lines()
+		return returnJSON(&f, []any{aborts, append([]int{}, dropped...), append([]int{}, slow...)})
 	})
+}
+
+// FastExcuse gives a peer that is itself held up more time.
+func FastExcuse(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { b.Excuse(f.Int("the peer")); return nil })
 }

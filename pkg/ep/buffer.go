@@ -144,7 +144,9 @@ func (b *Buffer) MakeWay() (progress Progress, err error) {
 			b.pending, progress = false, Abandoned
 			return err
 		}
-		progress, err = b.receive()
+		if progress, err = b.receive(); errors.Is(err, errErased) {
+			progress, err = Received, nil
+		}
 		return err
 	})
 	return progress, err
@@ -161,9 +163,14 @@ func (b *Buffer) receive() (Progress, error) {
 }
 
 // Refuse takes the place of a call whose arguments this rank rejected, so that its peers fail at once and stay in step.
-func (b *Buffer) Refuse(stream cuda.Stream) (Started, error) {
+func (b *Buffer) Refuse(stream cuda.Stream) (Started, error) { return b.refuse(stream, false) }
+
+// RefuseNormal is Refuse for a normal-mode call, which masked peers wait for too.
+func (b *Buffer) RefuseNormal(stream cuda.Stream) (Started, error) { return b.refuse(stream, true) }
+
+func (b *Buffer) refuse(stream cuda.Stream, normal bool) (Started, error) {
 	return b.start(false, func() {
-		b.current = call{kind: refusalKind, shape: Shape{Ranks: b.Ranks}, stream: stream}
+		b.current = call{kind: refusalKind, shape: Shape{Ranks: b.Ranks}, stream: stream, refusesNormal: normal}
 	})
 }
 

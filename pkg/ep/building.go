@@ -78,7 +78,7 @@ func NewBufferAcross(config Config, sites []topology.Site) (*Buffer, error) {
 		if err != nil {
 			return nil, errors.Join(err, b.Close())
 		}
-		b.relay = &relayBackend{packer: packer, islands: b.islands, onGPU: config.Device != tensor.CPU, pairwise: config.Shrinks, proven: map[signature]bool{}}
+		b.relay = &relayBackend{packer: packer, config: &b.Config, islands: b.islands, onGPU: config.Device != tensor.CPU, pairwise: config.Shrinks, proven: map[signature]bool{}}
 		b.backend = b.relay
 	}
 	return b, nil

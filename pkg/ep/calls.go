@@ -64,6 +64,8 @@ type call struct {
 	delivery Delivery
 	results  Results
 
+	refusesNormal bool // a refusal stands in for a normal-mode call
+
 	rows      streamed
 	continues bool // a Route has begun this call
 	scatter   Scatter

@@ -1,6 +1,7 @@
 package ep
 
 import (
+	"errors"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -21,6 +22,7 @@ type cpuBackend struct {
 	mask    mask
 
 	sent      signature
+	sentAs    uint64 // the call's number
 	heedsMask bool
 	heard     []bool
 	waiting   time.Time // since when; zero before the first try to receive
@@ -59,7 +61,17 @@ func (h *cpuBackend) number() uint64 { return h.stateOf(h.Rank).calls[0] + 1 }
 
 func (h *cpuBackend) countCall() { h.stateOf(h.Rank).calls[0]++ }
 
-func (h *cpuBackend) tag() uint64 { return (h.number() | 1<<47) << 16 }
+func tagOf(call uint64) uint64 { return (call | 1<<47) << 16 }
+
+func (h *cpuBackend) tag() uint64 { return tagOf(h.number()) }
+
+// errErased ends a call that was in flight, as a refusal may be without its caller knowing, when the buffer was reset.
+var errErased = errors.New("the buffer's memory was zeroed while this call was in flight, so the call delivered nothing")
+
+func (h *cpuBackend) isErased() bool {
+	own := reinterpret[uint64](h.memory.Ranks[h.Rank][h.areas.start(h.sentAs, h.Rank):])[h.Rank*signatureFields]
+	return (own^tagOf(h.sentAs))>>16 != 0
+}
 
 // area is where this rank writes the current call in a rank's memory, from an offset on.
 func (h *cpuBackend) area(rank, offset int) []byte {
@@ -113,6 +125,7 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 // prepare comes before this rank announces a call.
 func (h *cpuBackend) prepare(c *call) {
 	h.sent, h.waiting, h.streaming, h.heedsMask = c.signature(), time.Time{}, false, c.leavesOutRanks(&h.Config)
+	h.sentAs = h.number()
 	clear(h.heard)
 	switch c.kind {
 	case combineKind:
@@ -138,13 +151,21 @@ func (h *cpuBackend) announce(sender int, announced signature) {
 }
 
 func (h *cpuBackend) finish(c *call) (received bool, err error) {
-	if h.streaming {
+	switch {
+	case h.isErased():
+		h.receive(c, false)
+		return true, errErased
+	case h.streaming:
 		return h.pump(), nil
-	}
-	if !h.hear(tensor.Elements[int64](c.waitTimes())) {
+	case !h.hear(tensor.Elements[int64](c.waitTimes())):
 		return false, nil
 	}
-	agreed := !h.broken() && c.kind != refusalKind && h.record.compare(h.sent, h.Ranks, h.announced)
+	h.receive(c, !h.broken() && c.kind != refusalKind && h.record.compare(h.sent, h.Ranks, h.announced))
+	h.countCall()
+	return !h.streaming || h.pump(), nil
+}
+
+func (h *cpuBackend) receive(c *call, agreed bool) {
 	switch c.kind {
 	case dispatchKind:
 		h.placeTokens(c, agreed)
@@ -154,8 +175,6 @@ func (h *cpuBackend) finish(c *call) (received bool, err error) {
 		h.streaming, h.streamNumber, h.waiting = true, h.number(), time.Now()
 		h.steps = h.normalSteps(c, agreed)
 	}
-	h.countCall()
-	return !h.streaming || h.pump(), nil
 }
 
 // routes is the twin of Routes in call.cuh.

@@ -25,8 +25,8 @@ func (h *cpuBackend) sendResults(c *call) {
 func (h *cpuBackend) sumResults(c *call, agreed bool) {
 	const nan = 0x7FFF
 	s, r := c.shape, &c.results
-	if h.sent[originField] == outdatedOrigin {
-		h.record.outdatedHandle.Store(1)
+	if h.sent[originField] == voidOrigin {
+		h.record.voidHandle.Store(1)
 		agreed = false
 	}
 	rows := reinterpret[uint16](h.delivered(0, c.layout.rowsAt))

@@ -67,7 +67,9 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 	counts, runs, routes := tensor.Elements[int32](&d.Counts), tensor.Elements[int64](&d.Runs), routesOf(&d.Routes, s)
 	clear(counts)
 	copy(tensor.Elements[int32](&d.Routes), slices.Repeat([]int32{-1}, s.RouteWords()))
-	*routes.origin = h.mask.originToStore(h.number())
+	if *routes.origin = voidOrigin; agreed {
+		*routes.origin = h.mask.originToStore(h.number())
+	}
 
 	experts := make([]int32, s.TopK)
 	for sender := range s.Ranks {

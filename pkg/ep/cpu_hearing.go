@@ -74,7 +74,7 @@ func (h *cpuBackend) giveUpOnSome(waitTimes []int64) (over bool) {
 			if h.heedsMask && waited > h.Timeout/2 {
 				h.notify(rank, heldUpIn(h.number()))
 			}
-		case h.heedsMask:
+		case h.heedsMask && rank != h.Rank:
 			h.mask.masked[rank] = 1
 			h.notify(rank, left)
 		default:

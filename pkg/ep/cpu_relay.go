@@ -1,7 +1,6 @@
 package ep
 
 import (
-	"math"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -16,8 +15,7 @@ type cpuPacker struct {
 	headers headers
 	relayed bool // the guests' announcements, in the current call
 	dropped [MaxRanks]atomic.Bool
-	pulse   atomic.Uint64
-	clock   lineClock
+	pulses  [MaxRanks]atomic.Uint64
 }
 
 func (h *cpuBackend) withPacking() (packer, error) { return &cpuPacker{cpuBackend: h}, nil }
@@ -28,20 +26,29 @@ func (h *cpuPacker) join(memory *tensor.View, _ cuda.Stream) {
 
 func (h *cpuPacker) begin(*call) (captured bool, err error) { return false, nil }
 func (h *cpuPacker) moveAside(*call, bool) error            { return nil }
-func (h *cpuPacker) endTransfer(int, cuda.Stream) error     { return nil }
 func (h *cpuPacker) drop(rank int)                          { h.dropped[rank].Store(true) }
 func (h *cpuPacker) isDropped(rank int) bool                { return h.dropped[rank].Load() }
 
-// stalled leaves the timeout to gloo. A line to one dead peer fails by itself, but one for all ranks may be waiting for
-// a live one that has given up.
-func (h *cpuPacker) stalled() (bool, *headers) {
-	return !h.Shrinks && h.clock.overdue(h.pulse.Load(), h.record.anyHasEnded(), math.MaxInt64), nil
+func (h *cpuPacker) watchHeaders()         { h.setPulse(true, false) }
+func (h *cpuPacker) pulse(line int) uint64 { return h.pulses[line].Load() }
+func (h *cpuPacker) torn() *headers        { return nil } // it never commits
+
+func (h *cpuPacker) endTransfer(rank int, _ cuda.Stream) error {
+	h.pulses[rank].Store(0)
+	return nil
 }
 
 // setPulse and leaveOut have their twins in headers.cuh.
-func (h *cpuPacker) setPulse(transfersNext bool) {
-	if h.pulse.Store(0); transfersNext {
-		h.pulse.Store(uint64(time.Now().UnixNano()))
+func (h *cpuPacker) setPulse(transfersNext, uneven bool) {
+	pulse := uint64(time.Now().UnixNano())&^unevenBit | 1
+	if uneven {
+		pulse |= unevenBit
+	}
+	if !transfersNext {
+		pulse = 0
+	}
+	for line := range h.lines() {
+		h.pulses[line].Store(pulse)
 	}
 }
 
@@ -55,8 +62,8 @@ func (h *cpuPacker) leaveOut(missing func(rank int) bool) {
 	}
 }
 
-func (h *cpuPacker) watchTransfer(_ *call, starts bool) error {
-	h.setPulse(starts)
+func (h *cpuPacker) watchTransfer(c *call, starts bool) error {
+	h.setPulse(starts, c.kind.isNormal())
 	h.leaveOut(h.isDropped)
 	return nil
 }
@@ -76,7 +83,6 @@ func (h *cpuPacker) sever() {
 func (h *cpuPacker) writeHeaders(c *call, _ bool) error {
 	h.prepare(c)
 	h.relayed = false
-	h.setPulse(true)
 	clear(h.headers.words)
 	for rank := range h.Ranks {
 		header := h.headers.to(rank)
@@ -96,7 +102,7 @@ func (h *cpuPacker) writeHeaders(c *call, _ bool) error {
 }
 
 func (h *cpuPacker) readHeaders(c *call, _ bool) error {
-	h.setPulse(false)
+	h.setPulse(false, false)
 	h.leaveOut(func(rank int) bool {
 		stamp := &h.headers.from(rank)[stampWord]
 		if h.isDropped(rank) {

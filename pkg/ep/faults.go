@@ -10,16 +10,18 @@ import (
 // badExpertSignal stands for an id out of range, so that every rank hears of it and fails the same call.
 const badExpertSignal = 0xFFFF
 
+const voidHandle = "the handle of a dispatch that failed, or that left out ranks which have been unmasked since"
+
 // faults is where a call records what only it could see. It is the twin of Faults in call.cuh.
 type faults struct {
-	timedOut       atomic.Uint64
-	refusingRank   atomic.Uint64
-	disagreement   atomic.Uint64
-	badExpert      atomic.Uint64
-	badExpertRank  atomic.Uint64
-	overflow       atomic.Uint64
-	reroutedToken  atomic.Uint64
-	outdatedHandle atomic.Uint64
+	timedOut      atomic.Uint64
+	refusingRank  atomic.Uint64
+	disagreement  atomic.Uint64
+	badExpert     atomic.Uint64
+	badExpertRank atomic.Uint64
+	overflow      atomic.Uint64
+	reroutedToken atomic.Uint64
+	voidHandle    atomic.Uint64
 
 	verdicts [MaxRanks]atomic.Uint64 // on the ranks that waits gave up on
 	absences [MaxRanks]atomic.Uint64 // each a peer.Absence
@@ -50,15 +52,13 @@ func (f *faults) compare(ours signature, ranks int, announced func(rank, field i
 // take returns the likeliest root cause of what has been recorded, and forgets the rest. It leaves a timeout alone.
 func (f *faults) take() error {
 	if f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.badExpertRank.Load()|f.overflow.Load()|
-		f.reroutedToken.Load()|f.outdatedHandle.Load() == 0 {
+		f.reroutedToken.Load()|f.voidHandle.Load() == 0 {
 		return nil
 	}
 	refusing, overflow, disagreement := f.refusingRank.Swap(0), f.overflow.Swap(0), f.disagreement.Swap(0)
 	badExpert, badExpertRank, rerouted := f.badExpert.Swap(0), f.badExpertRank.Swap(0), f.reroutedToken.Swap(0)
+	void := f.voidHandle.Swap(0)
 	switch {
-	case f.outdatedHandle.Swap(0) != 0:
-		return errors.New("handle comes from a dispatch that left ranks out, and ranks have been unmasked since, but a " +
-			"combine must come before that; the call delivered nothing")
 	case refusing != 0:
 		return fmt.Errorf("rank %d rejected its own arguments, so the call delivered nothing", refusing-1)
 	case disagreement != 0:
@@ -71,6 +71,8 @@ func (f *faults) take() error {
 	case overflow != 0:
 		return fmt.Errorf("%d rows arrived, but num_worst_tokens left room for %d; the rest were dropped, and come back "+
 			"from a combine as NaN", overflow>>32, uint32(overflow))
+	case void != 0:
+		return errors.New("handle is " + voidHandle + ", so the call delivered nothing")
 	case badExpertRank != 0:
 		return fmt.Errorf("topk_idx on rank %d holds an expert id out of range; that slot was not sent", badExpertRank-1)
 	}
@@ -99,17 +101,20 @@ func (b *Buffer) fault() error {
 		b.backend.faults().badExpertRank.CompareAndSwap(uint64(b.Rank+1), 0)
 		return err
 	}
-	reported := b.lost != nil
-	err := b.takeFault()
-	if b.lost != nil {
-		reset, readErr := b.backend.hasBeenReset(b.current.stream)
+	var err error
+	if record := b.backend.faults(); record.lost() {
+		reset, readErr := b.backend.hasBeenReset(b.current.stream) // which also lets the other waits give their verdicts
+		if b.lost == nil {
+			err = b.takeFault()
+		}
 		if !reset {
 			return cmp.Or(readErr, b.lost)
 		}
 		b.lost = nil
-		if b.backend.faults().forgetTimeout(); reported {
-			err = b.takeFault()
-		}
+		record.forgetTimeout()
+	}
+	if err == nil {
+		err = b.takeFault()
 	}
 	if err != nil {
 		return fmt.Errorf("an earlier call on this buffer failed: %w", err)

@@ -49,7 +49,7 @@ func programOf(file string, threads, blocksPerSM int) jit.Program {
 	return jit.Program{File: file, Constants: map[string]any{
 		"MAX_RANKS": MaxRanks, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
 		"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
-		"OUTDATED_ORIGIN": outdatedOrigin, "ROLL_PARAMS_BYTES": unsafe.Sizeof(rollParams{}), "MASK_PARAMS_BYTES": unsafe.Sizeof(maskParams{}),
+		"VOID_ORIGIN": voidOrigin, "ROLL_PARAMS_BYTES": unsafe.Sizeof(rollParams{}), "MASK_PARAMS_BYTES": unsafe.Sizeof(maskParams{}),
 		"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
 		"LAYOUT_PARAMS_BYTES": unsafe.Sizeof(layoutParams{}), "ROUTE_PARAMS_BYTES": unsafe.Sizeof(routeParams{}),
 		"SCATTER_PARAMS_BYTES": unsafe.Sizeof(scatterParams{}), "GATHER_PARAMS_BYTES": unsafe.Sizeof(gatherParams{}),

@@ -81,15 +81,10 @@ type gpuPacker struct {
 	headers uint64
 	side    cuda.Stream
 	lane    cuda.Stream // that jobs go on
-
-	clocks []lineClock
 }
 
 func (g *gpuBackend) withPacking() (packer, error) {
-	p := &gpuPacker{gpuBackend: g, clocks: make([]lineClock, 1)}
-	if g.Shrinks {
-		p.clocks = make([]lineClock, g.Ranks)
-	}
+	p := &gpuPacker{gpuBackend: g}
 	var err error
 	if p.jobs, err = loadKernels(&loadedRelayKernels, relayProgram, g.device, relayKernels...); err != nil {
 		return nil, err
@@ -142,7 +137,7 @@ func (g *gpuPacker) sending(c *call) callParams {
 func (g *gpuPacker) headerParams(c *call, commits bool) *headerParams {
 	p := &headerParams{
 		streamParams: g.streamParams(c, g.sending(c)), headers: g.headers, watch: addressOf(g.watch), ticket: g.ticket,
-		origin: c.originAddress(), lines: int32(len(g.clocks)),
+		origin: c.originAddress(), lines: int32(g.lines()),
 		words: int32(headerWords(g.Ranks)), relay: int32(g.islands.index()), commits: commits, islandOf: tableOf(g.islands.of),
 	}
 	p.receives = c.kind == dispatchKind || c.kind == combineKind
@@ -193,20 +188,15 @@ func (g *gpuPacker) sever()                  { g.watch.severed.Store(1) }
 func (g *gpuPacker) drop(rank int)           { g.watch.dropped[rank].Store(1) }
 func (g *gpuPacker) isDropped(rank int) bool { return g.watch.dropped[rank].Load() != 0 }
 
-func (g *gpuPacker) stalled() (stalled bool, torn *headers) {
-	if g.watch.torn.Load() != 0 {
-		h := g.published()
-		return true, &h
+func (g *gpuPacker) watchHeaders()         {} // writing them has
+func (g *gpuPacker) pulse(line int) uint64 { return g.watch.pulses[line].Load() }
+
+func (g *gpuPacker) torn() *headers {
+	if g.watch.torn.Load() == 0 {
+		return nil
 	}
-	if !g.Shrinks {
-		return g.clocks[0].overdue(g.watch.pulses[0].Load(), g.record.anyHasEnded(), g.Timeout) || g.record.lost(), nil
-	}
-	for rank := range g.clocks {
-		if rank != g.Rank && g.clocks[rank].overdue(g.watch.pulses[rank].Load(), g.record.hasEnded(rank), g.Timeout) {
-			g.drop(rank)
-		}
-	}
-	return g.record.lost(), nil
+	h := g.published()
+	return &h
 }
 
 func (g *gpuPacker) packTokens(c *call, outbox *tensor.View) error {

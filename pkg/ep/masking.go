@@ -49,4 +49,6 @@ func (b *Buffer) editMask(c *tensor.Check, edit *maskEdit, stream cuda.Stream) e
 }
 
 // leavesOutRanks says whether a call heeds the mask. Normal mode needs every rank.
-func (c *call) leavesOutRanks(config *Config) bool { return config.Shrinks && !c.kind.isNormal() }
+func (c *call) leavesOutRanks(config *Config) bool {
+	return config.Shrinks && !c.kind.isNormal() && !c.refusesNormal
+}

@@ -43,6 +43,7 @@ type packer interface {
 	// seeHeaders waits a short while for the headers to reach the host.
 	seeHeaders(c *call) (h headers, seen bool, err error)
 	watchTransfer(c *call, starts bool) error
+	watchHeaders()
 
 	packTokens(c *call, outbox *tensor.View) error
 	relayTokens(c *call, inbox *tensor.View) error
@@ -63,8 +64,10 @@ type packer interface {
 	// drop gives up on the line to one peer.
 	drop(rank int)
 	isDropped(rank int) bool
-	// stalled says whether the transfers must be aborted, and returns the headers if they are why.
-	stalled() (stalled bool, torn *headers)
+	// pulse differs for each transfer on a line, and is 0 between them.
+	pulse(line int) uint64
+	// torn returns the headers, if ranks have committed to transfers that do not match.
+	torn() *headers
 }
 
 // stage is one step of a call across islands.
@@ -81,11 +84,13 @@ func job(work func() error) stage {
 // caller a Request. relay_calls.go has each call's stages, and docs/hosts.md the protocol.
 type relayBackend struct {
 	packer
+	config  *Config
 	islands *islands
 	onGPU   bool
 
 	pairwise     bool // each peer has a line of its own
 	maskedByHand [MaxRanks]bool
+	heedsMask    bool    // in the current call
 	pairing      pairing // of the current call, if it has looked
 
 	stages  []stage
@@ -97,6 +102,7 @@ type relayBackend struct {
 	proven  map[signature]bool // the low-latency calls that they have agreed on before
 
 	watching sync.Mutex // guards what follows, and keeps the packer open
+	clocks   [MaxRanks]lineClock
 	closed   bool
 	severed  bool
 	cause    error // nil if it was a deadline
@@ -175,7 +181,7 @@ func (r *relayBackend) mustAbort() bool {
 	r.watching.Lock()
 	defer r.watching.Unlock()
 	if !r.closed && !r.severed {
-		if r.severed, _ = r.stalled(); r.severed {
+		if r.severed = r.torn() != nil || r.lost() || r.checkLines(); r.severed {
 			r.sever()
 		}
 	}
@@ -186,7 +192,7 @@ func (r *relayBackend) mustAbort() bool {
 func (r *relayBackend) explain(missing *MissingRanksError) error {
 	r.watching.Lock()
 	defer r.watching.Unlock()
-	if _, torn := r.stalled(); torn != nil {
+	if torn := r.torn(); torn != nil {
 		var record faults
 		torn.agree(&record)
 		return fmt.Errorf("%w, and its transfer between hosts was already queued: build a new buffer", record.take())

@@ -11,6 +11,7 @@ import (
 // headers first. That waits on the host, which a low-latency call on a GPU does only the first time for each shape.
 func (r *relayBackend) start(c *call, split bool) (received bool, err error) {
 	r.stages, r.request, r.boxes, r.aside, r.pairing = nil, nil, Boxes{}, false, pairing{}
+	r.heedsMask = c.leavesOutRanks(r.config)
 	captured, err := r.begin(c)
 	switch {
 	case err != nil:
@@ -96,7 +97,9 @@ func (r *relayBackend) open(c *call, commits bool, body func() []stage) stage {
 		return nil
 	})
 	return r.sequence(
-		job(func() error { return r.writeHeaders(c, commits) }), r.ask(Request{Send: sizes, Receive: sizes, Headers: true}, nil),
+		job(func() error { return r.writeHeaders(c, commits) }),
+		stage{waits: !r.onGPU, try: func() (bool, error) { r.watchHeaders(); return true, nil }},
+		r.ask(Request{Send: sizes, Receive: sizes, Headers: true}, nil),
 		job(func() error { return r.readHeaders(c, commits) }),
 		stage{waits: !commits, try: func() (bool, error) {
 			if commits {

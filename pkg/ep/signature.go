@@ -77,8 +77,8 @@ func describeField(kind kind, field, value int) string {
 		return fmt.Sprintf("passed %v%s", tensor.DTypeOf(uint8(value&^intScalesBit>>8), uint8(value), 1), scales)
 	case kind.isNormal() && field == originField:
 		return fmt.Sprintf("passed the handle of the dispatch marked %d", value)
-	case field == originField && value == outdatedOrigin:
-		return "passed a handle from before it unmasked a rank"
+	case field == originField && value == voidOrigin:
+		return "passed " + voidHandle
 	case kind.isNormal() && field == scaleWordsField:
 		return fmt.Sprintf("passed %d scales a row", value)
 	case kind.isNormal() && field == rowBytesField:

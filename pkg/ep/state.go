@@ -21,21 +21,22 @@ type mask struct {
 	unmaskings uint32
 }
 
-// outdatedOrigin is announced for a handle whose dispatch left out ranks that may since have been unmasked.
-const outdatedOrigin = 0xFFFF
+// voidOrigin is announced for a handle whose dispatch failed, or left out ranks that may since have been unmasked.
+// Peers whose own dispatch went well would otherwise wait for rows that this rank does not have.
+const voidOrigin = 0xFFFF
 
 func (m *mask) era() int32 { return int32(m.unmaskings%0x7FFF + 1) }
 
 func (m *mask) originToStore(number uint64) int32 {
 	if slices.Contains(m.masked[:], 1) {
-		return m.era()<<16 | int32(number%outdatedOrigin)
+		return m.era()<<16 | int32(number%voidOrigin)
 	}
-	return int32(number % outdatedOrigin)
+	return int32(number % voidOrigin)
 }
 
 func (m *mask) originToAnnounce(stored int32) int32 {
 	if era := stored >> 16; era != 0 && era != m.era() {
-		return outdatedOrigin
+		return voidOrigin
 	}
 	return int32(uint16(stored))
 }

@@ -28,7 +28,7 @@ func NewHostMemory(bytes int) (*HostMemory, error) {
 		return nil, err
 	}
 	if total := int(system.Totalram+system.Totalswap) * int(system.Unit); bytes > total {
-		return nil, fmt.Errorf("allocating %d bytes on a host with %d bytes of memory", bytes, total)
+		return nil, fmt.Errorf("allocating %d bytes on a host with %d bytes of memory, %d of them free", bytes, total, int(system.Freeram)*int(system.Unit))
 	}
 	file, sign, err := newAnonymousFile(bytes)
 	if err != nil {

@@ -71,14 +71,14 @@ class Line:
         self.backend = connect(store, members.index(rank), len(members), on_gpu, timeout_seconds)
         self._on_gpu = on_gpu
         self._work: dist.Work | None = None
-        self._captured = False
+        self.aborted = self._captured = False
         self._aborter: threading.Thread | None = None
         self._options = dist.AllToAllOptions()
         self._options.asyncOp = False  # so NCCL runs on the current stream
 
     def start(self, outbox: torch.Tensor, inbox: torch.Tensor, send: list[int], receive: list[int]) -> None:
         """An all-to-all, given the bytes for each member."""
-        if self._aborter:
+        if self.aborted:
             raise RuntimeError("the connection has been aborted")
         arguments = inbox, outbox, receive, send, self._options
         if self._on_gpu:
@@ -88,17 +88,23 @@ class Line:
             with gloo_lock:
                 self._work = self.backend.alltoall_base(*arguments)
 
-    def is_busy(self) -> bool:
+    def _is_busy(self) -> bool:
         return self._work is not None and not self._work.is_completed()
+
+    def is_awaited(self) -> bool:
+        return self._is_busy() and not self.aborted
 
     def finish(self) -> None:
         """Waits for a transfer on the CPU, and raises its failure."""
+        if self.aborted and self._is_busy():
+            raise RuntimeError("the transfer was given up")
         work, self._work = self._work, None
         if work is not None:
             work.wait()
 
     def abort(self) -> None:
-        """Ends the transfers on a GPU. NCCL then waits for every graph that has used it, so a thread does it."""
+        """Ends the transfers on a GPU, in a thread since NCCL waits for its graphs. Gloo's are left to time out."""
+        self.aborted = True
         if self._on_gpu and not self._aborter:
             self._aborter = threading.Thread(target=self.backend.abort, name="moego-abort", daemon=True)
             self._aborter.start()
@@ -106,7 +112,7 @@ class Line:
 
     def lingers(self) -> bool:
         """Whether `shut_down` would wait for a graph, or for the peer of an unfinished transfer."""
-        return self._captured or self.is_busy()
+        return self._captured or self._is_busy()
 
     def shut_down(self) -> None:
         while self.lingers():

@@ -209,7 +209,7 @@ class NormalMode:
                 )
                 order.begin()
         except Exception:
-            runtime.refuse(calls)
+            runtime.refuse(calls, normal=True)
             raise
 
         if handle is None:
@@ -238,7 +238,7 @@ class NormalMode:
                 if isinstance(error, Exception) or (order.stream and not runtime.wire):  # no more waits after Ctrl-C
                     runtime.make_way()
                 if isinstance(error, Exception):
-                    runtime.refuse(calls)
+                    runtime.refuse(calls, normal=True)
                 raise
         runtime.cross()
         if handle is None:
@@ -280,7 +280,7 @@ class NormalMode:
             order.begin()
             runtime.launch(core.Gather, order.stream, (*inputs, combined, weights))
         except Exception:
-            runtime.refuse(calls)
+            runtime.refuse(calls, normal=True)
             raise
         runtime.cross()
         event = order.end(async_finish, (*inputs, combined, weights))

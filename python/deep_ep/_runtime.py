@@ -201,10 +201,10 @@ class Runtime:
             self.make_way()
             self._open_hooks.clear()
 
-    def refuse(self, calls_before: int) -> None:
+    def refuse(self, calls_before: int, normal: bool = False) -> None:
         """Stands in for a call that this rank could not start. Only across islands does it wait for the peers."""
         if self.calls == calls_before:  # or else the call has started, and a signal's handler has raised since
-            self.launch(core.Refuse, self.current_stream(), ())
+            self.launch(core.Refuse, self.current_stream(), (normal,))
             self.cross()
 
     def start(

@@ -25,6 +25,8 @@ def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[o
 class Wire:
     """Has one line for all the ranks."""
 
+    GLOO_TIMEOUTS = 1
+
     def __init__(
         self,
         buffer_id: int,
@@ -38,16 +40,16 @@ class Wire:
         self.stream = side  # of the current call
         self.kept: torch.Tensor | None = None  # by the last dispatch, for its handle
         self.lines: dict[int, Line] = {}  # by peer; one for all the ranks goes by this one's
-        self._rank, self._ranks = membership
+        (self._rank, self._ranks), self._store = membership, store
         self._id, self._side, self._device = buffer_id, side, side.device if side else torch.device("cpu")
         self._boxes: list[torch.Tensor] = []
         self._served: int | None = 0  # the last request's number, or None while one is being served
-        self._interrupted = False
+        self._interrupted, self._next_watch = False, 0.0
         self._closing, self._closed = threading.Event(), threading.Event()
 
         # Neither backend's connecting can be interrupted, so it too is left to the thread.
         connected: Future[None] = Future()
-        arguments = connected, store, header_bytes, timeout_seconds
+        arguments = connected, header_bytes, timeout_seconds
         threading.Thread(target=self._keep, args=arguments, name="moego-wire", daemon=True).start()
         seconds = min(max(timeout_seconds, LEAST_CONNECTING_SECONDS), LONGEST_TIMEOUT_SECONDS)
         try:
@@ -104,41 +106,44 @@ class Wire:
 
     def _finish_transfer(self) -> None:
         """Polls, so that Ctrl-C is answered. The transfer then carries on, and the next call finishes it."""
-        while any(line.is_busy() for line in self.lines.values()):
-            if (orders := json.loads(core.FastMustAbort(self._id))) is None or orders[0]:
-                raise RuntimeError("the transfer was given up")
-            time.sleep(POLL_SECONDS)
-        for peer in self.lines:
-            self._finish_line(peer)
+        line = self.lines[self._rank]
+        while line.is_awaited():
+            self._pause()
+        line.finish()
 
-    def _finish_line(self, peer: int) -> None:
-        self.lines[peer].finish()
+    def _pause(self) -> None:
+        """Gloo's transfers are watched only while they are waited for, since only then is their end seen."""
+        time.sleep(POLL_SECONDS)
+        if time.monotonic() > self._next_watch:
+            self._next_watch = time.monotonic() + WATCH_SECONDS
+            self._watch()
 
-    def _connect(self, store: dist.Store, header_bytes: int, timeout_seconds: float) -> None:
+    def _connect(self, header_bytes: int, timeout_seconds: float) -> None:
         if self._side:
             torch.cuda.set_device(self._device)  # or this new thread would make a context on the first GPU
+        seconds = timeout_seconds * self.GLOO_TIMEOUTS
         with _on(self._side):
             headers = torch.zeros(2, self._ranks * header_bytes, dtype=torch.uint8, device=self._device)
             core.JoinIslands(self._id, headers, None)
             self._headers = list(headers)
             for peer, members in self._members().items():
-                place = dist.PrefixStore(f"{members[0]}-{members[-1]}", store)
-                self.lines[peer] = line = Line(place, self._rank, members, bool(self._side), timeout_seconds)
+                place = dist.PrefixStore(f"{members[0]}-{members[-1]}", self._store)
+                self.lines[peer] = line = Line(place, self._rank, members, bool(self._side), seconds)
                 sizes = [header_bytes] * len(members)
                 line.start(headers[0, : sum(sizes)], headers[1, : sum(sizes)], sizes, sizes)  # makes the connections
                 line.finish()
         if self._side:
             self._side.synchronize()
 
-    def _keep(self, connected: Future[None], store: dist.Store, header_bytes: int, timeout_seconds: float) -> None:
+    def _keep(self, connected: Future[None], header_bytes: int, timeout_seconds: float) -> None:
         """Owns the lines, so that neither exit nor `close` has to wait for them to end."""
         try:
-            self._connect(store, header_bytes, timeout_seconds)
+            self._connect(header_bytes, timeout_seconds)
         except Exception as error:
             connected.set_exception(error)
             return
         connected.set_result(None)
-        while not self._closing.wait(WATCH_SECONDS) and self._watch():
+        while not self._closing.wait(WATCH_SECONDS) and (not self._side or self._watch()):
             pass
         if any(line.lingers() for line in self.lines.values()):
             self._closed.set()
@@ -148,19 +153,30 @@ class Wire:
 
     def _watch(self) -> bool:
         """Aborts the lines that have stalled, and says whether the buffer is still open."""
-        orders = json.loads(core.FastMustAbort(self._id))
+        if (report := json.loads(core.FastCheckLines(self._id))) is None:
+            return False
+        aborts_all, dropped, slow = report
         for peer, line in self.lines.items():
-            if orders and (orders[0] or peer in orders[1]):
+            if aborts_all or peer in dropped:
                 line.abort()
-        return orders is not None
+        self._note_slow_lines(slow)
+        return True
+
+    def _note_slow_lines(self, peers: list[int]) -> None:
+        pass
 
 
 class PairWire(Wire):
     """Has a line to each peer, so that the others carry on when one fails."""
 
+    GLOO_TIMEOUTS = 3  # the core gives up first
+    _asking: threading.Thread | None = None
+
     def _members(self) -> dict[int, list[int]]:
         peers = [peer for peer in range(self._ranks) if peer != self._rank]
         self._streams = {peer: torch.cuda.Stream(self._device, priority=-1) for peer in peers if self._side}
+        self._beats: dict[int, int] = {}
+        self._running: list[int] = []  # the peers of gloo's transfers
         return {peer: sorted((peer, self._rank)) for peer in peers}  # in this order no two ranks wait for each other
 
     def _start_transfer(self, outbox: torch.Tensor, inbox: torch.Tensor, request: dict[str, Any]) -> None:
@@ -180,11 +196,36 @@ class PairWire(Wire):
                 core.DropLine(self._id, peer)
             if self._side:
                 core.EndTransfer(self._id, peer, self._streams[peer].cuda_stream)
+            else:
+                self._running.append(peer)
         for stream in self._streams.values():
             torch.cuda.current_stream(self._device).wait_stream(stream)
 
-    def _finish_line(self, peer: int) -> None:
-        try:
-            self.lines[peer].finish()
-        except RuntimeError:
-            core.DropLine(self._id, peer)
+    def _finish_transfer(self) -> None:
+        while self._running:
+            ended = [peer for peer in self._running if not self.lines[peer].is_awaited()]
+            for peer in ended:
+                try:
+                    self.lines[peer].finish()
+                except RuntimeError:
+                    core.DropLine(self._id, peer)
+                core.EndTransfer(self._id, peer, None)
+                self._running.remove(peer)
+            if not ended:
+                self._pause()
+
+    def _note_slow_lines(self, peers: list[int]) -> None:
+        if not peers:
+            self._beats = {}
+        elif not (self._asking and self._asking.is_alive()):  # a thread, since the store's host may be the silent one
+            self._asking = threading.Thread(target=self._ask_after, args=(peers,), name="moego-asking", daemon=True)
+            self._asking.start()
+
+    def _ask_after(self, peers: list[int]) -> None:
+        """A rank that is kept waiting keeps counting in the store, so that others do not mask it for being late."""
+        with contextlib.suppress(RuntimeError):
+            self._store.add(f"beats-{self._rank}", 1)
+            for peer in peers:
+                beats = self._store.add(f"beats-{peer}", 0)
+                if self._beats.setdefault(peer, beats) != beats:
+                    core.FastExcuse(self._id, peer)

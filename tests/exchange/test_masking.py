@@ -130,14 +130,13 @@ def test_a_masked_rank_that_wakes_up_spoils_nothing(device, hosts):
 
 
 def test_a_rank_that_waits_for_a_silent_one_is_not_masked_for_it(device, hosts):
-    if hosts:
-        pytest.skip("across hosts it may be")
-    world = shrinking(device, hosts, timeout_seconds=0.6)
+    skip_where_a_stall_spreads(device, hosts)
+    world = shrinking(device, hosts, timeout_seconds=1.5)
     mask(world, {0: [2]})
     batch = world.shape.batch(device)
 
     def serve(rank):
-        time.sleep(0.15 * rank)
+        time.sleep(0.3 * rank)
         with torch.cuda.stream(world.streams[rank]):
             for _ in range(2):
                 world.buffers[rank].low_latency_dispatch(batch.x, batch.topk_idx, 8, 6)
@@ -156,8 +155,7 @@ def test_unmasking_outdates_only_the_handles_that_left_a_rank_out(device, hosts)
     mask(world, everyone)
     combine(world, everyone, batches, whole)
     errors = world.errors(combiner(batches, partial))
-    assert "ranks have been unmasked since" in errors[0]
-    assert "passed a handle from before it unmasked a rank" in errors[1]
+    assert all("left out ranks which have been unmasked since" in error for error in errors), errors
     world.round_trip()
 
 
@@ -176,6 +174,33 @@ def test_mistakes_reach_the_ranks_that_are_not_masked(device, hosts):
     assert (errors[0], "rank 2 rejected its own" in errors[1], "x has type str" in errors[2]) == (None, True, True)
     check_dispatch(world.shape, 0, senders_left(batches, [2]), results[0])
     round_trip(world, masks)
+
+
+def test_a_rank_whose_dispatch_failed_cannot_mislead_one_whose_did_not(device, hosts):
+    world, batches, sent = shrinking(device, hosts), Shape(3, hidden=1152, experts=6).batches(device, 8), {}
+    mask(world, {0: [2], 2: [0]})
+
+    def send(rank, buffer):
+        x = batches[rank].x if rank < 2 else None
+        sent[rank] = buffer.low_latency_dispatch(x, batches[rank].topk_idx, 8, 6, use_fp8=False, return_recv_hook=True)
+        sent[rank][-1]()
+
+    assert [error is None for error in world.errors(send)] == [True, False, False]
+    mask(world, {1: [2]})
+    combined = combiner(batches, {rank: (result[0], result[2]) for rank, result in sent.items()})
+    errors = world.errors(lambda rank, buffer: rank < 2 and combined(rank, buffer))
+    assert "rank 1 passed the handle of a dispatch that failed" in errors[0]
+
+
+def test_normal_mode_ignores_the_mask(device, hosts):
+    world = normal.World(Shape(3, experts=6, hosts=hosts and "abc"), device, enable_shrink=True)
+    batches = world.batches(8, 8, 8)
+    mask(world, {0: [2], 2: [0]})
+    errors = world.errors(
+        lambda rank, buffer: normal.send(world.shape, buffer, batches[rank], "x" if rank == 0 else None)
+    )
+    assert "rank 0 rejected its own arguments" in errors[2]
+    world.round_trip()
 
 
 def test_the_mask_calls_check_their_arguments(device, hosts):

@@ -105,6 +105,25 @@ def test_zeroing_revives_buffers_that_have_timed_out(device):
     world.round_trip()
 
 
+@pytest.mark.parametrize("enable_shrink", [False, True])
+def test_a_reset_may_follow_a_rejected_call(device, enable_shrink):
+    world = World(Shape(), device, enable_shrink=enable_shrink)
+    world.round_trip()
+    assert all(world.errors(lambda rank, buffer: buffer.low_latency_dispatch(None, None, 8, 8)))
+    world.reset()
+    world.round_trip()
+
+
+def test_a_hook_says_that_its_call_has_been_erased():
+    world = World(Shape(ranks=1), "cpu")
+    [batch], [buffer] = world.shape.batches("cpu"), world.buffers
+    hook = buffer.low_latency_dispatch(batch.x, batch.topk_idx, 8, 8, return_recv_hook=True)[-1]
+    world.reset()
+    with pytest.raises(RuntimeError, match="zeroed while this call was in flight"):
+        hook()
+    world.round_trip()
+
+
 @pytest.mark.gpu
 def test_a_timeout_in_a_graph_is_raised_once_even_after_a_reset():
     world = World(Shape(), "cuda", timeout_seconds=0.3)

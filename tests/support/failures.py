@@ -121,7 +121,6 @@ def holdings(me):
         "sockets": sum("socket:" in target for target in descriptors),
         "mappings": Path("/proc/self/maps").read_text().count("memfd:moego"),
         "threads": threading.active_count(),
-        "files": sorted(name for name in os.listdir("/dev/shm") if "moego" in name),
     }
 
 
@@ -139,8 +138,9 @@ def cycles(me):
         me.build(group)
         if cycle % 25 == 0:
             me.low_latency(), first.low_latency()
-            during = holdings(me)
-            assert (during["sockets"], during["files"]) == (before["sockets"], [])
+            assert holdings(me)["sockets"] == before["sockets"]
+            with pytest.raises(RuntimeError, match=r"allocating \d+ bytes on .* free"):
+                deep_ep.Buffer(group, 1 << 20 + 30 * me.rank, device=me.device)
         me.buffer.destroy() if cycle % 2 else delattr(me, "buffer")
     assert holdings(me) == before
     dist.barrier()

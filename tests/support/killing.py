@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import random
 import sys
 import tempfile
@@ -35,13 +36,13 @@ def carry_on(me, draw, shared):
                 shared.last_step.value = step + 4
         if step == shared.last_step.value:
             break
-    assert shared.victim in me.masked() if me.shape.hosts else me.masked() == [shared.victim]
+    assert me.masked() == [shared.victim]
 
 
 def serve(rank, device, folder, seed, shared):
     hosts, shrinks = SET_UPS[seed % len(SET_UPS)]
     me = join(rank, hosts, device, folder, seed)
-    me.build(timeout_seconds={"cpu": 1, "cuda": 3}[device] if me.shape.hosts else 1000, enable_shrink=shrinks)
+    me.build(timeout_seconds={"cpu": 1, "cuda": 4}[device] if me.shape.hosts else 1000, enable_shrink=shrinks)
     shared.ready.wait()
     (carry_on if shrinks else fail_in_time)(me, random.Random(seed), shared)
     shared.finished.wait()  # so that neither survivor's exit helps the other
@@ -52,6 +53,7 @@ def kill_one(device, seed):
     draw, context = random.Random(seed), multiprocessing.get_context("fork")
     shared = SimpleNamespace(victim=draw.randrange(3), killed_at=context.Value("d"), last_step=context.Value("i"))
     shared.ready, shared.finished = context.Barrier(4, timeout=DEADLINE_SECONDS), context.Barrier(2, timeout=20)
+    files = set(os.listdir("/dev/shm"))
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=serve, args=(r, device, folder, seed, shared), daemon=True) for r in range(3)]
         for process in ranks:
@@ -65,6 +67,7 @@ def kill_one(device, seed):
             process.join()
     survivors = [process.exitcode for rank, process in enumerate(ranks) if rank != shared.victim]
     assert survivors == [0, 0], f"with seed {seed}, rank {shared.victim}'s survivors ended with {survivors}"
+    assert device == "cuda" or set(os.listdir("/dev/shm")) <= files  # NCCL has files of its own there
 
 
 if __name__ == "__main__":

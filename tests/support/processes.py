@@ -106,6 +106,9 @@ def finished(result):
 def join(rank, hosts, device, folder, seed=0):
     # NCCL shares a GPU only between ranks that it takes to be on different hosts.
     os.environ.update(MOEGO_HOST_ID=hosts[rank], NCCL_HOSTID=f"rank-{rank}")
+    if device == "cuda":  # each rank sees one GPU, as its device 0
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[rank % len(visible.split(","))]
     faulthandler.dump_traceback_later(DEADLINE_SECONDS, exit=True)
     torch.set_num_threads(1)
     torch.manual_seed(seed)

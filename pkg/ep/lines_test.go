@@ -1,0 +1,47 @@
+package ep
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"moego/pkg/peer"
+)
+
+// relayOver is rank 0 of four, with its clocks started on a transfer.
+func relayOver(pairwise, onGPU, uneven bool) (*relayBackend, *cpuPacker) {
+	packer := &cpuPacker{cpuBackend: &cpuBackend{Config: Config{Ranks: 4, Timeout: time.Minute, Shrinks: pairwise}}}
+	r := &relayBackend{packer: packer, config: &packer.Config, pairwise: pairwise, onGPU: onGPU}
+	packer.setPulse(true, uneven)
+	r.checkLines()
+	return r, packer
+}
+
+func TestANeighbourThatHasEndedCutsOnlyEvenTransfersShort(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		for _, uneven := range []bool{false, true} {
+			r, packer := relayOver(false, true, uneven)
+			packer.record.absences[1].Store(uint64(peer.Ended))
+			assert.False(t, r.checkLines())
+			time.Sleep(time.Second)
+			assert.Equal(t, !uneven, r.checkLines())
+			time.Sleep(time.Minute)
+			assert.True(t, r.checkLines())
+		}
+	})
+}
+
+func TestLinesQueuedBehindAStalledOneGetTimeToMove(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r, packer := relayOver(true, true, false)
+		time.Sleep(61 * time.Second)
+		r.checkLines()
+		assert.Equal(t, []int{1}, ranksWhere(r.isDropped))
+		assert.NoError(t, packer.endTransfer(2, 0))
+		time.Sleep(3 * time.Second)
+		r.checkLines()
+		assert.Equal(t, []int{1, 3}, ranksWhere(r.isDropped))
+	})
+}
