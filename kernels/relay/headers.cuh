@@ -59,13 +59,20 @@ inline bool leave_out(const HeaderParams& p, bool missing) {
   return __syncthreads_or((missing && !p.call.mask) || (threadIdx.x == 0 && is_severed(p)));
 }
 
+// An aborted transfer may deliver the headers of an earlier call, so a stamp has the call's number too. Lines to single
+// peers need none, and their ranks may have counted differently.
+inline int stamp_number(const HeaderParams& p, const Link& link) { return p.lines > 1 ? 0 : u16(link.number); }
+
+inline int stamp_for(const HeaderParams& p, const Link& link, int rank) {
+  return stamp_number(p, link) << 8 | (p.commits ? kCommits : kLooks) | kExcludes * p.call.masks(rank);
+}
+
 inline int header_word(const HeaderParams& p, const Link& link, int rank, int word) {
   const Call& call = p.call;
   if (word == kOriginField) return p.origin ? origin_to_announce(call, *p.origin) : 0;
   if (word < kSignatureFields) return call.signature[word];
   // A header vouches for the rows that this rank has written to its neighbours, and a broken rank has written none.
-  if (word == kStampWord)
-    return link.may_send() ? (p.commits ? kCommits : kLooks) + kExcludes * call.masks(rank) : kAbsent;
+  if (word == kStampWord) return link.may_send() ? stamp_for(p, link, rank) : kAbsent;
   if (word == kRowsWord) return p.sent ? p.sent[rank] : 0;
   if (word == kStackWord) return p.sent ? p.sent[call.ranks + p.island_of[rank]] : 0;
   const int expert = word - kExpertsWord;
@@ -125,7 +132,7 @@ inline void read_headers(const HeaderParams& p, const Link& link) {
   int* const incoming = p.headers + call.ranks * p.words;
   if (link.may_send()) {
     int* const stamp = threadIdx.x < call.ranks ? incoming + threadIdx.x * p.words + kStampWord : nullptr;
-    if (is_dropped(p)) *stamp = kAbsent;
+    if (is_dropped(p) || (stamp && *stamp >> 8 != stamp_number(p, link))) *stamp = kAbsent;
     const bool lost = leave_out(p, stamp && (*stamp == kAbsent || (call.mask && *stamp & kExcludes)));
     const bool torn = !lost && is_torn(p, incoming);
     for (int i = threadIdx.x; (torn || !p.commits) && i < 2 * call.ranks * p.words; i += kThreads) {

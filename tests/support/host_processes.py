@@ -72,7 +72,7 @@ def dead_neighbour(me):
     start = time.monotonic()
     with pytest.raises(deep_ep.MissingRanksError) as caught:
         me.low_latency()
-    assert 1 in caught.value.ranks
+    assert 1 in caught.value.ranks, caught.value
     if me.rank == 0:
         assert (caught.value.ranks, caught.value.dead, time.monotonic() - start < 2) == ((1,), (1,), True)
 
