@@ -78,3 +78,15 @@ func AddRow(sums []float32, row []uint16) {
 func RoundRow(sums []float32, row []uint16) {
 	C.round_row((*C.float)(&sums[0]), (*C.uint16_t)(&row[:len(sums)][0]), C.int(len(sums)))
 }
+
+// SwigluRow writes silu(gate) * up, after the gate has been held below the limit and the other factor within it.
+func SwigluRow(gates, ups, out []uint16, limit float32) {
+	C.swiglu_row((*C.uint16_t)(&gates[0]), (*C.uint16_t)(&ups[0]), (*C.uint16_t)(&out[0]), C.int(len(out)), C.float(limit))
+}
+
+// SwigluBackwardRow takes the gradients of a row that is then weighted. The gates and ups become their own gradients,
+// and the gradients the weighted row. It returns the weight's.
+func SwigluBackwardRow(gates, ups, gradients []uint16, weight, limit float32) float32 {
+	return float32(C.swiglu_backward_row((*C.uint16_t)(&gates[0]), (*C.uint16_t)(&ups[0]), (*C.uint16_t)(&gradients[0]),
+		C.int(len(gradients)), C.float(weight), C.float(limit)))
+}

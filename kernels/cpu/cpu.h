@@ -25,7 +25,7 @@ enum { GEMM_TILE_ROWS = 192, GEMM_TILE_COLUMNS = 128 };
 // Writes one tile of A * B^T, or adds it to the output.
 void gemm_tile(bool avx2, Operand a, Operand b, Output d, int rows, int columns, int64_t k);
 
-// Casts a BF16 row, whose length is a multiple of 128, to E4M3 codes and a scale for each 128.
+// Casts a BF16 row to E4M3 codes and a scale for each 128.
 void quantise_row(bool avx2, const uint16_t* row, uint8_t* codes, float* scales, int length, bool power_of_two);
 
 // Sums `count` weighted BF16 rows, which start at `rows + offsets[i]`, in FP32 and in order.
@@ -40,3 +40,7 @@ void dequantise_nvfp4_row(uint16_t* row, const uint8_t* codes, const uint8_t* sc
 // Add a BF16 row to FP32 sums, and round the sums to BF16.
 void add_row(float* sums, const uint16_t* row, int length);
 void round_row(const float* sums, uint16_t* row, int length);
+
+// SwiGLU on BF16 rows. The backward pass rewrites all three in place, and returns the gradient of the weight.
+void swiglu_row(const uint16_t* gates, const uint16_t* ups, uint16_t* out, int length, float limit);
+float swiglu_backward_row(uint16_t* gates, uint16_t* ups, uint16_t* gradients, int length, float weight, float limit);

@@ -2,6 +2,7 @@
 // its way: `read` from the caller's BF16 row, `send` to a peer's slot, `receive` from a slot, `place` in the output.
 #pragma once
 
+#include "common/fp8.cuh"
 #include "exchange/link.cuh"
 #include "nvfp4/format.cuh"
 
@@ -115,30 +116,11 @@ struct Fp8Part : Vectors<8> {
   u32 quantise(const u32 (&pairs)[8], uint4& codes) const {
     u32 largest = 0;
 #pragma unroll
-    for (u32 pair : pairs) asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair));
-    float amax = fmaxf(1e-4f, fmaxf(fabsf(low_bf16(largest)), fabsf(high_bf16(largest))));
-#pragma unroll
-    for (int distance = 1; distance < kBlockLanes; distance *= 2) {
-      amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, distance));
-    }
-    u32 bits = __float_as_uint(amax * (1.0f / 448));
-    float inverse;
-    if (format == Format::kFp8) {
-      inverse = 448 / amax;
-    } else {
-      const u32 exponent = min((bits + 0x7FFFFF) >> 23, 254);
-      bits = exponent << 23;
-      inverse = __uint_as_float((254 - exponent) << 23);
-    }
-    auto cast = [&](int i) {
-      u16 two;
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-          : "=h"(two)
-          : "f"(high_bf16(pairs[i]) * inverse), "f"(low_bf16(pairs[i]) * inverse));
-      return u32(two);
-    };
-    codes = {cast(0) | cast(1) << 16, cast(2) | cast(3) << 16, cast(4) | cast(5) << 16, cast(6) | cast(7) << 16};
-    return bits;
+    for (u32 pair : pairs) keep_larger_magnitudes(largest, pair);
+    const Fp8Scale<kBlockLanes> found(largest, format != Format::kFp8);
+    auto cast = [&](int i) { return found.cast(pairs[i], pairs[i + 1]); };
+    codes = {cast(0), cast(2), cast(4), cast(6)};
+    return found.bits;
   }
 };
 

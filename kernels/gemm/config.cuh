@@ -20,6 +20,7 @@ constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
 constexpr bool kAPacked = A_PACKED, kBPacked = B_PACKED;  // scales come as exponent bytes, four blocks to a word
 constexpr bool kBRowScales = B_ROW_SCALES;                // B has a scale for each row, as A does, not for each 128
 constexpr int kOutputBytes = OUTPUT_BYTES;
+constexpr bool kGated = GATED;  // see gating.cuh
 
 // A block is 128 bytes of each row along K: one swizzle wide, and in FP8 what one scale covers.
 constexpr int kBlockBytes = 128;
@@ -55,6 +56,8 @@ static_assert(!kStagedStore || (kTileColumns % 16 == 0 && !kSwapped), "stmatrix 
 static_assert(!kSwapped || (kFp8 && !kBRowScales && kOutputBytes == 2), "only the decode format can be swapped");
 static_assert(!(kAMnMajor && (kFp8 || kTileRows % 64)) && !(kBMnMajor && (kFp8 || kTileColumns % 64)),
               "wgmma transposes only 16-bit values, which come in squares of 64");
+static_assert(!kGated || !(kStagedStore || kSwapped || (kFp8 && kTileColumns != kScaleBlock)),
+              "a quad has a whole block");
 
 // What `layout` holds. The forms differ in the scheduler and nowhere else.
 enum class Form {
@@ -93,6 +96,9 @@ struct Params {
   int prefetched_bytes;              // of each row of B: see prefetch.cuh
   bool accumulates, zeroes_gaps;
   bool reads_b_once;
+  bool rounds_scales;  // this and the rest are for a gated GEMM
+  Scales d_scales;
+  float limit;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -119,6 +125,9 @@ struct alignas(1024) Shared {
   u8 b[kStages][kStageBlocks][kTileColumns * kBlockBytes];
 #if STAGED_STORE
   u8 d[kConsumerWarps * kSlabs][kWarpRows * kTileColumns * kOutputBytes];
+#endif
+#if GATED
+  uint4 gates[kConsumerWarps * kSlabs][kSums / 8][kLanes];
 #endif
   Tile tiles[kQueuedTiles];
   u64 tile_ready[kQueuedTiles], tile_taken[kQueuedTiles];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
+#include "gemm/gating.cuh"
 #include "gemm/promotion.cuh"
 #include "gemm/queue.cuh"
 #include "gemm/staging.cuh"
@@ -202,6 +203,16 @@ class Consumer {
       for (int slab = 0; slab < kLiveSlabs; slab++)
         stage_strip(shared_address(shared.d[warp_row(slab) / kWarpRows]), totals[slab]);
     });
+#elif GATED
+#pragma unroll
+    for (int slab = 0; slab < kLiveSlabs; slab++) {
+      Parking& parking = shared.gates[warp_row(slab) / kWarpRows];
+      if (tile.first_column < p.n) {
+        park_gates(parking, totals[slab]);
+      } else if (warp_row(slab) < tile.rows) {
+        store_gated(p, tile, warp_row(slab), parking, totals[slab]);
+      }
+    }
 #else
 #pragma unroll
     for (int slab = 0; slab < kLiveSlabs; slab++) {

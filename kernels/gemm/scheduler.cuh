@@ -59,6 +59,7 @@ class Scheduler {
     tile.multiplied_rows = group_rows >= kPacedUnits * kUnitRows ? kTileRows : tile.rows;
     tile.k_stages = ceil_div(depth, kBlockDepth * kStageBlocks);
     queue.put(tile);
+    if constexpr (kGated) tile.first_column += p.n, queue.put(tile);
     // No later `put` may wait for the other warps, with its deadline running, while they wait for that kernel.
     if (p.form == Form::kDense) wait_for_previous_kernel();
   }
@@ -84,7 +85,7 @@ class Scheduler {
         tile.first_block = owners(span.first_k) / kBlockDepth;
         tile.first_scale_block = owners(first_scale_block);
         put(tile, rows - row, owners(span.depth), rows);
-        if (p.zeroes_gaps && rows - row <= kUnitRows) {
+        if (!kGated && p.zeroes_gaps && rows - row <= kUnitRows) {
           zero_rows(group_row + rows, min(align_up(group_row + rows, p.alignment), p.m), tile.first_column);
         }
       }
@@ -126,7 +127,7 @@ class Scheduler {
         put(tile, end - row, p.k, group_rows);
       } else {
         if (label != -1) record_fault(p.bad_layout, row, label);
-        zero_rows(row, end, column);
+        if constexpr (!kGated) zero_rows(row, end, column);
       }
       row = end;
     }

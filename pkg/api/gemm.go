@@ -63,6 +63,7 @@ const (
 	transposesB
 	transposesBScales
 	zeroesGaps
+	gated
 )
 
 // readMatrices reads a tensor, and turns it if the caller holds it the other way round.
@@ -105,6 +106,13 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 			err = fmt.Errorf("ks_cpu is %s, but must be a list of 64-bit ints", text)
 		}
 		p.HostDepths = depths
+	}
+
+	if flags&gated != 0 {
+		p.Gating = gemm.Gating{On: true, Limit: float32(f.Float("clamp")), RoundsScales: f.Bool("round_scale")}
+		if flags&quantised != 0 {
+			p.D.Name, p.Gating.Scales = "d[0]", f.Tensor("d[1]")
+		}
 	}
 
 	p.Alignment = f.Int("the alignment")

@@ -42,11 +42,29 @@ var (
 		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
 		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
 	}
+
+	// A gated FP8 tile is as wide as one of the scales that it writes. These two lists have not been swept.
+	gatedFP8Tiles = []Tile{
+		{Rows: 64, Columns: 128, Stages: maxStages, StageBlocks: 2},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1},
+		{Rows: 256, Columns: 128, Stages: maxStages, StageBlocks: 1},
+		{Rows: 256, Columns: 128, Stages: maxStages, StageBlocks: 1, Multicast: MulticastA},
+	}
+
+	gatedBF16Tiles = []Tile{
+		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, Multicast: MulticastA},
+		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, Multicast: MulticastB},
+	}
 )
 
 // Tiles is every tile that the planner can choose for the format.
 func (f Format) Tiles() []Tile {
 	switch {
+	case f.Gated && f.FP8:
+		return gatedFP8Tiles
+	case f.Gated:
+		return gatedBF16Tiles
 	case !f.FP8:
 		return bf16Tiles
 	case f.BRowScales:

@@ -9,7 +9,9 @@ func (p *Problem) check() error {
 		return c.Err
 	}
 	p.checkSizes(&c)
-	p.checkLayout(&c)
+	if p.checkLayout(&c); p.Gating.On && c.Err == nil {
+		p.checkGating(&c)
+	}
 	if c.Err != nil || p.D.Count() == 0 {
 		return c.Err
 	}
@@ -39,7 +41,9 @@ func (p *Problem) checkKinds(c *tensor.Check) {
 	}
 	c.Kind(&p.A.Values, dtype, aDims)
 	c.Kind(&p.B.Values, dtype, bDims)
-	if p.D.DType != tensor.BFloat16 && p.D.DType != tensor.Float32 {
+	if p.Gating.On {
+		c.Kind(&p.D, p.gatedOutput(), dimsOf(groupedD))
+	} else if p.D.DType != tensor.BFloat16 && p.D.DType != tensor.Float32 {
 		c.Failf("%s has dtype %v, but must have dtype bfloat16 or float32", p.D.Name, p.D.DType)
 	}
 	c.Kind(&p.D, p.D.DType, dimsOf(groupedD))
@@ -60,6 +64,9 @@ func (p *Problem) checkSizes(c *tensor.Check) {
 			a.Name, tensor.List(a.Shape[:a.Dims]), b.Name, tensor.List(b.Shape[:b.Dims]))
 	}
 	shape := [3]int{p.groups(), a.Size(-2), b.Size(-2)}
+	if p.Gating.On {
+		shape[2] /= 2
+	}
 	c.Shape(&p.D, p.D.DType, shape[3-p.D.Dims:]...)
 	if _, groupedB, _ := p.Form.grouped(); groupedB {
 		c.Range("K, the last size of b,", p.k(), 1, maxSize)
@@ -197,7 +204,7 @@ func (p *Problem) checkScales(c *tensor.Check) {
 		c.Shape(&o.Scales, dtype, shape[3-dimsOf(grouped):]...)
 	}
 	matrices(&p.A, groupedA, aRows)
-	matrices(&p.B, groupedB, tensor.CeilDiv(p.n(), p.recipe()[2]))
+	matrices(&p.B, groupedB, tensor.CeilDiv(p.bRows(), p.recipe()[2]))
 }
 
 // scaleWords is the length along K that an operand's scales must have.

@@ -111,6 +111,7 @@ func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs float64) float64 {
 
 // Time predicts the time for groups of about this many rows.
 func (c *CostModel) Time(k Kernel, w Workload, rows int) float64 {
+	w.K *= k.passes()
 	g := groupingOf(k.Tile, w, rows)
 	_, unitColumns := k.unit()
 	groups, n, rowBytes := float64(w.Groups), float64(w.N), float64(w.K*blockBytes/k.blockDepth())

@@ -14,19 +14,28 @@ func (p *Problem) computeOnCPU(spans []span) {
 			s.firstRow, s.firstScaleRow = s.firstRow+s.rows, s.firstScaleRow+s.rows
 		}
 	}
-	bRows := p.recipe()[2]
 	cpu.Parallel(len(tiles)*tensor.CeilDiv(p.n(), cpu.TileColumns), func(index int) {
 		tile, column := tiles[index%len(tiles)], index/len(tiles)*cpu.TileColumns
-		a, b := p.A.from(tile, tile.firstRow, tile.firstScaleRow), p.B.from(tile, column, column/max(1, bRows))
-		if bRows > 1 {
-			b.ScaleRowStride = 0 // a tile lies under one block of scales
+		switch columns := min(cpu.TileColumns, p.n()-column); {
+		case !p.Gating.On:
+			p.multiplyTile(tile, column, columns, cpu.Output{
+				Data: p.D.At(tile.group, tile.firstRow, column), RowStride: p.D.Stride(-2),
+				FP32: p.D.DType == tensor.Float32, Accumulates: p.accumulates(),
+			})
+		case tile.depth > 0:
+			p.computeGatedTile(tile, column, columns)
 		}
-		d := cpu.Output{
-			Data: p.D.At(tile.group, tile.firstRow, column), RowStride: p.D.Stride(-2),
-			FP32: p.D.DType == tensor.Float32, Accumulates: p.accumulates(),
-		}
-		cpu.GemmTile(a, b, d, tile.rows, min(cpu.TileColumns, p.n()-column), tile.depth)
 	})
+}
+
+// multiplyTile takes as many rows of B as the tile has columns.
+func (p *Problem) multiplyTile(tile span, firstBRow, columns int, d cpu.Output) {
+	scaleRows := p.recipe()[2]
+	a, b := p.A.from(tile, tile.firstRow, tile.firstScaleRow), p.B.from(tile, firstBRow, firstBRow/max(1, scaleRows))
+	if scaleRows > 1 {
+		b.ScaleRowStride = 0 // a tile lies under one block of scales
+	}
+	cpu.GemmTile(a, b, d, tile.rows, columns, tile.depth)
 }
 
 func (o *Operand) from(s span, row, scaleRow int) cpu.Operand {

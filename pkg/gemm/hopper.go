@@ -36,7 +36,10 @@ type (
 		aBoxRows, bandUnits                 int32
 		prefetchedBytes                     int32
 		accumulates, zeroesGaps, readsBOnce bool
-		_                                   [49]byte // to the alignment of the tensor maps
+		roundsScales                        bool
+		dScales                             scales
+		limit                               float32
+		_                                   [4]byte // to the alignment of the tensor maps
 	}
 )
 
@@ -170,13 +173,16 @@ func (j gpuJob) launch(p *Problem, options *Options) error {
 	groupedA, groupedB, groupedD := p.Form.grouped()
 	arguments := params{
 		aScales: scalesOf(&p.A.Scales), bScales: scalesOf(&p.B.Scales),
-		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * j.OutputBytes, dRowStride: p.D.Stride(-2) * j.OutputBytes,
+		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
 		layout: p.Layout.Address(), badLayout: j.faults.Address(badLayout[p.Form]), stalled: j.faults.Address(stalled),
 		form: p.Form, groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()),
 		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),
 		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(j.bandUnits(p)),
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps,
+	}
+	if j.Gated {
+		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
 	}
 	// A dense problem has no sizes to read first, so its loads start at once.
 	if arguments.readsBOnce = j.streams(p.Form, p.likelyRows()); arguments.readsBOnce && p.Form != Dense {

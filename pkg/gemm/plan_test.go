@@ -24,6 +24,8 @@ var (
 		{FP8: true, BRowScales: true, APacked: true, BPacked: true, OutputBytes: 2},
 		{OutputBytes: 2},
 		{AMNMajor: true, BMNMajor: true, OutputBytes: 4},
+		{FP8: true, Gated: true, OutputBytes: 2},
+		{Gated: true, OutputBytes: 2},
 	}
 )
 
@@ -69,7 +71,7 @@ func TestEveryPlanIsLegalAndEveryTileIsPlanned(t *testing.T) {
 		k.Stages = 0
 		planned[w.Format][k.Tile] = true
 	}
-	for _, format := range []Format{formats[0], formats[2], formats[4]} {
+	for _, format := range []Format{formats[0], formats[2], formats[4], formats[6], formats[7]} {
 		for _, tile := range format.Tiles() {
 			tile.Stages = 0
 			assert.True(t, planned[format][tile], "%+v is never chosen for %+v", tile, format)

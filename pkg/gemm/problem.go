@@ -53,6 +53,7 @@ type Problem struct {
 	Recipe Recipe
 	A, B   Operand
 	C, D   tensor.View // C may be absent, or be D
+	Gating Gating
 
 	Layout     tensor.View // read on its own device only
 	Alignment  int
@@ -64,6 +65,13 @@ type Problem struct {
 func (p *Problem) m() int { return p.D.Size(-2) }
 func (p *Problem) n() int { return p.D.Size(-1) }
 func (p *Problem) k() int { return p.B.Values.Size(-1) }
+
+func (p *Problem) bRows() int {
+	if p.Gating.On {
+		return 2 * p.n()
+	}
+	return p.n()
+}
 
 func (p *Problem) groups() int {
 	if p.Form.groupsAlongK() {
@@ -93,14 +101,15 @@ type Format struct {
 	AMNMajor, BMNMajor bool
 	APacked, BPacked   bool
 	BRowScales         bool
-	OutputBytes        int
+	OutputBytes        int // before any cast to FP8
+	Gated              bool
 }
 
 func (p *Problem) format() Format {
 	return Format{
 		FP8: p.fp8(), AMNMajor: !p.A.Values.HasAlignedRows(), BMNMajor: !p.B.Values.HasAlignedRows(),
 		APacked: p.A.packed(), BPacked: p.B.packed(), BRowScales: p.fp8() && p.recipe() == RowRecipe,
-		OutputBytes: p.D.DType.Bytes(),
+		OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On,
 	}
 }
 

@@ -1,0 +1,26 @@
+// silu(gate) * up, after the gate has been held below a limit and `up` within it. kernels/cpu/swiglu.c is its twin.
+// The fused GEMM and the kernel that stands alone both use this, with no room for contraction, so their bits agree.
+#pragma once
+
+#include "common/basics.cuh"
+
+struct Swiglu {
+  float gate, up, sigmoid;
+
+  Swiglu(float raw_gate, float raw_up, float limit) {
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(gate) : "f"(raw_gate), "f"(limit));
+    asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(up) : "f"(raw_up), "f"(limit));
+    float decay;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(__fmul_rn(gate, -1.44269504f)));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(__fadd_rn(1, decay)));
+  }
+
+  float silu() const { return __fmul_rn(gate, sigmoid); }
+  float value() const { return __fmul_rn(silu(), up); }
+};
+
+// All are pairs of BF16.
+inline u32 swiglu(u32 gates, u32 ups, float limit) {
+  return pack_bf16(Swiglu(low_bf16(gates), low_bf16(ups), limit).value(),
+                   Swiglu(high_bf16(gates), high_bf16(ups), limit).value());
+}

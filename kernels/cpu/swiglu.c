@@ -1,0 +1,35 @@
+// The CPU's twins of kernels/common/swiglu.cuh and of its gradients in kernels/moe/activation.cuh.
+#include "cpu.h"
+#include "formats.h"
+
+typedef struct {
+  float gate, up, sigmoid, silu;
+} Swiglu;
+
+// The comparisons let a NaN through.
+INLINE Swiglu swiglu(float gate, float up, float limit) {
+  gate = gate > limit ? limit : gate;
+  const float sigmoid = 1 / (1 + expf(-gate));
+  return (Swiglu){gate, fabsf(up) > limit ? copysignf(limit, up) : up, sigmoid, gate * sigmoid};
+}
+
+void swiglu_row(const uint16_t* gates, const uint16_t* ups, uint16_t* out, int length, float limit) {
+  for (int i = 0; i < length; i++) {
+    const Swiglu forward = swiglu(from_bf16(gates[i]), from_bf16(ups[i]), limit);
+    out[i] = to_bf16(forward.silu * forward.up);
+  }
+}
+
+float swiglu_backward_row(uint16_t* gates, uint16_t* ups, uint16_t* gradients, int length, float weight, float limit) {
+  float total = 0;
+  for (int i = 0; i < length; i++) {
+    const float gate = from_bf16(gates[i]), up = from_bf16(ups[i]), gradient = from_bf16(gradients[i]);
+    const Swiglu forward = swiglu(gate, up, limit);
+    const float slope = forward.sigmoid * (1 + forward.gate * (1 - forward.sigmoid));
+    gates[i] = to_bf16(gate > limit ? 0 : weight * gradient * forward.up * slope);
+    ups[i] = to_bf16(fabsf(up) > limit ? 0 : weight * gradient * forward.silu);
+    gradients[i] = to_bf16(weight * forward.silu * forward.up);
+    total += gradient * forward.silu * forward.up;
+  }
+  return total;
+}

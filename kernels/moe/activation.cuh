@@ -1,0 +1,76 @@
+// SwiGLU on rows that have `width` gates and then as many ups, and its gradients.
+#pragma once
+
+#include "common/swiglu.cuh"
+#include "moe/rows.cuh"
+
+struct ActivateParams {
+  Rows gate_up, out;
+  i64 count;
+  int width;
+  float limit;
+  bool rounds_scales;
+};
+static_assert(sizeof(ActivateParams) == ACTIVATE_PARAMS_BYTES);
+
+inline void activate(const ActivateParams& p) {
+  for_each_strip(p.count, p.width, [&](i64 row, int channel) {
+    Piece piece;
+    if (channel < p.width) {
+      const uint4 gates = p.gate_up.wide(row, channel), ups = p.gate_up.wide(row, p.width + channel);
+      piece.vector = {swiglu(gates.x, ups.x, p.limit), swiglu(gates.y, ups.y, p.limit), swiglu(gates.z, ups.z, p.limit),
+                      swiglu(gates.w, ups.w, p.limit)};
+    }
+    if (p.out.scales) piece.cast(p.rounds_scales);
+    if (channel < p.width) piece.store(p.out, row, channel);
+  });
+}
+
+// Both sets of rows are rewritten in place.
+struct BackwardParams {
+  Rows gate_up;    // becomes its own gradient
+  Rows gradients;  // of the activations, less the slots' weights; becomes the activations times those weights
+  const int* positions;
+  const float* weights;
+  float* weight_gradients;
+  int slots, width;
+  float limit;
+};
+static_assert(sizeof(BackwardParams) == BACKWARD_PARAMS_BYTES);
+
+struct Gradients {
+  float gate, up, weighted, weight;
+
+  Gradients(float raw_gate, float raw_up, float gradient, float slot_weight, float limit) {
+    const Swiglu forward(raw_gate, raw_up, limit);
+    const float slope = forward.sigmoid * (1 + forward.gate * (1 - forward.sigmoid));
+    gate = raw_gate > limit ? 0 : slot_weight * gradient * forward.up * slope;
+    up = fabsf(raw_up) > limit ? 0 : slot_weight * gradient * forward.silu();
+    weighted = slot_weight * forward.value(), weight = gradient * forward.value();
+  }
+};
+
+// A warp to a slot.
+inline void activate_backward(const BackwardParams& p) {
+  for (i64 slot = first_unit(); slot < p.slots; slot += unit_step()) {
+    const int row = p.positions[slot];
+    const float weight = p.weights[slot];
+    float total = 0;
+    auto differentiate = [&](u32& gates, u32& ups, u32& gradients) {
+      const Gradients low(low_bf16(gates), low_bf16(ups), low_bf16(gradients), weight, p.limit);
+      const Gradients high(high_bf16(gates), high_bf16(ups), high_bf16(gradients), weight, p.limit);
+      gates = pack_bf16(low.gate, high.gate), ups = pack_bf16(low.up, high.up);
+      gradients = pack_bf16(low.weighted, high.weighted), total += low.weight + high.weight;
+    };
+    for (int channel = lane_index() * kLaneChannels; row >= 0 && channel < p.width; channel += kWarpChannels) {
+      uint4 gates = p.gate_up.wide(row, channel), ups = p.gate_up.wide(row, p.width + channel);
+      uint4 gradients = p.gradients.wide(row, channel);
+      differentiate(gates.x, ups.x, gradients.x), differentiate(gates.y, ups.y, gradients.y);
+      differentiate(gates.z, ups.z, gradients.z), differentiate(gates.w, ups.w, gradients.w);
+      p.gate_up.wide(row, channel) = gates, p.gate_up.wide(row, p.width + channel) = ups;
+      p.gradients.wide(row, channel) = gradients;
+    }
+    total = sum_through_this_lane(total);
+    if (lane_index() == kLanes - 1) p.weight_gradients[slot] = total;
+  }
+}

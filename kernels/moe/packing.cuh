@@ -1,0 +1,122 @@
+// Gives each top-k slot a row, with each expert's rows together in the order of their slots, and sums them back.
+#pragma once
+
+#include "moe/rows.cuh"
+
+struct PackParams {
+  Rows tokens, rows;
+  const i64* topk_idx;
+  int* places;     // [tokens][topk]: how many earlier slots chose the same expert
+  int* counts;     // [experts]
+  int* positions;  // [tokens][topk]: the slot's row
+  int* ends;       // [experts]: each one's end row; the next starts at a multiple of the alignment
+  u64* bad_expert;
+  int count, topk, experts, width, alignment;
+  int capacity;  // in rows
+  bool zeroes_gaps;
+};
+static_assert(sizeof(PackParams) == PACK_PARAMS_BYTES);
+
+// A block to an expert, whose warps each take a span of the slots: first to count it, and then to number it.
+inline void count_slots(const PackParams& p) {
+  constexpr int kWarps = kThreads / kLanes;
+  __shared__ int span_counts[kWarps];
+  const int expert = blockIdx.x, slots = p.count * p.topk, span = align_up(ceil_div(slots, kWarps), kLanes);
+  const int first = warp_index() * span + lane_index(), end = min(slots, (warp_index() + 1) * span);
+  int count = 0;
+#pragma unroll 8
+  for (int slot = first; slot < end; slot += kLanes) count += p.topk_idx[slot] == expert;
+  span_counts[warp_index()] = count = __reduce_add_sync(kAllLanes, count);
+  __syncthreads();
+  int place = __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? span_counts[lane_index()] : 0);
+  if (threadIdx.x == kThreads - 1) p.counts[expert] = place + count;
+#pragma unroll 4
+  for (int slot = first; count > 0 && slot - lane_index() < end; slot += kLanes) {
+    const bool chosen = slot < end && p.topk_idx[slot] == expert;
+    const u32 lanes = __ballot_sync(kAllLanes, chosen);
+    if (chosen) p.places[slot] = place + __popc(lanes & lanes_below());
+    place += __popc(lanes);
+  }
+}
+
+inline void find_starts(const PackParams& p, int* starts) {
+  for (int first = 0, start = 0; warp_index() == 0 && first < p.experts; first += kLanes) {
+    const int expert = first + lane_index(), count = expert < p.experts ? p.counts[expert] : 0;
+    const int room = align_up(count, p.alignment), through = start + sum_through_this_lane(room);
+    if (expert < p.experts) starts[expert] = through - room;
+    if (expert < p.experts && blockIdx.x == 0) p.ends[expert] = through - room + count;
+    start = __shfl_sync(kAllLanes, through, kLanes - 1);
+  }
+  __syncthreads();
+}
+
+// `starts` is shared memory with a word for each expert. A token is read and cast once for all of its slots.
+inline void pack_rows(const PackParams& p, int* starts) {
+  find_starts(p, starts);
+  for_each_strip(p.count, p.width, [&](i64 token, int channel) {
+    const i64 slot = token * p.topk + lane_index(), choice = lane_index() < p.topk ? p.topk_idx[slot] : -1;
+    Piece piece;
+    if (channel < p.width) piece.load(p.tokens, token, channel);
+    int position = choice == -1 ? kNoExpert : kBadExpert;
+    if (u64(choice) < u64(p.experts)) position = starts[choice] + p.places[slot];
+    if (position >= p.capacity) position = kBadExpert;
+    if (channel < kWarpChannels && lane_index() < p.topk) {
+      p.positions[slot] = position;
+      if (position == kBadExpert) record_fault(p.bad_expert, token, max(min(choice, 0x7FFFFFFFll), -0x80000000ll));
+    }
+    if (p.rows.scales && !p.tokens.scales) piece.cast(false);
+    for (u32 lanes = __ballot_sync(kAllLanes, position >= 0); lanes; lanes &= lanes - 1) {
+      const int row = __shfl_sync(kAllLanes, position, lowest_lane(lanes));
+      if (channel < p.width) piece.store(p.rows, row, channel);
+    }
+  });
+  for_each_strip(p.zeroes_gaps ? p.experts : 0, p.width, [&](i64 expert, int channel) {
+    for (int row = starts[expert] + p.counts[expert]; channel < p.width && row % p.alignment && row < p.capacity;
+         row++) {
+      Piece().store(p.rows, row, channel);
+    }
+  });
+}
+
+struct SumParams {
+  Rows rows, sums;
+  const int* positions;
+  const float* weights;  // or null for ones
+  int count, topk, width;
+};
+static_assert(sizeof(SumParams) == SUM_PARAMS_BYTES);
+
+// In FP32 and in the order of the slots, as a low-latency combine sums. A token with a bad expert becomes NaN.
+inline void sum_rows(const SumParams& p) {
+  constexpr int kInFlight = 8;
+  for_each_strip(p.count, p.width, [&](i64 token, int channel) {
+    const i64 slot = token * p.topk + lane_index();
+    const int position = lane_index() < p.topk ? p.positions[slot] : kNoExpert;
+    const float weight = lane_index() < p.topk && p.weights ? p.weights[slot] : 1;
+    const float start = __any_sync(kAllLanes, position == kBadExpert) ? __uint_as_float(0x7FC00000) : 0;
+    float sums[kLaneChannels] = {start, start, start, start, start, start, start, start};
+#pragma unroll 1
+    for (int first = 0; first < p.topk; first += kInFlight) {
+      uint4 vectors[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        const int row = __shfl_sync(kAllLanes, position, first + i);
+        if (row >= 0 && channel < p.width) vectors[i] = p.rows.wide(row, channel);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        const float factor = __shfl_sync(kAllLanes, weight, first + i);
+        if (__shfl_sync(kAllLanes, position, first + i) < 0) continue;
+        const u32 pairs[4] = {vectors[i].x, vectors[i].y, vectors[i].z, vectors[i].w};
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+          sums[2 * j] = fmaf(factor, low_bf16(pairs[j]), sums[2 * j]);
+          sums[2 * j + 1] = fmaf(factor, high_bf16(pairs[j]), sums[2 * j + 1]);
+        }
+      }
+    }
+    if (channel >= p.width) return;
+    p.sums.wide(token, channel) = {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]),
+                                   pack_bf16(sums[4], sums[5]), pack_bf16(sums[6], sums[7])};
+  });
+}

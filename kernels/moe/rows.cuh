@@ -1,0 +1,74 @@
+// Rows as the layer's kernels take them. A lane holds 8 channels, so 16 lanes share a block's scale.
+#pragma once
+
+#include "common/fp8.cuh"
+
+constexpr int kThreads = THREADS;
+constexpr int kLaneChannels = 8, kWarpChannels = kLaneChannels * kLanes;
+
+// Positions of slots that have no row.
+constexpr int kNoExpert = -1, kBadExpert = -2;
+
+// BF16, or FP8 if there are scales.
+struct Rows {
+  u8* values;
+  u32* scales;
+  i64 pitch;                    // in bytes
+  i64 row_stride, word_stride;  // of the scales
+
+  uint4& wide(i64 row, int channel) const { return *reinterpret_cast<uint4*>(values + row * pitch + 2 * channel); }
+  uint2& narrow(i64 row, int channel) const { return *reinterpret_cast<uint2*>(values + row * pitch + channel); }
+  u32& scale(i64 row, int channel) const { return scales[row * row_stride + channel / kScaleBlock * word_stride]; }
+};
+
+// One lane's channels of a row, in the form that they will be stored in.
+struct Piece {
+  uint4 vector = {};
+  u32 scale = 0;
+
+  // For a whole warp.
+  void cast(bool power_of_two) {
+    u32 largest = 0;
+    const u32 pairs[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+    for (u32 pair : pairs) keep_larger_magnitudes(largest, pair);
+    const Fp8Scale<kScaleBlock / kLaneChannels> found(largest, power_of_two);
+    vector = {found.cast(vector.x, vector.y), found.cast(vector.z, vector.w)}, scale = found.bits;
+  }
+
+  void load(const Rows& rows, i64 row, int channel) {
+    if (!rows.scales) {
+      vector = rows.wide(row, channel);
+      return;
+    }
+    const uint2 codes = rows.narrow(row, channel);
+    vector = {codes.x, codes.y}, scale = rows.scale(row, channel);
+  }
+
+  void store(const Rows& rows, i64 row, int channel) const {
+    if (!rows.scales) {
+      rows.wide(row, channel) = vector;
+      return;
+    }
+    rows.narrow(row, channel) = {vector.x, vector.y};
+    if (channel % kScaleBlock == 0) rows.scale(row, channel) = scale;
+  }
+};
+
+inline i64 first_unit() { return i64(blockIdx.x) * (kThreads / kLanes) + warp_index(); }
+inline i64 unit_step() { return i64(gridDim.x) * (kThreads / kLanes); }
+
+// Calls work(row, this lane's first channel) for this warp's strips of some rows. The channel may be past the width.
+template <class Work>
+inline void for_each_strip(i64 rows, int width, Work work) {
+  const int strips = ceil_div(width, kWarpChannels);
+  for (i64 unit = first_unit(); unit < rows * strips; unit += unit_step()) {
+    work(unit / strips, int(unit % strips) * kWarpChannels + lane_index() * kLaneChannels);
+  }
+}
+
+// Each kernel is short, and lets the next one start up beside it.
+inline void take_turn() {
+  wait_for_previous_kernel();
+  allow_next_kernel();
+}

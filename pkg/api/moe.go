@@ -1,0 +1,83 @@
+package api
+
+import (
+	"moego/pkg/frame"
+	"moego/pkg/moe"
+)
+
+func readRows(f *frame.Frame, name string) moe.Rows {
+	return moe.Rows{Values: f.Tensor(name), Scales: f.OptionalTensor("the scales of " + name)}
+}
+
+func readWideRows(f *frame.Frame, name string) moe.Rows { return moe.Rows{Values: f.Tensor(name)} }
+
+// runLayerStep reads the last argument, which says whether launches may overlap.
+func runLayerStep(f *frame.Frame, run func(moe.Options) error) error {
+	options := moe.Options{Stream: f.Stream(), Dependent: f.Bool("pdl")}
+	if f.Err() != nil {
+		return f.Err()
+	}
+	return run(options)
+}
+
+func readPackedTokens(f *frame.Frame) *moe.Packing {
+	return &moe.Packing{
+		Tokens: readRows(f, "x"), TopKIdx: f.Tensor("topk_idx"), Experts: f.Int("the number of experts"), Alignment: f.Int("the alignment"),
+		Slots: f.Int("the slots that have an expert"),
+	}
+}
+
+// FastPlanPacking checks the inputs of PackRows, and returns the rows that it needs room for.
+func FastPlanPacking(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		p := readPackedTokens(&f)
+		if f.Err() != nil {
+			return f.Err()
+		}
+		capacity, err := p.Capacity()
+		f.Return(capacity)
+		return err
+	})
+}
+
+// PackRows packs tokens by expert.
+func PackRows(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		p := readPackedTokens(&f)
+		p.ZeroesGaps, p.Rows = f.Bool("whether gaps become zeros"), readRows(&f, "the rows")
+		p.Positions, p.Ends, p.Scratch = f.Tensor("the positions"), f.Tensor("the ends"), f.Tensor("the scratch")
+		return runLayerStep(&f, p.Run)
+	})
+}
+
+// SumRows sums packed rows back to their tokens.
+func SumRows(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		s := moe.Sum{
+			Rows: readWideRows(&f, "the rows"), Positions: f.Tensor("the positions"), Weights: f.OptionalTensor("topk_weights"),
+			Sums: readWideRows(&f, "the sums"),
+		}
+		return runLayerStep(&f, s.Run)
+	})
+}
+
+// Activate is SwiGLU.
+func Activate(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		a := moe.Activation{
+			GateUp: readWideRows(&f, "x"), Out: readRows(&f, "the result"), Limit: float32(f.Float("clamp")), RoundsScales: f.Bool("round_scale"),
+		}
+		return runLayerStep(&f, a.Run)
+	})
+}
+
+// ActivateBackward is the backward pass of SwiGLU and of the slots' weights.
+func ActivateBackward(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		a := moe.ActivationBackward{
+			GateUp: readWideRows(&f, "the gates and ups"), Gradients: readWideRows(&f, "the gradients"), Positions: f.Tensor("the positions"),
+			Weights: f.Tensor("topk_weights"), WeightGradients: f.Tensor("their gradients"), Limit: float32(f.Float("clamp")),
+		}
+		return runLayerStep(&f, a.Run)
+	})
+}

@@ -1,0 +1,76 @@
+package gemm
+
+import (
+	"unsafe"
+
+	"moego/kernels/cpu"
+	"moego/pkg/tensor"
+)
+
+// Gating makes a problem D = silu(A * G^T) * (A * U^T), where each matrix of B has G's rows and then U's. From FP8
+// operands D is FP8 too. Rows of padding are left as they were.
+type Gating struct {
+	On           bool
+	Limit        float32     // that the gate is held below, and the other factor within; may be infinite
+	Scales       tensor.View // of an FP8 D, for each 128 values of a row
+	RoundsScales bool        // up to powers of two
+}
+
+// passes is the number of tiles of B that make one of D.
+func (f Format) passes() int {
+	if f.Gated {
+		return 2
+	}
+	return 1
+}
+
+func (p *Problem) gatedOutput() tensor.DType {
+	if p.fp8() {
+		return tensor.E4M3
+	}
+	return tensor.BFloat16
+}
+
+func (p *Problem) checkGating(c *tensor.Check) {
+	if p.C.Present() || p.Form != Masked && p.Form != Labelled && p.Form != RowEnds {
+		c.Failf("a gated GEMM must be masked or contiguous, and have no c")
+	}
+	c.Range("the number of rows of each matrix of b", p.B.Values.Size(-2), 0, maxSize)
+	if !(p.Gating.Limit > 0) {
+		c.Failf("clamp is %v, but must be positive", p.Gating.Limit)
+	}
+	if !p.fp8() {
+		c.Multiple("the number of rows of each matrix of b", p.B.Values.Size(-2), tensor.VectorBytes)
+		return
+	}
+	if p.recipe() != BlockRecipe {
+		c.Failf("b[1] has dtype %v, but must have dtype float32", p.B.Scales.DType)
+	}
+	c.Multiple("the number of rows of each matrix of b", p.B.Values.Size(-2), 2*scaleBlock)
+	scales, shape := &p.Gating.Scales, [3]int{p.groups(), p.m(), p.n() / scaleBlock}
+	c.Shape(scales, tensor.Float32, shape[3-p.D.Dims:]...)
+	c.NoOverlap(scales)
+	for _, other := range []*tensor.View{&p.A.Values, &p.A.Scales, &p.B.Values, &p.B.Scales, &p.Layout, &p.D} {
+		if c.Err == nil && scales.MayOverlap(other) {
+			c.Failf("%s at address %#x overlaps %s, but must lie apart from it", scales.Name, scales.Address(), other.Name)
+		}
+	}
+}
+
+// computeGatedTile is the twin of gating.cuh.
+func (p *Problem) computeGatedTile(tile span, column, columns int) {
+	var halves [2][cpu.TileRows][cpu.TileColumns]uint16
+	for i := range halves {
+		p.multiplyTile(tile, i*p.n()+column, columns, cpu.Output{Data: unsafe.Pointer(&halves[i]), RowStride: cpu.TileColumns})
+	}
+	for i := range tile.rows {
+		values, target := halves[0][i][:columns], p.D.At(tile.group, tile.firstRow+i, column)
+		cpu.SwigluRow(values, halves[1][i][:], values, p.Gating.Limit)
+		if p.fp8() {
+			scale := p.Gating.Scales.At(tile.group, tile.firstRow+i, column/scaleBlock)
+			cpu.QuantiseRow(values, unsafe.Slice((*byte)(target), columns), unsafe.Slice((*float32)(scale), 1), p.Gating.RoundsScales)
+		} else {
+			copy(unsafe.Slice((*uint16)(target), columns), values)
+		}
+	}
+}

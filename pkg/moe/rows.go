@@ -1,0 +1,71 @@
+// Package moe has what a MoE layer does around its GEMMs: it packs tokens by expert, activates, and sums them back.
+// kernels/moe has the GPU's side.
+package moe
+
+import (
+	"unsafe"
+
+	"moego/kernels/cpu"
+	"moego/pkg/tensor"
+)
+
+// The limits of a layer. A warp has a lane for each top-k slot, and rows are numbered in 32 bits.
+const (
+	MaxExperts = 4096
+	MaxTopK    = 32
+	MaxSlots   = 1 << 30
+	MaxWidth   = 1 << 24
+)
+
+const (
+	scaleBlock   = 128
+	laneChannels = 8
+)
+
+// Rows is a BF16 matrix, or an FP8 one and its scales for each 128 values of a row, which may have any strides.
+type Rows struct{ Values, Scales tensor.View }
+
+func (r *Rows) fp8() bool { return r.Scales.Present() }
+
+func (r *Rows) check(c *tensor.Check, count, width int) {
+	c.Range("the size of a row of "+r.Values.Name, width, laneChannels, MaxWidth)
+	if r.fp8() {
+		c.Shape(&r.Values, tensor.E4M3, count, width)
+		c.Shape(&r.Scales, tensor.Float32, count, tensor.CeilDiv(width, scaleBlock))
+	} else {
+		c.Shape(&r.Values, tensor.BFloat16, count, width)
+	}
+	c.AlignedRows(&r.Values)
+	c.Multiple("the size of a row of "+r.Values.Name, width, laneChannels)
+}
+
+func rowOf[T any](v *tensor.View, row int) []T {
+	return unsafe.Slice((*T)(v.At(0, row, 0)), v.Size(-1)*v.DType.Bytes()/int(unsafe.Sizeof(*new(T))))
+}
+
+func (r *Rows) scale(row, block int) *float32 { return (*float32)(r.Scales.At(0, row, block)) }
+
+// write stores a BF16 row, cast if need be.
+func (r *Rows) write(row int, values []uint16, roundsScales bool) {
+	if !r.fp8() {
+		copy(rowOf[uint16](&r.Values, row), values)
+		return
+	}
+	scales := make([]float32, r.Scales.Size(-1))
+	cpu.QuantiseRow(values, rowOf[byte](&r.Values, row), scales, roundsScales)
+	for block, scale := range scales {
+		*r.scale(row, block) = scale
+	}
+}
+
+// copyRow takes a row of the same type, or casts a BF16 one.
+func (r *Rows) copyRow(row int, source *Rows, sourceRow int) {
+	if !source.fp8() {
+		r.write(row, rowOf[uint16](&source.Values, sourceRow), false)
+		return
+	}
+	copy(rowOf[byte](&r.Values, row), rowOf[byte](&source.Values, sourceRow))
+	for block := range r.Scales.Size(-1) {
+		*r.scale(row, block) = *source.scale(sourceRow, block)
+	}
+}
