@@ -1,6 +1,7 @@
 """Hands a GEMM to the core. Go checks the tensors; this module only flattens the arguments."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -13,11 +14,11 @@ Arguments = tuple[object, ...]
 
 # The twins of gemm.Form, and of the flags in pkg/api/gemm.go.
 DENSE, MASKED, LABELLED, ROW_ENDS, OFFSETS, DEPTHS, DEPTH_ENDS, PACKED_DEPTHS = range(8)
-QUANTISED, TURN_A_VALUES, TURN_A_SCALES, TURN_B_VALUES, TURN_B_SCALES, ZERO_GAPS = (1 << bit for bit in range(6))
+QUANTISED, TURN_A_VALUES, TURN_A_SCALES, TURN_B_VALUES, TURN_B_SCALES, ZERO_GAPS, GATED = (1 << bit for bit in range(7))
 TURN_A, TURN_B = TURN_A_VALUES | TURN_A_SCALES, TURN_B_VALUES | TURN_B_SCALES
 
 
-def _sized(name: str, value: object, length: int, content: str) -> Sequence[object]:
+def sized(name: str, value: object, length: int, content: str) -> Sequence[object]:
     if not isinstance(value, (tuple, list)) or len(value) != length:
         got = f"{len(value)} entries" if isinstance(value, (tuple, list)) else f"type {type(value).__name__}"
         raise TypeError(f"{name} has {got}, but must be a tuple or list {content}")
@@ -28,7 +29,7 @@ def _granularities(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> Argume
     if recipe_a is None and recipe_b is None:
         if recipe is None:
             return (None,)
-        a_rows, b_rows, depth = _sized("recipe", recipe, 3, "(gran_m, gran_n, gran_k)")
+        a_rows, b_rows, depth = sized("recipe", recipe, 3, "(gran_m, gran_n, gran_k)")
         entries: Arguments = a_rows, depth, b_rows, depth
     elif recipe is not None or recipe_a is None or recipe_b is None:
         raise RuntimeError(
@@ -36,8 +37,8 @@ def _granularities(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> Argume
         )
     else:
         entries = (
-            *_sized("recipe_a", recipe_a, 2, "(gran_m, gran_k)"),
-            *_sized("recipe_b", recipe_b, 2, "(gran_n, gran_k)"),
+            *sized("recipe_a", recipe_a, 2, "(gran_m, gran_k)"),
+            *sized("recipe_b", recipe_b, 2, "(gran_n, gran_k)"),
         )
     if entries[0] is None:  # which Go would take for no recipe at all
         raise TypeError("an entry of the recipe has type None, but must be of type int")
@@ -45,17 +46,20 @@ def _granularities(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> Argume
 
 
 def fp8_operands(
-    flags: int, a: Quantised, b: Quantised, recipe: Recipe = None, recipe_a: Recipe = None, recipe_b: Recipe = None
+    flags: int, a: object, b: object, recipe: Recipe = None, recipe_a: Recipe = None, recipe_b: Recipe = None
 ) -> Arguments:
     """BF16 operands are just `(flags, a, b)`."""
-    pairs = *_sized("a", a, 2, "(data, scales)"), *_sized("b", b, 2, "(data, scales)")
+    pairs = *sized("a", a, 2, "(data, scales)"), *sized("b", b, 2, "(data, scales)")
     return flags | QUANTISED, *pairs, *_granularities(recipe, recipe_a, recipe_b)
 
 
-def run(operands: Arguments, c: torch.Tensor | None, d: torch.Tensor, *grouping: object) -> None:
-    """`grouping` is the form; then, if there are groups, their layout, a hint of their rows, and their depths."""
+def run(operands: Arguments, c: torch.Tensor | None, d: Any, *grouping: object, alignment: int = 0) -> None:
+    """`grouping` is the form; then, if there are groups, their layout, a hint of their rows, and their depths
+    or gating. A caller with an `alignment` of its own is outside the settings that change a result.
+    """
     s = settings
-    options = s.mk_alignment, s.num_sms, s.row_multiple, s.column_multiple, s.pdl is not False, s.compile_mode
+    alignment, compile_mode = (alignment, 0) if alignment else (s.mk_alignment, s.compile_mode)
+    options = alignment, s.num_sms, s.row_multiple, s.column_multiple, s.pdl is not False, compile_mode
     workspace_bytes = core.FastGemm(*operands, d, c, *grouping, *options)
     if workspace_bytes is not None:
         workspace = d.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None

@@ -1,9 +1,10 @@
-"""Gradients through normal mode, called as Megatron-Core calls it."""
+"""Gradients through normal mode, called as Megatron-Core calls it and through moego's own functions."""
 
 import pytest
 import torch
 
 import deep_ep
+import moego
 from support import normal
 from support.ranks import Shape
 
@@ -56,8 +57,9 @@ def experts_output(rows, chosen, weights, first_expert):
     return rows * (weights * (1 + (chosen + first_expert) / 8) * (chosen >= 0)).sum(1, keepdim=True)
 
 
+@pytest.mark.parametrize("moego_s_own", [False, True])
 @pytest.mark.parametrize("hosts", [None, "aab"])
-def test_two_layers_backward_with_an_empty_rank(device, hosts):
+def test_two_layers_backward_with_an_empty_rank(device, hosts, moego_s_own):
     world = normal.World(Shape(3, experts=6, hosts=hosts), device)
     layers = [world.batches(40, 0, 17) for _ in range(2)]
     targets = [torch.randn_like(batch.x) for batch in layers[0]]
@@ -74,6 +76,9 @@ def test_two_layers_backward_with_an_empty_rank(device, hosts):
 
     def exchanged(rank, buffer):
         def layer(x, topk_idx, probs):
+            if moego_s_own:
+                rows, chosen, weights, _, handle = moego.dispatch(buffer, x, topk_idx, probs, 6)
+                return moego.combine(buffer, experts_output(rows, chosen, weights, 2 * rank).bfloat16(), handle)
             rows, chosen, weights, handle = Dispatch.apply(buffer, 6, x, topk_idx, probs)
             return Combine.apply(buffer, experts_output(rows, chosen, weights, 2 * rank).bfloat16(), handle)
 

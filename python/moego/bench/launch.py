@@ -12,13 +12,14 @@ import torch
 from tqdm import tqdm
 
 import moego
-from moego.bench import exchange, gemms
+from moego.bench import exchange, gemms, layer
 from moego.bench.results import Ceilings, table
 
 
 def run(only: re.Pattern[str], json_path: Path | None) -> int:
     """Returns the exit status."""
-    cases = {name: case for name, case in chain(gemms.cases(), exchange.cases()) if only.search(name)}
+    every = chain(gemms.cases(), exchange.cases(), layer.cases())
+    cases = {name: case for name, case in every if only.search(name)}
     if not cases:
         sys.exit(f"--only is {only.pattern!r}, but must match the name of a case, such as dense-small/m16-n2112-k7168")
     if json_path and not json_path.parent.is_dir():

@@ -20,6 +20,7 @@ class Timing:
     delivered_bytes: int = 0  # instead, where the ceiling is a link's
     fp8_flops: int = 0
     bf16_flops: int = 0
+    peak_bytes: int = 0  # from PyTorch's allocator, besides the inputs and weights
 
 
 Cases = Iterator[tuple[str, Callable[[], Timing]]]
@@ -71,7 +72,7 @@ def table(timings: dict[str, Timing], ceilings: Ceilings) -> str:
     def mean(values: Sequence[float]) -> float:
         return statistics.geometric_mean(filter(None, values)) if any(values) else 0
 
-    headings = "us", "cuBLASLt", "speed-up", "of ceiling", "TFLOPS", "GB/s", "after idle"
+    headings = "us", "cuBLASLt", "speed-up", "of ceiling", "TFLOPS", "GB/s", "after idle", "peak MB"
     lines = [f"{'case':46}" + "".join(f"{heading:>11}" for heading in headings)]
     for family, names in groupby(timings, lambda name: name.split("/")[0]):
         members = {name: timings[name] for name in names}
@@ -79,8 +80,8 @@ def table(timings: dict[str, Timing], ceilings: Ceilings) -> str:
             speed_up, share = ratios(t)
             rates = (t.fp8_flops + t.bf16_flops) / t.us / 1e6, (t.moved_bytes + t.delivered_bytes) / t.us / 1e3
             cells = zip(
-                (t.us, t.cublaslt_us, speed_up, share, *rates, t.after_idle_us),
-                (".1f", ".1f", ".2f", ".0%", ".0f", ".0f", ".1f"),
+                (t.us, t.cublaslt_us, speed_up, share, *rates, t.after_idle_us, t.peak_bytes / 1e6),
+                (".1f", ".1f", ".2f", ".0%", ".0f", ".0f", ".1f", ".1f"),
                 strict=True,
             )
             lines.append(f"{name:46}" + "".join(_cell(*cell) for cell in cells))

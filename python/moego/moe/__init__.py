@@ -1,0 +1,1 @@
+"""A whole MoE layer, and its parts. `moego` itself has the public names."""

@@ -1,0 +1,78 @@
+"""Normal mode's dispatch and combine, with gradients."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from deep_ep import Buffer
+from deep_ep._handles import Handle
+
+
+class Dispatched(NamedTuple):
+    """As `Buffer.dispatch` returns them."""
+
+    x: Any
+    topk_idx: torch.Tensor
+    topk_weights: torch.Tensor
+    tokens_per_expert: list[int]
+    handle: Handle
+
+
+@contextlib.contextmanager
+def before_a_call(buffer: Buffer) -> Iterator[None]:
+    """If the block fails, a refusal takes the call's place, so that the peers do not wait for it."""
+    try:
+        yield
+    except Exception:
+        runtime = buffer._live()
+        with runtime.turn:
+            runtime.refuse(runtime.make_way(), normal=True)
+        raise
+
+
+def send(
+    buffer: Buffer, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, experts: int, **options: Any
+) -> Dispatched:
+    with before_a_call(buffer):
+        per_rank, per_host, per_expert, in_rank, _ = buffer.get_dispatch_layout(topk_idx, experts)
+    *results, _ = buffer.dispatch(x, None, per_rank, per_host, in_rank, per_expert, topk_idx, topk_weights, **options)
+    return Dispatched._make(results)
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, buffer: Buffer, *arguments: Any) -> tuple[Any, ...]:
+        sent = send(buffer, *arguments)
+        ctx.buffer, ctx.handle = buffer, sent.handle
+        return tuple(sent)
+
+    @staticmethod
+    def backward(ctx: Any, rows: torch.Tensor, _: object, weights: torch.Tensor, *__: object) -> tuple[Any, ...]:
+        x, topk_weights, _ = ctx.buffer.combine(rows.contiguous(), ctx.handle, weights.contiguous())
+        return None, x, None, topk_weights, None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, buffer: Buffer, x: torch.Tensor, handle: Handle) -> torch.Tensor:
+        ctx.buffer, ctx.handle = buffer, handle
+        return buffer.combine(x, handle)[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        return None, ctx.buffer.dispatch(gradient.contiguous(), ctx.handle)[0], None
+
+
+def dispatch(
+    buffer: Buffer, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, num_experts: int
+) -> Dispatched:
+    """Sends BF16 tokens to the ranks of their experts. Gradients flow back to `x` and `topk_weights`."""
+    return Dispatched._make(_Dispatch.apply(buffer, x, topk_idx, topk_weights, num_experts))  # type: ignore[no-untyped-call]
+
+
+def combine(buffer: Buffer, x: torch.Tensor, handle: Handle) -> torch.Tensor:
+    """Returns BF16 rows to their tokens, and sums them unweighted. Gradients flow back to `x`."""
+    combined: torch.Tensor = _Combine.apply(buffer, x, handle)  # type: ignore[no-untyped-call]
+    return combined

@@ -1,0 +1,97 @@
+"""One device's experts: tokens are packed by expert, pass two GEMMs, and are summed back."""
+
+from typing import NamedTuple
+
+import torch
+
+from deep_gemm._launch import DEPTH_ENDS, ROW_ENDS, TURN_A, TURN_B, ZERO_GAPS, fp8_operands, run
+from moego._native import core
+from moego.moe.gating import Operand, Rows, empty_rows, overlaps_launches, run_gated
+
+ALIGNMENT = 4  # of an expert's first row, so that its scales start on 16 bytes
+DEPTH_ALIGNMENT = 128  # where rows are the K of a weight gradient
+
+
+class Experts(NamedTuple):
+    gate_up: torch.Tensor
+    gate_up_scales: torch.Tensor | None
+    down: torch.Tensor
+    down_scales: torch.Tensor | None
+    limit: float
+
+
+class Routing(NamedTuple):
+    topk_idx: torch.Tensor
+    topk_weights: torch.Tensor
+    slots: int = 0  # that have an expert, if the host knows
+
+
+def _operand(values: torch.Tensor, scales: torch.Tensor | None) -> Operand:
+    return values if scales is None else (values, scales)
+
+
+def _pack(tokens: Rows, routing: Routing, experts: Experts, alignment: int) -> tuple[Rows, torch.Tensor, torch.Tensor]:
+    """Returns the rows, each slot's row, and each expert's end row."""
+    inputs = *tokens, routing.topk_idx, len(experts.down), alignment, routing.slots
+    device, fp8 = tokens[0].device, experts.down_scales is not None
+    rows = empty_rows(core.FastPlanPacking(*inputs), tokens[0].shape[1], fp8, device)
+    positions, ends, scratch = (
+        torch.empty(shape, dtype=torch.int32, device=device)
+        for shape in (routing.topk_idx.shape, (len(experts.down),), (routing.topk_idx.numel() + len(experts.down),))
+    )
+    core.PackRows(*inputs, alignment == DEPTH_ALIGNMENT, *rows, positions, ends, scratch, overlaps_launches())
+    return rows, positions, ends
+
+
+def _sum(rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    sums = rows.new_empty(len(positions), rows.shape[1])
+    core.SumRows(rows, positions, weights, sums, overlaps_launches())
+    return sums
+
+
+def _grouping(routing: Routing, ends: torch.Tensor) -> tuple[object, ...]:
+    return ROW_ENDS, ends, -(-(routing.slots or routing.topk_idx.numel()) // len(ends))
+
+
+def forward(tokens: Rows, routing: Routing, experts: Experts) -> torch.Tensor:
+    rows, positions, ends = _pack(tokens, routing, experts, ALIGNMENT)
+    (count, hidden), device, grouping = rows[0].shape, rows[0].device, _grouping(routing, ends)
+    activations = empty_rows(count, experts.down.shape[2], rows[1] is not None, device)
+    gate_up = _operand(experts.gate_up, experts.gate_up_scales)
+    run_gated(_operand(*rows), gate_up, _operand(*activations), grouping, experts.limit, False, ALIGNMENT)
+    del rows  # whose memory the results can then have
+    results = torch.empty(count, hidden, dtype=torch.bfloat16, device=device)
+    if experts.down_scales is None:
+        operands: tuple[object, ...] = 0, activations[0], experts.down
+    else:
+        operands = fp8_operands(0, activations, (experts.down, experts.down_scales))
+    run(operands, None, results, *grouping, alignment=ALIGNMENT)
+    return _sum(results, positions, routing.topk_weights)
+
+
+def backward(
+    tokens: torch.Tensor, gradients: torch.Tensor, routing: Routing, experts: Experts, trains_experts: bool
+) -> list[torch.Tensor]:
+    """The gradients of BF16 tokens, of their weights and, if asked, of the experts. It recomputes the first GEMM."""
+    (rows, _), positions, ends = _pack((tokens, None), routing, experts, DEPTH_ALIGNMENT)
+    (row_gradients, _), _, _ = _pack((gradients, None), routing, experts, DEPTH_ALIGNMENT)
+
+    def by_rows(flags: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        d = a.new_empty(len(a), b.shape[2 if flags else 1])
+        run((flags | ZERO_GAPS, a, b), None, d, *_grouping(routing, ends), alignment=DEPTH_ALIGNMENT)
+        return d
+
+    def by_depth(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        d = a.new_empty(len(ends), a.shape[1], b.shape[1])
+        run((TURN_A | TURN_B, a, b), None, d, DEPTH_ENDS, ends, 0, "[]", alignment=DEPTH_ALIGNMENT)
+        return d
+
+    gate_up, activations = by_rows(0, rows, experts.gate_up), by_rows(TURN_B, row_gradients, experts.down)
+    weight_gradients = torch.empty_like(routing.topk_weights)
+    # The first becomes its own gradient, and the second the weighted activations.
+    rewritten = gate_up, activations
+    core.ActivateBackward(
+        *rewritten, positions, routing.topk_weights, weight_gradients, experts.limit, overlaps_launches()
+    )
+    results = [_sum(by_rows(TURN_B, gate_up, experts.gate_up), positions, None), weight_gradients]
+    return results + ([by_depth(gate_up, rows), by_depth(row_gradients, activations)] if trains_experts else [])

@@ -1,0 +1,163 @@
+"""The layer as one PyTorch operator, which autograd and `torch.compile` do not look into."""
+
+import contextlib
+import itertools
+import weakref
+from typing import Any, ClassVar
+
+import torch
+
+from deep_ep import Buffer
+from moego._checks import check_tensor
+from moego.moe import experts as local
+from moego.moe.exchange import Dispatched, before_a_call, send
+from moego.moe.experts import Experts, Routing
+
+Tensor = torch.Tensor
+ALONE = 0  # in place of a Team's id
+
+
+class Team:
+    """The ranks that share a layer's experts. An operator takes only numbers, so it knows them by an id."""
+
+    by_id: ClassVar["weakref.WeakValueDictionary[int, Team]"] = weakref.WeakValueDictionary()
+    _ids = itertools.count(ALONE + 1)
+
+    def __init__(self, buffer: Buffer, graph_tokens: int) -> None:
+        self.buffer, self._graph_tokens, self.id = buffer, graph_tokens, next(self._ids)
+        self.by_id[self.id] = self
+
+    def send(self, x: Tensor, routing: Routing, experts: Experts) -> tuple[Dispatched, Routing]:
+        """Outside a graph the host waits for the counts, and so allocates only the rows that are needed."""
+        ranks, captured = self.buffer.group_size, x.is_cuda and torch.cuda.is_current_stream_capturing()
+        bound = ranks * max(len(x), self._graph_tokens) if captured else 0
+        options = {"num_worst_tokens": bound, "use_fp8": experts.down_scales is not None}
+        sent = send(self.buffer, x, routing.topk_idx, routing.topk_weights, ranks * len(experts.down), **options)
+        return sent, Routing(sent.topk_idx, sent.topk_weights, sum(sent.tokens_per_expert))
+
+
+def _flatten(
+    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team: Team | None
+) -> tuple[Tensor, Routing]:
+    with before_a_call(team.buffer) if team else contextlib.nullcontext():
+        for name, tensor in ("x", x), ("topk_idx", topk_idx), ("topk_weights", topk_weights):
+            check_tensor(name, tensor)
+            if tensor.device != experts.down.device:
+                raise RuntimeError(
+                    f"{name} is on {tensor.device}, but must be on {experts.down.device} like the experts"
+                )
+        hidden = experts.down.shape[1]
+        if x.dtype != torch.bfloat16 or x.shape[-1:] != (hidden,):
+            raise RuntimeError(f"x is {x.dtype} {list(x.shape)}, but must be bfloat16 [..., {hidden}]")
+        if (
+            topk_idx.dtype not in (torch.int32, torch.int64)
+            or topk_idx.dim() != x.dim()
+            or topk_idx.shape[:-1] != x.shape[:-1]
+        ):
+            raise RuntimeError(
+                f"topk_idx is {topk_idx.dtype} {list(topk_idx.shape)}, but must be int32 or int64, with a row of top-k "
+                f"for each row of x, {list(x.shape)}"
+            )
+        if not topk_weights.is_floating_point() or topk_weights.shape != topk_idx.shape:
+            raise RuntimeError(
+                f"topk_weights is {topk_weights.dtype} {list(topk_weights.shape)}, but must be floating-point and have "
+                f"the shape of topk_idx, {list(topk_idx.shape)}"
+            )
+        rows = x.reshape(-1, hidden).contiguous()
+        slots = len(rows), topk_idx.shape[-1]
+        return rows, Routing(
+            topk_idx.reshape(slots).long().contiguous(), topk_weights.reshape(slots).float().contiguous()
+        )
+
+
+def forward(
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    gate_up_scales: Tensor | None,
+    down: Tensor,
+    down_scales: Tensor | None,
+    limit: float,
+    team_id: int,
+) -> Tensor:
+    experts, team = Experts(gate_up, gate_up_scales, down, down_scales, limit), Team.by_id[team_id] if team_id else None
+    tokens, routing = _flatten(x, topk_idx, topk_weights, experts, team)
+    if team is None:
+        return local.forward((tokens, None), routing, experts).view(x.shape)
+    sent, routing = team.send(tokens, routing, experts)
+    with before_a_call(team.buffer):
+        sums = local.forward((sent.x, None) if down_scales is None else sent.x, routing, experts)
+    return team.buffer.combine(sums, sent.handle)[0].view(x.shape)
+
+
+@torch.library.custom_op("moego::layer_backward", mutates_args=())
+def _backward(
+    gradient: Tensor,
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    limit: float,
+    team_id: int,
+    trains_experts: bool,
+) -> list[Tensor]:
+    """It dispatches `x` again, so that the forward pass keeps nothing but its inputs."""
+    experts, team = Experts(gate_up, None, down, None, limit), Team.by_id[team_id] if team_id else None
+    tokens, routing = _flatten(x, topk_idx, topk_weights, experts, team)
+    gradient = gradient.reshape(tokens.shape).contiguous()
+    if team is None:
+        of_x, of_weights, *of_experts = local.backward(tokens, gradient, routing, experts, trains_experts)
+    else:
+        sent, routing = team.send(tokens, routing, experts)
+        gradient = team.buffer.dispatch(gradient, sent.handle)[0]
+        with before_a_call(team.buffer):
+            of_x, of_weights, *of_experts = local.backward(sent.x, gradient, routing, experts, trains_experts)
+        of_x, summed, _ = team.buffer.combine(of_x, sent.handle, of_weights)
+        assert summed is not None
+        of_weights = summed
+    return [of_x.view(x.shape), of_weights.view(topk_weights.shape).to(topk_weights.dtype), *of_experts]
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape)
+
+
+@_backward.register_fake
+def _backward_shapes(
+    _: Tensor, x: Tensor, __: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, *rest: object
+) -> list[Tensor]:
+    return [_like(x), _like(topk_weights), *([_like(gate_up), _like(down)] if rest[-1] else [])]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, topk_idx, topk_weights, gate_up, _, down, _, ctx.limit, ctx.team_id = inputs
+    ctx.team = Team.by_id.get(ctx.team_id)  # which the layer may not outlive
+    ctx.save_for_backward(x, topk_idx, topk_weights, gate_up, down)
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.saved_tensors[-1].dtype != torch.bfloat16:
+        raise RuntimeError("the layer's experts are FP8, but only BF16 ones have a backward pass")
+    trains_experts = ctx.needs_input_grad[3] or ctx.needs_input_grad[5]
+    of_x, of_weights, *of_experts = _backward(gradient, *ctx.saved_tensors, ctx.limit, ctx.team_id, trains_experts)
+    of_gate_up, of_down = of_experts or (None, None)
+    return of_x, None, of_weights, of_gate_up, None, of_down, None, None, None
+
+
+_operator = torch.library.custom_op("moego::layer", forward, mutates_args=())
+_operator.register_fake(lambda x, *_: _like(x))
+_operator.register_autograd(_differentiate, setup_context=_remember)
+
+
+def apply(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team_id: int = ALONE) -> Tensor:
+    """Goes round the operator where nothing needs it, since it costs the host as much as the launches do."""
+    tensors = x, topk_idx, topk_weights, experts.gate_up, experts.down
+    traced = torch.compiler.is_compiling() or (
+        torch.is_grad_enabled()
+        and all(isinstance(tensor, Tensor) for tensor in tensors)
+        and any(tensor.requires_grad for tensor in tensors)
+    )
+    output: Tensor = (_operator if traced else forward)(x, topk_idx, topk_weights, *experts, team_id)
+    return output

@@ -1,0 +1,201 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+import deep_gemm
+import moego
+from support import normal
+from support.layers import assert_near, plain_layer, random_experts, random_tokens
+from support.ranks import Shape, World
+from support.reference import same_bits
+
+TOLERANCE = {False: 0.01, True: 0.06}  # by whether the experts are FP8
+
+
+def unfused(layer, x, topk_idx, topk_weights):
+    """Low-latency dispatch, two masked GEMMs around `swiglu`, and combine."""
+    (experts, hidden, intermediate), tokens, fp8 = layer.down.shape, max(1, len(x)), layer.down_scales is not None
+    [buffer] = World(Shape(1, tokens, hidden, experts), x.device.type).buffers
+    rows, counts, handle, *_ = buffer.low_latency_dispatch(x, topk_idx, tokens, experts, use_fp8=fp8)
+
+    def gemm(a, b, scales, width):
+        d = x.new_zeros(experts, tokens, width)
+        if fp8:
+            deep_gemm.m_grouped_fp8_gemm_nt_masked(a, (b, scales), d, counts, tokens)
+        else:
+            deep_gemm.m_grouped_bf16_gemm_nt_masked(a, b, d, counts, tokens)
+        return d
+
+    gate_up = gemm(rows, layer.gate_up, layer.gate_up_scales, 2 * intermediate)
+    results = gemm(moego.swiglu(gate_up, clamp=layer.clamp, use_fp8=fp8), layer.down, layer.down_scales, hidden)
+    return buffer.low_latency_combine(results, topk_idx, topk_weights, handle)[0]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "experts", "topk", "clamp"),
+    [(0, 16, 2, 1, None), (1, 2880, 3, 8, None), (300, 272, 5, 3, 1.0), (40, 128, 70, 32, None)],
+)
+def test_it_has_the_bits_of_the_unfused_calls_and_is_near_pytorch(device, fp8, tokens, hidden, experts, topk, clamp):
+    weights, inputs = random_experts(experts, hidden, 256, device), random_tokens(tokens, hidden, experts, topk, device)
+    layer = moego.MoELayer(*weights, quantize=fp8, clamp=clamp)
+    with torch.no_grad():
+        output = layer(*inputs)
+    assert same_bits(output, unfused(layer, *inputs))
+    assert_near(output, plain_layer(*inputs, *weights, clamp), TOLERANCE[fp8])
+
+
+def test_a_checkpoint_s_tensors_batches_and_other_types(device):
+    layer = moego.MoELayer(*random_experts(4, 256, 128, device), quantize=True)
+    loaded = moego.MoELayer((layer.gate_up, layer.gate_up_scales), (layer.down, layer.down_scales))
+    loaded.load_state_dict(layer.state_dict())
+    x, topk_idx, topk_weights = random_tokens(6, 256, 4, 2, device)
+    output = loaded(x.view(2, 3, 256), topk_idx.int().view(2, 3, 2), topk_weights.bfloat16().view(2, 3, 2))
+    assert same_bits(output, layer(x, topk_idx, topk_weights.bfloat16().float()).view(2, 3, 256))
+    with pytest.raises(RuntimeError, match="only BF16 ones have a backward pass"):
+        layer(x.requires_grad_(), topk_idx, topk_weights).sum().backward()
+
+
+def gradients(layer, x, topk_idx, topk_weights, weights, target):
+    x, topk_weights = x.detach().requires_grad_(), topk_weights.detach().requires_grad_()
+    output = layer(x, topk_idx, topk_weights)
+    with torch.autograd.set_multithreading_enabled(False):  # ranks in one process would share the GPU's thread
+        return output, *torch.autograd.grad(output, [x, topk_weights, *weights], target.to(output))
+
+
+def plain_gradients(inputs, weights, target, clamp=None):
+    weights = [matrix.detach().float().requires_grad_() for matrix in weights]
+    return gradients(lambda *at: plain_layer(*at, *weights, clamp), *inputs, weights, target)
+
+
+@pytest.mark.parametrize(("tokens", "clamp"), [(0, None), (200, None), (30, 3.0)])
+def test_gradients_are_autograd_s(device, tokens, clamp):
+    layer, inputs = (
+        moego.MoELayer(*random_experts(5, 264, 136, device), clamp=clamp),
+        random_tokens(tokens, 264, 4, 3, device),
+    )
+    weights, target = [layer.gate_up, layer.down], torch.randn_like(inputs[0])
+    ours = gradients(layer, *inputs, weights, target)
+    for got, want in zip(ours, plain_gradients(inputs, weights, target, clamp), strict=True):
+        assert_near(got, want, 0.1 if clamp else 0.02)  # rounding moves some values across a clamp
+    assert not ours[-1][4].any()
+    assert same_bits(gradients(layer.requires_grad_(False), *inputs, [], target)[1], ours[1])
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_it_compiles_as_one_graph(device, fp8):
+    layer = moego.MoELayer(*random_experts(4, 128, 128, device), quantize=fp8)
+    compiled = torch.compile(lambda x, *routing: layer(x * 2, *routing), fullgraph=True, backend="aot_eager")
+    for tokens in (5, 9):
+        x, *routing = inputs = random_tokens(tokens, 128, 4, 2, device)
+        assert same_bits(compiled(*inputs), layer(x * 2, *routing))
+    if not fp8:
+        got, want = (gradients(call, *inputs, [layer.down], x) for call in (compiled, lambda x, *at: layer(x * 2, *at)))
+        assert all(map(same_bits, got, want))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_group", [False, True])
+def test_it_replays_from_a_graph(has_group):
+    group = normal.World(Shape(1, hidden=512), "cuda").buffers[0] if has_group else None
+    layer = moego.MoELayer(*random_experts(8, 512, 256, "cuda"), quantize=True, group=group)
+    inputs, graph = random_tokens(16, 512, 8, 4, "cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = layer(*inputs)
+    for _ in range(2):
+        for tensor, fresh in zip(inputs, random_tokens(16, 512, 8, 4, "cuda"), strict=True):
+            tensor.copy_(fresh)
+        graph.replay()
+        assert same_bits(output, layer(*inputs))
+
+
+def four_ranks(device, fp8=False):
+    world, weights = normal.World(Shape(4), device), random_experts(8, 256, 128, device)
+    layers = [
+        moego.MoELayer(*(w[2 * r :][:2] for w in weights), quantize=fp8, group=b) for r, b in enumerate(world.buffers)
+    ]
+    return world, weights, layers, [random_tokens(tokens, 256, 8, 3, device) for tokens in (1, 0, 700, 30)]
+
+
+def load_kernels(layer, inputs, with_gradients):
+    """A rank that loaded one later would wait for its peers' kernels, which wait for it."""
+    alone = normal.World(Shape(1), layer.down.device.type).buffers[0]
+    weights = [(layer.gate_up, layer.gate_up_scales), (layer.down, layer.down_scales)]
+    layer = moego.MoELayer(*(values if scales is None else (values, scales) for values, scales in weights), group=alone)
+    for tokens in range(100, 700, 50) if layer.down.is_cuda else []:
+        x, topk_idx, topk_weights = (tensor[:tokens] for tensor in inputs)
+        if with_gradients:
+            gradients(layer, x, topk_idx % 2, topk_weights, [layer.down], x)
+        else:
+            layer(x, topk_idx % 2, topk_weights)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_four_ranks_give_each_one_s_rounded_share(device, fp8):
+    world, weights, layers, inputs = four_ranks(device, fp8)
+    load_kernels(layers[0], inputs[2], False)
+    outputs = world.together(lambda rank, _: layers[rank](*inputs[rank]))
+    for output, (x, topk_idx, topk_weights) in zip(outputs, inputs, strict=True):
+        own = [torch.where(topk_idx.div(2, rounding_mode="floor") == rank, topk_idx % 2, -1) for rank in range(4)]
+        shares = [unfused(layer, x, ids, topk_weights).float() for layer, ids in zip(layers, own, strict=True)]
+        assert torch.equal(output, sum(shares).bfloat16())
+        assert_near(output, plain_layer(x, topk_idx, topk_weights, *weights), TOLERANCE[fp8])
+
+
+def test_four_ranks_have_autograd_s_gradients(device):
+    world, weights, layers, inputs = four_ranks(device)
+    targets = [torch.randn_like(x) for x, *_ in inputs]
+    load_kernels(layers[0], inputs[2], True)
+    ours = world.together(
+        lambda r, _: gradients(layers[r], *inputs[r], [layers[r].gate_up, layers[r].down], targets[r])
+    )
+    whole = [torch.cat(parts) for parts in zip(*inputs, strict=True)]
+    for parts, want in zip(zip(*ours, strict=True), plain_gradients(whole, weights, torch.cat(targets)), strict=True):
+        assert_near(torch.cat(parts), want, 0.02)
+
+
+def test_a_mistake_on_one_rank_reaches_the_others():
+    world, _, layers, inputs = four_ranks("cpu")
+    errors = world.errors(
+        lambda rank, _: layers[rank](inputs[rank][0].to(torch.half if rank == 3 else torch.bfloat16), *inputs[rank][1:])
+    )
+    assert all("rank 3 rejected its own arguments" in error for error in errors[:3])
+    assert "x is torch.float16 [30, 256], but must be bfloat16 [..., 256]" in errors[3]
+    assert world.errors(lambda rank, _: layers[rank](*inputs[rank])) == [None] * 4
+
+
+def test_layers_on_one_process_group_share_a_buffer(device):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        weights, inputs = random_experts(2, 64, 64, device), random_tokens(5, 64, 2, 2, device)
+        first, second = (moego.MoELayer(*weights, group=dist.group.WORLD) for _ in range(2))
+        assert first._team.buffer is second._team.buffer
+        assert same_bits(second(*inputs), moego.MoELayer(*weights)(*inputs))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_mistakes_are_named(device):
+    gate_up, down = random_experts(2, 64, 72, device)
+    layer, (x, topk_idx, topk_weights) = moego.MoELayer(gate_up, down), random_tokens(4, 64, 2, 2, device)
+
+    def with_expert_2():
+        output = layer(x, torch.full_like(topk_idx, 2), topk_weights)
+        assert output.isnan().all()
+        layer(x, topk_idx, topk_weights)
+
+    for call, message in [
+        (lambda: moego.MoELayer(gate_up.float(), down), r"gate_up is torch.float32 \[2, 144, 64\], but must be"),
+        (lambda: moego.MoELayer(gate_up[:1], down), r"to go with down must be torch.bfloat16 \[2, 144, 64\]"),
+        (lambda: moego.MoELayer(gate_up, down, quantize=True), "in FP8 they must be multiples of 16 and 128"),
+        (lambda: moego.MoELayer(gate_up, down, clamp=-1), "clamp is -1"),
+        (lambda: moego.MoELayer(gate_up, down, group=0), "group has type int"),
+        (lambda: layer(x, topk_idx[:3], topk_weights), "with a row of top-k for each row of x"),
+        (lambda: layer(x, topk_idx, topk_weights[:, :1]), "have the shape of topk_idx"),
+        (lambda: layer(x, None, topk_weights), "topk_idx has type NoneType"),
+        (lambda: layer(x, topk_idx.repeat(1, 17), topk_weights.repeat(1, 17)), "is 34, but must be from 1 to 32"),
+        (with_expert_2, r"topk_idx\[\d\] holds 2, but each entry must be -1 or one of the layer's experts"),
+    ]:
+        with pytest.raises((RuntimeError, TypeError), match=message):
+            call()
+    assert_near(layer(x, topk_idx, topk_weights), plain_layer(x, topk_idx, topk_weights, gate_up, down), 0.01)
