@@ -129,6 +129,9 @@ const (
 func (b *Buffer) Receive() (progress Progress, err error) {
 	err = b.locked(func() error {
 		if progress, err = b.receive(); err == nil && progress == Received && b.backend.settled(&b.current) {
+			if b.backend.faults().lost() {
+				return b.fault()
+			}
 			return b.takeFault()
 		}
 		return err

@@ -201,8 +201,12 @@ func (r *relayBackend) explain(missing *MissingRanksError) error {
 	return missing
 }
 
-// hasBeenReset is false because zeroing memory does not bring back an aborted line.
-func (r *relayBackend) hasBeenReset(cuda.Stream) (bool, error) { return false, nil }
+// hasBeenReset is false because zeroing memory does not bring back an aborted line. It still waits for the stream, whose
+// jobs find out which headers are missing.
+func (r *relayBackend) hasBeenReset(stream cuda.Stream) (bool, error) {
+	_, err := r.packer.hasBeenReset(stream)
+	return false, err
+}
 
 func (r *relayBackend) editMask(edit *maskEdit, stream cuda.Stream) error {
 	if edit.status.Present() {

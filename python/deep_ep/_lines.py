@@ -11,6 +11,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -25,18 +26,38 @@ LONGEST_TIMEOUT_SECONDS = 2e6  # gloo polls with milliseconds in 32 bits
 gloo_lock = threading.Lock()
 
 
-_aborters: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+class _Endings:
+    """Threads that end backends. One that came back from C++ while the interpreter finalises would cause a SIGABRT."""
+
+    def __init__(self) -> None:
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._lock, self._exiting = threading.Lock(), False
+        atexit.register(self._keep_out_of_exit)
+
+    def start(self, end: Callable[[], object]) -> threading.Thread:
+        thread = threading.Thread(target=self._run, args=(end,), name="moego-ending", daemon=True)
+        thread.start()
+        return thread
+
+    def _run(self, end: Callable[[], object]) -> None:
+        with self._lock:
+            if self._exiting:
+                return
+            self._threads.add(threading.current_thread())
+        end()
+
+    def _keep_out_of_exit(self) -> None:
+        with self._lock:
+            self._exiting, threads = True, list(self._threads)
+        deadline = time.monotonic() + SHUTDOWN_SECONDS
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        if any(thread.is_alive() for thread in threads):  # so they wait for graphs, which must now never be freed
+            for graph in (kept for kept in gc.get_objects() if issubclass(type(kept), torch.cuda.CUDAGraph)):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
 
 
-@atexit.register
-def _keep_aborts_out_of_exit() -> None:
-    """A thread that comes back from NCCL while the interpreter finalises would end the process with SIGABRT."""
-    deadline = time.monotonic() + SHUTDOWN_SECONDS
-    for thread in list(_aborters):
-        thread.join(max(0, deadline - time.monotonic()))
-    if any(thread.is_alive() for thread in _aborters):  # so they wait for graphs, which must now never be freed
-        for graph in (kept for kept in gc.get_objects() if issubclass(type(kept), torch.cuda.CUDAGraph)):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
+_endings = _Endings()
 
 
 def store_of(group: dist.ProcessGroup | None) -> dist.Store:
@@ -106,9 +127,7 @@ class Line:
         """Ends the transfers on a GPU, in a thread since NCCL waits for its graphs. Gloo's are left to time out."""
         self.aborted = True
         if self._on_gpu and not self._aborter:
-            self._aborter = threading.Thread(target=self.backend.abort, name="moego-abort", daemon=True)
-            self._aborter.start()
-            _aborters.add(self._aborter)
+            self._aborter = _endings.start(self.backend.abort)
 
     def lingers(self) -> bool:
         """Whether `shut_down` would wait for a graph, or for the peer of an unfinished transfer."""
@@ -117,8 +136,5 @@ class Line:
     def shut_down(self) -> None:
         while self.lingers():
             time.sleep(1)
-        if self._aborter:
-            self._aborter.join()
-        else:
-            self.backend.shutdown()
+        (self._aborter or _endings.start(self.backend.shutdown)).join()
         del self.backend
