@@ -64,6 +64,7 @@ const (
 	transposesBScales
 	zeroesGaps
 	gated
+	spreads
 )
 
 // readMatrices reads a tensor, and turns it if the caller holds it the other way round.
@@ -115,7 +116,7 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 		}
 	}
 
-	p.Alignment = f.Int("the alignment")
+	p.Alignment, o.Spreads = f.Int("the alignment"), flags&spreads != 0
 	o.Limits = gemm.Limits{SMs: f.Int("num_sms"), RowMultiple: f.Int("a block multiple"), ColumnMultiple: f.Int("a block multiple")}
 	o.Dependent, o.CompileOnly, o.Stream = f.Bool("pdl"), f.Bool("the compile mode"), f.Stream()
 	return cmp.Or(f.Err(), err)

@@ -106,7 +106,7 @@ func prepareOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, re
 }
 
 func (j gpuJob) load() (cuda.Kernel, error) {
-	kernels, err := j.Program().Load(j.device, j.sharedBytes(), "moego_gemm_hopper")
+	kernels, err := j.Program().Load(j.device, j.reservedBytes(true), "moego_gemm_hopper")
 	if err != nil {
 		return 0, err
 	}
@@ -202,7 +202,7 @@ func (j gpuJob) launch(p *Problem, options *Options) error {
 		}
 		return j.loaded.Launch(cuda.Launch{
 			Blocks: j.blocks(p), ClusterBlocks: j.clusterBlocks(),
-			Threads: j.threads(), SharedBytes: j.sharedBytes(), Dependent: options.Dependent, Stream: options.Stream,
+			Threads: j.threads(), SharedBytes: j.reservedBytes(options.Spreads), Dependent: options.Dependent, Stream: options.Stream,
 		}, unsafe.Pointer(&arguments))
 	})
 }

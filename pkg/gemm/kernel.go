@@ -69,6 +69,14 @@ func (k Kernel) sharedBytes() int {
 	return tensor.Align(bytes, 1024)
 }
 
+// reservedBytes is the shared memory that a launch asks for.
+func (k Kernel) reservedBytes(spreads bool) int {
+	if spreads {
+		return max(k.sharedBytes(), halfSharedBytes+2048)
+	}
+	return k.sharedBytes()
+}
+
 // Program is the kernel's source and constants.
 func (k Kernel) Program() jit.Program {
 	_, width := k.sides()

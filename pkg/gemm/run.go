@@ -11,9 +11,12 @@ import (
 
 // Options affect speed and order, never the result.
 type Options struct {
-	Stream      cuda.Stream
-	Limits      Limits
-	Dependent   bool        // overlap the set-up with the previous kernel
+	Stream    cuda.Stream
+	Limits    Limits
+	Dependent bool // overlap the set-up with the previous kernel
+	// Spreads keeps to one block for each SM. Blocks that start early, beside a kernel that fills most SMs, would
+	// otherwise crowd onto the few that are free.
+	Spreads     bool
 	CompileOnly bool        // check the problem and prepare its kernel, but compute nothing
 	Tile        *Tile       // overrides the planner
 	Workspace   tensor.View // bytes on the problem's device, as many as TryRun asks for

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from deep_gemm._launch import DEPTH_ENDS, ROW_ENDS, TURN_A, TURN_B, ZERO_GAPS, fp8_operands, run
+from deep_gemm._launch import DEPTH_ENDS, ROW_ENDS, SPREAD, TURN_A, TURN_B, ZERO_GAPS, fp8_operands, run
 from moego._native import core
 from moego.moe.gating import Operand, Rows, empty_rows, overlaps_launches, run_gated
 
@@ -62,9 +62,9 @@ def forward(tokens: Rows, routing: Routing, experts: Experts) -> torch.Tensor:
     del rows  # whose memory the results can then have
     results = torch.empty(count, hidden, dtype=torch.bfloat16, device=device)
     if experts.down_scales is None:
-        operands: tuple[object, ...] = 0, activations[0], experts.down
+        operands: tuple[object, ...] = SPREAD, activations[0], experts.down
     else:
-        operands = fp8_operands(0, activations, (experts.down, experts.down_scales))
+        operands = fp8_operands(SPREAD, activations, (experts.down, experts.down_scales))
     run(operands, None, results, *grouping, alignment=ALIGNMENT)
     return _sum(results, positions, routing.topk_weights)
 
