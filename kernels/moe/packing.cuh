@@ -83,8 +83,19 @@ struct SumParams {
   const int* positions;
   const float* weights;  // or null for ones
   int count, topk, width;
+  bool discards;
 };
 static_assert(sizeof(SumParams) == SUM_PARAMS_BYTES);
+
+// Spares L2 from writing back rows that have been summed, which would get in the way of the next weights.
+inline void discard_strips(const SumParams& p, int position, int first_channel) {
+  constexpr int kLineChannels = 64;
+  __syncwarp();  // every lane has read them
+  for (int channel = first_channel; position >= 0 && channel < min(first_channel + kWarpChannels, p.width);
+       channel += kLineChannels) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(&p.rows.wide(position, channel)) : "memory");
+  }
+}
 
 // In FP32 and in the order of the slots, as a low-latency combine sums. A token with a bad expert becomes NaN.
 inline void sum_rows(const SumParams& p) {
@@ -115,6 +126,7 @@ inline void sum_rows(const SumParams& p) {
         }
       }
     }
+    if (p.discards) discard_strips(p, position, channel - lane_index() * kLaneChannels);
     if (channel >= p.width) return;
     p.sums.wide(token, channel) = {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]),
                                    pack_bf16(sums[4], sums[5]), pack_bf16(sums[6], sums[7])};

@@ -26,6 +26,7 @@ type (
 		rows, sums         rowsParams
 		positions, weights uint64
 		count, topK, width int32
+		discards           bool
 	}
 
 	activateParams struct {

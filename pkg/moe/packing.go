@@ -138,6 +138,7 @@ func (p *Packing) runOnCPU() error {
 }
 
 // Sum adds up each token's BF16 rows, in FP32 and in the order of its slots. Positions must come from a Packing.
+// The rows hold anything afterwards.
 type Sum struct {
 	Rows, Sums         Rows
 	Positions, Weights tensor.View // the second is optional
@@ -159,6 +160,7 @@ func (s *Sum) Run(options Options) error {
 	if rows.Device != tensor.CPU {
 		return sumRows.launch(rows.Device, strips(tokens, rows.Size(-1)), 0, options, unsafe.Pointer(&sumParams{
 			paramsOf(&s.Rows), paramsOf(&s.Sums), s.Positions.Address(), s.Weights.Address(), int32(tokens), int32(topK), int32(rows.Size(-1)),
+			s.discards(),
 		}))
 	}
 	cpu.Parallel(tokens, func(token int) {
@@ -176,4 +178,11 @@ func (s *Sum) Run(options Options) error {
 		cpu.SumRows(rowOf[uint16](rows, 0), offsets, factors, rowOf[uint16](&s.Sums.Values, token))
 	})
 	return nil
+}
+
+// discards says that the rows are whole cache lines, and few enough to be in L2 still.
+func (s *Sum) discards() bool {
+	const lineBytes, cachedBytes = 128, 32 << 20
+	rows := &s.Rows.Values
+	return (int(rows.Address())|2*rows.Stride(-2)|2*rows.Size(-1))%lineBytes == 0 && 2*rows.Count() <= cachedBytes
 }

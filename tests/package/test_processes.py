@@ -141,3 +141,9 @@ def test_demo_exits_non_zero_if_one_token_is_wrong(monkeypatch, tmp_path, capsys
 def test_the_examples_report_only_fp8_s_own_error(example):
     lines = run(str(Path(__file__).parents[2] / "examples" / example)).splitlines()
     assert max(float(line.split()[-1]) for line in lines) < 0.05
+
+
+def test_the_readme_s_layer_runs():
+    code = (Path(__file__).parents[2] / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    exec(code, names := {})
+    assert (names["y"].shape, bool(names["y"].isfinite().all())) == ((16, 512), True)

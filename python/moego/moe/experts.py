@@ -6,7 +6,7 @@ import torch
 
 from deep_gemm._launch import DEPTH_ENDS, ROW_ENDS, SPREAD, TURN_A, TURN_B, ZERO_GAPS, fp8_operands, run
 from moego._native import core
-from moego.moe.gating import Operand, Rows, empty_rows, overlaps_launches, run_gated
+from moego.moe.gating import Operand, Rows, empty_rows, empty_scales, overlaps_launches, run_gated
 
 ALIGNMENT = 4  # of an expert's first row, so that its scales start on 16 bytes
 DEPTH_ALIGNMENT = 128  # where rows are the K of a weight gradient
@@ -30,17 +30,22 @@ def _operand(values: torch.Tensor, scales: torch.Tensor | None) -> Operand:
     return values if scales is None else (values, scales)
 
 
-def _pack(tokens: Rows, routing: Routing, experts: Experts, alignment: int) -> tuple[Rows, torch.Tensor, torch.Tensor]:
-    """Returns the rows, each slot's row, and each expert's end row."""
+def _pack(
+    tokens: Rows, routing: Routing, experts: Experts, alignment: int
+) -> tuple[torch.Tensor, Rows, torch.Tensor, torch.Tensor]:
+    """Returns room for BF16 rows, the rows that are at its start, each slot's row, and each expert's end row."""
     inputs = *tokens, routing.topk_idx, len(experts.down), alignment, routing.slots
-    device, fp8 = tokens[0].device, experts.down_scales is not None
-    rows = empty_rows(core.FastPlanPacking(*inputs), tokens[0].shape[1], fp8, device)
+    count, hidden, device = core.FastPlanPacking(*inputs), tokens[0].shape[1], tokens[0].device
+    room = torch.empty(count, hidden, dtype=torch.bfloat16, device=device)
+    rows: Rows = room, None
+    if experts.down_scales is not None:
+        rows = room.view(torch.float8_e4m3fn).view(2 * count, hidden)[:count], empty_scales(count, hidden, device)
     positions, ends, scratch = (
         torch.empty(shape, dtype=torch.int32, device=device)
         for shape in (routing.topk_idx.shape, (len(experts.down),), (routing.topk_idx.numel() + len(experts.down),))
     )
     core.PackRows(*inputs, alignment == DEPTH_ALIGNMENT, *rows, positions, ends, scratch, overlaps_launches())
-    return rows, positions, ends
+    return room, rows, positions, ends
 
 
 def _sum(rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
@@ -54,13 +59,12 @@ def _grouping(routing: Routing, ends: torch.Tensor) -> tuple[object, ...]:
 
 
 def forward(tokens: Rows, routing: Routing, experts: Experts) -> torch.Tensor:
-    rows, positions, ends = _pack(tokens, routing, experts, ALIGNMENT)
-    (count, hidden), device, grouping = rows[0].shape, rows[0].device, _grouping(routing, ends)
-    activations = empty_rows(count, experts.down.shape[2], rows[1] is not None, device)
+    """The results overwrite the rows, so that L2 never has to write those back."""
+    results, rows, positions, ends = _pack(tokens, routing, experts, ALIGNMENT)
+    grouping = _grouping(routing, ends)
+    activations = empty_rows(len(results), experts.down.shape[2], rows[1] is not None, results.device)
     gate_up = _operand(experts.gate_up, experts.gate_up_scales)
     run_gated(_operand(*rows), gate_up, _operand(*activations), grouping, experts.limit, False, ALIGNMENT)
-    del rows  # whose memory the results can then have
-    results = torch.empty(count, hidden, dtype=torch.bfloat16, device=device)
     if experts.down_scales is None:
         operands: tuple[object, ...] = SPREAD, activations[0], experts.down
     else:
@@ -73,8 +77,8 @@ def backward(
     tokens: torch.Tensor, gradients: torch.Tensor, routing: Routing, experts: Experts, trains_experts: bool
 ) -> list[torch.Tensor]:
     """The gradients of BF16 tokens, of their weights and, if asked, of the experts. It recomputes the first GEMM."""
-    (rows, _), positions, ends = _pack((tokens, None), routing, experts, DEPTH_ALIGNMENT)
-    (row_gradients, _), _, _ = _pack((gradients, None), routing, experts, DEPTH_ALIGNMENT)
+    rows, _, positions, ends = _pack((tokens, None), routing, experts, DEPTH_ALIGNMENT)
+    row_gradients, *_ = _pack((gradients, None), routing, experts, DEPTH_ALIGNMENT)
 
     def by_rows(flags: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         d = a.new_empty(len(a), b.shape[2 if flags else 1])

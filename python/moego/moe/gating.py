@@ -22,13 +22,14 @@ def overlaps_launches() -> bool:
     return settings.pdl is not False
 
 
+def empty_scales(count: int, width: int, device: torch.device) -> torch.Tensor:
+    """They lie as the GEMMs load them fastest."""
+    return torch.empty_strided((count, -(-width // 128)), (1, count + -count % 4), dtype=torch.float32, device=device)
+
+
 def empty_rows(count: int, width: int, fp8: bool, device: torch.device) -> Rows:
-    """The scales lie as the GEMMs load them fastest."""
     values = torch.empty(count, width, dtype=torch.float8_e4m3fn if fp8 else torch.bfloat16, device=device)
-    if not fp8:
-        return values, None
-    shape, strides = (count, -(-width // 128)), (1, count + -count % 4)
-    return values, torch.empty_strided(shape, strides, dtype=torch.float32, device=device)
+    return values, empty_scales(count, width, device) if fp8 else None
 
 
 def swiglu(
