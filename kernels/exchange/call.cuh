@@ -11,6 +11,7 @@ constexpr int kKindField = 0, kOriginField = ORIGIN_FIELD, kTokensField = kSigna
 constexpr int kRefusal = REFUSAL_KIND;
 constexpr int kBadExpert = BAD_EXPERT_SIGNAL;
 constexpr int kVoidOrigin = VOID_ORIGIN;
+constexpr bool kMayMask = MAY_MASK;  // low-latency calls are short enough to feel even the tests for a mask
 static_assert(kMaxRanks <= kThreads);
 
 // The start of each rank's memory. Zeroing it resets the buffer.
@@ -50,7 +51,7 @@ struct Call {
   u8* own_memory;
   Faults* faults;
   i64* wait_cycles;
-  Mask* mask;  // null unless the call may leave ranks out
+  Mask* mask_if_any;  // null unless the call may leave ranks out
 
   // The call's ranks may be a part of the group, or be relayed. Whoever is waited for is known by its rank in the
   // group.
@@ -71,7 +72,9 @@ struct Call {
   int signature[kSignatureFields];
 
   State* state() const { return reinterpret_cast<State*>(own_memory); }
-  bool masks(int peer) const { return mask && __ldcg(mask->masked + peer); }
+  Mask* mask() const { return kMayMask ? mask_if_any : nullptr; }
+  bool masks(int peer) const { return mask() && __ldcg(mask()->masked + peer); }
+  i64 bay_of(int sender) const { return kMayMask ? sender * bay_bytes : 0; }
 };
 
 // What dispatch leaves for combine, in one int32 tensor.
@@ -88,11 +91,11 @@ struct Routes {
 
 inline int origin_to_store(const Call& call, u64 number) {
   bool any = false;
-  for (int rank = 0; call.mask && rank < call.ranks; rank++) any |= call.masks(rank);
-  return (any ? call.mask->era() << 16 : 0) | number % kVoidOrigin;
+  for (int rank = 0; call.mask() && rank < call.ranks; rank++) any |= call.masks(rank);
+  return (any ? call.mask()->era() << 16 : 0) | number % kVoidOrigin;
 }
 
 // A rank that a dispatch left out has no rows to return, so the handle is of no use once ranks have been unmasked.
 inline u16 origin_to_announce(const Call& call, int stored) {
-  return call.mask && stored >> 16 && stored >> 16 != call.mask->era() ? kVoidOrigin : stored;
+  return call.mask() && stored >> 16 && stored >> 16 != call.mask()->era() ? kVoidOrigin : stored;
 }

@@ -81,9 +81,15 @@ constexpr int kStripChannels = 8 * kLanes;
 constexpr int kRowsInFlight = 8;
 static_assert(kPartChannels % kStripChannels == 0);
 
-// Waits for the row of this lane's top-k slot. Returns its offset from the first sender's rows, kSkipped or kLost.
-constexpr i64 kSkipped = -1, kLost = -2;
-inline i64 await_row(const CombineParams& p, const Link& link, int token, int part) {
+// Waits for the row of this lane's top-k slot. Returns where it is, kSkipped or kLost. That is its return
+// slot, or among bays its offset from the first sender's rows.
+constexpr int kSkipped = -1, kLost = -2;
+#if MAY_MASK
+using Place = i64;
+#else
+using Place = int;
+#endif
+inline Place await_row(const CombineParams& p, const Link& link, int token, int part) {
   const Call& call = p.call;
   const bool has_slot = lane_index() < call.topk;
   const int index = token * call.topk + lane_index();
@@ -97,7 +103,7 @@ inline i64 await_row(const CombineParams& p, const Link& link, int token, int pa
   if (call.masks(sender)) return kSkipped;
   const u64* flag = link.signals(sender, call.flags_at) + slot * call.parts + part;
   if (link.await<true>(flag, Link::peek<true>(flag), sender) < 0) return kLost;
-  return sender * call.bay_bytes + slot * call.row_bytes;
+  return kMayMask ? call.bay_of(sender) + slot * call.row_bytes : slot;
 }
 
 inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
@@ -106,20 +112,21 @@ inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
   for (int unit = worker_index(); unit < call.tokens * strips; unit += worker_count()) {
     const int token = unit / strips, first_channel = unit % strips * kStripChannels, channel = first_channel + 8 * lane;
     float weight = lane < call.topk ? p.topk_weights[token * call.topk + lane] : 0;
-    i64 offset = agreed ? await_row(p, link, token, first_channel / kPartChannels) : kLost;
+    Place place = agreed ? await_row(p, link, token, first_channel / kPartChannels) : kLost;
     __syncwarp();  // passes each lane's acquire on to the others, which read the rows too
 
     // A token that has lost a row becomes NaN, so that it cannot be taken for a result.
-    const float start = __any_sync(kAllLanes, offset == kLost) ? __uint_as_float(0x7FC00000) : 0;
+    const float start = __any_sync(kAllLanes, place == kLost) ? __uint_as_float(0x7FC00000) : 0;
     float sums[8] = {start, start, start, start, start, start, start, start};
     const u8* rows = link.here(0, call.rows_at + 2 * min(channel, call.hidden - 8));
 #pragma unroll 1
-    for (u32 present = __ballot_sync(kAllLanes, offset >= 0); present; present >>= kRowsInFlight) {
+    for (u32 present = __ballot_sync(kAllLanes, place >= 0); present; present >>= kRowsInFlight) {
       uint4 values[kRowsInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; i++) {
-        const i64 from = __shfl_sync(kAllLanes, offset, i);
-        if (present >> i & 1) values[i] = load_delivered(rows + from);
+        const Place from = __shfl_sync(kAllLanes, place, i);
+        if (present >> i & 1)
+          values[i] = load_delivered(rows + (kMayMask ? from : u64(u32(from)) * u32(call.row_bytes)));
       }
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; i++) {
@@ -132,7 +139,7 @@ inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
           sums[2 * j + 1] = fmaf(factor, high_bf16(pairs[j]), sums[2 * j + 1]);
         }
       }
-      offset = __shfl_down_sync(kAllLanes, offset, kRowsInFlight);
+      place = __shfl_down_sync(kAllLanes, place, kRowsInFlight);
       weight = __shfl_down_sync(kAllLanes, weight, kRowsInFlight);
     }
     if (channel < call.hidden) {
@@ -146,7 +153,7 @@ inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
 inline void combine(const CombineParams& p, const Link& link) {
   const u16 origin = origin_to_announce(p.call, *p.routes.origin(p.call));
   if (p.call.sends) {
-    if (!p.call.mask) link.announce(origin);
+    if (!p.call.mask()) link.announce(origin);
     send_rows(p, link);
   }
   if (p.call.receives) {

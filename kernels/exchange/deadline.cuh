@@ -48,3 +48,19 @@ inline void break_buffer(const Call& call) {
   __threadfence_system();  // the host reads the verdicts after it has seen the flag
   record_fault(&call.faults->timed_out, 1);
 }
+
+// Says whether a wait for a signal has ended without it. As a call it keeps the many waits short, but normal mode has
+// no registers to spare for one.
+#if BLOCKS_PER_SM > 1
+__noinline__
+#else
+inline
+#endif
+    bool gives_up(const Call& call, int sender, u64 start_ns, const u64* signal, u64 expected, int free_bits) {
+  const int writer = call.writers[sender];
+  const Verdict verdict = judge(call, writer, now_ns() - start_ns, call.timeout_ns);
+  if (verdict == kPatience || (read_afresh(*signal) ^ expected) >> free_bits == 0) return false;
+  if (verdict != kBlameless) record_fault(call.faults->verdicts + writer, verdict);
+  break_buffer(call);
+  return true;
+}

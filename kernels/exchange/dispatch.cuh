@@ -191,7 +191,7 @@ inline void send(const DispatchParams& p, const Link& link) {
 template <class Part>
 inline void dispatch(const DispatchParams& p, const Link& link) {
   if (p.call.sends) {
-    if (!p.call.mask) link.announce(0);
+    if (!p.call.mask()) link.announce(0);
     send<Part>(p, link);
   }
   if (p.call.receives) receive_tokens<Part>(p, link);

@@ -31,15 +31,15 @@ class Link {
     if (call.admits_next_kernel && !call.receives) allow_next_kernel();
     number = __ldcg(&call.state()->calls[blockIdx.x]) + !call.continues;
     broken = __ldcg(&call.state()->broken);
-    if (call.mask) {
+    if (call.mask()) {
       const int rank = threadIdx.x;
       if (rank < call.ranks && call.masks(rank) && memories[rank] != call.own_memory) memories[rank] = nullptr;
       __syncthreads();
     }
   }
 
-  u8* at_rank(int rank, i64 offset) const { return memories[rank] + area() + call.rank * call.bay_bytes + offset; }
-  const u8* here(int sender, i64 offset) const { return call.own_memory + area() + sender * call.bay_bytes + offset; }
+  u8* at_rank(int rank, i64 offset) const { return memories[rank] + area() + call.bay_of(call.rank) + offset; }
+  const u8* here(int sender, i64 offset) const { return call.own_memory + area() + call.bay_of(sender) + offset; }
   const u64* signals(int sender, i64 offset) const { return reinterpret_cast<const u64*>(here(sender, offset)); }
   const u64* announcement(int sender) const { return signals(sender, 0) + sender * kSignatureFields; }
   bool is_current(u64 word) const { return (word ^ tag()) >> 16 == 0; }
@@ -165,15 +165,15 @@ class Link {
   bool spin(const u64* signal, u64& word, int sender, u64 expected, int free_bits) const {
     u64 start = 0;
     for (u32 polls = 1; (word ^ expected) >> free_bits; polls++) {
-      Verdict verdict = kPatience;
       if (polls % 64 == 0) {
         if (broken || (!kOutlastsFailure && *failed)) return false;
         if (start == 0) start = now_ns();
-        if (polls % kPollsPerVerdict == 0)
-          verdict = judge(call, call.writers[sender], now_ns() - start, call.timeout_ns);
+        if (polls % kPollsPerVerdict == 0 && gives_up(call, sender, start, signal, expected, free_bits)) {
+          *failed = true;
+          return false;
+        }
       }
       word = peek<kAcquire>(signal);
-      if (verdict != kPatience && (word ^ expected) >> free_bits) return give_up_on(sender, verdict), false;
     }
     return true;
   }
@@ -194,11 +194,6 @@ class Link {
                                                             u32(theirs) << 16 | ours);
       }
     }
-  }
-
-  void give_up_on(int sender, Verdict verdict) const {
-    if (verdict != kBlameless) record_fault(call.faults->verdicts + call.writers[sender], verdict);
-    break_down();
   }
 
   volatile bool* const failed;

@@ -2,7 +2,9 @@
 // A launch sends, receives or does both; a receive hook is the same kernel launched again.
 #include "exchange/combine.cuh"
 #include "exchange/dispatch.cuh"
+#if MAY_MASK
 #include "exchange/masking.cuh"
+#endif
 
 extern __shared__ __align__(8) u8 shared[];
 __shared__ bool failed;
@@ -31,6 +33,8 @@ ENTRY moego_refuse(const __grid_constant__ Call call) {
   link.agree();
 }
 
+#if MAY_MASK
 ENTRY moego_call_roll(const __grid_constant__ RollParams p) { call_roll(p, Link(p.call, shared, &failed)); }
 
 ENTRY moego_edit_mask(const __grid_constant__ MaskParams p) { edit_mask(p); }
+#endif

@@ -52,7 +52,7 @@ inline void call_roll(const RollParams& p, const Link& link) {
   const bool silent = awaited && !answers(link, rank);
   if (awaited && call.wait_cycles) call.wait_cycles[rank] += clock64() - start;
   __syncthreads();  // so that no warning overwrites the notice
-  if (silent) call.mask->masked[rank] = 1, notify(call, rank, kLeft);
+  if (silent) call.mask()->masked[rank] = 1, notify(call, rank, kLeft);
 }
 
 struct MaskParams {

@@ -54,9 +54,9 @@ inline void set_pulse(const HeaderParams& p, bool transfers_next, bool uneven = 
 
 // For one whole block. Masks this thread's rank if it is missing and the call can, and says whether the call is lost.
 inline bool leave_out(const HeaderParams& p, bool missing) {
-  if (missing && p.call.mask) p.call.mask->masked[threadIdx.x] = 1;
-  if (missing && !p.call.mask) record_fault(p.call.faults->verdicts + threadIdx.x, kUnheard);
-  return __syncthreads_or((missing && !p.call.mask) || (threadIdx.x == 0 && is_severed(p)));
+  if (missing && p.call.mask()) p.call.mask()->masked[threadIdx.x] = 1;
+  if (missing && !p.call.mask()) record_fault(p.call.faults->verdicts + threadIdx.x, kUnheard);
+  return __syncthreads_or((missing && !p.call.mask()) || (threadIdx.x == 0 && is_severed(p)));
 }
 
 // An aborted transfer may deliver the headers of an earlier call, so a stamp has the call's number too. Lines to single
@@ -133,7 +133,7 @@ inline void read_headers(const HeaderParams& p, const Link& link) {
   if (link.may_send()) {
     int* const stamp = threadIdx.x < call.ranks ? incoming + threadIdx.x * p.words + kStampWord : nullptr;
     if (is_dropped(p) || (stamp && *stamp >> 8 != stamp_number(p, link))) *stamp = kAbsent;
-    const bool lost = leave_out(p, stamp && (*stamp == kAbsent || (call.mask && *stamp & kExcludes)));
+    const bool lost = leave_out(p, stamp && (*stamp == kAbsent || (call.mask() && *stamp & kExcludes)));
     const bool torn = !lost && is_torn(p, incoming);
     for (int i = threadIdx.x; (torn || !p.commits) && i < 2 * call.ranks * p.words; i += kThreads) {
       p.watch->headers[i] = p.headers[i];

@@ -17,6 +17,7 @@ import (
 
 func TestKernelsCompileCleanly(t *testing.T) {
 	jittest.CompilesCleanly(t, program)
+	jittest.CompilesCleanly(t, maskingProgram)
 	jittest.CompilesCleanly(t, normalProgram)
 	jittest.CompilesCleanly(t, relayProgram)
 }

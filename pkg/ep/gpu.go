@@ -38,7 +38,7 @@ func newGPUBackend(config Config, islands *islands, areas areas, bytes int) (bac
 		return nil, err
 	}
 	g := &gpuBackend{Config: config, islands: islands, areas: areas, device: device}
-	g.kernels, err = loadKernels(&loadedKernels, program, device, "dispatch_bf16", "dispatch_fp8", "dispatch_nvfp4", "combine", "refuse", "call_roll", "edit_mask")
+	g.kernels, err = loadLowLatencyKernels(device, config.Shrinks)
 	if err == nil && config.RingBytes > 0 {
 		g.normal, err = loadNormalKernels(device)
 	}

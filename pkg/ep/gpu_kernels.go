@@ -43,13 +43,16 @@ type (
 const blockThreads = 512
 
 // Two blocks fit an SM, so that the next call can be set up while this one runs.
-var program = programOf("exchange/low_latency.cu", blockThreads, 2)
+var (
+	program        = programOf("exchange/low_latency.cu", blockThreads, 2, false)
+	maskingProgram = programOf("exchange/low_latency.cu", blockThreads, 2, true)
+)
 
-func programOf(file string, threads, blocksPerSM int) jit.Program {
+func programOf(file string, threads, blocksPerSM int, mayMask bool) jit.Program {
 	return jit.Program{File: file, Constants: map[string]any{
 		"MAX_RANKS": MaxRanks, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
 		"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
-		"VOID_ORIGIN": voidOrigin, "ROLL_PARAMS_BYTES": unsafe.Sizeof(rollParams{}), "MASK_PARAMS_BYTES": unsafe.Sizeof(maskParams{}),
+		"MAY_MASK": mayMask, "VOID_ORIGIN": voidOrigin, "ROLL_PARAMS_BYTES": unsafe.Sizeof(rollParams{}), "MASK_PARAMS_BYTES": unsafe.Sizeof(maskParams{}),
 		"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
 		"LAYOUT_PARAMS_BYTES": unsafe.Sizeof(layoutParams{}), "ROUTE_PARAMS_BYTES": unsafe.Sizeof(routeParams{}),
 		"SCATTER_PARAMS_BYTES": unsafe.Sizeof(scatterParams{}), "GATHER_PARAMS_BYTES": unsafe.Sizeof(gatherParams{}),
@@ -59,7 +62,15 @@ func programOf(file string, threads, blocksPerSM int) jit.Program {
 	}}
 }
 
-var loadedKernels jit.Memo[int, map[string]cuda.Kernel]
+var loadedKernels, loadedMaskingKernels jit.Memo[int, map[string]cuda.Kernel]
+
+func loadLowLatencyKernels(device *cuda.Device, shrinks bool) (map[string]cuda.Kernel, error) {
+	names := []string{"dispatch_bf16", "dispatch_fp8", "dispatch_nvfp4", "combine", "refuse"}
+	if shrinks {
+		return loadKernels(&loadedMaskingKernels, maskingProgram, device, append(names, "call_roll", "edit_mask")...)
+	}
+	return loadKernels(&loadedKernels, program, device, names...)
+}
 
 // loadKernels returns a program's kernels by their names, less the prefix that they all have.
 func loadKernels(loaded *jit.Memo[int, map[string]cuda.Kernel], program jit.Program, device *cuda.Device, names ...string) (map[string]cuda.Kernel, error) {

@@ -62,7 +62,7 @@ type totalsRecord struct {
 const normalThreads = 1024
 
 var (
-	normalProgram       = programOf("exchange/normal.cu", normalThreads, 1)
+	normalProgram       = programOf("exchange/normal.cu", normalThreads, 1, true)
 	loadedNormalKernels jit.Memo[int, map[string]cuda.Kernel]
 )
 

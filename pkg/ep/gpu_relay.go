@@ -65,7 +65,7 @@ type (
 )
 
 var (
-	relayProgram = programOf("relay/relay.cu", blockThreads, 2)
+	relayProgram = programOf("relay/relay.cu", blockThreads, 2, true)
 	relayKernels = []string{
 		"write_headers", "read_headers", "watch_transfer", "end_pulse", "pack_bf16", "pack_fp8", "pack_nvfp4", "relay_bf16", "relay_fp8",
 		"relay_nvfp4", "seat_rows", "pack_seats", "unpack_rows", "number_for_islands", "number_for_neighbours",
