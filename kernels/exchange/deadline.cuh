@@ -3,6 +3,13 @@
 
 #include "exchange/call.cuh"
 
+// As calls these keep the many waits short, but normal mode has no registers to spare for one.
+#if BLOCKS_PER_SM > 1
+#define COLD __noinline__
+#else
+#define COLD inline
+#endif
+
 enum Verdict { kPatience, kBlameless, kGone, kUnheard, kLate };
 
 // Notices, which a rank leaves in its peers' states: that it will send them nothing more, or that it is still waiting
@@ -30,7 +37,7 @@ inline void notify(const Call& call, int rank, u32 notice) {
 }
 
 // The signal may have come just before its writer went, so the caller polls once more after any verdict.
-inline Verdict judge(const Call& call, int writer, i64 waited_ns, i64 limit_ns) {
+COLD Verdict judge(const Call& call, int writer, i64 waited_ns, i64 limit_ns) {
   if (waited_ns > limit_ns) return kLate;
   if (read_afresh(call.faults->absences[writer]) || read_afresh(call.state()->notices[writer]) == kLeft) return kGone;
   if (!read_afresh(call.state()->broken)) return kPatience;
@@ -49,18 +56,7 @@ inline void break_buffer(const Call& call) {
   record_fault(&call.faults->timed_out, 1);
 }
 
-// Says whether a wait for a signal has ended without it. As a call it keeps the many waits short, but normal mode has
-// no registers to spare for one.
-#if BLOCKS_PER_SM > 1
-__noinline__
-#else
-inline
-#endif
-    bool gives_up(const Call& call, int sender, u64 start_ns, const u64* signal, u64 expected, int free_bits) {
-  const int writer = call.writers[sender];
-  const Verdict verdict = judge(call, writer, now_ns() - start_ns, call.timeout_ns);
-  if (verdict == kPatience || (read_afresh(*signal) ^ expected) >> free_bits == 0) return false;
-  if (verdict != kBlameless) record_fault(call.faults->verdicts + writer, verdict);
+COLD void give_up_on(const Call& call, int sender, Verdict verdict) {
+  if (verdict != kBlameless) record_fault(call.faults->verdicts + call.writers[sender], verdict);
   break_buffer(call);
-  return true;
 }

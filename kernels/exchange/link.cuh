@@ -165,15 +165,19 @@ class Link {
   bool spin(const u64* signal, u64& word, int sender, u64 expected, int free_bits) const {
     u64 start = 0;
     for (u32 polls = 1; (word ^ expected) >> free_bits; polls++) {
+      Verdict verdict = kPatience;
       if (polls % 64 == 0) {
         if (broken || (!kOutlastsFailure && *failed)) return false;
         if (start == 0) start = now_ns();
-        if (polls % kPollsPerVerdict == 0 && gives_up(call, sender, start, signal, expected, free_bits)) {
-          *failed = true;
-          return false;
+        if (polls % kPollsPerVerdict == 0) {
+          verdict = judge(call, call.writers[sender], now_ns() - start, call.timeout_ns);
         }
       }
       word = peek<kAcquire>(signal);
+      if (verdict != kPatience && (word ^ expected) >> free_bits) {
+        *failed = true;
+        return give_up_on(call, sender, verdict), false;
+      }
     }
     return true;
   }
