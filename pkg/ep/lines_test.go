@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"moego/pkg/peer"
 )
@@ -39,7 +40,7 @@ func TestLinesQueuedBehindAStalledOneGetTimeToMove(t *testing.T) {
 		time.Sleep(61 * time.Second)
 		r.checkLines()
 		assert.Equal(t, []int{1}, ranksWhere(r.isDropped))
-		assert.NoError(t, packer.endTransfer(2, 0))
+		require.NoError(t, packer.endTransfer(2, 0))
 		time.Sleep(3 * time.Second)
 		r.checkLines()
 		assert.Equal(t, []int{1, 3}, ranksWhere(r.isDropped))
