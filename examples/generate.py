@@ -1,6 +1,6 @@
 """Generates text from a Hugging Face MoE model whose experts run on moego. It needs `pip install moego[transformers]`.
 
-python examples/generate.py ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?" --perplexity LICENSE
+python examples/generate.py ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?" --perplexity text.txt
 """
 
 import argparse

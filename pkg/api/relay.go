@@ -38,6 +38,11 @@ func Sever(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.Sever(errors.New(f.Text("the cause"))) })
 }
 
+// Farewell says that the process is about to exit with its work done.
+func Farewell(address int64) int64 {
+	return serveBuffer(address, func(_ frame.Frame, b *ep.Buffer) error { return b.Farewell() })
+}
+
 // DropLine says that the line to a peer has failed.
 func DropLine(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.Drop(f.Int("the peer")) })

@@ -102,6 +102,7 @@ func (b *Buffer) start(split bool, prepare func()) (started Started, err error) 
 		}
 		if b.pending = err == nil && !started.Received; err == nil {
 			b.starts++
+			return b.showIdle()
 		}
 		return err
 	})
@@ -161,6 +162,7 @@ func (b *Buffer) receive() (Progress, error) {
 		if b.pending = !received; b.pending || err != nil {
 			return Waiting, err
 		}
+		return Received, b.showIdle()
 	}
 	return Received, nil
 }

@@ -15,7 +15,8 @@ const (
 	// bereavedLimit is how long a transfer may go on once a process on this host has ended, which may only have
 	// finished its last call sooner.
 	bereavedLimit = 500 * time.Millisecond
-	// unevenBit is set in the pulse of normal mode's rows, where it may have finished any amount sooner.
+	// unevenBit is set in the pulse of normal mode's rows, where it may have finished any amount sooner. There it
+	// counts only if it had work left.
 	unevenBit = 2
 	// abortTime is allowed for a dropped line to get out of the way of those that a GPU has queued behind it.
 	abortTime = 2 * time.Second
@@ -52,8 +53,11 @@ func (r *relayBackend) checkLines() bool {
 		if !r.onGPU {
 			timeout = math.MaxInt64 // gloo has its own, and gives a cause
 		}
-		pulse := r.pulse(0)
-		return r.clocks[0].overdue(pulse, pulse&unevenBit == 0 && ranksWhere(record.hasEnded) != nil, timeout)
+		pulse, counts := r.pulse(0), record.hasEnded
+		if pulse&unevenBit != 0 {
+			counts = record.hasEndedBusy
+		}
+		return r.clocks[0].overdue(pulse, ranksWhere(counts) != nil, timeout)
 	}
 	for _, rank := range ranksWhere(r.hasLine) {
 		if !r.clocks[rank].overdue(r.pulse(rank), record.hasEnded(rank), timeout) {
@@ -140,4 +144,17 @@ func (c *Config) lines() int {
 		return c.Ranks
 	}
 	return 1
+}
+
+// Farewell says that the process is about to exit with its work done. Only its caller can know that of a GPU's.
+func (b *Buffer) Farewell() error {
+	return b.relayed(func() error { return b.beacon.SetIdle(!b.pending) })
+}
+
+// showIdle keeps the beacon up to date on the CPU, where a call has ended once it has received.
+func (b *Buffer) showIdle() error {
+	if b.relay == nil || b.relay.onGPU {
+		return nil
+	}
+	return b.beacon.SetIdle(!b.pending && b.current.kind != routeKind)
 }

@@ -20,16 +20,18 @@ func relayOver(pairwise, onGPU, uneven bool) (*relayBackend, *cpuPacker) {
 	return r, packer
 }
 
-func TestANeighbourThatHasEndedCutsOnlyEvenTransfersShort(t *testing.T) {
+func TestANeighbourThatHasEndedCutsATransferShortUnlessItMayJustHaveFinished(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		for _, uneven := range []bool{false, true} {
-			r, packer := relayOver(false, true, uneven)
-			packer.record.absences[1].Store(uint64(peer.Ended))
-			assert.False(t, r.checkLines())
-			time.Sleep(time.Second)
-			assert.Equal(t, !uneven, r.checkLines())
-			time.Sleep(time.Minute)
-			assert.True(t, r.checkLines())
+			for _, why := range []peer.Absence{peer.Ended, peer.EndedIdle} {
+				r, packer := relayOver(false, true, uneven)
+				packer.record.absences[1].Store(uint64(why))
+				assert.False(t, r.checkLines())
+				time.Sleep(time.Second)
+				assert.Equal(t, !uneven || why == peer.Ended, r.checkLines())
+				time.Sleep(time.Minute)
+				assert.True(t, r.checkLines())
+			}
 		}
 	})
 }

@@ -58,7 +58,11 @@ func (e *MissingRanksError) Unwrap() error { return e.Cause }
 // Missing returns Ranks and Dead.
 func (e *MissingRanksError) Missing() (ranks, dead []int) { return e.Ranks, e.Dead }
 
-func (f *faults) hasEnded(rank int) bool { return peer.Absence(f.absences[rank].Load()) == peer.Ended }
+func (f *faults) hasEnded(rank int) bool { return peer.Absence(f.absences[rank].Load()) >= peer.Ended }
+
+func (f *faults) hasEndedBusy(rank int) bool {
+	return peer.Absence(f.absences[rank].Load()) == peer.Ended
+}
 
 func ranksWhere(holds func(rank int) bool) (ranks []int) {
 	for rank := range MaxRanks {

@@ -1,7 +1,10 @@
 """One rank's native buffer: how it joins its peers, in which order its calls complete, and when it is freed."""
 
+import atexit
+import contextlib
 import math
 import os
+import sys
 import threading
 import time
 import uuid
@@ -73,6 +76,15 @@ def _unlock_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_unlock_in_child)
+
+
+@atexit.register
+def _say_farewell() -> None:
+    """Neighbours that are still in a long transfer can then tell a rank that has finished from one that has crashed."""
+    for runtime in [] if hasattr(sys, "last_value") else list(_runtimes):  # which an uncaught exception sets
+        if runtime.wire and runtime.comm_stream:
+            with contextlib.suppress(RuntimeError):  # destroyed, or lost in a fork
+                core.Farewell(runtime.id)
 
 
 def _resolve(device: torch.device | str | int | None) -> torch.device:

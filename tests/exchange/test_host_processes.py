@@ -27,6 +27,11 @@ def test_a_death_on_the_same_host_does_not_wait_for_the_timeout(device):
     run("dead_neighbour", "aab", device)
 
 
+@pytest.mark.parametrize("scenario", ["neighbour_finishes_first", "neighbour_dies_in_rows"])
+def test_a_long_transfer_is_cut_short_only_for_a_neighbour_that_had_work_left(scenario):
+    run(scenario, "aab", "cpu")
+
+
 def test_survivors_carry_on_without_a_host(device):
     run("shrinking", "aabc", device)
 

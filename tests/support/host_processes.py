@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
+from support import normal
 from support.processes import main
 
 
@@ -76,6 +77,45 @@ def dead_neighbour(me):
     globals()["kept_to_the_end"] = me
     if me.rank == 0:
         assert (caught.value.ranks, caught.value.dead, time.monotonic() - start < 2) == ((1,), (1,), True)
+
+
+def ending_in_long_transfer(me, finishes):
+    """Rank 1 ends while rank 0 is held up in normal mode's rows: after its own call, or in the middle of it."""
+    me.build()
+    batches, line = normal.make_batches(me.shape, me.device, 9, 0, 9), me.buffer.runtime.wire.lines[me.rank]
+    batches[0].topk_idx.fill_(8), batches[2].topk_idx.fill_(-1)
+    start, finish, held_until = line.start, line.finish, []
+
+    def start_and_hold(*arguments):
+        start(*arguments)
+        held_until.append(time.monotonic() + 2.5 * len(held_until))
+
+    def finish_and_die():
+        finish()
+        if len(held_until) == 2:
+            os._exit(0)
+
+    line.start = start_and_hold
+    if me.rank == 0:
+        line._is_busy = lambda busy=line._is_busy: busy() or time.monotonic() < max(held_until, default=0)
+    if me.rank == 1 and not finishes:
+        line.finish = finish_and_die
+    if me.rank == 0 and not finishes:
+        with pytest.raises(deep_ep.MissingRanksError, match=r"ranks \[1\]"):
+            normal.send(me.shape, me.buffer, batches[0])
+        assert time.monotonic() < held_until[1] - 0.5
+    else:
+        normal.check_dispatch(me.shape, me.rank, batches, normal.send(me.shape, me.buffer, batches[me.rank]))
+    if me.rank == 1:
+        os._exit(0)
+
+
+def neighbour_finishes_first(me):
+    ending_in_long_transfer(me, True)
+
+
+def neighbour_dies_in_rows(me):
+    ending_in_long_transfer(me, False)
 
 
 def shrinking(me):
