@@ -10,7 +10,7 @@ C_SOURCES := $(filter %.c %.h %.cu %.cuh,$(NATIVE_SOURCES))
 # go-nvml calls functions that its own header marks as deprecated.
 export CGO_CFLAGS := -O2 -g -Wno-deprecated-declarations
 
-.PHONY: demo test lint format test-go test-python wheel clean
+.PHONY: demo test lint format test-go test-python go-caches wheel clean
 
 demo: .venv/built
 	$(BIN)/moego demo --ranks $(RANKS)
@@ -32,6 +32,11 @@ format: .venv/built $(GOLANGCI_LINT)
 # The Go tests compile every kernel with the NVRTC that PyTorch brings.
 test-go: .venv/built
 	MOEGO_NVRTC="$$($(BIN)/python -c 'from moego._native import find_nvrtc; print(find_nvrtc())')" go test -race ./...
+
+# Needs no Python, so it can run while PyTorch is downloaded.
+go-caches: $(GOLANGCI_LINT)
+	$(GOLANGCI_LINT) run ./pkg/... ./kernels/...
+	go test -race -run '^$$' ./pkg/... ./kernels/...
 
 test-python: .venv/built
 	$(BIN)/pytest

@@ -26,12 +26,13 @@ def test_any_row_of_whole_vectors(device, hidden):
     World(Shape(capacity=3, hidden=hidden, experts=2, hosts="ab"), device).round_trip(use_fp8=hidden % 16 == 0)
 
 
-@pytest.mark.parametrize("hosts", ["aaaaaa", "".join(host * 8 for host in "abcde")])
-def test_six_ranks_and_five_hosts_of_eight(hosts):
-    shape = Shape(len(hosts), capacity=2, hidden=128, experts=len(hosts), hosts=hosts)
-    World(shape, "cpu", timeout_seconds=60).round_trip()
-    shape.hosts = hosts if "b" in hosts else None
-    normal.World(shape, "cpu", num_nvl_bytes=1 << 18, timeout_seconds=60).round_trip()
+@pytest.mark.parametrize(("ranks", "hosts"), [(6, None), (40, "".join(host * 8 for host in "abcde"))])
+def test_six_ranks_and_five_hosts_of_eight(ranks, hosts):
+    world = World(Shape(ranks, 2, 128, ranks, hosts=hosts), "cpu", timeout_seconds=60, num_nvl_bytes=1 << 18)
+    world.round_trip()
+    batches = normal.make_batches(world.shape, "cpu", *[2] * ranks)
+    for rank, dispatched in enumerate(world.together(lambda r, buffer: normal.send(world.shape, buffer, batches[r]))):
+        normal.check_dispatch(world.shape, rank, batches, dispatched)
 
 
 def test_sizes_past_a_limit_are_refused_at_once(device):

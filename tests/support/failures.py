@@ -57,6 +57,7 @@ def killed_in_normal_mode(me):
 
 def interrupt(call):
     """Ctrl-C comes from a second thread, which can only send it if the wait has released the GIL."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
