@@ -25,6 +25,7 @@ except RuntimeError as error:
 dist_print("first in its node", once_in_node=True)
 dist_print(f"{rank} of {ranks}, {torch.distributed.get_backend(group)}, {gathered.device}")
 torch.distributed.destroy_process_group()
+del group  # or gloo's threads live on into the interpreter's exit, and may abort it
 """
 
 
