@@ -29,8 +29,10 @@ def suppress_stdout_stderr() -> Iterator[None]:
             yield
 
 
-def _flush_l2() -> None:
-    torch.zeros(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+def flush_l2_cache(enabled: bool = True) -> None:
+    """Overwrites the current GPU's L2 cache, if there is a GPU."""
+    if enabled and torch.cuda.is_available():
+        torch.zeros(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
 
 
 def _give_the_host_a_head_start() -> None:
@@ -56,7 +58,7 @@ def bench(fn: Callable[[], object], num_warmups: int = 5, num_tests: int = 10, h
         began = time.perf_counter()
         _repeat(fn, num_tests)
         return (time.perf_counter() - began) / num_tests
-    _flush_l2()
+    flush_l2_cache()
     _repeat(fn, num_warmups)
     if high_precision:
         _give_the_host_a_head_start()
@@ -78,8 +80,7 @@ def _profile(
     with torch.profiler.profile(activities=[activity], schedule=schedule, acc_events=True) as profiler:
         for _ in range(2):
             for _ in range(num_tests):
-                if on_gpu and flush_l2:
-                    _flush_l2()
+                flush_l2_cache(flush_l2)
                 if barrier is not None:
                     if on_gpu:
                         _give_the_host_a_head_start()
@@ -91,14 +92,41 @@ def _profile(
     return profiler  # type: ignore[no-any-return]
 
 
-def _mean_seconds(profiler: "torch.profiler.profile", name: str, with_multiple_kernels: bool) -> float:
+def _seconds_of_runs(profiler: "torch.profiler.profile", name: str, with_multiple_kernels: bool) -> list[float]:
     kind = torch.autograd.DeviceType.CUDA if torch.cuda.is_available() else torch.autograd.DeviceType.CPU
     kernels = (event for event in profiler.events() if event.device_type == kind and not event.is_user_annotation)
-    runs = [kernel for kernel in kernels if name in kernel.name]
+    runs = sorted((kernel for kernel in kernels if name in kernel.name), key=lambda run: run.time_range.start)
     matches = sorted({run.name for run in runs})
     if len(matches) > 1 and not with_multiple_kernels:
-        raise AssertionError(f"{name!r} matches {matches}, but must match one kernel unless with_multiple_kernels")
-    return float(sum(run.time_range.elapsed_us() for run in runs)) / 1e6 / max(len(runs), 1)
+        raise AssertionError(f"{name!r} of kernel_names matches {matches}, but must match one kernel")
+    return [run.time_range.elapsed_us() / 1e6 for run in runs]
+
+
+def time_kernels(
+    fn: Callable[[], object],
+    names: Sequence[str],
+    num_tests: int,
+    silent: bool,
+    trace_path: str | os.PathLike[str] | None,
+    flush_l2: bool,
+    barrier: Callable[[], object] | None,
+    with_multiple_kernels: bool = False,
+) -> list[list[float]]:
+    """For each name, the seconds of every run of the kernel that matches it, in the order of their starts."""
+    fn()  # compiles outside the profile
+    with suppress_stdout_stderr() if silent else empty_suppress():
+        profiler = _profile(fn, num_tests, flush_l2, barrier)
+    if trace_path is not None:
+        profiler.export_chrome_trace(os.fspath(trace_path))
+    return [_seconds_of_runs(profiler, name, with_multiple_kernels) for name in names]
+
+
+def mean_or_zero(seconds: Sequence[float]) -> float:
+    return sum(seconds) / max(len(seconds), 1)
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
 
 
 def bench_kineto(
@@ -117,14 +145,12 @@ def bench_kineto(
     """
     _check_count(num_tests)
     names = [kernel_names] if isinstance(kernel_names, str) else kernel_names
-    if os.environ.get("DG_USE_NVIDIA_TOOLS", "0") not in ("", "0"):
+    if is_switched_on("DG_USE_NVIDIA_TOOLS"):
         # Nsight and the sanitizer cannot share a process with PyTorch's profiler.
         times = tuple(1.0 for _ in names)
     else:
-        fn()  # compiles outside the profile
-        with suppress_stdout_stderr() if suppress_kineto_output else empty_suppress():
-            profiler = _profile(fn, num_tests, flush_l2, barrier)
-        if trace_path is not None:
-            profiler.export_chrome_trace(os.fspath(trace_path))
-        times = tuple(_mean_seconds(profiler, name, with_multiple_kernels) for name in names)
+        runs = time_kernels(
+            fn, names, num_tests, suppress_kineto_output, trace_path, flush_l2, barrier, with_multiple_kernels
+        )
+        times = tuple(map(mean_or_zero, runs))
     return times[0] if isinstance(kernel_names, str) else times
