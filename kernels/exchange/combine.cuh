@@ -5,6 +5,7 @@
 //   flags  [token][return slot][part]   the part is in its slot
 #pragma once
 
+#include "common/sums.cuh"
 #include "exchange/formats.cuh"
 
 struct CombineParams {
@@ -76,9 +77,6 @@ inline void send_rows(const CombineParams& p, const Link& link, const u8* seats 
   }
 }
 
-// A warp sums a strip of a token's channels, 8 to a lane: narrow, so that all of its rows can be in flight together.
-constexpr int kStripChannels = 8 * kLanes;
-constexpr int kRowsInFlight = 8;
 static_assert(kPartChannels % kStripChannels == 0);
 
 // Waits for the row of this lane's top-k slot. Returns where it is, kSkipped or kLost. That is its return
@@ -111,42 +109,16 @@ inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
   const int strips = ceil_div(call.hidden, kStripChannels), lane = lane_index();
   for (int unit = worker_index(); unit < call.tokens * strips; unit += worker_count()) {
     const int token = unit / strips, first_channel = unit % strips * kStripChannels, channel = first_channel + 8 * lane;
-    float weight = lane < call.topk ? p.topk_weights[token * call.topk + lane] : 0;
-    Place place = agreed ? await_row(p, link, token, first_channel / kPartChannels) : kLost;
+    const float weight = lane < call.topk ? p.topk_weights[token * call.topk + lane] : 0;
+    const Place place = agreed ? await_row(p, link, token, first_channel / kPartChannels) : kLost;
     __syncwarp();  // passes each lane's acquire on to the others, which read the rows too
 
-    // A token that has lost a row becomes NaN, so that it cannot be taken for a result.
-    const float start = __any_sync(kAllLanes, place == kLost) ? __uint_as_float(0x7FC00000) : 0;
-    float sums[8] = {start, start, start, start, start, start, start, start};
+    StripSums sums(__any_sync(kAllLanes, place == kLost));
     const u8* rows = link.here(0, call.rows_at + 2 * min(channel, call.hidden - 8));
-#pragma unroll 1
-    for (u32 present = __ballot_sync(kAllLanes, place >= 0); present; present >>= kRowsInFlight) {
-      uint4 values[kRowsInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kRowsInFlight; i++) {
-        const Place from = __shfl_sync(kAllLanes, place, i);
-        if (present >> i & 1)
-          values[i] = load_delivered(rows + (kMayMask ? from : u64(u32(from)) * u32(call.row_bytes)));
-      }
-#pragma unroll
-      for (int i = 0; i < kRowsInFlight; i++) {
-        const float factor = __shfl_sync(kAllLanes, weight, i);
-        if (!(present >> i & 1)) continue;
-        const u32 pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-          sums[2 * j] = fmaf(factor, low_bf16(pairs[j]), sums[2 * j]);
-          sums[2 * j + 1] = fmaf(factor, high_bf16(pairs[j]), sums[2 * j + 1]);
-        }
-      }
-      place = __shfl_down_sync(kAllLanes, place, kRowsInFlight);
-      weight = __shfl_down_sync(kAllLanes, weight, kRowsInFlight);
-    }
-    if (channel < call.hidden) {
-      *reinterpret_cast<uint4*>(p.out + token * call.row_bytes + 2 * channel) = {
-          pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]), pack_bf16(sums[4], sums[5]),
-          pack_bf16(sums[6], sums[7])};
-    }
+    sums.add_rows(__ballot_sync(kAllLanes, place >= 0), place, weight, [&](Place from) {
+      return load_delivered(rows + (kMayMask ? from : u64(u32(from)) * u32(call.row_bytes)));
+    });
+    if (channel < call.hidden) *reinterpret_cast<uint4*>(p.out + token * call.row_bytes + 2 * channel) = sums.rounded();
   }
 }
 

@@ -1,5 +1,5 @@
 // The formats that dispatch sends rows in. Each holds one part of a row in a warp's registers, and moves it along
-// its way: `read` from the caller's BF16 row, `send` to a peer's slot, `receive` from a slot, `place` in the output.
+// its way: `read` from the caller's BF16 rows, `send` to a peer's slot, `receive` from a slot, `place` in the output.
 #pragma once
 
 #include "common/fp8.cuh"
@@ -51,7 +51,7 @@ struct Vectors {
 struct Bf16Part : Vectors<16> {
   Bf16Part(int part, int hidden, Casting) : Vectors(part, hidden) {}
 
-  void read(const u8* row) { load(row); }
+  void read(const u8* x, i64 token, int hidden) { load(x + 2 * token * hidden); }
   void send(u8* slot) const { store(slot); }
   void receive(const u8* slot) { load(slot); }
   void place(const Received& to, int expert, int row, int expert_rows) const {
@@ -71,7 +71,8 @@ struct Fp8Part : Vectors<8> {
 
   bool has_scale() const { return lane_index() < kBlocks && block * kScaleBlock < row_bytes; }
 
-  void read(const u8* row) {
+  void read(const u8* x, i64 token, int hidden) {
+    const u8* row = x + 2 * token * hidden;
     uint4 halves[kCount][2] = {};
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
@@ -135,9 +136,9 @@ struct Nvfp4Part : Vectors<4> {
   bool inside() const { return first_byte < row_bytes; }
   int scale_byte() const { return first_byte / (kNvfp4Block / 2); }
 
-  void read(const u8* row) {
+  void read(const u8* x, i64 token, int hidden) {
     if (!inside()) return;
-    const uint4* source = reinterpret_cast<const uint4*>(row + 4 * first_byte);
+    const uint4* source = reinterpret_cast<const uint4*>(x + 2 * token * hidden + 4 * first_byte);
     const uint4 wide[4] = {source[0], source[1], source[2], source[3]};
     const Nvfp4Scaling scaling(casting.global_scale, casting.format == Format::kNvfp4Exponents);
     uint4& codes = vectors[0];

@@ -47,11 +47,7 @@ class Link {
   bool may_send() const { return !broken; }
   bool reaches(int rank) const { return may_send() && memories[rank]; }
 
-  void post(int rank, i64 offset, i64 index, u32 value) const {
-    if (!reaches(rank)) return;
-    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at_rank(rank, offset + 8 * index)), "l"(tag() | value)
-                 : "memory");
-  }
+  void post(int rank, i64 offset, i64 index, u32 value) const { post_word(rank, offset, index, tag() | value); }
 
   // Orders the rows that this warp has stored before the flags that it posts next. The warp sync extends the fence to
   // every lane's stores. Pairs with the acquiring load of a flag in `peek`.
@@ -88,6 +84,15 @@ class Link {
     u64 word = peek<true>(signal);
     const bool came = spin<true, false>(signal, word, sender, wide_tag() | max(wanted, 0), wanted < 0 ? kWideBits : 0);
     return came ? int(word % (1 << kWideBits)) : -1;
+  }
+
+  // A number is a wide signal inside an area.
+  void post_number(int rank, i64 offset, i64 index, u32 value) const {
+    post_word(rank, offset, index, number_tag() | value);
+  }
+
+  int await_number(const u64* signal, u64 word, int sender) const {
+    return spin<false, false>(signal, word, sender, number_tag(), kWideBits) ? int(word % (1 << kWideBits)) : -1;
   }
 
   // Tells every rank which call this is. `origin` is the number of the dispatch that a combine answers.
@@ -158,7 +163,13 @@ class Link {
   u64 tag() const { return (number | 1ull << 47) << 16; }  // the top bit keeps every tag apart from zeroed memory
   static constexpr int kWideBits = 24;
   u64 wide_tag() const { return number << kWideBits | 1ull << 63; }
+  u64 number_tag() const { return (wide_tag() << 1 | 1ull << 63) >> 1; }  // whose top bits differ from tag()'s
   i64 area() const { return call.first_area + (number % 2 ? call.area_bytes : 0); }
+
+  void post_word(int rank, i64 offset, i64 index, u64 word) const {
+    if (!reaches(rank)) return;
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at_rank(rank, offset + 8 * index)), "l"(word) : "memory");
+  }
 
   // Polls until the word equals `expected` in all but its lowest bits, and says whether it came to.
   template <bool kAcquire, bool kOutlastsFailure>

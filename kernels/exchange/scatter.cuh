@@ -45,7 +45,7 @@ inline void fill_slots(const ScatterParams& p, const Slots& slots, const Visits&
   if (p.casts) {
     for (int part = 0; part < call.parts; part++) {
       Fp8Part piece(part, call.hidden, {nullptr, Format::kFp8});
-      piece.read(p.x + 2 * token * call.hidden);
+      piece.read(p.x, token, call.hidden);
       visits.in_turn([&](int rank, int row) { piece.send(slots.outgoing(rank, row)); });
     }
   } else {

@@ -1,6 +1,7 @@
 // Gives each top-k slot a row, with each expert's rows together in the order of their slots, and sums them back.
 #pragma once
 
+#include "common/sums.cuh"
 #include "moe/rows.cuh"
 
 struct PackParams {
@@ -99,36 +100,15 @@ inline void discard_strips(const SumParams& p, int position, int first_channel) 
 
 // In FP32 and in the order of the slots, as a low-latency combine sums. A token with a bad expert becomes NaN.
 inline void sum_rows(const SumParams& p) {
-  constexpr int kInFlight = 8;
+  static_assert(kWarpChannels == kStripChannels);
   for_each_strip(p.count, p.width, [&](i64 token, int channel) {
     const i64 slot = token * p.topk + lane_index();
     const int position = lane_index() < p.topk ? p.positions[slot] : kNoExpert;
     const float weight = lane_index() < p.topk && p.weights ? p.weights[slot] : 1;
-    const float start = __any_sync(kAllLanes, position == kBadExpert) ? __uint_as_float(0x7FC00000) : 0;
-    float sums[kLaneChannels] = {start, start, start, start, start, start, start, start};
-#pragma unroll 1
-    for (int first = 0; first < p.topk; first += kInFlight) {
-      uint4 vectors[kInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kInFlight; i++) {
-        const int row = __shfl_sync(kAllLanes, position, first + i);
-        if (row >= 0 && channel < p.width) vectors[i] = p.rows.wide(row, channel);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; i++) {
-        const float factor = __shfl_sync(kAllLanes, weight, first + i);
-        if (__shfl_sync(kAllLanes, position, first + i) < 0) continue;
-        const u32 pairs[4] = {vectors[i].x, vectors[i].y, vectors[i].z, vectors[i].w};
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-          sums[2 * j] = fmaf(factor, low_bf16(pairs[j]), sums[2 * j]);
-          sums[2 * j + 1] = fmaf(factor, high_bf16(pairs[j]), sums[2 * j + 1]);
-        }
-      }
-    }
+    StripSums sums(__any_sync(kAllLanes, position == kBadExpert));
+    sums.add_rows(__ballot_sync(kAllLanes, position >= 0), position, weight,
+                  [&](int row) { return p.rows.wide(row, min(channel, p.width - kLaneChannels)); });
     if (p.discards) discard_strips(p, position, channel - lane_index() * kLaneChannels);
-    if (channel >= p.width) return;
-    p.sums.wide(token, channel) = {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]),
-                                   pack_bf16(sums[4], sums[5]), pack_bf16(sums[6], sums[7])};
+    if (channel < p.width) p.sums.wide(token, channel) = sums.rounded();
   });
 }

@@ -8,23 +8,25 @@
 #include "exchange/combine.cuh"
 #include "exchange/dispatch.cuh"
 
-struct PackParams {
-  DispatchParams dispatch;
+template <class Params>
+struct Packing {
+  Params dispatch;
   u8* parcels;
   i64 parcel_bytes, rows_at, islands;
 };
+using PackParams = Packing<DispatchParams>;
 static_assert(sizeof(PackParams) == PACK_PARAMS_BYTES);
 
-template <class Part>
-inline void pack_tokens(const PackParams& pack) {
-  const DispatchParams& p = pack.dispatch;
+template <class Part, class Params>
+inline void pack_tokens(const Packing<Params>& pack) {
+  const Params& p = pack.dispatch;
   const Call& call = p.call;
   for (int unit = worker_index(); unit < call.capacity * call.parts; unit += worker_count()) {
     const int token = unit / call.parts, part = unit % call.parts;
     const bool exists = token < call.tokens;
     const i64 choice = exists ? read_choice(call, p.topk_idx, token) : -1;
     Part piece(part, call.hidden, p.casting);
-    if (exists) piece.read(p.x + 2ll * token * call.hidden);
+    if (exists) piece.read(p.x, token, call.hidden);
     if (expert_of(call, choice) != choice) record_fault(&call.faults->bad_expert, choice);
     for (int island = 0; island < pack.islands; island++) {
       u8* parcel = pack.parcels + island * pack.parcel_bytes;

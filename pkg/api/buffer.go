@@ -51,7 +51,7 @@ func NewBuffer(address int64) int64 {
 		config := ep.Config{
 			Rank: f.Int("the rank"), Ranks: f.Int("the number of ranks"),
 			Device: tensor.Device(f.Int("device")), Bytes: f.Int("num_rdma_bytes"), RingBytes: f.Int("num_nvl_bytes"),
-			Shrinks: f.Bool("enable_shrink"),
+			Shrinks: f.Bool("enable_shrink"), TopK: f.Int("num_topk"),
 		}
 		var sites []topology.Site
 		seconds, located := f.Float("timeout_seconds"), f.Text("the sites")

@@ -60,6 +60,17 @@ func readGather(f *frame.Frame) *ep.Gather {
 	return g
 }
 
+func readReceived(f *frame.Frame) ep.Rows {
+	return ep.Rows{
+		Values: f.Tensor("recv_x"), Scales: f.OptionalTensor("recv_x[1]"),
+		TopKIdx: f.OptionalTensor("recv_topk_idx"), TopKWeights: f.OptionalTensor("recv_topk_weights"),
+	}
+}
+
+func readSums(f *frame.Frame) ep.Rows {
+	return ep.Rows{Values: f.Tensor("combined_x"), TopKWeights: f.OptionalTensor("combined_topk_weights")}
+}
+
 // returnStarted makes the call unless an argument could not be read, and returns the fields of ep.Started.
 func returnStarted(f *frame.Frame, call func() (ep.Started, error)) error {
 	if f.Err() != nil {
@@ -108,10 +119,7 @@ func Scatter(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
 		stream, s := readStream(&f), readScatter(&f)
 		s.Routing = readRouting(&f)
-		s.Received = ep.Rows{
-			Values: f.Tensor("recv_x"), Scales: f.OptionalTensor("recv_x[1]"),
-			TopKIdx: f.OptionalTensor("recv_topk_idx"), TopKWeights: f.OptionalTensor("recv_topk_weights"),
-		}
+		s.Received = readReceived(&f)
 		s.SourceTokens = f.OptionalTensor("the handle's source tokens")
 		return returnStarted(&f, func() (ep.Started, error) { return b.Scatter(s, stream) })
 	})
@@ -132,7 +140,7 @@ func FastCheckGather(address int64) int64 {
 func Gather(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
 		stream, g := readStream(&f), readGather(&f)
-		g.Sums = ep.Rows{Values: f.Tensor("combined_x"), TopKWeights: f.OptionalTensor("combined_topk_weights")}
+		g.Sums = readSums(&f)
 		return returnStarted(&f, func() (ep.Started, error) { return b.Gather(g, stream) })
 	})
 }

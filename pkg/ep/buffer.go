@@ -23,6 +23,7 @@ type backend interface {
 	// settled says whether the host knows a call's faults once the call has received.
 	settled(c *call) bool
 	withPacking() (packer, error)
+	prepareElastic() error
 	address() uint64 // of this rank's memory
 	// start sends, and also receives unless it is split or would have to wait on the host.
 	start(c *call, split bool) (received bool, err error)
@@ -130,10 +131,7 @@ const (
 func (b *Buffer) Receive() (progress Progress, err error) {
 	err = b.locked(func() error {
 		if progress, err = b.receive(); err == nil && progress == Received && b.backend.settled(&b.current) {
-			if b.backend.faults().lost() {
-				return b.fault()
-			}
-			return b.takeFault()
+			return b.currentFault()
 		}
 		return err
 	})

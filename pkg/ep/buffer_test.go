@@ -20,6 +20,8 @@ func TestKernelsCompileCleanly(t *testing.T) {
 	jittest.CompilesCleanly(t, maskingProgram)
 	jittest.CompilesCleanly(t, normalProgram)
 	jittest.CompilesCleanly(t, relayProgram)
+	jittest.CompilesCleanly(t, elasticProgram)
+	jittest.CompilesCleanly(t, elasticRelayProgram)
 }
 
 func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {

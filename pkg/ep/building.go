@@ -22,6 +22,14 @@ type Config struct {
 	RingBytes   int           // for normal mode
 	Timeout     time.Duration // of any one wait for a peer
 	Shrinks     bool          // low-latency calls mask ranks that do not answer, and carry on
+	TopK        int           // 0, or for an ElasticBuffer the widest that Bytes is meant for
+}
+
+func (c *Config) bytesName() string {
+	if c.TopK != 0 {
+		return "num_bytes"
+	}
+	return "num_rdma_bytes"
 }
 
 // Locate describes this process as a rank on a device, for NewBufferAcross.
@@ -45,7 +53,8 @@ func NewBufferAcross(config Config, sites []topology.Site) (*Buffer, error) {
 	c := tensor.CheckOn(config.Device, "the buffer")
 	c.Range("the number of ranks", config.Ranks, 1, MaxRanks)
 	c.Range("the rank", config.Rank, 0, config.Ranks-1)
-	c.Range("num_rdma_bytes", config.Bytes, 0, math.MaxInt64/4/MaxRanks)
+	c.Range("num_topk", config.TopK, 0, MaxTopK)
+	c.Range(config.bytesName(), config.Bytes, 0, math.MaxInt64/4/MaxRanks)
 	c.Range("num_nvl_bytes", config.RingBytes, 0, math.MaxInt64/4)
 	if config.Timeout <= 0 {
 		c.Failf("the timeout is %v, but must be positive", config.Timeout)
@@ -96,7 +105,7 @@ func islandsOf(config *Config, sites []topology.Site) *islands {
 }
 
 func (b *Buffer) layOut() {
-	b.growth = b.islands.growth()
+	b.growth = b.islands.growth(b.TopK)
 	// Even the smallest buffer has room to refuse a call.
 	bytes := max(b.Bytes*b.growth, needs{signalBytes: announcementBytes(b.Ranks)}.memoryBytes())
 	if b.areas = areasOf(bytes); b.Shrinks && b.islands.count() == 1 {
@@ -107,16 +116,16 @@ func (b *Buffer) layOut() {
 
 // Offer is what the other ranks need from one.
 type Offer struct {
-	Memory           peer.Offer
-	Bytes, RingBytes int
-	Salt             uint16
-	Shrinks          bool
-	Beacon           peer.Sign
+	Memory                 peer.Offer
+	Bytes, RingBytes, TopK int
+	Salt                   uint16
+	Shrinks                bool
+	Beacon                 peer.Sign
 }
 
 // Offer returns this rank's.
 func (b *Buffer) Offer() Offer {
-	return Offer{b.backend.offer(), b.Bytes, b.RingBytes, uint16(rand.Uint32()), b.Shrinks, b.beacon.Sign}
+	return Offer{b.backend.offer(), b.Bytes, b.RingBytes, b.TopK, uint16(rand.Uint32()), b.Shrinks, b.beacon.Sign}
 }
 
 // Attach connects to the ranks, given their offers in order. No rank may make a call until all have attached.
@@ -129,10 +138,13 @@ func (b *Buffer) Attach(offers []Offer) (err error) {
 	memories, beacons := make([]peer.Offer, b.Ranks), map[int]peer.Sign{}
 	for rank, offer := range offers {
 		if offer.Bytes != offers[0].Bytes {
-			return fmt.Errorf(differs, "num_rdma_bytes", offer.Bytes, rank, offers[0].Bytes)
+			return fmt.Errorf(differs, b.bytesName(), offer.Bytes, rank, offers[0].Bytes)
 		}
 		if offer.RingBytes != offers[0].RingBytes {
 			return fmt.Errorf(differs, "num_nvl_bytes", offer.RingBytes, rank, offers[0].RingBytes)
+		}
+		if offer.TopK != offers[0].TopK {
+			return fmt.Errorf(differs, "num_topk", offer.TopK, rank, offers[0].TopK)
 		}
 		if offer.Shrinks != offers[0].Shrinks {
 			return fmt.Errorf(differs, "enable_shrink", offer.Shrinks, rank, offers[0].Shrinks)

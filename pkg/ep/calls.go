@@ -51,7 +51,7 @@ type Results struct {
 	ZeroCopy                tensor.View // if present, it is read instead of X
 }
 
-// call is a checked dispatch, combine or refusal.
+// call is a checked dispatch, combine, barrier or refusal.
 type call struct {
 	kind    kind
 	shape   Shape
@@ -67,10 +67,17 @@ type call struct {
 	refusesNormal bool // a refusal stands in for a normal-mode call
 
 	rows      streamed
-	continues bool // a Route has begun this call
+	continues bool // a Route, or a Counting phase, has begun this call
 	scatter   Scatter
 	gather    Gather
-	packed    tensor.View // if present, a scatter's tokens are these rows of bytes, each of which starts with a whole slot
+	// If present, a scatter's tokens are these rows of bytes, each of which starts with a whole slot. An elastic
+	// combine's shares are in these parcels.
+	packed tensor.View
+
+	cargo   *ElasticDispatch
+	shares  *ElasticCombine
+	sharing sharing
+	tallies bool // the call ends with Totals
 }
 
 func (c *call) routing() *Routing {
@@ -80,9 +87,18 @@ func (c *call) routing() *Routing {
 	return &c.scatter.Routing
 }
 
+func (c *call) handle() *Handle {
+	if c.shares != nil {
+		return &c.shares.Handle
+	}
+	return &c.cargo.Handle
+}
+
 // originAddress is where the call's handle says which dispatch it comes from, or 0 if the call has no handle.
-func (c *call) originAddress() uint64 {
+func (c *call) originAddress(m *islands) uint64 {
 	switch c.kind {
+	case elasticRepeatKind, elasticCombineKind:
+		return c.handle().Record.Address() + uint64(4*m.recordOf(c.shape).originAt)
 	case combineKind:
 		return c.results.Routes.Address() + uint64(4*(c.shape.RouteWords()-1))
 	case scatterKind, gatherKind:
@@ -103,7 +119,17 @@ func (c *call) waitTimes() *tensor.View {
 	return &c.tokens.WaitTimes
 }
 
-func (c *call) sms() int { return max(c.scatter.SMs, c.gather.SMs) }
+func (c *call) sms() int {
+	switch {
+	case c.cargo != nil:
+		return c.cargo.SMs
+	case c.shares != nil:
+		return c.shares.SMs
+	}
+	return max(c.scatter.SMs, c.gather.SMs)
+}
+
+func (c *call) parcel() parcel { return c.shape.parcel(c.layout.rowBytes) }
 
 // usedSlotBytes is how much of a slot a scatter fills.
 func (c *call) usedSlotBytes() int {
@@ -115,7 +141,7 @@ func (b *Buffer) checkFits(c *tensor.Check, s Shape, format Format) {
 		return
 	}
 	_, seated := areas{}.combineLayout(s, b.islands.mostSeats())
-	if needed := max(s.MemoryBytes(format), tensor.CeilDiv(seated.memoryBytes(), b.islands.growth())); needed > b.Bytes {
+	if needed := max(s.MemoryBytes(format), tensor.CeilDiv(seated.memoryBytes(), b.islands.growth(b.TopK))); needed > b.Bytes {
 		c.Failf("num_rdma_bytes is %d, but must be at least %d for a capacity of %d tokens, hidden size %d, top-%d and "+
 			"%d experts on %d ranks: see get_low_latency_rdma_size_hint",
 			b.Bytes, needed, s.Capacity, s.Hidden, s.TopK, s.Experts, s.Ranks)

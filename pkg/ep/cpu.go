@@ -107,14 +107,22 @@ func (h *cpuBackend) announced(rank, field int) int {
 }
 
 func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
+	if c.continues && c.cargo != nil { // whose slots are in the area of the call that has been counted
+		h.stateOf(h.Rank).calls[0]--
+		defer h.countCall()
+		h.receiveCargo(c, true)
+		return true, nil
+	}
 	if h.streaming = c.continues; c.continues {
 		h.steps, h.waiting = h.normalSteps(c, true), time.Now()
 		return false, nil
 	}
 	h.prepare(c)
 	switch c.kind {
-	case dispatchKind:
+	case dispatchKind, elasticDispatchKind, elasticRepeatKind:
 		h.sendTokens(c)
+	case elasticCombineKind:
+		h.sendShares(c)
 	case combineKind:
 		h.sendResults(c)
 	}
@@ -130,6 +138,8 @@ func (h *cpuBackend) prepare(c *call) {
 	switch c.kind {
 	case combineKind:
 		h.sent[originField] = h.mask.originToAnnounce(*routesOf(&c.results.Routes, c.shape).origin)
+	case elasticRepeatKind, elasticCombineKind:
+		h.sent[originField] = int32(uint16(tensor.Elements[int32](&c.handle().Record)[h.islands.recordOf(c.shape).originAt]))
 	case routeKind:
 		if !h.checkChoices(c.shape, &c.scatter.Tokens.TopKIdx) {
 			h.sent[tokensField] = 1
@@ -171,6 +181,12 @@ func (h *cpuBackend) receive(c *call, agreed bool) {
 		h.placeTokens(c, agreed)
 	case combineKind:
 		h.sumResults(c, agreed)
+	case elasticDispatchKind, elasticRepeatKind:
+		h.receiveCargo(c, agreed)
+	case elasticCombineKind:
+		h.sumShares(c, agreed)
+	case barrierKind:
+		h.tallyBarrier(agreed)
 	case routeKind, scatterKind, gatherKind:
 		h.streaming, h.streamNumber, h.waiting = true, h.number(), time.Now()
 		h.steps = h.normalSteps(c, agreed)

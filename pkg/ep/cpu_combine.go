@@ -21,14 +21,20 @@ func (h *cpuBackend) sendResults(c *call) {
 	}
 }
 
+// isUsable says whether a call that the ranks may have agreed on can go ahead with its handle.
+func (h *cpuBackend) isUsable(agreed bool) bool {
+	if h.sent[originField] == voidOrigin {
+		h.record.voidHandle.Store(1)
+		return false
+	}
+	return agreed
+}
+
 // sumResults writes NaN for a token that has lost a row, so that it cannot be taken for a result.
 func (h *cpuBackend) sumResults(c *call, agreed bool) {
 	const nan = 0x7FFF
 	s, r := c.shape, &c.results
-	if h.sent[originField] == voidOrigin {
-		h.record.voidHandle.Store(1)
-		agreed = false
-	}
+	agreed = h.isUsable(agreed)
 	rows := reinterpret[uint16](h.delivered(0, c.layout.rowsAt))
 	choices, weights := tensor.Elements[int64](&r.TopKIdx), tensor.Elements[float32](&r.TopKWeights)
 	offsets, factors := make([]int64, 0, s.TopK), make([]float32, 0, s.TopK)

@@ -49,6 +49,9 @@ func (h *cpuBackend) sendToken(c *call, slot int, choices []int64, row []byte) {
 
 // cast returns a token as it travels. Unless that is as BF16, it is written to scratch.
 func (c *call) cast(token int, scratch []byte) []byte {
+	if c.cargo != nil {
+		return c.packCargo(token, scratch)
+	}
 	row := rowOf[byte](&c.tokens.X, token, 2*c.shape.Hidden)
 	switch valueBytes, _ := c.format.bytes(c.shape.Hidden); {
 	case c.format == BF16:
@@ -59,6 +62,17 @@ func (c *call) cast(token int, scratch []byte) []byte {
 		cpu.QuantiseRow(reinterpret[uint16](row), scratch, reinterpret[float32](scratch[valueBytes:]), c.format != FP8)
 	}
 	return scratch
+}
+
+// expertsOf reads the experts of a slot's token, with -1 for none.
+func (h *cpuBackend) expertsOf(c *call, slot int, experts []int32) {
+	sender := slot / c.shape.Capacity
+	for j := range experts {
+		if experts[j] = int32(h.read(sender, c.layout.expertsAt, slot*c.shape.TopK+j) - 1); experts[j] == badExpertSignal-1 {
+			h.record.badExpertRank.Store(uint64(sender + 1))
+			experts[j] = -1
+		}
+	}
 }
 
 // placeTokens copies the slots to the experts' rows. If the ranks did not agree, it delivers none.
@@ -78,12 +92,8 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 		}
 		for token := 0; agreed && token < h.announced(sender, tokensField); token++ {
 			slot := sender*s.Capacity + token
+			h.expertsOf(c, slot, experts)
 			for j := range experts {
-				experts[j] = int32(h.read(sender, c.layout.expertsAt, slot*s.TopK+j) - 1)
-				if experts[j] == badExpertSignal-1 {
-					h.record.badExpertRank.Store(uint64(sender + 1))
-					experts[j] = -1
-				}
 				local := int(experts[j]) - h.Rank*s.LocalExperts()
 				if local < 0 || local >= len(counts) || slices.Contains(experts[:j], experts[j]) || h.masks(sender) {
 					continue

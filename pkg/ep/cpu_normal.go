@@ -2,7 +2,6 @@ package ep
 
 import (
 	"bytes"
-	"slices"
 	"unsafe"
 
 	"moego/kernels/cpu"
@@ -68,19 +67,24 @@ func fillSlots(packed []byte, positions []int32, slot slots) {
 	}
 }
 
+// pack writes a token's values and scales to a slot, and returns the words after them.
+func (r streamed) pack(t *Rows, castsFP8 bool, token int, slot []byte) []int32 {
+	words := reinterpret[int32](slot[r.rowBytes:])
+	if castsFP8 {
+		cpu.QuantiseRow(rowOf[uint16](&t.Values, token, r.rowBytes), slot, reinterpret[float32](slot[r.rowBytes:]), false)
+		return words[r.scaleWords:]
+	}
+	copy(slot, rowOf[byte](&t.Values, token, r.rowBytes))
+	for i := range r.scaleWords {
+		words[i] = *(*int32)(t.Scales.At(0, token, i))
+	}
+	return words[r.scaleWords:]
+}
+
 // packToken writes a slot as scatter.cuh describes it.
 func (h *cpuBackend) packToken(c *call, token int, slot []byte) {
 	t, topK := &c.scatter.Tokens, c.shape.TopK
-	words := reinterpret[int32](slot[c.rows.rowBytes:])
-	if c.scatter.CastFP8 {
-		cpu.QuantiseRow(rowOf[uint16](&t.Values, token, c.shape.Hidden), slot, reinterpret[float32](slot[c.rows.rowBytes:]), false)
-	} else {
-		copy(slot, rowOf[byte](&t.Values, token, c.rows.rowBytes))
-		for i := range c.rows.scaleWords {
-			words[i] = *(*int32)(t.Scales.At(0, token, i))
-		}
-	}
-	words = words[c.rows.scaleWords:]
+	words := c.rows.pack(t, c.scatter.CastFP8, token, slot)
 	for j, choice := range rowOf[int64](&t.TopKIdx, token, topK) {
 		if words[j] = int32(choice); !c.shape.isChoice(choice) {
 			words[j] = -1 // routing has reported it
@@ -128,17 +132,21 @@ func (h *cpuBackend) gatherSteps(c *call, agreed bool) []step {
 		})
 }
 
+func startFromBiases(sums []float32, biases *[2]tensor.View, token int) {
+	clear(sums)
+	for i := range biases {
+		if biases[i].Present() {
+			cpu.AddRow(sums, rowOf[uint16](&biases[i], token, len(sums)))
+		}
+	}
+}
+
 // sumSlots writes a token's sums, whose rows may have gaps between them. The scratch has a value for each channel.
 func (c *call) sumSlots(token int, positions []int32, slot slots, scratch []float32) {
 	g, hidden := &c.gather, c.shape.Hidden
 	weights := unsafe.Slice((*float32)(g.Sums.TopKWeights.At(0, token, 0)), c.shape.TopK)
-	clear(scratch)
 	clear(weights)
-	for bias := range slices.Values(g.Biases[:]) {
-		if bias.Present() {
-			cpu.AddRow(scratch, rowOf[uint16](&bias, token, hidden))
-		}
-	}
+	startFromBiases(scratch, &g.Biases, token)
 	for place, position := range positions {
 		if position < 0 {
 			continue

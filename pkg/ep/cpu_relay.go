@@ -110,7 +110,7 @@ func (h *cpuPacker) readHeaders(c *call, _ bool) error {
 		}
 		return *stamp == absent || h.heedsMask && *stamp&excludes != 0
 	})
-	if c.kind == dispatchKind || c.kind == combineKind || h.broken() {
+	if c.kind.hasParcels() || h.broken() {
 		return nil // an announcement stands for the rows too, so it waits for finish
 	}
 	h.announceGuests()
@@ -138,7 +138,7 @@ func (h *cpuPacker) finish(c *call) (received bool, err error) {
 }
 
 func (h *cpuPacker) packTokens(c *call, outbox *tensor.View) error {
-	parcels, parcel := tensor.Elements[byte](outbox), c.shape.parcel(c.format)
+	parcels, parcel := tensor.Elements[byte](outbox), c.parcel()
 	h.checkChoices(c.shape, &c.tokens.TopKIdx)
 	copy(parcels, tensor.Elements[byte](&c.tokens.TopKIdx))
 	for token := range c.shape.Tokens {
@@ -152,7 +152,7 @@ func (h *cpuPacker) packTokens(c *call, outbox *tensor.View) error {
 }
 
 func (h *cpuPacker) relayTokens(c *call, inbox *tensor.View) error {
-	layout := c.shape.parcel(c.format)
+	layout := c.parcel()
 	for i, guest := range h.islands.guests {
 		parcel := rowOf[byte](inbox, i, layout.bytes)
 		for token := range min(int(h.headers.from(guest)[tokensField]), c.shape.Capacity) { // a guest that differs may have more

@@ -22,6 +22,7 @@ type faults struct {
 	overflow      atomic.Uint64
 	reroutedToken atomic.Uint64
 	voidHandle    atomic.Uint64
+	crowding      atomic.Uint64
 
 	verdicts [MaxRanks]atomic.Uint64 // on the ranks that waits gave up on
 	absences [MaxRanks]atomic.Uint64 // each a peer.Absence
@@ -52,12 +53,12 @@ func (f *faults) compare(ours signature, ranks int, announced func(rank, field i
 // take returns the likeliest root cause of what has been recorded, and forgets the rest. It leaves a timeout alone.
 func (f *faults) take() error {
 	if f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.badExpertRank.Load()|f.overflow.Load()|
-		f.reroutedToken.Load()|f.voidHandle.Load() == 0 {
+		f.reroutedToken.Load()|f.voidHandle.Load()|f.crowding.Load() == 0 {
 		return nil
 	}
 	refusing, overflow, disagreement := f.refusingRank.Swap(0), f.overflow.Swap(0), f.disagreement.Swap(0)
 	badExpert, badExpertRank, rerouted := f.badExpert.Swap(0), f.badExpertRank.Swap(0), f.reroutedToken.Swap(0)
-	void := f.voidHandle.Swap(0)
+	void, crowding := f.voidHandle.Swap(0), f.crowding.Swap(0)
 	switch {
 	case refusing != 0:
 		return fmt.Errorf("rank %d rejected its own arguments, so the call delivered nothing", refusing-1)
@@ -71,6 +72,9 @@ func (f *faults) take() error {
 	case overflow != 0:
 		return fmt.Errorf("%d rows arrived, but num_worst_tokens left room for %d; the rest were dropped, and come back "+
 			"from a combine as NaN", overflow>>32, uint32(overflow))
+	case crowding != 0:
+		return fmt.Errorf("%d rows arrived, but without do_cpu_sync there is room for %d, as many as tokens with distinct "+
+			"experts can need; the call delivered nothing", crowding>>32, uint32(crowding))
 	case void != 0:
 		return errors.New("handle is " + voidHandle + ", so the call delivered nothing")
 	case badExpertRank != 0:
@@ -120,6 +124,14 @@ func (b *Buffer) fault() error {
 		return fmt.Errorf("an earlier call on this buffer failed: %w", err)
 	}
 	return nil
+}
+
+// currentFault is for a call that has ended on the device.
+func (b *Buffer) currentFault() error {
+	if b.backend.faults().lost() {
+		return b.fault()
+	}
+	return b.takeFault()
 }
 
 func (b *Buffer) takeFault() error {

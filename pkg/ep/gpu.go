@@ -20,11 +20,11 @@ type gpuBackend struct {
 	table   cuda.Memory
 	// The addresses of the lists in it. The first three have memories: each rank's or 0, its relay's here, and each
 	// neighbour's. The others have ranks: each rank's relay here, and each neighbour.
-	tables struct{ ranks, relays, neighbours, relayRanks, neighbourRanks uint64 }
-	record *faults
-	normal map[string]cuda.Kernel
-	routed *totalsRecord
-	ticket uint64 // of the last launch that the host waits for
+	tables          struct{ ranks, relays, neighbours, relayRanks, neighbourRanks uint64 }
+	record          *faults
+	normal, elastic map[string]cuda.Kernel
+	routed          *totalsRecord
+	ticket          uint64 // of the last launch that the host waits for
 
 	blocks     int
 	ownsGPU    bool
@@ -201,6 +201,8 @@ func (g *gpuBackend) launchOne(c *call, sends, receives bool) error {
 	switch c.kind {
 	case routeKind, scatterKind, gatherKind:
 		return g.launchNormal(c, common, launch)
+	case elasticDispatchKind, elasticRepeatKind, elasticCombineKind, barrierKind:
+		return g.launchElastic(c, common, launch)
 	case dispatchKind:
 		p := dispatchParamsOf(c, common)
 		return g.kernels["dispatch_"+c.format.family()].Launch(launch, unsafe.Pointer(&p))

@@ -56,9 +56,12 @@ func programOf(file string, threads, blocksPerSM int, mayMask bool) jit.Program 
 		"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
 		"LAYOUT_PARAMS_BYTES": unsafe.Sizeof(layoutParams{}), "ROUTE_PARAMS_BYTES": unsafe.Sizeof(routeParams{}),
 		"SCATTER_PARAMS_BYTES": unsafe.Sizeof(scatterParams{}), "GATHER_PARAMS_BYTES": unsafe.Sizeof(gatherParams{}),
-		"HEADER_PARAMS_BYTES": unsafe.Sizeof(headerParams{}), "PACK_PARAMS_BYTES": unsafe.Sizeof(packParams{}),
+		"HEADER_PARAMS_BYTES": unsafe.Sizeof(headerParams{}), "PACK_PARAMS_BYTES": unsafe.Sizeof(packing[dispatchParams]{}),
 		"RETURN_PARAMS_BYTES": unsafe.Sizeof(returnParams{}), "NUMBERING_PARAMS_BYTES": unsafe.Sizeof(numberingParams{}),
 		"STACK_PARAMS_BYTES": unsafe.Sizeof(stackParams{}), "SUM_PARAMS_BYTES": unsafe.Sizeof(sumParams{}),
+		"PART_SCALES": partScales, "BARRIER_PARAMS_BYTES": unsafe.Sizeof(barrierParams{}),
+		"ELASTIC_DISPATCH_PARAMS_BYTES": unsafe.Sizeof(elasticDispatchParams{}), "ELASTIC_COMBINE_PARAMS_BYTES": unsafe.Sizeof(elasticCombineParams{}),
+		"PACK_CARGO_PARAMS_BYTES": unsafe.Sizeof(packing[elasticDispatchParams]{}),
 	}}
 }
 
@@ -79,7 +82,7 @@ func loadKernels(loaded *jit.Memo[int, map[string]cuda.Kernel], program jit.Prog
 		for _, name := range names {
 			symbols = append(symbols, "moego_"+name)
 		}
-		found, err := program.Load(device, sharedBytes(MaxRanks, MaxExperts), symbols...)
+		found, err := program.Load(device, placesBytes(1, MaxExperts), symbols...)
 		kernels := map[string]cuda.Kernel{}
 		for i, kernel := range found {
 			kernels[names[i]] = kernel

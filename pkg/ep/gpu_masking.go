@@ -27,7 +27,7 @@ func (g *gpuBackend) launchWithRoll(c *call, sends, receives bool) error {
 			return err
 		}
 	}
-	p := rollParams{g.callParams(c, sends, receives), c.originAddress()}
+	p := rollParams{g.callParams(c, sends, receives), c.originAddress(g.islands)}
 	launch := g.launchShape(c)
 	launch.Blocks = 1
 	if err := g.kernels["call_roll"].Launch(launch, unsafe.Pointer(&p)); err != nil || !receives {

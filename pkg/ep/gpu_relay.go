@@ -27,8 +27,8 @@ type (
 		islandOf                                                          rankTable
 	}
 
-	packParams struct {
-		dispatchParams
+	packing[Params any] struct {
+		dispatch                     Params
 		parcels                      uint64
 		parcelBytes, rowsAt, islands int
 	}
@@ -137,10 +137,10 @@ func (g *gpuPacker) sending(c *call) callParams {
 func (g *gpuPacker) headerParams(c *call, commits bool) *headerParams {
 	p := &headerParams{
 		streamParams: g.streamParams(c, g.sending(c)), headers: g.headers, watch: addressOf(g.watch), ticket: g.ticket,
-		origin: c.originAddress(), lines: int32(g.lines()),
+		origin: c.originAddress(g.islands), lines: int32(g.lines()),
 		words: int32(headerWords(g.Ranks)), relay: int32(g.islands.index()), commits: commits, islandOf: tableOf(g.islands.of),
 	}
-	p.receives = c.kind == dispatchKind || c.kind == combineKind
+	p.receives = c.kind.hasParcels()
 	if c.kind.isNormal() {
 		p.sent = c.routing().Sent.Address()
 	}
@@ -200,21 +200,35 @@ func (g *gpuPacker) torn() *headers {
 }
 
 func (g *gpuPacker) packTokens(c *call, outbox *tensor.View) error {
-	parcel := c.shape.parcel(c.format)
-	return g.run(c, "pack_"+c.format.family(), g.blocks, unsafe.Pointer(&packParams{
+	if c.cargo != nil {
+		return g.packCargo(c, outbox)
+	}
+	parcel := c.parcel()
+	return g.run(c, "pack_"+c.format.family(), g.blocks, unsafe.Pointer(&packing[dispatchParams]{
 		dispatchParamsOf(c, g.sending(c)), outbox.Address(), parcel.bytes, parcel.rowsAt, g.islands.count(),
 	}))
 }
 
-func (g *gpuPacker) relayTokens(c *call, inbox *tensor.View) (err error) {
-	p, parcel := dispatchParamsOf(c, g.sending(c)), c.shape.parcel(c.format)
-	if p.tokens = p.capacity; c.format == FP8PackedExponents {
+func (g *gpuPacker) relayTokens(c *call, inbox *tensor.View) error {
+	if c.cargo != nil {
+		return g.relayCargo(c, inbox)
+	}
+	p := dispatchParamsOf(c, g.sending(c))
+	if c.format == FP8PackedExponents {
 		p.format = FP8PowersOfTwo // the receivers pack the scales
 	}
+	return g.forGuests(c, inbox, &p.callParams, &p.x, &p.topKIdx, func() error {
+		return g.run(c, "relay_"+c.format.family(), g.blocks, unsafe.Pointer(&p))
+	})
+}
+
+// forGuests points a dispatch's parameters at each guest's parcel in turn, and sends it on.
+func (g *gpuPacker) forGuests(c *call, inbox *tensor.View, common *callParams, x, topKIdx *uint64, send func() error) (err error) {
+	parcel := c.parcel()
 	for i := 0; i < len(g.islands.guests) && err == nil; i++ {
-		p.rank, p.topKIdx = int32(g.islands.guests[i]), inbox.Address()+uint64(i*parcel.bytes)
-		p.x = p.topKIdx + uint64(parcel.rowsAt)
-		err = g.run(c, "relay_"+c.format.family(), g.blocks, unsafe.Pointer(&p))
+		common.rank, common.tokens, *topKIdx = int32(g.islands.guests[i]), common.capacity, inbox.Address()+uint64(i*parcel.bytes)
+		*x = *topKIdx + uint64(parcel.rowsAt)
+		err = send()
 	}
 	return err
 }

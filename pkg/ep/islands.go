@@ -1,6 +1,7 @@
 package ep
 
 import (
+	"cmp"
 	"slices"
 
 	"moego/pkg/tensor"
@@ -65,9 +66,11 @@ func (m *islands) isNeighbour(rank int) bool { return m.of[rank] == m.of[m.rank]
 func (m *islands) mostSeats() int { return slices.Max(m.seats) + 1 }
 
 // growth is how many times num_rdma_bytes each neighbour allocates, so that what is enough for one rank's return slots
-// is enough for all its guests'. A size hint already has room for a row from each rank, if that is more.
-func (m *islands) growth() int {
-	return tensor.CeilDiv(m.mostSeats()*MaxTopK, max(len(m.of), MaxTopK))
+// is enough for all its guests'. A size hint already has room for a row from each rank, if that is more. A top-k of 0
+// stands for any.
+func (m *islands) growth(topK int) int {
+	topK = cmp.Or(topK, MaxTopK)
+	return tensor.CeilDiv(m.mostSeats()*topK, max(len(m.of), topK))
 }
 
 // transfer has the bytes that go to each rank and come from each. They lie in that order, with no gaps.

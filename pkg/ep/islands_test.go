@@ -49,7 +49,7 @@ func TestWhatIsEnoughForOneHostIsEnoughForRelays(t *testing.T) {
 		m := mapIslands(0, drawIslands(draw))
 		s := Shape{Ranks: len(m.of), Capacity: 1 + draw.IntN(500), Hidden: 128 * (1 + draw.IntN(64)), TopK: MaxTopK}
 		s.Experts = s.Ranks * (1 + draw.IntN(8))
-		a := areasOf(s.MemoryBytes(BF16) * m.growth())
+		a := areasOf(s.MemoryBytes(BF16) * m.growth(0))
 		l, needed := a.combineLayout(s, m.mostSeats())
 		require.LessOrEqual(t, needed.signalBytes, l.rowsAt)
 		require.LessOrEqual(t, l.rowsAt+needed.rowBytes, a.areaBytes)

@@ -124,10 +124,9 @@ func (s Shape) seatBytes() int { return s.returnSlots() * 2 * s.Hidden }
 // parcel is what a dispatch sends to an island: expert ids, and then slots.
 type parcel struct{ rowsAt, bytes int }
 
-func (s Shape) parcel(format Format) parcel {
-	l, _ := areas{}.dispatchLayout(s, format)
+func (s Shape) parcel(slotBytes int) parcel {
 	rowsAt := tensor.Align(8*s.Capacity*s.TopK, alignment)
-	return parcel{rowsAt, rowsAt + s.Capacity*l.rowBytes}
+	return parcel{rowsAt, rowsAt + s.Capacity*slotBytes}
 }
 
 // memoryBytes is the smallest memory whose areas meet the needs.

@@ -1,6 +1,7 @@
 package ep
 
 import (
+	"cmp"
 	"errors"
 
 	"moego/pkg/cuda"
@@ -48,7 +49,7 @@ type Gather struct {
 	SMs           int
 }
 
-// streamed is what the ranks must agree on about the rows of a normal-mode call.
+// streamed is what the ranks must agree on about the rows of a normal-mode call or an elastic dispatch.
 type streamed struct {
 	rowBytes, scaleWords int
 	rings                ringLayout
@@ -102,6 +103,41 @@ func (b *Buffer) checkValues(c *tensor.Check, v *tensor.View, dtype tensor.DType
 	return rowBytes
 }
 
+func checkScales(c *tensor.Check, scales *tensor.View, rows, words int) {
+	if scales.DType.Bytes() != 4 {
+		c.Failf("%s has dtype %v, but must have one of 4 bytes", scales.Name, scales.DType)
+	}
+	c.Shape(scales, scales.DType, rows, words)
+}
+
+// checkTokens checks a dispatch's values and scales, and describes them as they travel.
+func (b *Buffer) checkTokens(c *tensor.Check, t *Rows, castsFP8 bool) streamed {
+	hidden := t.Values.Size(-1)
+	rows := streamed{rowBytes: b.checkValues(c, &t.Values, t.Values.DType), dtype: t.Values.DType, salt: b.salt}
+	switch {
+	case castsFP8 && t.Scales.Present():
+		c.Failf("x is a tuple, but with use_fp8 must be one bfloat16 tensor")
+	case castsFP8:
+		c.Kind(&t.Values, tensor.BFloat16, 2)
+		FP8.checkHidden(c, hidden)
+		rows.rowBytes, rows.scaleWords, rows.dtype = hidden, tensor.CeilDiv(hidden, scaleBlock), tensor.E4M3
+	case t.Scales.Present():
+		rows.scaleWords, rows.intScales = t.Scales.Size(-1), t.Scales.DType != tensor.Float32
+		checkScales(c, &t.Scales, t.Values.Size(-2), rows.scaleWords)
+		c.Range("the last size of x[1]", rows.scaleWords, 1, 1<<15)
+	}
+	return rows
+}
+
+func checkBiases(c *tensor.Check, biases *[2]tensor.View, s Shape) {
+	for i := range biases {
+		if bias := &biases[i]; bias.Present() {
+			c.Dense(bias, tensor.BFloat16, s.Tokens, s.Hidden)
+			c.AlignedRows(bias)
+		}
+	}
+}
+
 // RoutingSizes returns the columns of Routing.Positions, which are ranks or else islands, and the rows of Scatter.Sent.
 func (b *Buffer) RoutingSizes() (places, counts int) {
 	if b.relay == nil {
@@ -142,21 +178,10 @@ func (b *Buffer) planScatter(c *tensor.Check, s *Scatter) (shape Shape, rows str
 	t := &s.Tokens
 	shape = Shape{Ranks: b.Ranks, Tokens: t.Values.Size(-2), Hidden: t.Values.Size(-1)}
 	c.Range("the number of tokens", shape.Tokens, 0, MaxTokens)
-	rows.rowBytes = b.checkValues(c, &t.Values, t.Values.DType)
-	switch {
-	case s.CastFP8 && t.Scales.Present():
-		c.Failf("x is a tuple, but with use_fp8 must be one bfloat16 tensor")
-	case s.CastFP8:
-		c.Kind(&t.Values, tensor.BFloat16, 2)
-		FP8.checkHidden(c, shape.Hidden)
-		rows.rowBytes, rows.scaleWords = shape.Hidden, tensor.CeilDiv(shape.Hidden, scaleBlock)
-	case t.Scales.Present():
-		if rows.scaleWords = t.Scales.Size(-1); t.Scales.DType != tensor.Int32 {
-			c.Kind(&t.Scales, tensor.Float32, 2)
-		}
-		c.Shape(&t.Scales, t.Scales.DType, shape.Tokens, rows.scaleWords)
-		c.Range("the last size of x[1]", rows.scaleWords, 1, 1<<15)
+	if t.Scales.Present() && t.Scales.DType != tensor.Int32 {
+		c.Kind(&t.Scales, tensor.Float32, 2)
 	}
+	rows = b.checkTokens(c, t, s.CastFP8)
 	if s.InRank.Present() {
 		shape.Experts = s.ExpertCounts.Size(-1)
 		c.Dense(&s.InRank, tensor.Bool, shape.Tokens, b.Ranks)
@@ -170,10 +195,6 @@ func (b *Buffer) planScatter(c *tensor.Check, s *Scatter) (shape Shape, rows str
 		c.Range("top-k, the last size of topk_idx,", shape.TopK, 1, MaxTopK)
 		c.Dense(&t.TopKIdx, tensor.Int64, shape.Tokens, shape.TopK)
 		c.Dense(&t.TopKWeights, tensor.Float32, shape.Tokens, shape.TopK)
-	}
-	rows.dtype, rows.intScales, rows.salt = t.Values.DType, t.Scales.DType == tensor.Int32, b.salt
-	if s.CastFP8 {
-		rows.dtype = tensor.E4M3
 	}
 	rows.rings = b.fitRings(c, rows.rowBytes, rows.scaleWords+2*shape.TopK+1)
 	return shape, rows
@@ -200,15 +221,17 @@ func (b *Buffer) Route(s *Scatter, stream cuda.Stream) (Started, error) {
 	return b.start(false, func() { b.current = call{kind: routeKind, shape: shape, rows: rows, stream: stream, scatter: *s} })
 }
 
-// Totals returns the rows that the last Route will deliver, and then each local expert's tokens. It waits for a moment
-// at most, and returns nil if they are not known yet.
+// Totals returns the rows that the last Route or Counting phase will deliver, and then each local expert's tokens. It
+// waits for a moment at most, and returns nil if they are not known yet. A call that tallies has its fault reported here.
 func (b *Buffer) Totals() (totals []int32, err error) {
 	err = b.locked(func() error {
-		if b.current.kind != routeKind || b.pending {
+		if b.current.kind != routeKind && !b.current.tallies || b.pending {
 			return errors.New("no dispatch has just been routed")
 		}
-		totals, err = b.backend.totals(&b.current)
-		return err
+		if totals, err = b.backend.totals(&b.current); totals == nil || totals[0] >= 0 {
+			return err
+		}
+		return cmp.Or(b.currentFault(), errors.New("the call failed, and another thread has been told why"))
 	})
 	return totals, err
 }
@@ -250,12 +273,7 @@ func (b *Buffer) planGather(c *tensor.Check, g *Gather, receivedRows int) (shape
 		c.Range("top-k, the last size of topk_weights,", shape.TopK, 1, MaxTopK)
 		c.Dense(weights, tensor.Float32, receivedRows, shape.TopK)
 	}
-	for i := range g.Biases {
-		if bias := &g.Biases[i]; bias.Present() {
-			c.Dense(bias, tensor.BFloat16, shape.Tokens, shape.Hidden)
-			c.AlignedRows(bias)
-		}
-	}
+	checkBiases(c, &g.Biases, shape)
 	rows.rings = b.fitRings(c, rows.rowBytes, shape.TopK)
 	return shape, rows
 }

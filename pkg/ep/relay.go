@@ -50,6 +50,8 @@ type packer interface {
 	seatRows(c *call) error
 	packSeats(c *call, outbox *tensor.View) error
 	unpackRows(c *call, inbox *tensor.View) error
+	seatShares(c *call) error
+	packShares(c *call, outbox *tensor.View) error
 
 	numberForIslands(c *call) error
 	stackTokens(c *call, s stacks) error
@@ -157,6 +159,9 @@ func (r *relayBackend) settled(c *call) bool {
 }
 
 func (r *relayBackend) totals(c *call) ([]int32, error) {
+	if c.tallies {
+		return r.packer.totals(c)
+	}
 	if r.heard == nil {
 		return make([]int32, 1+c.shape.LocalExperts()), nil
 	}

@@ -18,13 +18,15 @@ func (r *relayBackend) start(c *call, split bool) (received bool, err error) {
 		return false, err
 	case captured && c.kind == refusalKind: // no peer waits for a call that is only being captured
 		return true, nil
+	case c.continues && c.cargo != nil: // its rows have crossed already
+		return r.packer.start(c, false)
 	}
 	commits := captured || r.onGPU && r.proven[c.signature().sizes()]
 	stepAside := job(func() error { return r.goAside(c, split) })
 	receive := stage{waits: true, try: func() (bool, error) { return r.packer.finish(c) }}
 
 	switch c.kind {
-	case dispatchKind:
+	case dispatchKind, elasticDispatchKind, elasticRepeatKind:
 		t := r.parcels(c.signature())
 		r.insert(r.borrow(t, 0), job(func() error { return r.packTokens(c, &r.boxes.Outbox) }), stepAside,
 			r.open(c, commits, func() []stage {
@@ -39,6 +41,16 @@ func (r *relayBackend) start(c *call, split bool) (received bool, err error) {
 					job(func() error { return r.unpackRows(c, &r.boxes.Inbox) }),
 				}
 			}), receive)
+	case elasticCombineKind:
+		t := r.parcels(c.signature())
+		r.insert(r.borrow(t, 0), job(func() error { return r.seatShares(c) }), stepAside,
+			r.open(c, commits, func() []stage {
+				c.packed = r.boxes.Inbox
+				return []stage{job(func() error { return r.packShares(c, &r.boxes.Outbox) }), r.cross(c, t, commits, nil)}
+			}), receive)
+	case barrierKind:
+		t := r.parcels(c.signature())
+		r.insert(r.borrow(t, 0), r.open(c, commits, func() []stage { return []stage{r.cross(c, t, commits, nil)} }), receive)
 	case refusalKind:
 		r.insert(r.open(c, false, nil))
 	case routeKind:
@@ -122,7 +134,7 @@ func (r *relayBackend) look(c *call) (done bool, err error) {
 		r.pairing = h.pair()
 	}
 	if h.agree(record) || len(r.pairing.partners) == h.present() && !c.kind.isNormal() {
-		if r.heard = &h; c.kind == dispatchKind || c.kind == combineKind {
+		if r.heard = &h; c.kind.hasParcels() {
 			r.proven[c.signature().sizes()] = true
 		}
 	} else if theirs, committed := h.committed(); committed && !r.pairwise {
@@ -148,15 +160,26 @@ func (r *relayBackend) cross(c *call, t transfer, committed bool, partners []int
 	return r.sequence(stages...)
 }
 
-// parcels is the transfer of a low-latency call. A combine leaves out the rank's own island, whose rows are in place.
+// parcels is the transfer of a call that has them.
 func (r *relayBackend) parcels(announced signature) transfer {
 	s := announced.shape(len(r.islands.of))
-	if kind(announced[kindField]) == dispatchKind {
-		size := func(int) int { return s.parcel(Format(announced[formatField])).bytes }
+	outward := func(bytes int) transfer {
+		size := func(int) int { return bytes }
 		return r.islands.outward(size, size)
 	}
-	t := r.islands.outward(func(int) int { return s.seatBytes() }, func(int) int { return s.seatBytes() })
-	t.send[r.islands.rank], t.receive[r.islands.rank] = 0, 0
+	switch kind(announced[kindField]) {
+	case dispatchKind:
+		l, _ := areas{}.dispatchLayout(s, Format(announced[formatField]))
+		return outward(s.parcel(l.rowBytes).bytes)
+	case elasticDispatchKind, elasticRepeatKind:
+		return outward(s.parcel(slotBytes(2*s.Hidden, int(announced[topKField]>>topKBits), s.TopK)).bytes)
+	case elasticCombineKind:
+		return outward(s.Capacity * sharingOf(announced[formatField]).parcelSlots(s) * slotBytes(2*s.Hidden, 0, s.TopK)).reversed()
+	case barrierKind:
+		return outward(tensor.VectorBytes) // nobody reads it, but a call that has committed must transfer something
+	}
+	t := outward(s.seatBytes())
+	t.send[r.islands.rank], t.receive[r.islands.rank] = 0, 0 // its own island's rows are in place
 	return t.reversed()
 }
 

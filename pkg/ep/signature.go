@@ -12,12 +12,21 @@ const (
 	dispatchKind kind = iota
 	combineKind
 	refusalKind
+	elasticDispatchKind
+	elasticRepeatKind // a dispatch with a handle
+	elasticCombineKind
+	barrierKind
 	routeKind // the first half of a normal-mode dispatch that has no handle
 	scatterKind
 	gatherKind
 )
 
 func (k kind) isNormal() bool { return k >= routeKind }
+
+func (k kind) isElastic() bool { return k > refusalKind && k < routeKind }
+
+// hasParcels says that across islands the call's transfer has a size that follows from its signature.
+func (k kind) hasParcels() bool { return k != refusalKind && !k.isNormal() }
 
 // A signature is what a rank announces at the start of a call. All ranks must agree on all of it but the tokens.
 type signature [signatureFields]int32
@@ -44,14 +53,20 @@ const (
 func (c *call) signature() signature {
 	s := c.shape
 	announced := signature{kindField: int32(c.kind), expertsField: int32(s.Experts), topKField: int32(s.TopK)}
+	announced[formatField] = int32(c.rows.dtype>>16) | bit(c.rows.intScales, intScalesBit)
 	if c.kind.isNormal() {
-		if announced[formatField] = int32(c.rows.dtype >> 16); c.rows.intScales {
-			announced[formatField] |= intScalesBit
-		}
 		announced[scaleWordsField], announced[rowBytesField] = int32(c.rows.scaleWords), int32(c.rows.rowBytes/tensor.VectorBytes)
-	} else {
-		announced[formatField], announced[capacityField] = int32(c.format), int32(s.Capacity)
-		announced[hiddenField], announced[tokensField] = int32(s.Hidden/hiddenUnit), int32(s.Tokens)
+		return announced
+	}
+	announced[capacityField], announced[hiddenField], announced[tokensField] = int32(s.Capacity), int32(s.Hidden/hiddenUnit), int32(s.Tokens)
+	switch {
+	case c.cargo != nil:
+		announced[formatField] |= bit(c.cargo.Tokens.TopKWeights.Present(), weightsBit)
+		announced[rowBytesField], announced[topKField] = int32(c.rows.rowBytes/tensor.VectorBytes), int32((s.TopK-1)|c.rows.scaleWords<<topKBits)
+	case c.shares != nil:
+		announced[formatField], announced[topKField] = c.sharing.format(), int32(s.TopK-1)
+	default:
+		announced[formatField] = int32(c.format)
 	}
 	return announced
 }
@@ -62,26 +77,53 @@ func (s signature) sizes() signature {
 	return s
 }
 
-// shape is that of a low-latency call.
+// shape is that of a call that has parcels.
 func (s signature) shape(ranks int) Shape {
+	topK := int(s[topKField])
+	if kind(s[kindField]).isElastic() {
+		topK = topK%(1<<topKBits) + 1
+	}
 	return Shape{
 		Ranks: ranks, Capacity: int(s[capacityField]), Hidden: int(s[hiddenField]) * hiddenUnit,
-		Experts: int(s[expertsField]), TopK: int(s[topKField]), Tokens: int(s[tokensField]),
+		Experts: int(s[expertsField]), TopK: topK, Tokens: int(s[tokensField]),
 	}
 }
 
+func describeType(format int) string {
+	scales := map[bool]string{true: " with int32 scales"}[format&intScalesBit != 0]
+	return fmt.Sprintf("passed %v%s", tensor.DTypeOf(uint8(format&^intScalesBit>>8), uint8(format&^weightsBit), 1), scales)
+}
+
+// describeElasticField returns "" for a field that is as in other calls.
+func describeElasticField(kind kind, field, value int) string {
+	weights := map[bool]string{true: " with topk_weights", false: " without topk_weights"}[value&weightsBit != 0]
+	switch {
+	case field == formatField && kind == elasticCombineKind:
+		return "returned a row for each " + map[int]string{0: "rank", bySlotBit: "top-k slot", byIslandBit: "host"}[value&^weightsBit] + weights
+	case field == formatField:
+		return describeType(value) + weights
+	case field == capacityField:
+		return fmt.Sprintf("passed num_max_tokens_per_rank=%d", value)
+	case field == topKField:
+		return fmt.Sprintf("passed a top-k of %d and %d scales a row", value%(1<<topKBits)+1, value>>topKBits)
+	}
+	return ""
+}
+
 func describeField(kind kind, field, value int) string {
+	if text := describeElasticField(kind, field, value); kind.isElastic() && text != "" {
+		return text
+	}
 	switch {
 	case kind.isNormal() && field == formatField:
-		scales := map[bool]string{true: " with int32 scales"}[value&intScalesBit != 0]
-		return fmt.Sprintf("passed %v%s", tensor.DTypeOf(uint8(value&^intScalesBit>>8), uint8(value), 1), scales)
-	case kind.isNormal() && field == originField:
-		return fmt.Sprintf("passed the handle of the dispatch marked %d", value)
-	case field == originField && value == voidOrigin:
+		return describeType(value)
+	case field == originField && value == voidOrigin && !kind.isNormal():
 		return "passed " + voidHandle
+	case kind > refusalKind && field == originField:
+		return fmt.Sprintf("passed the handle of the dispatch marked %d", value)
 	case kind.isNormal() && field == scaleWordsField:
 		return fmt.Sprintf("passed %d scales a row", value)
-	case kind.isNormal() && field == rowBytesField:
+	case kind > refusalKind && field == rowBytesField:
 		return fmt.Sprintf("passed rows of %d bytes", value*tensor.VectorBytes)
 	}
 	switch field {
@@ -89,6 +131,8 @@ func describeField(kind kind, field, value int) string {
 		return "called " + [...]string{
 			dispatchKind: "low_latency_dispatch", combineKind: "low_latency_combine",
 			routeKind: "dispatch", scatterKind: "dispatch with a handle", gatherKind: "combine",
+			elasticDispatchKind: "an elastic dispatch", elasticRepeatKind: "an elastic dispatch with a handle",
+			elasticCombineKind: "an elastic combine", barrierKind: "barrier",
 		}[value]
 	case formatField:
 		return "dispatched " + formatNames[value]

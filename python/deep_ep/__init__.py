@@ -2,7 +2,9 @@
 
 import torch
 
+from deep_ep._domains import get_logical_domain_size, get_physical_domain_size
 from deep_ep.buffer import Buffer
+from deep_ep.buffers.elastic import ElasticBuffer, EPHandle
 from deep_ep.config import Config
 from deep_ep.utils import EventHandle, EventOverlap
 from moego.errors import MissingRanksError
@@ -11,4 +13,15 @@ __version__ = "2.1.0"  # of the DeepEP whose interface this follows
 
 topk_idx_t = torch.int64
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "MissingRanksError", "topk_idx_t"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "MissingRanksError",
+    "get_logical_domain_size",
+    "get_physical_domain_size",
+    "topk_idx_t",
+]

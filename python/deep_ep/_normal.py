@@ -1,82 +1,34 @@
 """`Buffer`'s normal, high-throughput calls."""
 
-import functools
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
 from deep_ep._handles import Handle, Routing, from_handle, to_handle
+from deep_ep._ordering import Ordering, pair
+from deep_ep._owner import RuntimeOwner, in_turn
 from deep_ep._runtime import Runtime
 from deep_ep.config import Config
-from deep_ep.utils.event import CallEvent, EventOverlap
+from deep_ep.utils.event import EventOverlap
 from moego._checks import as_int, attribute_of
 from moego._native import core
 
 MAX_ROWS = 256 * (2**23 - 1)  # ep.MaxRanks * ep.MaxTokens
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+
+def _ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_stream: bool) -> Ordering:
+    event = None if previous_event is None else attribute_of("previous_event", previous_event, "event", "EventOverlap")
+    return Ordering(runtime, event, on_comm_stream)
 
 
-class _Ordering:
-    """Puts one call on the communication stream, between the caller's work before it and after it."""
-
-    def __init__(self, runtime: Runtime, previous_event: EventOverlap | None, allocate_on_comm_stream: bool) -> None:
-        self.stream, self._device, self._caller = runtime.comm_stream, runtime.device, runtime.current_stream()
-        self._event = (
-            None if previous_event is None else attribute_of("previous_event", previous_event, "event", "EventOverlap")
-        )
-        self._pool = self.stream if allocate_on_comm_stream else None
-        self._outputs: list[torch.Tensor] = []
-
-    def captured(self) -> bool:
-        return self.stream is not None and torch.cuda.is_current_stream_capturing()
-
-    def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        if self._pool is None:
-            return torch.empty(shape, dtype=dtype, device=self._device)
-        if not self._outputs:
-            self.begin()  # joins a graph capture, whose pool the outputs must come from
-        with torch.cuda.stream(self._pool):
-            self._outputs.append(torch.empty(shape, dtype=dtype, device=self._device))
-        return self._outputs[-1]
-
-    def begin(self) -> None:
-        """Follows the allocations. Memory from the caller's pool may still be in use by all that it has queued."""
-        if self.stream is None or self._caller is None:
-            return
-        if self._event is not None:
-            with torch.cuda.stream(self.stream):
-                self._event.current_stream_wait()
-        if self._event is None or self._pool is None:
-            self.stream.wait_stream(self._caller)
-
-    def end(self, async_finish: bool, arguments: Sequence[object]) -> EventOverlap:
-        if self.stream and self._caller:
-            for output in self._outputs:
-                output.record_stream(self._caller)
-            if not async_finish:
-                self._caller.wait_stream(self.stream)
-        return EventOverlap(CallEvent(self.stream, arguments) if async_finish else None)
-
-
-def _collective_ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_stream: bool) -> _Ordering:
+def _collective_ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_stream: bool) -> Ordering:
     """Refuses a capture before the communication stream has joined it, which would leave the graph unable to end."""
-    order = _Ordering(runtime, previous_event, on_comm_stream)
+    order = _ordering(runtime, previous_event, on_comm_stream)
     if runtime.wire and order.captured():
         raise RuntimeError("across hosts normal mode waits for the ranks' counts, so it cannot be captured in a graph")
     return order
-
-
-def _pair(name: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, (tuple, list)):
-        return value, None
-    if len(value) != 2:
-        raise TypeError(f"{name} has {len(value)} entries, but must be a tensor or a pair of them")
-    return value[0], value[1]
 
 
 def _count(name: str, value: Any, least: int) -> int:
@@ -87,20 +39,8 @@ def _count(name: str, value: Any, least: int) -> int:
     return int(float(value))
 
 
-def _in_turn(call: Callable[Concatenate[Any, Arguments], Result]) -> Callable[Concatenate[Any, Arguments], Result]:
-    """Keeps other threads' calls on the buffer out until this one has returned."""
-
-    @functools.wraps(call)
-    def locked(buffer: Any, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-        with buffer._live().turn:
-            return call(buffer, *arguments, **named)
-
-    return locked
-
-
-class NormalMode:
+class NormalMode(RuntimeOwner):
     num_sms = 20
-    runtime: Runtime | None
     group_size: int
 
     @classmethod
@@ -132,7 +72,7 @@ class NormalMode:
         """
         runtime = self._live()
         core.CheckChoices(runtime.id, topk_idx, num_experts)
-        order = _Ordering(runtime, previous_event, allocate_on_comm_stream)
+        order = _ordering(runtime, previous_event, allocate_on_comm_stream)
         per_rank, per_expert = order.empty(torch.int32, self.group_size), order.empty(torch.int32, num_experts)
         in_rank = order.empty(torch.bool, len(topk_idx), self.group_size)
         per_island = order.empty(torch.int32, runtime.islands) if runtime.wire else None
@@ -141,7 +81,7 @@ class NormalMode:
         core.CountChoices(runtime.id, order.stream.cuda_stream if order.stream else None, *arguments)
         return per_rank, per_island, per_expert, in_rank, order.end(async_finish, arguments)
 
-    @_in_turn
+    @in_turn
     def dispatch(
         self,
         x: torch.Tensor | Sequence[torch.Tensor],
@@ -171,7 +111,7 @@ class NormalMode:
         totals, new_handle = [], None
         try:
             order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
-            values, scales = _pair("x", x)
+            values, scales = pair("x", x)
             sms = self._sms(config)
             inputs = [values, scales, topk_idx, topk_weights, bool(use_fp8), sms, handle is not None]
             inputs += [is_token_in_rank, num_tokens_per_expert] if handle is None else []
@@ -227,8 +167,7 @@ class NormalMode:
                 runtime.launch(core.Route, order.stream, (*inputs, *routing))
                 runtime.make_way()
                 if waits:
-                    while (totals := json.loads(core.RoutedTotals(runtime.id))) is None:
-                        pass
+                    totals = runtime.await_totals()
                     received = outputs(totals[0])
                     order.begin()
                 scatter()
@@ -252,7 +191,7 @@ class NormalMode:
         rows = received[0] if received[1] is None else (received[0], received[1])
         return rows, received[2], received[3], counts, new_handle, event
 
-    @_in_turn
+    @in_turn
     def combine(
         self,
         x: torch.Tensor,
@@ -273,7 +212,7 @@ class NormalMode:
         try:
             order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
             routing, source_tokens = from_handle(handle)
-            inputs = x, topk_weights, *_pair("bias", bias), self._sms(config), *routing
+            inputs = x, topk_weights, *pair("bias", bias), self._sms(config), *routing
             core.FastCheckGather(runtime.id, *inputs, source_tokens)
             combined = order.empty(torch.bfloat16, len(routing.positions), x.shape[1])
             weights = None if topk_weights is None else order.empty(torch.float32, len(combined), topk_weights.shape[1])
@@ -309,8 +248,3 @@ class NormalMode:
 
     def _sms(self, config: Config | None) -> Any:
         return attribute_of("config", config, "num_sms", "Config") if config else self.num_sms
-
-    def _live(self) -> Runtime:
-        if self.runtime is None:
-            raise RuntimeError("the buffer has been destroyed")
-        return self.runtime

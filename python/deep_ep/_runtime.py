@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import json
 import math
 import os
 import sys
@@ -10,7 +11,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -99,6 +100,26 @@ def _resolve(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
+def _ordinal(device: torch.device) -> int:
+    return device.index if device.type == "cuda" else -1
+
+
+def locate_ranks(gather: Gather, device: torch.device | str | int | None) -> tuple[torch.device, str]:
+    """Returns this rank's device, and a JSON list of where all the ranks are."""
+    sites = _together(gather, lambda: str(core.Locate(_ordinal(_resolve(device)))))
+    return _resolve(device), f"[{','.join(sites)}]"
+
+
+class Settings(NamedTuple):
+    """Those of `ep.Config`."""
+
+    slot_bytes: int
+    ring_bytes: int
+    shrinks: bool
+    topk: int  # 0, or an ElasticBuffer's
+    timeout_seconds: float
+
+
 class Runtime:
     def __init__(
         self,
@@ -106,11 +127,10 @@ class Runtime:
         ranks: int,
         gather: Gather,
         group: dist.ProcessGroup | None,
-        sizes: tuple[int, int],
-        shrinks: bool,
         device: torch.device | str | int | None,
-        read_timeout: Callable[[], float],
+        configure: Callable[[], Settings],
     ) -> None:
+        """`configure` is called once the ranks are listening, so that all of them hear of a mistake."""
         self.turn = threading.RLock()  # held throughout a call
         _runtimes.add(self)
         self._finalizer: weakref.finalize[..., Runtime] | None = None
@@ -124,29 +144,30 @@ class Runtime:
         self.wire: Wire | None = None  # unless all the ranks can map each other's memory
         self.borrowers: weakref.WeakSet[object] = weakref.WeakSet()  # of its memory
 
-        def locate() -> str:
-            self.device = _resolve(device)
+        def allocate() -> str:
             self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
-            return str(core.Locate(self._ordinal()))
-
-        def allocate(sites: str) -> str:
-            described = core.NewBuffer(rank, ranks, self._ordinal(), *sizes, shrinks, read_timeout(), sites)
+            self.settings = configure()
+            described = core.NewBuffer(rank, ranks, _ordinal(self.device), *self.settings, sites)
             self.id, self.islands, self._header_bytes, self.routing_places, self.routing_counts = described
             # Closing waits for the GPU, which may be waiting for a peer. A program may be on its way out.
             self._finalizer = weakref.finalize(self, _close, self.id, self._wires, COLLECTING_SECONDS)
             self._finalizer.atexit = False
+            if self.settings.topk:
+                core.PrepareElastic(self.id)
             return str(core.BufferOffer(self.id))
 
         def connect(name: str) -> str:
             store = dist.PrefixStore(f"moego/{name}", store_of(group))
-            kind = PairWire if shrinks else Wire
-            self.wire = kind(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, read_timeout())
+            kind = PairWire if self.settings.shrinks else Wire
+            seconds = self.settings.timeout_seconds
+            self.wire = kind(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, seconds)
             self._wires.append(self.wire)
             return self.wire.name
 
+        self.device, sites = locate_ranks(gather, device)
+        self.domain: tuple[int, int, int, int] = core.FindDomain(rank, sites)  # ep.Domain
         try:
-            sites = f"[{','.join(_together(gather, locate))}]"
-            offers = f"[{','.join(_together(gather, lambda: allocate(sites)))}]"
+            offers = f"[{','.join(_together(gather, allocate))}]"
             self.transport = _together(gather, lambda: core.AttachBuffer(self.id, offers))[rank]
             if self.islands > 1:
                 name = gather(uuid.uuid4().hex)[0]
@@ -156,17 +177,23 @@ class Runtime:
             self.close()
             raise
         # The quick allocator keeps the GIL even if it has to wait, so it would stop a wire's thread from aborting NCCL.
-        self._quick_ordinal = -1 if self.wire else self._ordinal()
+        self._quick_ordinal = -1 if self.wire else _ordinal(self.device)
 
     def close(self) -> None:
         if self._finalizer and self._finalizer.detach():
             _close(self.id, self._wires, math.inf)
 
-    def _ordinal(self) -> int:
-        return self.device.index if self.comm_stream else -1
+    def await_device(self) -> None:
+        await_ticket(core.SynchronizeBuffer(self.id))
+
+    def await_totals(self) -> list[int]:
+        """Of the call just queued. Between tries, Python answers Ctrl-C."""
+        while (totals := json.loads(core.RoutedTotals(self.id))) is None:
+            pass
+        return list(totals)
 
     def allocator(self) -> Allocate:
-        """For the outputs of low-latency calls, which would otherwise cost the host more than their launches."""
+        """For the outputs of short calls, which would otherwise cost the host more than their launches."""
         if _allocate_on_current_gpu and self._quick_ordinal >= 0 and _current_gpu() == self._quick_ordinal:
             return _allocate_on_current_gpu
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self.device)

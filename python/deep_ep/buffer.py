@@ -1,6 +1,5 @@
 """`Buffer`: how it is built, and its low-latency calls."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,35 +9,12 @@ import torch.distributed as dist
 from deep_ep import _memory
 from deep_ep._handles import LowLatencyHandle
 from deep_ep._normal import NormalMode
-from deep_ep._runtime import Gather, Hook, Runtime, await_ticket
+from deep_ep._owner import default_timeout, membership
+from deep_ep._runtime import Hook, Runtime, Settings
 from deep_ep._sizes import low_latency_bytes
 from deep_ep.utils.event import EventHandle, EventOverlap
 from moego import nvfp4
 from moego._native import core
-
-DEFAULT_TIMEOUT_SECONDS = 300
-
-
-def _membership(group: dist.ProcessGroup | None, comm: Any) -> tuple[int, int, Gather]:
-    if group is None:
-        if comm is None:
-            raise ValueError("group and comm are both None, but one of them must be given")
-        return comm.Get_rank(), comm.Get_size(), comm.allgather
-
-    def gather(value: Any) -> list[Any]:
-        values = [None] * group.size()
-        dist.all_gather_object(values, value, group)
-        return values
-
-    return group.rank(), group.size(), gather
-
-
-def _default_timeout() -> float:
-    text = os.environ.get("MOEGO_TIMEOUT_SECONDS") or DEFAULT_TIMEOUT_SECONDS
-    try:
-        return float(text)
-    except ValueError:
-        raise RuntimeError(f"MOEGO_TIMEOUT_SECONDS is {text!r}, but must be a number") from None
 
 
 class Buffer(NormalMode):
@@ -68,19 +44,18 @@ class Buffer(NormalMode):
         use_fabric: bool = False,
     ) -> None:
         self.group = group
-        self.rank, self.group_size, gather = _membership(group, comm)
+        self.rank, self.group_size, gather = membership(group, comm)
         self.num_nvl_bytes = num_nvl_bytes
         self.num_rdma_bytes = num_rdma_bytes
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
 
-        def read_timeout() -> float:
-            """Called once the ranks are listening, so that all of them hear of a mistake."""
-            return _default_timeout() if timeout_seconds is None else timeout_seconds
+        def configure() -> Settings:
+            seconds = default_timeout() if timeout_seconds is None else timeout_seconds
+            return Settings(num_rdma_bytes if low_latency_mode else 0, num_nvl_bytes, bool(enable_shrink), 0, seconds)
 
-        sizes = num_rdma_bytes if low_latency_mode else 0, num_nvl_bytes
-        runtime = Runtime(self.rank, self.group_size, gather, group, sizes, bool(enable_shrink), device, read_timeout)
+        runtime = Runtime(self.rank, self.group_size, gather, group, device, configure)
         self.runtime = runtime
         self.device = runtime.device
         self.transport = runtime.transport
@@ -102,21 +77,9 @@ class Buffer(NormalMode):
     def capture() -> EventOverlap:
         return EventOverlap(EventHandle())
 
-    def get_comm_stream(self) -> torch.cuda.Stream | None:
-        """The stream that asynchronous calls run on. A CPU buffer has none."""
-        return self._live().comm_stream
-
-    def synchronize(self) -> None:
-        """Waits for the buffer's device, and raises any fault that its calls have found there."""
-        buffer_id = self._live().id
-        await_ticket(core.SynchronizeBuffer(buffer_id))
-        core.BufferFault(buffer_id)
-
     def destroy(self) -> None:
-        """Waits for the buffer's device and frees the buffer, as garbage collection also does. It may be repeated."""
-        runtime, self.runtime, self._zero_copy_areas, self._zero_copy_rows = self.runtime, None, [], None
-        if runtime is not None and not runtime.borrowers:  # or else it goes with the last tensor that views it
-            runtime.close()
+        self._zero_copy_areas, self._zero_copy_rows = [], None
+        super().destroy()
 
     def get_local_buffer_tensor(
         self, dtype: torch.dtype, size: Sequence[int] | None = None, offset: int = 0, use_rdma_buffer: bool = False

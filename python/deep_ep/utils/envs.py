@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 import deep_gemm
+from deep_ep._domains import get_logical_domain_size, get_physical_domain_size
 from deep_ep.utils._links import check_fast_rdma_atomic_support, check_nvlink_connections, get_nvlink_gbs, get_rdma_gbs
 from deep_gemm.utils.dist import dist_print
 from moego._checks import as_int
@@ -17,7 +18,9 @@ __all__ = [
     "dist_print",
     "get_global_seed",
     "get_local_seed",
+    "get_logical_domain_size",
     "get_nvlink_gbs",
+    "get_physical_domain_size",
     "get_rdma_gbs",
     "init_dist",
     "init_seed",

@@ -1,0 +1,82 @@
+// What an elastic dispatch moves for each token. A slot holds the row's bytes, its scales, and then its top-k weights.
+#pragma once
+
+#include "exchange/formats.cuh"
+
+constexpr int kPartScales = PART_SCALES;
+
+struct Cargo {
+  const u32 *scales, *weights;  // either may be null
+  i64 scale_row_stride, scale_word_stride;
+  int value_bytes, scale_words, topk;  // of a row on its way
+  bool casts;                          // from BF16 to FP8, which makes the scales
+};
+
+// Where the rows arrive. All but the values are optional.
+struct Landing {
+  u8* values;
+  u32* scales;
+  i64 scale_row_stride, scale_word_stride;
+  i64* topk_idx;
+  u32* weights;
+  int rows;
+};
+
+// One part of a slot, as formats.cuh describes parts: 2 KiB of the row, some scales, and in the first the weights.
+struct CargoPart : Vectors<16> {
+  const Cargo& cargo;
+  const int part;
+  u32 scale = 0, weight = 0;
+
+  CargoPart(int part, int, const Cargo& cargo) : Vectors(part, cargo.value_bytes / 2), cargo(cargo), part(part) {}
+
+  void read(const u8* x, i64 token, int hidden) {
+    if (has_weight() && cargo.weights) weight = cargo.weights[token * cargo.topk + lane_index()];
+    if (cargo.casts) return cast(x, token, hidden);
+    load(x + token * row_bytes);
+    if (has_scale()) scale = cargo.scales[token * cargo.scale_row_stride + word() * cargo.scale_word_stride];
+  }
+
+  void send(u8* slot) const {
+    store(slot);
+    u32* words = reinterpret_cast<u32*>(slot + row_bytes);
+    if (has_scale()) words[word()] = scale;
+    if (has_weight()) words[cargo.scale_words + lane_index()] = weight;
+  }
+
+  void receive(const u8* slot) {
+    load(slot);
+    const u32* words = reinterpret_cast<const u32*>(slot + row_bytes);
+    if (has_scale()) scale = __ldcg(words + word());
+    if (has_weight()) weight = __ldcg(words + cargo.scale_words + lane_index());
+  }
+
+  void fill(u32 bits) {
+#pragma unroll
+    for (uint4& vector : vectors) vector = {bits, bits, bits, bits};
+    scale = bits;
+  }
+
+  void place(const Landing& to, i64 row) const {
+    store(to.values + row * row_bytes);
+    if (has_scale()) to.scales[row * to.scale_row_stride + word() * to.scale_word_stride] = scale;
+  }
+
+ private:
+  int word() const { return part * kPartScales + lane_index(); }
+  bool has_scale() const { return lane_index() < kPartScales && word() < cargo.scale_words; }
+  bool has_weight() const { return part == 0 && lane_index() < cargo.topk; }
+
+  void cast(const u8* x, i64 token, int hidden) {
+    static_assert(kCount == 2 * Fp8Part::kCount && kPartScales == 2 * Fp8Part::kBlocks);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      Fp8Part half(2 * part + i, hidden, {nullptr, Format::kFp8});
+      half.read(x, token, hidden);
+#pragma unroll
+      for (int j = 0; j < Fp8Part::kCount; j++) vectors[i * Fp8Part::kCount + j] = half.vectors[j];
+      const u32 bits = __shfl_sync(kAllLanes, half.scale, lane_index() % Fp8Part::kBlocks);
+      if (lane_index() / Fp8Part::kBlocks == i) scale = bits;
+    }
+  }
+};

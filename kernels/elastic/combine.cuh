@@ -1,0 +1,225 @@
+// An elastic combine returns a token's rows in shares: one from each rank, which first sums its own, or one for each
+// top-k slot. A share's return slot holds a BF16 row, and then the weights of the top-k slots that it covers. The
+// token's rank adds its shares to its biases, in the order of the last slot that each covers.
+//
+// The one signal, in the receiver's memory:
+//   flags  [token][return slot][part]   the part is in its slot
+// Across islands the shares gather in seats, as in low-latency mode, and the headers take the place of the flags. A
+// relay then passes them on in a parcel for each guest, or sums them into one share from its island.
+#pragma once
+
+#include "common/sums.cuh"
+#include "elastic/handle.cuh"
+#include "exchange/dispatch.cuh"
+
+struct ElasticCombineParams {
+  Call call;
+  const u8* x;
+  const u32* weights;  // laid out like recv_topk_weights; null unless they go back or weigh the rows
+  const u8* biases[2];
+  u8* out;
+  u32* out_weights;
+  Handle handle;
+  u8* parcels;  // null on one island
+  int rows;     // of x
+  int guests;
+  bool expanded, weighs, returns_weights;
+  bool by_slot;    // a rank returns its rows unsummed
+  bool by_island;  // a relay sums its island's shares
+  bool by_rank;    // shares are added in the order of their ranks or islands instead
+  bool crosses;    // between islands
+  u8 island_of[kMaxRanks];
+  u8 table[kMaxRanks];  // each rank's seat when sending, each parcel's seat when packing, each rank's parcel when
+                        // summing
+};
+static_assert(sizeof(ElasticCombineParams) == ELASTIC_COMBINE_PARAMS_BYTES);
+
+inline int return_slots(const ElasticCombineParams& p) {
+  return p.by_slot ? p.call.topk : min(p.call.topk, p.call.ranks);
+}
+
+// The share that covers this lane's top-k slot, given the rank that has its expert, or -1.
+struct Share {
+  int key, slot;
+  bool is_last;  // of the slots that it covers
+
+  Share(const ElasticCombineParams& p, int rank, bool by_island = false)
+      : key(rank < 0    ? -1
+            : p.by_slot ? lane_index()
+            : by_island ? p.island_of[rank]
+                        : rank) {
+    const int last = 31 - __clz(__match_any_sync(kAllLanes, key));
+    slot = by_island ? 0 : return_slots(p) == p.call.topk ? last : rank;
+    is_last = key >= 0 && last == lane_index();
+  }
+
+  // Given each lane's place, leaves one for each share in the order of their sum, and -1 in the other lanes.
+  int line_up(const ElasticCombineParams& p, int place) const {
+    if (!p.by_rank) return is_last ? place : -1;
+    u32 unseen = is_last ? key : ~0u;
+    for (int lane = 0, sorted = -1;; lane++) {
+      const u32 least = __reduce_min_sync(kAllLanes, unseen);
+      if (least == ~0u) return sorted;
+      const int next = __shfl_sync(kAllLanes, place, lowest_lane(__ballot_sync(kAllLanes, unseen == least)));
+      if (lane == lane_index()) sorted = next;
+      if (unseen == least) unseen = ~0u;
+    }
+  }
+};
+
+inline int rank_of(const Call& call, i64 choice) {
+  return expert_of(call, choice) < 0 ? -1 : int(choice) / call.local_experts;
+}
+
+template <class Byte>
+inline auto* weights_in(const Call& call, Byte* slot) {
+  return (u32*)(slot + 2 * call.hidden) + lane_index();
+}
+
+// Writes one part of the sum of some lanes' rows.
+inline void send_sum(const Call& call, const u8* rows, u32 pitch, u32 lanes, int row, const float* weight, int part,
+                     u8* to) {
+  if (!weight && (lanes & (lanes - 1)) == 0) {  // a copy has more bytes in flight
+    Vectors<16> piece(part, call.hidden);
+    piece.load(rows + u64(__shfl_sync(kAllLanes, row, lowest_lane(lanes))) * pitch);
+    return piece.store(to);
+  }
+  const float factor = weight && row >= 0 ? weight[row] : 1;
+#pragma unroll 1
+  for (int first = part * kPartChannels; first < min((part + 1) * kPartChannels, call.hidden);
+       first += kStripChannels) {
+    const int channel = first + 8 * lane_index();
+    const u8* strips = rows + 2 * min(channel, call.hidden - 8);
+    StripSums sums(false);
+    sums.add_rows(lanes, row, factor, [&](u32 from) { return load_delivered(strips + u64(from) * pitch); });
+    if (channel < call.hidden) *reinterpret_cast<uint4*>(to + 2 * channel) = sums.rounded();
+  }
+}
+
+// The return slots that one part of a token's shares has been written to.
+struct Returned {
+  int rank = 0, first_slot = 0;
+  u32 slots = 0;
+};
+
+inline Returned return_part(const ElasticCombineParams& p, const Link& link, int line, int part) {
+  const Call& call = p.call;
+  const int* source = p.handle.sources + i64(line) * (kRowColumns + call.topk);
+  const u32 origin_slot = source[kSlotColumn];
+  int row = lane_index() < call.topk ? source[kRowColumns + lane_index()] : -1;
+  if (!p.expanded && row >= 0) row = line;
+  if (row >= p.rows) row = -1;
+  Returned returned{int(origin_slot / call.capacity)};
+  if (returned.rank >= call.ranks || !link.reaches(returned.rank)) return {};
+  const int seat = p.crosses ? p.table[returned.rank] : 0;
+  returned.first_slot = (seat * call.capacity + origin_slot % call.capacity) * return_slots(p);
+  u8* const slots = link.at_rank(returned.rank, call.rows_at + returned.first_slot * call.row_bytes);
+
+  const Share share(p, row < 0 ? -1 : call.rank);
+  if (p.returns_weights && part == 0 && row >= 0) {
+    *weights_in(call, slots + share.slot * call.row_bytes) =
+        p.weights[p.expanded ? row : i64(row) * call.topk + lane_index()];
+  }
+  const u32 covered = __ballot_sync(kAllLanes, row >= 0);
+#pragma unroll 1
+  for (u32 lasts = __ballot_sync(kAllLanes, share.is_last); lasts; lasts &= lasts - 1) {
+    const int slot = __shfl_sync(kAllLanes, share.slot, lowest_lane(lasts));
+    send_sum(call, p.x, 2 * call.hidden, p.expanded && !p.by_slot ? covered : lasts & -lasts, row,
+             p.weighs ? reinterpret_cast<const float*>(p.weights) : nullptr, part, slots + slot * call.row_bytes);
+    returned.slots |= 1u << slot;
+  }
+  return returned;
+}
+
+// The fence is slow, so one serves up to a part for each lane.
+inline void return_rows(const ElasticCombineParams& p, const Link& link) {
+  const Call& call = p.call;
+  const int units = min(*p.handle.arrivals, p.handle.source_rows) * call.parts;
+  for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
+    Returned mine;
+#pragma unroll 1
+    for (int lane = 0, unit = first; lane < kLanes && unit < units; lane++, unit += worker_count()) {
+      const Returned returned = return_part(p, link, unit / call.parts, unit % call.parts);
+      if (lane == lane_index()) mine = returned;
+    }
+    Link::release_rows();
+    const int part = (first + lane_index() * worker_count()) % call.parts;
+    for (; !p.crosses && mine.slots; mine.slots &= mine.slots - 1) {
+      link.post(mine.rank, call.flags_at, (mine.first_slot + lowest_lane(mine.slots)) * call.parts + part, 0);
+    }
+  }
+}
+
+// A relay's job, for each of its guests and itself.
+inline void pack_shares(const ElasticCombineParams& p, const Link& link) {
+  const Call& call = p.call;
+  const u8* seats = link.here(0, call.rows_at);
+  for (int unit = worker_index(); unit < p.guests * call.capacity * call.parts; unit += worker_count()) {
+    const int part = unit % call.parts, line = unit / call.parts;
+    const int seated = p.table[line / call.capacity] * call.capacity + line % call.capacity;
+    const int rank = rank_of(call, lane_index() < call.topk ? p.handle.seated[seated * call.topk + lane_index()] : -1);
+    const Share share(p, rank >= 0 && p.island_of[rank] == p.island_of[call.rank] ? rank : -1);
+    const int place = seated * return_slots(p) + share.slot;
+    u8* const to = p.parcels + (p.by_island ? line : line * return_slots(p) + share.slot) * call.row_bytes;
+    if (p.returns_weights && part == 0 && share.key >= 0) {
+      *weights_in(call, to) = __ldcg(weights_in(call, seats + place * call.row_bytes));
+    }
+    const int lined_up = p.by_island ? share.line_up(p, place) : share.is_last ? place : -1;
+#pragma unroll 1
+    for (u32 left = __ballot_sync(kAllLanes, lined_up >= 0), lanes; left; left &= ~lanes) {
+      lanes = p.by_island ? left : left & -left;
+      u8* const slot = reinterpret_cast<u8*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(to), lowest_lane(lanes)));
+      send_sum(call, seats, call.row_bytes, lanes, lined_up, nullptr, part, slot);
+    }
+  }
+}
+
+inline void sum_shares(const ElasticCombineParams& p, const Link& link, bool agreed) {
+  const Call& call = p.call;
+  const int strips = ceil_div(call.hidden, kStripChannels), lane = lane_index();
+  const u8* const slots = p.crosses ? p.parcels : link.here(0, call.rows_at);
+  for (int unit = worker_index(); unit < call.tokens * strips; unit += worker_count()) {
+    const int token = unit / strips, first_channel = unit % strips * kStripChannels, channel = first_channel + 8 * lane;
+    const i64 choice = read_choice(call, p.handle.choices, token);
+    const int rank = agreed ? rank_of(call, choice) : -1;
+    const Share share(p, rank, p.by_island);
+    const int line = (p.crosses && rank >= 0 ? p.table[rank] * call.capacity : 0) + token;
+    const int place = p.by_island ? line : line * return_slots(p) + share.slot;
+    bool lost = !agreed || expert_of(call, choice) != choice;
+    if (rank >= 0 && !p.crosses) {
+      const u64* flag = link.signals(rank, call.flags_at) + place * call.parts + first_channel / kPartChannels;
+      lost = link.await<true>(flag, Link::peek<true>(flag), rank) < 0;
+    }
+    __syncwarp();  // passes each lane's acquire on to the others, which read the rows too
+
+    if (p.returns_weights && first_channel == 0 && lane < call.topk) {
+      p.out_weights[token * call.topk + lane] = lost       ? ~0u
+                                                : rank < 0 ? 0
+                                                           : __ldcg(weights_in(call, slots + place * call.row_bytes));
+    }
+    const int byte = 2 * min(channel, call.hidden - 8);
+    const i64 offset = 2ll * token * call.hidden + byte;
+    StripSums sums(__any_sync(kAllLanes, lost));
+#pragma unroll
+    for (const u8* bias : p.biases) {
+      if (bias) sums.add(*reinterpret_cast<const uint4*>(bias + offset), 1);
+    }
+    const int lined_up = share.line_up(p, place);
+    sums.add_rows(__ballot_sync(kAllLanes, lined_up >= 0), lined_up, 1,
+                  [&](u32 from) { return load_delivered(slots + byte + u64(from) * u32(call.row_bytes)); });
+    if (channel < call.hidden) *reinterpret_cast<uint4*>(p.out + offset) = sums.rounded();
+  }
+}
+
+inline void combine_shares(const ElasticCombineParams& p, const Link& link) {
+  const u16 origin = *p.handle.origin;
+  if (p.call.sends) {
+    link.announce(origin);
+    return_rows(p, link);
+  }
+  if (p.call.receives) {
+    link.hear_announcements(origin);
+    if (origin == kVoidOrigin && threadIdx.x == 0) record_fault(&p.call.faults->void_handle, 1);
+    sum_shares(p, link, link.agree() && origin != kVoidOrigin);
+  }
+}

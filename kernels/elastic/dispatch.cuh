@@ -1,0 +1,304 @@
+// An elastic dispatch sends as a low-latency one does, and packs the rows that arrive: one for each token, or if it
+// expands them, one for each slot, by expert. Slots that repeat an expert all count.
+//
+// Besides `experts` and `flags`, which exchange/dispatch.cuh describes, it has these numbers:
+//   counts     [sender][local experts + 2]   the slots that chose each expert; the tokens; whether an id is out of
+//   range positions  [sender][token][topk + 1]     each slot's number among those of its expert; the token's number
+// If the host waits for the counts, one launch ends with them, and a second, which `continues`, places the rows.
+#pragma once
+
+#include "elastic/cargo.cuh"
+#include "elastic/handle.cuh"
+#include "exchange/dispatch.cuh"
+
+struct ElasticDispatchParams {
+  Call call;
+  const u8* x;
+  const i64* topk_idx;
+  Cargo casting;
+  Landing landing;
+  Handle handle;
+  Tally tally;
+  int* cumulative_counts;
+  int alignment, groups, salt;
+  bool expands, zeroes_gaps;
+  bool repeats;            // an earlier dispatch, whose handle it only reads
+  u8 group_of[kMaxRanks];  // see Handle::source_ends
+  u8 seat_of[kMaxRanks];   // of the ranks that this one relays for; the others have its own, 0
+};
+static_assert(sizeof(ElasticDispatchParams) == ELASTIC_DISPATCH_PARAMS_BYTES);
+
+// One warp's job: to number the slots of an expert, or the tokens for a rank.
+inline void post_numbers(const ElasticDispatchParams& p, const Link& link, int job) {
+  const Call& call = p.call;
+  const bool by_rank = job >= call.experts;
+  const int locals = call.local_experts, owner = by_rank ? job - call.experts : job / locals;
+  if (!link.reaches(owner)) return;
+  const int count = number_choices(call, p.topk_idx, by_rank ? owner * locals : job, by_rank ? locals : 1, by_rank,
+                                   [&](int token, int slot, int position) {
+                                     link.post_number(owner, call.positions_at,
+                                                      token * (call.topk + 1) + (by_rank ? call.topk : slot), position);
+                                   });
+  const int column = by_rank ? locals : job % locals;
+  if (lane_index() == 0) link.post_number(owner, call.counts_at, call.rank * (locals + 2) + column, count);
+}
+
+template <bool kRelayed>
+inline void check_ids(const ElasticDispatchParams& p, const Link& link) {
+  const Call& call = p.call;
+  i64 bad = 0;
+#pragma unroll 8
+  for (int i = lane_index(); i < call.tokens * call.topk; i += kLanes) {
+    const i64 choice = p.topk_idx[i];
+    if (expert_of(call, choice) != choice) bad = choice;
+  }
+  if (!kRelayed && bad) record_fault(&call.faults->bad_expert, bad), __threadfence_system();  // ahead of a Tally
+  const bool any = __any_sync(kAllLanes, bad);
+  for (int rank = lane_index(); rank < call.ranks; rank += kLanes) {
+    link.post_number(rank, call.counts_at, (call.rank + 1) * (call.local_experts + 2) - 1, any);
+  }
+}
+
+template <bool kRelayed>
+inline void send_cargo(const ElasticDispatchParams& p, const Link& link) {
+  // These jobs go to the last warps and tokens to the first, so that the two overlap.
+  const int last = p.call.experts + p.call.ranks;
+  for (int job = worker_count() - 1 - worker_index(); job <= last; job += worker_count()) {
+    job < last ? post_numbers(p, link, job) : check_ids<kRelayed>(p, link);
+  }
+  send_tokens<CargoPart, kRelayed, false>(p, link);
+}
+
+// Where rows go, in shared memory. Columns are the local experts, and then the tokens as a whole.
+struct Places {
+  int* const table;
+  const int ranks, columns;
+
+  Places(const Call& call, const Link& link)
+      : table(link.scratch), ranks(call.ranks), columns(call.local_experts + 1) {}
+
+  int& before(int sender, int column) const { return table[sender * columns + column]; }
+  int& total(int column) const { return before(ranks, column); }
+  int& first_row(int expert) const { return before(ranks + 1, expert); }
+  int tokens() const { return total(columns - 1); }
+  int expanded_rows() const { return first_row(columns - 1); }
+};
+
+// Returns whether this thread has heard of an id out of range.
+inline bool hear_counts(const Link& link, const Places& places) {
+  const Call& call = link.call;
+  const int width = places.columns + 1;
+  bool heard_of_bad_id = false;
+  for (int i = kThreads - 1 - threadIdx.x; i < call.ranks * width; i += kThreads) {
+    const int sender = i / width, column = i % width;
+    const u64* signal = link.signals(sender, call.counts_at) + i;
+    const int value = link.await_number(signal, Link::peek(signal), sender);
+    if (column < places.columns) {
+      places.before(sender, column) = value;
+    } else if (value > 0 && blockIdx.x == 0) {
+      record_fault(&call.faults->bad_expert_rank, sender + 1);
+      heard_of_bad_id = true;
+    }
+  }
+  return heard_of_bad_id;
+}
+
+// Turns the senders' counts into Places. A call that has failed has no rows.
+inline void add_up(const Places& places, int alignment, bool agreed) {
+  for (int column = threadIdx.x; column < places.columns; column += kThreads) {
+    int sum = 0;
+    for (int sender = 0; sender < places.ranks; sender++) {
+      const int count = agreed ? places.before(sender, column) : 0;
+      places.before(sender, column) = sum;
+      sum += count;
+    }
+    places.total(column) = sum;
+  }
+  __syncthreads();
+  for (int first = 0, start = 0; warp_index() == 0 && first < places.columns; first += kLanes) {
+    const int expert = first + lane_index();
+    const int room = expert < places.columns - 1 ? align_up(places.total(expert), alignment) : 0;
+    const int through = start + sum_through_this_lane(room);
+    if (expert < places.columns) places.first_row(expert) = through - room;
+    start = __shfl_sync(kAllLanes, through, kLanes - 1);
+  }
+  __syncthreads();
+}
+
+// For one whole block.
+inline void describe(const ElasticDispatchParams& p, const Link& link, const Places& places, bool delivers) {
+  const Handle& handle = p.handle;
+  const int locals = p.call.local_experts;
+  for (int expert = threadIdx.x; expert < locals; expert += kThreads) {
+    const int count = delivers ? places.total(expert) : 0, start = delivers ? places.first_row(expert) : 0;
+    if (p.cumulative_counts) atomicAdd(p.cumulative_counts + expert, count);
+    if (p.tally.totals) p.tally.totals[1 + expert] = count;
+    if (p.repeats) continue;
+    handle.counts[expert] = count;
+    handle.ends[expert] = start + (p.expands ? count : align_up(count, p.alignment));
+  }
+  if (p.repeats) return;
+  if (const int group = kThreads - 1 - threadIdx.x; group < p.groups) {
+    int tokens = 0;
+    for (int sender = 0; delivers && sender < p.call.ranks; sender++) {
+      if (p.group_of[sender] <= group) tokens += places.before(sender + 1, locals) - places.before(sender, locals);
+    }
+    handle.source_ends[group] = tokens;
+  }
+  if (threadIdx.x == 0) {
+    *handle.arrivals = delivers ? places.tokens() : 0;
+    *handle.origin = delivers ? (link.number + p.salt) % kVoidOrigin : kVoidOrigin;
+  }
+}
+
+inline i64 thread_index() { return i64(blockIdx.x) * kThreads + threadIdx.x; }
+inline int thread_count() { return gridDim.x * kThreads; }
+
+inline void keep_choices(const ElasticDispatchParams& p) {
+  for (int i = thread_count() - 1 - thread_index(); i < p.call.tokens * p.call.topk; i += thread_count()) {
+    p.handle.choices[i] = p.topk_idx[i];
+  }
+}
+
+// A relay needs its guests' choices to sum their rows.
+inline void keep_guests_choices(const ElasticDispatchParams& p, const Link& link, bool delivers) {
+  const Call& call = p.call;
+  const int slots = call.capacity * call.topk;
+  for (int guest = 0; guest < call.ranks; guest++) {
+    if (p.seat_of[guest] == 0 && guest != call.rank) continue;
+    for (int i = thread_index(); i < slots; i += thread_count()) {
+      const u64* signal = link.signals(guest, call.experts_at) + guest * slots + i;
+      const bool exists = delivers && i < link.rank_tokens[guest] * call.topk;
+      p.handle.seated[p.seat_of[guest] * slots + i] = exists ? link.await(signal, Link::peek(signal), guest) - 1 : -1;
+    }
+  }
+}
+
+// Copies some parts of a token's slot to its rows, if it has any here.
+inline void place_token(const ElasticDispatchParams& p, const Link& link, const Places& places, int sender, int token,
+                        int first_part, int parts) {
+  const Call& call = p.call;
+  const Landing& to = p.landing;
+  const int lane = lane_index(), slot = sender * call.capacity + token, topk_slot = min(lane, call.topk - 1);
+  const u64* choice = link.signals(sender, call.experts_at) + slot * call.topk + topk_slot;
+  const u64* positions = link.signals(sender, call.positions_at) + slot * (call.topk + 1);
+  const u64* flags = link.signals(sender, call.flags_at) + slot * call.parts + first_part;
+  const u64 early_choice = Link::peek(choice), early_position = Link::peek(positions + topk_slot),
+            early_number = Link::peek(positions + call.topk), early_flag = Link::peek<true>(flags + lane % parts);
+
+  const int local = link.await(choice, early_choice, sender) - 1 - call.rank * call.local_experts;
+  const bool wanted = lane < call.topk && u32(local) < u32(call.local_experts);
+  if (!__any_sync(kAllLanes, wanted)) return;
+  const int position = wanted ? link.await_number(positions + topk_slot, early_position, sender) : 0;
+  const int number = link.await_number(positions + call.topk, early_number, sender);
+  int arrived = link.await<true>(flags + lane % parts, early_flag, sender);
+  for (int part = kLanes + lane; part < parts; part += kLanes) {
+    arrived |= link.await<true>(flags + part, Link::peek<true>(flags + part), sender);
+  }
+  const int row = wanted ? places.first_row(local) + places.before(sender, local) + position : -1;
+  const int line = places.before(sender, call.local_experts) + number;
+  // A row can be out of bounds only if topk_idx has changed under its sender.
+  if (__any_sync(kAllLanes, (position | number | arrived) < 0 || (p.expands ? row : line) >= to.rows)) return;
+  __syncwarp();  // passes each lane's acquire on to the others
+
+  if (first_part == 0 && !p.repeats && line < p.handle.source_rows) {
+    int* source = p.handle.sources + i64(line) * (kRowColumns + call.topk);
+    if (lane < call.topk) source[kRowColumns + lane] = row;
+    if (lane == 0) source[kSlotColumn] = slot, source[kRankColumn] = sender;
+  }
+  const i64 entry = p.expands ? row : i64(line) * call.topk + lane;
+  const bool has_entry = first_part == 0 && (p.expands ? wanted : lane < call.topk);
+  if (has_entry && to.topk_idx) to.topk_idx[entry] = wanted ? local : -1;
+  const u32 copies = p.expands ? __ballot_sync(kAllLanes, wanted) : 1;
+#pragma unroll 1
+  for (int part = first_part; part < first_part + parts; part++) {
+    CargoPart piece(part, 0, p.casting);
+    piece.receive(link.here(sender, call.rows_at + slot * call.row_bytes));
+    for (u32 lanes = copies; lanes; lanes &= lanes - 1) {
+      piece.place(to, __shfl_sync(kAllLanes, p.expands ? row : line, lowest_lane(lanes)));
+    }
+    if (part == 0 && has_entry && to.weights) to.weights[entry] = piece.weight;
+  }
+}
+
+// A few tokens are shared out by the part, which is quicker, and many by the token, which reads their signals once.
+inline void place_tokens(const ElasticDispatchParams& p, const Link& link, const Places& places) {
+  const Call& call = p.call;
+  const int most = most_announced(link), shares = call.ranks * most > worker_count() ? 1 : call.parts;
+  const int parts = call.parts / shares;
+  for (int unit = worker_index(); unit < call.ranks * most * shares; unit += worker_count()) {
+    const int sender = unit / shares % call.ranks, token = unit / shares / call.ranks;
+    if (token < link.rank_tokens[sender]) place_token(p, link, places, sender, token, unit % shares, parts);
+  }
+}
+
+inline void fill_row(const ElasticDispatchParams& p, int row, u32 bits) {
+  for (int part = 0; part < p.call.parts; part++) {
+    CargoPart piece(part, 0, p.casting);
+    piece.fill(bits);
+    piece.place(p.landing, row);
+  }
+  if (p.expands && p.landing.weights && lane_index() == 0) p.landing.weights[row] = bits;
+}
+
+inline void zero_gaps(const ElasticDispatchParams& p, const Places& places) {
+  const int widest = p.alignment - 1;
+  for (int unit = worker_count() - 1 - worker_index(); unit < p.call.local_experts * widest; unit += worker_count()) {
+    const int expert = unit / widest, row = places.first_row(expert) + places.total(expert) + unit % widest;
+    if (row < places.first_row(expert + 1)) fill_row(p, row, 0);
+  }
+}
+
+// Engines route whatever ids they find, so the lines that no token has must have none.
+inline void clear_spare_lines(const ElasticDispatchParams& p, i64 used) {
+  const int topk = p.call.topk, width = kRowColumns + topk;
+  for (i64 i = used * topk + thread_index(); !p.expands && i < i64(p.landing.rows) * topk; i += thread_count()) {
+    p.landing.topk_idx[i] = -1;
+    if (p.landing.weights) p.landing.weights[i] = 0;
+  }
+  for (i64 i = used * width + thread_index(); !p.repeats && i < i64(p.handle.source_rows) * width;
+       i += thread_count()) {
+    p.handle.sources[i] = -1;
+  }
+}
+
+inline void dispatch_cargo(const ElasticDispatchParams& p, const Link& link) {
+  const Call& call = p.call;
+  const u16 origin = p.repeats ? *p.handle.origin : 0;
+  if (call.sends) {
+    link.announce(origin);
+    send_cargo<false>(p, link);
+  }
+  if (!call.receives) return;
+
+  // Count.
+  if (!p.repeats && !call.continues) keep_choices(p);
+  const Places places(call, link);
+  link.hear_announcements(origin);
+  __syncwarp();
+  const bool heard_of_bad_id = hear_counts(link, places), agreed = link.agree() && origin != kVoidOrigin;
+  add_up(places, p.alignment, agreed);
+  const int rows = p.expands ? places.expanded_rows() : places.tokens();
+  const bool crowded = !p.tally.totals && rows > p.landing.rows, delivers = agreed && !crowded;
+  if (blockIdx.x == 0 && !call.continues) {
+    if (threadIdx.x == 0 && origin == kVoidOrigin) record_fault(&call.faults->void_handle, 1);
+    if (threadIdx.x == 0 && crowded) record_fault(&call.faults->crowding, u64(rows) << 32 | p.landing.rows);
+    describe(p, link, places, delivers);
+    if (p.tally.totals) {
+      const bool fails = __syncthreads_or(heard_of_bad_id) || !delivers;
+      if (threadIdx.x == 0) p.tally.totals[0] = fails ? -1 : places.tokens();
+      p.tally.publish();
+    }
+  }
+  if (p.tally.totals) return;
+
+  // Place.
+  clear_spare_lines(p, delivers ? places.tokens() : 0);
+  if (delivers && p.zeroes_gaps) zero_gaps(p, places);
+  if (delivers) place_tokens(p, link, places);
+  if (p.handle.seated && !p.repeats) keep_guests_choices(p, link, delivers);
+  // The handle of a repeat still counts its rows, so they become NaN.
+  for (int row = worker_index(); !delivers && p.repeats && row < p.landing.rows; row += worker_count()) {
+    fill_row(p, row, ~0u);
+  }
+}

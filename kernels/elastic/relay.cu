@@ -1,0 +1,25 @@
+// The jobs of elastic calls across islands. None of them waits for another rank.
+#include "elastic/combine.cuh"
+#include "elastic/dispatch.cuh"
+#include "relay/parcels.cuh"
+
+extern __shared__ __align__(8) u8 shared[];
+__shared__ bool failed;
+
+#define ENTRY extern "C" __global__ __launch_bounds__(kThreads, BLOCKS_PER_SM) void
+
+static_assert(sizeof(Packing<ElasticDispatchParams>) == PACK_CARGO_PARAMS_BYTES);
+
+ENTRY moego_pack_cargo(const __grid_constant__ Packing<ElasticDispatchParams> p) { pack_tokens<CargoPart>(p); }
+
+ENTRY moego_relay_cargo(const __grid_constant__ ElasticDispatchParams p) {
+  send_cargo<true>(p, Link(p.call, shared, &failed));
+}
+
+ENTRY moego_seat_shares(const __grid_constant__ ElasticCombineParams p) {
+  return_rows(p, Link(p.call, shared, &failed));
+}
+
+ENTRY moego_pack_shares(const __grid_constant__ ElasticCombineParams p) {
+  pack_shares(p, Link(p.call, shared, &failed));
+}

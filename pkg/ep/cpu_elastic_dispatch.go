@@ -1,0 +1,196 @@
+package ep
+
+import (
+	"slices"
+
+	"moego/pkg/tensor"
+)
+
+func (h *cpuBackend) prepareElastic() error { return nil }
+
+// packCargo writes a token's slot as cargo.cuh describes it.
+func (c *call) packCargo(token int, slot []byte) []byte {
+	t := &c.cargo.Tokens
+	copy(c.rows.pack(t, c.cargo.CastFP8, token, slot), optionalRow[int32](&t.TopKWeights, token, c.shape.TopK))
+	return slot
+}
+
+func optionalRow[T any](v *tensor.View, row, length int) []T {
+	if !v.Present() {
+		return nil
+	}
+	return rowOf[T](v, row, length)
+}
+
+// arrival is a token that has come to this rank.
+type arrival struct {
+	slot   int
+	locals []int32 // each top-k slot's expert among this rank's, or -1
+}
+
+// arrivals also leaves the guests' experts in seated, if that has room for them.
+func (h *cpuBackend) arrivals(c *call, seated []int32) (found []arrival, counts []int32) {
+	s, experts := c.shape, make([]int32, c.shape.TopK)
+	counts = make([]int32, s.LocalExperts())
+	for sender := range s.Ranks {
+		isGuest := len(seated) > 0 && h.islands.writer(sender) == h.Rank
+		for token := range h.announced(sender, tokensField) {
+			if h.expertsOf(c, sender*s.Capacity+token, experts); isGuest {
+				copy(seated[(h.islands.seats[sender]*s.Capacity+token)*s.TopK:], experts)
+			}
+			for j, expert := range experts {
+				if experts[j] = expert - int32(h.Rank*len(counts)); experts[j] >= 0 && int(experts[j]) < len(counts) {
+					counts[experts[j]]++
+				} else {
+					experts[j] = -1
+				}
+			}
+			if slices.Max(experts) >= 0 {
+				found = append(found, arrival{sender*s.Capacity + token, slices.Clone(experts)})
+			}
+		}
+	}
+	return found, counts
+}
+
+// firstRows has each expert's, and then the end of the last one's padding.
+func firstRows(counts []int32, alignment int) []int {
+	starts := make([]int, len(counts)+1)
+	for expert, count := range counts {
+		starts[expert+1] = starts[expert] + tensor.Align(int(count), alignment)
+	}
+	return starts
+}
+
+// receiveCargo is the second half of dispatch_cargo in kernels/elastic.
+func (h *cpuBackend) receiveCargo(c *call, agreed bool) {
+	d, s := c.cargo, c.shape
+	var seated []int32
+	if !d.Repeats {
+		copy(tensor.Elements[int64](&d.Handle.Choices), tensor.Elements[int64](&d.Tokens.TopKIdx))
+		seated = tensor.Elements[int32](&d.Handle.Record)[h.islands.recordOf(s).seatedAt:]
+		fill(seated, -1)
+	}
+	delivers := h.isUsable(agreed)
+	found, counts := []arrival(nil), make([]int32, s.LocalExperts())
+	if delivers {
+		found, counts = h.arrivals(c, seated)
+	}
+	rows := len(found)
+	if d.Expands {
+		rows = firstRows(counts, d.Alignment)[len(counts)]
+	}
+	if room := d.Received.Values.Size(-2); !c.tallies && rows > room {
+		h.record.crowding.Store(uint64(rows)<<32 | uint64(room))
+		delivers, found = false, nil
+		clear(counts)
+	}
+	if !c.continues {
+		h.describe(c, found, counts, delivers)
+	}
+	if !c.tallies {
+		h.placeCargo(c, found, counts, delivers)
+	}
+}
+
+func fill[T any](values []T, value T) {
+	for i := range values {
+		values[i] = value
+	}
+}
+
+func (h *cpuBackend) describe(c *call, found []arrival, counts []int32, delivers bool) {
+	d, at := c.cargo, h.islands.recordOf(c.shape)
+	h.routed = slices.Concat([]int32{int32(len(found))}, counts)
+	cumulative := tensor.Elements[int32](&d.CumulativeCounts)
+	for expert := range cumulative {
+		cumulative[expert] += counts[expert]
+	}
+	if d.Repeats {
+		return
+	}
+	record, starts := tensor.Elements[int32](&d.Handle.Record), firstRows(counts, d.Alignment)
+	clear(record[:at.seatedAt])
+	copy(record[at.countsAt:], counts)
+	for expert, count := range counts {
+		if record[expert] = int32(starts[expert+1]); d.Expands {
+			record[expert] = int32(starts[expert]) + count
+		}
+	}
+	groupOf, groups := h.islands.groups(d.Hybrid)
+	ends := record[at.sourceEndsAt:][:groups]
+	for _, token := range found {
+		ends[groupOf[token.slot/c.shape.Capacity]]++
+	}
+	for group := 1; group < groups; group++ {
+		ends[group] += ends[group-1]
+	}
+	if record[at.arrivalsAt], record[at.originAt] = int32(len(found)), voidOrigin; delivers {
+		record[at.originAt] = int32((h.number() + uint64(c.rows.salt)) % voidOrigin)
+	}
+}
+
+func (h *cpuBackend) placeCargo(c *call, found []arrival, counts []int32, delivers bool) {
+	d, out, topK := c.cargo, &c.cargo.Received, c.shape.TopK
+	next := firstRows(counts, d.Alignment)
+	if !d.Repeats {
+		fill(tensor.Elements[int32](&d.Handle.Sources), -1)
+	}
+	if !d.Expands {
+		fill(tensor.Elements[int64](&out.TopKIdx), -1)
+		clear(tensor.Elements[int32](&out.TopKWeights))
+	}
+	rows := make([]int32, topK)
+	for line, token := range found {
+		sender := token.slot / c.shape.Capacity
+		slot := h.delivered(sender, c.layout.rowsAt+token.slot*c.layout.rowBytes)
+		weights := reinterpret[int32](slot[c.rows.rowBytes:])[c.rows.scaleWords:]
+		for j, local := range token.locals {
+			if rows[j] = -1; local >= 0 {
+				rows[j] = int32(next[local])
+				next[local]++
+			}
+			if !d.Expands {
+				rowOf[int64](&out.TopKIdx, line, topK)[j] = int64(local)
+			} else if local >= 0 {
+				c.placeRow(slot, int(rows[j]), weights[j:j+1])
+			}
+		}
+		if !d.Expands {
+			c.placeRow(slot, line, weights[:topK])
+		}
+		if !d.Repeats && line < d.Handle.Sources.Size(-2) {
+			copy(rowOf[int32](&d.Handle.Sources, line, sourceColumns+topK), slices.Concat([]int32{int32(token.slot), int32(sender)}, rows))
+		}
+	}
+
+	filler, weights := make([]byte, c.layout.rowBytes), make([]int32, 1)
+	for _, end := range next[:len(counts)] {
+		for row := end; d.Expands && d.ZeroesGaps && row%d.Alignment != 0; row++ {
+			c.placeRow(filler, row, weights)
+		}
+	}
+	if d.Repeats && !delivers { // its handle still counts the rows
+		spoil(filler)
+		for row := range out.Values.Size(-2) {
+			c.placeRow(filler, row, nil)
+		}
+	}
+}
+
+func (c *call) placeRow(slot []byte, row int, weights []int32) {
+	out := &c.cargo.Received
+	copy(rowOf[byte](&out.Values, row, c.rows.rowBytes), slot)
+	for word, scale := range reinterpret[int32](slot[c.rows.rowBytes:])[:c.rows.scaleWords] {
+		*(*int32)(out.Scales.At(0, row, word)) = scale
+	}
+	copy(optionalRow[int32](&out.TopKWeights, row, len(weights)), weights)
+}
+
+// tallyBarrier finds the largest number that a rank has announced.
+func (h *cpuBackend) tallyBarrier(agreed bool) {
+	h.routed = []int32{0}
+	for rank := 0; agreed && rank < h.Ranks; rank++ {
+		h.routed[0] = max(h.routed[0], int32(h.announced(rank, tokensField)))
+	}
+}

@@ -1,0 +1,304 @@
+"""`ElasticBuffer`, the one buffer of DeepEP 2."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from deep_ep import _elastic as elastic
+from deep_ep._elastic import EPHandle
+from deep_ep._ordering import Ordering, pair
+from deep_ep._owner import RuntimeOwner, default_timeout, in_turn, membership
+from deep_ep._runtime import Runtime, Settings
+from deep_ep._sizes import MAX_TOPK, elastic_bytes
+from deep_ep.utils.event import EventHandle, EventOverlap
+from moego._checks import as_int, attribute_of
+from moego._native import core
+
+__all__ = ["EPHandle", "ElasticBuffer"]
+
+LINK_GBS = 400  # what an H100's NVLink is rated to carry one way, less a tenth
+
+
+class _Default(int):
+    """A timeout that the caller has not chosen."""
+
+
+_CPU_TIMEOUT, _GPU_TIMEOUT = _Default(300), _Default(100)
+
+
+def _event(name: str, event: Any) -> Any:
+    event = event.event if isinstance(event, EventOverlap) else event
+    if event is not None:
+        attribute_of(name, event, "current_stream_wait", "EventHandle")
+    return event
+
+
+class ElasticBuffer(RuntimeOwner):
+    """One rank's end of the exchange of tokens. Building it, `dispatch`, `combine` and `barrier` are collective.
+
+    The MoE sizes only size the buffer, unless `num_bytes` does: any later call that fits is valid. `device` and `comm`
+    are as for `Buffer`.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: float = _CPU_TIMEOUT,
+        num_gpu_timeout_secs: float = _GPU_TIMEOUT,
+        explicitly_destroy: bool = False,
+        *,
+        device: torch.device | str | int | None = None,
+        comm: Any = None,
+    ) -> None:
+        self.group = group
+        self.rank_idx, self.num_ranks, gather = membership(group, comm)
+        self.num_max_tokens_per_rank = num_max_tokens_per_rank
+        self.deterministic = deterministic
+        self.allow_hybrid_mode = allow_hybrid_mode
+        self.allow_multiple_reduction = allow_multiple_reduction
+        self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self.explicitly_destroy = explicitly_destroy
+        self.num_allocated_qps = num_allocated_qps or (129 if allow_hybrid_mode else 17)
+
+        def configure() -> Settings:
+            sizes = num_max_tokens_per_rank, hidden, self.num_ranks, num_topk, bool(allow_multiple_reduction)
+            self.num_bytes = elastic_bytes(*sizes) if num_bytes is None else as_int("num_bytes", num_bytes)
+            chosen = [t for t in (num_cpu_timeout_secs, num_gpu_timeout_secs) if not isinstance(t, _Default)]
+            return Settings(
+                self.num_bytes, 0, False, num_topk or MAX_TOPK, min(chosen) if chosen else default_timeout()
+            )
+
+        self.runtime = runtime = Runtime(self.rank_idx, self.num_ranks, gather, group, device, configure)
+        self.device, self.transport = runtime.device, runtime.transport
+        self._place = runtime.domain
+        self.num_rdma_ranks, self.num_nvlink_ranks = runtime.domain[:2]
+        logical = runtime.domain if allow_hybrid_mode else (1, self.num_ranks, 0, self.rank_idx)
+        self.num_scaleout_ranks, self.num_scaleup_ranks, self.scaleout_rank_idx, self.scaleup_rank_idx = logical
+        self._flags = elastic.HYBRID * bool(allow_hybrid_mode) | elastic.REDUCES * bool(allow_multiple_reduction)
+        self._all_sms = core.FastSuggestSMs(runtime.id, 1, False, 1, 1, 1)
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: dist.ProcessGroup,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        """A `num_bytes` that is enough for these sizes in BF16 or FP8. It is local."""
+        ranks = attribute_of("group", group, "size", "ProcessGroup")()
+        return elastic_bytes(num_max_tokens_per_rank, hidden, ranks, num_topk, bool(allow_multiple_reduction))
+
+    @staticmethod
+    def capture() -> EventHandle:
+        return EventHandle()
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return self.num_rdma_ranks, self.num_nvlink_ranks
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
+
+    def get_theoretical_num_sms(
+        self,
+        num_experts: int,
+        num_topk: int,
+        num_scaleout_topk: int = 0,
+        rdma_gbs: float = 0,
+        nvlink_gbs: float = 0,
+        sm_read_gbs: float = 200,
+        sm_write_gbs: float = 50,
+    ) -> int:
+        """All the SMs, or with `prefer_overlap_with_compute` as many as would fill NVLink at these speeds."""
+        overlaps, speeds = bool(self.prefer_overlap_with_compute), (nvlink_gbs or LINK_GBS, sm_read_gbs, sm_write_gbs)
+        return int(core.FastSuggestSMs(self._live().id, num_topk, overlaps, *speeds))
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        """A value for `num_qps`, which has no effect."""
+        num_sms = as_int("num_sms", num_sms)
+        return min(16 * num_sms + 1 if self.allow_hybrid_mode else min(num_sms, 9), self.num_allocated_qps)
+
+    @in_turn
+    def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
+        """Holds the current stream's later work until every rank's has come this far."""
+        runtime = self._live()
+        calls = runtime.make_way()
+        try:
+            if with_cpu_sync:
+                if Ordering(runtime).captured():
+                    raise RuntimeError("with_cpu_sync is True, but a graph capture cannot wait for the device")
+                runtime.await_device()
+            runtime.launch(core.Barrier, runtime.current_stream(), (0, False))
+        except Exception:
+            runtime.refuse(calls)
+            raise
+        runtime.complete(False)
+        if with_cpu_sync:
+            self.synchronize()
+
+    @in_turn
+    def dispatch(
+        self,
+        x: torch.Tensor | Sequence[torch.Tensor],
+        topk_idx: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> tuple[Any, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
+        """Sends each row of `x`, a tensor or a pair with its scales, to its experts' ranks, or as `handle` did before.
+
+        Returns `(recv_x, recv_topk_idx, recv_topk_weights, handle, event)`, with a row for each token that arrives in
+        the order of source rank and then source token. With `do_expand` each top-k slot has a row, by expert.
+        """
+        runtime, order = self._live(), None
+        calls = runtime.make_way()
+        try:
+            order = self._order(previous_event, async_with_compute_stream, allocate_on_comm_stream)
+            epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
+            (values, scales), expands = pair("x", x), bool(do_expand)
+            flags = self._flags | elastic.EXPANDS * expands | elastic.ZEROES_PADDING * bool(do_zero_padding)
+            sizes: Any = num_max_tokens_per_rank, num_experts, expert_alignment
+            ids: Any = topk_idx
+            if handle is None:
+                capacity = self.num_max_tokens_per_rank if sizes[0] is None else sizes[0]
+                sizes = capacity, num_experts, 1 if expert_alignment is None else expert_alignment
+            else:
+                sizes = self._sizes_to_repeat(handle, topk_idx, do_cpu_sync, sizes)
+                flags, ids = flags | elastic.REPEATS, handle._tensors[0]
+            stats = cumulative_local_expert_recv_stats
+            inputs = [flags, values, scales, ids, topk_weights, *sizes, num_sms or 0, stats]
+            tokens, expanded_rows, record_words = core.FastPlanElastic(runtime.id, *inputs)
+            topk, counts, phase = ids.shape[1], [], elastic.WHOLE
+            inputs[-2] = sms = self._sms(num_sms, topk, async_with_compute_stream)
+
+            if handle is None:
+                waits = do_cpu_sync is None or do_cpu_sync
+                if waits and order.captured():
+                    raise RuntimeError("do_cpu_sync is not False, but a graph cannot wait for the count of rows")
+                tensors: Any = order.empty(torch.int64, *ids.shape), order.empty(torch.int32, record_words)
+                if waits:
+                    elastic.run(runtime, order, core.DispatchElastic, (*inputs, *tensors, None, elastic.COUNTING))
+                    tokens, *counts = runtime.await_totals()
+                    counts = [count + -count % int(sizes[2]) for count in counts]
+                    expanded_rows, phase = sum(counts), elastic.PLACING
+                tensors += (order.empty(torch.int32, tokens, elastic.SOURCE_COLUMNS + topk),)
+                handle = EPHandle(tensors, self._place, int(sizes[1]) // self.num_ranks, self.num_scaleup_ranks)
+                handle.num_max_tokens_per_rank, handle.num_experts, handle.expert_alignment = map(int, sizes)
+                handle.do_expand, handle.num_sms, handle.num_recv_tokens_per_expert_list = expands, sms, counts
+                handle.num_recv_tokens, handle.num_expanded_tokens = tokens, expanded_rows
+                handle.topk_idx, handle.recv_src_metadata = tensors[0] if do_handle_copy else ids, tensors[2]
+
+            rows = handle.num_expanded_tokens if expands else handle.num_recv_tokens
+            strides = (1, rows + -rows % 4) if use_tma_aligned_col_major_sf else None
+            received = (
+                order.empty(values.dtype, rows, values.shape[1]),
+                None if scales is None else order.empty(scales.dtype, rows, scales.shape[1], strides=strides),
+                None if expands else order.empty(torch.int64, rows, topk),
+                None if topk_weights is None else order.empty(torch.float32, *((rows,) if expands else (rows, topk))),
+            )
+            arguments = *inputs, *handle._tensors, phase, *received
+            if phase == elastic.PLACING:
+                order.wait_for(epilogue)
+            elastic.run(runtime, order, core.DispatchElastic, arguments, None if phase else epilogue)
+        except BaseException as error:
+            elastic.give_up(runtime, order, calls, error)
+            raise
+        recv_x = received[0] if scales is None else received[:2]
+        return recv_x, received[2], received[3], handle, order.end(bool(async_with_compute_stream), arguments)
+
+    @in_turn
+    def combine(
+        self,
+        x: torch.Tensor,
+        handle: EPHandle,
+        topk_weights: torch.Tensor | None = None,
+        bias: torch.Tensor | Sequence[torch.Tensor] | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
+        """Returns the BF16 rows `x`, laid out like `recv_x`, to their tokens, and sums them and the biases unweighted.
+
+        Returns `(combined_x, combined_topk_weights, event)`; `topk_weights` go back to their slots, and are not summed.
+        """
+        runtime, order = self._live(), None
+        calls = runtime.make_way()
+        try:
+            order = self._order(previous_event, async_with_compute_stream, allocate_on_comm_stream)
+            epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
+            self._check_handle(handle)
+            tokens, topk = handle._tensors[0].shape
+            flags = self._flags | elastic.EXPANDS * bool(handle.do_expand)
+            sms, sizes = (
+                self._sms(num_sms, topk, async_with_compute_stream),
+                (handle.num_max_tokens_per_rank, handle.num_experts),
+            )
+            inputs = flags, x, topk_weights, *pair("bias", bias), sms, *sizes, *handle._tensors
+            rows = handle.num_expanded_tokens if handle.do_expand else handle.num_recv_tokens
+            core.FastCheckElasticCombine(runtime.id, *inputs, rows)
+            combined = order.empty(torch.bfloat16, tokens, x.shape[1])
+            weights = None if topk_weights is None else order.empty(torch.float32, tokens, topk)
+            arguments = *inputs, combined, weights
+            elastic.run(runtime, order, core.CombineElastic, arguments, epilogue)
+        except BaseException as error:
+            elastic.give_up(runtime, order, calls, error)
+            raise
+        return combined, weights, order.end(bool(async_with_compute_stream), arguments)
+
+    def _order(self, previous_event: EventHandle | None, is_async: bool, allocate_on_comm_stream: bool) -> Ordering:
+        aside = bool(is_async or allocate_on_comm_stream)
+        return Ordering(self._live(), _event("previous_event", previous_event), allocate_on_comm_stream, aside)
+
+    def _sms(self, num_sms: int, topk: int, is_async: bool) -> int:
+        """Left to choose, a call takes all the SMs unless its caller has other work for them meanwhile."""
+        return num_sms or (self.get_theoretical_num_sms(0, topk) if is_async else self._all_sms)
+
+    def _check_handle(self, handle: EPHandle) -> None:
+        if not isinstance(handle, EPHandle):
+            raise TypeError(f"handle has type {type(handle).__name__}, but must be the EPHandle that dispatch returned")
+        if handle._place != self._place:
+            raise RuntimeError("handle comes from another rank or group, but must come from this one")
+
+    def _sizes_to_repeat(self, handle: EPHandle, topk_idx: object, do_cpu_sync: object, given: Any) -> tuple[int, ...]:
+        self._check_handle(handle)
+        if topk_idx is not None or do_cpu_sync:
+            raise RuntimeError("topk_idx or do_cpu_sync is given, but neither may be with a handle, which has both")
+        names = "num_max_tokens_per_rank", "num_experts", "expert_alignment"
+        sizes = tuple(getattr(handle, name) for name in names)
+        for name, size, value in zip(names, sizes, given, strict=True):
+            if value is not None and as_int(name, value) != size:
+                raise RuntimeError(f"{name} is {value}, but must be None or the handle's, {size}")
+        return sizes
