@@ -20,6 +20,36 @@ func runLayerStep(f *frame.Frame, run func(moe.Options) error) error {
 	return run(options)
 }
 
+func readExperts(f *frame.Frame) moe.Experts {
+	return moe.Experts{
+		GateUp: moe.Weights{Values: f.Tensor("gate_up"), Scales: f.OptionalTensor("gate_up[1]")},
+		Down:   moe.Weights{Values: f.Tensor("down"), Scales: f.OptionalTensor("down[1]")},
+		Limit:  float32(f.Float("clamp")),
+	}
+}
+
+// FastCheckExperts checks what a layer is built from.
+func FastCheckExperts(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		experts := readExperts(&f)
+		if f.Err() != nil {
+			return f.Err()
+		}
+		return experts.Check()
+	})
+}
+
+// FastCheckLayer checks a call of a layer.
+func FastCheckLayer(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		call := moe.Call{Experts: readExperts(&f), Tokens: f.Tensor("x"), TopKIdx: f.Tensor("topk_idx"), TopKWeights: f.Tensor("topk_weights")}
+		if f.Err() != nil {
+			return f.Err()
+		}
+		return call.Check()
+	})
+}
+
 func readPackedTokens(f *frame.Frame) *moe.Packing {
 	return &moe.Packing{
 		Tokens: readRows(f, "x"), TopKIdx: f.Tensor("topk_idx"), Experts: f.Int("the number of experts"), Alignment: f.Int("the alignment"),

@@ -14,15 +14,19 @@ type Activation struct {
 	RoundsScales bool
 }
 
+func checkLimit(c *tensor.Check, limit float32) {
+	if !(limit > 0) {
+		c.Failf("clamp is %v, but must be positive", limit)
+	}
+}
+
 func checkGateUp(gateUp *Rows, limit float32) (c tensor.Check, count, width int) {
 	x := &gateUp.Values
 	c = tensor.CheckOn(x.Device, x.Name)
 	c.Kind(x, tensor.BFloat16, 2)
 	gateUp.check(&c, x.Size(-2), x.Size(-1))
 	c.Multiple("the size of a row of "+x.Name, x.Size(-1), 2*laneChannels)
-	if !(limit > 0) {
-		c.Failf("clamp is %v, but must be positive", limit)
-	}
+	checkLimit(&c, limit)
 	return c, x.Size(-2), x.Size(-1) / 2
 }
 

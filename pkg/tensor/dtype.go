@@ -26,6 +26,13 @@ func (t DType) bits() int { return int(t >> 16 & 0xFF) }
 // Bytes is the size of one element.
 func (t DType) Bytes() int { return t.bits() * int(t&0xFFFF) / 8 }
 
+// IsFloat says whether each element is one real floating-point number.
+func (t DType) IsFloat() bool {
+	const float, bfloat, firstNarrowFloat = 2, 4, 7
+	code := t >> 24
+	return (code == float || code == bfloat || code >= firstNarrowFloat) && t&0xFFFF == 1
+}
+
 var (
 	sizedNames = map[DType]string{0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 	fixedNames = map[DType]string{

@@ -56,6 +56,14 @@ def test_a_checkpoint_s_tensors_batches_and_other_types(device):
         layer(x.requires_grad_(), topk_idx, topk_weights).sum().backward()
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_it_can_be_built_on_the_meta_device(device, fp8):
+    weights, inputs = random_experts(2, 128, 128, device), random_tokens(5, 128, 2, 2, device)
+    layer, late = (moego.MoELayer(*(w.to(place) for w in weights), quantize=fp8) for place in (device, "meta"))
+    late.to_empty(device=device).load_state_dict(layer.state_dict())
+    assert same_bits(late(*inputs), layer(*inputs))
+
+
 def gradients(layer, x, topk_idx, topk_weights, weights, target):
     x, topk_weights = x.detach().requires_grad_(), topk_weights.detach().requires_grad_()
     output = layer(x, topk_idx, topk_weights)
@@ -160,7 +168,7 @@ def test_a_mistake_on_one_rank_reaches_the_others():
         lambda rank, _: layers[rank](inputs[rank][0].to(torch.half if rank == 3 else torch.bfloat16), *inputs[rank][1:])
     )
     assert all("rank 3 rejected its own arguments" in error for error in errors[:3])
-    assert "x is torch.float16 [30, 256], but must be bfloat16 [..., 256]" in errors[3]
+    assert "x has dtype float16, but must have dtype bfloat16" in errors[3]
     assert world.errors(lambda rank, _: layers[rank](*inputs[rank])) == [None] * 4
 
 
@@ -179,19 +187,22 @@ def test_mistakes_are_named(device):
     gate_up, down = random_experts(2, 64, 72, device)
     layer, (x, topk_idx, topk_weights) = moego.MoELayer(gate_up, down), random_tokens(4, 64, 2, 2, device)
 
+    layer(x, topk_idx, topk_weights)  # which starts the core, so that later layers are checked as they are built
+
     def with_expert_2():
         output = layer(x, torch.full_like(topk_idx, 2), topk_weights)
         assert output.isnan().all()
         layer(x, topk_idx, topk_weights)
 
     for call, message in [
-        (lambda: moego.MoELayer(gate_up.float(), down), r"gate_up is torch.float32 \[2, 144, 64\], but must be"),
-        (lambda: moego.MoELayer(gate_up[:1], down), r"to go with down must be torch.bfloat16 \[2, 144, 64\]"),
+        (lambda: moego.MoELayer(gate_up.float(), down), r"gate_up is torch.float32 \[2, 144, 64\], but without scales"),
+        (lambda: moego.MoELayer(gate_up[:1], down), r"to go with down must be bfloat16 \[2, 144, 64\]"),
         (lambda: moego.MoELayer(gate_up, down, quantize=True), "in FP8 they must be multiples of 16 and 128"),
         (lambda: moego.MoELayer(gate_up, down, clamp=-1), "clamp is -1"),
         (lambda: moego.MoELayer(gate_up, down, group=0), "group has type int"),
-        (lambda: layer(x, topk_idx[:3], topk_weights), "with a row of top-k for each row of x"),
-        (lambda: layer(x, topk_idx, topk_weights[:, :1]), "have the shape of topk_idx"),
+        (lambda: layer(x, topk_idx[:3], topk_weights), r"topk_idx has shape \[3, 2\], but must be \[4, \*\]"),
+        (lambda: layer(x, topk_idx, topk_weights[:, :1]), "is 1, but must be 2 like that of topk_idx"),
+        (lambda: moego.MoELayer(gate_up.clone(), down).half()(x, topk_idx, topk_weights), "down has dtype float16"),
         (lambda: layer(x, None, topk_weights), "topk_idx has type NoneType"),
         (lambda: layer(x, topk_idx.repeat(1, 17), topk_weights.repeat(1, 17)), "is 34, but must be from 1 to 32"),
         (with_expert_2, r"topk_idx\[\d\] holds 2, but each entry must be -1 or one of the layer's experts"),

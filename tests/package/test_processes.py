@@ -35,6 +35,8 @@ def test_import_and_pure_queries_start_nothing_so_children_can(device):
     output = run_script(f"""
         deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256)
         deep_gemm.get_mk_alignment_for_contiguous_layout(), deep_gemm.get_tma_aligned_size(5, 4)
+        import moego
+        moego.MoELayer(torch.ones(1, 256, 16).bfloat16(), torch.ones(1, 16, 128).bfloat16(), quantize=True)
         print(deep_gemm.get_pdl(), deep_gemm.set_pdl(True), deep_gemm.get_pdl())
         print("moego/_core" in open("/proc/self/maps").read(), torch.cuda.is_initialized(), flush=True)
         for _ in range(4):

@@ -10,6 +10,7 @@ import deep_ep
 import deep_gemm
 from deep_gemm._launch import sized
 from moego._checks import as_int, check_tensor
+from moego._native import core, core_is_running
 from moego.moe import operator
 from moego.moe.experts import Experts
 from moego.moe.gating import Operand, Rows, limit_of
@@ -26,44 +27,31 @@ def _shared_buffer(group: dist.ProcessGroup, hidden: int, device: torch.device) 
 
 
 def _read_weights(name: str, weights: Operand, quantize: bool) -> Rows:
+    """Checks only what it takes to make a parameter of them, or to cast them."""
     pair: Any = (weights, None) if isinstance(weights, torch.Tensor) else sized(name, weights, 2, "(data, scales)")
     values, scales = pair
     check_tensor(name, values)
-    dtype = torch.bfloat16 if scales is None else torch.float8_e4m3fn
-    if values.dtype != dtype or values.dim() != 3 or not values.numel():
-        raise RuntimeError(
-            f"{name} is {values.dtype} {list(values.shape)}, but must be {dtype} [experts, rows, columns]"
-        )
     if scales is not None:
         check_tensor(f"{name}[1]", scales)
-        shape = [len(values), *(-(-size // 128) for size in values.shape[1:])]
-        if (scales.dtype, list(scales.shape), scales.device) != (torch.float32, shape, values.device):
-            raise RuntimeError(
-                f"{name}[1] is {scales.dtype} {list(scales.shape)} on {scales.device}, but must be float32 {shape} on "
-                f"{values.device}, a scale for each block of 128 x 128"
-            )
+    elif values.dtype != torch.bfloat16 or values.dim() != 3 or not values.numel():
+        raise RuntimeError(
+            f"{name} is {values.dtype} {list(values.shape)}, but without scales must be bfloat16 "
+            "[experts, rows, columns]"
+        )
     elif quantize:
         casts = [deep_gemm.per_block_cast_to_fp8(matrix, use_ue8m0=False) for matrix in values.detach()]
         values, scales = (torch.stack(parts) for parts in zip(*casts, strict=True))
     return values, scales
 
 
-def check_experts(experts: Experts) -> None:
-    gate_up, down, fp8 = experts.gate_up, experts.down, experts.down_scales is not None
-    count, hidden, intermediate = down.shape
-    if (gate_up.shape, gate_up.dtype, gate_up.device) != ((count, 2 * intermediate, hidden), down.dtype, down.device):
-        raise RuntimeError(
-            f"gate_up is {gate_up.dtype} {list(gate_up.shape)} on {gate_up.device}, but to go with down must be "
-            f"{down.dtype} {[count, 2 * intermediate, hidden]} on {down.device}"
-        )
-    units = (16, 128) if fp8 else (8, 8)
-    if hidden % units[0] or intermediate % units[1]:
-        raise RuntimeError(
-            f"down has a hidden size of {hidden} and an intermediate size of {intermediate}, but in "
-            f"{'FP8' if fp8 else 'BF16'} they must be multiples of {units[0]} and {units[1]}"
-        )
-    if not isinstance(experts.limit, (int, float)) or not experts.limit > 0:
-        raise RuntimeError(f"clamp is {experts.limit!r}, but must be None or a positive number")
+def check_early(experts: Experts, may_start_go: bool = False) -> None:
+    """Every call checks the experts. This does so sooner where it can, for a server may build a model and then fork,
+    and weights that are meta, sharded or offloaded mean nothing to Go until they are called for.
+    """
+    tensors = [tensor for tensor in experts if isinstance(tensor, torch.Tensor)]
+    readable = all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.device.type in ("cpu", "cuda") for t in tensors)
+    if readable and (may_start_go or core_is_running()):
+        core.FastCheckExperts(*experts)
 
 
 class MoELayer(torch.nn.Module):
@@ -93,6 +81,8 @@ class MoELayer(torch.nn.Module):
         graph_tokens: int = 128,
     ) -> None:
         super().__init__()
+        if not isinstance(limit_of(clamp), (int, float)):
+            raise TypeError(f"clamp has type {type(clamp).__name__}, but must be a float or None")
         self.clamp = clamp
         for name, weights in ("gate_up", gate_up), ("down", down):
             values, scales = _read_weights(name, weights, bool(quantize))
@@ -101,7 +91,7 @@ class MoELayer(torch.nn.Module):
             else:
                 self.register_buffer(name, values)
             self.register_buffer(f"{name}_scales", scales)
-        check_experts(Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, limit_of(clamp)))
+        check_early(self._experts(), may_start_go=group is not None)
         if as_int("graph_tokens", graph_tokens) < 1:
             raise RuntimeError(f"graph_tokens is {graph_tokens}, but must be positive")
         if isinstance(group, dist.ProcessGroup):
@@ -113,8 +103,10 @@ class MoELayer(torch.nn.Module):
 
     def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """Takes BF16 `[..., hidden]`, and `[..., top-k]` expert ids, of which -1 is none, and their weights."""
-        experts = Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, float(limit_of(self.clamp)))
-        return operator.apply(x, topk_idx, topk_weights, experts, self._team_id)
+        return operator.apply(x, topk_idx, topk_weights, self._experts(), self._team_id)
+
+    def _experts(self) -> Experts:
+        return Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, float(limit_of(self.clamp)))
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self.down.shape

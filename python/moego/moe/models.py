@@ -7,7 +7,7 @@ import torch
 
 from moego.moe import operator
 from moego.moe.experts import Experts
-from moego.moe.layer import check_experts
+from moego.moe.layer import check_early
 
 NAME = "moego"
 
@@ -39,7 +39,7 @@ def _obstacle(block: Any) -> str | None:
     if block.down_proj.dtype != torch.bfloat16:
         return f"its weights are {block.down_proj.dtype}, but must be bfloat16"
     try:
-        check_experts(_experts_of(block))
+        check_early(_experts_of(block))
     except RuntimeError as error:
         return str(error)
     return None

@@ -9,6 +9,7 @@ import torch
 
 from deep_ep import Buffer
 from moego._checks import check_tensor
+from moego._native import core
 from moego.moe import experts as local
 from moego.moe.exchange import Dispatched, before_a_call, send
 from moego.moe.experts import Experts, Routing
@@ -36,38 +37,23 @@ class Team:
         return sent, Routing(sent.topk_idx, sent.topk_weights, sum(sent.tokens_per_expert))
 
 
+def _rows_of(name: str, tensor: Tensor, x: Tensor) -> Tensor:
+    """A matrix with a row for each token, since Go takes few dimensions."""
+    check_tensor(name, tensor)
+    if tensor.dim() == 0 or tensor.shape[:-1] != x.shape[:-1]:
+        sizes = "".join(f"{size}, " for size in x.shape[:-1])
+        raise RuntimeError(f"{name} has shape {list(tensor.shape)}, but must be [{sizes}*], a row for each token of x")
+    return tensor if tensor.dim() == 2 else tensor.reshape(x.shape[:-1].numel(), tensor.shape[-1])
+
+
 def _flatten(
     x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team: Team | None
 ) -> tuple[Tensor, Routing]:
     with before_a_call(team.buffer) if team else contextlib.nullcontext():
-        for name, tensor in ("x", x), ("topk_idx", topk_idx), ("topk_weights", topk_weights):
-            check_tensor(name, tensor)
-            if tensor.device != experts.down.device:
-                raise RuntimeError(
-                    f"{name} is on {tensor.device}, but must be on {experts.down.device} like the experts"
-                )
-        hidden = experts.down.shape[1]
-        if x.dtype != torch.bfloat16 or x.shape[-1:] != (hidden,):
-            raise RuntimeError(f"x is {x.dtype} {list(x.shape)}, but must be bfloat16 [..., {hidden}]")
-        if (
-            topk_idx.dtype not in (torch.int32, torch.int64)
-            or topk_idx.dim() != x.dim()
-            or topk_idx.shape[:-1] != x.shape[:-1]
-        ):
-            raise RuntimeError(
-                f"topk_idx is {topk_idx.dtype} {list(topk_idx.shape)}, but must be int32 or int64, with a row of top-k "
-                f"for each row of x, {list(x.shape)}"
-            )
-        if not topk_weights.is_floating_point() or topk_weights.shape != topk_idx.shape:
-            raise RuntimeError(
-                f"topk_weights is {topk_weights.dtype} {list(topk_weights.shape)}, but must be floating-point and have "
-                f"the shape of topk_idx, {list(topk_idx.shape)}"
-            )
-        rows = x.reshape(-1, hidden).contiguous()
-        slots = len(rows), topk_idx.shape[-1]
-        return rows, Routing(
-            topk_idx.reshape(slots).long().contiguous(), topk_weights.reshape(slots).float().contiguous()
-        )
+        rows, ids = _rows_of("x", x, x), _rows_of("topk_idx", topk_idx, x)
+        weights = _rows_of("topk_weights", topk_weights, x)
+        core.FastCheckLayer(*experts, rows, ids, weights)
+        return rows.contiguous(), Routing(ids.long().contiguous(), weights.float().contiguous())
 
 
 def forward(
