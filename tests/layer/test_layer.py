@@ -97,9 +97,30 @@ def test_it_compiles_as_one_graph(device, fp8):
     for tokens in (5, 9):
         x, *routing = inputs = random_tokens(tokens, 128, 4, 2, device)
         assert same_bits(compiled(*inputs), layer(x * 2, *routing))
-    if not fp8:
+    if fp8:
+        output = compiled(x.requires_grad_(), *routing)
+        with pytest.raises(RuntimeError, match="only BF16 ones have a backward pass"):
+            output.sum().backward()
+    else:
         got, want = (gradients(call, *inputs, [layer.down], x) for call in (compiled, lambda x, *at: layer(x * 2, *at)))
         assert all(map(same_bits, got, want))
+
+
+def test_inductor_gets_the_strides_that_it_was_promised():
+    """It asserts them. With nothing around the layer it has no C++ to compile, which would take half a minute."""
+    layer = moego.MoELayer(*(weights.mT.contiguous().mT for weights in random_experts(4, 128, 128, "cpu")))
+    inputs = [tensor.view(2, 3, -1).transpose(0, 1) for tensor in random_tokens(6, 128, 4, 2, "cpu")]
+    calls, target = (torch.compile(layer, fullgraph=True), layer), torch.randn(3, 2, 128)
+    got, want = (gradients(call, *inputs, [layer.gate_up, layer.down], target) for call in calls)
+    assert all(map(same_bits, got, want))
+
+
+def test_its_output_can_be_changed_in_place_and_take_a_gradient_at_any_address(device):
+    layer, inputs = moego.MoELayer(*random_experts(2, 64, 64, device)), random_tokens(5, 64, 2, 2, device)
+    target = torch.randn(1 + 5 * 64, device=device).bfloat16()[1:].view(5, 64)
+    got = gradients(lambda *at: layer(*at).add_(1), *inputs, [layer.down], target)
+    want = gradients(lambda *at: layer(*at) + 1, *inputs, [layer.down], target.clone())
+    assert all(map(same_bits, got, want))
 
 
 @pytest.mark.gpu

@@ -22,6 +22,11 @@ def overlaps_launches() -> bool:
     return settings.pdl is not False
 
 
+def densely(tensor: torch.Tensor) -> torch.Tensor:
+    """As the kernels read rows: contiguous, and from a multiple of 16 bytes."""
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()
+
+
 def empty_scales(count: int, width: int, device: torch.device) -> torch.Tensor:
     """They lie as the GEMMs load them fastest."""
     return torch.empty_strided((count, -(-width // 128)), (1, count + -count % 4), dtype=torch.float32, device=device)

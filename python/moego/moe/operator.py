@@ -13,6 +13,7 @@ from moego._native import core
 from moego.moe import experts as local
 from moego.moe.exchange import Dispatched, before_a_call, send
 from moego.moe.experts import Experts, Routing
+from moego.moe.gating import densely
 
 Tensor = torch.Tensor
 ALONE = 0  # in place of a Team's id
@@ -53,7 +54,7 @@ def _flatten(
         rows, ids = _rows_of("x", x, x), _rows_of("topk_idx", topk_idx, x)
         weights = _rows_of("topk_weights", topk_weights, x)
         core.FastCheckLayer(*experts, rows, ids, weights)
-        return rows.contiguous(), Routing(ids.long().contiguous(), weights.float().contiguous())
+        return densely(rows), Routing(ids.long().contiguous(), weights.float().contiguous())
 
 
 def forward(
@@ -90,9 +91,11 @@ def _backward(
     trains_experts: bool,
 ) -> list[Tensor]:
     """It dispatches `x` again, so that the forward pass keeps nothing but its inputs."""
+    if down.dtype != torch.bfloat16:  # and no sooner: a compiler traces the backward pass even if it never runs
+        raise RuntimeError("the layer's experts are FP8, but only BF16 ones have a backward pass")
     experts, team = Experts(gate_up, None, down, None, limit), Team.by_id[team_id] if team_id else None
     tokens, routing = _flatten(x, topk_idx, topk_weights, experts, team)
-    gradient = gradient.reshape(tokens.shape).contiguous()
+    gradient = densely(gradient.reshape(tokens.shape))
     if team is None:
         of_x, of_weights, *of_experts = local.backward(tokens, gradient, routing, experts, trains_experts)
     else:
@@ -124,15 +127,18 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    if ctx.saved_tensors[-1].dtype != torch.bfloat16:
-        raise RuntimeError("the layer's experts are FP8, but only BF16 ones have a backward pass")
     trains_experts = ctx.needs_input_grad[3] or ctx.needs_input_grad[5]
     of_x, of_weights, *of_experts = _backward(gradient, *ctx.saved_tensors, ctx.limit, ctx.team_id, trains_experts)
     of_gate_up, of_down = of_experts or (None, None)
     return of_x, None, of_weights, of_gate_up, None, of_down, None, None, None
 
 
-_operator = torch.library.custom_op("moego::layer", forward, mutates_args=())
+_operator = torch.library.custom_op(
+    "moego::layer",
+    lambda *arguments: forward(*arguments).detach(),  # autograd would forbid changing a view in place
+    mutates_args=(),
+    schema=torch.library.infer_schema(forward, mutates_args=()),
+)
 _operator.register_fake(lambda x, *_: _like(x))
 _operator.register_autograd(_differentiate, setup_context=_remember)
 
