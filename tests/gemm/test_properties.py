@@ -9,7 +9,7 @@ import deep_gemm
 from moego import nvfp4
 from support import gemm_entries, helper_entries
 from support.draws import UNSPECIFIED, Draw, copied, draw_arguments, is_plain, slots
-from support.verdicts import DRAWS, assert_clear, assert_memory_unchanged, described
+from support.verdicts import DRAWS, assert_clear, assert_memory_unchanged, described, fault_of_earlier_kernels
 
 ENTRIES = gemm_entries.ENTRIES | helper_entries.ENTRIES
 TESTED_ELSEWHERE = {"bench", "bench_kineto", "calc_diff", "init_dist", "uneven_all_gather"}
@@ -25,17 +25,6 @@ def test_every_public_function_has_an_entry():
 def settings():
     getters = "num_sms", "tc_util", "pdl", "compile_mode", "mk_alignment_for_contiguous_layout"
     return [getattr(deep_gemm, f"get_{name}")() for name in getters]
-
-
-def fault_of_earlier_kernels():
-    """What only a GPU can see is raised by the first call after the kernel has run."""
-    torch.cuda.synchronize()
-    try:
-        deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(torch.ones(1, 1, device="cuda"))
-    except RuntimeError as error:
-        fault_of_earlier_kernels()  # one kernel may record several kinds
-        return error
-    return None
 
 
 def assert_same(got, want):

@@ -162,7 +162,7 @@ def draw_arguments(draw, entry, device):
             holder[key], mistake = awkward(draw, holder[key]), mistake if free else f"strides of {name}"
         else:
             holder[key] = guarded(holder[key], holder[key].stride())
-    if kind == "aliasing" and "d" in arguments:
+    if kind == "aliasing" and is_plain(arguments.get("d")):
         name, holder, key = draw.choice([slot for slot in tensors if slot[0] != "d"])
         (holder[key], arguments["d"]), mistake = overlay(draw, holder[key], arguments["d"]), f"{name} over d"
     arguments = copied(arguments, device)

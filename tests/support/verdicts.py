@@ -39,6 +39,17 @@ def assert_memory_unchanged(arguments, before):
         assert torch.equal(memory_of(holder[key]).cpu(), memory_of(old[key]).cpu()), f"memory of {name} was written"
 
 
+def fault_of_earlier_kernels():
+    """What only a GPU can see is raised by the first call after the kernel has run."""
+    torch.cuda.synchronize()
+    try:
+        deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(torch.ones(1, 1, device="cuda"))
+    except RuntimeError as error:
+        fault_of_earlier_kernels()  # one kernel may record several kinds
+        return error
+    return None
+
+
 def described(x):
     if isinstance(x, list):
         return [described(each) for each in x]

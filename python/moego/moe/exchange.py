@@ -8,6 +8,7 @@ import torch
 
 from deep_ep import Buffer
 from deep_ep._handles import Handle
+from moego.moe.gating import densely
 
 
 class Dispatched(NamedTuple):
@@ -37,6 +38,9 @@ def send(
 ) -> Dispatched:
     with before_a_call(buffer):
         per_rank, per_host, per_expert, in_rank, _ = buffer.get_dispatch_layout(topk_idx, experts)
+        # The buffer would blame is_token_in_rank, which our caller has never seen.
+        if isinstance(x, torch.Tensor) and x.dim() == 2 and len(x) != len(topk_idx):
+            raise RuntimeError(f"topk_idx has {len(topk_idx)} rows, but must have {len(x)} like x")
     *results, _ = buffer.dispatch(x, None, per_rank, per_host, in_rank, per_expert, topk_idx, topk_weights, **options)
     return Dispatched._make(results)
 
@@ -49,8 +53,10 @@ class _Dispatch(torch.autograd.Function):
         return tuple(sent)
 
     @staticmethod
-    def backward(ctx: Any, rows: torch.Tensor, _: object, weights: torch.Tensor, *__: object) -> tuple[Any, ...]:
-        x, topk_weights, _ = ctx.buffer.combine(rows.contiguous(), ctx.handle, weights.contiguous())
+    def backward(ctx: Any, rows: torch.Tensor | None, _: object, weights: torch.Tensor, *__: object) -> tuple[Any, ...]:
+        if rows is None or rows.dtype != torch.bfloat16:
+            raise RuntimeError("x was not one bfloat16 tensor, but only then does a dispatch have a backward pass")
+        x, topk_weights, _ = ctx.buffer.combine(densely(rows), ctx.handle, densely(weights))
         return None, x, None, topk_weights, None
 
 
@@ -62,17 +68,24 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        return None, ctx.buffer.dispatch(gradient.contiguous(), ctx.handle)[0], None
+        return None, ctx.buffer.dispatch(densely(gradient), ctx.handle)[0], None
+
+
+def _check_buffer(buffer: Buffer) -> None:
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"buffer has type {type(buffer).__name__}, but must be of type deep_ep.Buffer")
 
 
 def dispatch(
     buffer: Buffer, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, num_experts: int
 ) -> Dispatched:
     """Sends BF16 tokens to the ranks of their experts. Gradients flow back to `x` and `topk_weights`."""
+    _check_buffer(buffer)
     return Dispatched._make(_Dispatch.apply(buffer, x, topk_idx, topk_weights, num_experts))  # type: ignore[no-untyped-call]
 
 
 def combine(buffer: Buffer, x: torch.Tensor, handle: Handle) -> torch.Tensor:
     """Returns BF16 rows to their tokens, and sums them unweighted. Gradients flow back to `x`."""
+    _check_buffer(buffer)
     combined: torch.Tensor = _Combine.apply(buffer, x, handle)  # type: ignore[no-untyped-call]
     return combined

@@ -143,13 +143,21 @@ _operator.register_fake(lambda x, *_: _like(x))
 _operator.register_autograd(_differentiate, setup_context=_remember)
 
 
-def apply(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team_id: int = ALONE) -> Tensor:
-    """Goes round the operator where nothing needs it, since it costs the host as much as the launches do."""
+def _needs_autograd(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> bool:
+    """Not for a mix of devices or layouts: PyTorch would pick the fake implementation, or none, and `forward` would
+    not get to refuse it.
+    """
     tensors = x, topk_idx, topk_weights, experts.gate_up, experts.down
-    traced = torch.compiler.is_compiling() or (
+    return (
         torch.is_grad_enabled()
         and all(isinstance(tensor, Tensor) for tensor in tensors)
         and any(tensor.requires_grad for tensor in tensors)
+        and all(t.device == x.device and t.layout == torch.strided and not t.is_nested for t in tensors)
     )
+
+
+def apply(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team_id: int = ALONE) -> Tensor:
+    """Goes round the operator where nothing needs it, since it costs the host as much as the launches do."""
+    traced = torch.compiler.is_compiling() or _needs_autograd(x, topk_idx, topk_weights, experts)
     output: Tensor = (_operator if traced else forward)(x, topk_idx, topk_weights, *experts, team_id)
     return output
