@@ -9,9 +9,11 @@ import torch
 
 from deep_ep import Buffer
 from moego._checks import check_tensor
+from moego._native import core
 from moego.moe import experts as local
 from moego.moe.exchange import Dispatched, before_a_call, send
 from moego.moe.experts import Experts, Routing
+from moego.moe.gating import densely
 
 Tensor = torch.Tensor
 ALONE = 0  # in place of a Team's id
@@ -36,38 +38,23 @@ class Team:
         return sent, Routing(sent.topk_idx, sent.topk_weights, sum(sent.tokens_per_expert))
 
 
+def _rows_of(name: str, tensor: Tensor, x: Tensor) -> Tensor:
+    """A matrix with a row for each token, since Go takes few dimensions."""
+    check_tensor(name, tensor)
+    if tensor.dim() == 0 or tensor.shape[:-1] != x.shape[:-1]:
+        sizes = "".join(f"{size}, " for size in x.shape[:-1])
+        raise RuntimeError(f"{name} has shape {list(tensor.shape)}, but must be [{sizes}*], a row for each token of x")
+    return tensor if tensor.dim() == 2 else tensor.reshape(x.shape[:-1].numel(), tensor.shape[-1])
+
+
 def _flatten(
     x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team: Team | None
 ) -> tuple[Tensor, Routing]:
     with before_a_call(team.buffer) if team else contextlib.nullcontext():
-        for name, tensor in ("x", x), ("topk_idx", topk_idx), ("topk_weights", topk_weights):
-            check_tensor(name, tensor)
-            if tensor.device != experts.down.device:
-                raise RuntimeError(
-                    f"{name} is on {tensor.device}, but must be on {experts.down.device} like the experts"
-                )
-        hidden = experts.down.shape[1]
-        if x.dtype != torch.bfloat16 or x.shape[-1:] != (hidden,):
-            raise RuntimeError(f"x is {x.dtype} {list(x.shape)}, but must be bfloat16 [..., {hidden}]")
-        if (
-            topk_idx.dtype not in (torch.int32, torch.int64)
-            or topk_idx.dim() != x.dim()
-            or topk_idx.shape[:-1] != x.shape[:-1]
-        ):
-            raise RuntimeError(
-                f"topk_idx is {topk_idx.dtype} {list(topk_idx.shape)}, but must be int32 or int64, with a row of top-k "
-                f"for each row of x, {list(x.shape)}"
-            )
-        if not topk_weights.is_floating_point() or topk_weights.shape != topk_idx.shape:
-            raise RuntimeError(
-                f"topk_weights is {topk_weights.dtype} {list(topk_weights.shape)}, but must be floating-point and have "
-                f"the shape of topk_idx, {list(topk_idx.shape)}"
-            )
-        rows = x.reshape(-1, hidden).contiguous()
-        slots = len(rows), topk_idx.shape[-1]
-        return rows, Routing(
-            topk_idx.reshape(slots).long().contiguous(), topk_weights.reshape(slots).float().contiguous()
-        )
+        rows, ids = _rows_of("x", x, x), _rows_of("topk_idx", topk_idx, x)
+        weights = _rows_of("topk_weights", topk_weights, x)
+        core.FastCheckLayer(*experts, rows, ids, weights)
+        return densely(rows), Routing(ids.long().contiguous(), weights.float().contiguous())
 
 
 def forward(
@@ -104,9 +91,11 @@ def _backward(
     trains_experts: bool,
 ) -> list[Tensor]:
     """It dispatches `x` again, so that the forward pass keeps nothing but its inputs."""
+    if down.dtype != torch.bfloat16:  # and no sooner: a compiler traces the backward pass even if it never runs
+        raise RuntimeError("the layer's experts are FP8, but only BF16 ones have a backward pass")
     experts, team = Experts(gate_up, None, down, None, limit), Team.by_id[team_id] if team_id else None
     tokens, routing = _flatten(x, topk_idx, topk_weights, experts, team)
-    gradient = gradient.reshape(tokens.shape).contiguous()
+    gradient = densely(gradient.reshape(tokens.shape))
     if team is None:
         of_x, of_weights, *of_experts = local.backward(tokens, gradient, routing, experts, trains_experts)
     else:
@@ -138,26 +127,37 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    if ctx.saved_tensors[-1].dtype != torch.bfloat16:
-        raise RuntimeError("the layer's experts are FP8, but only BF16 ones have a backward pass")
     trains_experts = ctx.needs_input_grad[3] or ctx.needs_input_grad[5]
     of_x, of_weights, *of_experts = _backward(gradient, *ctx.saved_tensors, ctx.limit, ctx.team_id, trains_experts)
     of_gate_up, of_down = of_experts or (None, None)
     return of_x, None, of_weights, of_gate_up, None, of_down, None, None, None
 
 
-_operator = torch.library.custom_op("moego::layer", forward, mutates_args=())
+_operator = torch.library.custom_op(
+    "moego::layer",
+    lambda *arguments: forward(*arguments).detach(),  # autograd would forbid changing a view in place
+    mutates_args=(),
+    schema=torch.library.infer_schema(forward, mutates_args=()),
+)
 _operator.register_fake(lambda x, *_: _like(x))
 _operator.register_autograd(_differentiate, setup_context=_remember)
 
 
-def apply(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team_id: int = ALONE) -> Tensor:
-    """Goes round the operator where nothing needs it, since it costs the host as much as the launches do."""
+def _needs_autograd(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> bool:
+    """Not for a mix of devices or layouts: PyTorch would pick the fake implementation, or none, and `forward` would
+    not get to refuse it.
+    """
     tensors = x, topk_idx, topk_weights, experts.gate_up, experts.down
-    traced = torch.compiler.is_compiling() or (
+    return (
         torch.is_grad_enabled()
         and all(isinstance(tensor, Tensor) for tensor in tensors)
         and any(tensor.requires_grad for tensor in tensors)
+        and all(t.device == x.device and t.layout == torch.strided and not t.is_nested for t in tensors)
     )
+
+
+def apply(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team_id: int = ALONE) -> Tensor:
+    """Goes round the operator where nothing needs it, since it costs the host as much as the launches do."""
+    traced = torch.compiler.is_compiling() or _needs_autograd(x, topk_idx, topk_weights, experts)
     output: Tensor = (_operator if traced else forward)(x, topk_idx, topk_weights, *experts, team_id)
     return output
