@@ -19,7 +19,7 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("gpu") and item.path.parent.name in ("exchange", "layer"):
+    if item.get_closest_marker("gpu") and item.path.parent.name in ("elastic", "exchange", "layer"):
         gc.collect()  # freeing an old buffer later would hold up a rank whose peer, a thread, is waiting for it
 
 

@@ -54,12 +54,14 @@ class ThreadBackend:
         inbox.copy_(landed)
 
 
-def build_buffers(shape, **options):
+def build_buffer(shape, comm, **options):
+    return deep_ep.Buffer(None, comm=comm, low_latency_mode=True, **options)
+
+
+def build_buffers(shape, build=build_buffer, **options):
     comms, store = communicators(shape.ranks, shape.hosts), dist.HashStore()
     with patch("deep_ep._runtime.store_of", lambda group: store), patch("deep_ep._lines.connect", ThreadBackend):
-        return in_threads(
-            shape.ranks, lambda rank: deep_ep.Buffer(None, comm=comms[rank], low_latency_mode=True, **options)
-        )
+        return in_threads(shape.ranks, lambda rank: build(shape, comms[rank], **options))
 
 
 @dataclass
@@ -159,11 +161,13 @@ def masked_ranks(buffer):
 
 
 class Ranks:
-    """What both modes' worlds share."""
+    """What the worlds of all modes share."""
+
+    build = staticmethod(build_buffer)
 
     def __init__(self, shape, device, timeout_seconds=20, **options):
         self.shape, self.device = shape, device
-        self.buffers = build_buffers(shape, device=device, timeout_seconds=timeout_seconds, **options)
+        self.buffers = build_buffers(shape, self.build, device=device, timeout_seconds=timeout_seconds, **options)
         self.streams = [torch.cuda.Stream() if device == "cuda" else None for _ in self.buffers]
 
     def together(self, call, threads=True):
