@@ -60,6 +60,11 @@ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 // Returns once this thread's committed stores have read their shared memory.
 inline void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
+// Returns once they have been written too, as far as this thread's later accesses can tell.
+inline void wait_until_stores_have_landed() {
+  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+}
+
 // Both addresses and the size are multiples of 16 bytes.
 inline void load_bytes(u32 target, const void* source, int bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),

@@ -41,6 +41,7 @@ struct Faults {
   u64 overflow;         // rows received << 32 | rows that there was room for
   u64 rerouted_token;   // plus one
   u64 void_handle;
+  u64 unfinished;           // local expert + 1 << 32 | the signal that a combine gave up on
   u64 crowding;             // like overflow, for the rows of an elastic dispatch
   u64 verdicts[kMaxRanks];  // on the ranks that waits gave up on
   u64 absences[kMaxRanks];  // written by the host: the rank's process or buffer has gone

@@ -2,6 +2,7 @@
 // A launch sends, receives or does both; a receive hook is the same kernel launched again.
 #include "exchange/combine.cuh"
 #include "exchange/dispatch.cuh"
+#include "exchange/progress.cuh"
 #if MAY_MASK
 #include "exchange/masking.cuh"
 #endif
@@ -24,6 +25,10 @@ ENTRY moego_dispatch_nvfp4(const __grid_constant__ DispatchParams p) {
 }
 
 ENTRY moego_combine(const __grid_constant__ CombineParams p) { combine(p, Link(p.call, shared, &failed)); }
+
+ENTRY moego_send_finished(const __grid_constant__ ProgressParams p) {
+  send_finished_rows(p, Link(p.combine.call, shared, &failed));
+}
 
 // Takes the place of a call whose arguments this rank rejected, so that its peers hear of it and stay in step.
 ENTRY moego_refuse(const __grid_constant__ Call call) {

@@ -86,6 +86,7 @@ struct Params {
   i64 b_group_stride, b_row_stride;  // likewise
   const void* layout;
   u64 *bad_layout, *stalled;  // fault records
+  int* signals;               // optional: see report_tile
   Form form;
   int groups, m, n, k;
   int alignment;

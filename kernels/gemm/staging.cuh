@@ -66,6 +66,15 @@ inline void store_last_rows(const Params& p, const Tile& tile, int first_row, u3
   }
 }
 
+// Counts a finished tile of a masked GEMM among those of its rows, for a combine on another stream that sends them on.
+// The warp sync extends the release to every lane's stores. Pairs with the acquire in await_tile.
+inline void report_tile(const Params& p, const Tile& tile) {
+  wait_until_stores_have_landed();
+  __syncwarp();
+  const int* signal = p.signals + tile.group * ceil_div(p.m, kTileRows) + tile.first_row / kTileRows;
+  if (one_lane()) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(signal) : "memory");
+}
+
 inline void store_tiles(const Params& p, Shared& shared) {
   Ring<1> ring;
   TileQueue(p, shared).for_each([&](const Tile& tile) {
@@ -94,6 +103,7 @@ inline void store_tiles(const Params& p, Shared& shared) {
     wait_until_stores_have_read();
     __syncwarp();
     if (one_lane()) barrier_arrive(shared_address(shared.output_taken));
+    if (p.signals && tile.rows > 0) report_tile(p, tile);
   });
 }
 #else

@@ -121,6 +121,15 @@ func BufferStarts(address int64) int64 {
 	})
 }
 
+// BufferCalls returns ep.Buffer.Calls.
+func BufferCalls(address int64) int64 {
+	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		calls, err := b.Calls()
+		f.Return(calls)
+		return err
+	})
+}
+
 // BufferMemory returns the address and size of a rank's memory for one mode.
 func BufferMemory(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {

@@ -2,6 +2,7 @@ package api
 
 import (
 	"cmp"
+	"errors"
 
 	"moego/pkg/ep"
 	"moego/pkg/frame"
@@ -54,6 +55,23 @@ func Dispatch(address int64) int64 {
 	})
 }
 
+func readProgress(f *frame.Frame, d *ep.Delivery) (*ep.TileProgress, error) {
+	byTile := ep.TileProgress{Signals: f.OptionalTensor("comp_signal"), TileRows: f.Int("block_m"), Finished: f.Int("threshold")}
+	p := ep.TileProgress{Signals: f.OptionalTensor("src_signals"), Finished: f.Int("src_signal_expect_value")}
+	switch {
+	case f.Err() != nil:
+		return nil, f.Err()
+	case byTile.Signals.Present() == p.Signals.Present():
+		return nil, errors.New("overlap is True, but then exactly one of comp_signal and src_signals must be given")
+	case byTile.Signals.Present() && byTile.TileRows == 0:
+		return nil, errors.New("block_m is 0, but must be positive")
+	case byTile.Signals.Present():
+		p = byTile
+	}
+	p.SMs, p.Runs, p.SourceTokens = f.Int("num_sms"), d.Runs, d.SourceTokens
+	return &p, nil
+}
+
 // Combine starts a combine, and returns the fields of ep.Started.
 func Combine(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
@@ -71,6 +89,12 @@ func Combine(address int64) int64 {
 			X: f.Tensor("x"), TopKIdx: f.Tensor("topk_idx"), TopKWeights: f.Tensor("topk_weights"),
 			Out: f.Tensor("out"), WaitTimes: f.OptionalTensor("combine_wait_recv_cost_stats"),
 			ZeroCopy: f.OptionalTensor("the last result of get_next_low_latency_combine_buffer"),
+		}
+		if f.Bool("overlap") {
+			var err error
+			if r.Progress, err = readProgress(&f, &d); err != nil {
+				return err
+			}
 		}
 		return returnStarted(&f, func() (ep.Started, error) { return b.Combine(&r, stream, split) })
 	})

@@ -44,6 +44,20 @@ func Gemm(address int64) int64 {
 	})
 }
 
+// FastSignalGrid takes FastGemm's arguments, and returns gemm.SignalGrid.
+func FastSignalGrid(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		var problem gemm.Problem
+		var options gemm.Options
+		if err := readGemm(&f, &problem, &options); err != nil {
+			return err
+		}
+		tileRows, tiles, err := gemm.SignalGrid(&problem, &options)
+		f.Return(tileRows, tiles)
+		return err
+	})
+}
+
 // GemmTiles takes a format in JSON, and returns every tile that the planner can choose for it.
 func GemmTiles(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
@@ -65,6 +79,7 @@ const (
 	zeroesGaps
 	gated
 	spreads
+	signals
 )
 
 // readMatrices reads a tensor, and turns it if the caller holds it the other way round.
@@ -116,8 +131,13 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 		}
 	}
 
+	maxColumns := 0
+	if flags&signals != 0 {
+		p.Signals, maxColumns = f.Tensor("signal"), f.Int("max_block_n")
+	}
+
 	p.Alignment, o.Spreads = f.Int("the alignment"), flags&spreads != 0
-	o.Limits = gemm.Limits{SMs: f.Int("num_sms"), RowMultiple: f.Int("a block multiple"), ColumnMultiple: f.Int("a block multiple")}
+	o.Limits = gemm.Limits{SMs: f.Int("num_sms"), RowMultiple: f.Int("a block multiple"), ColumnMultiple: f.Int("a block multiple"), MaxColumns: maxColumns}
 	o.Dependent, o.CompileOnly, o.Stream = f.Bool("pdl"), f.Bool("the compile mode"), f.Stream()
 	return cmp.Or(f.Err(), err)
 }

@@ -28,17 +28,6 @@ func readExperts(f *frame.Frame) moe.Experts {
 	}
 }
 
-// FastCheckExperts checks what a layer is built from.
-func FastCheckExperts(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
-		experts := readExperts(&f)
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return experts.Check()
-	})
-}
-
 // FastCheckLayer checks a call of a layer.
 func FastCheckLayer(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {

@@ -58,6 +58,7 @@ type Buffer struct {
 	current call
 	earlier error // a fault that was found when a later call started
 	starts  int   // of calls and their second halves
+	halves  int
 	lost    error // why the buffer is broken, once that has been found
 	pending bool  // the current call has sent but not received
 }
@@ -102,7 +103,9 @@ func (b *Buffer) start(split bool, prepare func()) (started Started, err error) 
 			err, b.earlier = cmp.Or(b.earlier, b.lost), nil
 		}
 		if b.pending = err == nil && !started.Received; err == nil {
-			b.starts++
+			if b.starts++; b.current.continues {
+				b.halves++
+			}
 			return b.showIdle()
 		}
 		return err
@@ -111,9 +114,16 @@ func (b *Buffer) start(split bool, prepare func()) (started Started, err error) 
 }
 
 // Starts counts the calls that have started, for a caller that was interrupted and cannot tell whether its last one did.
+// Their second halves count too.
 func (b *Buffer) Starts() (starts int, err error) {
 	err = b.locked(func() error { starts = b.starts; return nil })
 	return starts, err
+}
+
+// Calls is Starts without the second halves, and so is what the peers have seen.
+func (b *Buffer) Calls() (calls int, err error) {
+	err = b.locked(func() error { calls = b.starts - b.halves; return nil })
+	return calls, err
 }
 
 // Progress is the outcome of trying to complete a call that has only sent.

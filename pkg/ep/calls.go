@@ -47,8 +47,9 @@ type Results struct {
 	Dispatched              Shape
 	Routes                  tensor.View
 	X, TopKIdx, TopKWeights tensor.View
-	Out, WaitTimes          tensor.View // the second is optional
-	ZeroCopy                tensor.View // if present, it is read instead of X
+	Out, WaitTimes          tensor.View   // the second is optional
+	ZeroCopy                tensor.View   // if present, it is read instead of X
+	Progress                *TileProgress // optional
 }
 
 // call is a checked dispatch, combine, barrier or refusal.
@@ -63,6 +64,10 @@ type call struct {
 	tokens   Tokens
 	delivery Delivery
 	results  Results
+
+	// ordered says that the last call was this combine's dispatch, which its stream must have waited for. So it need not
+	// wait for the rest of that stream's work, which includes the GEMM that it is to overlap.
+	ordered bool
 
 	refusesNormal bool // a refusal stands in for a normal-mode call
 
@@ -218,12 +223,16 @@ func (b *Buffer) Combine(r *Results, stream cuda.Stream, split bool) (Started, e
 	if r.WaitTimes.Present() {
 		c.Dense(&r.WaitTimes, tensor.Int64, s.Ranks)
 	}
+	if r.Progress != nil && c.Err == nil {
+		r.Progress.check(&c, s)
+	}
 	if c.Err != nil {
 		return Started{}, c.Err
 	}
 	layout, _ := b.areas.combineLayout(s, 1)
 	return b.start(split, func() {
-		b.current = call{kind: combineKind, shape: s, layout: layout, stream: stream, results: *r}
+		ordered := r.Progress != nil && b.current.delivery.Routes.Data == r.Routes.Data
+		b.current = call{kind: combineKind, shape: s, layout: layout, stream: stream, results: *r, ordered: ordered}
 		if r.ZeroCopy.Present() {
 			b.current.results.X = r.ZeroCopy
 		}

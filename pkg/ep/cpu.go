@@ -24,6 +24,7 @@ type cpuBackend struct {
 	sent      signature
 	sentAs    uint64 // the call's number
 	heedsMask bool
+	holding   time.Time // since when a combine has waited for its rows; zero once it has sent
 	heard     []bool
 	waiting   time.Time // since when; zero before the first try to receive
 
@@ -117,7 +118,20 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 		h.steps, h.waiting = h.normalSteps(c, true), time.Now()
 		return false, nil
 	}
-	h.prepare(c)
+	if h.prepare(c); c.awaitsTiles() {
+		h.holding = time.Now()
+		if !h.pollTiles(c, h.holding) {
+			return false, nil
+		}
+	}
+	h.send(c)
+	return false, nil
+}
+
+func (h *cpuBackend) send(c *call) {
+	if h.holding = (time.Time{}); h.broken() {
+		return
+	}
 	switch c.kind {
 	case dispatchKind, elasticDispatchKind, elasticRepeatKind:
 		h.sendTokens(c)
@@ -127,7 +141,6 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 		h.sendResults(c)
 	}
 	h.announce(h.Rank, h.sent)
-	return false, nil
 }
 
 // prepare comes before this rank announces a call.
@@ -161,7 +174,16 @@ func (h *cpuBackend) announce(sender int, announced signature) {
 }
 
 func (h *cpuBackend) finish(c *call) (received bool, err error) {
+	if !h.holding.IsZero() {
+		if !h.pollTiles(c, h.holding) {
+			return false, nil
+		}
+		h.send(c)
+	}
 	switch {
+	case h.record.unfinished.Load() != 0:
+		h.receive(c, false)
+		return true, nil
 	case h.isErased():
 		h.receive(c, false)
 		return true, errErased

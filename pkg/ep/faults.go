@@ -22,6 +22,7 @@ type faults struct {
 	overflow      atomic.Uint64
 	reroutedToken atomic.Uint64
 	voidHandle    atomic.Uint64
+	unfinished    atomic.Uint64
 	crowding      atomic.Uint64
 
 	verdicts [MaxRanks]atomic.Uint64 // on the ranks that waits gave up on
@@ -73,8 +74,8 @@ func (f *faults) take() error {
 		return fmt.Errorf("%d rows arrived, but num_worst_tokens left room for %d; the rest were dropped, and come back "+
 			"from a combine as NaN", overflow>>32, uint32(overflow))
 	case crowding != 0:
-		return fmt.Errorf("%d rows arrived, but without do_cpu_sync there is room for %d, as many as tokens with distinct "+
-			"experts can need; the call delivered nothing", crowding>>32, uint32(crowding))
+		return fmt.Errorf("%d rows arrived, but a call that does not wait for their count has room for %d: tokens name an "+
+			"expert more than once, or are more than a layer's graph_tokens; the call delivered nothing", crowding>>32, uint32(crowding))
 	case void != 0:
 		return errors.New("handle is " + voidHandle + ", so the call delivered nothing")
 	case badExpertRank != 0:
@@ -89,6 +90,7 @@ func (f *faults) forgetTimeout() {
 	for rank := range f.verdicts {
 		f.verdicts[rank].Store(uint64(patience))
 	}
+	f.unfinished.Store(0)
 	f.timedOut.Store(0)
 }
 
@@ -145,6 +147,9 @@ func (b *Buffer) takeFault() error {
 		missing := record.missing(&b.Config)
 		if b.lost = missing; b.relay != nil {
 			b.lost = b.relay.explain(missing)
+		}
+		if unfinished := record.unfinished.Load(); unfinished != 0 {
+			b.lost = unfinishedError(unfinished)
 		}
 	}
 	return b.lost

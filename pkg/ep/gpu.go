@@ -127,7 +127,7 @@ func (g *gpuBackend) start(c *call, split bool) (received bool, err error) {
 				return err
 			}
 		}
-		if err := g.follow(c.stream); err != nil {
+		if err := g.followFor(c); err != nil {
 			return err
 		}
 		return g.launch(c, true, !split)
@@ -141,6 +141,13 @@ func (g *gpuBackend) follow(stream cuda.Stream) error {
 		g.lastStream = stream
 	}
 	return err
+}
+
+func (g *gpuBackend) followFor(c *call) error {
+	if c.ordered {
+		g.lastStream = c.stream
+	}
+	return g.follow(c.stream)
 }
 
 func (g *gpuBackend) finish(c *call) (received bool, err error) {
@@ -190,7 +197,7 @@ func (g *gpuBackend) launch(c *call, sends, receives bool) error {
 	if c.leavesOutRanks(&g.Config) && g.islands.count() == 1 { // across islands the headers call the roll
 		return g.launchWithRoll(c, sends, receives)
 	}
-	if sends && receives && c.overwritesItsInput() {
+	if sends && receives && (c.overwritesItsInput() || c.awaitsTiles()) {
 		return cmp.Or(g.launchOne(c, true, false), g.launchOne(c, false, true))
 	}
 	return g.launchOne(c, sends, receives)
@@ -207,6 +214,9 @@ func (g *gpuBackend) launchOne(c *call, sends, receives bool) error {
 		p := dispatchParamsOf(c, common)
 		return g.kernels["dispatch_"+c.format.family()].Launch(launch, unsafe.Pointer(&p))
 	case combineKind:
+		if sends && c.awaitsTiles() {
+			return g.sendAsFinished(c, true)
+		}
 		p := combineParamsOf(c, common)
 		return g.kernels["combine"].Launch(launch, unsafe.Pointer(&p))
 	}

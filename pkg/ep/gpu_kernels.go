@@ -59,7 +59,7 @@ func programOf(file string, threads, blocksPerSM int, mayMask bool) jit.Program 
 		"HEADER_PARAMS_BYTES": unsafe.Sizeof(headerParams{}), "PACK_PARAMS_BYTES": unsafe.Sizeof(packing[dispatchParams]{}),
 		"RETURN_PARAMS_BYTES": unsafe.Sizeof(returnParams{}), "NUMBERING_PARAMS_BYTES": unsafe.Sizeof(numberingParams{}),
 		"STACK_PARAMS_BYTES": unsafe.Sizeof(stackParams{}), "SUM_PARAMS_BYTES": unsafe.Sizeof(sumParams{}),
-		"PART_SCALES": partScales, "BARRIER_PARAMS_BYTES": unsafe.Sizeof(barrierParams{}),
+		"PROGRESS_PARAMS_BYTES": unsafe.Sizeof(progressParams{}), "PART_SCALES": partScales, "BARRIER_PARAMS_BYTES": unsafe.Sizeof(barrierParams{}),
 		"ELASTIC_DISPATCH_PARAMS_BYTES": unsafe.Sizeof(elasticDispatchParams{}), "ELASTIC_COMBINE_PARAMS_BYTES": unsafe.Sizeof(elasticCombineParams{}),
 		"PACK_CARGO_PARAMS_BYTES": unsafe.Sizeof(packing[elasticDispatchParams]{}),
 	}}
@@ -68,7 +68,7 @@ func programOf(file string, threads, blocksPerSM int, mayMask bool) jit.Program 
 var loadedKernels, loadedMaskingKernels jit.Memo[int, map[string]cuda.Kernel]
 
 func loadLowLatencyKernels(device *cuda.Device, shrinks bool) (map[string]cuda.Kernel, error) {
-	names := []string{"dispatch_bf16", "dispatch_fp8", "dispatch_nvfp4", "combine", "refuse"}
+	names := []string{"dispatch_bf16", "dispatch_fp8", "dispatch_nvfp4", "combine", "send_finished", "refuse"}
 	if shrinks {
 		return loadKernels(&loadedMaskingKernels, maskingProgram, device, append(names, "call_roll", "edit_mask")...)
 	}

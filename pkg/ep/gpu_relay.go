@@ -109,7 +109,7 @@ func (g *gpuPacker) begin(c *call) (captured bool, err error) {
 		if c.capture, err = c.stream.Capture(); err != nil {
 			return err
 		}
-		return g.follow(c.stream)
+		return g.followFor(c)
 	})
 	return c.capture != 0, err
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"moego/pkg/cuda"
 	"moego/pkg/tensor"
@@ -47,6 +48,7 @@ type packer interface {
 
 	packTokens(c *call, outbox *tensor.View) error
 	relayTokens(c *call, inbox *tensor.View) error
+	awaitTiles(c *call, since time.Time) (over bool, err error)
 	seatRows(c *call) error
 	packSeats(c *call, outbox *tensor.View) error
 	unpackRows(c *call, inbox *tensor.View) error

@@ -3,6 +3,7 @@ package ep
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"moego/pkg/tensor"
 )
@@ -34,7 +35,7 @@ func (r *relayBackend) start(c *call, split bool) (received bool, err error) {
 			}), receive)
 	case combineKind:
 		t := r.parcels(c.signature())
-		r.insert(r.borrow(t, 0), job(func() error { return r.seatRows(c) }), stepAside,
+		r.insert(r.borrow(t, 0), r.tiles(c), job(func() error { return r.seatRows(c) }), stepAside,
 			r.open(c, commits, func() []stage {
 				return []stage{
 					job(func() error { return r.packSeats(c, &r.boxes.Outbox) }), r.cross(c, t, commits, r.pairing.partners),
@@ -65,6 +66,15 @@ func (r *relayBackend) start(c *call, split bool) (received bool, err error) {
 		r.insert(r.open(c, false, func() []stage { return r.gather(c) }))
 	}
 	return false, nil
+}
+
+// tiles waits for all of a combine's rows, since they cross in one transfer.
+func (r *relayBackend) tiles(c *call) stage {
+	if !c.awaitsTiles() {
+		return r.sequence()
+	}
+	since := time.Now()
+	return stage{waits: !r.onGPU, try: func() (bool, error) { return r.awaitTiles(c, since) }}
 }
 
 // sequence is a stage that stands for several.

@@ -12,6 +12,9 @@ func (p *Problem) check() error {
 	if p.checkLayout(&c); p.Gating.On && c.Err == nil {
 		p.checkGating(&c)
 	}
+	if p.Signals.Present() && c.Err == nil {
+		p.checkSignals(&c)
+	}
 	if c.Err != nil || p.D.Count() == 0 {
 		return c.Err
 	}

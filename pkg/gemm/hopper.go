@@ -28,7 +28,7 @@ type (
 		dGroupStride, dRowStride            int
 		bData                               uint64
 		bGroupStride, bRowStride            int
-		layout, badLayout, stalled          uint64
+		layout, badLayout, stalled, signals uint64
 		form                                Form
 		groups, m, n, k                     int32
 		alignment, scaleBlocks              int32
@@ -39,7 +39,7 @@ type (
 		roundsScales                        bool
 		dScales                             scales
 		limit                               float32
-		_                                   [4]byte // to the alignment of the tensor maps
+		_                                   [60]byte // to the alignment of the tensor maps
 	}
 )
 
@@ -69,16 +69,20 @@ type gpuJob struct {
 	sms    int
 }
 
+func (p *Problem) workloadOn(device *cuda.Device, limits Limits) (w Workload, rows int) {
+	if limits.SMs <= 0 || limits.SMs > device.SMs {
+		limits.SMs = device.SMs
+	}
+	return p.workload(limits)
+}
+
 // prepareOnGPU plans and loads. It is not ready if that would take a compile that it may not make.
 func prepareOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, ready bool, err error) {
 	device, err := cuda.Get(int(p.D.Device))
 	if err != nil {
 		return job, true, err
 	}
-	w, rows := p.workload(options.Limits)
-	if w.Limits.SMs <= 0 || w.Limits.SMs > device.SMs {
-		w.Limits.SMs = device.SMs
-	}
+	w, rows := p.workloadOn(device, options.Limits)
 	kernel := plan(w, rows)
 	if options.Tile != nil {
 		var legal bool
@@ -174,7 +178,7 @@ func (j gpuJob) launch(p *Problem, options *Options) error {
 	arguments := params{
 		aScales: scalesOf(&p.A.Scales), bScales: scalesOf(&p.B.Scales),
 		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
-		layout: p.Layout.Address(), badLayout: j.faults.Address(badLayout[p.Form]), stalled: j.faults.Address(stalled),
+		layout: p.Layout.Address(), badLayout: j.faults.Address(badLayout[p.Form]), stalled: j.faults.Address(stalled), signals: p.Signals.Address(),
 		form: p.Form, groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()),
 		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),

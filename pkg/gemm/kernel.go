@@ -37,7 +37,7 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	}
 	wholeSquares := (!k.AMNMajor || t.Rows%slabRows == 0) && (!k.BMNMajor || t.Columns%slabRows == 0)
 	return k, k.Stages >= 3 && wholeStages && wholeSquares && w.Limits.SMs >= t.clusterBlocks() &&
-		(!t.Swapped || k.OutputBytes == 2)
+		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows)
 }
 
 // streams says that groups of so many rows have each byte of B read once, and in runs that are long enough to be

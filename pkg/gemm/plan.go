@@ -11,6 +11,7 @@ import (
 type Limits struct {
 	SMs                         int
 	RowMultiple, ColumnMultiple int
+	MaxColumns                  int
 }
 
 // Workload is what a kernel is chosen for, apart from the number of rows in a group.
@@ -20,10 +21,11 @@ type Workload struct {
 	Groups, N, K int // K is one group's
 	Alignment    int // Deprecated: no plan depends on it.
 	Limits       Limits
+	Signals      bool // finished tiles are reported
 }
 
 func (p *Problem) workload(limits Limits) (w Workload, rows int) {
-	w = Workload{Form: p.Form, Format: p.format(), Groups: max(1, p.groups()), N: p.n(), K: p.k(), Limits: limits}
+	w = Workload{Form: p.Form, Format: p.format(), Groups: max(1, p.groups()), N: p.n(), K: p.k(), Limits: limits, Signals: p.Signals.Present()}
 	rows = p.likelyRows()
 	switch {
 	case p.Form.groupsAlongK():
@@ -46,12 +48,15 @@ func (p *Problem) likelyRows() int {
 	return max(1, min(p.m(), p.Alignment/2), p.m()/max(1, p.groups())-p.Alignment/2)
 }
 
-// choose picks the kernel with the lowest predicted time. The multiples are a wish, dropped if no tile meets it.
+// choose picks the kernel with the lowest predicted time. The limits on a tile are a wish, dropped if none meets it.
 func choose(w Workload, rows int) (best Kernel) {
 	lowest := math.Inf(1)
 	for _, tile := range w.Tiles() {
 		kernel, legal := KernelFor(tile, w)
 		if !legal || tile.Rows%max(1, w.Limits.RowMultiple) != 0 || tile.Columns%max(1, w.Limits.ColumnMultiple) != 0 {
+			continue
+		}
+		if w.Limits.MaxColumns > 0 && tile.Columns > w.Limits.MaxColumns {
 			continue
 		}
 		if time := H100.Time(kernel, w, rows); time < lowest {

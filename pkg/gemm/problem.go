@@ -49,11 +49,12 @@ func (o *Operand) packed() bool { return o.Scales.DType == tensor.Int32 }
 
 // Problem is D = C + A * B^T.
 type Problem struct {
-	Form   Form
-	Recipe Recipe
-	A, B   Operand
-	C, D   tensor.View // C may be absent, or be D
-	Gating Gating
+	Form    Form
+	Recipe  Recipe
+	A, B    Operand
+	C, D    tensor.View // C may be absent, or be D
+	Gating  Gating
+	Signals tensor.View // optional: see SignalGrid
 
 	Layout     tensor.View // read on its own device only
 	Alignment  int

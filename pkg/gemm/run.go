@@ -78,7 +78,7 @@ func Run(problem *Problem, options *Options) error {
 func prepare(p Problem, options Options) (step func() error, err error) {
 	if p.D.Device == tensor.CPU {
 		spans, err := p.spans()
-		return func() error { p.computeOnCPU(spans); return nil }, err
+		return func() error { p.computeOnCPU(spans); p.signalOnCPU(spans); return nil }, err
 	}
 	job, _, err := prepareOnGPU(&p, &options, true)
 	return func() error { return job.launch(&p, &options) }, err

@@ -9,6 +9,7 @@ type DType uint32
 const (
 	Int32    DType = 0<<24 | 32<<16 | 1
 	Int64    DType = 0<<24 | 64<<16 | 1
+	Uint32   DType = 1<<24 | 32<<16 | 1
 	Uint8    DType = 1<<24 | 8<<16 | 1
 	Bool     DType = 6<<24 | 8<<16 | 1
 	Float32  DType = 2<<24 | 32<<16 | 1

@@ -36,7 +36,7 @@ _allocate_on_current_gpu: Allocate | None = getattr(torch._C._dynamo.guards, "_e
 _current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
-def _together(gather: Gather, step: Callable[[], str]) -> list[str]:
+def together(gather: Gather, step: Callable[[], Any], built: str = "buffer") -> list[Any]:
     """Runs a step on every rank and returns all the results. If it fails anywhere, it fails everywhere."""
     try:
         result = step()
@@ -46,7 +46,7 @@ def _together(gather: Gather, step: Callable[[], str]) -> list[str]:
     outcomes = gather((result, None))
     for rank, (_, problem) in enumerate(outcomes):
         if problem is not None:
-            raise RuntimeError(f"rank {rank} could not build its buffer: {problem}")
+            raise RuntimeError(f"rank {rank} could not build its {built}: {problem}")
     return [result for result, _ in outcomes]
 
 
@@ -106,7 +106,7 @@ def _ordinal(device: torch.device) -> int:
 
 def locate_ranks(gather: Gather, device: torch.device | str | int | None) -> tuple[torch.device, str]:
     """Returns this rank's device, and a JSON list of where all the ranks are."""
-    sites = _together(gather, lambda: str(core.Locate(_ordinal(_resolve(device)))))
+    sites = together(gather, lambda: str(core.Locate(_ordinal(_resolve(device)))))
     return _resolve(device), f"[{','.join(sites)}]"
 
 
@@ -167,11 +167,11 @@ class Runtime:
         self.device, sites = locate_ranks(gather, device)
         self.domain: tuple[int, int, int, int] = core.FindDomain(rank, sites)  # ep.Domain
         try:
-            offers = f"[{','.join(_together(gather, allocate))}]"
-            self.transport = _together(gather, lambda: core.AttachBuffer(self.id, offers))[rank]
+            offers = f"[{','.join(together(gather, allocate))}]"
+            self.transport = together(gather, lambda: core.AttachBuffer(self.id, offers))[rank]
             if self.islands > 1:
                 name = gather(uuid.uuid4().hex)[0]
-                between = _together(gather, lambda: connect(name))[rank]
+                between = together(gather, lambda: connect(name))[rank]
                 self.transport = between if self.islands == ranks else f"{self.transport} and {between}"
         except BaseException:
             self.close()

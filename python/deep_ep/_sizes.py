@@ -54,6 +54,7 @@ def normal_bytes(hidden_bytes: int, ranks: int) -> int:
 
 
 ELASTIC_UNIT_BYTES = 2 << 20
+MAX_ELASTIC_HIDDEN = 1 << 17  # ep.MaxHidden
 
 
 def elastic_bytes(capacity: int, hidden: int, ranks: int, topk: int, reduces: bool) -> int:

@@ -178,11 +178,22 @@ class Buffer(NormalMode):
         return_recv_hook: bool = False,
         out: torch.Tensor | None = None,
         combine_wait_recv_cost_stats: torch.Tensor | None = None,
+        overlap: bool = False,
+        packed_recv_count: torch.Tensor | None = None,
+        comp_signal: torch.Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 3,
+        src_signals: torch.Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         """Returns the experts' BF16 rows `x`, laid out like `recv_x`, to their tokens, and sums them by `topk_weights`.
 
         Returns `(combined_x, event, hook)`. With `zero_copy` the rows come from `get_next_low_latency_combine_buffer`
         instead of `x`. Rows travel as BF16 whatever `use_logfmt` says.
+
+        With `overlap`, a GEMM on another stream may still be writing `x`. `num_sms` SMs send each `block_m` rows once
+        their `comp_signal` equals `threshold`, or each expert's once its `src_signals` equals the value expected.
         """
         runtime = self._low_latency()
         with runtime.turn:
@@ -195,7 +206,19 @@ class Buffer(NormalMode):
                     _, hidden, _, tokens, _ = handle.sizes
                     out = runtime.allocator()((tokens, hidden), (hidden, 1), torch.bfloat16)
                 rows, stats = self._zero_copy_rows if zero_copy else None, combine_wait_recv_cost_stats
-                arguments = *handle.sizes, handle.record, x, topk_idx, topk_weights, out, stats, rows
+                arguments: tuple[object, ...] = (
+                    *handle.sizes,
+                    handle.record,
+                    x,
+                    topk_idx,
+                    topk_weights,
+                    out,
+                    stats,
+                    rows,
+                    bool(overlap),
+                )
+                if overlap:
+                    arguments += comp_signal, block_m, threshold, src_signals, src_signal_expect_value, num_sms
                 event = runtime.start(core.Combine, arguments, async_finish, return_recv_hook)
             except Exception:
                 runtime.refuse(calls)

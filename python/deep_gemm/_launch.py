@@ -15,7 +15,7 @@ Arguments = tuple[object, ...]
 # The twins of gemm.Form, and of the flags in pkg/api/gemm.go.
 DENSE, MASKED, LABELLED, ROW_ENDS, OFFSETS, DEPTHS, DEPTH_ENDS, PACKED_DEPTHS = range(8)
 QUANTISED, TURN_A_VALUES, TURN_A_SCALES, TURN_B_VALUES, TURN_B_SCALES = (1 << bit for bit in range(5))
-ZERO_GAPS, GATED, SPREAD = (1 << bit for bit in range(5, 8))
+ZERO_GAPS, GATED, SPREAD, SIGNALS = (1 << bit for bit in range(5, 9))
 TURN_A, TURN_B = TURN_A_VALUES | TURN_A_SCALES, TURN_B_VALUES | TURN_B_SCALES
 
 
@@ -54,9 +54,12 @@ def fp8_operands(
     return flags | QUANTISED, *pairs, *_granularities(recipe, recipe_a, recipe_b)
 
 
-def run(operands: Arguments, c: torch.Tensor | None, d: Any, *grouping: object, alignment: int = 0) -> None:
-    """`grouping` is the form; then, if there are groups, their layout, a hint of their rows, and their depths
-    or gating. A caller with an `alignment` of its own is outside the settings that change a result.
+def run(
+    operands: Arguments, c: torch.Tensor | None, d: Any, *grouping: object, alignment: int = 0, signals: bool = False
+) -> Any:
+    """`grouping` is the form; then, if there are groups, their layout, a hint of their rows, and their depths,
+    gating or signals. A caller with an `alignment` of its own is outside the settings that change a result. With
+    `signals` it returns `gemm.SignalGrid`.
     """
     s = settings
     alignment, compile_mode = (alignment, 0) if alignment else (s.mk_alignment, s.compile_mode)
@@ -65,3 +68,4 @@ def run(operands: Arguments, c: torch.Tensor | None, d: Any, *grouping: object, 
     if workspace_bytes is not None:
         workspace = d.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
         core.Gemm(*operands, d, c, *grouping, *options, workspace, None)
+    return core.FastSignalGrid(*operands, d, c, *grouping, *options) if signals else None

@@ -42,10 +42,6 @@ def _start() -> ModuleType:
     return module
 
 
-def core_is_running() -> bool:
-    return bool(_start.cache_info().currsize) and not _shim.lost_in_fork()
-
-
 class _Core:
     """`core.Name(...)` calls the function `Name` of pkg/api."""
 

@@ -37,7 +37,10 @@ def round_trip(buffer, layout, inputs, payload, weights, biases, copies, is_asyn
         return results
 
     batch, (x, other), rows, all_biases, experts = inputs[0], inputs[1][payload], *inputs[2:]
-    shared = {"topk_weights": batch.weights if weights else None, "use_tma_aligned_col_major_sf": payload == "column-major"}
+    shared = {
+        "topk_weights": batch.weights if weights else None,
+        "use_tma_aligned_col_major_sf": payload == "column-major",
+    }
     first = finished(buffer.dispatch, x, batch.topk_idx, num_experts=experts, do_handle_copy=copies, **layout, **shared)
     shared |= {name: layout[name] for name in ("do_expand", "do_zero_padding")}
     again = finished(buffer.dispatch, other, handle=first[3], **shared)

@@ -2,11 +2,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import deep_ep
 import deep_gemm
 import moego
-from support import normal
+from moego.moe.team import DECODE_TOKENS, decode_bytes
+from support.elastic import touchy
 from support.layers import assert_near, plain_layer, random_experts, random_tokens
-from support.ranks import Shape, World
+from support.ranks import Ranks, Shape, World
 from support.reference import same_bits
 
 TOLERANCE = {False: 0.01, True: 0.06}  # by whether the experts are FP8
@@ -123,11 +125,16 @@ def test_its_output_can_be_changed_in_place_and_take_a_gradient_at_any_address(d
     assert all(map(same_bits, got, want))
 
 
+def world_of(shape, device, decodes):
+    return Ranks(shape, device, num_nvl_bytes=4 << 20, num_rdma_bytes=decode_bytes(shape.hidden, shape.ranks) * decodes)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("has_group", [False, True])
-def test_it_replays_from_a_graph(has_group):
-    group = normal.World(Shape(1, hidden=512), "cuda").buffers[0] if has_group else None
-    layer = moego.MoELayer(*random_experts(8, 512, 256, "cuda"), quantize=True, group=group)
+@pytest.mark.parametrize("path", [None, "decode", "prefill", "no choice"])
+def test_it_replays_from_a_graph(path):
+    group = path and world_of(Shape(1, hidden=512), "cuda", path != "no choice").buffers[0]
+    room = 300 if path == "prefill" else 16
+    layer = moego.MoELayer(*random_experts(8, 512, 256, "cuda"), quantize=True, group=group, graph_tokens=room)
     inputs, graph = random_tokens(16, 512, 8, 4, "cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = layer(*inputs)
@@ -138,20 +145,20 @@ def test_it_replays_from_a_graph(has_group):
         assert same_bits(output, layer(*inputs))
 
 
-def four_ranks(device, fp8=False):
-    world, weights = normal.World(Shape(4), device), random_experts(8, 256, 128, device)
+def four_ranks(device, fp8=False, hosts=None, decodes=True):
+    world, weights = world_of(Shape(4, hosts=hosts), device, decodes), random_experts(8, 256, 128, device)
     layers = [
         moego.MoELayer(*(w[2 * r :][:2] for w in weights), quantize=fp8, group=b) for r, b in enumerate(world.buffers)
     ]
-    return world, weights, layers, [random_tokens(tokens, 256, 8, 3, device) for tokens in (1, 0, 700, 30)]
+    return world, weights, layers, [random_tokens(tokens, 256, 8, 5, device) for tokens in (1, 0, 700, 30)]
 
 
 def load_kernels(layer, inputs, with_gradients):
     """A rank that loaded one later would wait for its peers' kernels, which wait for it."""
-    alone = normal.World(Shape(1), layer.down.device.type).buffers[0]
+    alone = world_of(Shape(1), layer.down.device.type, True).buffers[0]
     weights = [(layer.gate_up, layer.gate_up_scales), (layer.down, layer.down_scales)]
     layer = moego.MoELayer(*(values if scales is None else (values, scales) for values, scales in weights), group=alone)
-    for tokens in range(100, 700, 50) if layer.down.is_cuda else []:
+    for tokens in [1, 30, *range(100, 700, 50), DECODE_TOKENS] if layer.down.is_cuda else []:
         x, topk_idx, topk_weights = (tensor[:tokens] for tensor in inputs)
         if with_gradients:
             gradients(layer, x, topk_idx % 2, topk_weights, [layer.down], x)
@@ -159,10 +166,48 @@ def load_kernels(layer, inputs, with_gradients):
             layer(x, topk_idx % 2, topk_weights)
 
 
+@pytest.mark.parametrize("hosts", [None, "abab"])
 @pytest.mark.parametrize("fp8", [False, True])
-def test_four_ranks_give_each_one_s_rounded_share(device, fp8):
+def test_ranks_pick_one_path_and_both_give_the_same_bits(device, fp8, hosts, monkeypatch):
+    world, _, layers, inputs = four_ranks(device, fp8, hosts)
+    for _, _, topk_weights in inputs:  # so that the order of a sum shows
+        topk_weights.copy_(touchy(*topk_weights.shape))
+    for layer in layers:
+        layer.load_state_dict(layers[0].state_dict())
+    load_kernels(layers[0], inputs[2], False)
+    normal_calls, combine = [], deep_ep.Buffer.combine
+    monkeypatch.setattr(deep_ep.Buffer, "combine", lambda *given: normal_calls.append(1) or combine(*given))
+    whole = world.together(lambda rank, _: layers[rank](*inputs[rank]))
+    for most, expected_calls in (DECODE_TOKENS, 4), (DECODE_TOKENS + 1, 8), (30, 8), (0, 8):
+        outputs = world.together(lambda r, _, most=most: layers[r](*(tensor[:most] for tensor in inputs[r])))
+        assert all(same_bits(output, want[:most]) for output, want in zip(outputs, whole, strict=True))
+        assert len(normal_calls) == expected_calls
+
+
+@pytest.mark.gpu
+def test_captured_ranks_and_eager_ones_mix_and_recover_from_too_many_tokens():
+    world, _, layers, inputs = four_ranks("cuda", True)
+    load_kernels(layers[0], inputs[2], False)
+    small, graph = [[tensor[:30] for tensor in given] for given in inputs], torch.cuda.CUDAGraph()
+    want = world.together(lambda rank, _: layers[rank](*small[rank]))
+    with torch.cuda.graph(graph):
+        captured = layers[3](*small[3])
+    for given in small, inputs, small:
+        errors = world.errors(lambda r, _, given=given: graph.replay() if r == 3 else layers[r](*given[r]))
+        if given is inputs:
+            assert all("all ranks must agree" in error or "rejected its own" in error for error in errors)
+            assert captured.isnan().all()
+            world.errors(lambda rank, buffer: None)
+        else:
+            assert (errors, same_bits(captured, want[3])) == ([None] * 4, True)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("most", [30, 700])
+def test_four_ranks_give_each_one_s_rounded_share(device, fp8, most):
     world, weights, layers, inputs = four_ranks(device, fp8)
     load_kernels(layers[0], inputs[2], False)
+    inputs = [[tensor[:most] for tensor in given] for given in inputs]
     outputs = world.together(lambda rank, _: layers[rank](*inputs[rank]))
     for output, (x, topk_idx, topk_weights) in zip(outputs, inputs, strict=True):
         own = [torch.where(topk_idx.div(2, rounding_mode="floor") == rank, topk_idx % 2, -1) for rank in range(4)]
@@ -183,8 +228,9 @@ def test_four_ranks_have_autograd_s_gradients(device):
         assert_near(torch.cat(parts), want, 0.02)
 
 
-def test_a_mistake_on_one_rank_reaches_the_others():
-    world, _, layers, inputs = four_ranks("cpu")
+@pytest.mark.parametrize("decodes", [False, True])
+def test_a_mistake_on_one_rank_reaches_the_others(decodes):
+    world, _, layers, inputs = four_ranks("cpu", decodes=decodes)
     errors = world.errors(
         lambda rank, _: layers[rank](inputs[rank][0].to(torch.half if rank == 3 else torch.bfloat16), *inputs[rank][1:])
     )
@@ -198,7 +244,7 @@ def test_layers_on_one_process_group_share_a_buffer(device):
     try:
         weights, inputs = random_experts(2, 64, 64, device), random_tokens(5, 64, 2, 2, device)
         first, second = (moego.MoELayer(*weights, group=dist.group.WORLD) for _ in range(2))
-        assert first._team.buffer is second._team.buffer
+        assert (first._team.buffer is second._team.buffer, first._team.decodes) == (True, True)
         assert same_bits(second(*inputs), moego.MoELayer(*weights)(*inputs))
     finally:
         dist.destroy_process_group()
@@ -208,16 +254,17 @@ def test_mistakes_are_named(device):
     gate_up, down = random_experts(2, 64, 72, device)
     layer, (x, topk_idx, topk_weights) = moego.MoELayer(gate_up, down), random_tokens(4, 64, 2, 2, device)
 
-    layer(x, topk_idx, topk_weights)  # which starts the core, so that later layers are checked as they are built
-
     def with_expert_2():
         output = layer(x, torch.full_like(topk_idx, 2), topk_weights)
         assert output.isnan().all()
         layer(x, topk_idx, topk_weights)
 
     for call, message in [
-        (lambda: moego.MoELayer(gate_up.float(), down), r"gate_up is torch.float32 \[2, 144, 64\], but without scales"),
-        (lambda: moego.MoELayer(gate_up[:1], down), r"to go with down must be bfloat16 \[2, 144, 64\]"),
+        (
+            lambda: moego.MoELayer(gate_up.float(), down),
+            r"gate_up is torch.float32 \[2, 144, 64\], but must be torch.bfloat16",
+        ),
+        (lambda: moego.MoELayer(gate_up[:1], down), r"to go with down must be torch.bfloat16 \[2, 144, 64\]"),
         (lambda: moego.MoELayer(gate_up, down, quantize=True), "in FP8 they must be multiples of 16 and 128"),
         (lambda: moego.MoELayer(gate_up, down, clamp=-1), "clamp is -1"),
         (lambda: moego.MoELayer(gate_up, down, group=0), "group has type int"),

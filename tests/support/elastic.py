@@ -149,7 +149,10 @@ class Case:
         assert handle.psum_num_recv_tokens_per_expert.tolist() == list(ends)
         assert handle.topk_idx.tolist() == self.ids[rank]
 
-        hosts, ends = shape.hosts if hybrid and shape.hosts else "a" * shape.ranks, handle.psum_num_recv_tokens_per_scaleup_rank.tolist()
+        hosts, ends = (
+            shape.hosts if hybrid and shape.hosts else "a" * shape.ranks,
+            handle.psum_num_recv_tokens_per_scaleup_rank.tolist(),
+        )
         assert (len(ends), ends[-1]) == (hosts.count(hosts[rank]), len(at.tokens))
         if len(set(map(hosts.count, hosts))) == 1:
             places = [hosts[: t.source].count(hosts[t.source]) for t in at.tokens]
@@ -159,7 +162,9 @@ class Case:
         assert lines[len(at.tokens) :] == [[-1] * (shape.topk + 2)] * (at.sizes[0] - len(at.tokens))
         for line, t in zip(lines, at.tokens, strict=False):
             assert line[0] == t.source * shape.capacity + t.token
-            assert not self.expands or line[2:] == [at.places.get((t.source, t.token, j), -1) for j in range(shape.topk)]
+            assert not self.expands or line[2:] == [
+                at.places.get((t.source, t.token, j), -1) for j in range(shape.topk)
+            ]
 
     def _shares(self, source, token, reduces, by_host):
         """Each is (the last slot that it covers, its rank, its row), in the order of those slots."""
@@ -172,7 +177,9 @@ class Case:
             return sorted(sums, key=lambda share: share[0])
 
         owners = {j: expert // self.locals for j, expert in enumerate(self.ids[source][token]) if expert >= 0}
-        shares = [(j, rank, self.results[rank][self.ranks[rank].places[source, token, j]]) for j, rank in owners.items()]
+        shares = [
+            (j, rank, self.results[rank][self.ranks[rank].places[source, token, j]]) for j, rank in owners.items()
+        ]
         if not self.expands:
             shares = sorted({rank: (j, rank, row) for j, rank, row in shares}.values(), key=lambda share: share[0])
         elif reduces:

@@ -7,6 +7,7 @@ from deep_gemm._launch import (
     MASKED,
     OFFSETS,
     ROW_ENDS,
+    SIGNALS,
     TURN_A_SCALES,
     TURN_B,
     ZERO_GAPS,
@@ -138,13 +139,22 @@ def m_grouped_fp8_gemm_nt_masked(
     recipe_b: Recipe = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
-) -> None:
+    enable_overlap: bool = False,
+    max_block_n: int = 256,
+    signal: torch.Tensor | None = None,
+) -> tuple[int, int] | None:
     """`fp8_gemm_nt` on the first `masked_m[g]` rows of each group `g`; every operand has a leading group dimension.
 
     Later rows of `a` may hold anything, and later rows of `d` are left as they are. `expected_m`, a typical count,
     affects only speed.
+
+    With `enable_overlap` it returns `(block_m, threshold)`, and each finished tile adds 1 to
+    `signal[g * ceil(M / block_m) + row // block_m]`. Those rows are finished once that has gained `threshold`.
     """
-    run(fp8_operands(0, a, b, recipe, recipe_a, recipe_b), None, d, MASKED, masked_m, expected_m)
+    flags, reports = (SIGNALS, (signal, max_block_n)) if enable_overlap else (0, ())
+    operands = fp8_operands(flags, a, b, recipe, recipe_a, recipe_b)
+    grid: tuple[int, int] | None = run(operands, None, d, MASKED, masked_m, expected_m, *reports, signals=bool(flags))
+    return grid
 
 
 def m_grouped_bf16_gemm_nt_masked(

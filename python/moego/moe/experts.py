@@ -25,21 +25,29 @@ class Routing(NamedTuple):
     topk_weights: torch.Tensor
     slots: int = 0  # that have an expert, if the host knows
 
+    def likely_slots(self) -> int:
+        return self.slots or self.topk_idx.numel()
+
 
 def _operand(values: torch.Tensor, scales: torch.Tensor | None) -> Operand:
     return values if scales is None else (values, scales)
 
 
+def empty_room(count: int, tokens: torch.Tensor, experts: Experts) -> tuple[torch.Tensor, Rows]:
+    """Room for BF16 results, and at its start for the rows. Overwriting those spares L2 from writing them back."""
+    hidden, device = tokens.shape[1], tokens.device
+    room = torch.empty(count, hidden, dtype=torch.bfloat16, device=device)
+    if experts.down_scales is None:
+        return room, (room, None)
+    return room, (room.view(torch.float8_e4m3fn).view(2 * count, hidden)[:count], empty_scales(count, hidden, device))
+
+
 def _pack(
     tokens: Rows, routing: Routing, experts: Experts, alignment: int
 ) -> tuple[torch.Tensor, Rows, torch.Tensor, torch.Tensor]:
-    """Returns room for BF16 rows, the rows that are at its start, each slot's row, and each expert's end row."""
+    """Returns `empty_room` with its rows filled in, each slot's row, and each expert's end row."""
     inputs = *tokens, routing.topk_idx, len(experts.down), alignment, routing.slots
-    count, hidden, device = core.FastPlanPacking(*inputs), tokens[0].shape[1], tokens[0].device
-    room = torch.empty(count, hidden, dtype=torch.bfloat16, device=device)
-    rows: Rows = room, None
-    if experts.down_scales is not None:
-        rows = room.view(torch.float8_e4m3fn).view(2 * count, hidden)[:count], empty_scales(count, hidden, device)
+    (room, rows), device = empty_room(core.FastPlanPacking(*inputs), tokens[0], experts), tokens[0].device
     positions, ends, scratch = (
         torch.empty(shape, dtype=torch.int32, device=device)
         for shape in (routing.topk_idx.shape, (len(experts.down),), (routing.topk_idx.numel() + len(experts.down),))
@@ -54,14 +62,13 @@ def _sum(rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor | No
     return sums
 
 
-def _grouping(routing: Routing, ends: torch.Tensor) -> tuple[object, ...]:
-    return ROW_ENDS, ends, -(-(routing.slots or routing.topk_idx.numel()) // len(ends))
+def _grouping(slots: int, ends: torch.Tensor) -> tuple[object, ...]:
+    return ROW_ENDS, ends, -(-slots // len(ends))
 
 
-def forward(tokens: Rows, routing: Routing, experts: Experts) -> torch.Tensor:
-    """The results overwrite the rows, so that L2 never has to write those back."""
-    results, rows, positions, ends = _pack(tokens, routing, experts, ALIGNMENT)
-    grouping = _grouping(routing, ends)
+def multiply(rows: Rows, ends: torch.Tensor, likely_slots: int, experts: Experts, results: torch.Tensor) -> None:
+    """Passes packed rows through their experts."""
+    grouping = _grouping(likely_slots, ends)
     activations = empty_rows(len(results), experts.down.shape[2], rows[1] is not None, results.device)
     gate_up = _operand(experts.gate_up, experts.gate_up_scales)
     run_gated(_operand(*rows), gate_up, _operand(*activations), grouping, experts.limit, False, ALIGNMENT)
@@ -70,6 +77,11 @@ def forward(tokens: Rows, routing: Routing, experts: Experts) -> torch.Tensor:
     else:
         operands = fp8_operands(SPREAD, activations, (experts.down, experts.down_scales))
     run(operands, None, results, *grouping, alignment=ALIGNMENT)
+
+
+def forward(tokens: Rows, routing: Routing, experts: Experts) -> torch.Tensor:
+    results, rows, positions, ends = _pack(tokens, routing, experts, ALIGNMENT)
+    multiply(rows, ends, routing.likely_slots(), experts, results)
     return _sum(results, positions, routing.topk_weights)
 
 
@@ -82,7 +94,7 @@ def backward(
 
     def by_rows(flags: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         d = a.new_empty(len(a), b.shape[2 if flags else 1])
-        run((flags | ZERO_GAPS, a, b), None, d, *_grouping(routing, ends), alignment=DEPTH_ALIGNMENT)
+        run((flags | ZERO_GAPS, a, b), None, d, *_grouping(routing.likely_slots(), ends), alignment=DEPTH_ALIGNMENT)
         return d
 
     def by_depth(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from moego.moe import operator
 from moego.moe.experts import Experts
 from moego.moe.gating import limit_of
-from moego.moe.layer import check_early
+from moego.moe.layer import check_experts
 
 NAME = "moego"
 
@@ -68,7 +68,7 @@ def _obstacle(block: Any) -> str | None:
     if not fp8 and block.down_proj.dtype != torch.bfloat16:
         return f"its weights are {block.down_proj.dtype}, but must be bfloat16"
     try:
-        check_early(_fp8_experts(block) if fp8 else _bf16_experts(block))
+        check_experts(_fp8_experts(block) if fp8 else _bf16_experts(block))
     except RuntimeError as error:
         return str(error)
     return None

@@ -1,41 +1,18 @@
 """The layer as one PyTorch operator, which autograd and `torch.compile` do not look into."""
 
 import contextlib
-import itertools
-import weakref
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
-from deep_ep import Buffer
 from moego._checks import check_tensor
 from moego._native import core
 from moego.moe import experts as local
-from moego.moe.exchange import Dispatched, before_a_call, send
 from moego.moe.experts import Experts, Routing
 from moego.moe.gating import densely
+from moego.moe.team import ALONE, Team
 
 Tensor = torch.Tensor
-ALONE = 0  # in place of a Team's id
-
-
-class Team:
-    """The ranks that share a layer's experts. An operator takes only numbers, so it knows them by an id."""
-
-    by_id: ClassVar["weakref.WeakValueDictionary[int, Team]"] = weakref.WeakValueDictionary()
-    _ids = itertools.count(ALONE + 1)
-
-    def __init__(self, buffer: Buffer, graph_tokens: int) -> None:
-        self.buffer, self._graph_tokens, self.id = buffer, graph_tokens, next(self._ids)
-        self.by_id[self.id] = self
-
-    def send(self, x: Tensor, routing: Routing, experts: Experts) -> tuple[Dispatched, Routing]:
-        """Outside a graph the host waits for the counts, and so allocates only the rows that are needed."""
-        ranks, captured = self.buffer.group_size, x.is_cuda and torch.cuda.is_current_stream_capturing()
-        bound = ranks * max(len(x), self._graph_tokens) if captured else 0
-        options = {"num_worst_tokens": bound, "use_fp8": experts.down_scales is not None}
-        sent = send(self.buffer, x, routing.topk_idx, routing.topk_weights, ranks * len(experts.down), **options)
-        return sent, Routing(sent.topk_idx, sent.topk_weights, sum(sent.tokens_per_expert))
 
 
 def _rows_of(name: str, tensor: Tensor, x: Tensor) -> Tensor:
@@ -47,14 +24,11 @@ def _rows_of(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(x.shape[:-1].numel(), tensor.shape[-1])
 
 
-def _flatten(
-    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team: Team | None
-) -> tuple[Tensor, Routing]:
-    with before_a_call(team.buffer) if team else contextlib.nullcontext():
-        rows, ids = _rows_of("x", x, x), _rows_of("topk_idx", topk_idx, x)
-        weights = _rows_of("topk_weights", topk_weights, x)
-        core.FastCheckLayer(*experts, rows, ids, weights)
-        return densely(rows), Routing(ids.long().contiguous(), weights.float().contiguous())
+def _flatten(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> tuple[Tensor, Routing]:
+    rows, ids = _rows_of("x", x, x), _rows_of("topk_idx", topk_idx, x)
+    weights = _rows_of("topk_weights", topk_weights, x)
+    core.FastCheckLayer(*experts, rows, ids, weights)
+    return densely(rows), Routing(ids.long().contiguous(), weights.float().contiguous())
 
 
 def forward(
@@ -69,13 +43,11 @@ def forward(
     team_id: int,
 ) -> Tensor:
     experts, team = Experts(gate_up, gate_up_scales, down, down_scales, limit), Team.by_id[team_id] if team_id else None
-    tokens, routing = _flatten(x, topk_idx, topk_weights, experts, team)
     if team is None:
+        tokens, routing = _flatten(x, topk_idx, topk_weights, experts)
         return local.forward((tokens, None), routing, experts).view(x.shape)
-    sent, routing = team.send(tokens, routing, experts)
-    with before_a_call(team.buffer):
-        sums = local.forward((sent.x, None) if down_scales is None else sent.x, routing, experts)
-    return team.buffer.combine(sums, sent.handle)[0].view(x.shape)
+    with team.in_step(2 + team.decodes):
+        return team.forward(*_flatten(x, topk_idx, topk_weights, experts), experts).view(x.shape)
 
 
 @torch.library.custom_op("moego::layer_backward", mutates_args=())
@@ -94,18 +66,18 @@ def _backward(
     if down.dtype != torch.bfloat16:  # and no sooner: a compiler traces the backward pass even if it never runs
         raise RuntimeError("the layer's experts are FP8, but only BF16 ones have a backward pass")
     experts, team = Experts(gate_up, None, down, None, limit), Team.by_id[team_id] if team_id else None
-    tokens, routing = _flatten(x, topk_idx, topk_weights, experts, team)
-    gradient = densely(gradient.reshape(tokens.shape))
-    if team is None:
-        of_x, of_weights, *of_experts = local.backward(tokens, gradient, routing, experts, trains_experts)
-    else:
-        sent, routing = team.send(tokens, routing, experts)
-        gradient = team.buffer.dispatch(gradient, sent.handle)[0]
-        with before_a_call(team.buffer):
+    with team.in_step(3) if team else contextlib.nullcontext():
+        tokens, routing = _flatten(x, topk_idx, topk_weights, experts)
+        gradient = densely(gradient.reshape(tokens.shape))
+        if team is None:
+            of_x, of_weights, *of_experts = local.backward(tokens, gradient, routing, experts, trains_experts)
+        else:
+            sent, routing = team.send(tokens, routing, experts)
+            gradient = team.buffer.dispatch(gradient, sent.handle)[0]
             of_x, of_weights, *of_experts = local.backward(sent.x, gradient, routing, experts, trains_experts)
-        of_x, summed, _ = team.buffer.combine(of_x, sent.handle, of_weights)
-        assert summed is not None
-        of_weights = summed
+            of_x, summed, _ = team.buffer.combine(of_x, sent.handle, of_weights)
+            assert summed is not None
+            of_weights = summed
     return [of_x.view(x.shape), of_weights.view(topk_weights.shape).to(topk_weights.dtype), *of_experts]
 
 
