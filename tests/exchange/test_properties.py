@@ -1,13 +1,13 @@
 """Whatever one rank passes, every rank gets the right result or a clear error, and the next call works."""
 
 import inspect
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
 
 import deep_ep
-from support import normal
+from support import elastic, normal
 from support.draws import Draw, Entry, copied, draw_arguments
 from support.ranks import Batch, Ranks, Shape, World, check_dispatch, communicators, expected_sum, masked_ranks
 from support.reference import same_bits
@@ -201,9 +201,81 @@ def size_hint(draw, world):
     return [{name: draw.randint(1, 300) for name in names}], check
 
 
+def elastic_case(draw, world):
+    layout = {"do_expand": draw.chance(0.5), "do_cpu_sync": draw.chance(0.5), "expert_alignment": draw.choice([1, 6])}
+    return elastic.distinct(world.shape.batches("cpu")), layout | {"do_zero_padding": draw.chance(0.5)}
+
+
+def elastic_routed(draw, world):
+    batches, layout = elastic_case(draw, world)
+    moved = [Batch(*(tensor.to(world.device) for tensor in astuple(batch))) for batch in batches]
+    dispatched = world.all_at_once(lambda rank, buffer: elastic.send(world.shape, buffer, moved[rank], **layout))
+    return batches, elastic.Case(world.shape, batches, **layout), dispatched
+
+
+@case("dispatch")
+def elastic_dispatch(draw, world):
+    (batches, layout), shape = elastic_case(draw, world), world.shape
+    sizes = {"num_experts": shape.experts, "num_max_tokens_per_rank": shape.capacity, "num_sms": draw.randrange(9)}
+    stats = {"cumulative_local_expert_recv_stats": torch.zeros(shape.experts // shape.ranks, dtype=torch.int32)}
+
+    def check(rank, calls, result):
+        given = calls[rank]
+        capacity = shape.capacity if given["num_max_tokens_per_rank"] is None else given["num_max_tokens_per_rank"]
+        passed = replace(
+            shape, experts=int(given["num_experts"]), capacity=int(capacity), topk=given["topk_idx"].shape[1]
+        )
+        flags = {"do_expand": bool(given["do_expand"]), "do_zero_padding": bool(given["do_zero_padding"])}
+        flags["do_cpu_sync"] = given["do_cpu_sync"] is None or bool(given["do_cpu_sync"])
+        sent = [Batch(call["x"], call["topk_idx"], call["topk_weights"]) for call in calls]
+        elastic.Case(passed, sent, expert_alignment=int(given["expert_alignment"] or 1), **flags).check_dispatch(
+            rank, result
+        )
+
+    return [
+        {"x": x, "topk_idx": b.topk_idx, "topk_weights": b.weights, "previous_event": None} | sizes | layout | stats
+        for b, x in zip(batches, payloads(draw, batches), strict=True)
+    ], check
+
+
+@case("dispatch")
+def elastic_dispatch_with_a_handle(draw, world):
+    batches, expected, dispatched = elastic_routed(draw, world)
+
+    def check(rank, calls, result):
+        if bool(calls[rank]["do_expand"]) == expected.expands:
+            expected.zero_padding = False
+            expected.check_rows(rank, result, [call["x"] for call in calls])
+
+    xs = payloads(draw, batches)
+    return [{"x": x, "handle": d[3], "do_expand": expected.expands} for x, d in zip(xs, dispatched, strict=True)], check
+
+
+@case("combine")
+def elastic_combine(draw, world):
+    batches, expected, dispatched = elastic_routed(draw, world)
+
+    def check(rank, calls, result):
+        expected.results = [call["x"].cpu() for call in calls]
+        expected.shape = replace(expected.shape, hidden=result[0].shape[1])
+        bias = calls[rank]["bias"]
+        biases = [term for term in (bias if isinstance(bias, (list, tuple)) else [bias]) if term is not None]
+        expected.check_combine(rank, result, world.buffers[rank], biases)
+
+    return [
+        {"x": rows, "handle": sent[3], "topk_weights": sent[2].cpu(), "num_sms": 0}
+        | {"bias": draw.choice([None, b.x, [b.x, b.x * 3]]), "previous_event_before_epilogue": None}
+        for b, rows, sent in zip(batches, expected.results, dispatched, strict=True)
+    ], check
+
+
 class Anything(World):
-    def __init__(self, ranks, device, shrinks):
-        super().__init__(Shape(ranks), device, 4 << 20, num_nvl_bytes=1 << 18, enable_shrink=shrinks)
+    def __init__(self, ranks, device, shrinks=False, is_elastic=False):
+        if is_elastic:
+            self.build = elastic.World.build
+            Ranks.__init__(self, Shape(ranks), device, num_bytes=4 << 20)
+        else:
+            super().__init__(Shape(ranks), device, 4 << 20, num_nvl_bytes=1 << 18, enable_shrink=shrinks)
 
     def all_at_once(self, call):
         return Ranks.together(self, call)
@@ -252,7 +324,7 @@ def attempt(draw, world, name, prepare):
 
 @pytest.mark.parametrize("title", CASES)
 def test_the_right_result_or_a_clear_error(device, title):
-    worlds, worked = [Anything(1, device, False), Anything(2, device, False), Anything(3, device, True)], 0
+    worlds, worked = [Anything(ranks, device, ranks == 3, "elastic" in title) for ranks in (1, 2, 3)], 0
     for seed in range(DRAWS):
         draw = Draw(f"{title} {seed}")
         torch.default_generator.manual_seed(draw.getrandbits(32))

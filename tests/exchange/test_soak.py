@@ -22,6 +22,6 @@ def test_a_rank_killed_at_any_moment_neither_hangs_nor_misleads_the_others():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(6))
 def test_nor_does_one_on_a_gpu(seed):
     run_module("support.killing", "cuda", str(seed), str(seed + 1))

@@ -69,7 +69,10 @@ class Case:
     def __init__(self, shape, batches, do_expand=False, do_cpu_sync=True, expert_alignment=1, **others):
         self.shape, self.expands, self.waits, self.alignment = shape, do_expand, do_cpu_sync, expert_alignment
         self.zero_padding, self.locals = others.get("do_zero_padding"), shape.experts // shape.ranks
-        self.xs, self.weights = [batch.x for batch in batches], [batch.weights.cpu() for batch in batches]
+        self.xs, self.weights = (
+            [batch.x for batch in batches],
+            [b.weights if b.weights is None else b.weights.cpu() for b in batches],
+        )
         self.ids = [batch.topk_idx.tolist() for batch in batches]
         self.ranks = [self._lay_out(rank) for rank in range(shape.ranks)]
         self.results = [torch.full((at.room, shape.hidden), torch.nan).bfloat16() for at in self.ranks]

@@ -12,12 +12,15 @@ from types import SimpleNamespace
 import deep_ep
 from support.processes import DEADLINE_SECONDS, join
 
-SET_UPS = [("aaa", False), ("aaa", True), ("aab", False), ("aab", True), ("aaa", False)]  # hosts, and enable_shrink
+SET_UPS = [("aaa", False), ("aaa", True), ("aab", False), ("aab", True), ("aaa", None), ("aab", None)]
+# Each has the hosts, and enable_shrink or None for an ElasticBuffer.
 
 
 def fail_in_time(me, draw, shared):
     """Checks every element of every call until one fails."""
     try:
+        while isinstance(me.buffer, deep_ep.ElasticBuffer):
+            me.elastic(do_expand=draw.random() < 0.5, do_cpu_sync=draw.random() < 0.5)
         while True:
             me.normal() if draw.random() < 0.3 else me.low_latency(draw.choice([None, "return_recv_hook"]))
     except deep_ep.MissingRanksError as error:
@@ -42,7 +45,8 @@ def carry_on(me, draw, shared):
 def serve(rank, device, folder, seed, shared):
     hosts, shrinks = SET_UPS[seed % len(SET_UPS)]
     me = join(rank, hosts, device, folder, seed)
-    me.build(timeout_seconds={"cpu": 1, "cuda": 4}[device] if me.shape.hosts else 1000, enable_shrink=shrinks)
+    seconds = {"cpu": 1, "cuda": 4}[device] if me.shape.hosts else 1000
+    me.build_elastic(None, seconds) if shrinks is None else me.build(None, seconds, enable_shrink=shrinks)
     shared.ready.wait()
     (carry_on if shrinks else fail_in_time)(me, random.Random(seed), shared)
     shared.finished.wait()  # so that neither survivor's exit helps the other

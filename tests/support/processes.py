@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import deep_ep
 from moego import nvfp4
-from support import normal
+from support import elastic, normal
 from support.ranks import Shape, arrivals, check_dispatch, expected_sum, experts_left, masked_ranks, senders_left
 
 DEADLINE_SECONDS = 80
@@ -77,6 +77,27 @@ class Rank:
         combined = self.buffer.combine(again * normal.gain(self.rank), dispatched[4], dispatched[2], biases)
         self.buffer.synchronize()
         normal.check_combine(self.shape, batch, biases, combined)
+
+    def build_elastic(self, group=None, timeout_seconds=60):
+        sizes = {
+            "num_max_tokens_per_rank": self.shape.capacity,
+            "hidden": self.shape.hidden,
+            "num_topk": self.shape.topk,
+        }
+        self.buffer = deep_ep.ElasticBuffer(
+            group or dist.group.WORLD, **sizes, num_gpu_timeout_secs=timeout_seconds, device=self.device
+        )
+
+    def elastic(self, asynchronous=False, **layout):
+        batches = elastic.distinct(self.shape.batches(self.device))
+        case, streams = elastic.Case(self.shape, batches, **layout), {"async_with_compute_stream": asynchronous}
+        *dispatched, event = elastic.send(self.shape, self.buffer, batches[self.rank], **layout, **streams)
+        with event:
+            rows = case.results[self.rank].to(self.device)
+        *combined, event = self.buffer.combine(rows, dispatched[3], dispatched[2], **streams)
+        self.buffer.synchronize()
+        case.check_dispatch(self.rank, dispatched)
+        case.check_combine(self.rank, combined, self.buffer)
 
     def capture(self, tokens, **mode):
         """Returns a function that replays a round trip with new tokens, and checks it."""

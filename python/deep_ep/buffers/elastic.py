@@ -189,6 +189,8 @@ class ElasticBuffer(RuntimeOwner):
             flags = self._flags | elastic.EXPANDS * expands | elastic.ZEROES_PADDING * bool(do_zero_padding)
             sizes: Any = num_max_tokens_per_rank, num_experts, expert_alignment
             ids: Any = topk_idx
+            if handle is None and topk_idx is None:
+                raise TypeError("topk_idx and handle are both None, but one of them must be given")
             if handle is None:
                 capacity = self.num_max_tokens_per_rank if sizes[0] is None else sizes[0]
                 sizes = capacity, num_experts, 1 if expert_alignment is None else expert_alignment

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import deep_ep
+from deep_gemm.utils import per_token_cast_to_fp8
 from moego.bench.ranks import communicators, in_threads
 from moego.bench.results import Cases, Timing, time_on_host
 from moego.bench.timing import device_us, median_us
@@ -16,16 +17,18 @@ HIDDEN, EXPERTS, TOPK, CAPACITY = 7168, 256, 8, 128
 NORMAL_RANKS, NORMAL_SMS, NORMAL_TOKENS = 2, 24, 4096
 CALLS = 10
 TIMEOUT_SECONDS = 20
+ALIGNMENT = 128
+
+new_buffer = partial(deep_ep.Buffer, timeout_seconds=TIMEOUT_SECONDS)
+new_elastic_buffer = partial(deep_ep.ElasticBuffer, num_gpu_timeout_secs=TIMEOUT_SECONDS, hidden=HIDDEN, num_topk=TOPK)
 
 
 class Ranks:
     """Each has a stream, so their kernels really overlap."""
 
-    def __init__(self, count: int, tokens: int, **sizes: Any) -> None:
+    def __init__(self, count: int, tokens: int, build: Callable[..., Any] = new_buffer, **sizes: Any) -> None:
         comms = communicators(count)
-        self.buffers = in_threads(
-            count, lambda rank: deep_ep.Buffer(None, comm=comms[rank], timeout_seconds=TIMEOUT_SECONDS, **sizes)
-        )
+        self.buffers = in_threads(count, lambda rank: build(None, comm=comms[rank], **sizes))
         self.streams = [torch.cuda.Stream() for _ in comms]
         self.x = list(torch.randn(count, tokens, HIDDEN, dtype=torch.bfloat16, device="cuda"))
         self.gates, self.chosen = map(list, torch.rand(count, tokens, EXPERTS, device="cuda").topk(TOPK))
@@ -63,15 +66,36 @@ class LowLatency(Ranks):
         )
 
 
-def alone(call: Callable[[LowLatency], object], form: str, tokens: int) -> Timing:
-    ranks = LowLatency(1, tokens, form)
+class Elastic(Ranks):
+    """Its FP8 tokens have been cast beforehand. The host does not wait."""
+
+    def __init__(self, count: int, tokens: int, form: str, num_sms: int = 0) -> None:
+        super().__init__(count, tokens, new_elastic_buffer, num_max_tokens_per_rank=max(tokens, CAPACITY))
+        self.sms, expands = num_sms, form.startswith("expanded")
+        self.tokens = [per_token_cast_to_fp8(x, False) if form.endswith("fp8") else x for x in self.x]
+        self.flags = {"do_expand": expands, "expert_alignment": ALIGNMENT, "use_tma_aligned_col_major_sf": True}
+        slots = count * max(tokens, CAPACITY)
+        rows = slots * TOPK + (ALIGNMENT - 1) * (EXPERTS // count) if expands else slots
+        self.results = torch.randn(rows + -rows % ALIGNMENT, HIDDEN, dtype=torch.bfloat16, device="cuda")
+
+    def round_trip(self, rank: int = 0) -> None:
+        buffer, inputs = self.buffers[rank], (self.tokens[rank], self.chosen[rank], self.gates[rank])
+        handle = buffer.dispatch(*inputs, num_experts=EXPERTS, do_cpu_sync=False, num_sms=self.sms, **self.flags)[3]
+        buffer.combine(self.results, handle, num_sms=self.sms)
+
+
+Mode = Callable[[int, int, str], LowLatency | Elastic]
+
+
+def alone(mode: Mode, call: Callable[[Any], object], form: str, tokens: int) -> Timing:
+    ranks = mode(1, tokens, form)
     us = device_us([partial(call, ranks)])
     ranks.buffers[0].synchronize()
     return Timing(us)
 
 
-def on_four_ranks(tokens: int) -> Timing:
-    ranks = LowLatency(4, tokens, "fp8")
+def from_graphs(mode: Mode, count: int, form: str, tokens: int) -> Timing:
+    ranks = mode(count, tokens, form)
     graphs = [torch.cuda.CUDAGraph() for _ in ranks.buffers]
     for rank, graph in enumerate(graphs):
         with torch.cuda.graph(graph):
@@ -116,9 +140,17 @@ def normal(form: str) -> Timing:
 def cases() -> Cases:
     for family, call in (("ll-dispatch", LowLatency.dispatch), ("ll-round-trip", LowLatency.round_trip)):
         for tokens, form in product((1, 16, 128), ("bf16", "fp8", "nvfp4")):
-            yield f"{family}/{form}-t{tokens}", partial(alone, call, form, tokens)
+            yield f"{family}/{form}-t{tokens}", partial(alone, LowLatency, call, form, tokens)
     for tokens in (1, 16, 128):
-        yield f"ll-round-trip-4-ranks/fp8-t{tokens}", partial(on_four_ranks, tokens)
+        yield f"ll-round-trip-4-ranks/fp8-t{tokens}", partial(from_graphs, LowLatency, 4, "fp8", tokens)
+    for tokens, form in product((1, 128), ("expanded-bf16", "expanded-fp8", "unexpanded-fp8")):
+        yield f"elastic-round-trip/{form}-t{tokens}", partial(alone, Elastic, Elastic.round_trip, form, tokens)
+    for tokens in (1, 128):
+        yield f"elastic-round-trip-4-ranks/fp8-t{tokens}", partial(from_graphs, Elastic, 4, "expanded-fp8", tokens)
+    prefill = partial(from_graphs, partial(Elastic, num_sms=NORMAL_SMS), NORMAL_RANKS)
+    for form in ("unexpanded-bf16", "expanded-bf16"):
+        yield f"elastic-round-trip-2-ranks/{form}-t{NORMAL_TOKENS}", partial(prefill, form, NORMAL_TOKENS)
     for form in ("dispatch-with-handle", "dispatch-with-bound", "dispatch-waiting-for-count", "combine"):
         yield f"normal/{form}", partial(normal, form)
+    yield "host-ep/elastic-round-trip", lambda: time_on_host(Elastic(1, 1, "expanded-fp8").round_trip)
     yield "host-ep/round-trip", lambda: time_on_host(LowLatency(1, 1, "fp8").round_trip)

@@ -13,6 +13,7 @@ import moego
 from moego.bench.ranks import communicators
 from moego.bench.results import Cases, Timing
 from moego.bench.timing import device_us
+from moego.moe.team import decode_bytes
 
 EXPERTS, HIDDEN, INTERMEDIATE, TOPK = 32, 7168, 2048, 8
 MOST_ERROR = 0.1
@@ -23,6 +24,13 @@ Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def fused(gate_up: Tensor, down: Tensor, tokens: int) -> Layer:
     return moego.MoELayer(gate_up, down, quantize=True)
+
+
+def with_a_group(gate_up: Tensor, down: Tensor, tokens: int) -> Layer:
+    """Of one rank, which shows what the exchange adds apart from any link."""
+    sizes = deep_ep.Config().get_nvl_buffer_size_hint(2 * HIDDEN, 1), decode_bytes(HIDDEN, 1)
+    buffer = deep_ep.Buffer(None, *sizes, low_latency_mode=True, comm=communicators(1)[0])
+    return moego.MoELayer(gate_up, down, quantize=True, group=buffer)
 
 
 def unfused(gate_up: Tensor, down: Tensor, tokens: int) -> Layer:
@@ -76,3 +84,5 @@ def measure(build: Callable[[Tensor, Tensor, int], Layer], tokens: int) -> Timin
 def cases() -> Cases:
     for tokens, build in product((1, 16, 128, 4096), (fused, unfused, pytorch)):
         yield f"layer/t{tokens}-{build.__name__}", partial(measure, build, tokens)
+    for tokens in (1, 16, 128, 4096):
+        yield f"layer-with-a-group/t{tokens}", partial(measure, with_a_group, tokens)
