@@ -4,12 +4,16 @@ import sys
 from pathlib import Path
 
 
-def run_module(*arguments, timeout=100):
-    """Runs one of these support modules as a program, which must succeed."""
+def child_environment():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
     del environment["CUDA_DEVICE_MAX_CONNECTIONS"]  # which only threads need, and a GPU has few of
+    return environment
+
+
+def run_module(*arguments, timeout=100):
+    """Runs one of these support modules as a program, which must succeed."""
     result = subprocess.run(
-        [sys.executable, "-m", *arguments], capture_output=True, text=True, timeout=timeout, env=environment
+        [sys.executable, "-m", *arguments], capture_output=True, text=True, timeout=timeout, env=child_environment()
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result
