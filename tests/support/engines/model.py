@@ -8,7 +8,7 @@ from support.ranks import Batch
 from support.reference import dequantise, product, product_bound, random_operand
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOPK = 1024, 256, 12, 3
-FP8_TOLERANCE, BF16_TOLERANCE = 0.06, 0.01
+FP8_TOLERANCE, BF16_TOLERANCE = 0.035, 0.01
 
 
 def random_weights(*shape):
@@ -45,9 +45,13 @@ class Rank:
         return self.fp8_weights if fp8 else self.bf16_weights
 
     def batch(self, tokens, hidden=HIDDEN):
-        """Blocks of channels differ in size, the first experts are the busiest, and some slots are dropped."""
-        sizes = torch.exp2(3 * torch.rand(tokens, hidden // 128) - 2)
-        x = torch.randn(tokens, hidden) * sizes.repeat_interleave(128, 1)
+        """Blocks of channels differ in size, the first experts are the busiest, and some slots are dropped.
+
+        The tokens lose nothing in FP8, whose error through SwiGLU would now and then be large enough to hide a fault.
+        """
+        values, scales = random_operand((tokens, hidden), 1, "cpu")
+        values[:, ::128] = 448
+        x = dequantise((values, scales.log2().floor().exp2()), 1)
         topk_idx = (torch.rand(tokens, EXPERTS) + 1 / torch.arange(2, EXPERTS + 2)).topk(TOPK).indices
         topk_idx[torch.rand(tokens, TOPK) < 0.1] = -1
         weights = (1 + torch.rand(tokens, TOPK)) / TOPK
