@@ -27,6 +27,7 @@ struct ElasticCombineParams {
   bool by_slot;    // a rank returns its rows unsummed
   bool by_island;  // a relay sums its island's shares
   bool by_rank;    // shares are added in the order of their ranks or islands instead
+  bool sums;       // or only waits, on a few SMs, for a launch on all that `continues`
   bool crosses;    // between islands
   u8 island_of[kMaxRanks];
   u8 table[kMaxRanks];  // each rank's seat when sending, each parcel's seat when packing, each rank's parcel when
@@ -98,22 +99,24 @@ inline void send_sum(const Call& call, const u8* rows, u32 pitch, u32 lanes, int
 
 // The return slots that one part of a token's shares has been written to.
 struct Returned {
-  int rank = 0, first_slot = 0;
-  u32 slots = 0;
+  u32 origin_slot = 0, slots = 0;
 };
 
-inline Returned return_part(const ElasticCombineParams& p, const Link& link, int line, int part) {
+// The token's top-k slots are dealt out to `1 << hand_bits` warps, whose number is below its line in `hand`.
+inline Returned return_part(const ElasticCombineParams& p, const Link& link, int hand, int hand_bits, int part) {
   const Call& call = p.call;
+  const int line = hand >> hand_bits;
   const int* source = p.handle.sources + i64(line) * (kRowColumns + call.topk);
   const u32 origin_slot = source[kSlotColumn];
   int row = lane_index() < call.topk ? source[kRowColumns + lane_index()] : -1;
   if (!p.expanded && row >= 0) row = line;
-  if (row >= p.rows) row = -1;
-  Returned returned{int(origin_slot / call.capacity)};
-  if (returned.rank >= call.ranks || !link.reaches(returned.rank)) return {};
-  const int seat = p.crosses ? p.table[returned.rank] : 0;
-  returned.first_slot = (seat * call.capacity + origin_slot % call.capacity) * return_slots(p);
-  u8* const slots = link.at_rank(returned.rank, call.rows_at + returned.first_slot * call.row_bytes);
+  if (row >= p.rows || (hand ^ lane_index()) & ((1 << hand_bits) - 1)) row = -1;
+  const int rank = origin_slot / call.capacity;
+  if (u32(rank) >= call.ranks || !link.reaches(rank)) return {};
+  const int first_slot =
+      ((p.crosses ? p.table[rank] : 0) * call.capacity + origin_slot % call.capacity) * return_slots(p);
+  u8* const slots = link.at_rank(rank, call.rows_at + first_slot * call.row_bytes);
+  Returned returned{origin_slot};
 
   const Share share(p, row < 0 ? -1 : call.rank);
   if (p.returns_weights && part == 0 && row >= 0) {
@@ -134,18 +137,21 @@ inline Returned return_part(const ElasticCombineParams& p, const Link& link, int
 // The fence is slow, so one serves up to a part for each lane.
 inline void return_rows(const ElasticCombineParams& p, const Link& link) {
   const Call& call = p.call;
-  const int units = min(*p.handle.arrivals, p.handle.source_rows) * call.parts;
+  const int parts = min(*p.handle.arrivals, p.handle.source_rows) * call.parts;
+  const int hand_bits = p.by_slot ? 31 - __clz(max(1, min(call.topk, worker_count() / max(1, parts)))) : 0;
+  const int units = parts << hand_bits;
   for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
     Returned mine;
 #pragma unroll 1
     for (int lane = 0, unit = first; lane < kLanes && unit < units; lane++, unit += worker_count()) {
-      const Returned returned = return_part(p, link, unit / call.parts, unit % call.parts);
+      const Returned returned = return_part(p, link, unit / call.parts, hand_bits, unit % call.parts);
       if (lane == lane_index()) mine = returned;
     }
     Link::release_rows();
     const int part = (first + lane_index() * worker_count()) % call.parts;
     for (; !p.crosses && mine.slots; mine.slots &= mine.slots - 1) {
-      link.post(mine.rank, call.flags_at, (mine.first_slot + lowest_lane(mine.slots)) * call.parts + part, 0);
+      const int slot = mine.origin_slot % call.capacity * return_slots(p) + lowest_lane(mine.slots);
+      link.post(mine.origin_slot / call.capacity, call.flags_at, slot * call.parts + part, 0);
     }
   }
 }
@@ -211,6 +217,17 @@ inline void sum_shares(const ElasticCombineParams& p, const Link& link, bool agr
   }
 }
 
+// The last tokens' shares are sent last, so this waits for about as long as the next launch would have to.
+inline void await_last_shares(const ElasticCombineParams& p, const Link& link) {
+  const Call& call = p.call;
+  const int token = call.tokens - 1 - worker_index();
+  if (token < 0) return;
+  const int rank = rank_of(call, read_choice(call, p.handle.choices, token));
+  const int place = token * return_slots(p) + Share(p, rank).slot;
+  const u64* flag = link.signals(0, call.flags_at) + place * call.parts;
+  if (rank >= 0) link.await(flag, Link::peek(flag), rank);
+}
+
 inline void combine_shares(const ElasticCombineParams& p, const Link& link) {
   const u16 origin = *p.handle.origin;
   if (p.call.sends) {
@@ -219,7 +236,9 @@ inline void combine_shares(const ElasticCombineParams& p, const Link& link) {
   }
   if (p.call.receives) {
     link.hear_announcements(origin);
-    if (origin == kVoidOrigin && threadIdx.x == 0) record_fault(&p.call.faults->void_handle, 1);
-    sum_shares(p, link, link.agree() && origin != kVoidOrigin);
+    if (origin == kVoidOrigin && threadIdx.x == 0 && !p.call.continues) record_fault(&p.call.faults->void_handle, 1);
+    const bool agreed = link.agree() && origin != kVoidOrigin;
+    if (p.sums) return sum_shares(p, link, agreed);
+    if (agreed) await_last_shares(p, link);
   }
 }

@@ -1,15 +1,15 @@
 // An elastic dispatch sends as a low-latency one does, and packs the rows that arrive: one for each token, or if it
 // expands them, one for each slot, by expert. Slots that repeat an expert all count.
 //
-// Besides `experts` and `flags`, which exchange/dispatch.cuh describes, it has these numbers:
-//   counts     [sender][local experts + 2]   the slots that chose each expert; the tokens; whether an id is out of
-//   range positions  [sender][token][topk + 1]     each slot's number among those of its expert; the token's number
-// If the host waits for the counts, one launch ends with them, and a second, which `continues`, places the rows.
+// Its signals are `experts` and `flags`, which exchange/dispatch.cuh describes, and those of numbering.cuh.
+//
+// It may be two launches: one counts, and a second, which `continues`, places the rows. That is for a host that waits
+// for the counts, and for a call on a few SMs, which takes them all to place rows once these have come.
 #pragma once
 
 #include "elastic/cargo.cuh"
 #include "elastic/handle.cuh"
-#include "exchange/dispatch.cuh"
+#include "elastic/numbering.cuh"
 
 struct ElasticDispatchParams {
   Call call;
@@ -22,50 +22,16 @@ struct ElasticDispatchParams {
   int* cumulative_counts;
   int alignment, groups, salt;
   bool expands, zeroes_gaps;
+  bool places;             // or leaves that to the next launch
   bool repeats;            // an earlier dispatch, whose handle it only reads
   u8 group_of[kMaxRanks];  // see Handle::source_ends
   u8 seat_of[kMaxRanks];   // of the ranks that this one relays for; the others have its own, 0
 };
 static_assert(sizeof(ElasticDispatchParams) == ELASTIC_DISPATCH_PARAMS_BYTES);
 
-// One warp's job: to number the slots of an expert, or the tokens for a rank.
-inline void post_numbers(const ElasticDispatchParams& p, const Link& link, int job) {
-  const Call& call = p.call;
-  const bool by_rank = job >= call.experts;
-  const int locals = call.local_experts, owner = by_rank ? job - call.experts : job / locals;
-  if (!link.reaches(owner)) return;
-  const int count = number_choices(call, p.topk_idx, by_rank ? owner * locals : job, by_rank ? locals : 1, by_rank,
-                                   [&](int token, int slot, int position) {
-                                     link.post_number(owner, call.positions_at,
-                                                      token * (call.topk + 1) + (by_rank ? call.topk : slot), position);
-                                   });
-  const int column = by_rank ? locals : job % locals;
-  if (lane_index() == 0) link.post_number(owner, call.counts_at, call.rank * (locals + 2) + column, count);
-}
-
-template <bool kRelayed>
-inline void check_ids(const ElasticDispatchParams& p, const Link& link) {
-  const Call& call = p.call;
-  i64 bad = 0;
-#pragma unroll 8
-  for (int i = lane_index(); i < call.tokens * call.topk; i += kLanes) {
-    const i64 choice = p.topk_idx[i];
-    if (expert_of(call, choice) != choice) bad = choice;
-  }
-  if (!kRelayed && bad) record_fault(&call.faults->bad_expert, bad), __threadfence_system();  // ahead of a Tally
-  const bool any = __any_sync(kAllLanes, bad);
-  for (int rank = lane_index(); rank < call.ranks; rank += kLanes) {
-    link.post_number(rank, call.counts_at, (call.rank + 1) * (call.local_experts + 2) - 1, any);
-  }
-}
-
 template <bool kRelayed>
 inline void send_cargo(const ElasticDispatchParams& p, const Link& link) {
-  // These jobs go to the last warps and tokens to the first, so that the two overlap.
-  const int last = p.call.experts + p.call.ranks;
-  for (int job = worker_count() - 1 - worker_index(); job <= last; job += worker_count()) {
-    job < last ? post_numbers(p, link, job) : check_ids<kRelayed>(p, link);
-  }
+  post_numbers<kRelayed>(link, p.topk_idx);
   send_tokens<CargoPart, kRelayed, false>(p, link);
 }
 
@@ -95,7 +61,7 @@ inline bool hear_counts(const Link& link, const Places& places) {
     const int value = link.await_number(signal, Link::peek(signal), sender);
     if (column < places.columns) {
       places.before(sender, column) = value;
-    } else if (value > 0 && blockIdx.x == 0) {
+    } else if (value > 0 && blockIdx.x == 0 && !call.continues) {
       record_fault(&call.faults->bad_expert_rank, sender + 1);
       heard_of_bad_id = true;
     }
@@ -232,6 +198,18 @@ inline void place_tokens(const ElasticDispatchParams& p, const Link& link, const
   }
 }
 
+// Waits for the senders' last tokens, and so for about as long as the next launch would have to on all its SMs.
+inline void await_last_tokens(const Link& link) {
+  const Call& call = link.call;
+  const int sender = worker_index() % call.ranks, token = link.rank_tokens[sender] - 1 - worker_index() / call.ranks;
+  if (token < 0) return;
+  const int slot = sender * call.capacity + token;
+  const u64* choice = link.signals(sender, call.experts_at) + slot * call.topk + min(lane_index(), call.topk - 1);
+  const u64* flag = link.signals(sender, call.flags_at) + slot * call.parts;
+  const int local = link.await(choice, Link::peek(choice), sender) - 1 - call.rank * call.local_experts;
+  if (u32(local) < u32(call.local_experts)) link.await(flag, Link::peek(flag), sender);
+}
+
 inline void fill_row(const ElasticDispatchParams& p, int row, u32 bits) {
   for (int part = 0; part < p.call.parts; part++) {
     CargoPart piece(part, 0, p.casting);
@@ -290,7 +268,10 @@ inline void dispatch_cargo(const ElasticDispatchParams& p, const Link& link) {
       p.tally.publish();
     }
   }
-  if (p.tally.totals) return;
+  if (!p.places) {
+    if (delivers) await_last_tokens(link);
+    return;
+  }
 
   // Place.
   clear_spare_lines(p, delivers ? places.tokens() : 0);

@@ -36,46 +36,36 @@ inline int destination_of(const Call& call, int expert) {
   return first_lane_with(rank) == lane_index() ? rank : -1;
 }
 
-// Numbers the slots that chose one of `width` experts from `first` on, or only the first such slot of each token. It
-// calls post(the token's slot in the receiver, top-k slot, number) for each, and returns their count. A warp looks at
-// several tokens at a time, a lane to a slot.
-template <class Post>
-inline int number_choices(const Call& call, const i64* topk_idx, int first, int width, bool once_a_token, Post post) {
+// Numbers the tokens that chose one expert. A warp looks at several tokens at a time, a lane to a slot.
+inline void post_positions(const DispatchParams& p, const Link& link, int expert) {
   constexpr int kInFlight = 8;
-  const int lane = lane_index();
+  const Call& call = p.call;
+  const int owner = expert / call.local_experts, lane = lane_index();
+  if (!link.reaches(owner)) return;
   const int slot_bits = 32 - __clz(call.topk - 1), slot = lane & ((1 << slot_bits) - 1), stride = kLanes >> slot_bits;
-  const u32 earlier_slots = once_a_token ? lanes_below() >> (lane - slot) << (lane - slot) : 0;
+  const u32 earlier_slots = lanes_below() >> (lane - slot) << (lane - slot);
   int count = 0;
-  for (int start = 0; start < call.tokens; start += kInFlight * stride) {
+  for (int first = 0; first < call.tokens; first += kInFlight * stride) {
     i64 choices[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
-      const int token = start + i * stride + (lane >> slot_bits);
-      choices[i] = token < call.tokens && slot < call.topk ? topk_idx[token * call.topk + slot] : -1;
+      const int token = first + i * stride + (lane >> slot_bits);
+      choices[i] = token < call.tokens && slot < call.topk ? p.topk_idx[token * call.topk + slot] : -1;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
-      const bool hit = u64(choices[i]) - first < width;
-      const u32 hits = __ballot_sync(kAllLanes, hit);
+      const u32 hits = __ballot_sync(kAllLanes, choices[i] == expert);
       if (hits == 0) continue;
-      const bool counted = hit && !(hits & earlier_slots);
-      const u32 numbered = __ballot_sync(kAllLanes, counted);
-      const int token = call.rank * call.capacity + start + i * stride + (lane >> slot_bits);
-      if (counted) post(token, slot, count + __popc(numbered & lanes_below()));
-      count += __popc(numbered);
+      const bool counted = choices[i] == expert && !(hits & earlier_slots);
+      const u32 tokens = __ballot_sync(kAllLanes, counted);
+      if (counted) {
+        const int token = call.rank * call.capacity + first + i * stride + (lane >> slot_bits);
+        link.post(owner, call.positions_at, token * call.topk + slot, count + __popc(tokens & lanes_below()));
+      }
+      count += __popc(tokens);
     }
   }
-  return count;
-}
-
-inline void post_positions(const DispatchParams& p, const Link& link, int expert) {
-  const Call& call = p.call;
-  const int owner = expert / call.local_experts;
-  if (!link.reaches(owner)) return;
-  const int count = number_choices(call, p.topk_idx, expert, 1, true, [&](int token, int slot, int position) {
-    link.post(owner, call.positions_at, token * call.topk + slot, position);
-  });
-  if (lane_index() == 0) link.post(owner, call.counts_at, (call.rank - owner) * call.local_experts + expert, count);
+  if (lane == 0) link.post(owner, call.counts_at, (call.rank - owner) * call.local_experts + expert, count);
 }
 
 // Relayed tokens are another rank's, which has cast them into slots and checked their ids.

@@ -110,7 +110,7 @@ class Link {
   // rank from getting two calls ahead, to where it would reuse an area that another still reads.
   template <bool kAcquire = false>
   void hear_announcements(u16 origin) const {
-    const bool reports = blockIdx.x == 0 && call.signature[kKindField] != kRefusal;
+    const bool reports = blockIdx.x == 0 && call.signature[kKindField] != kRefusal && !call.continues;
     const i64 start = clock64();
     // From the last thread down, because the first warps are the likeliest to be still sending.
     for (int i = kThreads - 1 - threadIdx.x; i < call.ranks * kSignatureFields; i += kThreads) {

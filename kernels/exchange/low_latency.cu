@@ -26,7 +26,9 @@ ENTRY moego_dispatch_nvfp4(const __grid_constant__ DispatchParams p) {
 
 ENTRY moego_combine(const __grid_constant__ CombineParams p) { combine(p, Link(p.call, shared, &failed)); }
 
-ENTRY moego_send_finished(const __grid_constant__ ProgressParams p) {
+// It has its few SMs to itself, and needs their registers to keep enough bytes in flight.
+extern "C" __global__ __launch_bounds__(kThreads,
+                                        1) void moego_send_finished(const __grid_constant__ ProgressParams p) {
   send_finished_rows(p, Link(p.combine.call, shared, &failed));
 }
 

@@ -32,50 +32,88 @@ inline bool await_tile(const ProgressParams& p, int expert, int row) {
   }
 }
 
-inline void send_row(const ProgressParams& p, const Link& link, int expert, int row) {
-  const Call& call = p.combine.call;
-  const int lane = lane_index(), found = expert * call.ranks * call.capacity + row;
-  const u32 token = p.source_tokens[found];
-  int rank = 0;  // the runs that end at or before the row
-  for (int sender = lane; sender < call.ranks; sender += kLanes) {
-    const i64 run = p.runs[expert * call.ranks + sender];
-    rank += int(run >> 32) + int(run) <= row;
+// The first of some rising values that is above `limit`.
+template <class Value>
+inline int first_above(int limit, int count, Value value) {
+  int low = 0;
+  for (int high = count; low < high;) {
+    const int middle = (low + high) / 2;
+    value(middle) > limit ? high = middle : low = middle + 1;
   }
-  rank = __reduce_add_sync(kAllLanes, rank);
-  if (rank >= call.ranks || token >= call.capacity || !link.reaches(rank)) return;
-  const int* routes = p.combine.routes.rows() + (rank * call.capacity + token) * call.topk;
-  const int topk_slot = lowest_lane(__ballot_sync(kAllLanes, lane < call.topk && routes[lane] == found));
-  if (topk_slot < 0) return;
-  const int slot = return_slot(call, token, topk_slot, call.rank * call.local_experts + expert);
-  const u8* from = p.combine.x + found * call.row_bytes;
-  u8* to = link.at_rank(rank, call.rows_at + slot * call.row_bytes);
-#pragma unroll 1
-  for (int part = 0; part < call.parts; part += 2) {
-    Vectors<16> one(part, call.hidden), other(part + 1, call.hidden);
-    one.load(from), other.load(from);
-    one.store(to), other.store(to);
-  }
-  Link::release_rows();
-  for (int part = lane; part < call.parts; part += kLanes) link.post(rank, call.flags_at, slot * call.parts + part, 0);
+  return low;
 }
 
-// Rows are dealt to the warps in the order that the GEMM takes them. A launch that does not send only waits.
+inline int end_of_run(const ProgressParams& p, int expert, int sender) {
+  const i64 run = p.runs[expert * p.combine.call.ranks + sender];
+  return int(run >> 32) + int(run);
+}
+
+// Where one of the rows goes back to. They are numbered expert by expert, and `ends` has each expert's.
+struct FinishedRow {
+  int expert = 0, row = 0, rank = 0, slot = -1;
+
+  FinishedRow(const ProgressParams& p, const int* ends, int number) {
+    const Call& call = p.combine.call;
+    if (number >= ends[call.local_experts - 1]) return;
+    expert = first_above(number, call.local_experts, [&](int i) { return ends[i]; });
+    row = number - (expert ? ends[expert - 1] : 0);
+    const int found = expert * call.ranks * call.capacity + row;
+    const u32 token = p.source_tokens[found];
+    rank = first_above(row, call.ranks, [&](int sender) { return end_of_run(p, expert, sender); });
+    if (rank == call.ranks || token >= call.capacity) return;
+    const int* routes = p.combine.routes.rows() + (rank * call.capacity + token) * call.topk;
+    for (int topk_slot = 0; topk_slot < call.topk; topk_slot++) {
+      if (routes[topk_slot] == found)
+        slot = return_slot(call, token, topk_slot, call.rank * call.local_experts + expert);
+    }
+  }
+};
+
+inline void copy_row(const Call& call, const u8* from, u8* to) {
+  constexpr int kInFlight = 16;
+#pragma unroll 1
+  for (int first = 16 * lane_index(); first < call.row_bytes; first += kInFlight * 16 * kLanes) {
+    uint4 vectors[kInFlight];
+#pragma unroll
+    for (int i = 0, byte = first; i < kInFlight; i++, byte += 16 * kLanes) {
+      if (byte < call.row_bytes) vectors[i] = load_delivered(from + byte);
+    }
+#pragma unroll
+    for (int i = 0, byte = first; i < kInFlight; i++, byte += 16 * kLanes) {
+      if (byte < call.row_bytes) *reinterpret_cast<uint4*>(to + byte) = vectors[i];
+    }
+  }
+}
+
+// Rows are dealt to the warps in the order that the GEMM takes them, and each lane looks one up beforehand. A launch
+// that does not send only waits.
 inline void send_finished_rows(const ProgressParams& p, const Link& link) {
   const Call& call = p.combine.call;
   if (call.sends && !call.mask()) link.announce(origin_to_announce(call, *p.combine.routes.origin(call)));
-  int row = worker_index();
-  for (int first = 0; first < call.local_experts && link.may_send(); first += kLanes) {
-    const i64 last_run =
-        first + lane_index() < call.local_experts ? p.runs[(first + lane_index() + 1) * call.ranks - 1] : 0;
-    const int own_count = max(0, min(int(last_run >> 32) + int(last_run), call.ranks * call.capacity));
+  int* const ends = link.scratch;
+  const int expert_rows = call.ranks * call.capacity;
+  for (int first = 0, start = 0; warp_index() == 0 && first < call.local_experts; first += kLanes) {
+    const int expert = min(first + lane_index(), call.local_experts - 1);
+    const int end = start + sum_through_this_lane(max(0, min(end_of_run(p, expert, call.ranks - 1), expert_rows)));
+    if (first + lane_index() == expert) ends[expert] = end;
+    start = __shfl_sync(kAllLanes, end, kLanes - 1);
+  }
+  __syncthreads();
+  for (int first = worker_index(); first < ends[call.local_experts - 1]; first += kLanes * worker_count()) {
+    const FinishedRow mine(p, ends, first + lane_index() * worker_count());
+    const bool goes = mine.slot >= 0 && (call.sends ? link.reaches(mine.rank) : link.may_send());
 #pragma unroll 1
-    for (int lane = 0; lane < kLanes; lane++) {
-      const int count = __shfl_sync(kAllLanes, own_count, lane);
-      for (; row < count; row += worker_count()) {
-        if (!__all_sync(kAllLanes, await_tile(p, first + lane, row))) return;
-        if (call.sends) send_row(p, link, first + lane, row);
-      }
-      row -= count;
+    for (u32 lanes = __ballot_sync(kAllLanes, goes); lanes; lanes &= lanes - 1) {
+      auto next = [&](int value) { return __shfl_sync(kAllLanes, value, lowest_lane(lanes)); };
+      const int expert = next(mine.expert), row = next(mine.row);
+      if (!__all_sync(kAllLanes, await_tile(p, expert, row))) return;
+      if (!call.sends) continue;
+      copy_row(call, p.combine.x + (expert * expert_rows + row) * call.row_bytes,
+               link.at_rank(next(mine.rank), call.rows_at + next(mine.slot) * call.row_bytes));
+    }
+    Link::release_rows();
+    for (int part = 0; goes && call.sends && part < call.parts; part++) {
+      link.post(mine.rank, call.flags_at, mine.slot * call.parts + part, 0);
     }
   }
 }

@@ -36,27 +36,27 @@ type (
 
 	elasticDispatchParams struct {
 		callParams
-		x, topKIdx                   uint64
-		cargo                        cargoParams
-		landing                      landingParams
-		handle                       handleParams
-		tally                        tallyParams
-		cumulativeCounts             uint64
-		alignment, groups, salt      int32
-		expands, zeroesGaps, repeats bool
-		groupOf, seatOf              rankTable
+		x, topKIdx                           uint64
+		cargo                                cargoParams
+		landing                              landingParams
+		handle                               handleParams
+		tally                                tallyParams
+		cumulativeCounts                     uint64
+		alignment, groups, salt              int32
+		expands, zeroesGaps, places, repeats bool
+		groupOf, seatOf                      rankTable
 	}
 
 	elasticCombineParams struct {
 		callParams
-		x, weights                                                          uint64
-		biases                                                              [2]uint64
-		out, outWeights                                                     uint64
-		handle                                                              handleParams
-		parcels                                                             uint64
-		rows, guests                                                        int32
-		expanded, weighs, returnsWeights, bySlot, byIsland, byRank, crosses bool
-		islandOf, table                                                     rankTable
+		x, weights                                                                uint64
+		biases                                                                    [2]uint64
+		out, outWeights                                                           uint64
+		handle                                                                    handleParams
+		parcels                                                                   uint64
+		rows, guests                                                              int32
+		expanded, weighs, returnsWeights, bySlot, byIsland, byRank, sums, crosses bool
+		islandOf, table                                                           rankTable
 	}
 
 	barrierParams struct {
@@ -116,7 +116,7 @@ func (g *gpuBackend) tallyParams(c *call, receives bool) tallyParams {
 func (g *gpuBackend) cargoParams(c *call, common callParams) elasticDispatchParams {
 	d, t, out := c.cargo, &c.cargo.Tokens, &c.cargo.Received
 	groupOf, groups := g.islands.groups(d.Hybrid)
-	common.parts, common.continues, common.sends = int32(c.rows.parts()), c.continues, common.sends && !c.continues
+	common.parts = int32(c.rows.parts())
 	return elasticDispatchParams{
 		callParams: common, x: t.Values.Address(), topKIdx: t.TopKIdx.Address(),
 		cargo: cargoParams{
@@ -152,19 +152,33 @@ func (g *gpuBackend) launchElastic(c *call, common callParams, launch cuda.Launc
 	if g.elastic == nil {
 		return errors.New("the buffer has not been prepared for elastic calls")
 	}
-	// SMs that a call leaves are for other streams, so no later kernel should come early and sit on them.
-	if launch.Blocks = g.blocksFor(c); launch.Blocks < g.blocks {
-		common.admitsNextKernel = false
-	}
-	switch c.kind {
-	case barrierKind:
+	if c.kind == barrierKind {
 		launch.Blocks = 1
 		return g.elastic["barrier"].Launch(launch, unsafe.Pointer(&barrierParams{common, g.tallyParams(c, true)}))
-	case elasticCombineKind:
-		return g.elastic["elastic_combine"].Launch(launch, unsafe.Pointer(g.sharesParams(c, common, &c.packed, g.islands.parcelsOfRanks())))
+	}
+	// The SMs that a call is given send and wait. It then takes all of them for a moment, to copy or sum what has come.
+	// The others are for other streams until then, so no later kernel should come early and sit on them.
+	if few := g.blocksFor(c); !c.continues && (c.tallies || few < g.blocks && g.islands.count() == 1) {
+		first, waiting := launch, common
+		first.Blocks, waiting.admitsNextKernel = few, common.admitsNextKernel && few == g.blocks
+		if err := g.launchElasticStep(c, waiting, first, false); err != nil || c.tallies || !common.receives {
+			return err
+		}
+		common.continues = true
+	}
+	common.continues = common.continues || c.continues
+	common.sends = common.sends && !common.continues
+	return g.launchElasticStep(c, common, launch, true)
+}
+
+func (g *gpuBackend) launchElasticStep(c *call, common callParams, launch cuda.Launch, completes bool) error {
+	if c.kind == elasticCombineKind {
+		p := g.sharesParams(c, common, &c.packed, g.islands.parcelsOfRanks())
+		p.sums = completes
+		return g.elastic["elastic_combine"].Launch(launch, unsafe.Pointer(p))
 	}
 	p := g.cargoParams(c, common)
-	launch.SharedBytes = placesBytes(g.Ranks, c.shape.Experts)
+	p.places, launch.SharedBytes = completes, placesBytes(g.Ranks, c.shape.Experts)
 	return g.elastic["elastic_dispatch"].Launch(launch, unsafe.Pointer(&p))
 }
 

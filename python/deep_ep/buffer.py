@@ -42,6 +42,7 @@ class Buffer(NormalMode):
         timeout_seconds: float | None = None,
         allow_nvlink_for_normal_mode: bool = True,
         use_fabric: bool = False,
+        num_nvl_peers: int | None = None,
     ) -> None:
         self.group = group
         self.rank, self.group_size, gather = membership(group, comm)

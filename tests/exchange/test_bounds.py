@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from moego import nvfp4
-from support import normal
+from support import elastic, normal
 from support.ranks import Shape, World
 
 SET_UPS = [(1, None, False), (3, None, False), (3, None, True), (2, "ab", False), (2, "ab", True)]
@@ -42,3 +42,18 @@ def test_normal_mode(device, hosts):
     errors = world.errors(lambda rank, buffer: normal.send(world.shape, buffer, batches[rank], num_worst_tokens=3))
     assert "left room for 3" in errors[0]
     assert all(world.errors(lambda rank, buffer: buffer.low_latency_dispatch(None, None, 8, 8)))
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+@pytest.mark.parametrize("hosts", ["a", "ab"])
+def test_elastic_calls(device, hosts, reduces):
+    shape = Shape(len(hosts), 5, 1168, 3 * len(hosts), 7, hosts if len(hosts) > 1 else None)
+    world = elastic.World(shape, device, allow_multiple_reduction=reduces)
+    for expands, waits, sms in (False, False, 0), (False, True, 2), (True, False, 2), (True, True, 0):
+        batches, layout = elastic.distinct(shape.batches(device, 5)), {"do_expand": expands, "do_cpu_sync": waits}
+        world.round_trip(batches, expert_alignment=6, do_zero_padding=True, num_sms=sms, **layout)
+    for batch in batches:
+        batch.x = elastic.quantised(batch)
+    batches[0].topk_idx[1], batches[0].topk_idx[2] = 2**40, -7
+    flags = {"do_expand": True, "do_cpu_sync": False, "use_tma_aligned_col_major_sf": True}
+    assert "topk_idx holds" in world.errors(lambda r, buffer: elastic.send(shape, buffer, batches[r], **flags))[0]
