@@ -1,5 +1,6 @@
 // Types and small helpers for every kernel. NVRTC comes without the toolkit's headers, so instructions are inline PTX:
 // https://docs.nvidia.com/cuda/parallel-thread-execution/
+// ARCH is the architecture to write for, such as 90 for Hopper.
 #pragma once
 
 using u8 = unsigned char;
@@ -25,6 +26,7 @@ inline int warp_index() { return uniform(threadIdx.x / kLanes); }
 
 // True in one lane of the warp, always the same. Unlike a test of the lane's index, it tells the compiler so.
 inline bool one_lane() {
+  if constexpr (ARCH < 90) return lane_index() == 0;
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
@@ -54,9 +56,13 @@ inline float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 inline float high_bf16(u32 pair) { return __uint_as_float(pair & 0xFFFF0000); }
 
 // Dependent launch: a kernel may start while the previous one runs, and touches no tensor before this returns.
-inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+inline void wait_for_previous_kernel() {
+  if constexpr (ARCH >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
-inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+inline void allow_next_kernel() {
+  if constexpr (ARCH >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 // Fault records live in mapped host memory. Each is one word, so the host never reads half of one.
 inline void record_fault(u64* record, u64 value) {

@@ -109,14 +109,14 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 	}
 	p.D, p.C = f.Tensor("d"), f.OptionalTensor("c")
 
-	if p.Form = gemm.Form(f.Int("the form")); p.Form != gemm.Dense {
+	if p.Form = gemm.Form(f.Int("the form")); p.Form.HasLayout() {
 		name := cmp.Or([gemm.PackedDepths + 1]string{gemm.Masked: "masked_m", gemm.Offsets: "offsets"}[p.Form], "grouped_layout")
 		if p.Form != gemm.PackedDepths || !f.SkipNone() {
 			p.Layout = f.Tensor(name)
 		}
 		p.ExpectedM, p.ZeroesGaps = f.Int("expected_m"), flags&zeroesGaps != 0
 	}
-	if p.Form >= gemm.Depths {
+	if p.Form >= gemm.Depths && p.Form.HasLayout() {
 		var depths []int
 		if text := f.Text("ks_cpu"); json.Unmarshal([]byte(text), &depths) != nil {
 			err = fmt.Errorf("ks_cpu is %s, but must be a list of 64-bit ints", text)

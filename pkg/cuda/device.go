@@ -10,6 +10,8 @@ import (
 	"runtime"
 	"sync"
 	"unsafe"
+
+	"moego/pkg/env"
 )
 
 // Properties is all that a plan may know about a GPU.
@@ -19,9 +21,24 @@ type Properties struct {
 	SharedBytes int // the most that one block can have
 }
 
+// Posing returns what a GPU is taken for, given the value of MOEGO_PORTABLE. That is how one card tests the others' paths.
+func (p Properties) Posing(setting string) (Properties, error) {
+	older, known := map[string]Properties{
+		"": p, "0": p, "1": {89, p.SMs, 99 << 10}, "89": {89, p.SMs, 99 << 10}, "80": {80, p.SMs, 163 << 10},
+	}[setting]
+	switch {
+	case !known:
+		return p, fmt.Errorf("MOEGO_PORTABLE is %q, but must be 0, 1, 80 or 89", setting)
+	case p.Arch == 90:
+		return older, nil
+	}
+	return p, nil
+}
+
 // Device is one GPU, used through its primary context, which is also PyTorch's.
 type Device struct {
 	Properties
+	RealArch    int // differs from Arch only where MOEGO_PORTABLE has a Hopper GPU pose as an older one
 	Ordinal     int
 	Name        string
 	UUID        string // in NVML's spelling
@@ -34,7 +51,9 @@ var devices = sync.OnceValues(func() ([]*Device, error) {
 	driver, err := Open()
 	all := make([]*Device, driver.Devices)
 	for ordinal := 0; ordinal < len(all) && err == nil; ordinal++ {
-		all[ordinal], err = describe(C.int(ordinal))
+		if all[ordinal], err = describe(C.int(ordinal)); err == nil {
+			all[ordinal].Properties, err = all[ordinal].Posing(env.Get("MOEGO_PORTABLE"))
+		}
 	}
 	return all, err
 })
@@ -69,6 +88,7 @@ func describe(ordinal C.int) (*Device, error) {
 		C.driver_cuDeviceGetAttribute(&shared, sharedOptIn, ordinal))
 	return &Device{
 		Properties:  Properties{Arch: int(major*10 + minor), SMs: int(sms), SharedBytes: int(shared)},
+		RealArch:    int(major*10 + minor),
 		Ordinal:     int(ordinal),
 		Name:        C.GoString(&name[0]),
 		UUID:        fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:]),

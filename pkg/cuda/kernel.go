@@ -11,7 +11,11 @@ import "unsafe"
 type Module uintptr
 
 // Kernel is an entry point of a Module. Every kernel takes one struct.
-type Kernel uintptr
+type Kernel struct {
+	handle C.Handle
+	// Waits says that it waits for the previous kernel itself, as a dependent launch needs. That came with Hopper.
+	Waits bool
+}
 
 // LoadModule loads a cubin.
 func LoadModule(cubin []byte) (Module, error) {
@@ -26,9 +30,9 @@ func (m Module) Kernel(name string, sharedBytes int) (Kernel, error) {
 	var function C.Handle
 	terminated := append([]byte(name), 0)
 	if err := check("finding "+name, C.driver_cuModuleGetFunction(&function, C.Handle(m), (*C.char)(unsafe.Pointer(&terminated[0])))); err != nil {
-		return 0, err
+		return Kernel{}, err
 	}
-	return Kernel(function), check("reserving shared memory", C.driver_cuFuncSetAttribute(function, maxDynamicShared, C.int(sharedBytes)))
+	return Kernel{handle: function}, check("reserving shared memory", C.driver_cuFuncSetAttribute(function, maxDynamicShared, C.int(sharedBytes)))
 }
 
 // Launch is the shape of one launch.
@@ -42,9 +46,9 @@ type Launch struct {
 // Launch queues the kernel. The driver copies the parameter struct before it returns.
 func (k Kernel) Launch(launch Launch, parameters unsafe.Pointer) error {
 	var dependent C.int
-	if launch.Dependent {
+	if launch.Dependent && k.Waits {
 		dependent = 1
 	}
-	return check("launching a kernel", C.driver_launch(C.Handle(k), C.Handle(launch.Stream), C.uint(launch.Blocks),
+	return check("launching a kernel", C.driver_launch(k.handle, C.Handle(launch.Stream), C.uint(launch.Blocks),
 		C.uint(launch.Threads), C.uint(launch.SharedBytes), C.uint(launch.ClusterBlocks), dependent, parameters))
 }

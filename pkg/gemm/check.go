@@ -62,7 +62,7 @@ func (p *Problem) checkSizes(c *tensor.Check) {
 		p.checkPackedSizes(c)
 		return
 	}
-	if a.Size(-1) != b.Size(-1) || p.Form == Masked && a.Size(-3) != b.Size(-3) {
+	if groupedA, _, _ := p.Form.grouped(); a.Size(-1) != b.Size(-1) || groupedA && a.Size(-3) != b.Size(-3) {
 		c.Failf("%s has shape %s and %s has shape %s, but they must agree in all but their rows",
 			a.Name, tensor.List(a.Shape[:a.Dims]), b.Name, tensor.List(b.Shape[:b.Dims]))
 	}
@@ -103,7 +103,7 @@ func (p *Problem) hostDepth() (sum int) {
 func (p *Problem) checkLayout(c *tensor.Check) {
 	lowestHint := 0
 	switch p.Form {
-	case Dense:
+	case Dense, Batched:
 		return
 	case Labelled:
 		c.Dense(&p.Layout, tensor.Int32, p.m())

@@ -59,7 +59,7 @@ var heavyLoad = []float64{0, 0.4, 0.8}
 func groupingOf(t Tile, w Workload, rows int) (g grouping) {
 	unitRows, _ := t.unit()
 	spread := roughSize
-	if w.Form == Dense || w.Form.groupsAlongK() {
+	if w.Form.hasWholeRows() {
 		spread = knownSize
 	}
 	share, squares := 1/float64(len(spread)), 0.0

@@ -112,7 +112,7 @@ func prepareOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, re
 func (j gpuJob) load() (cuda.Kernel, error) {
 	kernels, err := j.Program().Load(j.device, j.reservedBytes(true), "moego_gemm_hopper")
 	if err != nil {
-		return 0, err
+		return cuda.Kernel{}, err
 	}
 	return kernels[0], nil
 }
@@ -143,7 +143,7 @@ func (k Kernel) aBoxRows(p *Problem) int {
 	switch rows := p.likelyRows(); {
 	case k.AMNMajor:
 		return slabRows
-	case p.Form == Dense || p.Form.groupsAlongK() || rows >= 4*k.Rows:
+	case p.Form.hasWholeRows() || rows >= 4*k.Rows:
 		return min(k.Rows, p.m())
 	case rows <= 2*warpRows:
 		return min(divisor, warpRows)
@@ -179,7 +179,7 @@ func (j gpuJob) launch(p *Problem, options *Options) error {
 		aScales: scalesOf(&p.A.Scales), bScales: scalesOf(&p.B.Scales),
 		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
 		layout: p.Layout.Address(), badLayout: j.faults.Address(badLayout[p.Form]), stalled: j.faults.Address(stalled), signals: p.Signals.Address(),
-		form: p.Form, groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
+		form: p.Form.inKernels(), groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()),
 		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),
 		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(j.bandUnits(p)),
@@ -189,7 +189,7 @@ func (j gpuJob) launch(p *Problem, options *Options) error {
 		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
 	}
 	// A dense problem has no sizes to read first, so its loads start at once.
-	if arguments.readsBOnce = j.streams(p.Form, p.likelyRows()); arguments.readsBOnce && p.Form != Dense {
+	if arguments.readsBOnce = j.streams(p.Form, p.likelyRows()); arguments.readsBOnce && p.Form.HasLayout() {
 		b, element := &p.B.Values, p.B.Values.DType.Bytes()
 		arguments.bData, arguments.bGroupStride, arguments.bRowStride = b.Address(), b.Stride(-3)*element, b.Stride(-2)*element
 		arguments.prefetchedBytes = int32(min(prefetchBlocks*blockBytes, p.k()*element) &^ (tensor.VectorBytes - 1))

@@ -39,7 +39,7 @@ func (p *Problem) workload(limits Limits) (w Workload, rows int) {
 // likelyRows is the host's best guess at the rows in a group.
 func (p *Problem) likelyRows() int {
 	switch {
-	case p.Form == Dense || p.Form.groupsAlongK():
+	case p.Form.hasWholeRows():
 		return p.m()
 	case p.ExpectedM > 0:
 		return min(p.ExpectedM, p.m())

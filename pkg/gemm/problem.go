@@ -22,13 +22,28 @@ const (
 	DepthEnds      // [D] each group's end along K; the next starts at a multiple of Alignment
 	// PackedDepths is Depths for operands that hold each group's own K-major matrix, one after another.
 	PackedDepths
+	Batched // [A B D] nothing: every group is a dense problem. Kernels know it as Dense
 )
 
-func (f Form) groupsAlongK() bool { return f >= Depths }
+func (f Form) groupsAlongK() bool { return f >= Depths && f <= PackedDepths }
+
+// HasLayout says whether the groups' extents are given by a Layout.
+func (f Form) HasLayout() bool { return f != Dense && f != Batched }
+
+// hasWholeRows says that every group has all the rows of D.
+func (f Form) hasWholeRows() bool { return !f.HasLayout() || f.groupsAlongK() }
+
+func (f Form) inKernels() Form {
+	if f == Batched {
+		return Dense
+	}
+	return f
+}
 
 // grouped says which tensors have a matrix for each group.
 func (f Form) grouped() (a, b, d bool) {
-	return f == Masked, f != Dense && !f.groupsAlongK(), f == Masked || f.groupsAlongK()
+	a = f == Masked || f == Batched
+	return a, f != Dense && !f.groupsAlongK(), a || f.groupsAlongK()
 }
 
 // Recipe is the extent of one scale: rows of A, values along K for A, rows of B, values along K for B.

@@ -113,7 +113,7 @@ func (p *Problem) parts() (parts []Problem) {
 // its way to the tensor cores, as long as tiles start at whole multiples of their size.
 func (p *Problem) staysMNMajor(o *Operand) bool {
 	return o.Values.Stride(-2) == 1 && !p.fp8() && p.D.Device != tensor.CPU &&
-		(o == &p.B || p.Form == Dense || p.Form.groupsAlongK())
+		(o == &p.B || p.Form.hasWholeRows())
 }
 
 // lines is the operand turned so that its rows are what the kernel wants contiguous.

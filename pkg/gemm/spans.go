@@ -14,7 +14,7 @@ func entryRule(name, rule string) fault.Kind {
 }
 
 // badLayout is each form's fault for an entry of Layout that is out of range.
-var badLayout = [...]fault.Kind{
+var badLayout = [Batched + 1]fault.Kind{
 	Masked:   entryRule("masked_m", "from 0 to the number of rows of each group of a"),
 	Labelled: entryRule("grouped_layout", "-1, or from 0 to the number of groups of b less one"),
 	RowEnds:  entryRule("grouped_layout", "from the previous group's end, rounded up to the alignment, to the number of rows of a"),
@@ -65,7 +65,7 @@ func (p *Problem) spans() (spans []span, err error) {
 func (p *Problem) readSpan(group, nextK int) (s span, entry int, valid bool) {
 	s = span{group: group, rows: p.m(), depth: p.k()}
 	switch p.Form {
-	case Dense:
+	case Dense, Batched:
 		return s, 0, true
 	case Offsets:
 		offsets := tensor.Elements[int](&p.Layout)

@@ -2,6 +2,7 @@
 package jit
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"io/fs"
@@ -26,6 +27,7 @@ type Program struct {
 	File      string
 	Constants map[string]any // each becomes a macro
 	Portable  bool           // runs on Ampere and all that followed, not only on Hopper
+	Posing    int            // if not 0, the source takes its architecture to be this older one
 }
 
 type header struct{ name, text string }
@@ -47,8 +49,9 @@ func options(arch int) []string {
 	return []string{target, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"}
 }
 
-func (p Program) source() string {
+func (p Program) source(arch int) string {
 	var text strings.Builder
+	fmt.Fprintf(&text, "#define ARCH %d\n", cmp.Or(p.Posing, arch))
 	for _, name := range slices.Sorted(maps.Keys(p.Constants)) {
 		fmt.Fprintf(&text, "#define %s %v\n", name, p.Constants[name])
 	}
@@ -62,7 +65,7 @@ func (p Program) Compile(arch int) (cubin []byte, report string, err error) {
 	if err != nil {
 		return nil, "", err
 	}
-	if cubin, report, err = compiler.compile(p.source(), headers(), options(arch)); err != nil {
+	if cubin, report, err = compiler.compile(p.source(arch), headers(), options(arch)); err != nil {
 		err = fmt.Errorf("NVRTC %d.%d could not compile %s:\n%w", compiler.Major, compiler.Minor, p.File, err)
 	}
 	return cubin, report, err
@@ -70,7 +73,7 @@ func (p Program) Compile(arch int) (cubin []byte, report string, err error) {
 
 // entry's key has no path in it, so that a moved install finds its kernels.
 func (p Program) entry(compiler *Compiler, arch int) cacheEntry {
-	key := sha256.Sum256(fmt.Append(nil, compiler.Major, compiler.Minor, options(arch), p.source(), headers()))
+	key := sha256.Sum256(fmt.Append(nil, compiler.Major, compiler.Minor, options(arch), p.source(arch), headers()))
 	return cacheEntry{folder: CacheFolder(), key: key, user: os.Geteuid()}
 }
 
@@ -106,7 +109,8 @@ func (p Program) Load(device *cuda.Device, sharedBytes int, names ...string) ([]
 	if err := Supports(device); err != nil && (!p.Portable || device.Arch < Ampere) {
 		return nil, err
 	}
-	cubin, err := p.Cubin(device.Arch)
+	p.Posing = device.Arch
+	cubin, err := p.Cubin(device.RealArch)
 	if err != nil {
 		return nil, err
 	}
@@ -115,6 +119,7 @@ func (p Program) Load(device *cuda.Device, sharedBytes int, names ...string) ([]
 		module, err := cuda.LoadModule(cubin)
 		for i := 0; i < len(names) && err == nil; i++ {
 			found[i], err = module.Kernel(names[i], sharedBytes)
+			found[i].Waits = device.Arch >= Hopper
 		}
 		return err
 	})
