@@ -16,17 +16,20 @@ const (
 
 var avx2 = C.cpu_has_avx2()
 
-// Operand points at a tile's first row and first scale. It is FP8, or BF16 if it has no scales. Strides count elements.
+// Operand is the twin of that in cpu.h. Strides count elements.
 type Operand struct {
-	Values, Scales                             unsafe.Pointer
-	RowStride, ScaleRowStride, ScaleWordStride int
-	Packed                                     bool // a word holds four blocks' exponents instead of one FP32
+	Values, Scales                                             unsafe.Pointer
+	RowStride, ScaleRowStride, ScaleWordStride, ShuffledStride int
+	FirstScaleRow, ScaleRows, ScaleDepth                       int
+	FP4, Packed, E4M3Scales                                    bool
 }
 
 func (o Operand) toC() C.Operand {
 	return C.Operand{
-		values: o.Values, scales: (*C.uint32_t)(o.Scales), row_stride: C.int64_t(o.RowStride), packed: C.bool(o.Packed),
-		scale_row_stride: C.int64_t(o.ScaleRowStride), scale_word_stride: C.int64_t(o.ScaleWordStride),
+		values: o.Values, scales: (*C.uint32_t)(o.Scales), row_stride: C.int64_t(o.RowStride),
+		scale_row_stride: C.int64_t(o.ScaleRowStride), scale_word_stride: C.int64_t(o.ScaleWordStride), shuffled_stride: C.int64_t(o.ShuffledStride),
+		first_scale_row: C.int(o.FirstScaleRow), scale_rows: C.int(o.ScaleRows), scale_depth: C.int(o.ScaleDepth),
+		fp4: C.bool(o.FP4), packed: C.bool(o.Packed), e4m3_scales: C.bool(o.E4M3Scales),
 	}
 }
 
@@ -34,12 +37,13 @@ func (o Operand) toC() C.Operand {
 type Output struct {
 	Data              unsafe.Pointer
 	RowStride         int
+	Gain              float32 // that the product is multiplied by
 	FP32, Accumulates bool
 }
 
 // GemmTile writes one tile of A * B^T, or adds it to the output. With k of 0 the product is zeros.
 func GemmTile(a, b Operand, d Output, rows, columns, k int) {
-	output := C.Output{data: d.Data, row_stride: C.int64_t(d.RowStride), fp32: C.bool(d.FP32), accumulates: C.bool(d.Accumulates)}
+	output := C.Output{data: d.Data, row_stride: C.int64_t(d.RowStride), gain: C.float(d.Gain), fp32: C.bool(d.FP32), accumulates: C.bool(d.Accumulates)}
 	C.gemm_tile(avx2, a.toC(), b.toC(), output, C.int(rows), C.int(columns), C.int64_t(k))
 }
 

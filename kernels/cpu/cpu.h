@@ -6,17 +6,21 @@
 
 bool cpu_has_avx2(void);
 
-// Rows of k values: FP8 with a scale for each 128 of them, or BF16 if there are no scales.
+// Rows of k values: FP8 or FP4 with scales, or BF16 if there are none.
 typedef struct {
   const void* values;
-  const uint32_t* scales;
+  const uint32_t* scales;  // of row 0, which is `first_scale_row` rows before the values'
   int64_t row_stride, scale_row_stride, scale_word_stride;
-  bool packed;  // a word holds four blocks' exponents instead of one FP32
+  int64_t shuffled_stride;  // if not 0, rows' scales are shuffled within each 128, and those lie so far apart
+  int first_scale_row, scale_rows, scale_depth;
+  bool fp4;
+  bool packed, e4m3_scales;  // a word holds four scales instead of one FP32: exponents, or else E4M3
 } Operand;
 
 typedef struct {
   void* data;
   int64_t row_stride;
+  float gain;
   bool fp32, accumulates;
 } Output;
 

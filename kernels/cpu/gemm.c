@@ -1,6 +1,7 @@
-// The GEMM on the CPU. For each 128 values of K, a tile's operands are widened to FP32, multiplied and summed in the
-// order of K, and the sums are added to the totals times their two scales. Products of FP8 or BF16 values are exact in
-// FP32, so a row's bits depend neither on its neighbours nor on whether the multiply and add are fused.
+// The GEMM on the CPU. For each run of K under one pair of scales, a tile's operands are widened to FP32, multiplied
+// and summed in the order of K, and the sums are added to the totals times their two scales. Products of FP8 or BF16
+// values are exact in FP32, so a row's bits depend neither on its neighbours nor on whether the multiply and add are
+// fused.
 #include "cpu.h"
 #include "formats.h"
 
@@ -64,15 +65,45 @@ static Block block_of(Operand operand, int64_t first, int64_t k) {
   return (Block){(const uint8_t*)operand.values + first * size, operand.row_stride * size, depth, size == 1};
 }
 
-INLINE float scale_of(Operand operand, int row, int64_t block) {
-  if (!operand.scales) return 1;
-  const uint32_t* words = operand.scales + row * operand.scale_row_stride;
-  if (!operand.packed) return from_bits(words[block * operand.scale_word_stride]);
-  return from_bits((words[block / 4 * operand.scale_word_stride] >> block % 4 * 8 & 0xFF) << 23);
+// Every E2M1 value is an E4M3 one.
+static Block unpack_fp4(Operand operand, int rows, int64_t first, int64_t k, uint8_t (*codes)[SCALE_BLOCK]) {
+  static const uint8_t e4m3[16] = {0x00, 0x30, 0x38, 0x3C, 0x40, 0x44, 0x48, 0x4C,
+                                   0x80, 0xB0, 0xB8, 0xBC, 0xC0, 0xC4, 0xC8, 0xCC};
+  const int depth = k - first < SCALE_BLOCK ? k - first : SCALE_BLOCK;
+  for (int row = 0; row < rows; row++) {
+    const uint8_t* pairs = (const uint8_t*)operand.values + row * operand.row_stride + first / 2;
+    for (int i = 0; i < depth / 2; i++)
+      codes[row][2 * i] = e4m3[pairs[i] & 0xF], codes[row][2 * i + 1] = e4m3[pairs[i] >> 4];
+  }
+  return (Block){codes[0], SCALE_BLOCK, depth, true};
+}
+
+// Only blocks that have scales are ever cut, so a value is a byte.
+static Block part_of(Block block, int first, int depth) {
+  block.bytes += first, block.depth = block.depth - first < depth ? block.depth - first : depth;
+  return block;
+}
+
+static void find_scales(Operand operand, int rows, const uint32_t** words) {
+  for (int i = 0; operand.scales && i < rows; i++) {
+    const int row = (operand.first_scale_row + i) / operand.scale_rows;
+    words[i] = operand.scales +
+               (operand.shuffled_stride
+                    ? row / 128 * operand.shuffled_stride + (row % 32 * 4 + row % 128 / 32) * operand.scale_row_stride
+                    : row * operand.scale_row_stride);
+  }
+}
+
+INLINE float scale_of(const Operand* operand, const uint32_t* const* words, int row, int64_t index) {
+  if (!operand->scales) return 1;
+  if (!operand->packed) return from_bits(words[row][index * operand->scale_word_stride]);
+  const uint32_t byte = words[row][index / 4 * operand->scale_word_stride] >> index % 4 * 8 & 0xFF;
+  return operand->e4m3_scales ? from_e4m3(byte) : from_bits(byte << 23);
 }
 
 // As on a GPU, the product is rounded to the output's type before it is added.
-static void write_row(Output d, int row, const Totals totals, int columns) {
+static void write_row(Output d, int row, Totals totals, int columns) {
+  for (int i = 0; i < columns; i++) totals[i] *= d.gain;
   float* wide = (float*)d.data + row * d.row_stride;
   uint16_t* narrow = (uint16_t*)d.data + row * d.row_stride;
   for (int i = 0; i < columns; i++) {
@@ -88,23 +119,34 @@ void gemm_tile(bool avx2, Operand a, Operand b, Output d, int rows, int columns,
   _Alignas(32) Totals totals[GEMM_TILE_ROWS];
   Row a_rows[GEMM_TILE_ROWS];
   Panel panel;
+  uint8_t a_codes[GEMM_TILE_ROWS][SCALE_BLOCK], b_codes[GEMM_TILE_COLUMNS][SCALE_BLOCK];
+  const uint32_t *a_words[GEMM_TILE_ROWS], *b_words[GEMM_TILE_COLUMNS];
+  const int sum_depth = a.scale_depth < b.scale_depth ? a.scale_depth : b.scale_depth;
   memset(totals, 0, rows * sizeof(Totals));
+  find_scales(a, rows, a_words), find_scales(b, columns, b_words);
 
-  for (int64_t first = 0, block = 0; first < k; first += SCALE_BLOCK, block++) {
-    const Block a_block = block_of(a, first, k), b_block = block_of(b, first, k);
+  Block a_block, b_block;
+  for (int64_t first = 0; first < k; first += sum_depth) {
+    if (first % SCALE_BLOCK == 0) {
+      a_block = a.fp4 ? unpack_fp4(a, rows, first, k, a_codes) : block_of(a, first, k);
+      b_block = b.fp4 ? unpack_fp4(b, columns, first, k, b_codes) : block_of(b, first, k);
+    }
+    const Block a_part = part_of(a_block, first % SCALE_BLOCK, sum_depth),
+                b_part = part_of(b_block, first % SCALE_BLOCK, sum_depth);
+    const int64_t a_index = first / a.scale_depth, b_index = first / b.scale_depth;
     for (int row = 0; row < rows; row++) {
-      CHOOSE(widen_row)(a_block, row, &a_rows[row]);
-      a_rows[row].scale = scale_of(a, row, block);
+      CHOOSE(widen_row)(a_part, row, &a_rows[row]);
+      a_rows[row].scale = scale_of(&a, a_words, row, a_index);
     }
     for (int column = 0; column < columns; column += PANEL_COLUMNS) {
-      CHOOSE(widen_panel)(b_block, column, columns - column, &panel);
+      CHOOSE(widen_panel)(b_part, column, columns - column, &panel);
       for (int i = 0; i < PANEL_COLUMNS; i++) {
-        panel.scales[i] = column + i < columns ? scale_of(b, column + i, block) : 0;
+        panel.scales[i] = column + i < columns ? scale_of(&b, b_words, column + i, b_index) : 0;
         // The hardware cannot follow 128 rows at once.
-        const uint8_t* next = block_of(b, first + SCALE_BLOCK, k).bytes + (column + i) * b_block.row_bytes;
-        for (int line = 0; line < (b_block.fp8 ? 2 : 4); line++) __builtin_prefetch(next + 64 * line, 0, 2);
+        const uint8_t* next = b_part.bytes + (column + i) * b_part.row_bytes + (b_part.fp8 ? 1 : 2) * SCALE_BLOCK;
+        for (int line = 0; line < (b_part.fp8 ? 2 : 4); line++) __builtin_prefetch(next + 64 * line, 0, 2);
       }
-      CHOOSE(multiply)(a_rows, &panel, rows, b_block.depth, totals, column);
+      CHOOSE(multiply)(a_rows, &panel, rows, b_part.depth, totals, column);
     }
   }
   for (int row = 0; row < rows; row++) write_row(d, row, totals[row], columns);

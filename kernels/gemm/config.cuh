@@ -3,6 +3,7 @@
 
 #include "common/barrier.cuh"
 #include "common/copy.cuh"
+#include "gemm/forms.cuh"
 
 enum class Multicast { kNone, kA, kB };  // the operand that the two blocks of a cluster have in common
 
@@ -58,24 +59,6 @@ static_assert(!(kAMnMajor && (kFp8 || kTileRows % 64)) && !(kBMnMajor && (kFp8 |
               "wgmma transposes only 16-bit values, which come in squares of 64");
 static_assert(!kGated || !(kStagedStore || kSwapped || (kFp8 && kTileColumns != kScaleBlock)),
               "a quad has a whole block");
-
-// What `layout` holds. The forms differ in the scheduler and nowhere else.
-enum class Form {
-  kDense,     // nothing
-  kMasked,    // each group's number of rows
-  kLabelled,  // each row's group, or -1
-  kRowEnds,   // each group's end row; the next starts at a multiple of `alignment`
-  kOffsets,   // each group's first row, in 64 bits, and then the last one's end
-  kDepths,    // each group's share of K
-  kDepthEnds  // each group's end along K; the next starts at a multiple of `alignment`
-};
-
-struct Scales {
-  const u32* data;
-  i64 group_stride, row_stride, word_stride;
-  int rows;
-  bool aligned;  // rows are adjacent, and every column starts at a multiple of 16 bytes
-};
 
 struct Params {
   TensorMap a, b, d;

@@ -66,7 +66,7 @@ class Scheduler {
 
   // Units are numbered group by group and dealt to the clusters in turn. Empty groups cost next to nothing.
   void deal_groups() {
-    SpanReader reader(p);
+    SpanReader<Params, kFp8, kAPacked> reader(p);
     u32 unit = blockIdx.x / kClusterBlocks;  // counted from the start of the window
     for (int first_group = 0; first_group < p.groups; first_group += kLanes) {
       int first_scale_block;
@@ -79,9 +79,8 @@ class Scheduler {
         int row;
         place_unit(unit - owners(units_end - units), rows, row, tile.first_column);
         tile.first_row = group_row + row;
-        // The offset form starts each group's scales at a multiple of 32.
         tile.first_scale_row =
-            p.form == Form::kOffsets ? (group_row + 31 * tile.group) / 32 * 32 + row : tile.first_row;
+            p.form == Form::kOffsets ? offset_scale_row(group_row, tile.group) + row : tile.first_row;
         tile.first_block = owners(span.first_k) / kBlockDepth;
         tile.first_scale_block = owners(first_scale_block);
         put(tile, rows - row, owners(span.depth), rows);
@@ -113,14 +112,7 @@ class Scheduler {
   void put_runs(int row, int unit_end, int column, int group_rows) {
     const int* labels = static_cast<const int*>(p.layout);
     while (row < unit_end) {
-      const int label = labels[row];
-      int end = unit_end;
-#pragma unroll 8
-      for (int ahead = 0; ahead < kUnitRows; ahead += kLanes) {
-        const int other = min(row + ahead + lane_index(), unit_end - 1);
-        if (labels[other] != label) end = min(end, other);
-      }
-      end = max(row + 1, __reduce_min_sync(kAllLanes, end));
+      const int label = labels[row], end = end_of_run<kUnitRows>(labels, row, unit_end);
       if (u32(label) < u32(p.groups)) {
         Tile tile = {label, row, column};
         tile.first_scale_row = row;

@@ -1,7 +1,7 @@
 // Reads where each group lies.
 #pragma once
 
-#include "gemm/config.cuh"
+#include "gemm/forms.cuh"
 
 struct Span {
   int first_row, rows;
@@ -24,6 +24,7 @@ class RunningSum {
 
 // For the forms that describe their groups one by one. A lane reads a group. A group whose entry is out of range is
 // reported, and then counts as empty.
+template <class Params, bool kScaled, bool kPacked>
 class SpanReader {
  public:
   explicit SpanReader(const Params& p) : p(p) {}
@@ -57,9 +58,9 @@ class SpanReader {
         valid = valid && (entry == 0 || first_block + entry / kScaleBlock <= p.k / kScaleBlock);
         span.first_k = first_block * kScaleBlock;
       }
-      const int blocks = valid ? align_up(ceil_div(span.depth, kScaleBlock), kAPacked ? 4 : 1) : 0;
+      const int blocks = valid ? align_up(ceil_div(span.depth, kScaleBlock), kPacked ? 4 : 1) : 0;
       first_scale_block = earlier_scale_blocks.before_this_lane(blocks);
-      valid = valid && (!kFp8 || blocks == 0 || first_scale_block + blocks <= p.scale_blocks);
+      valid = valid && (!kScaled || blocks == 0 || first_scale_block + blocks <= p.scale_blocks);
     }
     if (!valid && blockIdx.x == 0) record_fault(p.bad_layout, group, entry);
     if (!valid || span.depth == 0) span.rows = 0;
@@ -83,6 +84,7 @@ class SpanReader {
 
 // Finds the groups among labelled rows by reading only the rows where one may start, 32 of them at a time. It is a
 // guess that decides the speed and not the result.
+template <class Params>
 class StretchReader {
  public:
   explicit StretchReader(const Params& p) : p(p) {}
@@ -104,3 +106,16 @@ class StretchReader {
   int window = 1 - kLanes;  // the first lane's multiple of the alignment
   bool ends_here = false;
 };
+
+// Where the rows that have this one's label end, at most `kMostRows` on. For a whole warp.
+template <int kMostRows>
+inline int end_of_run(const int* labels, int row, int limit) {
+  const int label = labels[row];
+  int end = limit;
+#pragma unroll 8
+  for (int ahead = 0; ahead < kMostRows; ahead += kLanes) {
+    const int other = min(row + ahead + lane_index(), limit - 1);
+    if (labels[other] != label) end = min(end, other);
+  }
+  return max(row + 1, __reduce_min_sync(kAllLanes, end));
+}

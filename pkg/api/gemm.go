@@ -80,6 +80,8 @@ const (
 	gated
 	spreads
 	signals
+	shuffledBScales
+	nvfp4A
 )
 
 // readMatrices reads a tensor, and turns it if the caller holds it the other way round.
@@ -92,12 +94,26 @@ func readMatrices(f *frame.Frame, name string, transposed bool) tensor.View {
 	return view
 }
 
+// readNVFP4 takes what has been read as A for a dispatch's NVFP4 rows, and B too unless it is FP8. It then reads the
+// gains, which come in place of a recipe.
+func readNVFP4(f *frame.Frame, p *gemm.Problem) (err error) {
+	if p.Gains = f.OptionalTensor("alpha"); f.Err() != nil {
+		return f.Err()
+	}
+	if p.A, err = gemm.NVFP4Operand(&p.A.Values, &p.A.Scales); err == nil && p.B.Values.DType == tensor.Uint8 {
+		p.B, err = gemm.NVFP4Operand(&p.B.Values, &p.B.Scales)
+	}
+	return err
+}
+
 func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 	flags := f.Int("the flags")
 	if flags&quantised != 0 {
 		p.A = gemm.Operand{Values: readMatrices(f, "a[0]", flags&transposesA != 0), Scales: readMatrices(f, "a[1]", flags&transposesAScales != 0)}
 		p.B = gemm.Operand{Values: readMatrices(f, "b[0]", flags&transposesB != 0), Scales: readMatrices(f, "b[1]", flags&transposesBScales != 0)}
-		if !f.SkipNone() {
+		if p.B.Shuffled = flags&shuffledBScales != 0; flags&nvfp4A != 0 {
+			err = readNVFP4(f, p)
+		} else if !f.SkipNone() {
 			for i := range p.Recipe {
 				if p.Recipe[i] = f.Int("an entry of the recipe"); p.Recipe[i] < 1 {
 					err = fmt.Errorf("an entry of the recipe is %d, but must be positive", p.Recipe[i])

@@ -35,25 +35,17 @@ func dimsOf(grouped bool) int {
 
 func (p *Problem) checkKinds(c *tensor.Check) {
 	groupedA, groupedB, groupedD := p.Form.grouped()
-	aDims, bDims, dtype := dimsOf(groupedA), dimsOf(groupedB), tensor.BFloat16
-	if p.fp8() {
-		dtype = tensor.E4M3
-	}
+	aDims, bDims := dimsOf(groupedA), dimsOf(groupedB)
 	if p.Form == PackedDepths {
 		aDims, bDims = p.A.Values.Dims, p.B.Values.Dims
 	}
-	c.Kind(&p.A.Values, dtype, aDims)
-	c.Kind(&p.B.Values, dtype, bDims)
+	p.checkOperands(c, aDims, bDims)
 	if p.Gating.On {
 		c.Kind(&p.D, p.gatedOutput(), dimsOf(groupedD))
 	} else if p.D.DType != tensor.BFloat16 && p.D.DType != tensor.Float32 {
 		c.Failf("%s has dtype %v, but must have dtype bfloat16 or float32", p.D.Name, p.D.DType)
 	}
 	c.Kind(&p.D, p.D.DType, dimsOf(groupedD))
-	if r := p.recipe(); p.fp8() && r != RowRecipe && (r != BlockRecipe || p.B.packed()) {
-		c.Failf("recipe asks for scales of %dx%d in a and %dx%d in b, but must be (1, 1, 128), or (1, 128, 128) with "+
-			"float32 scales in b", r[0], r[1], r[2], r[3])
-	}
 }
 
 func (p *Problem) checkSizes(c *tensor.Check) {
@@ -62,11 +54,12 @@ func (p *Problem) checkSizes(c *tensor.Check) {
 		p.checkPackedSizes(c)
 		return
 	}
-	if groupedA, _, _ := p.Form.grouped(); a.Size(-1) != b.Size(-1) || groupedA && a.Size(-3) != b.Size(-3) {
-		c.Failf("%s has shape %s and %s has shape %s, but they must agree in all but their rows",
-			a.Name, tensor.List(a.Shape[:a.Dims]), b.Name, tensor.List(b.Shape[:b.Dims]))
+	if groupedA, _, _ := p.Form.grouped(); p.A.depth() != p.k() || groupedA && a.Size(-3) != b.Size(-3) {
+		c.Failf("%s has shape %s and %s has shape %s, but they must agree in all but their rows%s",
+			a.Name, tensor.List(a.Shape[:a.Dims]), b.Name, tensor.List(b.Shape[:b.Dims]),
+			map[bool]string{true: ", where an int8 counts as two values"}[p.A.fp4() || p.B.fp4()])
 	}
-	shape := [3]int{p.groups(), a.Size(-2), b.Size(-2)}
+	shape := [3]int{p.groups(), p.A.rows(), p.B.rows()}
 	if p.Gating.On {
 		shape[2] /= 2
 	}
@@ -181,6 +174,7 @@ func (p *Problem) checkAliasing(c *tensor.Check) {
 	apart(&p.A.Scales, true)
 	apart(&p.B.Scales, true)
 	apart(&p.Layout, true)
+	apart(&p.Gains, true)
 	apart(&p.A.Values, p.Form == PackedDepths)
 	apart(&p.B.Values, p.Form == PackedDepths)
 }
@@ -203,16 +197,17 @@ func (p *Problem) checkScales(c *tensor.Check) {
 		if o.packed() {
 			dtype = tensor.Int32
 		}
-		shape := [3]int{p.groups(), rows, p.scaleWords(o)}
+		sharing, _ := p.extent(o)
+		shape := [3]int{p.groups(), tensor.CeilDiv(rows, sharing), p.scaleWords(o)}
 		c.Shape(&o.Scales, dtype, shape[3-dimsOf(grouped):]...)
 	}
 	matrices(&p.A, groupedA, aRows)
-	matrices(&p.B, groupedB, tensor.CeilDiv(p.bRows(), p.recipe()[2]))
+	matrices(&p.B, groupedB, p.bRows())
 }
 
 // scaleWords is the length along K that an operand's scales must have.
 func (p *Problem) scaleWords(o *Operand) (words int) {
-	depth := scaleBlock
+	_, depth := p.extent(o)
 	if o.packed() {
 		depth *= 4
 	}

@@ -30,22 +30,24 @@ func (p *Problem) computeOnCPU(spans []span) {
 
 // multiplyTile takes as many rows of B as the tile has columns.
 func (p *Problem) multiplyTile(tile span, firstBRow, columns int, d cpu.Output) {
-	scaleRows := p.recipe()[2]
-	a, b := p.A.from(tile, tile.firstRow, tile.firstScaleRow), p.B.from(tile, firstBRow, firstBRow/max(1, scaleRows))
-	if scaleRows > 1 {
-		b.ScaleRowStride = 0 // a tile lies under one block of scales
+	if d.Gain = 1; p.Gains.Present() {
+		d.Gain = tensor.Elements[float32](&p.Gains)[tile.group*p.gainStride()]
 	}
+	a, b := p.onCPU(&p.A, tile, tile.firstRow, tile.firstScaleRow), p.onCPU(&p.B, tile, firstBRow, firstBRow)
 	cpu.GemmTile(a, b, d, tile.rows, columns, tile.depth)
 }
 
-func (o *Operand) from(s span, row, scaleRow int) cpu.Operand {
-	operand := cpu.Operand{Values: o.Values.At(s.group, row, s.firstK), RowStride: o.Values.Stride(-2), Packed: o.packed()}
+func (p *Problem) onCPU(o *Operand, s span, row, scaleRow int) cpu.Operand {
+	e := p.encoding(o)
+	operand := cpu.Operand{Values: o.Values.At(s.group, row, s.firstK), RowStride: o.Values.Stride(-2), FP4: o.fp4(), ScaleDepth: int(e.Depth)}
 	if word := s.firstScaleBlock; o.Scales.Present() {
 		if o.packed() {
 			word /= 4
 		}
-		operand.Scales = o.Scales.At(s.group, scaleRow, word)
+		operand.Scales, operand.Packed, operand.E4M3Scales = o.Scales.At(s.group, 0, word), o.packed(), e.Scales == E4M3Scales
 		operand.ScaleRowStride, operand.ScaleWordStride = o.Scales.Stride(-2), o.Scales.Stride(-1)
+		operand.ScaleRows, _ = p.extent(o)
+		operand.FirstScaleRow, operand.ShuffledStride = scaleRow, o.shuffledStride()
 	}
 	return operand
 }

@@ -2,13 +2,11 @@ package gemm
 
 import (
 	"errors"
-	"fmt"
 	"math"
 	"unsafe"
 
 	"moego/pkg/cuda"
 	"moego/pkg/fault"
-	"moego/pkg/jit"
 	"moego/pkg/tensor"
 )
 
@@ -52,80 +50,6 @@ const (
 var stalled = fault.Define(func(int, uint32) error {
 	return errors.New("internal error in moego: a GEMM stalled, and its output is incomplete")
 })
-
-type kernelKey struct {
-	device int
-	kernel Kernel
-}
-
-var loadedKernels jit.Memo[kernelKey, cuda.Kernel]
-
-// gpuJob is a problem's kernel, ready to launch.
-type gpuJob struct {
-	Kernel
-	device *cuda.Device
-	loaded cuda.Kernel
-	faults *fault.Record
-	sms    int
-}
-
-func (p *Problem) workloadOn(device *cuda.Device, limits Limits) (w Workload, rows int) {
-	if limits.SMs <= 0 || limits.SMs > device.SMs {
-		limits.SMs = device.SMs
-	}
-	return p.workload(limits)
-}
-
-// prepareOnGPU plans and loads. It is not ready if that would take a compile that it may not make.
-func prepareOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, ready bool, err error) {
-	device, err := cuda.Get(int(p.D.Device))
-	if err != nil {
-		return job, true, err
-	}
-	w, rows := p.workloadOn(device, options.Limits)
-	kernel := plan(w, rows)
-	if options.Tile != nil {
-		var legal bool
-		if kernel, legal = KernelFor(*options.Tile, w); !legal {
-			return job, true, fmt.Errorf("tile %+v does not fit %+v", *options.Tile, w)
-		}
-	}
-	job = gpuJob{Kernel: kernel, device: device, sms: w.Limits.SMs}
-	key := kernelKey{device.Ordinal, kernel}
-	if job.loaded, ready = loadedKernels.Peek(key); !ready {
-		if !mayCompile {
-			return job, false, nil
-		}
-		if job.loaded, err = loadedKernels.Get(key, job.load); err != nil {
-			return job, true, err
-		}
-	}
-	if job.faults, err = fault.RecordOf(device); err != nil {
-		return job, true, err
-	}
-	if job.units(p) > math.MaxInt32/2 {
-		return job, true, fmt.Errorf("d has %d elements, which is more than one GEMM can write", p.D.Count())
-	}
-	return job, true, job.faults.Take()
-}
-
-func (j gpuJob) load() (cuda.Kernel, error) {
-	kernels, err := j.Program().Load(j.device, j.reservedBytes(true), "moego_gemm_hopper")
-	if err != nil {
-		return cuda.Kernel{}, err
-	}
-	return kernels[0], nil
-}
-
-// units is the most that the problem can have.
-func (j gpuJob) units(p *Problem) int {
-	unitRows, unitColumns := j.unit()
-	rowUnits := p.D.Size(-3) * tensor.CeilDiv(p.m(), unitRows)
-	if p.Form == Labelled || p.Form == RowEnds || p.Form == Offsets {
-		rowUnits += p.groups()
-	}
-	return rowUnits * tensor.CeilDiv(p.n(), unitColumns)
-}
 
 // blocks is the grid's size. With multicast and an odd number of SMs, one stays idle.
 func (j gpuJob) blocks(p *Problem) int {
@@ -173,7 +97,7 @@ func (k Kernel) encode(m *cuda.TensorMap, v *tensor.View, mnMajor bool, boxRows 
 	return m.Encode(v, boxRows, k.blockDepth())
 }
 
-func (j gpuJob) launch(p *Problem, options *Options) error {
+func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 	groupedA, groupedB, groupedD := p.Form.grouped()
 	arguments := params{
 		aScales: scalesOf(&p.A.Scales), bScales: scalesOf(&p.B.Scales),

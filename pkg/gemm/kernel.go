@@ -23,6 +23,9 @@ type Kernel struct {
 // KernelFor gives the tile as many of its stages as fit, and says whether it can compute the workload.
 // Any M and N will do, and with multicast so will any number of tiles: see scheduler.cuh.
 func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
+	if w.Portable {
+		return portableKernelFor(t, w)
+	}
 	k = Kernel{t, w.Format}
 	for k.sharedBytes() > maxSharedBytes {
 		k.Stages--
@@ -54,6 +57,9 @@ func (k Kernel) storeColumns() int { return min(128/k.OutputBytes, k.Columns&-k.
 
 // sharedBytes is the size of the kernel's Shared, which asserts that the two agree.
 func (k Kernel) sharedBytes() int {
+	if k.Portable {
+		return k.portableSharedBytes()
+	}
 	const queueAndStaging, stageBarriers = 144, 16
 	block := (k.Rows + k.Columns) * blockBytes
 	switch {
@@ -79,6 +85,9 @@ func (k Kernel) reservedBytes(spreads bool) int {
 
 // Program is the kernel's source and constants.
 func (k Kernel) Program() jit.Program {
+	if k.Portable {
+		return k.portableProgram()
+	}
 	_, width := k.sides()
 	registers, operands := make([]string, width/2), make([]string, width/2)
 	for i := range registers {

@@ -4,6 +4,8 @@ import (
 	"math"
 	"sync"
 
+	"moego/pkg/cuda"
+	"moego/pkg/jit"
 	"moego/pkg/tensor"
 )
 
@@ -21,11 +23,15 @@ type Workload struct {
 	Groups, N, K int // K is one group's
 	Alignment    int // Deprecated: no plan depends on it.
 	Limits       Limits
+	SharedBytes  int  // the most that a block of the portable kernel can have
 	Signals      bool // finished tiles are reported
 }
 
-func (p *Problem) workload(limits Limits) (w Workload, rows int) {
-	w = Workload{Form: p.Form, Format: p.format(), Groups: max(1, p.groups()), N: p.n(), K: p.k(), Limits: limits, Signals: p.Signals.Present()}
+func (p *Problem) workload(device cuda.Properties, limits Limits) (w Workload, rows int) {
+	if limits.SMs <= 0 || limits.SMs > device.SMs {
+		limits.SMs = device.SMs
+	}
+	w = Workload{SharedBytes: device.SharedBytes, Form: p.Form, Format: p.format(device.Arch != jit.Hopper), Groups: max(1, p.groups()), N: p.n(), K: p.k(), Limits: limits, Signals: p.Signals.Present()}
 	rows = p.likelyRows()
 	switch {
 	case p.Form.groupsAlongK():
@@ -50,6 +56,9 @@ func (p *Problem) likelyRows() int {
 
 // choose picks the kernel with the lowest predicted time. The limits on a tile are a wish, dropped if none meets it.
 func choose(w Workload, rows int) (best Kernel) {
+	if w.Portable {
+		return choosePortable(w, rows)
+	}
 	lowest := math.Inf(1)
 	for _, tile := range w.Tiles() {
 		kernel, legal := KernelFor(tile, w)

@@ -1,4 +1,4 @@
-// Package gemm checks, plans and runs FP8 and BF16 GEMMs, dense and grouped, on Hopper and on the CPU.
+// Package gemm checks, plans and runs FP8, FP4 and BF16 GEMMs, dense and grouped, on GPUs and on the CPU.
 package gemm
 
 import "moego/pkg/tensor"
@@ -56,18 +56,13 @@ var (
 	RowRecipe   = Recipe{1, scaleBlock, 1, scaleBlock}
 )
 
-// Operand is FP8 values and their scales, or BF16 values alone. Both may have any strides.
-// Scales are FP32, or int32 with the exponents of four blocks in each.
-type Operand struct{ Values, Scales tensor.View }
-
-func (o *Operand) packed() bool { return o.Scales.DType == tensor.Int32 }
-
 // Problem is D = C + A * B^T.
 type Problem struct {
 	Form    Form
 	Recipe  Recipe
 	A, B    Operand
 	C, D    tensor.View // C may be absent, or be D
+	Gains   tensor.View // optional: what the product is multiplied by, for all groups or for each
 	Gating  Gating
 	Signals tensor.View // optional: see SignalGrid
 
@@ -80,7 +75,7 @@ type Problem struct {
 
 func (p *Problem) m() int { return p.D.Size(-2) }
 func (p *Problem) n() int { return p.D.Size(-1) }
-func (p *Problem) k() int { return p.B.Values.Size(-1) }
+func (p *Problem) k() int { return p.B.depth() }
 
 func (p *Problem) bRows() int {
 	if p.Gating.On {
@@ -96,6 +91,7 @@ func (p *Problem) groups() int {
 	return p.B.Values.Size(-3)
 }
 
+// fp8 holds for FP4 too.
 func (p *Problem) fp8() bool { return p.A.Scales.Present() }
 
 func (p *Problem) recipe() Recipe {
@@ -119,9 +115,16 @@ type Format struct {
 	BRowScales         bool
 	OutputBytes        int // before any cast to FP8
 	Gated              bool
+
+	Portable bool // only then do the next two count, and of those above FP8, OutputBytes and Gated
+	A, B     Encoding
 }
 
-func (p *Problem) format() Format {
+// format is for a GPU whose own kernel is, or is not, the portable one.
+func (p *Problem) format(portable bool) Format {
+	if portable || p.isNarrow() {
+		return Format{FP8: p.fp8(), OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On, Portable: true, A: p.encoding(&p.A), B: p.encoding(&p.B)}
+	}
 	return Format{
 		FP8: p.fp8(), AMNMajor: !p.A.Values.HasAlignedRows(), BMNMajor: !p.B.Values.HasAlignedRows(),
 		APacked: p.A.packed(), BPacked: p.B.packed(), BRowScales: p.fp8() && p.recipe() == RowRecipe,

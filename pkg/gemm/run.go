@@ -5,6 +5,7 @@ import (
 	"unsafe"
 
 	"moego/pkg/cuda"
+	"moego/pkg/jit"
 	"moego/pkg/restride"
 	"moego/pkg/tensor"
 )
@@ -61,9 +62,13 @@ func Run(problem *Problem, options *Options) error {
 	if options.CompileOnly {
 		return nil
 	}
-	for _, pair := range [][2]tensor.View{{problem.A.Values, p.A.Values}, {problem.B.Values, p.B.Values}} {
-		if pair[0].Data != pair[1].Data {
-			if err := restride.Copy(pair[0], pair[1], options.Stream); err != nil {
+	for _, pair := range [][2]*Operand{{&problem.A, &p.A}, {&problem.B, &p.B}} {
+		move := restride.Copy
+		if pair[0].pairsRows() {
+			move = turnNibbles
+		}
+		if pair[0].Values.Data != pair[1].Values.Data {
+			if err := move(pair[0].Values, pair[1].Values, options.Stream); err != nil {
 				return err
 			}
 		}
@@ -112,8 +117,15 @@ func (p *Problem) parts() (parts []Problem) {
 // staysMNMajor says whether an operand is MN-major and a kernel can take it that way round. Hopper transposes BF16 on
 // its way to the tensor cores, as long as tiles start at whole multiples of their size.
 func (p *Problem) staysMNMajor(o *Operand) bool {
-	return o.Values.Stride(-2) == 1 && !p.fp8() && p.D.Device != tensor.CPU &&
-		(o == &p.B || p.Form.hasWholeRows())
+	return o.Values.Stride(-2) == 1 && !p.fp8() && (o == &p.B || p.Form.hasWholeRows()) && isHopper(p.D.Device)
+}
+
+func isHopper(device tensor.Device) bool {
+	if device == tensor.CPU {
+		return false
+	}
+	gpu, err := cuda.Get(int(device))
+	return err == nil && gpu.Arch == jit.Hopper
 }
 
 // lines is the operand turned so that its rows are what the kernel wants contiguous.
@@ -121,7 +133,11 @@ func (p *Problem) lines(o *Operand) tensor.View {
 	if p.staysMNMajor(o) {
 		return o.Values.Transposed()
 	}
-	return o.Values
+	v := o.Values
+	if o.pairsRows() {
+		v.Shape[v.Dims-2], v.Shape[v.Dims-1] = o.rows(), o.depth()/2
+	}
+	return v
 }
 
 // copyBytes is the room for a copy of an operand that the kernels cannot read where it is, or else 0.
@@ -131,7 +147,7 @@ func (p *Problem) copyBytes(o *Operand) int {
 	}
 	// One that overlaps D could be overwritten before it has been read.
 	v := p.lines(o)
-	if (o.Values.HasAlignedRows() || v.HasAlignedRows()) && !v.MayOverlap(&p.D) {
+	if (o.Values.HasAlignedRows() || v.HasAlignedRows()) && !o.pairsRows() && !v.MayOverlap(&p.D) {
 		return 0
 	}
 	// An expanded operand can be of any size. The cap, which no allocator grants, keeps the product from wrapping.

@@ -22,7 +22,7 @@ func SignalGrid(p *Problem, options *Options) (tileRows, tiles int, err error) {
 	if err != nil {
 		return 0, 0, err
 	}
-	w, rows := p.workloadOn(device, options.Limits)
+	w, rows := p.workload(device.Properties, options.Limits)
 	w.AMNMajor, w.BMNMajor = false, false // such FP8 operands are copied first
 	kernel := plan(w, rows)
 	return kernel.Rows, tensor.CeilDiv(p.n(), kernel.Columns), nil

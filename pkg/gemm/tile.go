@@ -26,6 +26,7 @@ type Tile struct {
 	StagedStore   bool // the output goes through shared memory and TMA
 	Swapped       bool // B takes the tensor core's 64-row side
 	Multicast     Multicast
+	Blocks        int // of the portable kernel, on one SM
 }
 
 // sides returns the tile's extent on the tensor core's 64-row side and on its other one.

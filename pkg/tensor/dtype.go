@@ -7,6 +7,7 @@ type DType uint32
 
 // The element types that operations ask for.
 const (
+	Int8     DType = 0<<24 | 8<<16 | 1
 	Int32    DType = 0<<24 | 32<<16 | 1
 	Int64    DType = 0<<24 | 64<<16 | 1
 	Uint32   DType = 1<<24 | 32<<16 | 1

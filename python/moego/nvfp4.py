@@ -1,10 +1,11 @@
-"""Casts to and from the NVFP4 layout that `low_latency_dispatch(use_nvfp4=True)` delivers."""
+"""The NVFP4 layout that `low_latency_dispatch(use_nvfp4=True)` delivers: casts to and from it, and a GEMM on it."""
 
 import torch
 
+from deep_gemm._launch import MASKED, NVFP4, Quantised, fp8_operands, run
 from moego._native import core
 
-__all__ = ["dequantize", "quantize"]
+__all__ = ["dequantize", "gemm_masked", "quantize"]
 
 QUANTIZE, DEQUANTIZE = range(2)  # nvfp4.Direction
 
@@ -37,3 +38,20 @@ def dequantize(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Ten
     x = torch.empty(matrices, rows, 2 * half, dtype=torch.bfloat16, device=data.device)
     core.CastNVFP4(DEQUANTIZE, x, data, scales, global_scale)
     return x
+
+
+def gemm_masked(
+    a: Quantised,
+    b: Quantised,
+    d: torch.Tensor,
+    masked_m: torch.Tensor,
+    expected_m: int,
+    alpha: torch.Tensor | None = None,
+) -> None:
+    """`deep_gemm`'s masked GEMM, times `alpha`, for `a` as a dispatch delivers it.
+
+    `b` is what `quantize` makes of `[groups, N, K]`, or an FP8 operand. `alpha` is `float32`, with one element or one
+    for each group: usually one over the product of the global scales.
+    """
+    *operands, _ = fp8_operands(NVFP4, a, b)
+    run((*operands, alpha), None, d, MASKED, masked_m, expected_m)

@@ -1,0 +1,25 @@
+// What the Hopper GEMM and the portable one have in common about their problems.
+#pragma once
+
+#include "common/basics.cuh"
+
+// What `layout` holds. The forms differ in the scheduler and nowhere else.
+enum class Form {
+  kDense,     // nothing
+  kMasked,    // each group's number of rows
+  kLabelled,  // each row's group, or -1
+  kRowEnds,   // each group's end row; the next starts at a multiple of `alignment`
+  kOffsets,   // each group's first row, in 64 bits, and then the last one's end
+  kDepths,    // each group's share of K
+  kDepthEnds  // each group's end along K; the next starts at a multiple of `alignment`
+};
+
+struct Scales {
+  const u32* data;
+  i64 group_stride, row_stride, word_stride;
+  int rows;
+  bool aligned;  // rows are adjacent, and every column starts at a multiple of 16 bytes
+};
+
+// The offset form starts each group's scales at a multiple of 32.
+inline int offset_scale_row(int first_row, int group) { return (first_row + 31 * group) / 32 * 32; }

@@ -1,0 +1,70 @@
+// The portable GEMM's compile-time tile and formats, and its run-time parameters. pkg/gemm/portable.go has their twins.
+#pragma once
+
+#include "gemm/forms.cuh"
+
+constexpr int kTileRows = TILE_ROWS, kTileColumns = TILE_COLUMNS;
+constexpr int kStages = STAGES, kStageBlocks = STAGE_BLOCKS;
+constexpr int kOutputBytes = OUTPUT_BYTES;
+constexpr bool kGated = GATED;
+
+// One mma gives 16 rows by 8 columns. Four warps lie side by side, and one or two bands of them take turns at the rows.
+constexpr int kMmaRows = 16, kMmaColumns = 8;
+constexpr int kWarpsAcross = 4, kWarpsDown = WARPS_DOWN, kThreads = kWarpsAcross * kWarpsDown * kLanes;
+constexpr int kStrips = kTileRows / kMmaRows / kWarpsDown;           // of a warp
+constexpr int kSquares = kTileColumns / kMmaColumns / kWarpsAcross;  // of a strip
+constexpr int kLaneColumns = 2 * kSquares;
+
+// A step is 32 values along K. A block is four steps, or two of BF16.
+constexpr int kStepDepth = 32;
+constexpr bool kScaled = A_BITS < 16;
+constexpr int kBlockSteps = kScaled ? 4 : 2, kBlockDepth = kBlockSteps * kStepDepth;
+constexpr int kStageDepth = kStageBlocks * kBlockDepth;
+
+// The values that are summed before their scales are applied.
+constexpr int kSumDepth = !kScaled ? kBlockDepth : A_DEPTH < B_DEPTH ? A_DEPTH : B_DEPTH;
+
+// Hopper and SM100 would only convert FP8 to FP16 themselves, and do it again for every mma.
+constexpr bool kMultipliesFp8 = (ARCH == 89 || ARCH >= 120) && A_BITS == 8 && B_BITS == 8;
+
+enum class ScaleKind { kFloat, kExponents, kE4m3 };  // the last two come four to a word
+
+static_assert(kSquares == 1 || kSquares == 4, "a lane's columns are one pair or one vector");
+static_assert(kThreads % kTileRows == 0 && kThreads % kTileColumns == 0, "a thread loads the scales of one row");
+static_assert(!kGated || !kScaled || kTileColumns == kScaleBlock, "a gated tile has a whole block of d");
+
+// Values are K-major. Strides of values count bytes, and those of scales words.
+struct Operand {
+  const u8* values;
+  i64 group_stride, pitch;
+  const u32* scales;
+  i64 scale_group_stride, scale_row_stride, scale_word_stride;
+  i64 shuffled_stride;  // if not 0, rows' scales are shuffled within each 128, and those lie so far apart
+  int scale_rows;       // that share one
+};
+
+struct Params {
+  Operand a, b;
+  u8* d_data;
+  i64 d_group_stride, d_row_stride;  // in bytes
+  const void* layout;
+  u64* bad_layout;
+  int* signals;        // optional: each finished tile adds 1 to that of its rows
+  const float* gains;  // optional: what each group's product is multiplied by
+  Scales d_scales;     // this and the next two are for a gated GEMM
+  float limit;
+  bool rounds_scales;
+  bool accumulates, zeroes_gaps;
+  Form form;
+  int groups, m, n, k;
+  int alignment, scale_blocks, gain_stride;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+// A block's share of the output.
+struct Tile {
+  int group, first_row, first_column, rows;
+  int first_k, depth;  // 0 for rows that become zeros
+  int first_scale_row, first_scale_block;
+  int gap_rows;  // that follow it and become zeros
+};

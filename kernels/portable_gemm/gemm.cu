@@ -1,0 +1,37 @@
+// d = A * B^T on any GPU from the A100 on, and on Hopper for the formats that its own kernel lacks: FP4, and scales for
+// fewer than 128 values.
+//
+// Blocks are persistent, and all their warps do the same: they fill a ring of stages with cp.async, with one sync of
+// the block a stage, widen what they read to FP16 where the tensor cores need it, and multiply with mma.sync. Each sum
+// under one pair of scales starts from zero, and is added to an FP32 total in the order of K. So a row's bits depend
+// neither on the tile nor on the form.
+#include "portable_gemm/epilogue.cuh"
+#include "portable_gemm/tiles.cuh"
+
+extern "C" __global__ __launch_bounds__(kThreads,
+                                        BLOCKS_PER_SM) void moego_gemm_portable(const __grid_constant__ Params p) {
+  extern __shared__ Shared shared[];
+  wait_for_previous_kernel();
+  Tiles tiles(p);
+  for (Tile tile; tiles.next(tile);) {
+    if (tile.depth == 0) {
+      if constexpr (!kGated) zero_rows(p, tile, 0, tile.rows);
+      continue;
+    }
+    Totals totals;
+    if constexpr (kGated) {
+      Pairs gates;
+#pragma unroll 1
+      for (int pass = 0; pass < 2; pass++) {
+        multiply(p, *shared, tile, tile.first_column + pass * p.n, totals);
+        if (pass == 0) round_to_pairs(totals, gates);
+      }
+      store_gated(p, *shared, tile, gates, totals);
+    } else {
+      multiply(p, *shared, tile, tile.first_column, totals);
+      store(p, tile, totals);
+      zero_rows(p, tile, tile.rows, tile.gap_rows);
+      if (p.signals) report_tile(p, tile);
+    }
+  }
+}

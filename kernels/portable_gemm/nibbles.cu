@@ -1,0 +1,22 @@
+// Turns FP4 values that come in pairs along M or N into pairs along K.
+#include "common/basics.cuh"
+
+struct Params {
+  const u8* source;  // [groups][rows / 2][k]
+  i64 group_stride, pair_stride, k_stride;
+  u8* target;  // [groups][rows][k / 2]
+  i64 pitch, groups, pairs, bytes;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+extern "C" __global__ void moego_turn_nibbles(const __grid_constant__ Params p) {
+  for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < p.groups * p.pairs * p.bytes;
+       i += i64(gridDim.x) * blockDim.x) {
+    const i64 byte = i % p.bytes, line = i / p.bytes;
+    const u8* from =
+        p.source + line / p.pairs * p.group_stride + line % p.pairs * p.pair_stride + 2 * byte * p.k_stride;
+    const u8 first = from[0], second = from[p.k_stride];
+    p.target[2 * line * p.pitch + byte] = first & 0xF | second << 4;
+    p.target[(2 * line + 1) * p.pitch + byte] = first >> 4 | second & 0xF0;
+  }
+}

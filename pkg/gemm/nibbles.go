@@ -1,0 +1,50 @@
+package gemm
+
+import (
+	"unsafe"
+
+	"moego/kernels/cpu"
+	"moego/pkg/cuda"
+	"moego/pkg/jit"
+	"moego/pkg/tensor"
+)
+
+// nibblesParams is the twin of Params in nibbles.cu.
+type nibblesParams struct {
+	source                           uint64
+	groupStride, pairStride, kStride int
+	target                           uint64
+	pitch, groups, pairs, bytes      int
+}
+
+var (
+	nibblesProgram = jit.Program{File: "portable_gemm/nibbles.cu", Portable: true, Constants: map[string]any{"PARAMS_BYTES": unsafe.Sizeof(nibblesParams{})}}
+	loadedNibbles  jit.Memo[int, []cuda.Kernel]
+)
+
+// turnNibbles copies FP4 values that are paired across rows to matrices, one after another, where they are paired along K.
+func turnNibbles(source, target tensor.View, stream cuda.Stream) error {
+	groups, pairs, bytes := source.Size(-3), source.Size(-2), target.Size(-1)
+	if source.Device == tensor.CPU {
+		cpu.Parallel(groups*pairs, func(line int) {
+			at := func(v *tensor.View, row, column int) *byte { return (*byte)(v.At(line/pairs, row, column)) }
+			for pair, i := line%pairs, 0; i < bytes; i++ {
+				first, second := *at(&source, pair, 2*i), *at(&source, pair, 2*i+1)
+				*at(&target, 2*pair, i), *at(&target, 2*pair+1, i) = first&0xF|second<<4, first>>4|second&0xF0
+			}
+		})
+		return nil
+	}
+	device, err := cuda.Get(int(source.Device))
+	if err != nil {
+		return err
+	}
+	kernels, err := loadedNibbles.Get(device.Ordinal, func() ([]cuda.Kernel, error) { return nibblesProgram.Load(device, 0, "moego_turn_nibbles") })
+	if err != nil {
+		return err
+	}
+	p := nibblesParams{source.Address(), source.Stride(-3), source.Stride(-2), source.Stride(-1), target.Address(), target.Stride(-2), groups, pairs, bytes}
+	return device.Do(func() error {
+		return kernels[0].Launch(cuda.Launch{Blocks: 8 * device.SMs, Threads: 256, Stream: stream}, unsafe.Pointer(&p))
+	})
+}

@@ -1,0 +1,146 @@
+package gemm
+
+import (
+	"cmp"
+	"unsafe"
+
+	"moego/pkg/cuda"
+	"moego/pkg/jit"
+	"moego/pkg/tensor"
+)
+
+// The twins of the structs in kernels/portable_gemm/config.cuh.
+type (
+	operandParams struct {
+		values                                            uint64
+		groupStride, pitch                                int
+		scales                                            uint64
+		scaleGroupStride, scaleRowStride, scaleWordStride int
+		shuffledStride                                    int
+		scaleRows                                         int32
+	}
+
+	portableParams struct {
+		a, b                                  operandParams
+		dData                                 uint64
+		dGroupStride, dRowStride              int
+		layout, badLayout, signals, gains     uint64
+		dScales                               scales
+		limit                                 float32
+		roundsScales, accumulates, zeroesGaps bool
+		form                                  Form
+		groups, m, n, k                       int32
+		alignment, scaleBlocks, gainStride    int32
+	}
+)
+
+// portableTiles rise in height. Stages and Blocks are the most that are of use: a GPU's shared memory may allow fewer.
+var portableTiles = []Tile{
+	{Rows: 32, Columns: 32, Stages: 6, Blocks: 3},
+	{Rows: 32, Columns: 128, Stages: 4, Blocks: 3},
+	{Rows: 64, Columns: 128, Stages: 4, Blocks: 2},
+	{Rows: 128, Columns: 128, Stages: 4, Blocks: 1},
+}
+
+const reservedPerBlock = 1 << 10 // of an SM's shared memory, which has that much more than one block can get
+
+// portableKernelFor fits a tile into the workload's shared memory: as many blocks as can have two stages, and then as
+// many stages as those can have.
+func portableKernelFor(t Tile, w Workload) (k Kernel, legal bool) {
+	k = Kernel{t, w.Format}
+	// A stage has at least 128 bytes of each row of B, which is what memory delivers well.
+	k.StageBlocks = cmp.Or(t.StageBlocks, max(1, 8/int(w.B.Bits)))
+	fits := func(stages int) bool {
+		return k.Blocks*(Kernel{Tile{Rows: k.Rows, Columns: k.Columns, Stages: stages, StageBlocks: k.StageBlocks}, k.Format}.sharedBytes()+reservedPerBlock) <= w.SharedBytes+reservedPerBlock
+	}
+	for k.Blocks > 1 && !fits(2) {
+		k.Blocks--
+	}
+	if !fits(2) {
+		k.StageBlocks = 1
+	}
+	for k.Stages > 2 && !fits(k.Stages) {
+		k.Stages--
+	}
+	return k, k.Blocks > 0 && fits(k.Stages) && (!w.Gated || t.Columns == scaleBlock) && (!w.Signals || t.Rows >= leastSignalRows)
+}
+
+// choosePortable takes the lowest tile that holds a group somewhat above the likely one, and the narrow one only where
+// wide ones would leave most SMs idle.
+func choosePortable(w Workload, rows int) (best Kernel) {
+	for _, tile := range portableTiles {
+		kernel, legal := portableKernelFor(tile, w)
+		wideUnits := w.Groups * tensor.CeilDiv(rows, tile.Rows) * tensor.CeilDiv(w.N, scaleBlock)
+		if !legal || tile.Columns < scaleBlock && 2*wideUnits > w.Limits.SMs {
+			continue
+		}
+		if w.Form.HasLayout() && !w.Form.groupsAlongK() && rows < tile.Rows {
+			if rows+rows/4 <= tile.Rows {
+				return kernel
+			}
+		} else if rows <= tile.Rows || wideUnits <= w.Limits.SMs {
+			return kernel
+		}
+		best = kernel
+	}
+	return best
+}
+
+func (k Kernel) warpsDown() int { return tensor.CeilDiv(k.Rows, 64) }
+
+// stageBytes is the size of one operand's Stage.
+func (k Kernel) stageBytes(e Encoding, rows int) int {
+	depth, words := scaleBlock, scaleBlock/int(e.Depth)*rows
+	switch {
+	case !k.FP8:
+		depth, words = scaleBlock/2, 4
+	case e.Scales != FloatScales:
+		words = tensor.CeilDiv(scaleBlock/int(e.Depth), 4) * rows
+	}
+	return k.StageBlocks * ((rows+1)*depth*int(e.Bits)/8 + 4*words)
+}
+
+func (k Kernel) portableSharedBytes() int {
+	return k.Stages*(k.stageBytes(k.A, k.Rows)+k.stageBytes(k.B, k.Columns)) + 16*k.Rows
+}
+
+func (k Kernel) portableProgram() jit.Program {
+	return jit.Program{File: "portable_gemm/gemm.cu", Portable: true, Constants: map[string]any{
+		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
+		"WARPS_DOWN": k.warpsDown(), "BLOCKS_PER_SM": k.Blocks, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated,
+		"A_BITS": k.A.Bits, "A_DEPTH": k.A.Depth, "A_SCALES": k.A.Scales, "B_BITS": k.B.Bits, "B_DEPTH": k.B.Depth, "B_SCALES": k.B.Scales,
+		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(portableParams{}),
+	}}
+}
+
+func (p *Problem) operandParams(o *Operand) operandParams {
+	v, s, element := &o.Values, &o.Scales, o.Values.DType.Bytes()
+	rows, _ := p.extent(o)
+	return operandParams{
+		v.Address(), v.Stride(-3) * element, v.Stride(-2) * element,
+		s.Address(), s.Stride(-3), s.Stride(-2), s.Stride(-1), o.shuffledStride(), int32(rows),
+	}
+}
+
+func (j gpuJob) launchPortable(p *Problem, options *Options) error {
+	arguments := portableParams{
+		a: p.operandParams(&p.A), b: p.operandParams(&p.B),
+		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
+		layout: p.Layout.Address(), badLayout: j.faults.Address(badLayout[p.Form]), signals: p.Signals.Address(), gains: p.Gains.Address(),
+		dScales: scalesOf(&p.Gating.Scales), limit: p.Gating.Limit, roundsScales: p.Gating.RoundsScales,
+		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps, form: p.Form.inKernels(),
+		groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
+		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()), gainStride: int32(p.gainStride()),
+	}
+	// More blocks than SMs would spread over all of them, so a limit on SMs leaves one block for each.
+	blocks := j.sms
+	if j.sms == j.device.SMs {
+		blocks *= j.Blocks
+	}
+	return j.device.Do(func() error {
+		return j.loaded.Launch(cuda.Launch{
+			Blocks: min(j.units(p), blocks), Threads: 128 * j.warpsDown(), SharedBytes: j.sharedBytes(),
+			Dependent: options.Dependent, Stream: options.Stream,
+		}, unsafe.Pointer(&arguments))
+	})
+}
