@@ -1,11 +1,16 @@
 // The cast of 128 BF16 values to E4M3 and a scale. kernels/cpu/rows.c is its twin.
 #pragma once
 
-#include "common/basics.cuh"
+#include "common/e4m3.cuh"
 
-// Both are pairs of BF16. A NaN is passed over, and so spoils only itself.
+// Both are pairs of BF16. `largest` starts as 0, and its signs mean nothing.
+// A NaN is passed over, and so spoils only itself.
 inline void keep_larger_magnitudes(u32& largest, u32 pair) {
+#if ARCH >= 86
   asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair));
+#else
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair & 0x7FFF7FFF));
+#endif
 }
 
 // Every one of `kSharers` neighbouring lanes has a part of the block, and gives that part's largest magnitudes.
@@ -34,11 +39,5 @@ struct Fp8Scale {
   u32 cast(u32 first, u32 second) const { return cast(first) | cast(second) << 16; }
 
  private:
-  u32 cast(u32 pair) const {
-    u16 two;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-        : "=h"(two)
-        : "f"(high_bf16(pair) * inverse), "f"(low_bf16(pair) * inverse));
-    return two;
-  }
+  u32 cast(u32 pair) const { return to_e4m3_pair(low_bf16(pair) * inverse, high_bf16(pair) * inverse); }
 };

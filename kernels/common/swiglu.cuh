@@ -9,7 +9,12 @@ struct Swiglu {
 
   Swiglu(float raw_gate, float raw_up, float limit) {
     asm("min.NaN.f32 %0, %1, %2;" : "=f"(gate) : "f"(raw_gate), "f"(limit));
+#if ARCH >= 86
     asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(up) : "f"(raw_up), "f"(limit));
+#else
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(up) : "f"(fabsf(raw_up)), "f"(limit));
+    up = copysignf(up, raw_up);  // the limit is positive
+#endif
     float decay;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(__fmul_rn(gate, -1.44269504f)));
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(__fadd_rn(1, decay)));

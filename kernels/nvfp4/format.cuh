@@ -2,22 +2,13 @@
 // Every step is rounded as IEEE 754 says, so that kernels/cpu/nvfp4.c gives the same bytes.
 #pragma once
 
-#include "common/basics.cuh"
+#include "common/e4m3.cuh"
 
 constexpr int kNvfp4Block = 16;
 
 // The word that holds a row's scales for one group of 64 channels. Rows come in tiles of 128, as [32][4] words.
 inline i64 nvfp4_scale_word(i64 matrix, int row, int group, int row_tiles, int groups) {
   return 128 * ((matrix * row_tiles + row / 128) * groups + group) + 4 * (row % 32) + row % 128 / 32;
-}
-
-inline float from_e4m3(u32 code) {
-  float value;
-  asm("{ .reg .b32 halves; .reg .b16 low, high; cvt.rn.f16x2.e4m3x2 halves, %1; mov.b32 {low, high}, halves;"
-      "  cvt.f32.f16 %0, low; }"
-      : "=f"(value)
-      : "h"(u16(code)));
-  return value;
 }
 
 // Rounds to nearest even and saturates at 6, as does a NaN.
@@ -32,7 +23,7 @@ inline u32 to_e2m1(float value) {
 
 // Blackwell has an instruction with the same rules.
 inline u32 to_e2m1_pair(float low, float high) {
-#if __CUDA_ARCH__ >= 1000
+#if ARCH >= 100
   u32 pair;
   asm("{ .reg .b8 codes; cvt.rn.satfinite.e2m1x2.f32 codes, %1, %2; cvt.u32.u8 %0, codes; }"
       : "=r"(pair)
@@ -67,9 +58,7 @@ class Nvfp4Scaling {
       scale = min((__float_as_uint(sixth) + 0x7FFFFF) >> 23, 255);
       gain = __uint_as_float(scale == 255 ? 0x7FC00000 : (scale ? 254 - scale : 127) << 23);
     } else {
-      u16 code;
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(code) : "f"(global * sixth));
-      scale = code;
+      scale = to_e4m3_pair(global * sixth, 0);
       gain = scale ? 1 / (from_e4m3(scale) * (1 / global)) : 0;
     }
     u32 codes[2] = {};
