@@ -39,5 +39,8 @@ struct Fp8Scale {
   u32 cast(u32 first, u32 second) const { return cast(first) | cast(second) << 16; }
 
  private:
-  u32 cast(u32 pair) const { return to_e4m3_pair(low_bf16(pair) * inverse, high_bf16(pair) * inverse); }
+  u32 cast(u32 pair) const {
+    const float high = high_bf16(pair) * inverse, low = low_bf16(pair) * inverse;
+    return to_e4m3_pair(low, high);
+  }
 };
