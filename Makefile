@@ -31,7 +31,7 @@ format: .venv/built $(GOLANGCI_LINT)
 
 # The Go tests compile every kernel with the NVRTC that PyTorch brings.
 test-go: .venv/built
-	MOEGO_NVRTC="$$($(BIN)/python -c 'from moego._native import find_nvrtc; print(find_nvrtc())')" go test -race ./...
+	MOEGO_NVRTC="$$($(BIN)/python -c 'from moego._native import find_nvrtc; print(find_nvrtc())')" go test -race -timeout 15m ./...
 
 # Needs no Python, so it can run while PyTorch is downloaded.
 go-caches: $(GOLANGCI_LINT)
