@@ -13,7 +13,7 @@ torch.set_num_threads(1)  # on a busy machine, PyTorch's threads make small oper
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a Hopper GPU")
+    config.addinivalue_line("markers", "gpu: needs a GPU")
 
 
 def pytest_runtest_setup(item):

@@ -11,17 +11,19 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"moego/pkg/jit"
 	"moego/pkg/jit/jittest"
 	"moego/pkg/tensor"
 )
 
 func TestKernelsCompileCleanly(t *testing.T) {
-	jittest.CompilesCleanly(t, program)
-	jittest.CompilesCleanly(t, maskingProgram)
-	jittest.CompilesCleanly(t, normalProgram)
-	jittest.CompilesCleanly(t, relayProgram)
-	jittest.CompilesCleanly(t, elasticProgram)
-	jittest.CompilesCleanly(t, elasticRelayProgram)
+	for _, program := range []jit.Program{program, maskingProgram, normalProgram, relayProgram, elasticProgram, elasticRelayProgram} {
+		t.Run(program.File, func(t *testing.T) {
+			t.Parallel()
+			assert.True(t, program.Portable)
+			jittest.CompilesCleanly(t, program)
+		})
+	}
 }
 
 func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {

@@ -49,7 +49,7 @@ var (
 )
 
 func programOf(file string, threads, blocksPerSM int, mayMask bool) jit.Program {
-	return jit.Program{File: file, Constants: map[string]any{
+	return jit.Program{File: file, Portable: true, Constants: map[string]any{
 		"MAX_RANKS": MaxRanks, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
 		"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
 		"MAY_MASK": mayMask, "VOID_ORIGIN": voidOrigin, "ROLL_PARAMS_BYTES": unsafe.Sizeof(rollParams{}), "MASK_PARAMS_BYTES": unsafe.Sizeof(maskParams{}),

@@ -59,15 +59,16 @@ func TestOnlyEntriesThatNobodyElseCouldWriteAreRead(t *testing.T) {
 }
 
 func TestTheKeyCoversAllThatShapesTheCodeAndNoPath(t *testing.T) {
-	program, compiler := Program{File: "a.cu", Constants: map[string]any{"X": 1}}, Compiler{"/here", 12, 9}
+	program, compiler := Program{File: "a.cu", Constants: map[string]any{"X": 1}}, Compiler{Path: "/here", Major: 12, Minor: 9}
 	key := program.entry(&compiler, Hopper).key
-	assert.Equal(t, key, program.entry(&Compiler{"/there", 12, 9}, Hopper).key)
+	assert.Equal(t, key, program.entry(&Compiler{Path: "/there", Major: 12, Minor: 9}, Hopper).key)
 	for name, other := range map[string]cacheEntry{
 		"file":         Program{File: "b.cu", Constants: program.Constants}.entry(&compiler, Hopper),
 		"constant":     Program{File: "a.cu", Constants: map[string]any{"X": 2}}.entry(&compiler, Hopper),
 		"architecture": program.entry(&compiler, Ampere),
-		"major":        program.entry(&Compiler{"/here", 13, 9}, Hopper),
-		"minor":        program.entry(&Compiler{"/here", 12, 8}, Hopper),
+		"pose":         Program{File: "a.cu", Constants: program.Constants, Posing: Ampere}.entry(&compiler, Hopper),
+		"major":        program.entry(&Compiler{Path: "/here", Major: 13, Minor: 9}, Hopper),
+		"minor":        program.entry(&Compiler{Path: "/here", Major: 12, Minor: 8}, Hopper),
 	} {
 		assert.NotEqual(t, key, other.key, name)
 	}

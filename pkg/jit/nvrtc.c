@@ -15,6 +15,8 @@ static int (*get_log)(void*, char*);
 static int (*cubin_size)(void*, size_t*);
 static int (*get_cubin)(void*, char*);
 static int (*destroy)(void**);
+static int (*count_archs)(int*);
+static int (*get_archs)(int*);
 
 const char* nvrtc_open(const char* path, int* major, int* minor) {
   void* library = dlopen(path, RTLD_NOW);
@@ -22,11 +24,20 @@ const char* nvrtc_open(const char* path, int* major, int* minor) {
       !(create = dlsym(library, "nvrtcCreateProgram")) || !(compile = dlsym(library, "nvrtcCompileProgram")) ||
       !(log_size = dlsym(library, "nvrtcGetProgramLogSize")) || !(get_log = dlsym(library, "nvrtcGetProgramLog")) ||
       !(cubin_size = dlsym(library, "nvrtcGetCUBINSize")) || !(get_cubin = dlsym(library, "nvrtcGetCUBIN")) ||
-      !(destroy = dlsym(library, "nvrtcDestroyProgram"))) {
+      !(destroy = dlsym(library, "nvrtcDestroyProgram")) ||
+      !(count_archs = dlsym(library, "nvrtcGetNumSupportedArchs")) ||
+      !(get_archs = dlsym(library, "nvrtcGetSupportedArchs"))) {
     return dlerror();
   }
   version(major, minor);
   return NULL;
+}
+
+int nvrtc_list_archs(int** archs) {
+  int count = 0;
+  count_archs(&count);
+  get_archs(*archs = calloc(count, sizeof(int)));
+  return count;
 }
 
 // During its first compile NVRTC takes these signals over, and exits on the first two. It then puts their handlers back

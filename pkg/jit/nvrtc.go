@@ -22,6 +22,7 @@ import (
 type Compiler struct {
 	Path         string
 	Major, Minor int
+	Archs        []int // that it can compile for
 }
 
 var nvrtc struct {
@@ -56,8 +57,18 @@ func OpenCompiler() (*Compiler, error) {
 	}
 	// NVRTC opens its other half by name alone, which fails in a wheel's folder unless that is loaded already.
 	C.dlopen(strings.add(filepath.Join(filepath.Dir(path), fmt.Sprintf("libnvrtc-builtins.so.%d.%d", major, minor))), C.RTLD_NOW)
-	nvrtc.opened = &Compiler{Path: path, Major: int(major), Minor: int(minor)}
+	nvrtc.opened = &Compiler{Path: path, Major: int(major), Minor: int(minor), Archs: listArchs()}
 	return nvrtc.opened, nil
+}
+
+func listArchs() (archs []int) {
+	var list *C.int
+	count := C.nvrtc_list_archs(&list)
+	defer C.free(unsafe.Pointer(list))
+	for _, arch := range unsafe.Slice(list, count) {
+		archs = append(archs, int(arch))
+	}
+	return archs
 }
 
 func (*Compiler) compile(source string, headers []header, options []string) (cubin []byte, log string, err error) {

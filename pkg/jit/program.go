@@ -16,12 +16,6 @@ import (
 	"moego/pkg/cuda"
 )
 
-// The architectures that the GEMM and exchange kernels are written for, and that portable ones start from.
-const (
-	Hopper = 90
-	Ampere = 80
-)
-
 // Program is an embedded source file and the constants that specialise it.
 type Program struct {
 	File      string
@@ -60,12 +54,15 @@ func (p Program) source(arch int) string {
 }
 
 // Compile builds the program without the cache. It returns the cubin and ptxas's report, and needs no GPU.
-func (p Program) Compile(arch int) (cubin []byte, report string, err error) {
+func (p Program) Compile(arch int, moreOptions ...string) (cubin []byte, report string, err error) {
 	compiler, err := OpenCompiler()
 	if err != nil {
 		return nil, "", err
 	}
-	if cubin, report, err = compiler.compile(p.source(arch), headers(), options(arch)); err != nil {
+	if err := compiler.Targets(arch); err != nil {
+		return nil, "", err
+	}
+	if cubin, report, err = compiler.compile(p.source(arch), headers(), append(options(arch), moreOptions...)); err != nil {
 		err = fmt.Errorf("NVRTC %d.%d could not compile %s:\n%w", compiler.Major, compiler.Minor, p.File, err)
 	}
 	return cubin, report, err
@@ -95,18 +92,9 @@ func (p Program) Cubin(arch int) ([]byte, error) {
 	return cubin, err
 }
 
-// Supports explains why the GEMM and exchange kernels cannot run on a GPU, or returns nil.
-func Supports(device *cuda.Device) error {
-	if device.Arch != Hopper {
-		return fmt.Errorf("cuda:%d (%s) is SM%d, but moego's GEMMs and exchange need Hopper (SM%d); CPU tensors work anywhere",
-			device.Ordinal, device.Name, device.Arch, Hopper)
-	}
-	return nil
-}
-
 // Load compiles the program if need be, loads it on a device and returns the named kernels.
 func (p Program) Load(device *cuda.Device, sharedBytes int, names ...string) ([]cuda.Kernel, error) {
-	if err := Supports(device); err != nil && (!p.Portable || device.Arch < Ampere) {
+	if err := p.RunsOn(device); err != nil {
 		return nil, err
 	}
 	p.Posing = device.Arch

@@ -13,7 +13,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"moego/pkg/cuda"
 	"moego/pkg/jit"
 	"moego/pkg/jit/jittest"
 )
@@ -123,7 +122,7 @@ func TestAWarmCacheCompilesNothingAndLosesItsStaleDrafts(t *testing.T) {
 func TestAFailedCompileShowsTheLogAndIsNotKept(t *testing.T) {
 	jittest.NeedCompiler(t)
 	t.Setenv("DG_JIT_CACHE_DIR", t.TempDir())
-	_, err := program("*out = no_such_name;").Load(&cuda.Device{Properties: cuda.Properties{Arch: jit.Hopper}}, 0, "kernel")
+	_, err := program("*out = no_such_name;").Load(gpu(jit.Hopper, jit.Hopper), 0, "kernel")
 	require.ErrorContains(t, err, "could not compile common/basics.cuh")
 	require.ErrorContains(t, err, `"no_such_name" is undefined`)
 	assert.Empty(t, cachedFiles(t))
@@ -150,9 +149,4 @@ func TestTheCheckOfReportsSeesLocalMemory(t *testing.T) {
 	_, report, err := program("volatile int local[64]; local[out[0]] = 1; *out = local[out[1]];").Compile(jit.Hopper)
 	require.NoError(t, err)
 	assert.Regexp(t, jittest.Trouble, report)
-}
-
-func TestOtherGPUsAreRefusedByName(t *testing.T) {
-	_, err := program("").Load(&cuda.Device{Name: "A100", Properties: cuda.Properties{Arch: 80}}, 0, "kernel")
-	require.ErrorContains(t, err, "cuda:0 (A100) is SM80")
 }

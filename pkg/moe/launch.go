@@ -65,7 +65,7 @@ const (
 
 var (
 	kernelNames = []string{"moego_count_slots", "moego_pack_rows", "moego_sum_rows", "moego_activate", "moego_activate_backward"}
-	program     = jit.Program{File: "moe/layer.cu", Constants: map[string]any{
+	program     = jit.Program{File: "moe/layer.cu", Portable: true, Constants: map[string]any{
 		"THREADS": threads, "PACK_PARAMS_BYTES": unsafe.Sizeof(packParams{}), "SUM_PARAMS_BYTES": unsafe.Sizeof(sumParams{}),
 		"ACTIVATE_PARAMS_BYTES": unsafe.Sizeof(activateParams{}), "BACKWARD_PARAMS_BYTES": unsafe.Sizeof(backwardParams{}),
 	}}

@@ -20,7 +20,7 @@ type params struct {
 const maxSize = 1 << 30
 
 var (
-	program       = jit.Program{File: "nvfp4/codec.cu", Constants: map[string]any{"PARAMS_BYTES": unsafe.Sizeof(params{})}}
+	program       = jit.Program{File: "nvfp4/codec.cu", Portable: true, Constants: map[string]any{"PARAMS_BYTES": unsafe.Sizeof(params{})}}
 	loadedKernels jit.Memo[int, []cuda.Kernel]
 )
 

@@ -17,9 +17,10 @@ type Finding struct{ Value, Problem string }
 // GPU describes one visible GPU.
 type GPU struct {
 	*cuda.Device
-	NVLinks int
-	Links   []topology.Link // to each visible GPU
-	Problem string          // why moego cannot use it
+	NVLinks  int
+	Links    []topology.Link // to each visible GPU
+	Portable bool            // it runs the portable kernels, and none of Hopper's own
+	Problem  string          // why moego cannot use it
 }
 
 // Survey describes the machine.
@@ -64,11 +65,10 @@ func Take() Survey {
 			s.CUDA = found("", err)
 			break
 		}
-		gpu := GPU{Device: device, NVLinks: topology.ActiveNVLinks(device.UUID), Problem: s.NVRTC.Problem}
-		if err := jit.Supports(device); err != nil {
-			gpu.Problem = err.Error()
-		}
-		s.GPUs = append(s.GPUs, gpu)
+		s.GPUs = append(s.GPUs, GPU{
+			Device: device, NVLinks: topology.ActiveNVLinks(device.UUID),
+			Portable: device.Arch != jit.Hopper, Problem: found("", jit.Supports(device)).Problem,
+		})
 	}
 	for i := range s.GPUs {
 		for _, other := range s.GPUs {

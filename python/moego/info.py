@@ -19,6 +19,12 @@ def _finding(finding: dict[str, str]) -> str:
     return finding["Value"] or f"none: {finding['Problem']}"
 
 
+def _kernels(gpu: dict[str, Any]) -> str:
+    if gpu["Arch"] != gpu["RealArch"]:
+        return f"portable: MOEGO_PORTABLE has this GPU pose as SM{gpu['Arch']}"
+    return "portable" if gpu["Portable"] else "Hopper's"
+
+
 def _rows(survey: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "moego", f"{moego.__version__}, as deep_gemm {deep_gemm.__version__} and deep_ep {deep_ep.__version__}"
     yield "Python", platform.python_version()
@@ -36,11 +42,13 @@ def _rows(survey: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if not survey["GPUs"]:
         yield "GPUs", "none"
     for gpu in survey["GPUs"]:
-        size = f"SM{gpu['Arch']}, {gpu['SMs']} SMs, {gpu['MemoryBytes'] / 2**30:.0f} GiB"
+        size = f"SM{gpu['RealArch']}, {gpu['SMs']} SMs, {gpu['MemoryBytes'] / 2**30:.0f} GiB"
         yield f"cuda:{gpu['Ordinal']}", f"{gpu['Name']}, {size}, {gpu['UUID']}"
         peers = [f"{link} to cuda:{other}" for other, link in enumerate(gpu["Links"]) if other != gpu["Ordinal"]]
         yield "  topology", ", ".join([f"{gpu['NVLinks']} NVLinks up", *peers])
         problem = gpu["Problem"] or ("" if torch.cuda.is_available() else "this PyTorch cannot use CUDA")
+        if not problem:
+            yield "  kernels", _kernels(gpu)
         yield "  works", f"no GEMM or exchange: {problem}" if problem else f"{FEATURES} over CUDA IPC"
 
 

@@ -127,7 +127,8 @@ def test_a_dummy_batch_expands_past_four_gibibytes():
 def test_the_suggested_tuning_values(device):
     overlapping, alone = (World(Shape(), device, prefer_overlap_with_compute=flag).buffers[0] for flag in (True, False))
     few, many = overlapping.get_theoretical_num_sms(num_experts=8, num_topk=3), alone.get_theoretical_num_sms(8, 3)
-    assert (few % 2, many % 2, 4 <= few < 64 <= many) == (0, 0, True)
+    sms = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 64
+    assert (few % 2, many, 4 <= few < 64, few <= many) == (0, sms // 2 * 2, True, True)
     assert overlapping.get_theoretical_num_sms(8, 3, nvlink_gbs=1) == 4
     assert overlapping.get_theoretical_num_sms(8, 3, sm_write_gbs=1e-9) == many
     assert [overlapping.get_theoretical_num_qps(sms) for sms in (2, 64)] == [33, 129]

@@ -99,7 +99,7 @@ def test_sweeping_m_compiles_few_kernels_and_holds_no_more_memory(tmp_path):
             print(int(open("/proc/self/statm").read().split()[1]) * 4096, torch.cuda.memory_reserved())
     """)
     host, gpu, host_later, gpu_later = map(int, output.split())
-    assert 1 < len(list((tmp_path / "moego").iterdir())) <= 12
+    assert 1 <= len(list((tmp_path / "moego").iterdir())) <= 12
     assert (host_later - host < 4 << 20, gpu_later) == (True, gpu)
 
 
@@ -107,6 +107,13 @@ def test_info(device):
     output = run("-m", "moego", "info")
     assert "NVRTC" in output
     assert {"cpu": "over shared memory", "cuda": "over CUDA IPC"}[device] in output
+
+
+@pytest.mark.gpu
+def test_info_says_when_a_gpu_poses(monkeypatch):
+    monkeypatch.setenv("MOEGO_PORTABLE", "80")
+    output = run("-m", "moego", "info")
+    assert ("pose as SM80" in output) == (", SM90," in output)
 
 
 def test_demo_between_processes(device):

@@ -2,6 +2,7 @@
 package jittest
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -23,18 +24,49 @@ func NeedCompiler(t *testing.T) {
 // serialised wgmma or ignored setmaxnreg.
 const Trouble = `[1-9]\d* bytes (spill|stack frame)|C75\d\d|serialized|warning`
 
-// CompilesCleanly fails on any Trouble.
+// OtherArchs are those besides Hopper that portable programs are compiled for.
+var OtherArchs = []int{jit.Ampere, 86, 89, 100, 120, 121}
+
+// CompilesCleanly fails on any Trouble on Hopper and, if the program is portable, on a warning for any of OtherArchs.
 func CompilesCleanly(t *testing.T, program jit.Program) {
 	t.Helper()
 	NeedCompiler(t)
-	archs := []int{jit.Hopper}
-	if program.Portable {
-		archs = append(archs, jit.Ampere, 89, 100, 120, 121)
+	assert.NotRegexp(t, Trouble, report(t, program, jit.Hopper))
+	if !program.Portable {
+		return
 	}
-	for _, arch := range archs {
-		_, report, err := program.Compile(arch)
-		require.NoError(t, err)
-		require.Contains(t, report, "bytes spill stores", "ptxas's report is missing")
-		assert.NotRegexp(t, Trouble, report)
+	for _, arch := range OtherArchs {
+		t.Run(fmt.Sprintf("SM%d", arch), func(t *testing.T) {
+			t.Parallel()
+			if err := compiler(t).Targets(arch); err != nil {
+				t.Skip(err)
+			}
+			assert.NotContains(t, report(t, program, arch, Quickly(t)...), "warning")
+		})
 	}
+}
+
+// Quickly returns the options that turn the optimiser off, if NVRTC has them. That saves four fifths of the time, and
+// ptxas still refuses what an architecture lacks.
+func Quickly(t *testing.T) []string {
+	t.Helper()
+	if compiler(t).Major < 13 {
+		return nil
+	}
+	return []string{"--Ofast-compile=max"}
+}
+
+func compiler(t *testing.T) *jit.Compiler {
+	t.Helper()
+	compiler, err := jit.OpenCompiler()
+	require.NoError(t, err)
+	return compiler
+}
+
+func report(t *testing.T, program jit.Program, arch int, options ...string) string {
+	t.Helper()
+	_, report, err := program.Compile(arch, options...)
+	require.NoError(t, err)
+	require.Contains(t, report, "bytes spill stores", "ptxas's report is missing")
+	return report
 }
