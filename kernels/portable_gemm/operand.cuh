@@ -1,7 +1,7 @@
 // One operand's way through shared memory: `Loader` fills a stage by cp.async, and a warp reads fragments from it.
 #pragma once
 
-#include "nvfp4/format.cuh"
+#include "common/e4m3.cuh"
 #include "portable_gemm/config.cuh"
 
 // A lane's eight values of a step, as mma takes them: pairs of 16 bits, or FP8 in the first two words. Which eight they
