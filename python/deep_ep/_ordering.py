@@ -34,6 +34,7 @@ class Ordering:
         self._runtime, self._event = runtime, previous_event
         self.stream, self._caller = (runtime.comm_stream, runtime.current_stream()) if aside else (None, None)
         self._pool = self.stream if allocate_on_comm_stream else None
+        self._allocate = runtime.allocate if aside else runtime.allocator()
         self._outputs: list[torch.Tensor] = []
 
     def captured(self) -> bool:
@@ -41,7 +42,7 @@ class Ordering:
 
     def empty(self, dtype: torch.dtype, *shape: int, strides: tuple[int, ...] | None = None) -> torch.Tensor:
         """A vector or a matrix, which is row-major unless it has strides."""
-        allocate, strides = self._runtime.allocator(), strides or (*shape[1:], 1)
+        allocate, strides = self._allocate, strides or (*shape[1:], 1)
         if self._pool is None:
             return allocate(shape, strides, dtype)
         if not self._outputs:

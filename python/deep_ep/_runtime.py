@@ -196,7 +196,10 @@ class Runtime:
         """For the outputs of short calls, which would otherwise cost the host more than their launches."""
         if _allocate_on_current_gpu and self._quick_ordinal >= 0 and _current_gpu() == self._quick_ordinal:
             return _allocate_on_current_gpu
-        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+        return self.allocate
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def current_stream(self) -> torch.cuda.Stream | None:
         return torch.cuda.current_stream(self.device) if self.comm_stream else None

@@ -28,15 +28,15 @@ def test_pytorch_s_deterministic_mode(device, deterministic, options):
 
 def test_spare_rows_have_no_experts_whatever_the_allocator_held(device, monkeypatch):
     world = normal.World(Shape(), device)
-    batches, empty = world.batches(5, 0), torch.empty
+    batches, empty = world.batches(5, 0), torch.empty_strided
 
     def soiled(*shape, **options):
         tensor = empty(*shape, **options)
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
 
     for dtype in (torch.bfloat16, torch.float32, torch.int32, torch.int64, torch.bool):
-        soiled(8, dtype=dtype, device=device)  # loads the kernels
-    monkeypatch.setattr(torch, "empty", soiled)
+        soiled((8,), (1,), dtype=dtype, device=device)  # loads the kernels
+    monkeypatch.setattr(torch, "empty_strided", soiled)
     dispatched = world.dispatch(batches, num_worst_tokens=64, expert_alignment=128)
     assert dispatched[0][0][-1].isnan().all()
     world.check(batches, dispatched, alignment=0)
