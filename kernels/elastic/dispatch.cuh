@@ -257,7 +257,8 @@ inline void dispatch_cargo(const ElasticDispatchParams& p, const Link& link) {
   const bool heard_of_bad_id = hear_counts(link, places), agreed = link.agree() && origin != kVoidOrigin;
   add_up(places, p.alignment, agreed);
   const int rows = p.expands ? places.expanded_rows() : places.tokens();
-  const bool crowded = !p.tally.totals && rows > p.landing.rows, delivers = agreed && !crowded;
+  const bool crowded = !p.tally.totals && (rows > p.landing.rows || places.tokens() > p.handle.source_rows);
+  const bool delivers = agreed && !crowded;
   if (blockIdx.x == 0 && !call.continues) {
     if (threadIdx.x == 0 && origin == kVoidOrigin) record_fault(&call.faults->void_handle, 1);
     if (threadIdx.x == 0 && crowded) record_fault(&call.faults->crowding, u64(rows) << 32 | p.landing.rows);

@@ -46,12 +46,14 @@ func newCPUBackend(config Config, islands *islands, areas areas, bytes int) (bac
 func (h *cpuBackend) offer() peer.Offer                    { return h.memory.Offer }
 func (h *cpuBackend) attach(offers []peer.Offer) error     { return h.memory.Attach(offers) }
 func (h *cpuBackend) faults() *faults                      { return &h.record }
-func (h *cpuBackend) settled(*call) bool                   { return true }
 func (h *cpuBackend) address() uint64                      { return addressOf(&h.memory.Ranks[h.Rank][0]) }
 func (h *cpuBackend) orderAfterLastCall(cuda.Stream) error { return nil }
 func (h *cpuBackend) abandoned(*call) (bool, error)        { return false, nil }
 func (h *cpuBackend) synchronize() error                   { return nil }
 func (h *cpuBackend) close() error                         { return h.memory.Close() }
+
+// settled leaves crowding to the next call, as on a GPU. Only this rank knows of it, and its peers wait for that call.
+func (h *cpuBackend) settled(*call) bool { return h.record.crowding.Load() == 0 }
 
 func reinterpret[T any](bytes []byte) []T {
 	var element T

@@ -80,7 +80,7 @@ func (h *cpuBackend) receiveCargo(c *call, agreed bool) {
 	if d.Expands {
 		rows = firstRows(counts, d.Alignment)[len(counts)]
 	}
-	if room := d.Received.Values.Size(-2); !c.tallies && rows > room {
+	if room := d.Received.Values.Size(-2); !c.tallies && (rows > room || len(found) > d.Handle.Sources.Size(-2)) {
 		h.record.crowding.Store(uint64(rows)<<32 | uint64(room))
 		delivers, found = false, nil
 		clear(counts)
@@ -159,7 +159,7 @@ func (h *cpuBackend) placeCargo(c *call, found []arrival, counts []int32, delive
 		if !d.Expands {
 			c.placeRow(slot, line, weights[:topK])
 		}
-		if !d.Repeats && line < d.Handle.Sources.Size(-2) {
+		if !d.Repeats {
 			copy(rowOf[int32](&d.Handle.Sources, line, sourceColumns+topK), slices.Concat([]int32{int32(token.slot), int32(sender)}, rows))
 		}
 	}

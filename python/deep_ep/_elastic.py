@@ -19,25 +19,29 @@ SOURCE_COLUMNS = 2  # before a token's rows
 class EPHandle:
     """What a dispatch leaves for its combine, and for dispatches that repeat its routing.
 
-    The tensors that only describe the routing are views of one record, made when they are first read.
+    Later calls read none of its public attributes but `do_expand`. The tensors that only describe the routing are views
+    of one record, made when they are first read.
     """
 
     do_expand: bool
-    num_experts: int
-    expert_alignment: int
-    num_max_tokens_per_rank: int
     num_sms: int
-    topk_idx: torch.Tensor
-    num_recv_tokens: int
-    num_expanded_tokens: int
     num_recv_tokens_per_expert_list: list[int]
-    recv_src_metadata: torch.Tensor
     token_metadata_at_forward = channel_linked_list = None
 
-    def __init__(self, tensors: tuple[torch.Tensor, ...], place: tuple[int, ...], local_experts: int, groups: int):
-        self._tensors = tensors  # of ep.Handle
+    def __init__(
+        self,
+        tensors: tuple[torch.Tensor, ...],
+        sizes: tuple[int, ...],
+        rows: tuple[int, int],
+        place: tuple[int, ...],
+        counts: tuple[int, int],
+    ) -> None:
+        self._tensors, self._sizes, self._rows = tensors, sizes, rows  # the first are those of ep.Handle
         self._place = place  # of the rank that it belongs to
-        self._local_experts, self._groups = local_experts, groups
+        self._local_experts, self._groups = counts
+        self.num_max_tokens_per_rank, self.num_experts, self.expert_alignment = sizes
+        self.num_recv_tokens, self.num_expanded_tokens = rows
+        self.topk_idx, self.recv_src_metadata = tensors[0], tensors[2]
 
     @functools.cached_property
     def psum_num_recv_tokens_per_expert(self) -> torch.Tensor:

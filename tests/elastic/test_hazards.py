@@ -45,9 +45,8 @@ def test_repeated_experts_all_count_or_are_refused_for_want_of_room(device):
 
     errors = world.errors(overflow)
     assert ("134400 rows arrived, but a call that does not wait" in errors[0], errors[1]) == (True, None)
-    if device == "cuda":  # where rank 0 has returned before it knew
-        assert handles[0].psum_num_recv_tokens_per_expert.tolist() == [0]
-        assert all("failed" in e for e in world.errors(lambda rank, buffer: buffer.combine(rows[:4200], handles[rank])))
+    assert handles[0].psum_num_recv_tokens_per_expert.tolist() == [0]
+    assert all("failed" in e for e in world.errors(lambda rank, buffer: buffer.combine(rows[:4200], handles[rank])))
     world.shape = replace(world.shape, capacity=8)
     world.round_trip()
 
@@ -151,6 +150,7 @@ def test_a_handle_outlives_its_buffer(device):
         buffer.destroy()
     with pytest.raises(RuntimeError, match="has been destroyed"):
         send(world.shape, world.buffers[0], batches[0])
+    dispatched[0][3].num_expanded_tokens = dispatched[1][3].num_max_tokens_per_rank = 1  # which is of no consequence
     world, rows = World(Shape(capacity=99), device), [rows.to(device) for rows in case.results]
     for rank, combined in enumerate(world.together(lambda r, buffer: buffer.combine(rows[r], dispatched[r][3]))):
         case.check_combine(rank, combined, world.buffers[rank])

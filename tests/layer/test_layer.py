@@ -133,8 +133,9 @@ def world_of(shape, device, decodes):
 @pytest.mark.parametrize("path", [None, "decode", "prefill", "no choice"])
 def test_it_replays_from_a_graph(path):
     group = path and world_of(Shape(1, hidden=512), "cuda", path != "no choice").buffers[0]
-    room = 300 if path == "prefill" else 16
-    layer = moego.MoELayer(*random_experts(8, 512, 256, "cuda"), quantize=True, group=group, graph_tokens=room)
+    layer = moego.MoELayer(
+        *random_experts(8, 512, 256, "cuda"), quantize=True, group=group, decode_graphs=path == "decode"
+    )
     inputs, graph = random_tokens(16, 512, 8, 4, "cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = layer(*inputs)
@@ -145,10 +146,11 @@ def test_it_replays_from_a_graph(path):
         assert same_bits(output, layer(*inputs))
 
 
-def four_ranks(device, fp8=False, hosts=None, decodes=True):
+def four_ranks(device, fp8=False, hosts=None, decodes=True, **options):
     world, weights = world_of(Shape(4, hosts=hosts), device, decodes), random_experts(8, 256, 128, device)
     layers = [
-        moego.MoELayer(*(w[2 * r :][:2] for w in weights), quantize=fp8, group=b) for r, b in enumerate(world.buffers)
+        moego.MoELayer(*(w[2 * r :][:2] for w in weights), quantize=fp8, group=b, **options)
+        for r, b in enumerate(world.buffers)
     ]
     return world, weights, layers, [random_tokens(tokens, 256, 8, 5, device) for tokens in (1, 0, 700, 30)]
 
@@ -166,7 +168,7 @@ def load_kernels(layer, inputs, with_gradients):
             layer(x, topk_idx % 2, topk_weights)
 
 
-@pytest.mark.parametrize("hosts", [None, "abab"])
+@pytest.mark.parametrize("hosts", [None, "aaab"])
 @pytest.mark.parametrize("fp8", [False, True])
 def test_ranks_pick_one_path_and_both_give_the_same_bits(device, fp8, hosts, monkeypatch):
     world, _, layers, inputs = four_ranks(device, fp8, hosts)
@@ -184,22 +186,36 @@ def test_ranks_pick_one_path_and_both_give_the_same_bits(device, fp8, hosts, mon
         assert len(normal_calls) == expected_calls
 
 
-@pytest.mark.gpu
-def test_captured_ranks_and_eager_ones_mix_and_recover_from_too_many_tokens():
-    world, _, layers, inputs = four_ranks("cuda", True)
+@pytest.mark.parametrize("decode_graphs", [False, True])
+def test_captured_ranks_and_eager_ones_mix_and_recover_from_too_many_tokens(device, decode_graphs):
+    """Rank 3 has room for 4 * 30 tokens. The CPU has no graphs, so there it only acts as if it were captured."""
+    world, _, layers, inputs = four_ranks(device, True, graph_tokens=30, decode_graphs=decode_graphs)
     load_kernels(layers[0], inputs[2], False)
-    small, graph = [[tensor[:30] for tensor in given] for given in inputs], torch.cuda.CUDAGraph()
-    want = world.together(lambda rank, _: layers[rank](*small[rank]))
-    with torch.cuda.graph(graph):
-        captured = layers[3](*small[3])
-    for given in small, inputs, small:
-        errors = world.errors(lambda r, _, given=given: graph.replay() if r == 3 else layers[r](*given[r]))
-        if given is inputs:
-            assert all("all ranks must agree" in error or "rejected its own" in error for error in errors)
-            assert captured.isnan().all()
-            world.errors(lambda rank, buffer: None)
-        else:
-            assert (errors, same_bits(captured, want[3])) == ([None] * 4, True)
+    inputs[2][1][:] = torch.tensor([6, -1, -1, -1, -1], device=device)
+    inputs[2][1][150:] = 0  # so rank 3 gets at most 150 tokens from rank 2, with one slot each
+    want, outputs = world.together(lambda rank, _: layers[rank](*inputs[rank])), [None] * 4
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outputs[3] = layers[3](*inputs[3])
+    else:
+        layers[3]._team._room_in_graph = lambda x: 30
+
+    def call(rank, tokens):
+        if rank == 3 and device == "cuda":
+            return graph.replay()
+        outputs[rank] = layers[rank](*(tensor[tokens if rank == 2 else slice(None)] for tensor in inputs[rank]))
+
+    for tokens, works in (
+        (slice(30), True),
+        (slice(200), decode_graphs),
+        (slice(100, 400), not decode_graphs),
+        (slice(9), True),
+    ):
+        errors = world.errors(lambda rank, _, tokens=tokens: call(rank, tokens))
+        world.errors(lambda rank, buffer: None)
+        assert (errors == [None] * 4) == works
+        if works:
+            assert all(map(same_bits, outputs, [*want[:2], want[2][tokens], want[3]]))
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -41,7 +41,7 @@ def layer(me):
         moego.MoELayer(*own, clamp=-1 if me.rank == 1 else None, group=group)
     kept = moego.MoELayer(*own, group=group)
     kept = kept if me.rank else None  # so that only some ranks still have its buffer
-    ours = moego.MoELayer(*own, group=group).requires_grad_(False)
+    ours = moego.MoELayer(*own, group=group, decode_graphs=True).requires_grad_(False)
     torch.manual_seed(me.rank)
     many = random_tokens(300 if me.rank else 20, 128, len(weights[0]), 3, me.device)
     few, want = [tensor[:20] for tensor in many], ours(*many)

@@ -214,13 +214,13 @@ class ElasticBuffer(RuntimeOwner):
                     counts = [count + -count % int(sizes[2]) for count in counts]
                     expanded_rows, phase = sum(counts), elastic.PLACING
                 tensors += (order.empty(torch.int32, tokens, elastic.SOURCE_COLUMNS + topk),)
-                handle = EPHandle(tensors, self._place, int(sizes[1]) // self.num_ranks, self.num_scaleup_ranks)
-                handle.num_max_tokens_per_rank, handle.num_experts, handle.expert_alignment = map(int, sizes)
+                sizes, lengths = tuple(map(int, sizes)), (int(sizes[1]) // self.num_ranks, self.num_scaleup_ranks)
+                handle = EPHandle(tensors, sizes, (tokens, expanded_rows), self._place, lengths)
                 handle.do_expand, handle.num_sms, handle.num_recv_tokens_per_expert_list = expands, sms, counts
-                handle.num_recv_tokens, handle.num_expanded_tokens = tokens, expanded_rows
-                handle.topk_idx, handle.recv_src_metadata = tensors[0] if do_handle_copy else ids, tensors[2]
+                if not do_handle_copy:
+                    handle.topk_idx = ids
 
-            rows = handle.num_expanded_tokens if expands else handle.num_recv_tokens
+            rows = handle._rows[expands]
             strides = (1, rows + -rows % 4) if use_tma_aligned_col_major_sf else None
             received = (
                 order.empty(values.dtype, rows, values.shape[1]),
@@ -264,13 +264,9 @@ class ElasticBuffer(RuntimeOwner):
             self._check_handle(handle)
             tokens, topk = handle._tensors[0].shape
             flags = self._flags | elastic.EXPANDS * bool(handle.do_expand)
-            sms, sizes = (
-                self._sms(num_sms, topk, async_with_compute_stream),
-                (handle.num_max_tokens_per_rank, handle.num_experts),
-            )
-            inputs = flags, x, topk_weights, *pair("bias", bias), sms, *sizes, *handle._tensors
-            rows = handle.num_expanded_tokens if handle.do_expand else handle.num_recv_tokens
-            core.FastCheckElasticCombine(runtime.id, *inputs, rows)
+            sms = self._sms(num_sms, topk, async_with_compute_stream)
+            inputs = flags, x, topk_weights, *pair("bias", bias), sms, *handle._sizes[:2], *handle._tensors
+            core.FastCheckElasticCombine(runtime.id, *inputs, handle._rows[bool(handle.do_expand)])
             combined = order.empty(torch.bfloat16, tokens, x.shape[1])
             weights = None if topk_weights is None else order.empty(torch.float32, tokens, topk)
             arguments = *inputs, combined, weights
@@ -299,8 +295,7 @@ class ElasticBuffer(RuntimeOwner):
         if topk_idx is not None or do_cpu_sync:
             raise RuntimeError("topk_idx or do_cpu_sync is given, but neither may be with a handle, which has both")
         names = "num_max_tokens_per_rank", "num_experts", "expert_alignment"
-        sizes = tuple(getattr(handle, name) for name in names)
-        for name, size, value in zip(names, sizes, given, strict=True):
+        for name, size, value in zip(names, handle._sizes, given, strict=True):
             if value is not None and as_int(name, value) != size:
                 raise RuntimeError(f"{name} is {value}, but must be None or the handle's, {size}")
-        return sizes
+        return handle._sizes

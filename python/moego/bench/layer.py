@@ -30,7 +30,7 @@ def with_a_group(gate_up: Tensor, down: Tensor, tokens: int) -> Layer:
     """Of one rank, which shows what the exchange adds apart from any link."""
     sizes = deep_ep.Config().get_nvl_buffer_size_hint(2 * HIDDEN, 1), decode_bytes(HIDDEN, 1)
     buffer = deep_ep.Buffer(None, *sizes, low_latency_mode=True, comm=communicators(1)[0])
-    return moego.MoELayer(gate_up, down, quantize=True, group=buffer)
+    return moego.MoELayer(gate_up, down, quantize=True, group=buffer, decode_graphs=True)
 
 
 def unfused(gate_up: Tensor, down: Tensor, tokens: int) -> Layer:

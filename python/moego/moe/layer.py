@@ -91,7 +91,7 @@ class MoELayer(torch.nn.Module):
 
     With a `group`, or a `deep_ep.Buffer` in its place, they are this rank's share of the experts, and building and
     calling the layer are collective. A captured call then has room for `graph_tokens` from each rank, or for as many as
-    this rank has if that is more.
+    this rank has if that is more. `decode_graphs` makes it quicker, if no peer has over 256 tokens meanwhile.
     """
 
     gate_up: torch.Tensor
@@ -108,6 +108,7 @@ class MoELayer(torch.nn.Module):
         clamp: float | None = None,
         group: dist.ProcessGroup | deep_ep.Buffer | None = None,
         graph_tokens: int = 128,
+        decode_graphs: bool = False,
     ) -> None:
         super().__init__()
         take = functools.partial(self._take, gate_up, down, bool(quantize), clamp, graph_tokens)
@@ -117,7 +118,7 @@ class MoELayer(torch.nn.Module):
             take()
         else:
             raise TypeError(f"group has type {type(group).__name__}, but must be a ProcessGroup, a Buffer or None")
-        self._team = None if group is None else Team(group, self.down.shape[1], graph_tokens)
+        self._team = None if group is None else Team(group, self.down.shape[1], graph_tokens, bool(decode_graphs))
         self._team_id = self._team.id if self._team else ALONE
 
     def _take(self, gate_up: Operand, down: Operand, quantize: bool, clamp: float | None, tokens: int) -> torch.Tensor:

@@ -33,11 +33,12 @@ class Team:
     by_id: ClassVar["weakref.WeakValueDictionary[int, Team]"] = weakref.WeakValueDictionary()
     _ids = itertools.count(ALONE + 1)
 
-    def __init__(self, buffer: Buffer, hidden: int, graph_tokens: int) -> None:
+    def __init__(self, buffer: Buffer, hidden: int, graph_tokens: int, decode_graphs: bool) -> None:
         self.buffer, self._graph_tokens, self.id = buffer, graph_tokens, next(self._ids)
         self.by_id[self.id] = self
         settings = buffer._live().settings
         self.decodes = 0 < decode_bytes(hidden, buffer.group_size) <= settings.slot_bytes and not settings.shrinks
+        self._decodes_in_graphs = decode_graphs or buffer._live().islands > 1  # where normal mode cannot be captured
         if self.decodes:
             core.PrepareElastic(buffer._live().id)
 
@@ -57,8 +58,8 @@ class Team:
 
     def forward(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
         """Makes two calls, and first a barrier if it has a path to pick."""
-        if self.decodes and (most := self._most_tokens(x)) <= DECODE_TOKENS:
-            return self._decode(x, routing, experts, most)
+        if self.decodes and self._all_decode(x):
+            return self._decode(x, routing, experts)
         sent, routing = self.send(x, routing, experts)
         sums = local.forward((sent.x, None) if experts.down_scales is None else sent.x, routing, experts)
         return self.buffer.combine(sums, sent.handle)[0]
@@ -74,14 +75,15 @@ class Team:
         """In tokens from each rank; 0 outside a graph."""
         return max(len(x), self._graph_tokens) if x.is_cuda and torch.cuda.is_current_stream_capturing() else 0
 
-    def _most_tokens(self, x: Tensor) -> int:
-        """Of any rank. A graph cannot ask, so it tells the others what it has room for."""
+    def _all_decode(self, x: Tensor) -> bool:
+        """A graph cannot ask the other ranks, so it only tells them."""
         runtime, room = self.buffer._live(), self._room_in_graph(x)
-        runtime.launch(core.Barrier, runtime.current_stream(), (room or len(x), not room))
+        prefills = max(room, len(x)) > DECODE_TOKENS or (room > 0 and not self._decodes_in_graphs)
+        runtime.launch(core.Barrier, runtime.current_stream(), (prefills, not room))
         runtime.complete(False)
-        return room or runtime.await_totals()[0]
+        return not (prefills if room else runtime.await_totals()[0])
 
-    def _decode(self, x: Tensor, routing: Routing, experts: Experts, most: int) -> Tensor:
+    def _decode(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
         """The dispatch casts and packs the rows, and the combine weighs and sums them as the other path would."""
         runtime, ranks, local_experts = self.buffer._live(), self.buffer.group_size, len(experts.down)
         order, topk = Ordering(runtime, aside=False), routing.topk_idx.shape[1]
@@ -89,15 +91,22 @@ class Team:
         sizes = DECODE_TOKENS, ranks * local_experts
         inputs = flags, x, None, routing.topk_idx, routing.topk_weights, *sizes, local.ALIGNMENT, 0, None
         record_words = core.FastPlanElastic(runtime.id, *inputs)[2]
-        handle = (
-            order.empty(torch.int64, len(x), topk),
-            order.empty(torch.int32, record_words),
-            order.empty(torch.int32, ranks * most, elastic.SOURCE_COLUMNS + topk),
-        )
-        count = (ranks * most * topk + local_experts * (local.ALIGNMENT - 1)) // local.ALIGNMENT * local.ALIGNMENT
+        handle: tuple[Tensor, ...] = order.empty(torch.int64, len(x), topk), order.empty(torch.int32, record_words)
+        if room := self._room_in_graph(x):
+            tokens, phase, slots, likely_slots = (
+                ranks * DECODE_TOKENS,
+                elastic.WHOLE,
+                ranks * room * topk,
+                len(x) * topk,
+            )
+        else:
+            elastic.run(runtime, order, core.DispatchElastic, (*inputs, *handle, None, elastic.COUNTING))
+            (tokens, *counts), phase = runtime.await_totals(), elastic.PLACING
+            slots = likely_slots = sum(counts)
+        handle += (order.empty(torch.int32, tokens, elastic.SOURCE_COLUMNS + topk),)
+        count = (slots + local_experts * (local.ALIGNMENT - 1)) // local.ALIGNMENT * local.ALIGNMENT
         (results, rows), weights = local.empty_room(count, x, experts), order.empty(torch.float32, count)
-        elastic.run(runtime, order, core.DispatchElastic, (*inputs, *handle, elastic.WHOLE, *rows, None, weights))
-        likely_slots = (len(x) if self._room_in_graph(x) else most) * topk
+        elastic.run(runtime, order, core.DispatchElastic, (*inputs, *handle, phase, *rows, None, weights))
         local.multiply(rows, handle[1][:local_experts], likely_slots, experts, results)
         flags, sums = flags | elastic.REDUCES | elastic.WEIGHS | elastic.BY_RANK, order.empty(torch.bfloat16, *x.shape)
         arguments = flags, results, weights, None, None, 0, *sizes, *handle, sums, None
