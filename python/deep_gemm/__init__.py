@@ -3,9 +3,11 @@
 from deep_gemm import utils
 from deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from deep_gemm._gemms.dense import *
+from deep_gemm._gemms.einsum import *
 from deep_gemm._gemms.k_grouped import *
 from deep_gemm._gemms.m_grouped import *
 from deep_gemm._gemms.old_names import *
+from deep_gemm._hyper import tf32_hc_prenorm_gemm
 from deep_gemm._settings import (
     get_compile_mode,
     get_num_sms,

@@ -7,12 +7,12 @@ import torch
 
 import deep_gemm
 from moego import nvfp4
-from support import gemm_entries, helper_entries
+from support import einsum_entries, gemm_entries, helper_entries
 from support.draws import UNSPECIFIED, Draw, copied, draw_arguments, is_plain, slots
 from support.verdicts import DRAWS, assert_clear, assert_memory_unchanged, described, fault_of_earlier_kernels
 
-ENTRIES = gemm_entries.ENTRIES | helper_entries.ENTRIES
-TESTED_ELSEWHERE = {"bench", "bench_kineto", "calc_diff", "init_dist", "uneven_all_gather"}
+ENTRIES = gemm_entries.ENTRIES | helper_entries.ENTRIES | einsum_entries.ENTRIES
+TESTED_ELSEWHERE = {"bench", "bench_kineto", "calc_diff", "init_dist", "tf32_hc_prenorm_gemm", "uneven_all_gather"}
 
 
 def test_every_public_function_has_an_entry():
