@@ -61,6 +61,8 @@ var (
 // Tiles is every tile that the planner can choose for the format.
 func (f Format) Tiles() []Tile {
 	switch {
+	case f.Portable && f.Gated:
+		return portableTiles[1:]
 	case f.Portable:
 		return portableTiles
 	case f.Gated && f.FP8:

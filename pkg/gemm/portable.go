@@ -68,7 +68,7 @@ func portableKernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 // choosePortable takes the lowest tile that holds a group somewhat above the likely one, and the narrow one only where
 // wide ones would leave most SMs idle.
 func choosePortable(w Workload, rows int) (best Kernel) {
-	for _, tile := range portableTiles {
+	for _, tile := range w.Tiles() {
 		kernel, legal := portableKernelFor(tile, w)
 		wideUnits := w.Groups * tensor.CeilDiv(rows, tile.Rows) * tensor.CeilDiv(w.N, scaleBlock)
 		if !legal || tile.Columns < scaleBlock && 2*wideUnits > w.Limits.SMs {

@@ -24,7 +24,7 @@ DENSE_MISTAKES = {
     "d has shape [16, 8], but must have shape [8, 16]": lambda a, b, d: {"d": d.view(16, 8)},
     "d has dtype float16, but must have dtype bfloat16 or float32": lambda a, b, d: {"d": d.half()},
     "is 12, but must be a multiple of 8": lambda a, b, d: {"b": (b[0][:12], b[1]), "d": d[:, :12]},
-    "must be (1, 1, 128), or (1, 128, 128)": lambda a, b, d: {"recipe": (1, 1, 32)},
+    "must cover 32 or 128 values of a row": lambda a, b, d: {"recipe": (1, 1, 64)},
     "either recipe, or both recipe_a and recipe_b": lambda a, b, d: {"recipe_a": (1, 128)},
     "c has dtype float32, but must have dtype bfloat16": lambda a, b, d: {"c": d.float()},
     "c starts where d does with strides [1, 8]": lambda a, b, d: {"c": d.view(16, 8).T},

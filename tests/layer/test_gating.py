@@ -1,16 +1,13 @@
 """SwiGLU alone, and as a GEMM's epilogue."""
 
-import json
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import deep_gemm
 import moego
-from moego._native import core
 from support.reference import E4M3, dispatch_cast, random_operand, same_bits
-from support.tiles import fitting, forcing_tiles
+from support.tiles import catalogue, fitting, forcing_tiles
 
 
 @pytest.mark.parametrize("clamp", [None, 1.5])
@@ -74,7 +71,7 @@ def test_a_masked_gemm_has_the_bits_of_the_two_calls(device, fp8, intermediate, 
 def test_so_has_every_tile(fp8, intermediate):
     check, tiles = (
         masked_problem(fp8, "cuda", intermediate),
-        json.loads(core.GemmTiles(json.dumps({"FP8": fp8, "Gated": True}))),
+        catalogue(fp8, gated=True),
     )
     with forcing_tiles() as attempt:
         assert fitting(attempt, tiles, check) == tiles

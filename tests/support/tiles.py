@@ -11,8 +11,12 @@ from deep_gemm import _launch
 from moego._native import core
 
 
-def catalogue(fp8=True, b_row_scales=False):
-    return json.loads(core.GemmTiles(json.dumps({"FP8": fp8, "BRowScales": b_row_scales})))
+def catalogue(fp8=True, b_row_scales=False, gated=False, narrow=False):
+    """For the first GPU, which may pose as another."""
+    portable = narrow or json.loads(core.Survey())["GPUs"][0]["Arch"] != 90
+    return json.loads(
+        core.GemmTiles(json.dumps({"FP8": fp8, "BRowScales": b_row_scales, "Gated": gated, "Portable": portable}))
+    )
 
 
 @contextmanager
