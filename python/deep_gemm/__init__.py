@@ -6,6 +6,7 @@ from deep_gemm._gemms.dense import *
 from deep_gemm._gemms.k_grouped import *
 from deep_gemm._gemms.m_grouped import *
 from deep_gemm._gemms.old_names import *
+from deep_gemm._indexer import *
 from deep_gemm._settings import (
     get_compile_mode,
     get_num_sms,

@@ -1,0 +1,100 @@
+// A call's arguments, and a block's walk through its share of the schedule.
+#pragma once
+
+#include "common/copy.cuh"
+#include "indexer/rows.cuh"
+
+constexpr bool kPaged = PAGED, kFp4 = FP4;
+constexpr int kHeads = HEADS, kDim = DIM, kRowBytes = kFp4 ? kDim / 2 : kDim;
+
+// Without pages there is one, which has all the keys. Strides are in bytes, except the table's.
+struct Params {
+  TensorMap key_map;
+  Rows rows;
+  const u8* q;
+  const u32* q_scales;
+  const u8 *weights, *keys, *key_scales;
+  const int* table;
+  const Position* schedule;
+  u8* logits;
+  i64 weight_pitch, page_stride, table_request_stride, table_page_stride, logit_pitch;
+  u64 *bad_start, *bad_end, *too_wide, *bad_page, *stalled;
+  int pages, page_shift, shares, share_blocks;
+  bool bf16_weights, aligned_pages;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+// Some tokens of a request, and a run of its keys that starts on a span.
+struct Piece {
+  int request, first_token, tokens, first_key, end_key;
+};
+
+inline int page_of(const Params& p, int request, int key) {
+  return p.table[request * p.table_request_stride + (key >> p.page_shift) * p.table_page_stride];
+}
+
+// There is a page 0, since otherwise no row would see a key.
+inline int existing_page(const Params& p, int request, int page) {
+  if (u32(page) < p.pages) return page;
+  record_fault(p.bad_page, request, page);
+  return 0;
+}
+
+inline void report_bad_bounds(const Params& p, int request, int token, Bounds given) {
+  const int index = kPaged ? request : request * p.rows.request_tokens + token;
+  if (given.start < 0) {
+    record_fault(p.bad_start, index, given.start);
+  } else if (given.end < p.rows.least_end || given.end > p.rows.keys) {
+    record_fault(p.bad_end, index, given.end);
+  } else if (!kPaged && given.end - given.start > p.rows.columns) {
+    record_fault(p.too_wide, index, given.end - given.start);
+  }
+}
+
+// The two ends are fixed and the rest is kept in bounds, so that any schedule, however stale, covers all the work.
+inline Position position_of(const Params& p, int share) {
+  const Position given = p.schedule[share];
+  const int request = share == 0 ? 0 : share == p.shares ? p.rows.requests : clamp(given.request, 0, p.rows.requests);
+  return {uniform(request), uniform(share == 0 ? 0 : clamp(given.span, 0, kMaxKeys / kSpanKeys))};
+}
+
+// Whole warps call this, and all in a block see the same pieces.
+template <int kPieceTokens, class Visit>
+inline void for_each_piece(const Params& p, bool reports, Visit visit) {
+  const int share = blockIdx.x / p.share_blocks;
+  const Position from = position_of(p, share), to = position_of(p, share + 1);
+#pragma unroll 1
+  for (int request = from.request; request <= min(to.request, p.rows.requests - 1); request++) {
+    const int tokens = p.rows.tokens_of(request);
+    Hull hull;
+#pragma unroll 1
+    for (int first = 0; first < tokens; first += kLanes) {
+      const int token = min(first + lane_index(), tokens - 1);
+      const Bounds given = p.rows.bounds(request, token);
+      if (reports) report_bad_bounds(p, request, token, given);
+      hull.add(p.rows.within_limits(given, token));
+    }
+    hull = {__reduce_min_sync(kAllLanes, hull.start), __reduce_max_sync(kAllLanes, hull.end)};
+
+    int first_span = request == from.request ? from.span : 0;
+    int end_span = request == to.request ? min(to.span, hull.spans()) : hull.spans();
+    if (first_span >= end_span) continue;
+    if (kPaged && p.share_blocks > 1) {
+      // The parts rotate, or the same block would get every short request.
+      const u32 spans = end_span - first_span, part = (blockIdx.x + request) % p.share_blocks;
+      end_span = first_span + spans * (part + 1) / p.share_blocks;
+      first_span += spans * part / p.share_blocks;
+      if (first_span == end_span) continue;
+    }
+    const int first_key = uniform(hull.first_key() + first_span * kSpanKeys);
+    const int end_key = uniform(min(hull.first_key() + end_span * kSpanKeys, hull.end));
+#pragma unroll 1
+    for (int first = 0; first < (kPaged ? tokens : 1); first += kPieceTokens) {
+      visit(Piece{request, first, min(tokens - first, kPieceTokens), first_key, end_key});
+    }
+  }
+}
+
+inline void load_vector(u32 target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}

@@ -1,0 +1,86 @@
+package api
+
+import (
+	"moego/pkg/frame"
+	"moego/pkg/indexer"
+)
+
+func readIndexerOptions(f *frame.Frame) indexer.Options {
+	return indexer.Options{SMs: f.Int("num_sms"), Dependent: f.Bool("pdl"), Stream: f.Stream()}
+}
+
+func readLogitsProblem(f *frame.Frame) (p indexer.Problem, options indexer.Options) {
+	p.Q, p.QScales, p.Weights = f.Tensor("q"), f.OptionalTensor("q[1]"), f.Tensor("weights")
+	if f.Bool("whether keys are paged") {
+		p.Cache, p.Lengths, p.Table = f.Tensor("kv_cache"), f.Tensor("context_lens"), f.Tensor("block_table")
+		p.Schedule, p.Indices, p.Width = f.Tensor("schedule_meta"), f.OptionalTensor("indices"), f.Int("max_context_len")
+	} else {
+		p.Keys, p.KeyScales = f.Tensor("kv[0]"), f.Tensor("kv[1]")
+		p.Starts, p.Ends, p.Width = f.Tensor("cu_seq_len_k_start"), f.Tensor("cu_seq_len_k_end"), f.Int("max_seqlen_k")
+	}
+	p.Cleans, p.BF16Logits = f.Bool("clean_logits"), f.Bool("whether logits are BF16")
+	return p, readIndexerOptions(f)
+}
+
+// FastPlanLogits checks the inputs of Logits, and returns an indexer.Plan.
+func FastPlanLogits(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		p, options := readLogitsProblem(&f)
+		if f.Err() != nil {
+			return f.Err()
+		}
+		plan, err := p.Plan(options)
+		f.Return(plan.Rows, plan.Columns, plan.Pitch, plan.ScheduleRows)
+		return err
+	})
+}
+
+func serveLogits(address int64, mayBlock bool) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		p, options := readLogitsProblem(&f)
+		p.Logits = f.Tensor("the logits")
+		if !f.SkipNone() {
+			p.Schedule = f.Tensor("the schedule")
+		}
+		if f.Err() != nil {
+			return f.Err()
+		}
+		done, err := p.Run(options, mayBlock)
+		f.ReturnBool(done)
+		return err
+	})
+}
+
+// FastLogits is Logits if that is only a launch, and says whether it was.
+func FastLogits(address int64) int64 { return serveLogits(address, false) }
+
+// Logits computes the attention indexer's logits.
+func Logits(address int64) int64 { return serveLogits(address, true) }
+
+func readLogitsSchedule(f *frame.Frame) indexer.Schedule {
+	return indexer.Schedule{
+		Lengths: f.Tensor("context_lens"), PageKeys: f.Int("block_kv"), Shares: f.Int("num_sms"), Indices: f.OptionalTensor("indices"),
+	}
+}
+
+// FastCheckLogitsSchedule checks the inputs of ScheduleLogits.
+func FastCheckLogitsSchedule(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		s := readLogitsSchedule(&f)
+		if f.Err() != nil {
+			return f.Err()
+		}
+		return s.Check()
+	})
+}
+
+// ScheduleLogits shares out the work of paged logits.
+func ScheduleLogits(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		s, options := readLogitsSchedule(&f), readIndexerOptions(&f)
+		if s.Positions = f.Tensor("the schedule"); f.Err() != nil {
+			return f.Err()
+		}
+		return s.Write(options)
+	})
+}
