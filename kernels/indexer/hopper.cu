@@ -173,7 +173,7 @@ class Consumer {
   }
 
   void load_q(const Piece& piece) const {
-#pragma unroll 2
+#pragma unroll 4  // at which no shape spills
     for (u32 unit = threadIdx.x % kWarpgroupThreads; unit < kColumns * kRowUnits; unit += kWarpgroupThreads) {
       const Column column(unit / kRowUnits);
       const i64 head = row_of(p, piece, first_token + column.token) * kHeads + column.head;

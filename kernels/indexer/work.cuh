@@ -19,7 +19,8 @@ struct Params {
   u8* logits;
   i64 weight_pitch, page_stride, table_request_stride, table_page_stride, logit_pitch;
   u64 *bad_start, *bad_end, *too_wide, *bad_page, *stalled;
-  int pages, page_shift, shares, share_blocks;
+  int pages, page_shift, shares;
+  int part_shift;  // each share is cut into 2^part_shift parts, one for a block
   bool bf16_weights, aligned_pages;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
@@ -61,7 +62,7 @@ inline Position position_of(const Params& p, int share) {
 // Whole warps call this, and all in a block see the same pieces.
 template <int kPieceTokens, class Visit>
 inline void for_each_piece(const Params& p, bool reports, Visit visit) {
-  const int share = blockIdx.x / p.share_blocks;
+  const int share = blockIdx.x >> p.part_shift;
   const Position from = position_of(p, share), to = position_of(p, share + 1);
 #pragma unroll 1
   for (int request = from.request; request <= min(to.request, p.rows.requests - 1); request++) {
@@ -79,11 +80,11 @@ inline void for_each_piece(const Params& p, bool reports, Visit visit) {
     int first_span = request == from.request ? from.span : 0;
     int end_span = request == to.request ? min(to.span, hull.spans()) : hull.spans();
     if (first_span >= end_span) continue;
-    if (kPaged && p.share_blocks > 1) {
+    if (kPaged && p.part_shift > 0) {
       // The parts rotate, or the same block would get every short request.
-      const u32 spans = end_span - first_span, part = (blockIdx.x + request) % p.share_blocks;
-      end_span = first_span + spans * (part + 1) / p.share_blocks;
-      first_span += spans * part / p.share_blocks;
+      const u32 spans = end_span - first_span, part = (blockIdx.x + request) & ((1 << p.part_shift) - 1);
+      end_span = first_span + (spans * (part + 1) >> p.part_shift);
+      first_span += spans * part >> p.part_shift;
       if (first_span == end_span) continue;
     }
     const int first_key = uniform(hull.first_key() + first_span * kSpanKeys);

@@ -21,7 +21,7 @@ type (
 		tableRequestStride, tablePageStride         int
 		logitPitch                                  int
 		badStart, badEnd, tooWide, badPage, stalled uint64
-		pages, pageShift, shares, shareBlocks       int32
+		pages, pageShift, shares, partShift         int32
 		bf16Weights, alignedPages                   bool
 		_                                           [22]byte // to the alignment of the tensor map
 	}
@@ -35,8 +35,8 @@ type (
 	}
 )
 
-// maxShareBlocks keeps a count of spans times a number of blocks within 32 bits.
-const maxShareBlocks = 512
+// maxParts keeps a count of spans times a number of parts within 32 bits.
+const maxParts = 512
 
 type kernelKey struct {
 	device int
@@ -99,7 +99,7 @@ func (p *Problem) params(k kernel, faults *fault.Record, sms int) params {
 		rows: p.rows(k.groupTokens()), q: p.Q.Address(), qScales: p.QScales.Address(),
 		weights: p.Weights.Address(), weightPitch: p.Weights.Stride(-2) * p.Weights.DType.Bytes(), bf16Weights: p.Weights.DType == tensor.BFloat16,
 		keys: keys.Address(), keyScales: uint64(uintptr(scales)),
-		schedule: p.Schedule.Address(), shares: int32(shares), shareBlocks: 1,
+		schedule: p.Schedule.Address(), shares: int32(shares),
 		logits: p.Logits.Address(), logitPitch: p.Logits.Stride(-2) * p.Logits.DType.Bytes(),
 		badStart: faults.Address(badStart), badEnd: faults.Address(badEnd), tooWide: faults.Address(tooWide),
 		badPage: faults.Address(badPage), stalled: faults.Address(stalled),
@@ -109,8 +109,8 @@ func (p *Problem) params(k kernel, faults *fault.Record, sms int) params {
 		arguments.pages, arguments.pageShift = int32(keys.Size(-3)), int32(bits.TrailingZeros(uint(keys.Size(-2))))
 		arguments.pageStride, arguments.alignedPages = keys.Stride(-3), keys.HasAlignedRows()
 		arguments.badEnd = faults.Address(badLength)
-		// A schedule made for fewer SMs still fills them all.
-		arguments.shareBlocks = int32(min(max(sms/shares, 1), maxShareBlocks))
+		// A schedule made for fewer SMs has its shares cut up, to use the others too.
+		arguments.partShift = int32(bits.Len(uint(min(max(sms/shares, 1), maxParts))) - 1)
 	}
 	return arguments
 }
@@ -157,7 +157,7 @@ func (p *Problem) runOnGPU(options Options, mayCompile bool) (done bool, err err
 			}
 		}
 		return kernels[0].Launch(cuda.Launch{
-			Blocks: int(arguments.shares * arguments.shareBlocks), Threads: k.threads(), SharedBytes: sharedBytes,
+			Blocks: int(arguments.shares << arguments.partShift), Threads: k.threads(), SharedBytes: sharedBytes,
 			Dependent: options.Dependent, Stream: options.Stream,
 		}, unsafe.Pointer(&arguments))
 	})

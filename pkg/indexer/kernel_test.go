@@ -26,6 +26,7 @@ func TestKernelsCompileCleanly(t *testing.T) {
 		{heads: 64, dim: 128, tokens: 4, hopper: true, paged: true, bf16Logits: true},
 		{heads: 64, dim: 128, tokens: 2, hopper: true, paged: true},
 		{heads: 32, dim: 64, tokens: 4, hopper: true, bf16Logits: true},
+		{heads: 64, dim: 64, tokens: 4, hopper: true, paged: true}, // the shortest of registers
 		{heads: 8, dim: 32, tokens: 1, hopper: true, paged: true},
 		{heads: 64, dim: 128, tokens: 4},
 		{heads: 64, dim: 128, tokens: 4, fp4: true, paged: true},
