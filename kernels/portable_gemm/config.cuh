@@ -24,23 +24,23 @@ constexpr int kStageDepth = kStageBlocks * kBlockDepth;
 // The values that are summed before their scales are applied.
 constexpr int kSumDepth = !kScaled ? kBlockDepth : A_DEPTH < B_DEPTH ? A_DEPTH : B_DEPTH;
 
-// Hopper and SM100 would only convert FP8 to FP16 themselves, and do it again for every mma.
-constexpr bool kMultipliesFp8 = (ARCH == 89 || ARCH >= 120) && A_BITS == 8 && B_BITS == 8;
+constexpr bool kMultipliesFp8 = FP8_MMA && ARCH >= 89;  // or else widens it to FP16
 
 enum class ScaleKind { kFloat, kExponents, kE4m3 };  // the last two come four to a word
 
-static_assert(kSquares == 1 || kSquares == 4, "a lane's columns are one pair or one vector");
+static_assert(kSquares <= 4 && (kSquares & (kSquares - 1)) == 0, "a lane's columns are one vector");
 static_assert(kThreads % kTileRows == 0 && kThreads % kTileColumns == 0, "a thread loads the scales of one row");
 static_assert(!kGated || !kScaled || kTileColumns == kScaleBlock, "a gated tile has a whole block of d");
 
 // Values are K-major. Strides of values count bytes, and those of scales words.
 struct Operand {
   const u8* values;
-  i64 group_stride, pitch;
+  i64 group_stride;
   const u32* scales;
   i64 scale_group_stride, scale_row_stride, scale_word_stride;
   i64 shuffled_stride;  // if not 0, rows' scales are shuffled within each 128, and those lie so far apart
-  int scale_rows;       // that share one
+  u32 pitch;
+  u32 scale_rows;  // that share one
 };
 
 struct Params {

@@ -72,7 +72,7 @@ inline void store_gated(const Params& p, Shared& shared, const Tile& tile, const
     if constexpr (kScaled) {
       keep_larger_magnitudes(largest, __shfl_xor_sync(kAllLanes, largest, 1));
       keep_larger_magnitudes(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-      if (lane_index() % 4 == 0) shared.largest[lane_row(i)][warp_index() % kWarpsAcross] = largest;
+      if (lane_index() % 4 == 0) shared.largest[lane_row(i)][warp_across()] = largest;
     } else {
       store_words(p, tile, lane_row(i), lane_column(), pairs[i]);
     }

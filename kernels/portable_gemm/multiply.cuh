@@ -6,13 +6,16 @@
 
 using Totals = float[kStrips][kSquares][4];
 
-inline int strip_row(int strip) { return (strip * kWarpsDown + warp_index() / kWarpsAcross) * kMmaRows; }
-inline int warp_column() { return warp_index() % kWarpsAcross * kSquares * kMmaColumns; }
-inline int lane_column() { return warp_column() + lane_index() % 4 * kLaneColumns; }
+inline u32 warp_across() { return threadIdx.x / kLanes % kWarpsAcross; }
+inline int strip_row(int strip) {
+  return (strip * kWarpsDown + (kWarpsDown > 1 ? threadIdx.x / kLanes / kWarpsAcross : 0)) * kMmaRows;
+}
+inline int warp_column() { return warp_across() * kSquares * kMmaColumns; }
+inline int lane_column() { return warp_column() + threadIdx.x % 4 * kLaneColumns; }
 
 #if A_BITS == 16
 #define MMA_SHAPE_AND_TYPES "m16n8k16.row.col.f32.bf16.bf16.f32"
-#elif (ARCH == 89 || ARCH >= 120) && A_BITS == 8 && B_BITS == 8
+#elif FP8_MMA && ARCH >= 89
 #define MMA_SHAPE_AND_TYPES "m16n8k32.row.col.f32.e4m3.e4m3.f32"
 #else
 #define MMA_SHAPE_AND_TYPES "m16n8k16.row.col.f32.f16.f16.f32"
@@ -26,63 +29,76 @@ inline void mma(float (&sums)[4], const Fragment& upper, const Fragment& lower, 
         "r"(right.words[word]), "r"(right.words[word + 1]));
 }
 
-// `block` and `depth` are as read_scales takes them.
-template <int kLiveStrips>
-inline void multiply_stage(const Left::Stage& a, const Right::Stage& b, int block, int depth, Totals& totals) {
+using Sums = float[kSquares][4];
+
+// Multiplies one strip by a block of B, which the warp holds in registers.
+inline void multiply_strip(const Left::Stage& a, const Right::Stage& b, const Block& block, int row,
+                           const Fragment (&right)[kBlockSteps][kSquares], Sums& totals) {
   constexpr int kSteps = ceil_div(kSumDepth, kStepDepth), kSumsInStep = kSumDepth < kStepDepth ? 2 : 1;
+  // Where only B has several scales in a block, A's are applied once, to the block's subtotals.
+  constexpr bool kSubtotals = A_DEPTH == kScaleBlock && B_DEPTH < kScaleBlock;
+  Sums subtotals;
 #pragma unroll
-  for (int first = 0; first < kStageDepth / kStepDepth; first += kSteps) {
-    Fragment right[kSteps][kSquares];
+  for (int first = 0; first < kBlockSteps; first += kSteps) {
+    // This keeps the compiler from reading far ahead, for which there are no registers.
+    if (kStrips * kScaleBlock / kSumDepth > 8 && first % 2 == 0) __syncwarp();
+    Sums sums[kSumsInStep] = {};
 #pragma unroll
-    for (int i = 0; i < kSteps * kSquares; i++) {
-      right[i / kSquares][i % kSquares] =
-          Right::read(b, first + i / kSquares, warp_column() + i % kSquares * kMmaColumns);
+    for (int step = first; step < first + kSteps; step++) {
+      const Fragment upper = Left::read(a, block, step, row), lower = Left::read(a, block, step, row + 8);
+#pragma unroll
+      for (int i = 0; i < (kMultipliesFp8 ? 1 : 2) * kSquares; i++) {
+        const int half = i / kSquares, square = i % kSquares;
+        mma(kScaled ? sums[half % kSumsInStep][square] : totals[square], upper, lower, right[step][square], 2 * half);
+      }
     }
 #pragma unroll
-    for (int strip = 0; strip < kLiveStrips; strip++) {
-      const int row = strip_row(strip);
-      float sums[kSumsInStep][kSquares][4] = {};
+    for (int half = 0; kScaled && half < kSumsInStep; half++) {
+      const int k = first * kStepDepth + half * kSumDepth;
+      float rows[2][1], columns[kLaneColumns];
+      Left::read_scales(a, block, k, row + lane_index() / 4, rows[0]);
+      Left::read_scales(a, block, k, row + lane_index() / 4 + 8, rows[1]);
+      Right::read_scales(b, block, k, lane_column(), columns);
 #pragma unroll
-      for (int step = 0; step < kSteps; step++) {
-        const Fragment upper = Left::read(a, first + step, row), lower = Left::read(a, first + step, row + 8);
-#pragma unroll
-        for (int i = 0; i < (kMultipliesFp8 ? 1 : 2) * kSquares; i++) {
-          const int half = i / kSquares, square = i % kSquares;
-          mma(kScaled ? sums[half % kSumsInStep][square] : totals[strip][square], upper, lower, right[step][square],
-              2 * half);
-        }
-      }
-#pragma unroll
-      for (int half = 0; kScaled && half < kSumsInStep; half++) {
-        const int k = first * kStepDepth + half * kSumDepth;
-        float rows[2][1], columns[kLaneColumns];
-        Left::read_scales(a, k, row + lane_index() / 4, block, depth, rows[0]);
-        Left::read_scales(a, k, row + lane_index() / 4 + 8, block, depth, rows[1]);
-        Right::read_scales(b, k, lane_column(), block, depth, columns);
-#pragma unroll
-        for (int i = 0; i < 4 * kSquares; i++) {
-          float& total = totals[strip][i / 4][i % 4];
-          total = fmaf(rows[i / 2 % 2][0] * columns[i / 4 * 2 + i % 2], sums[half][i / 4][i % 4], total);
+      for (int i = 0; i < 4 * kSquares; i++) {
+        float &total = totals[i / 4][i % 4], &subtotal = subtotals[i / 4][i % 4];
+        const float of_row = rows[i / 2 % 2][0], of_column = columns[i / 4 * 2 + i % 2], sum = sums[half][i / 4][i % 4];
+        if constexpr (kSubtotals) {
+          subtotal = k > 0 ? fmaf(of_column, sum, subtotal) : __fmul_rn(of_column, sum);
+          if (k + kSumDepth == kScaleBlock) total = fmaf(of_row, subtotal, total);
+        } else {
+          total = fmaf(of_row * of_column, sum, total);
         }
       }
     }
   }
+}
+
+template <int kLiveStrips>
+inline void multiply_block(const Left::Stage& a, const Right::Stage& b, const Block& block, Totals& totals) {
+  Fragment right[kBlockSteps][kSquares];
+#pragma unroll
+  for (int i = 0; i < kBlockSteps * kSquares; i++) {
+    right[i / kSquares][i % kSquares] = Right::read(b, block, i / kSquares, warp_column() + i % kSquares * kMmaColumns);
+  }
+#pragma unroll
+  for (int strip = 0; strip < kLiveStrips; strip++) multiply_strip(a, b, block, strip_row(strip), right, totals[strip]);
 }
 
 // Skips the strips that hold no rows, by choosing code that has no branch inside.
 template <int kLiveStrips>
-inline void multiply_live_strips(const Shared& shared, int slot, int rows, int block, int depth, Totals& totals) {
+inline void multiply_live_strips(const Shared& shared, int slot, int rows, const Block& block, Totals& totals) {
   if constexpr (2 * kLiveStrips > kStrips + 1) {
     if (strip_row(kLiveStrips - 1) >= rows)
-      return multiply_live_strips<kLiveStrips - 1>(shared, slot, rows, block, depth, totals);
+      return multiply_live_strips<kLiveStrips - 1>(shared, slot, rows, block, totals);
   }
-  multiply_stage<kLiveStrips>(shared.a[slot], shared.b[slot], block, depth, totals);
+  multiply_block<kLiveStrips>(shared.a[slot], shared.b[slot], block, totals);
 }
 
 // Multiplies the tile's rows by those of B from `first_b_row` on.
 inline void multiply(const Params& p, Shared& shared, const Tile& tile, int first_b_row, Totals& totals) {
-  const Left::Loader a(p.a, tile, tile.first_row, tile.first_scale_row, tile.rows);
-  const Right::Loader b(p.b, tile, first_b_row, first_b_row, min(kTileColumns, p.n - tile.first_column));
+  Left::Loader a(p.a, tile, tile.first_row, tile.first_scale_row, tile.rows);
+  Right::Loader b(p.b, tile, first_b_row, first_b_row, min(kTileColumns, p.n - tile.first_column));
   const int stages = ceil_div(tile.depth, kStageDepth);
 #pragma unroll
   for (int i = 0; i < kStrips * kSquares * 4; i++) totals[i / 4 / kSquares][i / 4 % kSquares][i % 4] = 0;
@@ -92,14 +108,21 @@ inline void multiply(const Params& p, Shared& shared, const Tile& tile, int firs
   for (int stage = 1 - kStages, free_slot = 0; stage < stages; stage++) {
     if (stage >= 0) asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
     __syncthreads();
-    if (const int ahead = stage + kStages - 1; ahead < stages) {
-      b.load(shared.b[free_slot], ahead), a.load(shared.a[free_slot], ahead);
+    const int depth_to_load = tile.depth - (stage + kStages - 1) * kStageDepth;
+    if (depth_to_load >= kStageDepth) {
+      b.load_next<true>(shared.b[free_slot]), a.load_next<true>(shared.a[free_slot]);
+    } else if (depth_to_load > 0) {
+      b.load_next<false>(shared.b[free_slot]), a.load_next<false>(shared.a[free_slot]);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     free_slot = free_slot == kStages - 1 ? 0 : free_slot + 1;
     if (stage < 0) continue;
-    multiply_live_strips<kStrips>(shared, free_slot, tile.rows, tile.first_scale_block + stage * kStageBlocks,
-                                  tile.depth - stage * kStageDepth, totals);
+#pragma unroll 1  // or the compiler would start the next block early, and run out of registers
+    for (u32 in_stage = 0; in_stage < kStageBlocks; in_stage++) {
+      const int in_tile = stage * kStageBlocks + in_stage;
+      const Block block = {in_stage, u32(tile.first_scale_block + in_tile), tile.depth - in_tile * kBlockDepth};
+      multiply_live_strips<kStrips>(shared, free_slot, tile.rows, block, totals);
+    }
   }
 
   const float gain = Left::kGain * Right::kGain * (p.gains ? p.gains[tile.group * p.gain_stride] : 1);

@@ -39,101 +39,127 @@ inline void widen_fp8(u32 codes, u32& first, u32& second) {
   }
 }
 
-// Bytes past `bytes` become zeros.
-template <int kSize>
-inline void copy_async(void* target, const void* source, int bytes) {
-  const u32 address = __cvta_generic_to_shared(target);
-  if constexpr (kSize == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(bytes)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source), "r"(bytes) : "memory");
-  }
+inline void copy_chunk(u32 target, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
-// With `kSpreads`, rows are dealt to a warp's four squares two at a time, so that a lane's sums are neighbours in d.
-template <int kRows, int kBits, int kDepth, ScaleKind kKind, bool kSpreads>
+// Bytes past `bytes` become zeros. That costs five more instructions, so only the stage at the end of K pays for it.
+inline void copy_chunk(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+}
+
+inline void copy_word(u32 target, const u32* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
+// The block of K that is being multiplied.
+struct Block {
+  u32 in_stage, in_scales;
+  int depth_left;
+};
+
+constexpr int kLineBytes = 128;
+
+// Where a byte of a row's line lies in it. Every width of read then finds its rows in different banks.
+inline u32 swizzled(u32 row, u32 byte) { return byte ^ (row << 6 & 64 | row << 4 & 32 | row << 2 & 16); }
+
+// Rows are dealt to a warp's `kSpread` squares two at a time, so that a lane's sums are neighbours in d. With
+// `kUniform` all the rows have the same scales.
+template <int kRows, int kBits, int kDepth, ScaleKind kKind, int kSpread, bool kUniform>
 struct Side {
   static constexpr int kStepBytes = kStepDepth * kBits / 8, kRowBytes = kStageDepth * kBits / 8;
+  static constexpr int kLines = ceil_div(kRowBytes, kLineBytes), kScaleRows = kUniform || !kScaled ? 1 : kRows;
   static constexpr bool kPacked = kKind != ScaleKind::kFloat;
   static constexpr int kBlockWords = kPacked ? ceil_div(kScaleBlock / kDepth, 4) : kScaleBlock / kDepth;
   static constexpr float kGain = kBits == 4 ? kFp4Gain : kBits == 8 && !kMultipliesFp8 ? kFp8Gain : 1;
 
-  // A step's rows lie side by side, so a warp reads 8 of them as one run. The spare row spreads a row's steps over the
-  // banks.
-  struct alignas(16) Stage {
-    u8 values[kStageBlocks * kBlockSteps][kRows + 1][kStepBytes];
-    u32 scales[kStageBlocks][kBlockWords][kScaled ? kRows : 4];
+  struct alignas(kLineBytes) Stage {
+    u8 values[kLines][kRows][kLineBytes];
+    u32 scales[kStageBlocks][kBlockWords][kScaleRows];
   };
 
   // The row of the tile that a row of a stage holds.
-  static constexpr int row_at(int place) { return kSpreads ? place & ~30 | place << 2 & 24 | place >> 2 & 6 : place; }
+  static constexpr u32 row_at(u32 place) {
+    return place & ~(8 * kSpread - 2) | (place & 6) * kSpread | place >> 2 & (2 * kSpread - 2);
+  }
 
+  // Its addresses are stepped, since working them out afresh would cost as much as the multiplying.
   class Loader {
    public:
     Loader(const Operand& o, const Tile& tile, int first_row, int first_scale_row, int rows)
-        : o(o),
-          depth(tile.depth),
-          first_block(tile.first_scale_block),
-          rows_left(rows - row_at(threadIdx.x / kChunks)) {
-      values = o.values + tile.group * o.group_stride + (first_row + row_at(threadIdx.x / kChunks)) * o.pitch +
-               i64(tile.first_k) * kBits / 8 + chunk_byte();
-      const int row = (first_scale_row + threadIdx.x % kRows) / o.scale_rows;
+        : o(o), block(tile.first_scale_block), depth_left(tile.depth), rows_left(rows - row_at(own_place())) {
+      values = o.values + tile.group * o.group_stride + i64(first_row + row_at(own_place())) * o.pitch +
+               i64(tile.first_k) * kBits / 8 + own_byte();
+      const u32 row = (first_scale_row + threadIdx.x % kScaleRows) / o.scale_rows;
       const i64 offset = o.shuffled_stride
                              ? row / 128 * o.shuffled_stride + (row % 32 * 4 + row % 128 / 32) * o.scale_row_stride
                              : row * o.scale_row_stride;
-      scales = threadIdx.x % kRows < rows ? o.scales + tile.group * o.scale_group_stride + offset : nullptr;
+      scales = o.scales + tile.group * o.scale_group_stride + offset;
+      has_scales = kScaled && threadIdx.x % kScaleRows < rows;
     }
 
     // Rows that do not exist are left as they were, and reach only sums that are not stored.
-    void load(Stage& stage, int index) const {
-      const int bytes =
-          max(0, min(16, int(u32(depth) / 2 * kBits / 4 + depth % 2 * kBits / 8 - index * kRowBytes) - chunk_byte()));
-      u8* const target = stage.values[chunk_byte() / kStepBytes][threadIdx.x / kChunks] + chunk_byte() % kStepBytes;
-      const u8* const source = values + i64(index) * kRowBytes;
-#pragma unroll
-      for (int place = 0; place < kRows; place += kThreads / kChunks) {
-        if (row_at(place) < rows_left)
-          copy_async<16>(target + place * kStepBytes, source + row_at(place) * o.pitch, bytes);
+    template <bool kWhole>
+    void load_next(Stage& stage) {
+      const u32 start = __cvta_generic_to_shared(&stage);
+      const u32 target = start + (own_byte() / kLineBytes * kRows + own_place()) * kLineBytes;
+#pragma unroll(kWhole ? kRows : 1)
+      for (u32 place = 0; place < kRows; place += kThreads / kChunks) {
+        const u32 to = target + place * kLineBytes + swizzled(own_place() + place % 8, own_byte() % kLineBytes);
+        const u8* from = values + u64(row_at(place)) * o.pitch;
+        if (int(row_at(place)) >= rows_left) continue;
+        if constexpr (kWhole) copy_chunk(to, from);
+        if constexpr (!kWhole) copy_chunk(to, from, max(0, min(16, depth_left * kBits / 8 - int(own_byte()))));
       }
 #pragma unroll
-      for (int first = 0; kScaled && first < kStageBlocks * kBlockWords; first += kThreads / kRows) {
-        const int word = first + threadIdx.x / kRows, in_block = word % kBlockWords;
-        if (!scales || word >= kStageBlocks * kBlockWords) continue;
-        const int block = index * kStageBlocks + word / kBlockWords;
-        const int column = kPacked && kDepth == kScaleBlock ? (first_block + block) / 4
-                                                            : (first_block + block) * kBlockWords + in_block;
-        const bool exists = block * kScaleBlock + in_block * (kScaleBlock / kBlockWords) < depth;
-        copy_async<4>(&stage.scales[0][0][0] + word * kRows + threadIdx.x % kRows,
-                      scales + column * o.scale_word_stride, 4 * exists);
+      for (u32 first = 0; first < kStageBlocks * kBlockWords; first += kThreads / kScaleRows) {
+        const u32 word = first + (kThreads == kScaleRows ? 0 : threadIdx.x / kScaleRows);
+        const u32 column = kPacked && kDepth == kScaleBlock ? (block + word) / 4 : block * kBlockWords + word;
+        const u32 index = first * kScaleRows + threadIdx.x;
+        if (!has_scales || word >= kStageBlocks * kBlockWords) continue;
+        if (kWhole || int(word * (kScaleBlock / kBlockWords)) < depth_left) {
+          copy_word(start + sizeof(stage.values) + 4 * index, scales + column * o.scale_word_stride);
+        } else {
+          stage.scales[0][0][index] = 0;
+        }
       }
+      values += kRowBytes, block += kStageBlocks, depth_left -= kStageDepth;
     }
 
    private:
     static constexpr int kChunks = kRowBytes / 16;
-    static int chunk_byte() { return threadIdx.x % kChunks * 16; }
+    static u32 own_place() { return threadIdx.x / kChunks; }
+    static u32 own_byte() { return threadIdx.x % kChunks * 16; }
 
     const Operand& o;
-    const int depth, first_block, rows_left;
+    u32 block;
+    int depth_left, rows_left;
+    bool has_scales;
     const u8* values;
     const u32* scales;
   };
 
+  template <class Word>
+  static Word word_at(const Stage& stage, u32 step, u32 first_place, u32 byte) {
+    const u32 row = threadIdx.x % kLanes / 4, line = step * kStepBytes / kLineBytes;
+    return *reinterpret_cast<const Word*>(stage.values[line][first_place + row] +
+                                          (swizzled(row, byte) ^ step * kStepBytes % kLineBytes));
+  }
+
   // With scales for each 16, the first two words must be of the step's first half.
-  static Fragment read(const Stage& stage, int step, int first_place) {
-    const u8* row = stage.values[step][first_place + lane_index() / 4];
-    const u32* words = reinterpret_cast<const u32*>(row);
-    const int quarter = lane_index() % 4;
+  static Fragment read(const Stage& stage, const Block& block, u32 step_in_block, int first_place) {
+    const u32 quarter = threadIdx.x % 4, step = block.in_stage * kBlockSteps + step_in_block;
+    auto word = [&](u32 index) { return word_at<u32>(stage, step, first_place, 4 * index); };
     if constexpr (kBits == 16) {
-      const uint4 vector = reinterpret_cast<const uint4*>(row)[quarter];
+      const uint4 vector = word_at<uint4>(stage, step, first_place, 16 * quarter);
       return {vector.x, vector.y, vector.z, vector.w};
     } else if constexpr (kBits == 4) {
       return widen_fp4(kSumDepth > 16
-                           ? words[quarter]
-                           : __byte_perm(words[quarter / 2], words[2 + quarter / 2], quarter % 2 ? 0x7632 : 0x5410));
+                           ? word(quarter)
+                           : __byte_perm(word(quarter / 2), word(2 + quarter / 2), quarter % 2 ? 0x7632 : 0x5410));
     } else {
-      const uint2 codes =
-          kSumDepth > 16 ? reinterpret_cast<const uint2*>(row)[quarter] : uint2{words[quarter], words[4 + quarter]};
+      const uint2 codes = kSumDepth > 16 ? word_at<uint2>(stage, step, first_place, 8 * quarter)
+                                         : uint2{word(quarter), word(4 + quarter)};
       Fragment fragment = {codes.x, codes.y};
       if constexpr (!kMultipliesFp8) {
         widen_fp8(codes.x, fragment.words[0], fragment.words[1]);
@@ -143,29 +169,30 @@ struct Side {
     }
   }
 
-  // The scales of some neighbouring rows for the values `k` into a stage. `block` is the stage's first among the
-  // scales, and `depth` is what is left of K there: a word's spare bytes may hold anything.
+  // The scales of some neighbouring rows for the values `k` into a block. Past the end of K, a word's spare bytes may
+  // hold anything.
   template <int kCount>
-  static void read_scales(const Stage& stage, int k, int row, int block, int depth, float (&scales)[kCount]) {
-    const int index = k % kScaleBlock / kDepth;
-    const u32* words = stage.scales[k / kScaleBlock][kPacked ? index / 4 : index] + row;
-    words = static_cast<const u32*>(__builtin_assume_aligned(words, kCount < 4 ? 4 * kCount : 16));
-    const int byte = (kDepth == kScaleBlock ? block + k / kScaleBlock : index) % 4;
-    const u32 exponent = k / kDepth * kDepth < depth ? 0x7F800000 : 0;
+  static void read_scales(const Stage& stage, const Block& block, int k, int row, float (&scales)[kCount]) {
+    const int index = k / kDepth;
+    const u32* words = stage.scales[block.in_stage][kPacked ? index / 4 : index] + (kUniform ? 0 : row);
+    if constexpr (!kUniform)
+      words = static_cast<const u32*>(__builtin_assume_aligned(words, kCount < 4 ? 4 * kCount : 16));
+    const u32 byte = (kDepth == kScaleBlock ? block.in_scales : index) % 4;
+    const u32 exponent = index * kDepth < block.depth_left ? 0x7F800000 : 0;
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
+      const u32 word = words[kUniform ? 0 : i];
       if constexpr (kKind == ScaleKind::kE4m3) {
-        scales[i] = from_e4m3(words[i] >> 8 * byte & 0xFF);
+        scales[i] = from_e4m3(word >> 8 * byte & 0xFF);
       } else {
-        scales[i] =
-            __uint_as_float(!kPacked ? words[i] : (byte < 3 ? words[i] << (23 - 8 * byte) : words[i] >> 1) & exponent);
+        scales[i] = __uint_as_float(!kPacked ? word : (byte < 3 ? word << (23 - 8 * byte) : word >> 1) & exponent);
       }
     }
   }
 };
 
-using Left = Side<kTileRows, A_BITS, A_DEPTH, ScaleKind(A_SCALES), false>;
-using Right = Side<kTileColumns, B_BITS, B_DEPTH, ScaleKind(B_SCALES), kSquares == 4>;
+using Left = Side<kTileRows, A_BITS, A_DEPTH, ScaleKind(A_SCALES), 1, false>;
+using Right = Side<kTileColumns, B_BITS, B_DEPTH, ScaleKind(B_SCALES), kSquares, B_UNIFORM>;
 
 struct Shared {
   Left::Stage a[kStages];

@@ -18,13 +18,14 @@ import (
 type Properties struct {
 	Arch        int // 90 for Hopper
 	SMs         int
-	SharedBytes int // the most that one block can have
+	SharedBytes int  // the most that one block can have
+	FP8MMA      bool // mma.sync multiplies FP8 itself, where Hopper and SM100 would convert it anew each time
 }
 
 // Posing returns what a GPU is taken for, given the value of MOEGO_PORTABLE. That is how one card tests the others' paths.
 func (p Properties) Posing(setting string) (Properties, error) {
 	older, known := map[string]Properties{
-		"": p, "0": p, "1": {89, p.SMs, 99 << 10}, "89": {89, p.SMs, 99 << 10}, "80": {80, p.SMs, 163 << 10},
+		"": p, "0": p, "1": {89, p.SMs, p.SharedBytes, false}, "89": {89, p.SMs, 99 << 10, true}, "80": {80, p.SMs, 163 << 10, false},
 	}[setting]
 	switch {
 	case !known:
@@ -87,7 +88,7 @@ func describe(ordinal C.int) (*Device, error) {
 		C.driver_cuDeviceGetAttribute(&minor, archMinor, ordinal),
 		C.driver_cuDeviceGetAttribute(&shared, sharedOptIn, ordinal))
 	return &Device{
-		Properties:  Properties{Arch: int(major*10 + minor), SMs: int(sms), SharedBytes: int(shared)},
+		Properties:  Properties{Arch: int(major*10 + minor), SMs: int(sms), SharedBytes: int(shared), FP8MMA: major*10+minor == 89 || major >= 12},
 		RealArch:    int(major*10 + minor),
 		Ordinal:     int(ordinal),
 		Name:        C.GoString(&name[0]),

@@ -8,9 +8,9 @@ import (
 )
 
 func TestOnlyHopperPoses(t *testing.T) {
-	hopper, spark := Properties{90, 132, 227 << 10}, Properties{121, 48, 99 << 10}
-	ampere, ada := Properties{80, 132, 163 << 10}, Properties{89, 132, 99 << 10}
-	for setting, want := range map[string]Properties{"": hopper, "0": hopper, "1": ada, "89": ada, "80": ampere} {
+	hopper, spark := Properties{90, 132, 227 << 10, false}, Properties{121, 48, 99 << 10, true}
+	ampere, ada, portable := Properties{80, 132, 163 << 10, false}, Properties{89, 132, 99 << 10, true}, Properties{89, 132, 227 << 10, false}
+	for setting, want := range map[string]Properties{"": hopper, "0": hopper, "1": portable, "89": ada, "80": ampere} {
 		for actual, want := range map[Properties]Properties{hopper: want, spark: spark} {
 			got, err := actual.Posing(setting)
 			require.NoError(t, err)

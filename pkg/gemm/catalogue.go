@@ -62,7 +62,7 @@ var (
 func (f Format) Tiles() []Tile {
 	switch {
 	case f.Portable && f.Gated:
-		return portableTiles[1:]
+		return portableTiles[2:]
 	case f.Portable:
 		return portableTiles
 	case f.Gated && f.FP8:

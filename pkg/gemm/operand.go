@@ -83,9 +83,10 @@ const (
 
 // Encoding is what the portable kernel must know of an operand.
 type Encoding struct {
-	Bits   int8  // of a value
-	Depth  int16 // the values along K that share a scale
-	Scales ScaleKind
+	Bits    int8  // of a value
+	Depth   int16 // the values along K that share a scale
+	Scales  ScaleKind
+	Uniform bool // all the rows of a tile of B have the same scales
 }
 
 // extent is that of one of an operand's scales.
@@ -104,8 +105,8 @@ func (p *Problem) encoding(o *Operand) Encoding {
 	if !p.fp8() {
 		return Encoding{Bits: 16, Depth: scaleBlock}
 	}
-	_, depth := p.extent(o)
-	e := Encoding{Bits: 8, Depth: int16(depth)}
+	rows, depth := p.extent(o)
+	e := Encoding{Bits: 8, Depth: int16(depth), Uniform: o == &p.B && rows%scaleBlock == 0}
 	if o.fp4() {
 		e.Bits = 4
 	}

@@ -5,7 +5,6 @@ import (
 	"sync"
 
 	"moego/pkg/cuda"
-	"moego/pkg/jit"
 	"moego/pkg/tensor"
 )
 
@@ -31,7 +30,7 @@ func (p *Problem) workload(device cuda.Properties, limits Limits) (w Workload, r
 	if limits.SMs <= 0 || limits.SMs > device.SMs {
 		limits.SMs = device.SMs
 	}
-	w = Workload{SharedBytes: device.SharedBytes, Form: p.Form, Format: p.format(device.Arch != jit.Hopper), Groups: max(1, p.groups()), N: p.n(), K: p.k(), Limits: limits, Signals: p.Signals.Present()}
+	w = Workload{SharedBytes: device.SharedBytes, Form: p.Form, Format: p.format(device), Groups: max(1, p.groups()), N: p.n(), K: p.k(), Limits: limits, Signals: p.Signals.Present()}
 	rows = p.likelyRows()
 	switch {
 	case p.Form.groupsAlongK():

@@ -13,11 +13,11 @@ import (
 type (
 	operandParams struct {
 		values                                            uint64
-		groupStride, pitch                                int
+		groupStride                                       int
 		scales                                            uint64
 		scaleGroupStride, scaleRowStride, scaleWordStride int
 		shuffledStride                                    int
-		scaleRows                                         int32
+		pitch, scaleRows                                  uint32
 	}
 
 	portableParams struct {
@@ -37,6 +37,7 @@ type (
 // portableTiles rise in height. Stages and Blocks are the most that are of use: a GPU's shared memory may allow fewer.
 var portableTiles = []Tile{
 	{Rows: 32, Columns: 32, Stages: 6, Blocks: 3},
+	{Rows: 32, Columns: 64, Stages: 6, Blocks: 3},
 	{Rows: 32, Columns: 128, Stages: 4, Blocks: 3},
 	{Rows: 64, Columns: 128, Stages: 4, Blocks: 2},
 	{Rows: 128, Columns: 128, Stages: 4, Blocks: 1},
@@ -65,13 +66,13 @@ func portableKernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	return k, k.Blocks > 0 && fits(k.Stages) && (!w.Gated || t.Columns == scaleBlock) && (!w.Signals || t.Rows >= leastSignalRows)
 }
 
-// choosePortable takes the lowest tile that holds a group somewhat above the likely one, and the narrow one only where
-// wide ones would leave most SMs idle.
+// choosePortable takes the lowest tile that holds a group somewhat above the likely one, and a narrow one only where
+// wider ones would leave SMs idle.
 func choosePortable(w Workload, rows int) (best Kernel) {
 	for _, tile := range w.Tiles() {
 		kernel, legal := portableKernelFor(tile, w)
 		wideUnits := w.Groups * tensor.CeilDiv(rows, tile.Rows) * tensor.CeilDiv(w.N, scaleBlock)
-		if !legal || tile.Columns < scaleBlock && 2*wideUnits > w.Limits.SMs {
+		if !legal || tile.Columns < scaleBlock && wideUnits*scaleBlock/tile.Columns > 2*w.Limits.SMs {
 			continue
 		}
 		if w.Form.HasLayout() && !w.Form.groupsAlongK() && rows < tile.Rows {
@@ -90,14 +91,17 @@ func (k Kernel) warpsDown() int { return tensor.CeilDiv(k.Rows, 64) }
 
 // stageBytes is the size of one operand's Stage.
 func (k Kernel) stageBytes(e Encoding, rows int) int {
-	depth, words := scaleBlock, scaleBlock/int(e.Depth)*rows
-	switch {
-	case !k.FP8:
-		depth, words = scaleBlock/2, 4
-	case e.Scales != FloatScales:
-		words = tensor.CeilDiv(scaleBlock/int(e.Depth), 4) * rows
+	depth, words, scaleRows := scaleBlock, scaleBlock/int(e.Depth), rows
+	if e.Scales != FloatScales {
+		words = tensor.CeilDiv(words, 4)
 	}
-	return k.StageBlocks * ((rows+1)*depth*int(e.Bits)/8 + 4*words)
+	if e.Uniform || !k.FP8 {
+		scaleRows = 1
+	}
+	if !k.FP8 {
+		depth /= 2
+	}
+	return rows*tensor.Align(k.StageBlocks*depth*int(e.Bits)/8, blockBytes) + tensor.Align(4*k.StageBlocks*words*scaleRows, blockBytes)
 }
 
 func (k Kernel) portableSharedBytes() int {
@@ -109,7 +113,7 @@ func (k Kernel) portableProgram() jit.Program {
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
 		"WARPS_DOWN": k.warpsDown(), "BLOCKS_PER_SM": k.Blocks, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated,
 		"A_BITS": k.A.Bits, "A_DEPTH": k.A.Depth, "A_SCALES": k.A.Scales, "B_BITS": k.B.Bits, "B_DEPTH": k.B.Depth, "B_SCALES": k.B.Scales,
-		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(portableParams{}),
+		"B_UNIFORM": k.B.Uniform, "FP8_MMA": k.FP8MMA, "SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(portableParams{}),
 	}}
 }
 
@@ -117,8 +121,8 @@ func (p *Problem) operandParams(o *Operand) operandParams {
 	v, s, element := &o.Values, &o.Scales, o.Values.DType.Bytes()
 	rows, _ := p.extent(o)
 	return operandParams{
-		v.Address(), v.Stride(-3) * element, v.Stride(-2) * element,
-		s.Address(), s.Stride(-3), s.Stride(-2), s.Stride(-1), o.shuffledStride(), int32(rows),
+		v.Address(), v.Stride(-3) * element,
+		s.Address(), s.Stride(-3), s.Stride(-2), s.Stride(-1), o.shuffledStride(), uint32(v.Stride(-2) * element), uint32(rows),
 	}
 }
 

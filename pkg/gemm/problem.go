@@ -1,11 +1,16 @@
 // Package gemm checks, plans and runs FP8, FP4 and BF16 GEMMs, dense and grouped, on GPUs and on the CPU.
 package gemm
 
-import "moego/pkg/tensor"
+import (
+	"moego/pkg/cuda"
+	"moego/pkg/jit"
+	"moego/pkg/tensor"
+)
 
 const (
-	scaleBlock = 128     // the values along K, and the rows of a block of B, that share a scale
-	maxSize    = 1 << 30 // of M, N and K, so that coordinates fit TMA's 32 bits with a tile to spare
+	scaleBlock = 128       // the values along K, and the rows of a block of B, that share a scale
+	maxSize    = 1 << 30   // of M, N and K, so that coordinates fit TMA's 32 bits with a tile to spare
+	maxPitch   = 1<<32 - 1 // the most bytes between rows that are read in place
 )
 
 // Form says how a problem is grouped, and what its Layout holds. It is the twin of Form in config.cuh.
@@ -116,14 +121,18 @@ type Format struct {
 	OutputBytes        int // before any cast to FP8
 	Gated              bool
 
-	Portable bool // only then do the next two count, and of those above FP8, OutputBytes and Gated
+	Portable bool // only then do the next three count, and of those above FP8, OutputBytes and Gated
 	A, B     Encoding
+	FP8MMA   bool // values are multiplied as they are, and not as FP16
 }
 
-// format is for a GPU whose own kernel is, or is not, the portable one.
-func (p *Problem) format(portable bool) Format {
-	if portable || p.isNarrow() {
-		return Format{FP8: p.fp8(), OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On, Portable: true, A: p.encoding(&p.A), B: p.encoding(&p.B)}
+func (p *Problem) format(device cuda.Properties) Format {
+	if device.Arch != jit.Hopper || p.isNarrow() {
+		a, b := p.encoding(&p.A), p.encoding(&p.B)
+		return Format{
+			FP8: p.fp8(), OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On,
+			Portable: true, A: a, B: b, FP8MMA: device.FP8MMA && a.Bits == 8 && b.Bits == 8,
+		}
 	}
 	return Format{
 		FP8: p.fp8(), AMNMajor: !p.A.Values.HasAlignedRows(), BMNMajor: !p.B.Values.HasAlignedRows(),

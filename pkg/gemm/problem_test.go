@@ -56,7 +56,7 @@ func TestCheckingAndPlanningAllocateNothing(t *testing.T) {
 	problem, rows := example(make([]uint16, 16)), 0
 	assert.Zero(t, testing.AllocsPerRun(100, func() {
 		rows++
-		plan(Workload{Format: problem.format(false), Groups: 1, N: 4096, K: 7168, Limits: Limits{SMs: 132}}, rows)
+		plan(Workload{Format: problem.format(cuda.Properties{Arch: 90}), Groups: 1, N: 4096, K: 7168, Limits: Limits{SMs: 132}}, rows)
 		if problem.check() != nil {
 			t.Fail()
 		}
@@ -82,7 +82,7 @@ func TestACopyOfATransposedBF16OperandStaysMNMajor(t *testing.T) {
 		p := Problem{A: Operand{Values: a.Transposed()}, B: Operand{Values: onGPU(4096, 8, 64)}, D: onGPU(8192, m, 8)}
 		require.NoError(t, p.check())
 		require.NoError(t, p.moveToWorkspace(&workspace))
-		assert.True(t, p.format(false).AMNMajor)
+		assert.True(t, p.format(cuda.Properties{Arch: 90}).AMNMajor)
 		assert.Zero(t, p.copyBytes(&p.A))
 	}
 }

@@ -147,7 +147,7 @@ func (p *Problem) copyBytes(o *Operand) int {
 	}
 	// One that overlaps D could be overwritten before it has been read.
 	v := p.lines(o)
-	if (o.Values.HasAlignedRows() || v.HasAlignedRows()) && !o.pairsRows() && !v.MayOverlap(&p.D) {
+	if (o.Values.HasAlignedRows() || v.HasAlignedRows()) && !o.pairsRows() && v.Stride(-2)*v.DType.Bytes() <= maxPitch && !v.MayOverlap(&p.D) {
 		return 0
 	}
 	// An expanded operand can be of any size. The cap, which no allocator grants, keeps the product from wrapping.

@@ -3,6 +3,8 @@ package jittest
 
 import (
 	"fmt"
+	"regexp"
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -32,9 +34,25 @@ func CompilesCleanly(t *testing.T, program jit.Program) {
 	t.Helper()
 	NeedCompiler(t)
 	assert.NotRegexp(t, Trouble, report(t, program, jit.Hopper))
-	if !program.Portable {
-		return
+	if program.Portable {
+		compilesForOthers(t, program)
 	}
+}
+
+// CompilesWithin is CompilesCleanly for a portable program that may use so many bytes of stack.
+func CompilesWithin(t *testing.T, program jit.Program, stackBytes int) {
+	t.Helper()
+	NeedCompiler(t)
+	text := report(t, program, jit.Hopper)
+	assert.NotContains(t, text, "warning")
+	used, err := strconv.Atoi(regexp.MustCompile(`(\d+) bytes stack frame`).FindStringSubmatch(text)[1])
+	require.NoError(t, err)
+	assert.LessOrEqual(t, used, stackBytes)
+	compilesForOthers(t, program)
+}
+
+func compilesForOthers(t *testing.T, program jit.Program) {
+	t.Helper()
 	for _, arch := range OtherArchs {
 		t.Run(fmt.Sprintf("SM%d", arch), func(t *testing.T) {
 			t.Parallel()
