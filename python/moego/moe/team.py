@@ -1,21 +1,20 @@
 """The ranks that share a layer's experts, and the two paths by which tokens reach them."""
 
-import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import ClassVar
 
 import torch
 
 from deep_ep import Buffer
 from deep_ep import _elastic as elastic
-from deep_ep._ordering import Ordering
 from deep_ep._sizes import MAX_ELASTIC_HIDDEN, elastic_bytes
 from moego._native import core
 from moego.moe import experts as local
 from moego.moe.exchange import Dispatched, send
 from moego.moe.experts import Experts, Routing
+from moego.moe.trip import Trip, in_step
 
 Tensor = torch.Tensor
 ALONE = 0  # in place of a Team's id
@@ -42,19 +41,8 @@ class Team:
         if self.decodes:
             core.PrepareElastic(buffer._live().id)
 
-    @contextlib.contextmanager
-    def in_step(self, calls: int) -> Iterator[None]:
-        """If the block fails, refusals take the place of the calls that it has not made, so that no peer waits."""
-        runtime = self.buffer._live()
-        with runtime.turn:
-            runtime.make_way()
-            end = core.BufferCalls(runtime.id) + calls
-            try:
-                yield
-            except Exception:
-                for _ in range(end - core.BufferCalls(runtime.id)):
-                    runtime.refuse(runtime.make_way(), normal=True)
-                raise
+    def in_step(self, calls: int) -> AbstractContextManager[None]:
+        return in_step(self.buffer._live(), calls, normal=True)
 
     def forward(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
         """Makes two calls, and first a barrier if it has a path to pick."""
@@ -85,30 +73,12 @@ class Team:
 
     def _decode(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
         """The dispatch casts and packs the rows, and the combine weighs and sums them as the other path would."""
-        runtime, ranks, local_experts = self.buffer._live(), self.buffer.group_size, len(experts.down)
-        order, topk = Ordering(runtime, aside=False), routing.topk_idx.shape[1]
-        flags = elastic.EXPANDS | elastic.HYBRID | elastic.CASTS_FP8 * (experts.down_scales is not None)
-        sizes = DECODE_TOKENS, ranks * local_experts
-        inputs = flags, x, None, routing.topk_idx, routing.topk_weights, *sizes, local.ALIGNMENT, 0, None
-        record_words = core.FastPlanElastic(runtime.id, *inputs)[2]
-        handle: tuple[Tensor, ...] = order.empty(torch.int64, len(x), topk), order.empty(torch.int32, record_words)
-        if room := self._room_in_graph(x):
-            tokens, phase, slots, likely_slots = (
-                ranks * DECODE_TOKENS,
-                elastic.WHOLE,
-                ranks * room * topk,
-                len(x) * topk,
-            )
-        else:
-            elastic.run(runtime, order, core.DispatchElastic, (*inputs, *handle, None, elastic.COUNTING))
-            (tokens, *counts), phase = runtime.await_totals(), elastic.PLACING
-            slots = likely_slots = sum(counts)
-        handle += (order.empty(torch.int32, tokens, elastic.SOURCE_COLUMNS + topk),)
-        count = (slots + local_experts * (local.ALIGNMENT - 1)) // local.ALIGNMENT * local.ALIGNMENT
-        (results, rows), weights = local.empty_room(count, x, experts), order.empty(torch.float32, count)
-        elastic.run(runtime, order, core.DispatchElastic, (*inputs, *handle, phase, *rows, None, weights))
-        local.multiply(rows, handle[1][:local_experts], likely_slots, experts, results)
-        flags, sums = flags | elastic.REDUCES | elastic.WEIGHS | elastic.BY_RANK, order.empty(torch.bfloat16, *x.shape)
-        arguments = flags, results, weights, None, None, 0, *sizes, *handle, sums, None
-        elastic.run(runtime, order, core.CombineElastic, arguments)
+        runtime, ranks = self.buffer._live(), self.buffer.group_size
+        flags, sizes = elastic.CASTS_FP8 * (experts.down_scales is not None), (DECODE_TOKENS, ranks * len(experts.down))
+        trip = Trip(runtime, ranks, flags, (x, None), routing, sizes, self._room_in_graph(x))
+        results, rows = local.empty_room(trip.count, x, experts)
+        weights = trip.deliver(rows)
+        local.multiply(rows, trip.ends, trip.likely_slots, experts, results)
+        sums = runtime.allocator()(tuple(x.shape), (x.shape[1], 1), torch.bfloat16)
+        trip.combine(elastic.REDUCES | elastic.WEIGHS | elastic.BY_RANK, results, weights, sums)
         return sums
