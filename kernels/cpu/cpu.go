@@ -94,3 +94,13 @@ func SwigluBackwardRow(gates, ups, gradients []uint16, weight, limit float32) fl
 	return float32(C.swiglu_backward_row((*C.uint16_t)(&gates[0]), (*C.uint16_t)(&ups[0]), (*C.uint16_t)(&gradients[0]),
 		C.int(len(gradients)), C.float(weight), C.float(limit)))
 }
+
+// InterleavedSwigluRow is SwigluRow on 8 gates and 8 ups in turn, times a weight.
+func InterleavedSwigluRow(gateUp []uint16, out []float32, weight, limit float32) {
+	C.interleaved_swiglu_row((*C.uint16_t)(&gateUp[:2*len(out)][0]), (*C.float)(&out[0]), C.int(len(out)), C.float(weight), C.float(limit))
+}
+
+// QuantiseMXFP8Row casts a row of whole 128s to E4M3, with an exponent for each 32 values, four to a word.
+func QuantiseMXFP8Row(row []float32, codes []byte, words []uint32) {
+	C.quantise_mxfp8_row((*C.float)(&row[0]), (*C.uint8_t)(&codes[0]), (*C.uint32_t)(&words[0]), C.int(len(row)))
+}

@@ -12,6 +12,11 @@ bool cpu_has_avx2(void) {
 
 INLINE int block_width(int first, int length) { return length - first < SCALE_BLOCK ? length - first : SCALE_BLOCK; }
 
+INLINE uint32_t exponent_covering(float scale) {
+  const uint32_t rounded_up = (to_bits(scale) + 0x7FFFFF) >> 23;
+  return rounded_up < 254 ? rounded_up : 254;
+}
+
 INLINE void quantise(const uint16_t* row, uint8_t* restrict codes, float* scales, int length, bool power_of_two) {
   for (int first = 0; first < length; first += SCALE_BLOCK) {
     const int width = block_width(first, length);
@@ -24,7 +29,7 @@ INLINE void quantise(const uint16_t* row, uint8_t* restrict codes, float* scales
     const float amax = fmaxf(1e-4f, from_bf16(largest));
     float scale = amax * (1.0f / 448), inverse = 448 / amax;
     if (power_of_two) {
-      const uint32_t rounded_up = (to_bits(scale) + 0x7FFFFF) >> 23, exponent = rounded_up < 254 ? rounded_up : 254;
+      const uint32_t exponent = exponent_covering(scale);
       scale = from_bits(exponent << 23);
       inverse = from_bits((254 - exponent) << 23);
     }
@@ -42,6 +47,19 @@ void quantise_row(bool avx2, const uint16_t* row, uint8_t* codes, float* scales,
     quantise_avx2(row, codes, scales, length, power_of_two);
   } else {
     quantise(row, codes, scales, length, power_of_two);
+  }
+}
+
+void quantise_mxfp8_row(const float* row, uint8_t* restrict codes, uint32_t* words, int length) {
+  enum { SHARERS = 32 };
+  memset(words, 0, length / SCALE_BLOCK * sizeof *words);
+  for (int first = 0; first < length; first += SHARERS) {
+    float amax = 1e-4f;
+    for (int i = first; i < first + SHARERS; i++) amax = fabsf(row[i]) > amax ? fabsf(row[i]) : amax;
+    const uint32_t exponent = exponent_covering(amax / 448);
+    const float inverse = from_bits((254 - exponent) << 23);
+    words[first / SCALE_BLOCK] |= exponent << first % SCALE_BLOCK / SHARERS * 8;
+    for (int i = first; i < first + SHARERS; i++) codes[i] = to_e4m3(row[i] * inverse);
   }
 }
 

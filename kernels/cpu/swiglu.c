@@ -1,4 +1,4 @@
-// The CPU's twins of kernels/common/swiglu.cuh and of its gradients in kernels/moe/activation.cuh.
+// The CPU's twins of kernels/common/swiglu.cuh and of its uses in kernels/moe.
 #include "cpu.h"
 #include "formats.h"
 
@@ -17,6 +17,15 @@ void swiglu_row(const uint16_t* gates, const uint16_t* ups, uint16_t* out, int l
   for (int i = 0; i < length; i++) {
     const Swiglu forward = swiglu(from_bf16(gates[i]), from_bf16(ups[i]), limit);
     out[i] = to_bf16(forward.silu * forward.up);
+  }
+}
+
+void interleaved_swiglu_row(const uint16_t* gate_up, float* out, int length, float weight, float limit) {
+  enum { RUN = 8 };
+  for (int i = 0; i < length; i++) {
+    const uint16_t* gate = gate_up + i / RUN * 2 * RUN + i % RUN;
+    const Swiglu forward = swiglu(from_bf16(gate[0]), from_bf16(gate[RUN]), limit);
+    out[i] = forward.silu * forward.up * weight;
   }
 }
 

@@ -1,5 +1,6 @@
 // What a MoE layer does around its GEMMs. All sizes are run-time values.
 #include "moe/activation.cuh"
+#include "moe/interleaved.cuh"
 #include "moe/packing.cuh"
 
 extern __shared__ int shared[];
@@ -15,3 +16,5 @@ ENTRY moego_sum_rows(const __grid_constant__ SumParams p) { take_turn(), sum_row
 ENTRY moego_activate(const __grid_constant__ ActivateParams p) { take_turn(), activate(p); }
 
 ENTRY moego_activate_backward(const __grid_constant__ BackwardParams p) { take_turn(), activate_backward(p); }
+
+ENTRY moego_activate_interleaved(const __grid_constant__ InterleavedParams p) { take_turn(), activate_interleaved(p); }

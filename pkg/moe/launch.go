@@ -37,6 +37,13 @@ type (
 		roundsScales bool
 	}
 
+	interleavedParams struct {
+		gateUp, out     rowsParams
+		weights, end    uint64
+		capacity, width int32
+		limit           float32
+	}
+
 	backwardParams struct {
 		gateUp, gradients                   rowsParams
 		positions, weights, weightGradients uint64
@@ -61,13 +68,17 @@ const (
 	sumRows
 	activate
 	activateBackward
+	activateInterleaved
 )
 
 var (
-	kernelNames = []string{"moego_count_slots", "moego_pack_rows", "moego_sum_rows", "moego_activate", "moego_activate_backward"}
-	program     = jit.Program{File: "moe/layer.cu", Portable: true, Constants: map[string]any{
+	kernelNames = []string{
+		"moego_count_slots", "moego_pack_rows", "moego_sum_rows", "moego_activate", "moego_activate_backward", "moego_activate_interleaved",
+	}
+	program = jit.Program{File: "moe/layer.cu", Portable: true, Constants: map[string]any{
 		"THREADS": threads, "PACK_PARAMS_BYTES": unsafe.Sizeof(packParams{}), "SUM_PARAMS_BYTES": unsafe.Sizeof(sumParams{}),
 		"ACTIVATE_PARAMS_BYTES": unsafe.Sizeof(activateParams{}), "BACKWARD_PARAMS_BYTES": unsafe.Sizeof(backwardParams{}),
+		"INTERLEAVED_PARAMS_BYTES": unsafe.Sizeof(interleavedParams{}),
 	}}
 	loadedKernels jit.Memo[int, []cuda.Kernel]
 )

@@ -1,6 +1,6 @@
 """moego's replacement for DeepGEMM. Engines detect features by name, so only what works is defined."""
 
-from deep_gemm import utils
+from deep_gemm import mega, utils
 from deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from deep_gemm._gemms.dense import *
 from deep_gemm._gemms.einsum import *
@@ -20,6 +20,7 @@ from deep_gemm._settings import (
     set_pdl,
     set_tc_util,
 )
+from deep_gemm.mega import *
 from deep_gemm.testing import bench, bench_kineto, calc_diff
 from deep_gemm.utils import *
 

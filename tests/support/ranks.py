@@ -21,8 +21,9 @@ def communicators(count, hosts=None):
     def place(comm, host):
         allgather, calls = comm.allgather, itertools.count()
 
-        def placed(value):  # a buffer's first message says where it is
-            return allgather(value if next(calls) else (json.dumps(json.loads(value[0]) | {"Host": host}), None))
+        def placed(value):  # a buffer's first text says where it is
+            locates = isinstance(value[0], str) and not next(calls)
+            return allgather((json.dumps(json.loads(value[0]) | {"Host": host}), None) if locates else value)
 
         comm.allgather = placed
 

@@ -1,0 +1,208 @@
+"""Mega MoE: the routed experts of a SwiGLU layer, with their exchange between ranks, as one call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from deep_gemm._launch import sized
+from moego._checks import check_tensor
+
+__all__ = [
+    "SymmBuffer",
+    "bf16_mega_moe",
+    "fp8_fp4_mega_moe",
+    "get_symm_buffer_for_mega_moe",
+    "transform_weights_for_mega_moe",
+]
+
+FP8_FP4, BF16 = "fp8xfp4", "bf16xbf16"
+RECIPE = 1, 1, 32
+GATE_RUN = 8  # gates, which as many ups follow
+SHUFFLED_ROWS = 128
+
+Weights = torch.Tensor | Sequence[torch.Tensor]  # BF16, or FP4 values and their packed scales
+
+
+def _check_activation(activation: str) -> None:
+    if activation != "swiglu":
+        raise RuntimeError(f"activation is {activation!r}, but must be 'swiglu'")
+
+
+class SymmBuffer:
+    """One rank's inputs, which the user fills in before each call, and its end of the exchange.
+
+    Building it is collective. `device` and `comm` are as for `deep_ep.Buffer`. Each call allocates its own scratch, so
+    `num_ring_tokens` has no effect, and `l1_acts` and its like have no rows.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        num_experts: int,
+        num_max_tokens_per_rank: int,
+        num_topk: int,
+        hidden: int,
+        intermediate_hidden: int,
+        num_ring_tokens: int = 0,
+        mma_type: str = FP8_FP4,
+        activation: str = "swiglu",
+        *,
+        use_fp8_dispatch: bool | None = None,
+        device: torch.device | str | int | None = None,
+        comm: Any = None,
+    ) -> None:
+        from moego.moe.mega import MegaTeam  # which imports this package
+
+        def choose_fp8() -> bool:
+            _check_activation(activation)
+            if mma_type not in (FP8_FP4, BF16):
+                raise RuntimeError(f"mma_type is {mma_type!r}, but must be {FP8_FP4!r} or {BF16!r}")
+            if use_fp8_dispatch is not None and bool(use_fp8_dispatch) != (mma_type == FP8_FP4):
+                raise RuntimeError(f"use_fp8_dispatch is {use_fp8_dispatch}, but must agree with {mma_type=}")
+            return mma_type == FP8_FP4
+
+        numbers = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
+        team = MegaTeam(group, comm, device, numbers, choose_fp8)
+        self._team: MegaTeam | None = team
+        self.group, self.mma_type, self.activation = group, mma_type, activation
+        self.num_experts, self.num_max_tokens_per_rank, self.num_topk = num_experts, team.rows, num_topk
+        self.hidden, self.intermediate_hidden, self.num_ring_tokens = hidden, intermediate_hidden, num_ring_tokens
+        self.buffer, self.handle = team.memory, team.exchange
+        self.x, self.x_sf, self.topk_idx, self.topk_weights = team.x, team.x_sf, team.topk_idx, team.topk_weights
+        self.l1_acts, self.l1_acts_sf = team.empty_rows(0, hidden)
+        self.l2_acts, self.l2_acts_sf = team.empty_rows(0, intermediate_hidden)
+
+    def destroy(self) -> None:
+        """Waits for the device and frees the buffer, as garbage collection also does. It may be repeated."""
+        team, self._team = self._team, None
+        vars(self).update(dict.fromkeys(("group", "buffer", "handle", "x", "x_sf", "topk_idx", "topk_weights")))
+        if team is not None:
+            team.exchange.destroy()
+
+
+def get_symm_buffer_for_mega_moe(
+    group: dist.ProcessGroup | None,
+    num_experts: int,
+    num_max_tokens_per_rank: int,
+    num_topk: int,
+    hidden: int,
+    intermediate_hidden: int,
+    use_fp8_dispatch: bool | None = None,
+    mma_type: str = FP8_FP4,
+    activation: str = "swiglu",
+    *,
+    device: torch.device | str | int | None = None,
+    comm: Any = None,
+) -> SymmBuffer:
+    """Builds a buffer on every rank of the group. Its capacity is rounded up to a multiple of 384 tokens."""
+    sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
+    return SymmBuffer(
+        group, *sizes, 0, mma_type, activation, use_fp8_dispatch=use_fp8_dispatch, device=device, comm=comm
+    )
+
+
+def _checked(name: str, matrices: Any, dtype: torch.dtype, row_unit: int) -> torch.Tensor:
+    check_tensor(name, matrices)
+    if matrices.dtype != dtype or matrices.dim() != 3 or not matrices.numel() or matrices.shape[1] % row_unit:
+        raise RuntimeError(
+            f"{name} is {matrices.dtype} {list(matrices.shape)}, but must be {dtype} [experts, rows, columns], with a "
+            f"multiple of {row_unit} rows"
+        )
+    checked: torch.Tensor = matrices
+    return checked
+
+
+def _checked_pair(name: str, weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
+    pair = sized(name, weights, 2, "(data, scales)")
+    values = _checked(f"{name}[0]", pair[0], torch.int8, SHUFFLED_ROWS)
+    scales = _checked(f"{name}[1]", pair[1], torch.int32, SHUFFLED_ROWS)
+    if scales.shape[:2] != values.shape[:2]:
+        raise RuntimeError(
+            f"{name}[1] has shape {list(scales.shape)}, but must have a row for each of {name}[0], {list(values.shape)}"
+        )
+    return values, scales
+
+
+def _interleave(matrices: torch.Tensor) -> torch.Tensor:
+    return torch.unflatten(matrices, 1, (2, -1, GATE_RUN)).transpose(1, 2).flatten(1, 3)
+
+
+def _shuffle(scales: torch.Tensor) -> torch.Tensor:
+    return torch.unflatten(scales, 1, (-1, 4, SHUFFLED_ROWS // 4)).transpose(2, 3).flatten(1, 3)
+
+
+def _permuted(matrices: torch.Tensor, *steps: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A copy with the same strides."""
+    result, matrices = matrices.new_empty_strided(matrices.shape, matrices.stride()), matrices.detach()
+    for step in steps:
+        matrices = step(matrices)
+    return result.copy_(matrices)
+
+
+def transform_weights_for_mega_moe(
+    l1_weights: Weights, l2_weights: Weights, activation: str = "swiglu"
+) -> tuple[Weights, Weights]:
+    """Puts 8 gates and 8 ups in turn in `l1_weights`, and then shuffles the rows of both weights' scales.
+
+    Shapes and strides are kept, the arguments are not changed, and the values of `l2_weights` are not copied.
+    """
+    _check_activation(activation)
+    if isinstance(l1_weights, torch.Tensor):
+        gate_up = _checked("l1_weights", l1_weights, torch.bfloat16, 2 * GATE_RUN)
+        down = _checked("l2_weights", l2_weights, torch.bfloat16, GATE_RUN)
+        return _permuted(gate_up, _interleave), down
+    first, second = _checked_pair("l1_weights", l1_weights), _checked_pair("l2_weights", l2_weights)
+    return (
+        (_permuted(first[0], _interleave), _permuted(first[1], _interleave, _shuffle)),
+        (second[0], _permuted(second[1], _shuffle)),
+    )
+
+
+def _call(buffer: SymmBuffer, mma_type: str, recipe: Sequence[int], activation: str, *arguments: Any) -> None:
+    if not isinstance(buffer, SymmBuffer):
+        raise TypeError(f"sym_buffer has type {type(buffer).__name__}, but must be of type SymmBuffer")
+    if buffer._team is None:
+        raise RuntimeError("sym_buffer has been destroyed")
+    with buffer._team.in_step():
+        if buffer.mma_type != mma_type:
+            raise RuntimeError(f"sym_buffer has mma_type {buffer.mma_type!r}, but this function needs {mma_type!r}")
+        if not isinstance(recipe, (tuple, list)) or tuple(recipe) != RECIPE:
+            raise RuntimeError(f"recipe is {recipe!r}, but must be {RECIPE}")
+        _check_activation(activation)
+        buffer._team.forward(*arguments)
+
+
+def fp8_fp4_mega_moe(
+    y: torch.Tensor,
+    l1_weights: Sequence[torch.Tensor],
+    l2_weights: Sequence[torch.Tensor],
+    sym_buffer: SymmBuffer,
+    cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+    recipe: Sequence[int] = RECIPE,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+) -> None:
+    """Passes the first `len(y)` tokens of `sym_buffer` through their experts, and writes their weighted sums to `y`.
+
+    It is collective. The weights are this rank's, from `transform_weights_for_mega_moe`. `fast_math` has no effect.
+    """
+    arguments = y, l1_weights, l2_weights, cumulative_local_expert_recv_stats, activation_clamp
+    _call(sym_buffer, FP8_FP4, recipe, activation, *arguments)
+
+
+def bf16_mega_moe(
+    y: torch.Tensor,
+    l1_weights: torch.Tensor,
+    l2_weights: torch.Tensor,
+    sym_buffer: SymmBuffer,
+    cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+) -> None:
+    """`fp8_fp4_mega_moe` in BF16."""
+    arguments = y, l1_weights, l2_weights, cumulative_local_expert_recv_stats, activation_clamp
+    _call(sym_buffer, BF16, RECIPE, activation, *arguments)
