@@ -14,12 +14,16 @@ struct Fragment {
 constexpr bool kShiftsFp8 = ARCH < 89;
 constexpr float kFp4Gain = 1 << 14, kFp8Gain = kShiftsFp8 ? 1 << 8 : 1;
 
-// Values 0 and 2, 1 and 3, 4 and 6, and 5 and 7.
+// Values 0 and 4, 1 and 5, 2 and 6, and 3 and 7. Left shifts run on the multiplier, which has time to spare.
 inline Fragment widen_fp4(u32 codes) {
-  const u32 even = codes << 4 & 0x80808080 | codes << 1 & 0x0E0E0E0E,
-            odd = codes & 0x80808080 | codes >> 3 & 0x0E0E0E0E;
-  return {__byte_perm(even, 0, 0x1404), __byte_perm(odd, 0, 0x1404), __byte_perm(even, 0, 0x3424),
-          __byte_perm(odd, 0, 0x3424)};
+  auto spread = [](u32 signs, u32 magnitudes) {
+    u32 bytes;
+    asm("lop3.b32 %0, %1, %2, 0x80808080, 0xE4;" : "=r"(bytes) : "r"(signs), "r"(magnitudes));  // selects by the mask
+    return bytes;
+  };
+  constexpr u32 kUsed = 0x8E008E00;
+  const u32 even = spread(codes << 4, codes << 1), odd = spread(codes, codes >> 3);
+  return {even << 8 & kUsed, odd << 8 & kUsed, even & kUsed, odd & kUsed};
 }
 
 // Bytes 1 and 3. Only NaN's code carries, and so fills the exponent.
@@ -28,15 +32,22 @@ inline u32 shift_fp8(u32 codes) {
   return codes & 0x80008000 | magnitudes | magnitudes + 0x00800080 & 0x40004000;
 }
 
+// Gives bytes 0 and 1 and then 2 and 3, or 0 and 2 and then 1 and 3 if it shifts.
 inline void widen_fp8(u32 codes, u32& first, u32& second) {
   if constexpr (kShiftsFp8) {
     first = shift_fp8(codes << 8), second = shift_fp8(codes);
   } else {
-    if constexpr (A_BITS == 4 || B_BITS == 4) codes = __byte_perm(codes, 0, 0x3120);
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
         : "=r"(first), "=r"(second)
         : "r"(codes));
   }
+}
+
+// Orders a lane's FP8 so that widening pairs the same values as it does in the other operand's FP4.
+inline uint2 in_fp4_order(uint2 codes) {
+  const auto [x, y] = codes;
+  if (kSumDepth == 16) return kShiftsFp8 ? codes : uint2{__byte_perm(x, 0, 0x3120), __byte_perm(y, 0, 0x3120)};
+  return {__byte_perm(x, y, kShiftsFp8 ? 0x5410 : 0x5140), __byte_perm(x, y, kShiftsFp8 ? 0x7632 : 0x7362)};
 }
 
 inline void copy_chunk(u32 target, const void* source) {
@@ -156,10 +167,11 @@ struct Side {
     } else if constexpr (kBits == 4) {
       return widen_fp4(kSumDepth > 16
                            ? word(quarter)
-                           : __byte_perm(word(quarter / 2), word(2 + quarter / 2), quarter % 2 ? 0x7632 : 0x5410));
+                           : __byte_perm(word(quarter / 2), word(2 + quarter / 2), quarter % 2 ? 0x7362 : 0x5140));
     } else {
-      const uint2 codes = kSumDepth > 16 ? word_at<uint2>(stage, step, first_place, 8 * quarter)
-                                         : uint2{word(quarter), word(4 + quarter)};
+      uint2 codes = kSumDepth > 16 ? word_at<uint2>(stage, step, first_place, 8 * quarter)
+                                   : uint2{word(quarter), word(4 + quarter)};
+      if constexpr (A_BITS == 4 || B_BITS == 4) codes = in_fp4_order(codes);
       Fragment fragment = {codes.x, codes.y};
       if constexpr (!kMultipliesFp8) {
         widen_fp8(codes.x, fragment.words[0], fragment.words[1]);

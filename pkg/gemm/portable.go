@@ -38,7 +38,7 @@ type (
 var portableTiles = []Tile{
 	{Rows: 32, Columns: 32, Stages: 6, Blocks: 3},
 	{Rows: 32, Columns: 64, Stages: 6, Blocks: 3},
-	{Rows: 32, Columns: 128, Stages: 4, Blocks: 3},
+	{Rows: 32, Columns: 128, Stages: 4, Blocks: 2},
 	{Rows: 64, Columns: 128, Stages: 4, Blocks: 2},
 	{Rows: 128, Columns: 128, Stages: 4, Blocks: 1},
 }
@@ -49,10 +49,15 @@ const reservedPerBlock = 1 << 10 // of an SM's shared memory, which has that muc
 // many stages as those can have.
 func portableKernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	k = Kernel{t, w.Format}
-	// A stage has at least 128 bytes of each row of B, which is what memory delivers well.
-	k.StageBlocks = cmp.Or(t.StageBlocks, max(1, 8/int(w.B.Bits)))
 	fits := func(stages int) bool {
-		return k.Blocks*(Kernel{Tile{Rows: k.Rows, Columns: k.Columns, Stages: stages, StageBlocks: k.StageBlocks}, k.Format}.sharedBytes()+reservedPerBlock) <= w.SharedBytes+reservedPerBlock
+		trial := k
+		trial.Stages = stages
+		return k.Blocks*(trial.sharedBytes()+reservedPerBlock) <= w.SharedBytes+reservedPerBlock
+	}
+	// Two blocks to a stage halve the syncs. FP4 needs them for 128 bytes of each row, which memory delivers well.
+	k.StageBlocks = cmp.Or(t.StageBlocks, 2)
+	if !fits(2) && w.B.Bits > 4 {
+		k.StageBlocks = 1
 	}
 	for k.Blocks > 1 && !fits(2) {
 		k.Blocks--
@@ -75,11 +80,11 @@ func choosePortable(w Workload, rows int) (best Kernel) {
 		if !legal || tile.Columns < scaleBlock && wideUnits*scaleBlock/tile.Columns > 2*w.Limits.SMs {
 			continue
 		}
-		if w.Form.HasLayout() && !w.Form.groupsAlongK() && rows < tile.Rows {
-			if rows+rows/4 <= tile.Rows {
-				return kernel
-			}
-		} else if rows <= tile.Rows || wideUnits <= w.Limits.SMs {
+		wanted := rows
+		if w.Form.HasLayout() && !w.Form.groupsAlongK() {
+			wanted += rows / 4
+		}
+		if wanted <= tile.Rows || rows > tile.Rows && wideUnits <= w.Limits.SMs {
 			return kernel
 		}
 		best = kernel
