@@ -7,9 +7,8 @@
 // Sync:   a step has a barrier once its stage has landed, and another once that is in registers. So the stage is
 //         refilled before the multiplying, and the whole ring stays in flight.
 #include "common/barrier.cuh"
-#include "common/copy.cuh"
 
-constexpr int kRows = TILE_ROWS, kColumns = TILE_COLUMNS, kStages = STAGES, kPrefetchSteps = PREFETCH_STEPS;
+constexpr int kRows = TILE_ROWS, kColumns = TILE_COLUMNS, kStages = STAGES;
 constexpr int kThreads = THREADS, kWarps = kThreads / kLanes, kStepDepth = STEP_DEPTH, kSplitUnit = SPLIT_UNIT;
 constexpr int kRowFragments = kRows / 16, kColumnFragments = kColumns / 8, kChunkBytes = 16;
 static_assert(kRows % 16 == 0 && kColumns % 8 == 0 && kRows <= kThreads && kStepDepth == 16 * kWarps);
@@ -104,23 +103,6 @@ class Loader {
   const Element* source;
   int offset, rows_left, depth_left;
 };
-
-// Memory serves long runs of a row better than a step's 256 bytes. While one run of kPrefetchSteps is copied, the rows
-// take turns to have their next one brought to L2.
-inline void prefetch_next_runs(const Params& p, const Task& task, int warp, u32 step) {
-#if ARCH >= 90 && PREFETCH_STEPS > 0
-  constexpr int kRunDepth = kPrefetchSteps * kStepDepth, kWarpRows = kRows / kWarps / kPrefetchSteps;
-  static_assert(kWarpRows * kWarps * kPrefetchSteps == kRows);
-  const int k = (step / kPrefetchSteps + 1) * kRunDepth, depth = min(kRunDepth, task.depth - k);
-#pragma unroll
-  for (int i = 0; i < kWarpRows; i++) {
-    const int row = task.first_row + (step % kPrefetchSteps * kWarps + warp) * kWarpRows + i;
-    if (depth > 0 && row < p.m && one_lane()) {
-      prefetch_bytes(p.a + row * p.a_row_stride + task.first_k + k, depth * sizeof(u16), kDefaultPolicy);
-    }
-  }
-#endif
-}
 
 // The tensor core would drop the spare bits, which doubles the error and biases it.
 inline u32 round_to_tf32(float value) {
@@ -226,7 +208,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_tf32_hc_prenorm_
                             p.n - task.first_column, task.depth);
   // Steps past the end commit empty groups, so that the wait below always counts the same.
   const auto load = [&](int step, Stage& stage) {
-    if (step < steps) a.load_next_step(stage.a), b.load_next_step(stage.b), prefetch_next_runs(p, task, warp, step);
+    if (step < steps) a.load_next_step(stage.a), b.load_next_step(stage.b);
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
   a.prefetch_first_chunk(), b.prefetch_first_chunk();

@@ -44,7 +44,7 @@ func (p *Problem) runOnGPU(options *Options, mayCompile bool) (done bool, err er
 		return false, nil
 	}
 	loaded, err := loadedKernels.Get(key, func() ([]cuda.Kernel, error) {
-		return k.program().Load(device, k.reservedBytes(device.SharedBytes), "moego_tf32_hc_prenorm_gemm")
+		return k.program().Load(device, k.sharedBytes(), "moego_tf32_hc_prenorm_gemm")
 	})
 	if err != nil || options.CompileOnly {
 		return true, err
@@ -53,9 +53,6 @@ func (p *Problem) runOnGPU(options *Options, mayCompile bool) (done bool, err er
 	launch := cuda.Launch{
 		Blocks: k.blocks(p.m(), p.n(), p.splits()), Threads: threads, SharedBytes: k.sharedBytes(),
 		Dependent: options.Dependent, Stream: options.Stream,
-	}
-	if launch.Dependent && launch.Blocks <= device.SMs {
-		launch.SharedBytes = k.reservedBytes(device.SharedBytes)
 	}
 	arguments := p.paramsFor(k)
 	return true, device.Do(func() error { return loaded[0].Launch(launch, unsafe.Pointer(&arguments)) })

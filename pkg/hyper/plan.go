@@ -9,17 +9,11 @@ import (
 
 // Tile is the part of a kernel that can be tuned; tests/tuning/hyper.py times others. None changes a result's bits.
 type Tile struct {
-	Rows          int  // a multiple of 16
-	Stages        int  // at most: there are fewer if they do not fit
-	PrefetchSteps int  // the length of the runs of a that are brought to L2 ahead, from Hopper on. 0, or a divisor of Rows / 8
-	Spreads       bool // see reservedBytes
+	Rows   int // a multiple of 16
+	Stages int // at most: there are fewer if they do not fit
 }
 
-var tiles = []Tile{
-	{Rows: 16, Stages: 6, Spreads: true},
-	{Rows: 32, Stages: 4, Spreads: true},
-	{Rows: 64, Stages: 3, PrefetchSteps: 4, Spreads: true},
-}
+var tiles = []Tile{{Rows: 16, Stages: 6}, {Rows: 32, Stages: 4}, {Rows: 64, Stages: 3}}
 
 const (
 	maxSharedBytes = 99 << 10 // what the smallest GPUs give a block
@@ -64,18 +58,9 @@ func (k kernel) sharedBytes() int {
 	return max(k.Stages*k.stageBytes(), 4*warps*k.Rows*((k.columns|8)+1))
 }
 
-// reservedBytes is the shared memory that a launch of a single wave asks for, on a GPU that gives a block so much.
-// Blocks that start early would crowd in pairs onto the few SMs that the previous kernel left free, unless only one fits.
-func (k kernel) reservedBytes(available int) int {
-	if k.Spreads {
-		return max(k.sharedBytes(), available/2+2048)
-	}
-	return k.sharedBytes()
-}
-
 func (k kernel) program() jit.Program {
 	return jit.Program{File: "hyper/prenorm.cu", Portable: true, Constants: map[string]any{
-		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.columns, "STAGES": k.Stages, "PREFETCH_STEPS": k.PrefetchSteps,
+		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.columns, "STAGES": k.Stages,
 		"THREADS": threads, "STEP_DEPTH": stepDepth, "SPLIT_UNIT": splitUnit,
 		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(params{}),
 	}}

@@ -27,7 +27,7 @@ func TestEveryKernelFitsTheSmallestGPU(t *testing.T) {
 	for _, tile := range tiles {
 		for n := 1; n <= 128; n++ {
 			k := kernelFor(tile, n)
-			assert.LessOrEqual(t, k.reservedBytes(maxSharedBytes), maxSharedBytes)
+			assert.LessOrEqual(t, k.sharedBytes(), maxSharedBytes)
 			assert.LessOrEqual(t, k.columns, maxColumns)
 			assert.GreaterOrEqual(t, k.Stages, 3)
 		}

@@ -1,7 +1,6 @@
 """Times tf32_hc_prenorm_gemm on a GPU with the planner's tile and with others, for the list in pkg/hyper/plan.go."""
 
 import functools
-import itertools
 import json
 import statistics
 import time
@@ -13,11 +12,7 @@ from support.reference import same_bits
 
 N, K, CALLS = 24, 28672, 10
 SHAPES = [(1, 64), (128, 16), (1024, 8), (4096, 1), (8192, 1)]  # M and num_splits
-TILES = [
-    {"Rows": rows, "Stages": stages, "PrefetchSteps": steps, "Spreads": spreads}
-    for rows, stages, all_steps in [(16, 6, [0, 2]), (16, 4, [0]), (32, 4, [0, 4]), (64, 3, [0, 2, 4, 8])]
-    for steps, spreads in itertools.product(all_steps, [True, False])
-]
+TILES = [{"Rows": rows, "Stages": stages} for rows, stages in [(16, 6), (16, 4), (32, 4), (64, 3)]]
 
 
 def microseconds(call):
