@@ -1,6 +1,6 @@
 """moego's replacement for DeepGEMM. Engines detect features by name, so only what works is defined."""
 
-from deep_gemm import mega, utils
+from deep_gemm import _C, mega, utils
 from deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from deep_gemm._gemms.dense import *
 from deep_gemm._gemms.einsum import *

@@ -5,13 +5,13 @@ import torch
 import torch.distributed as dist
 
 import deep_gemm
+from deep_gemm import _C
 from moego._native import core
 from support import elastic
 from support.layers import assert_near, plain_layer, random_experts, random_tokens
 from support.ranks import Batch, Ranks, Shape, communicators
-from support.reference import E4M3, same_bits
+from support.reference import E2M1, E4M3, same_bits
 
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 MMA_TYPES = {True: "fp8xfp4", False: "bf16xbf16"}
 CALLS = {True: deep_gemm.fp8_fp4_mega_moe, False: deep_gemm.bf16_mega_moe}
 FOUR, FOUR_COUNTS = Shape(4, 40, hidden=256, experts=8, topk=5), (1, 0, 40, 9)
@@ -245,6 +245,7 @@ def test_a_buffer_on_a_process_group(device, fp8):
         assert (buffer.group, buffer.num_max_tokens_per_rank, buffer.num_topk) == (dist.group.WORLD, 768, 3)
     finally:
         dist.destroy_process_group()
+    assert 2 * _C.get_token_alignment_for_mega_moe() == 768
     views = [buffer.x, buffer.topk_idx, buffer.topk_weights, *[buffer.x_sf] * fp8]
     kinds = [(E4M3 if fp8 else torch.bfloat16, 256), (torch.int64, 3), (torch.float32, 3), *[(torch.int32, 2)] * fp8]
     assert [(v.dtype, *v.shape, *v.stride()) for v in views] == [(kind, 768, width, width, 1) for kind, width in kinds]
