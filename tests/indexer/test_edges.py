@@ -1,4 +1,4 @@
-"""Batches and layouts at the edges of what engines send."""
+"""Hazard G12: batches and layouts at the edges of what engines send."""
 
 import ctypes
 import mmap
@@ -20,6 +20,11 @@ def test_little_or_no_work(device, lengths):
 @pytest.mark.parametrize(("tokens", "keys"), [(0, 5), (3, 0), (1, 1)])
 def test_few_tokens_or_keys(device, tokens, keys):
     unpaged(USUAL, keys, [0] * tokens, [keys] * tokens).on(device).check()
+
+
+@pytest.mark.parametrize("next_n", [3, 4])
+def test_16_heads_of_several_tokens(device, next_n):
+    paged(Form(heads=16), [700, 0, 2, 65], next_n).on(device).check()
 
 
 def test_4096_requests(device):

@@ -1,4 +1,4 @@
-"""Every form of the indexer's logits. The tests of this folder share twelve GPU kernels."""
+"""Every form of the indexer's logits. The tests of this folder share thirteen GPU kernels."""
 
 import pytest
 import torch

@@ -156,3 +156,22 @@ def test_the_readme_s_layer_runs():
     code = (Path(__file__).parents[2] / "README.md").read_text().split("```python\n")[1].split("```")[0]
     exec(code, names := {})
     assert (names["y"].shape, bool(names["y"].isfinite().all())) == ((16, 512), True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", ["80", "89"])
+def test_g13_an_older_gpu_with_few_sms_gives_the_right_values(monkeypatch, arch):
+    """Hopper poses as one. Any other GPU runs as itself."""
+    monkeypatch.setenv("MOEGO_PORTABLE", arch)
+    run_script(f"""
+        import sys
+        sys.path.append({str(Path(__file__).parents[1])!r})
+        from support.indexer import Form, paged
+        from support.reference import integer_operand, product
+
+        deep_gemm.set_num_sms(min(48, deep_gemm.get_num_sms()))
+        a, b = integer_operand((900, 1408), 1, "cuda"), integer_operand((1032, 1408), 128, "cuda")
+        deep_gemm.fp8_gemm_nt(a, b, d := torch.empty(900, 1032, dtype=torch.bfloat16, device="cuda"))
+        assert torch.equal(d, product(a, b).bfloat16())
+        paged(Form(), [700, 0, 65], 4, shares=48).on("cuda").check()
+    """)
