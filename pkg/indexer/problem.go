@@ -17,8 +17,6 @@ const (
 	scaleBytes       = 4
 )
 
-var fp4Pairs = tensor.DTypeOf(0, 8, 1) // int8
-
 // Problem is one call. It is paged if it has a Cache, and its values are FP4 if it has QScales.
 type Problem struct {
 	Q, QScales, Weights tensor.View
@@ -111,7 +109,7 @@ func oneOf(c *tensor.Check, name string, value int, allowed ...int) {
 
 func (p *Problem) checkQueries(c *tensor.Check, dims int) {
 	if p.fp4() {
-		c.Kind(&p.Q, fp4Pairs, dims)
+		c.Kind(&p.Q, tensor.Int8, dims)
 		oneOf(c, "the size of an FP4 head of q, in values,", p.dim(), 64, 128)
 		c.Dense(&p.QScales, tensor.Int32, p.Q.Shape[:dims-1]...)
 	} else {

@@ -110,5 +110,5 @@ def fp8_paged_mqa_logits(
     indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`fp8_fp4_paged_mqa_logits` for a bare FP8 `q`."""
-    keys = PAGED, kv_cache, context_lens, block_table, schedule_meta, indices, max_context_len
-    return _logits((q, None), weights, keys, clean_logits, torch.float32)
+    arguments = kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, clean_logits
+    return fp8_fp4_paged_mqa_logits((q, None), *arguments, indices=indices)

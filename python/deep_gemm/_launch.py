@@ -13,7 +13,7 @@ Recipe = Sequence[int] | None
 Arguments = tuple[object, ...]
 
 # The twins of gemm.Form, and of the flags in pkg/api/gemm.go.
-DENSE, MASKED, LABELLED, ROW_ENDS, OFFSETS, DEPTHS, DEPTH_ENDS, PACKED_DEPTHS, BATCHED = range(9)
+DENSE, MASKED, LABELLED, ROW_ENDS, OFFSETS, DEPTHS, DEPTH_ENDS, PACKED_DEPTHS = range(8)
 QUANTISED, TURN_A_VALUES, TURN_A_SCALES, TURN_B_VALUES, TURN_B_SCALES = (1 << bit for bit in range(5))
 ZERO_GAPS, GATED, SPREAD, SIGNALS, SHUFFLED_B_SCALES, NVFP4 = (1 << bit for bit in range(5, 11))
 TURN_A, TURN_B = TURN_A_VALUES | TURN_A_SCALES, TURN_B_VALUES | TURN_B_SCALES

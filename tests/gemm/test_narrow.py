@@ -8,10 +8,8 @@ import torch
 import deep_gemm
 from moego import nvfp4
 from support.ranks import Shape, World
-from support.reference import E4M3, pack_exponents, same_bits
+from support.reference import E2M1, E4M3, pack_exponents, same_bits
 from support.tiles import catalogue, fitting, forcing_tiles
-
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 class Operand:

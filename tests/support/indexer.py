@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 
 import deep_gemm
+from support.reference import E2M1
 
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 GARBAGE_PAGE = 2**31 - 7
 
 
