@@ -8,11 +8,11 @@ struct Span {
   int first_k, depth;
 };
 
-// Sums a count over the groups, a window of 32 at a time. It sticks at 2^25, which is more blocks than any K has.
+// Sums a count over the groups, a window of 32 at a time. It sticks at 2^26, which is more scales than any K has.
 class RunningSum {
  public:
   u32 before_this_lane(u32 count) {
-    constexpr u32 kCeiling = 1 << 25;
+    constexpr u32 kCeiling = 1 << 26;
     const u32 through = total + sum_through_this_lane(count);
     total = min(__shfl_sync(kAllLanes, through, kLanes - 1), kCeiling);
     return min(through - count, kCeiling);
@@ -24,15 +24,15 @@ class RunningSum {
 
 // For the forms that describe their groups one by one. A lane reads a group. A group whose entry is out of range is
 // reported, and then counts as empty.
-template <class Params, bool kScaled, bool kPacked>
+template <class Params, bool kScaled, bool kPacked, int kScaleDepth = kScaleBlock>
 class SpanReader {
  public:
   explicit SpanReader(const Params& p) : p(p) {}
 
-  // `first_scale_block` is where the group's scales start along K. They have no gaps, except to fill a packed word.
-  Span read(int group, int& first_scale_block) {
+  // `first_scale` is where the group's scales start along K. They have no gaps, except to fill a packed word.
+  Span read(int group, int& first_scale) {
     Span span = {0, group < p.groups ? p.m : 0, 0, p.k};
-    first_scale_block = 0;
+    first_scale = 0;
     if (p.form == Form::kDense) return span;
     const bool exists = group < p.groups;
     const int* entries = static_cast<const int*>(p.layout);
@@ -58,9 +58,9 @@ class SpanReader {
         valid = valid && (entry == 0 || first_block + entry / kScaleBlock <= p.k / kScaleBlock);
         span.first_k = first_block * kScaleBlock;
       }
-      const int blocks = valid ? align_up(ceil_div(span.depth, kScaleBlock), kPacked ? 4 : 1) : 0;
-      first_scale_block = earlier_scale_blocks.before_this_lane(blocks);
-      valid = valid && (!kScaled || blocks == 0 || first_scale_block + blocks <= p.scale_blocks);
+      const int blocks = valid ? align_up(ceil_div(span.depth, kScaleDepth), kPacked ? 4 : 1) : 0;
+      first_scale = earlier_scale_blocks.before_this_lane(blocks);
+      valid = valid && (!kScaled || blocks == 0 || first_scale + blocks <= p.scale_blocks);
     }
     if (!valid && blockIdx.x == 0) record_fault(p.bad_layout, group, entry);
     if (!valid || span.depth == 0) span.rows = 0;

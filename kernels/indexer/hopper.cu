@@ -7,12 +7,12 @@
 #include "common/barrier.cuh"
 #include "indexer/heads.cuh"
 
-constexpr int kStages = STAGES, kStageKeys = STAGE_KEYS;
+constexpr int kStages = STAGES, kStageKeys = kSpanKeys;
 constexpr int kWarpgroups = 2, kWarpgroupThreads = 128, kConsumerWarps = 4 * kWarpgroups;
 constexpr int kPieceTokens = kPaged ? kTokens : kWarpgroups * kTokens;
 constexpr int kTileKeys = 64, kOwnKeys = kPaged ? kStageKeys / kWarpgroups : kStageKeys;
 constexpr int kBatchColumns = BATCH_COLUMNS, kTileBatches = kColumns / kBatchColumns, kSums = kBatchColumns / 2;
-static_assert(!kFp4 && kSpanKeys % kStageKeys == 0 && kOwnKeys % kTileKeys == 0);
+static_assert(!kFp4 && kOwnKeys % kTileKeys == 0);
 static_assert(THREADS == (kWarpgroups + 1) * kWarpgroupThreads);
 
 // Swizzled matrices start on a multiple of 1024 bytes.
@@ -88,7 +88,7 @@ class Loader {
         const int page = __shfl_sync(kAllLanes, own_page, first_lane + i);
         if (one_lane()) {
           load_box(shared_address(&shared.keys[ring.stage][i * page_keys * kDim]), p.key_map, 0, 0, page, full,
-                   PAGES_READ_ONCE ? kReadOnce : kDefaultPolicy);
+                   kReadOnce);
           load_bytes(shared_address(&shared.scales[ring.stage][i * page_keys]), p.key_scales + page * p.page_stride,
                      page_keys * 4, full);
         }

@@ -65,6 +65,6 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 struct Tile {
   int group, first_row, first_column, rows;
   int first_k, depth;  // 0 for rows that become zeros
-  int first_scale_row, first_scale_block;
+  int first_scale_row, first_scale;
   int gap_rows;  // that follow it and become zeros
 };

@@ -120,7 +120,7 @@ inline void multiply(const Params& p, Shared& shared, const Tile& tile, int firs
 #pragma unroll 1  // or the compiler would start the next block early, and run out of registers
     for (u32 in_stage = 0; in_stage < kStageBlocks; in_stage++) {
       const int in_tile = stage * kStageBlocks + in_stage;
-      const Block block = {in_stage, u32(tile.first_scale_block + in_tile), tile.depth - in_tile * kBlockDepth};
+      const Block block = {in_stage, u32(in_tile), tile.depth - in_tile * kBlockDepth};
       multiply_live_strips<kStrips>(shared, free_slot, tile.rows, block, totals);
     }
   }

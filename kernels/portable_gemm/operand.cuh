@@ -65,7 +65,7 @@ inline void copy_word(u32 target, const u32* source) {
 
 // The block of K that is being multiplied.
 struct Block {
-  u32 in_stage, in_scales;
+  u32 in_stage, in_tile;
   int depth_left;
 };
 
@@ -98,14 +98,15 @@ struct Side {
   class Loader {
    public:
     Loader(const Operand& o, const Tile& tile, int first_row, int first_scale_row, int rows)
-        : o(o), block(tile.first_scale_block), depth_left(tile.depth), rows_left(rows - row_at(own_place())) {
+        : o(o), depth_left(tile.depth), rows_left(rows - row_at(own_place())) {
       values = o.values + tile.group * o.group_stride + i64(first_row + row_at(own_place())) * o.pitch +
                i64(tile.first_k) * kBits / 8 + own_byte();
       const u32 row = (first_scale_row + threadIdx.x % kScaleRows) / o.scale_rows;
       const i64 offset = o.shuffled_stride
                              ? row / 128 * o.shuffled_stride + (row % 32 * 4 + row % 128 / 32) * o.scale_row_stride
                              : row * o.scale_row_stride;
-      scales = o.scales + tile.group * o.scale_group_stride + offset;
+      const u32 first_word = u32(tile.first_scale) / (kPacked ? 4 : 1);
+      scales = o.scales + tile.group * o.scale_group_stride + offset + first_word * o.scale_word_stride;
       has_scales = kScaled && threadIdx.x % kScaleRows < rows;
     }
 
@@ -143,7 +144,7 @@ struct Side {
     static u32 own_byte() { return threadIdx.x % kChunks * 16; }
 
     const Operand& o;
-    u32 block;
+    u32 block = 0;
     int depth_left, rows_left;
     bool has_scales;
     const u8* values;
@@ -189,7 +190,7 @@ struct Side {
     const u32* words = stage.scales[block.in_stage][kPacked ? index / 4 : index] + (kUniform ? 0 : row);
     if constexpr (!kUniform)
       words = static_cast<const u32*>(__builtin_assume_aligned(words, kCount < 4 ? 4 * kCount : 16));
-    const u32 byte = (kDepth == kScaleBlock ? block.in_scales : index) % 4;
+    const u32 byte = (kDepth == kScaleBlock ? block.in_tile : index) % 4;
     const u32 exponent = index * kDepth < block.depth_left ? 0x7F800000 : 0;
 #pragma unroll
     for (int i = 0; i < kCount; i++) {

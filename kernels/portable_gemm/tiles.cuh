@@ -28,7 +28,7 @@ class Tiles {
     while (!(later = __ballot_sync(kAllLanes, unit < units_end))) {
       unit -= __shfl_sync(kAllLanes, units_end, kLanes - 1);
       if ((first_group += kLanes) >= p.groups) return false;
-      span = reader.read(first_group + lane_index(), first_scale_block);
+      span = reader.read(first_group + lane_index(), first_scale);
       units_end = sum_through_this_lane(ceil_div(span.rows, kTileRows) * column_units());
     }
     auto owners = [&](int value) { return __shfl_sync(kAllLanes, value, lowest_lane(later)); };
@@ -37,8 +37,7 @@ class Tiles {
     place(unit + ceil_div(rows, kTileRows) * column_units() - owners(units_end), rows, row, tile.first_column);
     tile.group = first_group + lowest_lane(later), tile.first_row = group_row + row,
     tile.rows = min(kTileRows, rows - row);
-    tile.first_k = owners(span.first_k), tile.depth = owners(span.depth),
-    tile.first_scale_block = owners(first_scale_block);
+    tile.first_k = owners(span.first_k), tile.depth = owners(span.depth), tile.first_scale = owners(first_scale);
     tile.first_scale_row = p.form == Form::kOffsets ? offset_scale_row(group_row, tile.group) + row : tile.first_row;
     const int end = group_row + rows;
     tile.gap_rows = p.zeroes_gaps && rows - row <= kTileRows ? min(align_up(end, p.alignment), p.m) - end : 0;
@@ -65,8 +64,8 @@ class Tiles {
   }
 
   const Params& p;
-  SpanReader<Params, kScaled, A_SCALES != 0> reader;
+  SpanReader<Params, kScaled, A_SCALES != 0, A_DEPTH> reader;
   Span span = {};
-  int first_group = -kLanes, first_scale_block = 0;
+  int first_group = -kLanes, first_scale = 0;
   u32 unit = blockIdx.x, units_end = 0;  // counted from the start of the window
 };

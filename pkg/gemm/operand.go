@@ -147,16 +147,27 @@ func (p *Problem) checkOperands(c *tensor.Check, aDims, bDims int) {
 			c.Multiple("K, since "+o.Values.Name+" is FP4,", o.depth(), 2)
 		}
 	}
-	if p.isNarrow() && (p.Form == Offsets || p.Form.groupsAlongK() || p.Gating.On) {
-		r := p.recipe()
-		c.Failf("%s is %v, %s is %v and recipe is %dx%d by %dx%d, but this GEMM takes only FP8 with (1, 1, 128) or (1, 128, 128)",
-			p.A.Values.Name, p.A.Values.DType, p.B.Values.Name, p.B.Values.DType, r[0], r[1], r[2], r[3])
-	}
+	p.checkNarrowForm(c)
 	if g := &p.Gains; g.Present() {
 		if c.Dense(g, tensor.Float32, g.Shape[:g.Dims]...); g.Count() != 1 && g.Count() != p.groups() {
 			c.Failf("%s has %d elements, but must have 1, or one for each of the %d groups", g.Name, g.Count(), p.groups())
 		}
 	}
+}
+
+// checkNarrowForm refuses FP4 and other recipes in the forms that have no use for them.
+func (p *Problem) checkNarrowForm(c *tensor.Check) {
+	if !p.isNarrow() || p.Form != Offsets && !p.Form.groupsAlongK() && !p.Gating.On {
+		return
+	}
+	r, also := p.recipe(), ""
+	if p.Form == Depths || p.Form == DepthEnds {
+		if also = ", or (1, 1, 32)"; r == (Recipe{1, 32, 1, 32}) && !p.A.fp4() && !p.B.fp4() {
+			return
+		}
+	}
+	c.Failf("%s is %v, %s is %v and recipe is %dx%d by %dx%d, but this GEMM takes only FP8 with (1, 1, 128) or (1, 128, 128)%s",
+		p.A.Values.Name, p.A.Values.DType, p.B.Values.Name, p.B.Values.DType, r[0], r[1], r[2], r[3], also)
 }
 
 // gainStride is the distance between the groups' Gains.

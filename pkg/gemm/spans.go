@@ -44,7 +44,7 @@ func (p *Problem) spans() (spans []span, err error) {
 		s, entry, valid := p.readSpan(group, nextK)
 		if p.Form.groupsAlongK() {
 			s.firstScaleBlock, nextK = nextScaleBlock, s.firstK+s.depth
-			if nextScaleBlock += tensor.CeilDiv(s.depth, scaleBlock); p.A.packed() {
+			if nextScaleBlock += tensor.CeilDiv(s.depth, int(p.encoding(&p.A).Depth)); p.A.packed() {
 				nextScaleBlock = tensor.Align(nextScaleBlock, 4)
 			}
 			valid = valid && (!p.fp8() || nextScaleBlock <= p.scaleBlocks())

@@ -148,7 +148,7 @@ func (p *Problem) runOnGPU(options Options, mayCompile bool) (done bool, err err
 	}
 	return true, device.Do(func() error {
 		if keys, _ := p.pages(); k.hopper {
-			boxRows := k.stageKeys()
+			boxRows := spanKeys
 			if p.paged() {
 				boxRows = keys.Size(-2)
 			}

@@ -12,12 +12,9 @@ import (
 
 // What can be tuned. None of it changes a result.
 const (
-	unpagedStageKeys  = 256       // 64, 128 or 256: the tensor cores drain once a stage, and a row's last is partly wasted
-	pagedStageKeys    = 256       // 128 or 256
 	hopperRingBytes   = 192 << 10 // the most that a block has on its way from memory
 	portableRingBytes = 68 << 10
-	pagesReadOnce     = true // a page is the first to leave L2
-	requestCost       = 2    // of starting on a request, in spans
+	requestCost       = 2 // of starting on a request, in spans
 )
 
 const (
@@ -76,16 +73,6 @@ func (k kernel) threads() int {
 	return portableThreads
 }
 
-func (k kernel) stageKeys() int { //nolint:unparam // its constants are tuned apart
-	switch {
-	case !k.hopper:
-		return spanKeys
-	case k.paged:
-		return pagedStageKeys
-	}
-	return unpagedStageKeys
-}
-
 // ring lays out shared memory: what is left beside the heads goes to stages of keys.
 func (k kernel) ring(gpu cuda.Properties) (stages, sharedBytes int) {
 	const swizzleAlignment, barrierBytes = 1024, 1024
@@ -96,10 +83,10 @@ func (k kernel) ring(gpu cuda.Properties) (stages, sharedBytes int) {
 	if k.fp4 || gpu.Arch < firstArchWithFP8 {
 		operandBytes *= 2
 	}
-	stageBytes := k.stageKeys() * (rowBytes + scaleBytes)
+	stageBytes := spanKeys * (rowBytes + scaleBytes)
 	if k.hopper {
 		fixed := hopperWarpgroups*tensor.Align(k.columns()*k.dim, swizzleAlignment) + barrierBytes
-		stages = min((gpu.SharedBytes-fixed)/stageBytes, hopperRingBytes/(k.stageKeys()*rowBytes), maxHopperStages)
+		stages = min((gpu.SharedBytes-fixed)/stageBytes, hopperRingBytes/(spanKeys*rowBytes), maxHopperStages)
 		return stages, tensor.Align(fixed+stages*stageBytes, swizzleAlignment)
 	}
 	fixed := k.columns() * (operandBytes + scaleBytes)
@@ -131,7 +118,7 @@ func (k kernel) program(gpu cuda.Properties) jit.Program {
 		registers = append(registers, fmt.Sprintf("%%%d", i+3)) // after the two descriptors and the flag
 		operands = append(operands, fmt.Sprintf(`"+f"(sums[%d])`, i))
 	}
-	c["STAGE_KEYS"], c["BATCH_COLUMNS"], c["PAGES_READ_ONCE"] = k.stageKeys(), columns, pagesReadOnce
+	c["BATCH_COLUMNS"] = columns
 	c["WGMMA_SHAPE"], c["WGMMA_REGISTERS"] = fmt.Sprintf(`"m64n%dk32"`, columns), `"`+strings.Join(registers, ",")+`"`
 	c["WGMMA_OPERANDS(sums)"] = strings.Join(operands, ",")
 	return jit.Program{File: "indexer/hopper.cu", Constants: c}

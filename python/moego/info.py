@@ -12,7 +12,7 @@ import deep_gemm
 import moego
 from moego._native import core
 
-FEATURES = "FP8 and BF16 GEMMs, normal and low-latency dispatch and combine"
+FEATURES = "GEMMs, the indexer, the MoE layers, and dispatch and combine"
 
 
 def _finding(finding: dict[str, str]) -> str:

@@ -184,5 +184,29 @@ def test_mistakes_are_named(device):
     turned, depths = a.turned(), torch.tensor([256], dtype=torch.int32, device=device)
     with pytest.raises(RuntimeError, match="this GEMM takes only FP8 with"):
         deep_gemm.k_grouped_fp8_gemm_tn_contiguous(
-            turned, turned, d[None, :, :4], [256], depths, d[None, :, :4], (1, 1, 32)
+            turned, turned, d[None, :, :4], [256], depths, d[None, :, :4], (1, 32, 32)
         )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("depths", [[384, 0, 128, 640], [160, 0, 40, 300, 128]], ids=["sizes", "ends"])
+def test_groups_along_k_take_scales_for_each_32(device, depths, packed):
+    rooms, by_ends = [deep_gemm.align(depth, 128) for depth in depths], depths[0] % 128 > 0
+    groups = [[Operand((rows, k), (8, 1, 32, packed), device) if k else None for k in depths] for rows in (72, 136)]
+
+    def joined(parts):
+        pairs = [part.turned() for part in parts if part]
+        values = [torch.nn.functional.pad(v.view(torch.uint8), (0, 0, 0, -len(v) % 128)) for v, _ in pairs]
+        return torch.cat(values).view(E4M3), torch.cat([scales for _, scales in pairs])
+
+    layout = [sum(rooms[:i]) * by_ends + depth for i, depth in enumerate(depths)]
+    c = torch.randn(len(depths), 72, 136)
+    d, layout = c.clone().to(device), torch.tensor(layout, dtype=torch.int32, device=device)
+    deep_gemm.k_grouped_fp8_gemm_tn_contiguous(
+        *map(joined, groups), d, rooms, layout, d, (1, 1, 32), use_psum_layout=by_ends
+    )
+    for got, before, a, b in zip(d, c, *groups, strict=True):
+        if a:
+            assert_product(got, a.values, b.values, before)
+        else:
+            assert torch.equal(got.cpu(), before)

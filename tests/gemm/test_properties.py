@@ -13,7 +13,7 @@ from support.verdicts import DRAWS, assert_clear, assert_memory_unchanged, descr
 
 ENTRIES = gemm_entries.ENTRIES | helper_entries.ENTRIES | einsum_entries.ENTRIES
 TESTED_ELSEWHERE = {"bench", "bench_kineto", "calc_diff", "init_dist", "tf32_hc_prenorm_gemm", "uneven_all_gather"}
-TESTED_ELSEWHERE |= {"gemm_masked", *deep_gemm.mega.__all__}
+TESTED_ELSEWHERE |= {"gemm_masked", *deep_gemm.mega.__all__, *(name for name in dir(deep_gemm) if "mqa_logits" in name)}
 
 
 def test_every_public_function_has_an_entry():

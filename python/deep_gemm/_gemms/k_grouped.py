@@ -62,7 +62,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     ks: Depths = None,
     ks_tensor: Layout = None,
 ) -> None:
-    """`a` is `[sum(ks_cpu), M]` and `b` is `[sum(ks_cpu), N]`, with a scale for each 128 values of a column.
+    """`a` is `[sum(ks_cpu), M]` and `b` is `[sum(ks_cpu), N]`, with a scale for each 128 or 32 values of a column.
 
     With `use_psum_layout`, `grouped_layout` holds each group's end instead, and the gaps after the ends must be zeros.
     """

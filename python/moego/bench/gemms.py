@@ -107,6 +107,20 @@ def masked(groups: int, mean: int, n: int, k: int, skewed: bool = False) -> Timi
     return _grouped(lambda b: deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, counts, mean), sizes, last, n)
 
 
+def masked_fp4(groups: int, rows: int, n: int, k: int) -> Timing:
+    """FP8 rows by FP4 weights, whose scales are packed exponents for each 32."""
+    a, d = _operand((groups, 128, k), 1), _output(groups, 128, n)
+    counts = torch.full((groups,), rows, dtype=torch.int32, device="cuda")
+    codes = torch.randint(-128, 128, (groups, n, k // 2), dtype=torch.int8, device="cuda")
+    scales = torch.randint(-3, 3, (groups, n, k // 32), device="cuda").float().exp2()
+    packed = deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
+    gemm = partial(deep_gemm.m_grouped_fp8_gemm_nt_masked, recipe_a=(1, 128), recipe_b=(1, 32))
+    us = device_us([partial(gemm, a, (copy, packed), d, counts, rows) for copy in _copies(codes)])
+    weights = deep_gemm.utils.cast_back_from_fp4(codes[-1], scales[-1], gran_k=32)
+    _check(d[-1, :rows], _widen(a[0][-1, :rows], a[1][-1, :rows]), weights.float())
+    return Timing(us, moved_bytes=codes.nbytes + packed.nbytes + groups * rows * (k + 2 * n))
+
+
 def contiguous(groups: int, mean: int, n: int, k: int) -> Timing:
     sizes = _sizes(groups, mean)
     labels = [label for group, size in enumerate(sizes) for label in [group] * size + [-1] * (-size % 128)]
@@ -144,6 +158,7 @@ def cases() -> Cases:
             yield f"{family}/m{m}-n{n}-k{k}", partial(dense, m, n, k)
     for family, case, groups in (
         ("masked-small", masked, ((32, 4), (8, 48))),
+        ("masked-fp4", masked_fp4, ((32, 16),)),
         ("masked-large", masked, ((2, 512), (32, 192))),
         ("masked-skewed", partial(masked, skewed=True), ((32, 16), (16, 128))),
         ("contiguous", contiguous, ((4, 4096), (32, 256))),
