@@ -71,6 +71,8 @@ func TestTheRoomForACopyOfAVastExpandedOperandDoesNotWrap(t *testing.T) {
 
 // Otherwise a sweep of M would alternate between two formats, and compile twice the kernels.
 func TestACopyOfATransposedBF16OperandStaysMNMajor(t *testing.T) {
+	defer func(actual func(tensor.Device) bool) { isHopper = actual }(isHopper)
+	isHopper = func(tensor.Device) bool { return true }
 	memory := make([]uint16, 1<<16)
 	onGPU := func(first int, shape ...int) tensor.View {
 		view := tensor.Of("t", memory[first:], tensor.BFloat16, shape...)

@@ -120,7 +120,8 @@ func (p *Problem) staysMNMajor(o *Operand) bool {
 	return o.Values.Stride(-2) == 1 && !p.fp8() && (o == &p.B || p.Form.hasWholeRows()) && isHopper(p.D.Device)
 }
 
-func isHopper(device tensor.Device) bool {
+// isHopper is a variable for the sake of tests that have no GPU.
+var isHopper = func(device tensor.Device) bool {
 	if device == tensor.CPU {
 		return false
 	}

@@ -54,7 +54,7 @@ func TestEveryGPUThatIsSupportedCompiles(t *testing.T) {
 	for _, arch := range compiler.Archs {
 		if arch >= jit.Ampere {
 			require.NoError(t, jit.Supports(gpu(arch, arch)))
-			for _, options := range [][]string{nil, jittest.Quickly(t)} {
+			for _, options := range [][]string{nil, {jittest.Quickly}} {
 				_, report, err := casts.Compile(arch, options...)
 				require.NoError(t, err, "SM%d", arch)
 				assert.NotContains(t, report, "warning", "SM%d", arch)
@@ -82,9 +82,9 @@ func TestAPosingGPUGetsTheOlderSourceAndItsOwnCode(t *testing.T) {
 
 func TestAQuickCompileStillFindsMissingInstructionsAndWarnings(t *testing.T) {
 	jittest.NeedCompiler(t)
-	_, _, err := program(`asm volatile("griddepcontrol.wait;");`).Compile(89, jittest.Quickly(t)...)
+	_, _, err := program(`asm volatile("griddepcontrol.wait;");`).Compile(89, jittest.Quickly)
 	require.ErrorContains(t, err, "requires .target sm_90")
-	_, report, err := program("int unused;").Compile(89, jittest.Quickly(t)...)
+	_, report, err := program("int unused;").Compile(89, jittest.Quickly)
 	require.NoError(t, err)
 	assert.Contains(t, report, "warning")
 }

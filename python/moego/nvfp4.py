@@ -2,7 +2,6 @@
 
 import torch
 
-from deep_gemm._launch import MASKED, NVFP4, Quantised, fp8_operands, run
 from moego._native import core
 
 __all__ = ["dequantize", "gemm_masked", "quantize"]
@@ -41,8 +40,8 @@ def dequantize(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Ten
 
 
 def gemm_masked(
-    a: Quantised,
-    b: Quantised,
+    a: tuple[torch.Tensor, torch.Tensor],
+    b: tuple[torch.Tensor, torch.Tensor],
     d: torch.Tensor,
     masked_m: torch.Tensor,
     expected_m: int,
@@ -53,5 +52,8 @@ def gemm_masked(
     `b` is what `quantize` makes of `[groups, N, K]`, or an FP8 operand. `alpha` is `float32`, with one element or one
     for each group: usually one over the product of the global scales.
     """
+    # Only now, because deep_ep imports this module and has no need of deep_gemm.
+    from deep_gemm._launch import MASKED, NVFP4, fp8_operands, run
+
     *operands, _ = fp8_operands(NVFP4, a, b)
     run((*operands, alpha), None, d, MASKED, masked_m, expected_m)

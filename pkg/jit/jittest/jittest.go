@@ -59,20 +59,14 @@ func compilesForOthers(t *testing.T, program jit.Program) {
 			if err := compiler(t).Targets(arch); err != nil {
 				t.Skip(err)
 			}
-			assert.NotContains(t, report(t, program, arch, Quickly(t)...), "warning")
+			assert.NotContains(t, report(t, program, arch, Quickly), "warning")
 		})
 	}
 }
 
-// Quickly returns the options that turn the optimiser off, if NVRTC has them. That saves four fifths of the time, and
-// ptxas still refuses what an architecture lacks.
-func Quickly(t *testing.T) []string {
-	t.Helper()
-	if compiler(t).Major < 13 {
-		return nil
-	}
-	return []string{"--Ofast-compile=max"}
-}
+// Quickly turns ptxas's optimiser off; it still refuses what an architecture lacks. NVRTC's own --Ofast-compile would
+// save more, but it changes the code of every later compilation in the process.
+const Quickly = "--ptxas-options=-O0"
 
 func compiler(t *testing.T) *jit.Compiler {
 	t.Helper()
