@@ -157,7 +157,7 @@ def cases() -> Cases:
         for m, (n, k) in product(rows, LINEAR):
             yield f"{family}/m{m}-n{n}-k{k}", partial(dense, m, n, k)
     for family, case, groups in (
-        ("masked-small", masked, ((32, 4), (8, 48))),
+        ("masked-small", masked, ((32, 4), (32, 16), (8, 48))),
         ("masked-fp4", masked_fp4, ((32, 16),)),
         ("masked-large", masked, ((2, 512), (32, 192))),
         ("masked-skewed", partial(masked, skewed=True), ((32, 16), (16, 128))),
