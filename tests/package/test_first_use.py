@@ -1,13 +1,12 @@
 """The first call of a process: with pieces missing, and in awkward places."""
 
 import ctypes.util
-import os
-import subprocess
-import sys
 import textwrap
 
 import pytest
 import torch
+
+from support.programs import run_python
 
 # Nothing in `work` but the product uses the GPU, apart from allocations. It reaches each family of kernels.
 PRELUDE = """
@@ -31,10 +30,7 @@ def attempt(call):
 
 
 def lines_of(script, **environment):
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=240, env=os.environ | environment)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout.splitlines()
+    return run_python("-c", PRELUDE + textwrap.dedent(script), **environment).stdout.splitlines()
 
 
 def test_the_cpu_needs_no_toolkit_and_missing_pieces_are_named(tmp_path):

@@ -1,14 +1,13 @@
 """Importing, forking and the command line, each in a process of its own."""
 
 import socket
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
 from moego.demo import launch
+from support.programs import run_python
 
 PRELUDE = """
 import os, torch, deep_ep, deep_gemm
@@ -22,9 +21,7 @@ def gemm(device):
 
 
 def run(*arguments):
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return run_python(*arguments).stdout
 
 
 def run_script(script):
@@ -163,9 +160,7 @@ def test_the_readme_s_layer_runs():
 def test_g13_an_older_gpu_with_few_sms_gives_the_right_values(monkeypatch, arch):
     """Hopper poses as one. Any other GPU runs as itself."""
     monkeypatch.setenv("MOEGO_PORTABLE", arch)
-    run_script(f"""
-        import sys
-        sys.path.append({str(Path(__file__).parents[1])!r})
+    run_script("""
         from support.indexer import Form, paged
         from support.reference import integer_operand, product
 

@@ -10,13 +10,17 @@ def child_environment():
     return environment
 
 
-def run_module(*arguments, timeout=100):
-    """Runs one of these support modules as a program, which must succeed."""
-    result = subprocess.run(
-        [sys.executable, "-m", *arguments], capture_output=True, text=True, timeout=timeout, env=child_environment()
-    )
+def run_python(*arguments, timeout=240, **variables):
+    """Runs a program, which must succeed."""
+    command, environment = [sys.executable, *arguments], child_environment() | variables
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def run_module(*arguments, timeout=100):
+    """Runs one of these support modules."""
+    return run_python("-m", *arguments, timeout=timeout)
 
 
 def run_ranks(module, scenario, hosts, device, exit_codes=None):
