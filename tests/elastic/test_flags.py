@@ -7,10 +7,12 @@ MOEGO_TEST_ALL_FLAGS=1 runs the whole product.
 import itertools
 import os
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from deep_ep import EPHandle
 from support.elastic import Case, World, distinct, quantised, touchy
 from support.ranks import Shape
 
@@ -50,7 +52,7 @@ def round_trip(buffer, layout, inputs, payload, weights, biases, copies, is_asyn
         count, words = first[0][1].shape
         assert first[0][1].stride() == ((1, count + -count % 4) if payload == "column-major" else (words, 1))
     bias = [None, all_biases[0], all_biases][biases]
-    return first, again, finished(buffer.combine, rows, first[3], again[2], bias)
+    return first, again[:3], finished(buffer.combine, rows, first[3], again[2], bias)
 
 
 def prepare(shape, device, layout):
@@ -73,15 +75,29 @@ def check_every_flag(device, shape, **options):
             check_orders(world, case, layout, inputs, data, orders)
 
 
+def on_cpu(value):
+    """Starts copying every tensor. Waiting for each in turn would take most of a GPU's time."""
+    if isinstance(value, EPHandle):
+        return SimpleNamespace(**{name: on_cpu(getattr(value, name)) for name in dir(value) if name[0] != "_"})
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(on_cpu, value))
+    return value.to("cpu", non_blocking=True) if torch.is_tensor(value) else value
+
+
 def check_orders(world, case, layout, inputs, data, orders):
     results = world.together(lambda r, buffer: [round_trip(buffer, layout, inputs[r], **data, **o) for o in orders])
-    xs, others = zip(*(given[1][data["payload"]] for given in inputs), strict=True)
+    results, payloads, biases = on_cpu(
+        (results, [given[1][data["payload"]] for given in inputs], [given[3][: data["biases"]] for given in inputs])
+    )
+    if world.device == "cuda":
+        torch.cuda.synchronize()
+    xs, others = zip(*payloads, strict=True)
     for rank, buffer in enumerate(world.buffers):
         buffer.synchronize()
         for first, again, combined in results[rank]:
             case.check_dispatch(rank, first, buffer.allow_hybrid_mode, xs)
             case.check_rows(rank, again, others)
-            case.check_combine(rank, combined, buffer, inputs[rank][3][: data["biases"]])
+            case.check_combine(rank, combined, buffer, biases[rank])
             assert (combined[1] is not None) == data["weights"]
 
 
