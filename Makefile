@@ -4,13 +4,14 @@ RANKS ?= 2
 
 BIN := .venv/bin
 GOLANGCI_LINT := .tools/golangci-lint
+GOLANGCI_LINT_VERSION := 2.12.2
 NATIVE_SOURCES := $(shell find cshim kernels pkg -type f ! -name '*_test.go') go.mod python/build_hook/native.py
 C_SOURCES := $(filter %.c %.h %.cu %.cuh,$(NATIVE_SOURCES))
 
 # go-nvml calls functions that its own header marks as deprecated.
 export CGO_CFLAGS := -O2 -g -Wno-deprecated-declarations
 
-.PHONY: demo test lint format test-go test-python go-caches wheel clean
+.PHONY: demo test lint format test-go test-python go-caches prebuilt-linter wheel clean
 
 demo: .venv/built
 	$(BIN)/moego demo --ranks $(RANKS)
@@ -55,4 +56,9 @@ $(BIN)/pip:
 	touch $@
 
 $(GOLANGCI_LINT):
-	GOBIN=$(CURDIR)/.tools go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.13.2
+	GOBIN=$(CURDIR)/.tools go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
+
+# Saves the minutes that building it takes, where there is micromamba.
+prebuilt-linter:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/conda --channel conda-forge golangci-lint=$(GOLANGCI_LINT_VERSION)
+	ln -sf conda/bin/golangci-lint $(GOLANGCI_LINT)

@@ -34,7 +34,7 @@ func TestDamagedEntriesAreNotRead(t *testing.T) {
 
 func TestOnlyEntriesThatNobodyElseCouldWriteAreRead(t *testing.T) {
 	for name, spoil := range map[string]func(*cacheEntry) error{
-		"another owner":      func(e *cacheEntry) error { e.user++; return nil },
+		"another owner":      func(e *cacheEntry) error { e.user++; return nil }, //nolint:unparam // the map fixes the signature
 		"writable by group":  func(e *cacheEntry) error { return os.Chmod(e.path(), 0o620) },
 		"writable by others": func(e *cacheEntry) error { return os.Chmod(e.path(), 0o602) },
 		"a pipe":             func(e *cacheEntry) error { return errors.Join(os.Remove(e.path()), syscall.Mkfifo(e.path(), 0o600)) },

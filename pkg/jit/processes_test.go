@@ -24,7 +24,7 @@ var shared = program("*out = 16;")
 // The test binary is also the program that the tests below start. Each role prints a cubin.
 var roles = map[string]func() ([]byte, error){
 	"user": func() ([]byte, error) { return shared.Cubin(jit.Hopper) },
-	"victim": func() ([]byte, error) {
+	"victim": func() ([]byte, error) { //nolint:unparam // the map fixes the signature
 		for {
 			if _, _, err := shared.Compile(jit.Hopper); err != nil {
 				return nil, err
