@@ -50,6 +50,9 @@ def fp8_operands(
     flags: int, a: object, b: object, recipe: Recipe = None, recipe_a: Recipe = None, recipe_b: Recipe = None
 ) -> Arguments:
     """BF16 operands are just `(flags, a, b)`."""
+    # The usual call skips the helpers, whose calls would be a noticeable share of a launch.
+    if type(a) is tuple and type(b) is tuple and len(a) == len(b) == 2 and recipe is recipe_a is recipe_b is None:
+        return flags | QUANTISED, a[0], a[1], b[0], b[1], None
     pairs = *sized("a", a, 2, "(data, scales)"), *sized("b", b, 2, "(data, scales)")
     return flags | QUANTISED, *pairs, *_granularities(recipe, recipe_a, recipe_b)
 

@@ -151,9 +151,11 @@ def m_grouped_fp8_gemm_nt_masked(
     With `enable_overlap` it returns `(block_m, threshold)`, and each finished tile adds 1 to
     `signal[g * ceil(M / block_m) + row // block_m]`. Those rows are finished once that has gained `threshold`.
     """
-    flags, reports = (SIGNALS, (signal, max_block_n)) if enable_overlap else (0, ())
-    operands = fp8_operands(flags, a, b, recipe, recipe_a, recipe_b)
-    grid: tuple[int, int] | None = run(operands, None, d, MASKED, masked_m, expected_m, *reports, signals=bool(flags))
+    if not enable_overlap:
+        run(fp8_operands(0, a, b, recipe, recipe_a, recipe_b), None, d, MASKED, masked_m, expected_m)
+        return None
+    operands = fp8_operands(SIGNALS, a, b, recipe, recipe_a, recipe_b)
+    grid: tuple[int, int] = run(operands, None, d, MASKED, masked_m, expected_m, signal, max_block_n, signals=True)
     return grid
 
 
