@@ -87,9 +87,11 @@ def test_two_layers_backward_with_an_empty_rank(device, hosts, moego_s_own):
     def local(x, topk_idx, probs):
         return experts_output(x, topk_idx, probs, 0).to(x.dtype)
 
+    [alone] = normal.World(Shape(1, experts=6), device).buffers
     for rank in range(3):
-        gradients(rank, local, torch.bfloat16)  # loads PyTorch's kernels, which later would wait for a peer's
+        exchanged(rank, alone)  # loads PyTorch's kernels, which later would wait for a peer's
     for rank, got in enumerate(world.together(exchanged)):
+        world.buffers[rank].synchronize()
         for ours, want in zip(got, gradients(rank, local, torch.float32), strict=True):
             assert ours.shape == want.shape
             assert (ours - want).norm() <= 0.02 * want.norm()
