@@ -16,7 +16,7 @@ type CostModel struct {
 	SMByte          float64 // per byte into one SM
 	L2Byte          float64 // per byte out of L2, which all SMs share
 	MemoryByte      float64
-	StreamedByte    float64 // instead, where the kernel streams its weights
+	StreamedByte    float64 // instead, in the opening of a kernel that streams its weights
 	TileStart       float64
 	StagedColumn    float64 // to store one column of a slab
 	DirectColumn    float64
@@ -31,6 +31,13 @@ var H100 = CostModel{
 	SMByte: 0.0086, L2Byte: 0.0000908, MemoryByte: 0.000368, StreamedByte: 0.000343, TileStart: 277,
 	StagedColumn: 3.99, DirectColumn: 2.67, SwappedRow: 3.99, Cluster: 164, SharedSMSaved: 617,
 }
+
+// Streaming saves no more time in a long kernel than in a short one, and there small tiles lose a few percent by reading
+// A from L2 so often. That is too little for the fit to see, so these two are set by the choices that they lead to.
+const (
+	openingBytes  = 150e6 // of weights, after which a kernel counts as long
+	smallTileDrag = 0.08  // the share of L2's time for A that memory then loses
+)
 
 // slowest is a rounded maximum: limits that are close to each other also get in each other's way.
 func slowest(times ...float64) float64 {
@@ -119,12 +126,16 @@ func (c *CostModel) Time(k Kernel, w Workload, rows int) float64 {
 	units := groups * g.rowUnits * columnUnits
 
 	// Units run in waves, each held to the rates that the SMs share. The last lasts as long as its tallest tile.
-	perByte := c.MemoryByte
+	perByte, opening := c.MemoryByte, min(1, openingBytes/(groups*n*rowBytes))
 	if k.streams(w.Form, rows) {
-		perByte = c.StreamedByte
+		perByte += opening * (c.StreamedByte - c.MemoryByte)
 	}
 	memory := perByte * groups * ((g.rows+n)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units
-	l2 := c.L2Byte * (g.rows/g.rowUnits + float64(unitColumns)) * rowBytes
+	l2OfA := c.L2Byte * g.rows / g.rowUnits * rowBytes
+	l2 := l2OfA + c.L2Byte*float64(unitColumns)*rowBytes
+	if k.StageBlocks > 1 {
+		memory += (1 - opening) * smallTileDrag * l2OfA
+	}
 	perUnit := slowest(memory, l2)
 	wholeWave := slowest(c.tileTime(k, w.K, g.rows/g.rowTiles, g.slabs/g.rowTiles), clusters*perUnit)
 	tallest := min(rows, k.Rows)

@@ -157,3 +157,12 @@ func TestPlansFollowTheProblem(t *testing.T) {
 	assert.Equal(t, 128, plan(w, 1).Columns)
 	assert.True(t, plan(Workload{Form: Offsets, Format: decode, Groups: 16, N: 4096, K: 7168, Limits: hopper}, 4).Swapped)
 }
+
+func TestOnlyLongKernelsWithManyRowsLeaveTheSmallTiles(t *testing.T) {
+	isSmall := func(groups, rows int) bool {
+		return plan(Workload{Form: Masked, Format: decode, Groups: groups, N: 4096, K: 7168, Limits: hopper}, rows).StageBlocks > 1
+	}
+	assert.True(t, isSmall(4, 80))
+	assert.True(t, isSmall(48, 8))
+	assert.False(t, isSmall(48, 80))
+}
