@@ -133,7 +133,7 @@ func (c *CostModel) Time(k Kernel, w Workload, rows int) float64 {
 	memory := perByte * groups * ((g.rows+n)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units
 	l2OfA := c.L2Byte * g.rows / g.rowUnits * rowBytes
 	l2 := l2OfA + c.L2Byte*float64(unitColumns)*rowBytes
-	if k.StageBlocks > 1 {
+	if k.StageBlocks > 1 { // only the small tiles have several blocks in a stage
 		memory += (1 - opening) * smallTileDrag * l2OfA
 	}
 	perUnit := slowest(memory, l2)
