@@ -15,11 +15,17 @@ class Consumer {
   void run() {
     TileQueue(p, shared).for_each([&](const Tile& tile) {
       const int left_rows = !kSwapped ? tile.multiplied_rows : tile.rows > 0 ? p.n - tile.first_column : 0;
-      compute_live_slabs<kSlabs>(tile, left_rows);
+      Totals totals;
+      compute_live_slabs<kSlabs>(tile, left_rows, totals);
+#if GATED
+      gate(tile, totals);
+#endif
     });
   }
 
  private:
+  using Totals = float[kSlabs][kSums];
+
   int slab_row(int slab) const { return (slab * kWarpgroups + warp / 4) * kSlabRows; }
   int warp_row(int slab) const { return slab_row(slab) + warp % 4 * kWarpRows; }
 
@@ -35,7 +41,7 @@ class Consumer {
 
   // Skips the slabs that hold no rows, by choosing a main loop outside the loop.
   template <int kLiveSlabs>
-  void compute_live_slabs(const Tile& tile, int left_rows) {
+  void compute_live_slabs(const Tile& tile, int left_rows, Totals& totals) {
     if constexpr (kLiveSlabs == 0) {
       for (int step = 0; step < tile.k_stages; step++, ring.advance()) {
         ring.wait_for_filling(p, shared.full);
@@ -43,13 +49,14 @@ class Consumer {
       }
       if constexpr (kStagedStore) stage([] {});
     } else if (slab_row(kLiveSlabs - 1) < left_rows) {
-      float totals[kLiveSlabs][kSums] = {};
+#pragma unroll
+      for (int i = 0; i < kSlabs * kSums; i++) totals[i / kSums][i % kSums] = 0;
       left = descriptor_of((kSwapped ? shared.b[0][0] : shared.a[0][0]) + slab_row(0) * kBlockBytes);
       right = descriptor_of(kSwapped ? shared.a[0][0] : shared.b[0][0]);
-      sum_along_k(tile, totals);
-      store(tile, totals);
+      sum_along_k<kLiveSlabs>(tile, totals);
+      if constexpr (!kGated) store<kLiveSlabs>(tile, totals);
     } else {
-      compute_live_slabs<kLiveSlabs - 1>(tile, left_rows);
+      compute_live_slabs<kLiveSlabs - 1>(tile, left_rows, totals);
     }
   }
 
@@ -62,12 +69,12 @@ class Consumer {
 #if FP8
   // The tensor core's own FP8 sums are too coarse to go on for long, so each block starts from zero and is promoted.
   template <int kLiveSlabs>
-  void sum_along_k(const Tile& tile, float (&totals)[kLiveSlabs][kSums]) {
+  void sum_along_k(const Tile& tile, Totals& totals) {
     __builtin_assume(tile.k_stages > 0);
     if constexpr (kStageBlocks == 1) {
-      sum_block_by_block(tile, totals);
+      sum_block_by_block<kLiveSlabs>(tile, totals);
     } else {
-      sum_stage_by_stage(tile, totals);
+      sum_stage_by_stage<kLiveSlabs>(tile, totals);
     }
   }
 
@@ -80,7 +87,7 @@ class Consumer {
   // other is, so it finds its next stage and reads its next scales beforehand, while its own sums are on their way.
   // Scales read for the present batch would not do: ptxas moves the wait for them in between its instructions.
   template <int kLiveSlabs>
-  void sum_block_by_block(const Tile& tile, float (&totals)[kLiveSlabs][kSums]) {
+  void sum_block_by_block(const Tile& tile, Totals& totals) {
     float sums[kSums];
     Factors factors = {};
     auto await_stage = [&](int step) {
@@ -124,7 +131,7 @@ class Consumer {
 
   // For small tiles, which hide the tensor core's latency by queuing several blocks at once.
   template <int kLiveSlabs>
-  void sum_stage_by_stage(const Tile& tile, float (&totals)[kLiveSlabs][kSums]) {
+  void sum_stage_by_stage(const Tile& tile, Totals& totals) {
     float sums[kStageBlocks][kSums];
 #pragma unroll 1
     for (int step = 0; step < tile.k_stages; step++, ring.advance()) {
@@ -162,7 +169,7 @@ class Consumer {
 #else
   // BF16 sums stay in the tensor core, so one stage is queued before the previous one is waited for.
   template <int kLiveSlabs>
-  void sum_along_k(const Tile& tile, float (&totals)[kLiveSlabs][kSums]) {
+  void sum_along_k(const Tile& tile, Totals& totals) {
     int previous_stage = 0;
 #pragma unroll
     for (int slab = 0; slab < kLiveSlabs; slab++) pin(totals[slab]);
@@ -196,23 +203,13 @@ class Consumer {
   }
 
   template <int kLiveSlabs>
-  void store(const Tile& tile, const float (&totals)[kLiveSlabs][kSums]) {
+  void store(const Tile& tile, const Totals& totals) {
 #if STAGED_STORE
     stage([&] {
 #pragma unroll
       for (int slab = 0; slab < kLiveSlabs; slab++)
         stage_strip(shared_address(shared.d[warp_row(slab) / kWarpRows]), totals[slab]);
     });
-#elif GATED
-#pragma unroll
-    for (int slab = 0; slab < kLiveSlabs; slab++) {
-      Parking& parking = shared.gates[warp_row(slab) / kWarpRows];
-      if (tile.first_column < p.n) {
-        park_gates(parking, totals[slab]);
-      } else if (warp_row(slab) < tile.rows) {
-        store_gated(p, tile, warp_row(slab), parking, totals[slab]);
-      }
-    }
 #else
 #pragma unroll
     for (int slab = 0; slab < kLiveSlabs; slab++) {
@@ -224,6 +221,23 @@ class Consumer {
     }
 #endif
   }
+
+#if GATED
+  // The slabs take turns in the first one's registers. A copy of this long code for each would be slow to compile.
+  void gate(const Tile& tile, Totals& totals) {
+#pragma unroll 1
+    for (int slab = 0; slab < kSlabs && warp_row(slab) < tile.rows; slab++) {
+      Parking& parking = shared.gates[warp_row(slab) / kWarpRows];
+      if (tile.first_column < p.n) {
+        park_gates(parking, totals[0]);
+      } else {
+        store_gated(p, tile, warp_row(slab), parking, totals[0]);
+      }
+#pragma unroll
+      for (int i = 0; i < (kSlabs - 1) * kSums; i++) totals[i / kSums][i % kSums] = totals[i / kSums + 1][i % kSums];
+    }
+  }
+#endif
 
   const Params& p;
   Shared& shared;
