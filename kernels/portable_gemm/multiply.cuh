@@ -31,6 +31,9 @@ inline void mma(float (&sums)[4], const Fragment& upper, const Fragment& lower, 
 
 using Sums = float[kSquares][4];
 
+// A block has so many sums to scale that its code is long, and its registers are scarce.
+constexpr bool kManySums = kStrips * kScaleBlock / kSumDepth > 8;
+
 // Multiplies one strip by a block of B, which the warp holds in registers.
 inline void multiply_strip(const Left::Stage& a, const Right::Stage& b, const Block& block, int row,
                            const Fragment (&right)[kBlockSteps][kSquares], Sums& totals) {
@@ -41,7 +44,7 @@ inline void multiply_strip(const Left::Stage& a, const Right::Stage& b, const Bl
 #pragma unroll
   for (int first = 0; first < kBlockSteps; first += kSteps) {
     // This keeps the compiler from reading far ahead, for which there are no registers.
-    if (kStrips * kScaleBlock / kSumDepth > 8 && first % 2 == 0) __syncwarp();
+    if (kManySums && first % 2 == 0) __syncwarp();
     Sums sums[kSumsInStep] = {};
 #pragma unroll
     for (int step = first; step < first + kSteps; step++) {
@@ -75,24 +78,28 @@ inline void multiply_strip(const Left::Stage& a, const Right::Stage& b, const Bl
 }
 
 template <int kLiveStrips>
-inline void multiply_block(const Left::Stage& a, const Right::Stage& b, const Block& block, Totals& totals) {
+inline void multiply_block(const Left::Stage& a, const Right::Stage& b, int rows, const Block& block, Totals& totals) {
   Fragment right[kBlockSteps][kSquares];
 #pragma unroll
   for (int i = 0; i < kBlockSteps * kSquares; i++) {
     right[i / kSquares][i % kSquares] = Right::read(b, block, i / kSquares, warp_column() + i % kSquares * kMmaColumns);
   }
 #pragma unroll
-  for (int strip = 0; strip < kLiveStrips; strip++) multiply_strip(a, b, block, strip_row(strip), right, totals[strip]);
+  for (int strip = 0; strip < kLiveStrips; strip++) {
+    if (kManySums && strip > 0 && strip_row(strip) >= rows) break;
+    multiply_strip(a, b, block, strip_row(strip), right, totals[strip]);
+  }
 }
 
-// Skips the strips that hold no rows, by choosing code that has no branch inside.
+// Skips the strips that hold no rows, by choosing code that has no branch inside. With many sums there is one version,
+// which branches: several would take twice as long to compile.
 template <int kLiveStrips>
 inline void multiply_live_strips(const Shared& shared, int slot, int rows, const Block& block, Totals& totals) {
-  if constexpr (2 * kLiveStrips > kStrips + 1) {
+  if constexpr (!kManySums && 2 * kLiveStrips > kStrips + 1) {
     if (strip_row(kLiveStrips - 1) >= rows)
       return multiply_live_strips<kLiveStrips - 1>(shared, slot, rows, block, totals);
   }
-  multiply_block<kLiveStrips>(shared.a[slot], shared.b[slot], block, totals);
+  multiply_block<kLiveStrips>(shared.a[slot], shared.b[slot], rows, block, totals);
 }
 
 // Multiplies the tile's rows by those of B from `first_b_row` on.
