@@ -2,6 +2,7 @@ package indexer
 
 import (
 	"math/bits"
+	"sync"
 	"unsafe"
 
 	"moego/pkg/cuda"
@@ -68,15 +69,19 @@ func openGPU(on tensor.Device) (*cuda.Device, *fault.Record, error) {
 	return device, faults, faults.Take()
 }
 
+func loadPreparer(device *cuda.Device) ([]cuda.Kernel, error) {
+	return loadedPreparers.Get(device.Ordinal, func() ([]cuda.Kernel, error) {
+		return prepareProgram().Load(device, 0, "moego_schedule_and_clean_logits")
+	})
+}
+
 // prepare writes the schedule, if it is given one, and has some blocks clean the logits.
 func prepare(device *cuda.Device, arguments *prepareParams, cleaners int, options Options) error {
 	blocks := cleaners
 	if arguments.schedule != 0 {
 		blocks++
 	}
-	kernels, err := loadedPreparers.Get(device.Ordinal, func() ([]cuda.Kernel, error) {
-		return prepareProgram().Load(device, 0, "moego_schedule_and_clean_logits")
-	})
+	kernels, err := loadPreparer(device)
 	if err != nil || blocks == 0 {
 		return err
 	}
@@ -128,6 +133,10 @@ func (p *Problem) runOnGPU(options Options, mayCompile bool) (done bool, err err
 	}
 	_, sharedBytes := k.ring(device.Properties)
 	kernels, err := loadedKernels.Get(key, func() ([]cuda.Kernel, error) {
+		// A first call needs both programs, so they compile side by side.
+		var preparer sync.WaitGroup
+		defer preparer.Wait()
+		preparer.Go(func() { _, _ = loadPreparer(device) }) // prepare meets a failure again, and reports it
 		return k.program(device.Properties).Load(device, sharedBytes, k.name())
 	})
 	if err != nil {
