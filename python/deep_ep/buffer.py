@@ -9,11 +9,11 @@ import torch.distributed as dist
 from deep_ep import _memory
 from deep_ep._handles import LowLatencyHandle
 from deep_ep._normal import NormalMode
+from deep_ep._outputs import Outputs, plan_outputs
 from deep_ep._owner import default_timeout, membership
 from deep_ep._runtime import Hook, Runtime, Settings
 from deep_ep._sizes import low_latency_bytes
 from deep_ep.utils.event import EventHandle, EventOverlap
-from moego import nvfp4
 from moego._native import core
 
 
@@ -60,6 +60,7 @@ class Buffer(NormalMode):
         self.runtime = runtime
         self.device = runtime.device
         self.transport = runtime.transport
+        self._outputs: Outputs | None = None  # of the last low-latency dispatch
         self._zero_copy_areas: list[torch.Tensor] = []
         self._zero_copy_rows: torch.Tensor | None = None
 
@@ -144,27 +145,19 @@ class Buffer(NormalMode):
                 flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0), bool(use_nvfp4), bool(use_ue8m0_for_sf)
                 global_scale = x_global_scale if use_nvfp4 else None
                 inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags, global_scale
-                plan = core.FastPlanDispatch(runtime.id, *inputs)
-                tokens, topk, experts, rows, hidden, words, pitch, record_words = plan
-                allocate, scales = runtime.allocator(), None
-                if use_nvfp4:
-                    values, scales = nvfp4.empty(experts, rows, hidden, use_ue8m0_for_sf, self.device)
-                else:
-                    dtype = torch.float8_e4m3fn if use_fp8 else torch.bfloat16
-                    values = allocate((experts, rows, hidden), (rows * hidden, hidden, 1), dtype)
-                if use_fp8:
-                    dtype = torch.int32 if use_ue8m0 else torch.float32
-                    scales = allocate((experts, rows, words), (words * pitch, 1, pitch), dtype)
-                counts, record = allocate((experts,), (1,), torch.int32), allocate((record_words,), (1,), torch.int32)
+                self._outputs = outputs = plan_outputs(runtime.id, inputs, flags, self._outputs)
+                allocate = runtime.allocator()
+                values, scales = allocate(*outputs.values), allocate(*outputs.scales) if outputs.scales else None
+                counts, record = allocate(*outputs.counts), allocate(*outputs.record)
                 arguments = *inputs, values, scales, counts, record
                 event = runtime.start(core.Dispatch, arguments, async_finish, return_recv_hook)
             except Exception:
                 runtime.refuse(calls)
                 raise
             hook = runtime.complete(return_recv_hook)
-        handle = LowLatencyHandle((record, record, capacity, hidden, num_experts))
+        handle = LowLatencyHandle((record, record, capacity, outputs.sizes[1], num_experts))
         handle.buffer_id, handle.ranks, handle.record = runtime.id, self.group_size, record
-        handle.sizes = capacity, hidden, num_experts, tokens, topk
+        handle.sizes = outputs.sizes
         return values if scales is None else (values, scales), counts, handle, event, hook
 
     def low_latency_combine(

@@ -1,3 +1,4 @@
+import dataclasses
 import random
 
 import numpy
@@ -52,6 +53,14 @@ def test_shapes_may_change_from_call_to_call(device):
             2, draw.randint(1, 40), 128 * draw.randint(1, 16), 2 * draw.randint(1, 16), draw.randint(1, 32)
         )
         world.round_trip(hook=draw.random() < 0.5, **draw.choice(list(FORMATS.values())))
+
+
+def test_one_size_may_change_alone(device):
+    world = World(Shape(), device, num_bytes=Shape(2, 16, 512, 16).hint())
+    for change in {}, {"capacity": 16}, {"hidden": 512}, {"experts": 16}, {"topk": 4}:
+        world.shape = dataclasses.replace(world.shape, **change)
+        world.round_trip(world.shape.batches(device, 5))
+    world.round_trip(world.shape.batches(device, 6))
 
 
 def test_empty_ranks(device):
