@@ -136,7 +136,10 @@ func (p *Problem) runOnGPU(options Options, mayCompile bool) (done bool, err err
 		// A first call needs both programs, so they compile side by side.
 		var preparer sync.WaitGroup
 		defer preparer.Wait()
-		preparer.Go(func() { _, _ = loadPreparer(device) }) // prepare meets a failure again, and reports it
+		preparer.Go(func() {
+			defer func() { _ = recover() }() // prepare meets any failure again, where it can be reported
+			_, _ = loadPreparer(device)
+		})
 		return k.program(device.Properties).Load(device, sharedBytes, k.name())
 	})
 	if err != nil {

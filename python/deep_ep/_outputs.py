@@ -29,7 +29,7 @@ def plan_outputs(buffer_id: int, inputs: tuple[Any, ...], flags: Flags, last: Ou
     try:
         if last and last.key == (inputs[0].shape, inputs[1].shape, inputs[2], inputs[3], flags):
             return last
-    except (AttributeError, RuntimeError, ValueError):
+    except (AttributeError, RuntimeError, TypeError, ValueError):
         pass  # an argument has the wrong type, which the core will name
 
     tokens, topk, experts, rows, hidden, words, pitch, record_words = core.FastPlanDispatch(buffer_id, *inputs)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import deep_ep
+from moego._native import core
 from support.ranks import Shape, World, expected_sum
 from support.reference import same_bits
 
@@ -61,6 +62,13 @@ def test_one_size_may_change_alone(device):
         world.shape = dataclasses.replace(world.shape, **change)
         world.round_trip(world.shape.batches(device, 5))
     world.round_trip(world.shape.batches(device, 6))
+
+
+def test_dispatches_of_the_same_sizes_are_planned_once(device, monkeypatch):
+    world = World(Shape(), device)
+    world.round_trip(world.shape.batches(device, 5))
+    monkeypatch.setattr(core, "FastPlanDispatch", lambda *_: pytest.fail("planned again"))
+    world.round_trip(world.shape.batches(device, 5))
 
 
 def test_empty_ranks(device):
