@@ -14,8 +14,8 @@ class LowLatencyHandle(tuple[Any, ...]):
     """`(src_info, layout_range, capacity, hidden, experts)`, and in its attributes what a combine needs.
 
     Engines never read the first two, and each tensor costs as much as a launch to make. So they are views of the
-    dispatch's one record, `ep.Shape.RecordWords`, made when they are asked for. The record holds their places, which
-    gives each handle a hash of its own.
+    dispatch's one record, `ep.Shape.RecordWords`, made when they are asked for. The record and the counts hold their
+    places, which gives each handle a hash of its own. One tensor twice would make `torch.compile` fail its own guard.
     """
 
     buffer_id: int

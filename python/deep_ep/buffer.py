@@ -155,7 +155,7 @@ class Buffer(NormalMode):
                 runtime.refuse(calls)
                 raise
             hook = runtime.complete(return_recv_hook)
-        handle = LowLatencyHandle((record, record, capacity, outputs.sizes[1], num_experts))
+        handle = LowLatencyHandle((record, counts, capacity, outputs.sizes[1], num_experts))
         handle.buffer_id, handle.ranks, handle.record = runtime.id, self.group_size, record
         handle.sizes = outputs.sizes
         return values if scales is None else (values, scales), counts, handle, event, hook

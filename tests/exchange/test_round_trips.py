@@ -71,6 +71,22 @@ def test_dispatches_of_the_same_sizes_are_planned_once(device, monkeypatch):
     world.round_trip(world.shape.batches(device, 5))
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_a_compiled_function_may_dispatch_and_combine():
+    world = World(Shape(ranks=1), "cpu")
+    (buffer,) = world.buffers
+
+    def round_trip(x, topk_idx, weights):
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(2 * x, topk_idx, 8, 8, use_fp8=False)
+        return buffer.low_latency_combine(rows, topk_idx, weights, handle)[0]
+
+    compiled = torch.compile(round_trip, backend="eager")
+    for tokens in (8, 8, 5):
+        batch = world.shape.batch("cpu", tokens)
+        arguments = batch.x, batch.topk_idx, batch.weights
+        assert torch.equal(compiled(*arguments), round_trip(*arguments))
+
+
 def test_empty_ranks(device):
     world = World(Shape(ranks=3, experts=6), device)
     world.round_trip([world.shape.batch(device, tokens) for tokens in (0, 8, 0)])
