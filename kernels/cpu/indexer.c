@@ -4,7 +4,7 @@
 
 #include "formats.h"
 
-enum { LANES = 8, KEYS_AT_ONCE = 8, FP4_BLOCK = 32 };
+enum { LANES = 8, KEYS_AT_ONCE = 8, MX_BLOCK = 32 };
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
@@ -15,13 +15,20 @@ __attribute__((constructor)) static void list_e4m3_values(void) {
   for (int code = 0; code < 256; code++) e4m3_values[code] = from_e4m3(code);
 }
 
-void widen_indexer_rows(const uint8_t* codes, const uint32_t* exponents, int rows, int dim, float* wide, int row_stride,
-                        int value_stride) {
+// The top bit of the fraction makes 2^-127 of the byte 0, and NaN of the byte 255.
+INLINE float from_ue8m0(uint8_t byte) { return from_bits(byte << 23 | (byte == 0 || byte == 255) << 22); }
+
+void widen_indexer_rows(const uint8_t* codes, const uint32_t* exponents, bool fp4, int rows, int dim, float* wide,
+                        int row_stride, int value_stride) {
   for (int row = 0; row < rows; row++, wide += row_stride) {
     for (int i = 0; !exponents && i < dim; i++) wide[i * value_stride] = e4m3_values[codes[row * dim + i]];
-    for (int i = 0; exponents && i < dim; i++) {
-      const float scale = from_bits((exponents[row] >> i / FP4_BLOCK * 8 & 0xFF) << 23);
-      wide[i * value_stride] = e2m1_values[codes[(row * dim + i) / 2] >> i % 2 * 4 & 0xF] * scale;
+    for (int first = 0; exponents && first < dim; first += MX_BLOCK) {
+      const float scale = from_ue8m0(exponents[row] >> first / MX_BLOCK * 8);
+      for (int i = first; i < first + MX_BLOCK; i++) {
+        const int index = row * dim + i;
+        const float value = fp4 ? e2m1_values[codes[index / 2] >> i % 2 * 4 & 0xF] : e4m3_values[codes[index]];
+        wide[i * value_stride] = value * scale;
+      }
     }
   }
 }

@@ -12,7 +12,7 @@ constexpr int kWarpgroups = 2, kWarpgroupThreads = 128, kConsumerWarps = 4 * kWa
 constexpr int kPieceTokens = kPaged ? kTokens : kWarpgroups * kTokens;
 constexpr int kTileKeys = 64, kOwnKeys = kPaged ? kStageKeys / kWarpgroups : kStageKeys;
 constexpr int kBatchColumns = BATCH_COLUMNS, kTileBatches = kColumns / kBatchColumns, kSums = kBatchColumns / 2;
-static_assert(!kFp4 && kOwnKeys % kTileKeys == 0);
+static_assert(!kMx && kHeads == kStoredHeads && kColumns % kBatchColumns == 0 && kOwnKeys % kTileKeys == 0);
 static_assert(THREADS == (kWarpgroups + 1) * kWarpgroupThreads);
 
 // Swizzled matrices start on a multiple of 1024 bytes.
@@ -77,7 +77,7 @@ class Loader {
     for (int key = piece.first_key; key < piece.end_key; key += kStageKeys, ring.advance()) {
       const int first_lane = ((key - piece.first_key) >> p.page_shift) % kLanes;
       if (const int own_key = key + lane_index() * page_keys; first_lane == 0 && own_key < piece.end_key) {
-        own_page = existing_page(p, piece.request, page_of(p, piece.request, own_key));
+        own_page = checked_page(p, piece.request, page_of(p, piece.request, own_key));
       }
       __syncwarp();
       const int pages = (min(piece.end_key - key, kStageKeys) + page_keys - 1) >> p.page_shift;
@@ -87,10 +87,10 @@ class Loader {
       for (int i = 0; i < pages; i++) {
         const int page = __shfl_sync(kAllLanes, own_page, first_lane + i);
         if (one_lane()) {
-          load_box(shared_address(&shared.keys[ring.stage][i * page_keys * kDim]), p.key_map, 0, 0, page, full,
-                   kReadOnce);
-          load_bytes(shared_address(&shared.scales[ring.stage][i * page_keys]), p.key_scales + page * p.page_stride,
-                     page_keys * 4, full);
+          load_box(shared_address(&shared.keys[ring.stage][i * page_keys * kDim]), p.key_map, 0, 0,
+                   page_with_keys(page), full, kReadOnce);
+          load_bytes(shared_address(&shared.scales[ring.stage][i * page_keys]), scales_of(p, page), page_keys * 4,
+                     full);
         }
       }
       __syncwarp();

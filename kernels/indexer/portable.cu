@@ -1,4 +1,4 @@
-// The logits of FP8 or FP4 keys, on any GPU from Ampere on.
+// The logits of FP8, MXFP8 or MXFP4 keys, on any GPU from Ampere on.
 //
 // A block keeps some tokens' heads in shared memory, ready for mma.sync. Each warp then works alone on 32 keys of every
 // span: they come through its own ring of stages into registers, and meet the heads 8 at a time.
@@ -42,9 +42,9 @@ class Loader {
   }
 
   void copy(Stage& stage) const {
-    const i64 offset = kPaged ? existing_page(p, piece.request, page) * p.page_stride : 0;
+    const int source = kPaged ? checked_page(p, piece.request, page) : 0;
     const i64 slot = kPaged ? key & ((1 << p.page_shift) - 1) : key;
-    const u8* keys = p.keys + offset + slot * kRowBytes;
+    const u8* keys = p.keys + page_with_keys(source) * p.page_stride + slot * kRowBytes;
     const int count = min(piece.end_key - key, kWarpKeys), bytes = count * kRowBytes;
     const u32 target = shared_address(stage.keys);
     if (!kPaged || p.aligned_pages) {
@@ -56,7 +56,7 @@ class Loader {
       for (int byte = lane_index() * 4; byte < bytes; byte += kLanes * 4) load_word(true, target + byte, keys + byte);
     }
     load_word(lane_index() < count, shared_address(&stage.scales[lane_index()]),
-              p.key_scales + offset + (slot + lane_index()) * 4);
+              scales_of(p, source) + (slot + lane_index()) * 4);
   }
 
   const Params& p;
@@ -68,13 +68,15 @@ inline void load_heads(const Params& p, const Piece& piece, Shared& shared) {
   for (int tile = warp_index(); tile < kColumnTiles; tile += kWarps) {
     const int index = tile * 8 + lane_index() / 4;
     const Column column(index);
-    const i64 row = row_of(p, piece, column.token), head = row * kHeads + column.head;
-    Fragment q;
-    q.read(p.q + head * kRowBytes, kFp4 ? p.q_scales[head] : 0);
+    const i64 row = row_of(p, piece, column.token), head = row * kStoredHeads + column.head;
+    Fragment q = {};
+    float weight[1] = {};
+    if (kHeads == kStoredHeads || column.head < kStoredHeads) {
+      q.read(p.q + head * kRowBytes, kMx ? p.q_scales[head] : 0);
+      read_weights(p, row, column.head, weight);
+    }
 #pragma unroll
     for (int step = 0; step < kSteps; step++) shared.q[tile][step][lane_index()] = q.steps[step];
-    float weight[1];
-    read_weights(p, row, column.head, weight);
     if (lane_index() % 4 == 0) shared.weights[index] = weight[0] * kProductGain;
   }
 }
@@ -139,7 +141,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void KERNEL_NAME(const __gri
       score(*shared, keys, quarters);
 #pragma unroll
       for (int k = 0; k < kLaneKeys; k++) {
-        cursor.store(k * 8, add_quarters(quarters[k]) * (kFp4 ? 1 : __uint_as_float(scales[k])));
+        cursor.store(k * 8, add_quarters(quarters[k]) * (kMx ? 1 : __uint_as_float(scales[k])));
       }
       cursor.advance(kSpanKeys);
     }

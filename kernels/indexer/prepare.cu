@@ -44,10 +44,11 @@ inline void write_schedule(const Params& p) {
 
   // Each share finds the run that it starts in, and then the request.
   const i64 total = cost_before[kThreads];
+  const bool no_work = total > 0 && total == i64(REQUEST_COST) * p.rows.requests;
   for (int share = threadIdx.x; share <= p.shares; share += kThreads) {
     i64 left = total / p.shares * share + total % p.shares * share / p.shares;
-    Position position = {p.rows.requests, 0};
-    if (left < total) {
+    Position position = {no_work ? kNoWork : p.rows.requests, 0};
+    if (!no_work && left < total) {
       int thread = 0;
       for (int step = kThreads / 2; step > 0; step /= 2) thread += cost_before[thread + step] <= left ? step : 0;
       left -= cost_before[thread];

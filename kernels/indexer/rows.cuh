@@ -13,6 +13,9 @@ struct Position {
   int request, span;
 };
 
+// If no row sees a key, every position has this request, past the last: vLLM expects such a schedule to be empty.
+constexpr int kNoWork = NO_WORK;
+
 // What a row's tensors say, which may be out of bounds.
 struct Bounds {
   int start, end;
@@ -52,11 +55,16 @@ struct Rows {
             ends[request * end_request_stride + token * end_token_stride]};
   }
 
-  KeyRange within_limits(Bounds given, int token) const {
-    const int start = clamp(given.start, 0, keys);
-    const int end = clamp(given.end, 0, keys) - (staggered ? request_tokens - 1 - token : 0);
-    return {start, clamp(end - start, 0, columns)};
+  bool allows(Bounds given) const {
+    return given.start >= 0 && given.end >= least_end && given.end <= keys && given.end - given.start <= columns;
   }
 
-  KeyRange range(int request, int token) const { return within_limits(bounds(request, token), token); }
+  // A row with bad bounds sees no key, so that no logit overwrites the NaN that it is filled with.
+  KeyRange visible(Bounds given, int token) const {
+    const int start = clamp(given.start, 0, keys);
+    const int end = (allows(given) ? given.end : 0) - (staggered ? request_tokens - 1 - token : 0);
+    return {start, max(end - start, 0)};
+  }
+
+  KeyRange range(int request, int token) const { return visible(bounds(request, token), token); }
 };

@@ -17,6 +17,7 @@ func readLogitsProblem(f *frame.Frame) (p indexer.Problem, options indexer.Optio
 	} else {
 		p.Keys, p.KeyScales = f.Tensor("kv[0]"), f.Tensor("kv[1]")
 		p.Starts, p.Ends, p.Width = f.Tensor("cu_seq_len_k_start"), f.Tensor("cu_seq_len_k_end"), f.Int("max_seqlen_k")
+		p.Hint = f.OptionalTensor("schedule_meta")
 	}
 	p.Cleans, p.BF16Logits = f.Bool("clean_logits"), f.Bool("whether logits are BF16")
 	return p, readIndexerOptions(f)
@@ -78,6 +79,37 @@ func FastCheckLogitsSchedule(address int64) int64 {
 func ScheduleLogits(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		s, options := readLogitsSchedule(&f), readIndexerOptions(&f)
+		if s.Positions = f.Tensor("the schedule"); f.Err() != nil {
+			return f.Err()
+		}
+		return s.Write(options)
+	})
+}
+
+func readPrefillSchedule(f *frame.Frame) (indexer.PrefillSchedule, indexer.Options) {
+	s := indexer.PrefillSchedule{
+		Starts: f.Tensor("cu_seq_len_k_start"), Ends: f.Tensor("cu_seq_len_k_end"), Keys: f.Int("num_kv_tokens"), Heads: f.Int("num_heads"),
+	}
+	return s, readIndexerOptions(f)
+}
+
+// FastPlanPrefillSchedule checks the inputs of SchedulePrefill, and returns the size of its output.
+func FastPlanPrefillSchedule(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		s, options := readPrefillSchedule(&f)
+		if f.Err() != nil {
+			return f.Err()
+		}
+		size, err := s.Size(options)
+		f.Return(size)
+		return err
+	})
+}
+
+// SchedulePrefill shares out the work of unpaged logits.
+func SchedulePrefill(address int64) int64 {
+	return frame.Serve(address, func(f frame.Frame) error {
+		s, options := readPrefillSchedule(&f)
 		if s.Positions = f.Tensor("the schedule"); f.Err() != nil {
 			return f.Err()
 		}

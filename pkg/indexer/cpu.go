@@ -87,21 +87,22 @@ func (p *Problem) clean(row int, seen keyRange) {
 
 // widenToken returns a row's heads and weights, as cpu.ScoreKeys takes them.
 func (p *Problem) widenToken(row int) (heads, weights []float32) {
-	stored := cpu.IndexerRows{Codes: unsafe.Add(p.Q.Data, row*p.heads()*p.rowBytes()), Count: p.heads(), Dim: p.dim()}
-	if p.fp4() {
+	stored := cpu.IndexerRows{Codes: unsafe.Add(p.Q.Data, row*p.heads()*p.rowBytes()), Count: p.heads(), Dim: p.dim(), FP4: p.fp4()}
+	if p.mx() {
 		stored.Exponents = unsafe.Add(p.QScales.Data, row*p.heads()*scaleBytes)
 	}
-	heads, weights = make([]float32, p.heads()*p.dim()), make([]float32, p.heads())
+	padded := tensor.Align(p.heads(), headsPerTile)
+	heads, weights = make([]float32, padded*p.dim()), make([]float32, padded)
 	stored.WidenAsHeads(heads)
 	if given := p.Weights.At(0, row, 0); p.Weights.DType == tensor.BFloat16 {
-		cpu.AddRow(weights, unsafe.Slice((*uint16)(given), len(weights)))
+		cpu.AddRow(weights[:p.heads()], unsafe.Slice((*uint16)(given), p.heads()))
 	} else {
-		copy(weights, unsafe.Slice((*float32)(given), len(weights)))
+		copy(weights, unsafe.Slice((*float32)(given), p.heads()))
 	}
 	return heads, weights
 }
 
-// widenKeys takes keys that lie in one page. It returns the scales that are still to be applied, which FP4 has none of.
+// widenKeys takes keys that lie in one page. It returns the scales that are still to be applied, which MX formats lack.
 func (p *Problem) widenKeys(request int, step keyRange, wide []float32) []float32 {
 	keys, scales := p.pages()
 	page, slot := 0, step.start
@@ -109,8 +110,8 @@ func (p *Problem) widenKeys(request int, step keyRange, wide []float32) []float3
 		page, slot = p.pageOf(request, step.start), step.start%keys.Size(-2)
 	}
 	scales = unsafe.Add(scales, page*keys.Stride(-3)+slot*scaleBytes)
-	stored := cpu.IndexerRows{Codes: keys.At(page, slot, 0), Count: step.end - step.start, Dim: p.dim()}
-	if p.fp4() {
+	stored := cpu.IndexerRows{Codes: keys.At(page, slot, 0), Count: step.end - step.start, Dim: p.dim(), FP4: p.fp4()}
+	if p.mx() {
 		stored.Exponents = scales
 		stored.WidenAsKeys(wide)
 		return nil

@@ -23,8 +23,9 @@ type (
 		logitPitch                                  int
 		badStart, badEnd, tooWide, badPage, stalled uint64
 		pages, pageShift, shares, partShift         int32
+		requestsPerShare                            int32
 		bf16Weights, alignedPages                   bool
-		_                                           [22]byte // to the alignment of the tensor map
+		_                                           [18]byte // to the alignment of the tensor map
 	}
 
 	prepareParams struct {
@@ -94,12 +95,12 @@ func scheduleOnGPU(r *rows, positions *tensor.View, options Options) error {
 	if err != nil {
 		return err
 	}
-	return prepare(device, &prepareParams{rows: *r, schedule: positions.Address(), shares: int32(positions.Size(-2) - 1)}, 0, options)
+	return prepare(device, &prepareParams{rows: *r, schedule: positions.Address(), shares: int32(sharesOf(positions))}, 0, options)
 }
 
 func (p *Problem) params(k kernel, faults *fault.Record, sms int) params {
 	keys, scales := p.pages()
-	shares := p.Schedule.Size(-2) - 1
+	shares := sharesOf(&p.Schedule)
 	arguments := params{
 		rows: p.rows(k.groupTokens()), q: p.Q.Address(), qScales: p.QScales.Address(),
 		weights: p.Weights.Address(), weightPitch: p.Weights.Stride(-2) * p.Weights.DType.Bytes(), bf16Weights: p.Weights.DType == tensor.BFloat16,
@@ -109,6 +110,7 @@ func (p *Problem) params(k kernel, faults *fault.Record, sms int) params {
 		badStart: faults.Address(badStart), badEnd: faults.Address(badEnd), tooWide: faults.Address(tooWide),
 		badPage: faults.Address(badPage), stalled: faults.Address(stalled),
 	}
+	arguments.requestsPerShare = int32(tensor.CeilDiv(int(arguments.rows.requests), shares))
 	if p.paged() {
 		arguments.table, arguments.tableRequestStride, arguments.tablePageStride = p.Table.Address(), p.Table.Stride(-2), p.Table.Stride(-1)
 		arguments.pages, arguments.pageShift = int32(keys.Size(-3)), int32(bits.TrailingZeros(uint(keys.Size(-2))))
@@ -146,9 +148,10 @@ func (p *Problem) runOnGPU(options Options, mayCompile bool) (done bool, err err
 		return true, err
 	}
 
+	writesSchedule := !p.paged() && !p.adoptHint(device.Properties, options)
 	arguments := p.params(k, faults, sms)
 	before := prepareParams{rows: arguments.rows, logits: arguments.logits, pitch: arguments.logitPitch, bf16Logits: p.BF16Logits}
-	if !p.paged() {
+	if writesSchedule {
 		before.schedule, before.shares = arguments.schedule, arguments.shares
 	}
 	cleaners := 0

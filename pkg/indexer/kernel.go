@@ -2,6 +2,7 @@ package indexer
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"unsafe"
 
@@ -27,25 +28,38 @@ const (
 	portableSharedBytes = 99 << 10
 	prepareThreads      = 512
 	cleanersPerSM       = 2
-	maxTokens           = 4 // one for each of the lanes that share a row of the product
+	maxTokens           = 4   // one for each of the lanes that share a row of the product
+	maxColumns          = 256 // the heads of a block's tokens, which have to fit in shared memory
 	firstArchWithFP8    = 89
 )
 
+var hopperHeads = []int{8, 16, 32, 64}
+
 // kernel is all that is compiled into one. No count of tokens, keys or pages is.
 type kernel struct {
-	heads, dim, tokens     int
-	paged, fp4, bf16Logits bool
-	hopper                 bool
+	heads, dim, tokens         int
+	paged, mx, fp4, bf16Logits bool
+	hopper                     bool
+}
+
+// fp8PrefillKernel has all that the number of heads and the GPU decide.
+func fp8PrefillKernel(heads, arch int) kernel {
+	k := kernel{heads: heads, tokens: maxTokens, hopper: arch == jit.Hopper && slices.Contains(hopperHeads, heads)}
+	if k.columns() > maxColumns {
+		k.tokens /= 2
+	}
+	return k
 }
 
 func (p *Problem) kernelFor(arch int) kernel {
-	k := kernel{heads: p.heads(), dim: p.dim(), tokens: maxTokens, paged: p.paged(), fp4: p.fp4(), bf16Logits: p.BF16Logits}
+	k := fp8PrefillKernel(p.heads(), arch)
+	k.dim, k.paged, k.mx, k.fp4, k.bf16Logits = p.dim(), p.paged(), p.mx(), p.fp4(), p.BF16Logits
 	if p.paged() && p.nextN() <= 2 {
 		k.tokens = p.nextN()
 	}
 	keys, _ := p.pages()
 	suitsTMA := keys.Count() > 0 && keys.HasAlignedRows()
-	k.hopper = arch == jit.Hopper && !k.fp4 && suitsTMA
+	k.hopper = k.hopper && !k.mx && suitsTMA
 	return k
 }
 
@@ -56,7 +70,7 @@ func (k kernel) name() string {
 	return "moego_mqa_logits"
 }
 
-func (k kernel) columns() int { return k.tokens * k.heads }
+func (k kernel) columns() int { return k.tokens * tensor.Align(k.heads, headsPerTile) }
 
 // groupTokens is how many unpaged tokens a block works on at once.
 func (k kernel) groupTokens() int {
@@ -80,7 +94,7 @@ func (k kernel) ring(gpu cuda.Properties) (stages, sharedBytes int) {
 	if k.fp4 {
 		rowBytes /= 2
 	}
-	if k.fp4 || gpu.Arch < firstArchWithFP8 {
+	if k.mx || gpu.Arch < firstArchWithFP8 {
 		operandBytes *= 2
 	}
 	stageBytes := spanKeys * (rowBytes + scaleBytes)
@@ -95,7 +109,7 @@ func (k kernel) ring(gpu cuda.Properties) (stages, sharedBytes int) {
 }
 
 func commonConstants(threads int, paramsBytes uintptr) map[string]any {
-	return map[string]any{"THREADS": threads, "PARAMS_BYTES": paramsBytes, "SPAN_KEYS": spanKeys, "MAX_KEYS": maxKeys}
+	return map[string]any{"THREADS": threads, "PARAMS_BYTES": paramsBytes, "SPAN_KEYS": spanKeys, "MAX_KEYS": maxKeys, "NO_WORK": noWork}
 }
 
 func prepareProgram() jit.Program {
@@ -107,7 +121,8 @@ func prepareProgram() jit.Program {
 func (k kernel) program(gpu cuda.Properties) jit.Program {
 	c := commonConstants(k.threads(), unsafe.Sizeof(params{}))
 	c["KERNEL_NAME"], c["HEADS"], c["DIM"], c["TOKENS"] = k.name(), k.heads, k.dim, k.tokens
-	c["PAGED"], c["FP4"], c["BF16_LOGITS"] = k.paged, k.fp4, k.bf16Logits
+	c["PAGED"], c["MX"], c["FP4"], c["BF16_LOGITS"] = k.paged, k.mx, k.fp4, k.bf16Logits
+	c["MAX_PAGE_KEYS"] = maxPageKeys
 	c["STAGES"], c["SHARED_BYTES"] = k.ring(gpu)
 	if !k.hopper {
 		return jit.Program{File: "indexer/portable.cu", Portable: true, Constants: c}

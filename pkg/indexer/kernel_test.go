@@ -29,7 +29,8 @@ func TestKernelsCompileCleanly(t *testing.T) {
 		{heads: 64, dim: 64, tokens: 4, hopper: true, paged: true}, // the shortest of registers
 		{heads: 8, dim: 32, tokens: 1, hopper: true, paged: true},
 		{heads: 64, dim: 128, tokens: 4},
-		{heads: 64, dim: 128, tokens: 4, fp4: true, paged: true},
+		{heads: 64, dim: 128, tokens: 4, mx: true, fp4: true, paged: true},
+		{heads: 124, dim: 128, tokens: 2, mx: true, paged: true},
 		{heads: 8, dim: 32, tokens: 1, paged: true, bf16Logits: true},
 	} {
 		gpu := a100 // whose operands take the most room, so that its layout suits every architecture
@@ -47,11 +48,11 @@ func TestKernelsCompileCleanly(t *testing.T) {
 }
 
 func everyShape() (all []kernel) {
-	for _, heads := range []int{8, 16, 32, 64} {
+	for heads := headMultiple; heads <= maxHeads; heads += headMultiple {
 		for _, dim := range []int{32, 64, 128} {
-			all = append(all, kernel{heads: heads, dim: dim, tokens: maxTokens})
-			for _, tokens := range []int{1, 2, 4} {
-				all = append(all, kernel{heads: heads, dim: dim, tokens: tokens, paged: true})
+			k := fp8PrefillKernel(heads, jit.Hopper)
+			for k.dim = dim; k.tokens > 0; k.tokens /= 2 {
+				all = append(all, k)
 			}
 		}
 	}
@@ -65,11 +66,15 @@ func TestEveryShapeFitsInSharedMemory(t *testing.T) {
 		assert.LessOrEqual(t, bytes, limit, "%+v on %+v", k, gpu)
 	}
 	for _, k := range everyShape() {
-		fp4, hopper := k, k
-		fp4.fp4, hopper.hopper = true, true
-		fits(hopper, h100, 4, h100.SharedBytes)
+		if k.hopper {
+			fits(k, h100, 4, h100.SharedBytes)
+		}
+		k.hopper = false
+		mxfp8, fp4 := k, k
+		mxfp8.mx, fp4.mx, fp4.fp4 = true, true, true
 		for _, gpu := range []cuda.Properties{a100, ada, h100} {
 			fits(k, gpu, 1, ada.SharedBytes)
+			fits(mxfp8, gpu, 1, ada.SharedBytes)
 			fits(fp4, gpu, 1, ada.SharedBytes)
 		}
 	}

@@ -11,17 +11,21 @@ import (
 )
 
 const (
-	maxKeys, maxRows = 1 << 30, 1 << 30 // both are numbered in 32 bits
-	maxShares        = 1 << 16
-	pitchBytes       = 1024 // which callers count on
-	scaleBytes       = 4
+	maxKeys, maxRows       = 1 << 30, 1 << 30 // both are numbered in 32 bits
+	maxShares              = 1 << 16
+	pitchBytes             = 1024 // which callers count on
+	scaleBytes             = 4
+	maxPageKeys            = 128
+	maxHeads, headMultiple = 128, 4
+	headsPerTile           = 8 // every backend pads the heads with zeros to whole tiles
 )
 
-// Problem is one call. It is paged if it has a Cache, and its values are FP4 if it has QScales.
+// Problem is one call. It is paged if it has a Cache, and its format is MXFP8 or MXFP4, by Q's type, if it has QScales.
 type Problem struct {
 	Q, QScales, Weights tensor.View
 
 	Keys, KeyScales, Starts, Ends  tensor.View // without pages
+	Hint                           tensor.View // without pages, and optional: from PrefillSchedule.Write
 	Cache, Lengths, Table, Indices tensor.View // with pages
 
 	Width      int  // max_context_len; or max_seqlen_k, where 0 means a column for every key
@@ -43,7 +47,8 @@ type Options struct {
 type Plan struct{ Rows, Columns, Pitch, ScheduleRows int }
 
 func (p *Problem) paged() bool { return p.Cache.Present() }
-func (p *Problem) fp4() bool   { return p.QScales.Present() }
+func (p *Problem) mx() bool    { return p.QScales.Present() }
+func (p *Problem) fp4() bool   { return p.mx() && p.Q.DType == tensor.Int8 }
 func (p *Problem) heads() int  { return p.Q.Size(-2) }
 func (p *Problem) nextN() int  { return p.Q.Size(-3) }
 
@@ -93,12 +98,9 @@ func (p *Problem) rows(groupTokens int) rows {
 		}
 		return rowsOfLengths(&p.Lengths, p.nextN(), keys, p.Width)
 	}
-	return rows{
-		starts: p.Starts.Address(), ends: p.Ends.Address(),
-		startStride: p.Starts.Stride(-1), endRequestStride: groupTokens * p.Ends.Stride(-1), endTokenStride: p.Ends.Stride(-1),
-		count: int32(p.rowCount()), requests: int32(tensor.CeilDiv(p.rowCount(), groupTokens)), requestTokens: int32(groupTokens),
-		keys: int32(p.Keys.Size(-2)), columns: int32(p.columns()), compressed: p.Width > 0,
-	}
+	r := rowsOfBounds(&p.Starts, &p.Ends, groupTokens, p.Keys.Size(-2), p.columns())
+	r.compressed = p.Width > 0
+	return r
 }
 
 func oneOf(c *tensor.Check, name string, value int, allowed ...int) {
@@ -107,16 +109,26 @@ func oneOf(c *tensor.Check, name string, value int, allowed ...int) {
 	}
 }
 
+func checkHeads(c *tensor.Check, name string, heads int) {
+	c.Range(name, heads, headMultiple, maxHeads)
+	c.Multiple(name, heads, headMultiple)
+}
+
 func (p *Problem) checkQueries(c *tensor.Check, dims int) {
+	if p.mx() && p.Q.DType != tensor.Int8 && p.Q.DType != tensor.E4M3 {
+		c.Failf("q has dtype %s, but with scales must have dtype %s, for MXFP8, or %s, for MXFP4", p.Q.DType, tensor.E4M3, tensor.Int8)
+	}
 	if p.fp4() {
 		c.Kind(&p.Q, tensor.Int8, dims)
 		oneOf(c, "the size of an FP4 head of q, in values,", p.dim(), 64, 128)
-		c.Dense(&p.QScales, tensor.Int32, p.Q.Shape[:dims-1]...)
 	} else {
 		c.Kind(&p.Q, tensor.E4M3, dims)
 		oneOf(c, "the size of a head of q", p.dim(), 32, 64, 128)
 	}
-	oneOf(c, "the number of heads of q", p.heads(), 8, 16, 32, 64)
+	if p.mx() {
+		c.Dense(&p.QScales, tensor.Int32, p.Q.Shape[:dims-1]...)
+	}
+	checkHeads(c, "the number of heads of q", p.heads())
 	c.Range("the number of tokens of q", p.rowCount(), 0, maxRows)
 	c.Dense(&p.Q, p.Q.DType, p.Q.Shape[:dims]...)
 	c.AlignedRows(&p.Q)
@@ -132,7 +144,7 @@ func (p *Problem) checkQueries(c *tensor.Check, dims int) {
 func (p *Problem) checkUnpaged(c *tensor.Check) {
 	p.checkQueries(c, 3)
 	keys, scaleType := p.Keys.Size(-2), tensor.Float32
-	if p.fp4() {
+	if p.mx() {
 		scaleType = tensor.Int32
 	}
 	c.Dense(&p.Keys, p.Q.DType, keys, p.rowBytes())
@@ -141,6 +153,9 @@ func (p *Problem) checkUnpaged(c *tensor.Check) {
 	c.Dense(&p.KeyScales, scaleType, keys)
 	c.Shape(&p.Starts, tensor.Int32, p.rowCount())
 	c.Shape(&p.Ends, tensor.Int32, p.rowCount())
+	if p.Hint.Present() {
+		c.Dense(&p.Hint, tensor.Int32, p.Hint.Size(-1))
+	}
 	c.Range("max_seqlen_k", p.Width, 0, maxKeys)
 	if p.Width > 0 && p.Cleans {
 		c.Failf("max_seqlen_k is %d, but must be 0 unless clean_logits is False", p.Width)
@@ -169,7 +184,7 @@ func (p *Problem) checkPaged(c *tensor.Check) {
 	c.Range("max_context_len", p.Width, 0, maxKeys)
 }
 
-func checkPageKeys(c *tensor.Check, name string, keys int) { oneOf(c, name, keys, 32, 64) }
+func checkPageKeys(c *tensor.Check, name string, keys int) { oneOf(c, name, keys, 32, 64, maxPageKeys) }
 
 func checkIndices(c *tensor.Check, indices *tensor.View, requests int) {
 	if indices.Present() {

@@ -46,6 +46,9 @@ type keyRange struct{ start, end int }
 
 func (r keyRange) empty() bool { return r.end <= r.start }
 
+// spans counts from a multiple of 16 keys, as the GPU's kernels do.
+func (r keyRange) spans() int { return tensor.CeilDiv(max(r.end-r.start&^15, 0), spanKeys) }
+
 func (r keyRange) within(other keyRange) keyRange {
 	return keyRange{max(r.start, other.start), min(r.end, other.end)}
 }
@@ -62,6 +65,17 @@ func rowsOfLengths(lengths *tensor.View, tokens, keys, columns int) rows {
 		r.endTokenStride, r.leastEnd = lengths.Strides[1], int32(1-tokens)
 	}
 	return r
+}
+
+// rowsOfBounds describes unpaged rows, taken in groups of so many tokens.
+func rowsOfBounds(starts, ends *tensor.View, groupTokens, keys, columns int) rows {
+	count := starts.Size(-1)
+	return rows{
+		starts: starts.Address(), ends: ends.Address(),
+		startStride: starts.Stride(-1), endRequestStride: groupTokens * ends.Stride(-1), endTokenStride: ends.Stride(-1),
+		count: int32(count), requests: int32(tensor.CeilDiv(count, groupTokens)), requestTokens: int32(groupTokens),
+		keys: int32(keys), columns: int32(columns),
+	}
 }
 
 func int32At(address uint64, index int) int {
@@ -84,8 +98,14 @@ func (r *rows) bounds(request, token int) (given keyRange) {
 	return given
 }
 
+func (r *rows) endFits(end int) bool { return end >= int(r.leastEnd) && end <= int(r.keys) }
+
+// visible is empty for a row with bad bounds.
 func (r *rows) visible(request, token int) keyRange {
-	seen := r.bounds(request, token).within(keyRange{0, int(r.keys)})
+	seen := r.bounds(request, token)
+	if seen.start < 0 || !r.endFits(seen.end) || seen.end-seen.start > int(r.columns) {
+		return keyRange{}
+	}
 	if r.staggered {
 		seen.end -= int(r.requestTokens) - 1 - token
 	}
@@ -106,12 +126,12 @@ func (r *rows) hull(request, firstToken, endToken int) keyRange {
 func (r *rows) checkBounds(request int) error {
 	for token := range r.tokensOf(request) {
 		given, row := r.bounds(request, token), r.firstRow(request)+token
-		switch endFits := given.end >= int(r.leastEnd) && given.end <= int(r.keys); {
+		switch {
 		case given.start < 0:
 			return badStart.Err(row, uint32(given.start))
-		case !endFits && r.starts == 0:
+		case !r.endFits(given.end) && r.starts == 0:
 			return badLength.Err(request, uint32(given.end))
-		case !endFits:
+		case !r.endFits(given.end):
 			return badEnd.Err(row, uint32(given.end))
 		case given.end-given.start > int(r.columns):
 			return tooWide.Err(row, uint32(given.end-given.start))

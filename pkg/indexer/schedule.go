@@ -4,6 +4,9 @@ import (
 	"moego/pkg/tensor"
 )
 
+// noWork is the request of every position if no row sees a key. See kNoWork in kernels/indexer/rows.cuh.
+const noWork = maxRows
+
 // Schedule cuts the keys of some requests into shares of even cost. Row i of Positions is the request, and the span of
 // its keys, at which share i starts. The logits are right with any positions, which only decide the balance.
 type Schedule struct {
@@ -41,19 +44,31 @@ func (s *Schedule) Write(options Options) error {
 		return c.Err
 	}
 	r := rowsOfLengths(&s.Lengths, s.tokens(), maxKeys, maxKeys)
-	if s.Lengths.Device != tensor.CPU {
-		return scheduleOnGPU(&r, &s.Positions, options)
+	return writeSchedule(&r, &s.Positions, options)
+}
+
+func sharesOf(positions *tensor.View) int { return positions.Count()/2 - 1 }
+
+func writeSchedule(r *rows, positions *tensor.View, options Options) error {
+	if positions.Device != tensor.CPU {
+		return scheduleOnGPU(r, positions, options)
 	}
-	scheduleOnCPU(&r, tensor.Elements[[2]int32](&s.Positions))
+	scheduleOnCPU(r, tensor.Elements[[2]int32](positions))
 	return nil
 }
 
-// scheduleOnCPU is the twin of write_schedule in kernels/indexer/prepare.cu, for rows that start at key 0.
+// scheduleOnCPU is the twin of write_schedule in kernels/indexer/prepare.cu.
 func scheduleOnCPU(r *rows, positions [][2]int32) {
 	costs, total := make([]int, r.requests), 0
 	for request := range costs {
-		costs[request] = requestCost + tensor.CeilDiv(r.hull(request, 0, r.tokensOf(request)).end, spanKeys)
+		costs[request] = requestCost + r.hull(request, 0, r.tokensOf(request)).spans()
 		total += costs[request]
+	}
+	if total > 0 && total == requestCost*len(costs) {
+		for share := range positions {
+			positions[share] = [2]int32{noWork, 0}
+		}
+		return
 	}
 	request, before, shares := 0, 0, len(positions)-1
 	for share := range positions {

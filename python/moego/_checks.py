@@ -1,9 +1,13 @@
 """Argument checks for what Python itself uses. Go checks all else."""
 
 import operator
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
+
+FLAG_TYPES = bool, np.bool_
 
 
 def check_tensor(name: str, x: torch.Tensor) -> None:
@@ -14,12 +18,50 @@ def check_tensor(name: str, x: torch.Tensor) -> None:
 
 
 def as_int(name: str, value: int) -> int:
+    if type(value) is int:
+        return value
+    # This may be a flag that has moved to the place of a size.
+    if isinstance(value, FLAG_TYPES) or (isinstance(value, torch.Tensor) and value.dtype == torch.bool):
+        raise TypeError(f"{name} has type bool, but must be of type int")
     if isinstance(value, (int, torch.SymInt)):  # converting a symbolic size would fix it
         return value
     try:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} has type {type(value).__name__}, but must be of type int") from None
+
+
+def as_flag(name: str, value: object) -> bool:
+    """Refuses whatever is merely true or false, since it may be another argument that has moved to this place."""
+    if value is True or value is False:
+        return value
+    if not isinstance(value, (Integral, np.bool_)):
+        raise TypeError(f"{name} has type {type(value).__name__}, but must be of type bool")
+    if value not in (0, 1):
+        raise TypeError(f"{name} is {value}, but must be a bool, 0 or 1")
+    return bool(value)
+
+
+def as_float(name: str, value: object) -> float:
+    if isinstance(value, FLAG_TYPES) or not isinstance(value, Real):
+        raise TypeError(f"{name} has type {type(value).__name__}, but must be of type float")
+    return float(value)
+
+
+def as_flags(**flags: object) -> tuple[bool, ...]:
+    return tuple(map(as_flag, flags, flags.values()))
+
+
+def check_ints(**sizes: Any) -> None:
+    for name, value in sizes.items():
+        as_int(name, value)
+
+
+def check_optional_tensors(**tensors: object) -> None:
+    """For arguments that nothing else looks at."""
+    for name, value in tensors.items():
+        if value is not None and not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} has type {type(value).__name__}, but must be of type torch.Tensor")
 
 
 def attribute_of(name: str, value: object, attribute: str, kind: str) -> Any:

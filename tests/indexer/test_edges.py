@@ -83,3 +83,13 @@ def test_logits_past_4_gib():
     got = call(max_context_len=1 << 28)
     assert torch.equal(got[:, :303].cpu(), call.expected)
     assert got[:, 303:].amax() == -torch.inf
+
+
+def test_the_least_and_the_greatest_block_scale(device):
+    call = unpaged(Form(mxfp8=True), 5, [0], [5])
+    for (data, scales), exponent in (call["q"], 254), (call["kv"], 0):
+        data.copy_(torch.ones(data.shape))
+        scales.view(torch.uint8).fill_(exponent)
+    call["weights"].fill_(1)
+    call.expected.fill_(64 * 128)
+    call.on(device).check()

@@ -28,7 +28,13 @@ def queries(*shape, dtype=FP8):
 
 
 BAD_UNPAGED = [
-    (queries(3, 24, 128), "the number of heads of q is 24, but must be one of [8, 16, 32, 64]"),
+    (queries(3, 22, 128), "the number of heads of q is 22, but must be a multiple of 4"),
+    (queries(3, 132, 128), "the number of heads of q is 132, but must be from 4 to 128"),
+    ({"q": (torch.zeros(3, 64, 128), ints(1))}, "q has dtype float32, but with scales must have dtype float8_e4m3fn"),
+    ({"q": (torch.zeros(3, 64, 128, dtype=FP8), torch.ones(3, 64))}, "q[1] has dtype float32, but must have dtype int"),
+    ({"q": (torch.zeros(3, 64, 128, dtype=FP8), torch.ones(3, 64).int())}, "kv[1] has dtype float32, but must have"),
+    ({"kv": (torch.zeros(100, 128, dtype=FP8), torch.ones(100).int())}, "kv[1] has dtype int32, but must have"),
+    ({"schedule_meta": torch.zeros(4)}, "schedule_meta has dtype float32, but must have dtype int32"),
     (queries(3, 64, 96), "the size of a head of q is 96, but must be one of [32, 64, 128]"),
     (queries(3, 64, 128, dtype=torch.int8), "q has dtype int8, but must have dtype float8_e4m3fn"),
     (queries(64, 128), "q has shape [64, 128], but must be 3-dimensional"),
@@ -46,7 +52,7 @@ BAD_UNPAGED = [
 ]
 BAD_PAGED = [
     (queries(2, 0, 64, 128) | {"weights": torch.ones(0, 64)}, "next_n, the second size of q, is 0"),
-    ({"kv_cache": torch.zeros(9, 16, 1, 132, dtype=torch.uint8)}, "kv_cache, is 16, but must be one of [32, 64]"),
+    ({"kv_cache": torch.zeros(9, 16, 1, 132, dtype=torch.uint8)}, "kv_cache, is 16, but must be one of [32, 64, 128]"),
     ({"kv_cache": torch.zeros(9, 64, 1, 128, dtype=torch.uint8)}, "but must have shape [9, 64, 1, 132]"),
     ({"kv_cache": torch.zeros(9, 64, 1, 136, dtype=torch.uint8)[..., :132]}, "kv_cache has strides [8704, 136,"),
     ({"kv_cache": torch.zeros(9, 8450, dtype=torch.uint8)[:, :8448].view(9, 64, 1, 132)}, "is 8450, but must be a mul"),
@@ -81,6 +87,25 @@ def test_bad_metadata_arguments():
         deep_gemm.get_paged_mqa_logits_metadata(ints(1), 64, 0)
     with pytest.raises(RuntimeError, match="block_kv is 48, but must be one of"):
         deep_gemm.get_paged_mqa_logits_metadata(ints(1), 48, 132)
+    with pytest.raises(RuntimeError, match="num_heads is 6, but must be a multiple of 4"):
+        deep_gemm.get_mqa_logits_metadata(ints(0), ints(1), 1, 6)
+    with pytest.raises(RuntimeError, match=re.escape("cu_seq_len_k_end has shape [2], but must have shape [1]")):
+        deep_gemm.get_mqa_logits_metadata(ints(0), ints(1, 1), 1, 64)
+
+
+@pytest.mark.parametrize("size", [True, 64.0])
+def test_a_size_is_an_integer(size):
+    calls = {
+        "block_kv": lambda: deep_gemm.get_paged_mqa_logits_metadata(ints(1), size, 132),
+        "num_sms": lambda: deep_gemm.get_paged_mqa_logits_metadata(ints(1), 64, size),
+        "num_kv_tokens": lambda: deep_gemm.get_mqa_logits_metadata(ints(0), ints(1), size, 64),
+        "num_heads": lambda: deep_gemm.get_mqa_logits_metadata(ints(0), ints(1), 1, size),
+        "max_context_len": lambda: good_paged()(max_context_len=size),
+        "max_seqlen_k": lambda: good_unpaged()(max_seqlen_k=size),
+    }
+    for name, call in calls.items():
+        with pytest.raises(TypeError, match=f"{name} has type {type(size).__name__}"):
+            call()
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Every form of the indexer's logits. The tests of this folder share thirteen GPU kernels."""
+"""Every form of the indexer's logits. The tests of this folder share their forms, since each compiles a kernel."""
 
 import pytest
 import torch
@@ -7,11 +7,14 @@ import deep_gemm
 from support.indexer import Form, as_cache, paged, unpaged
 
 USUAL = Form()
-UNPAGED_FORMS = [USUAL, Form(32, 64, dtype=torch.bfloat16), Form(16, 32), Form(fp4=True)]
+MXFP8 = Form(mxfp8=True)
+UNPAGED_FORMS = [USUAL, Form(32, 64, dtype=torch.bfloat16), Form(16, 32), Form(fp4=True), MXFP8, Form(124, 32)]
 PAGED_FORMS = [
     *((USUAL, next_n) for next_n in (1, 2, 3, 4, 9)),
     (Form(8, 64, dtype=torch.bfloat16), 1),
     (Form(32, 64, fp4=True), 2),
+    (Form(12, 64, dtype=torch.bfloat16, mxfp8=True), 1),
+    (Form(128, mxfp8=True), 3),
 ]
 
 
@@ -43,7 +46,7 @@ def test_compressed_rows_start_at_their_first_key(device):
         assert torch.equal(got[row, : max(end - start, 0)], call.expected[row, start:end])
 
 
-@pytest.mark.parametrize("page_keys", [32, 64])
+@pytest.mark.parametrize("page_keys", [32, 64, 128])
 @pytest.mark.parametrize(("form", "next_n"), PAGED_FORMS, ids=str)
 def test_paged(device, form, next_n, page_keys):
     lengths = torch.tensor([700, 0, 1, 64, 257])
@@ -52,7 +55,7 @@ def test_paged(device, form, next_n, page_keys):
     paged(form, each_token, next_n, page_keys, shares=3).on(device).check(clean_logits=False)
 
 
-@pytest.mark.parametrize(("next_n", "page_keys", "shares"), [(1, 64, 1), (2, 32, 1), (4, 64, 66), (2, 64, 1000)])
+@pytest.mark.parametrize(("next_n", "page_keys", "shares"), [(1, 64, 1), (2, 32, 1), (4, 64, 66), (2, 128, 1000)])
 def test_metadata_for_any_number_of_sms(device, next_n, page_keys, shares):
     call = paged(USUAL, [4500, 31, 2049], next_n, page_keys, shares).on(device)
     call.check()
@@ -78,6 +81,27 @@ def test_metadata_is_even_and_the_same_on_every_backend(device, requests, shares
     assert spans.shape == (shares,)
     assert spans.sum() == spans_before[-1]
     assert spans.max() <= 1.05 * spans.mean() + 3
+
+
+@pytest.mark.parametrize("requests", [1, 1200])
+def test_metadata_without_keys_is_empty_and_may_be_stale(device, requests):
+    zeros = torch.zeros(requests, 2, dtype=torch.int32, device=device)
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(zeros, 64, 132)
+    ((request, span),) = schedule.cpu().unique(dim=0).tolist()
+    assert (request >= requests, span) == (True, 0)
+    paged(USUAL, [70, 0, 300, *[2] * 140], 2).on(device).check(schedule_meta=schedule)
+
+
+@pytest.mark.parametrize("form", [USUAL, MXFP8], ids=str)
+def test_prefill_metadata_affects_only_speed(device, form):
+    call = ragged(form).on(device)
+    starts, ends = call["cu_seq_len_k_start"], call["cu_seq_len_k_end"]
+    fresh = deep_gemm.get_mqa_logits_metadata(starts, ends, 1101, form.heads)
+    assert (fresh.dtype, fresh.dim(), fresh.device) == (torch.int32, 1, starts.device)
+    call.check(schedule_meta=fresh)
+    call.check(schedule_meta=deep_gemm.get_mqa_logits_metadata(starts[:3], ends[:3] // 2, 1101, 128))
+    deep_gemm.set_num_sms(5)
+    call.check(schedule_meta=fresh)
 
 
 def test_the_older_names(device):
@@ -121,14 +145,18 @@ def test_real_values_are_accurate_and_a_row_has_the_same_bits_in_any_call(device
         )
 
 
-def test_every_fp8_code(device):
-    call = unpaged(USUAL, 256, [0, 0], [256, 256])
+@pytest.mark.parametrize("form", [USUAL, MXFP8], ids=str)
+def test_every_fp8_code(device, form):
+    call = unpaged(form, 256, [0, 0], [256, 256])
     q, keys = torch.zeros(2, 64, 128), torch.zeros(256, 128, dtype=torch.uint8)
     q[0, 0], q[1, 0] = 1, -1
     codes = torch.arange(256, dtype=torch.uint8)
     keys[torch.arange(256), torch.arange(256) % 128] = codes
-    call.arguments |= {"q": (q.to(torch.float8_e4m3fn), None), "weights": torch.ones(2, 64)}
-    call.arguments["kv"] = keys.view(torch.float8_e4m3fn), torch.ones(256)
+    q_scales, key_scales = None, torch.ones(256)
+    if form.mxfp8:
+        q_scales, key_scales = (torch.full(shape, 0x7F7F7F7F, dtype=torch.int32) for shape in ((2, 64), (256,)))
+    call.arguments |= {"q": (q.to(torch.float8_e4m3fn), q_scales), "weights": torch.ones(2, 64)}
+    call.arguments["kv"] = keys.view(torch.float8_e4m3fn), key_scales
     values = codes.view(torch.float8_e4m3fn).float()
     call.expected = torch.stack([values, -values]).relu()
     call.on(device).check()

@@ -20,24 +20,31 @@ class Form:
     fp4: bool = False
     dtype: torch.dtype = torch.float32  # of the weights and the logits
     normal: bool = False
+    mxfp8: bool = False
 
     def __str__(self):
-        return f"h{self.heads}-d{self.dim}-{'fp4' if self.fp4 else 'fp8'}-{str(self.dtype)[6:]}"
+        kind = "fp4" if self.fp4 else "mxfp8" if self.mxfp8 else "fp8"
+        return f"h{self.heads}-d{self.dim}-{kind}-{str(self.dtype)[6:]}"
 
     def rows(self, *shape, scaled):
         """Returns the data, their scales and what they stand for."""
         if self.fp4:
             codes = torch.randint(16, (*shape, self.dim), dtype=torch.uint8)
-            exponents = torch.randint(126, 128, (*shape, 4), dtype=torch.uint8)
-            factors = torch.exp2(exponents[..., : self.dim // 32] - 127.0).repeat_interleave(32, -1)
             data = (codes[..., ::2] | codes[..., 1::2] << 4).view(torch.int8)
-            return data, exponents.view(torch.int32).squeeze(-1), E2M1[codes.long()] * factors
+            return data, *self.block_scaled(E2M1[codes.long()])
         values = torch.randn(*shape, self.dim) if self.normal else torch.randint(-3, 4, (*shape, self.dim))
         data = values.to(torch.float8_e4m3fn)
+        if self.mxfp8:
+            return data, *self.block_scaled(data.float())
         if not scaled:
             return data, None, data.float()
         scales = torch.rand(shape) + 0.5 if self.normal else torch.exp2(torch.randint(-2, 3, shape).float())
         return data, scales, data.float() * scales[..., None]
+
+    def block_scaled(self, values):
+        exponents = torch.randint(126, 128, (*values.shape[:-1], 4), dtype=torch.uint8)
+        factors = torch.exp2(exponents[..., : self.dim // 32] - 127.0).repeat_interleave(32, -1)
+        return exponents.view(torch.int32).squeeze(-1), values * factors
 
     def weights(self, tokens):
         shape = tokens, self.heads

@@ -1,0 +1,1 @@
+"""What the three packages share on their way to the Go core."""
