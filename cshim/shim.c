@@ -9,8 +9,11 @@
 
 #include "../pkg/frame/frame.h"
 #include "dlpack.h"
+#include "plain_tensor.h"
 
-static PyObject *tensor_type, *raise_missing_ranks;
+// What start() was given. moego/_shim.pyi describes each.
+static PyObject *tensor_type, *resolve_tensor, *tracing_hints, *refuse_tracing, *open_wires, *raise_missing_ranks;
+static TensorFields tensor_fields;
 static const DLPackExchangeAPI* exchange;
 static bool go_started, go_lost;
 
@@ -24,23 +27,20 @@ static PyObject* refuse_after_fork(void) {
   return NULL;
 }
 
-static int read_tensor(PyObject* object, Argument* argument) {
-  DLTensor tensor;
-  if (exchange->borrow_tensor(object, &tensor)) return -1;
+static void describe_tensor(const DLTensor* tensor, Argument* argument) {
   argument->kind = ARGUMENT_TENSOR;
-  argument->data = (char*)tensor.data + tensor.byte_offset;
-  argument->dims = tensor.dims;
-  argument->device_type = tensor.device_type;
-  argument->device_index = tensor.device_index;
-  argument->dtype_code = tensor.dtype_code;
-  argument->dtype_bits = tensor.dtype_bits;
-  argument->dtype_lanes = tensor.dtype_lanes;
+  argument->data = (char*)tensor->data + tensor->byte_offset;
+  argument->dims = tensor->dims;
+  argument->device_type = tensor->device_type;
+  argument->device_index = tensor->device_index;
+  argument->dtype_code = tensor->dtype_code;
+  argument->dtype_bits = tensor->dtype_bits;
+  argument->dtype_lanes = tensor->dtype_lanes;
   // Copied, because the borrowed arrays may change once the GIL is released.
-  for (int i = 0; i < tensor.dims && i < FRAME_MAX_DIMS; i++) {
-    argument->shape[i] = tensor.shape[i];
-    argument->strides[i] = tensor.strides[i];
+  for (int i = 0; i < tensor->dims && i < FRAME_MAX_DIMS; i++) {
+    argument->shape[i] = tensor->shape[i];
+    argument->strides[i] = tensor->strides[i];
   }
-  return 0;
 }
 
 // Go knows the argument's name, so it words the error.
@@ -55,11 +55,51 @@ static int describe_unusable(PyObject* object, const char* prefix, Argument* arg
   return text ? 0 : -1;
 }
 
-static int read_argument(PyObject* object, Argument* argument) {
+static int read_text(PyObject* object, int kind, Argument* argument) {
+  Py_ssize_t length;
+  argument->kind = kind;
+  argument->data = (void*)PyUnicode_AsUTF8AndSize(object, &length);
+  if (!argument->data) return -1;
+  argument->integer = length;
+  return 0;
+}
+
+// Python judges a tensor that is not evidently plain. The argument points into its answer, so `kept` holds on to that.
+static int read_unusual_tensor(PyObject* object, Argument* argument, PyObject** kept) {
+  PyErr_Clear();
+  if (!*kept && !(*kept = PyList_New(0))) return -1;
+  PyObject* resolved = PyObject_CallFunctionObjArgs(resolve_tensor, object, NULL);
+  if (!resolved) return -1;
+  int failed = PyList_Append(*kept, resolved);
+  Py_DECREF(resolved);
+  if (failed) return -1;
+  if (PyUnicode_Check(resolved)) return read_text(resolved, ARGUMENT_REFUSED_TENSOR, argument);
+  DLTensor tensor;
+  if (resolved == Py_None || exchange->borrow_tensor(resolved, &tensor)) {
+    return describe_unusable(object, "meta, sparse or nested ", argument);
+  }
+  describe_tensor(&tensor, argument);
+  return 0;
+}
+
+static int read_tensor(PyObject* object, Argument* argument, PyObject** kept) {
+  DLTensor tensor;
+  if (!has_plain_keys(&tensor_fields, object) || exchange->borrow_tensor(object, &tensor) ||
+      !fits_storage(&tensor_fields, object, &tensor)) {
+    return read_unusual_tensor(object, argument, kept);
+  }
+  describe_tensor(&tensor, argument);
+  return 0;
+}
+
+static int read_argument(PyObject* object, Argument* argument, PyObject** kept) {
   if (object == Py_None) {
     argument->kind = ARGUMENT_NONE;
+  } else if (PyBool_Check(object)) {
+    argument->kind = ARGUMENT_BOOL;
+    argument->integer = object == Py_True;
   } else if (PyObject_TypeCheck(object, (PyTypeObject*)tensor_type)) {
-    if (read_tensor(object, argument)) return describe_unusable(object, "meta, sparse or nested ", argument);
+    return read_tensor(object, argument, kept);
   } else if (PyIndex_Check(object)) {
     argument->kind = ARGUMENT_INT;
     argument->integer = PyLong_AsLongLong(object);
@@ -70,34 +110,50 @@ static int read_argument(PyObject* object, Argument* argument) {
     argument->kind = ARGUMENT_FLOAT;
     argument->real = PyFloat_AsDouble(object);
   } else if (PyUnicode_Check(object)) {
-    Py_ssize_t length;
-    argument->kind = ARGUMENT_TEXT;
-    argument->data = (void*)PyUnicode_AsUTF8AndSize(object, &length);
-    if (!argument->data) return -1;
-    argument->integer = length;
+    return read_text(object, ARGUMENT_TEXT, argument);
   } else {
     return describe_unusable(object, "", argument);
   }
   return 0;
 }
 
-static int fill_frame(PyObject* const* objects, int count, Frame* frame) {
+// Returns -1 if the function raises, and otherwise whether its result is true.
+static int ask(PyObject* function) {
+  PyObject* answer = PyObject_CallNoArgs(function);
+  int truth = answer ? PyObject_IsTrue(answer) : -1;
+  Py_XDECREF(answer);
+  return truth;
+}
+
+static int check_not_traced(void) {
+  for (Py_ssize_t i = 0, count = PyTuple_Size(tracing_hints); i < count; i++) {
+    int hinted = ask(PyTuple_GetItem(tracing_hints, i));
+    if (hinted) return hinted < 0 ? -1 : ask(refuse_tracing);
+  }
+  return 0;
+}
+
+static int fill_frame(PyObject* const* objects, int count, Frame* frame, PyObject** kept) {
   frame->argument_count = count;
   frame->result_count = 0;
   frame->stream = 0;
   frame->text = NULL;
-  bool has_stream = false;
+  bool has_tensor = false, has_stream = false;
   for (int i = 0; i < count; i++) {
     Argument* argument = &frame->arguments[i];
-    if (read_argument(objects[i], argument)) return -1;
-    if (!has_stream && argument->kind == ARGUMENT_TENSOR && argument->device_type == DLPACK_CUDA) {
+    if (read_argument(objects[i], argument, kept)) return -1;
+    if (argument->kind != ARGUMENT_TENSOR) continue;
+    has_tensor = true;
+    if (!has_stream && argument->device_type == DLPACK_CUDA) {
       void* stream;
       if (exchange->current_stream(DLPACK_CUDA, argument->device_index, &stream)) return -1;
       frame->stream = (uintptr_t)stream;
       has_stream = true;
     }
   }
-  return 0;
+  // A launch blocks while the GPU's queue is full. If a stalled host is the cause, only a wire's thread can end that.
+  frame->must_release_gil = has_tensor && PySet_Size(open_wires) > 0;
+  return has_tensor ? check_not_traced() : 0;
 }
 
 static PyObject* outcome(long status, const Frame* frame) {
@@ -123,28 +179,45 @@ static PyObject* call(PyObject* module, PyObject* const* objects, Py_ssize_t cou
                         FRAME_MAX_ARGUMENTS);
   }
   Frame frame;
-  if (fill_frame(objects + 1, count - 1, &frame)) return NULL;
-  PyObject* status = PyObject_CallFunction(objects[0], "L", (long long)(intptr_t)&frame);
+  PyObject *kept = NULL, *status = NULL;
+  if (!fill_frame(objects + 1, count - 1, &frame, &kept)) {
+    status = PyObject_CallFunction(objects[0], "L", (long long)(intptr_t)&frame);
+  }
   PyObject* result = status ? outcome(PyLong_AsLong(status), &frame) : NULL;
   Py_XDECREF(status);
+  Py_XDECREF(kept);
   free(frame.text);
   return result;
 }
 
 static PyObject* start(PyObject* module, PyObject* arguments) {
   const char* core_path;
-  PyObject *type, *capsule, *raiser;
+  PyObject *type, *capsule, *resolver, *hints, *refuser, *wires, *raiser;
+  TensorFields fields;
   if (go_lost) return refuse_after_fork();
-  if (!PyArg_ParseTuple(arguments, "sO!OO", &core_path, &PyType_Type, &type, &capsule, &raiser)) return NULL;
+  if (!PyArg_ParseTuple(arguments, "sO!O(Kiiiii)OO!OO!O", &core_path, &PyType_Type, &type, &capsule, &fields.plain_keys,
+                        &fields.impl_offset, &fields.keys_offset, &fields.storage_offset, &fields.data_offset,
+                        &fields.bytes_offset, &resolver, &PyTuple_Type, &hints, &refuser, &PySet_Type, &wires,
+                        &raiser)) {
+    return NULL;
+  }
   exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
   if (!exchange) return NULL;
   if (exchange->major_version != DLPACK_MAJOR_VERSION) {
     return PyErr_Format(PyExc_RuntimeError, "PyTorch offers DLPack %u, but moego needs DLPack %d",
                         exchange->major_version, DLPACK_MAJOR_VERSION);
   }
+  if (!exchange->borrow_tensor) {
+    return PyErr_Format(PyExc_RuntimeError, "this PyTorch cannot lend tensors through DLPack, but moego needs that");
+  }
   // Python's own import would bind every symbol at once, and go-nvml leaves NVML's undefined until it is opened.
   if (!dlopen(core_path, RTLD_LAZY | RTLD_LOCAL)) return PyErr_Format(PyExc_ImportError, "%s", dlerror());
   tensor_type = Py_NewRef(type);
+  tensor_fields = fields;
+  resolve_tensor = Py_NewRef(resolver);
+  tracing_hints = Py_NewRef(hints);
+  refuse_tracing = Py_NewRef(refuser);
+  open_wires = Py_NewRef(wires);
   raise_missing_ranks = Py_NewRef(raiser);
   go_started = true;
   Py_RETURN_NONE;

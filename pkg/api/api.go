@@ -1,5 +1,6 @@
 // Package api has the entry points that gopy wraps. Each takes the address of a call frame and returns its status.
-// Those named Fast* keep the GIL, so they must never wait; the others release it.
+// Those named Fast* keep the GIL, so they must never wait; the others release it. A launch does wait once the GPU's
+// queue is full, so while a buffer is connected to other hosts, Fast* entries that are given a tensor release it too.
 package api
 
 import (

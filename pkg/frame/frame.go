@@ -29,9 +29,14 @@ type (
 	missingRanks interface{ Missing() (ranks, dead []int) }
 )
 
+func at(address int64) *C.Frame { return *(**C.Frame)(unsafe.Pointer(&address)) }
+
+// MustReleaseGIL says whether even an entry named Fast* has to let other Python threads run during this call.
+func MustReleaseGIL(address int64) bool { return at(address).must_release_gil != 0 }
+
 // Serve runs an entry point on the frame at address, and returns its status.
 func Serve(address int64, entry func(Frame) error) int64 {
-	shared := *(**C.Frame)(unsafe.Pointer(&address))
+	shared := at(address)
 	if err := Guard(func() error { return entry(Frame{shared: shared}) }); err != nil {
 		return fail(shared, err)
 	}
@@ -78,9 +83,14 @@ func (f *Frame) take(name string, kind C.int32_t) *C.Argument {
 	if argument.kind == kind {
 		return argument
 	}
+	if argument.kind == C.ARGUMENT_REFUSED_TENSOR && kind == C.ARGUMENT_TENSOR {
+		f.reject(typeError{fmt.Errorf("%s %s", name, textOf(argument))})
+		return nil
+	}
 	kinds := [...]string{
-		C.ARGUMENT_NONE: "None", C.ARGUMENT_INT: "int", C.ARGUMENT_FLOAT: "float",
-		C.ARGUMENT_TEXT: "str", C.ARGUMENT_TENSOR: "torch.Tensor", C.ARGUMENT_OTHER: "",
+		C.ARGUMENT_NONE: "None", C.ARGUMENT_BOOL: "bool", C.ARGUMENT_INT: "int", C.ARGUMENT_FLOAT: "float",
+		C.ARGUMENT_TEXT: "str", C.ARGUMENT_TENSOR: "torch.Tensor", C.ARGUMENT_REFUSED_TENSOR: "torch.Tensor",
+		C.ARGUMENT_OTHER: "",
 	}
 	got := kinds[argument.kind]
 	if argument.kind == C.ARGUMENT_OTHER {
@@ -105,7 +115,7 @@ func (f *Frame) SkipNone() bool {
 	return none
 }
 
-// Int reads an integer.
+// Int reads an integer, which a bool is not: it may be a flag that has moved to this place.
 func (f *Frame) Int(name string) int {
 	if argument := f.take(name, C.ARGUMENT_INT); argument != nil {
 		return int(argument.integer)
@@ -113,8 +123,18 @@ func (f *Frame) Int(name string) int {
 	return 0
 }
 
-// Bool reads a flag, which may also arrive as an integer.
-func (f *Frame) Bool(name string) bool { return f.Int(name) != 0 }
+// Bool reads a flag, which may also arrive as 0 or 1.
+func (f *Frame) Bool(name string) bool {
+	if f.peek().kind != C.ARGUMENT_INT {
+		argument := f.take(name, C.ARGUMENT_BOOL)
+		return argument != nil && argument.integer != 0
+	}
+	value := f.Int(name)
+	if value != 0 && value != 1 {
+		f.reject(typeError{fmt.Errorf("%s is %d, but must be a bool, 0 or 1", name, value)})
+	}
+	return value == 1
+}
 
 // Float reads a float or an integer.
 func (f *Frame) Float(name string) float64 {
@@ -130,9 +150,13 @@ func (f *Frame) Float(name string) float64 {
 // Text reads a string.
 func (f *Frame) Text(name string) string {
 	if argument := f.take(name, C.ARGUMENT_TEXT); argument != nil {
-		return C.GoStringN((*C.char)(argument.data), C.int(argument.integer))
+		return textOf(argument)
 	}
 	return ""
+}
+
+func textOf(argument *C.Argument) string {
+	return C.GoStringN((*C.char)(argument.data), C.int(argument.integer))
 }
 
 // Tensor reads a tensor.

@@ -5,7 +5,16 @@
 
 enum { FRAME_MAX_ARGUMENTS = 24, FRAME_MAX_RESULTS = 8, FRAME_MAX_DIMS = 6, FRAME_TYPE_NAME_BYTES = 32 };
 
-enum { ARGUMENT_NONE, ARGUMENT_INT, ARGUMENT_FLOAT, ARGUMENT_TEXT, ARGUMENT_TENSOR, ARGUMENT_OTHER };
+enum {
+  ARGUMENT_NONE,
+  ARGUMENT_BOOL,
+  ARGUMENT_INT,
+  ARGUMENT_FLOAT,
+  ARGUMENT_TEXT,
+  ARGUMENT_TENSOR,
+  ARGUMENT_REFUSED_TENSOR,  // whose values are not plainly in its storage; its text says why
+  ARGUMENT_OTHER,
+};
 
 enum { STATUS_OK, STATUS_RUNTIME_ERROR, STATUS_TYPE_ERROR, STATUS_MISSING_RANKS };
 
@@ -15,7 +24,7 @@ typedef struct {
   int32_t device_type, device_index;
   uint8_t dtype_code, dtype_bits;
   uint16_t dtype_lanes;
-  int64_t integer;  // an int, or the length of a text
+  int64_t integer;  // a bool, an int, or the length of a text
   double real;
   void* data;  // a tensor's first element, or a text's UTF-8
   int64_t shape[FRAME_MAX_DIMS], strides[FRAME_MAX_DIMS];
@@ -24,8 +33,9 @@ typedef struct {
 
 typedef struct {
   int32_t argument_count, result_count;
-  uintptr_t stream;  // PyTorch's current stream on the device of the first CUDA tensor
-  char* text;        // a result or an error message; Go allocates it and the shim frees it
+  int32_t must_release_gil;  // even in an entry that usually keeps it
+  uintptr_t stream;          // PyTorch's current stream on the device of the first CUDA tensor
+  char* text;                // a result or an error message; Go allocates it and the shim frees it
   int64_t results[FRAME_MAX_RESULTS];
   Argument arguments[FRAME_MAX_ARGUMENTS];
 } Frame;

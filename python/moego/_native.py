@@ -11,8 +11,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from moego import _shim
+from moego import _shim, _tensors, _tracing
 from moego.errors import MissingRanksError
+
+# The connections to other hosts. Each has a Python thread that aborts stalled transfers, so while there are any,
+# nothing may wait for the GPU with the GIL held.
+open_wires: set[object] = set()
 
 
 def find_nvrtc() -> str | None:
@@ -35,7 +39,17 @@ def _start() -> ModuleType:
     if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         raise RuntimeError(f"PyTorch is {torch.__version__}, but moego needs 2.10 or later: pip install -U torch")
     path = Path(__file__).with_name("_core.abi3.so")
-    _shim.start(str(path), torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__, _raise_missing_ranks)
+    _shim.start(
+        str(path),
+        torch.Tensor,
+        torch.Tensor.__dlpack_c_exchange_api__,
+        _tracing.never_compiled(_tensors.find_fields)(),
+        _tracing.never_compiled(_tensors.resolve),
+        _tracing.HINTS,
+        _tracing.never_compiled(_tracing.refuse_tracing),
+        open_wires,
+        _raise_missing_ranks,
+    )
     module = importlib.import_module("moego._core")
     if nvrtc := find_nvrtc():
         _shim.call(module.api_SuggestCompiler, nvrtc)
