@@ -98,7 +98,8 @@ INLINE float scale_of(const Operand* operand, const uint32_t* const* words, int 
   if (!operand->scales) return 1;
   if (!operand->packed) return from_bits(words[row][index * operand->scale_word_stride]);
   const uint32_t byte = words[row][index / 4 * operand->scale_word_stride] >> index % 4 * 8 & 0xFF;
-  return operand->e4m3_scales ? from_e4m3(byte) : from_bits(byte << 23);
+  if (operand->e4m3_scales) return from_e4m3(byte);
+  return byte == 0xFF ? NAN : from_bits(byte << 23);
 }
 
 // As on a GPU, the product is rounded to the output's type before it is added.

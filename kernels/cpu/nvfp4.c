@@ -26,7 +26,8 @@ void quantise_nvfp4_row(const uint16_t* row, uint8_t* codes, uint8_t* scales, in
     for (int i = first; i < first + BLOCK; i++) largest = (row[i] & 0x7FFF) > largest ? row[i] & 0x7FFF : largest;
     const float sixth = from_bf16(largest) * (1.0f / 6);
     const uint32_t rounded_up = (to_bits(sixth) + 0x7FFFFF) >> 23;
-    const uint8_t scale = exponents ? (rounded_up < 255 ? rounded_up : 255) : to_e4m3(global * sixth);
+    const float relative = isinf(sixth) || isinf(global) ? NAN : global * sixth;  // saturating would hide an infinity
+    const uint8_t scale = exponents ? (rounded_up < 255 ? rounded_up : 255) : to_e4m3(relative);
     const float gain = exponents ? 1 / from_exponent(scale) : scale ? 1 / (from_e4m3(scale) * (1 / global)) : 0;
     scales[first / BLOCK] = scale;
     for (int i = first; i < first + BLOCK; i += 2) {

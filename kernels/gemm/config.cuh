@@ -22,6 +22,7 @@ constexpr bool kAPacked = A_PACKED, kBPacked = B_PACKED;  // scales come as expo
 constexpr bool kBRowScales = B_ROW_SCALES;                // B has a scale for each row, as A does, not for each 128
 constexpr int kOutputBytes = OUTPUT_BYTES;
 constexpr bool kGated = GATED;  // see gating.cuh
+constexpr bool kHasAlpha = HAS_ALPHA;
 
 // A block is 128 bytes of each row along K: one swizzle wide, and in FP8 what one scale covers.
 constexpr int kBlockBytes = 128;
@@ -80,9 +81,11 @@ struct Params {
   int prefetched_bytes;              // of each row of B: see prefetch.cuh
   bool accumulates, zeroes_gaps;
   bool reads_b_once;
-  bool rounds_scales;  // this and the rest are for a gated GEMM
+  bool rounds_scales;  // this and the next two are for a gated GEMM
   Scales d_scales;
   float limit;
+  float alpha;                // what the product is multiplied by, if kHasAlpha
+  bool scales_may_be_padded;  // so a group along K is bad if padding would give it more scales
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 

@@ -54,9 +54,20 @@ class Consumer {
       left = descriptor_of((kSwapped ? shared.b[0][0] : shared.a[0][0]) + slab_row(0) * kBlockBytes);
       right = descriptor_of(kSwapped ? shared.a[0][0] : shared.b[0][0]);
       sum_along_k<kLiveSlabs>(tile, totals);
+      finish<kLiveSlabs>(totals);
       if constexpr (!kGated) store<kLiveSlabs>(tile, totals);
     } else {
       compute_live_slabs<kLiveSlabs - 1>(tile, left_rows, totals);
+    }
+  }
+
+  template <int kLiveSlabs>
+  void finish(Totals& totals) const {
+#pragma unroll
+    for (int i = 0; i < kLiveSlabs * kSums; i++) {
+      float& total = totals[i / kSums][i % kSums];
+      if constexpr (kAPacked || kBPacked) total = nan_if_infinite(total);
+      if constexpr (kHasAlpha) total *= p.alpha;
     }
   }
 

@@ -21,5 +21,9 @@ struct Scales {
   bool aligned;  // rows are adjacent, and every column starts at a multiple of 16 bytes
 };
 
+// UE8M0's NaN is the byte 255, which the main loops read as infinity to save work. A total that has met one is infinite
+// or NaN, and this makes it NaN. Any finite total is kept exactly.
+inline float nan_if_infinite(float total) { return fmaf(total, 0, total); }
+
 // The offset form starts each group's scales at a multiple of 32.
 inline int offset_scale_row(int first_row, int group) { return (first_row + 31 * group) / 32 * 32; }

@@ -1,7 +1,8 @@
 // The warp that decides which tiles a block computes. It also writes the zeros of padding rows, which so cost the
-// tensor cores nothing.
+// tensor cores nothing, and the NaN of rows that a bad layout leaves uncomputed.
 #pragma once
 
+#include "gemm/nan_fill.cuh"
 #include "gemm/queue.cuh"
 #include "gemm/spans.cuh"
 
@@ -21,13 +22,19 @@ class Scheduler {
     if (p.form != Form::kDense) wait_for_previous_kernel();
     if (p.form == Form::kLabelled) {
       deal_labelled_rows();
+      queue.put({});
     } else {
-      deal_groups();
+      Reader reader(p);
+      deal_groups(reader);
+      queue.put({});  // first, so that no other warp waits for the fill
+      if (reader.found_bad_group()) Nan::groups(p, reader.first_bad_group());
     }
-    queue.put({});
   }
 
  private:
+  using Reader = SpanReader<Params, kFp8, kAPacked>;
+  using Nan = NanFill<Params, kOutputBytes, kGated && kFp8, kTileRows, kTileColumns>;
+
   static int twin() { return blockIdx.x % kClusterBlocks; }
 
   static u32 clusters() { return gridDim.x / kClusterBlocks; }
@@ -65,8 +72,7 @@ class Scheduler {
   }
 
   // Units are numbered group by group and dealt to the clusters in turn. Empty groups cost next to nothing.
-  void deal_groups() {
-    SpanReader<Params, kFp8, kAPacked> reader(p);
+  void deal_groups(Reader& reader) {
     u32 unit = blockIdx.x / kClusterBlocks;  // counted from the start of the window
     for (int first_group = 0; first_group < p.groups; first_group += kLanes) {
       int first_scale_block;
@@ -117,9 +123,11 @@ class Scheduler {
         Tile tile = {label, row, column};
         tile.first_scale_row = row;
         put(tile, end - row, p.k, group_rows);
-      } else {
-        if (label != -1) record_fault(p.bad_layout, row, label);
+      } else if (label == -1) {
         if constexpr (!kGated) zero_rows(row, end, column);
+      } else if (column == 0) {
+        record_fault(p.bad_layout, row, label);
+        Nan::rows(p, 0, row, end);
       }
       row = end;
     }

@@ -22,8 +22,9 @@ class RunningSum {
   u32 total = 0;
 };
 
-// For the forms that describe their groups one by one. A lane reads a group. A group whose entry is out of range is
-// reported, and then counts as empty.
+// For the forms that describe their groups one by one. A lane reads a group. The first group whose entry is out of
+// range is reported. It counts as empty, and so does every later one, whose place depends on it. Only masked groups
+// have places of their own, so the good ones among them remain.
 template <class Params, bool kScaled, bool kPacked, int kScaleDepth = kScaleBlock>
 class SpanReader {
  public:
@@ -58,16 +59,25 @@ class SpanReader {
         valid = valid && (entry == 0 || first_block + entry / kScaleBlock <= p.k / kScaleBlock);
         span.first_k = first_block * kScaleBlock;
       }
-      const int blocks = valid ? align_up(ceil_div(span.depth, kScaleDepth), kPacked ? 4 : 1) : 0;
+      const int blocks = valid ? scale_count(span.depth) : 0;
       first_scale = earlier_scale_blocks.before_this_lane(blocks);
       valid = valid && (!kScaled || blocks == 0 || first_scale + blocks <= p.scale_blocks);
+      if (kScaled && p.scales_may_be_padded) valid = valid && blocks == scale_count(align_up(span.depth, p.alignment));
     }
-    if (!valid && blockIdx.x == 0) record_fault(p.bad_layout, group, entry);
-    if (!valid || span.depth == 0) span.rows = 0;
+    first_bad = min(first_bad, __reduce_min_sync(kAllLanes, valid ? kNoGroup : group));
+    if (group == first_bad && blockIdx.x == 0) record_fault(p.bad_layout, group, entry);
+    if (!valid || span.depth == 0 || (group > first_bad && p.form != Form::kMasked)) span.rows = 0;
     return span;
   }
 
+  bool found_bad_group() const { return first_bad != kNoGroup; }
+  int first_bad_group() const { return first_bad; }
+
  private:
+  static constexpr int kNoGroup = 0x7FFFFFFF;
+
+  static u32 scale_count(u32 depth) { return align_up((depth + kScaleDepth - 1) / kScaleDepth, kPacked ? 4 : 1); }
+
   // An empty group may end where the previous one did, or at the multiple after that.
   bool read_end(bool exists, int group, int limit, int& end, int& first, int& size) const {
     const int* ends = static_cast<const int*>(p.layout);
@@ -80,6 +90,7 @@ class SpanReader {
 
   const Params& p;
   RunningSum earlier_blocks, earlier_scale_blocks;
+  int first_bad = kNoGroup;
 };
 
 // Finds the groups among labelled rows by reading only the rows where one may start, 32 of them at a time. It is a

@@ -45,7 +45,7 @@ class Nvfp4Scaling {
   Nvfp4Scaling(const float* global_scale, bool exponents)
       : global(exponents ? 1 : *global_scale), exponents(exponents) {}
 
-  // Casts one block of BF16 values, and returns its scale byte. A NaN among them makes the scale NaN.
+  // Casts one block of BF16 values, and returns its scale byte. A NaN or an infinity makes the scale NaN.
   u32 quantise(const uint4& low, const uint4& high, u32& first_codes, u32& last_codes) const {
     const u32 pairs[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     u32 largest = 0;
@@ -58,7 +58,9 @@ class Nvfp4Scaling {
       scale = min((__float_as_uint(sixth) + 0x7FFFFF) >> 23, 255);
       gain = __uint_as_float(scale == 255 ? 0x7FC00000 : (scale ? 254 - scale : 127) << 23);
     } else {
-      scale = to_e4m3_pair(global * sixth, 0);
+      // The conversion would saturate an infinity, and so hide it.
+      const bool is_infinite = fmaxf(sixth, fabsf(global)) == __uint_as_float(0x7F800000);
+      scale = to_e4m3_pair(is_infinite ? __uint_as_float(0x7FC00000) : global * sixth, 0);
       gain = scale ? 1 / (from_e4m3(scale) * (1 / global)) : 0;
     }
     u32 codes[2] = {};

@@ -55,16 +55,20 @@ struct Params {
   float limit;
   bool rounds_scales;
   bool accumulates, zeroes_gaps;
+  bool scales_may_be_padded;  // so a group along K is bad if padding would give it more scales
   Form form;
   int groups, m, n, k;
   int alignment, scale_blocks, gain_stride;
+  float alpha;  // what the product is multiplied by if there are no gains
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
+
+constexpr int kBadGroup = -1;
 
 // A block's share of the output.
 struct Tile {
   int group, first_row, first_column, rows;
-  int first_k, depth;  // 0 for rows that become zeros
+  int first_k, depth;  // 0 for rows that become zeros, or NaN if the group is kBadGroup
   int first_scale_row, first_scale;
   int gap_rows;  // that follow it and become zeros
 };

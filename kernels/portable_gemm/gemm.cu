@@ -5,8 +5,11 @@
 // the block a stage, widen what they read to FP16 where the tensor cores need it, and multiply with mma.sync. Each sum
 // under one pair of scales starts from zero, and is added to an FP32 total in the order of K. So a row's bits depend
 // neither on the tile nor on the form.
+#include "gemm/nan_fill.cuh"
 #include "portable_gemm/epilogue.cuh"
 #include "portable_gemm/tiles.cuh"
+
+using Nan = NanFill<Params, kOutputBytes, kGated && kScaled, kTileRows, kTileColumns>;
 
 extern "C" __global__ __launch_bounds__(kThreads,
                                         BLOCKS_PER_SM) void moego_gemm_portable(const __grid_constant__ Params p) {
@@ -15,7 +18,11 @@ extern "C" __global__ __launch_bounds__(kThreads,
   Tiles tiles(p);
   for (Tile tile; tiles.next(tile);) {
     if (tile.depth == 0) {
-      if constexpr (!kGated) zero_rows(p, tile, 0, tile.rows);
+      if (tile.group != kBadGroup) {
+        if constexpr (!kGated) zero_rows(p, tile, 0, tile.rows);
+      } else if (tile.first_column == 0 && warp_index() == 0) {
+        Nan::rows(p, 0, tile.first_row, tile.first_row + tile.rows);
+      }
       continue;
     }
     Totals totals;
@@ -33,5 +40,9 @@ extern "C" __global__ __launch_bounds__(kThreads,
       zero_rows(p, tile, tile.rows, tile.gap_rows);
       if (p.signals) report_tile(p, tile);
     }
+  }
+  if (tiles.found_bad_group()) {
+    __syncthreads();  // orders every warp's zeros before the NaN that may overwrite them
+    if (warp_index() == 0) Nan::groups(p, tiles.first_bad_group());
   }
 }

@@ -132,7 +132,12 @@ inline void multiply(const Params& p, Shared& shared, const Tile& tile, int firs
     }
   }
 
-  const float gain = Left::kGain * Right::kGain * (p.gains ? p.gains[tile.group * p.gain_stride] : 1);
+  constexpr bool kExponents =
+      ScaleKind(A_SCALES) == ScaleKind::kExponents || ScaleKind(B_SCALES) == ScaleKind::kExponents;
+  const float gain = Left::kGain * Right::kGain * (p.gains ? p.gains[tile.group * p.gain_stride] : p.alpha);
 #pragma unroll
-  for (int i = 0; i < kStrips * kSquares * 4; i++) totals[i / 4 / kSquares][i / 4 % kSquares][i % 4] *= gain;
+  for (int i = 0; i < kStrips * kSquares * 4; i++) {
+    float& total = totals[i / 4 / kSquares][i / 4 % kSquares][i % 4];
+    total = (kExponents ? nan_if_infinite(total) : total) * gain;
+  }
 }

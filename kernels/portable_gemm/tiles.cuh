@@ -10,6 +10,10 @@ class Tiles {
 
   bool next(Tile& tile) { return p.form == Form::kLabelled ? next_run(tile) : next_of_groups(tile); }
 
+  // These hold once there is no next tile.
+  bool found_bad_group() const { return reader.found_bad_group(); }
+  int first_bad_group() const { return reader.first_bad_group(); }
+
  private:
   u32 column_units() const { return ceil_div(p.n, kTileColumns); }
 
@@ -58,7 +62,7 @@ class Tiles {
               rows = end_of_run<kTileRows>(labels, row, row + span.rows) - row;
     const bool valid = u32(label) < u32(p.groups);
     if (!valid && label != -1) record_fault(p.bad_layout, row, label);
-    tile = {valid ? label : 0, row, span.first_k, rows, 0, valid ? p.k : 0, row};
+    tile = {valid ? label : label == -1 ? 0 : kBadGroup, row, span.first_k, rows, 0, valid ? p.k : 0, row};
     span.first_row += rows, span.rows -= rows;
     return true;
   }

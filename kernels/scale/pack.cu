@@ -7,6 +7,7 @@ constexpr int kTileRows = TILE_ROWS, kTileWords = TILE_WORDS;  // a block's shar
 constexpr int kStripColumns = STRIP_COLUMNS;                   // a block's share of a K-grouped result's row
 constexpr int kScalesPerWord = 4;
 constexpr u32 kSignAndMantissa = 0x807FFFFF;
+constexpr u32 kNanByte = 0xFF, kNanWord = 0xFFFFFFFF;  // what could not be packed must not pass for a scale
 
 struct Source {
   const u32* bits;
@@ -33,7 +34,7 @@ struct KGroupedParams {
   Source source;
   Groups groups;
   u32* packed;
-  i64 rows, columns, packed_rows, depth_per_scale, has_ends;
+  i64 rows, columns, packed_rows, depth_per_scale, has_ends, may_be_padded;
 };
 static_assert(sizeof(KGroupedParams) == K_GROUPED_PARAMS_BYTES);
 
@@ -46,8 +47,9 @@ inline u32 pack_word(const Source& source, const u32* first, int row, int count,
   }
 #pragma unroll
   for (int i = 0; i < kScalesPerWord; i++) {
-    if (bits[i] & kSignAndMantissa) record_fault(source.lossy_fault, down ? row + i : row, bits[i]);
-    word |= (bits[i] >> 23 & 0xFF) << 8 * i;
+    const bool lossy = bits[i] & kSignAndMantissa, is_nan = (bits[i] & 0x7FFFFFFF) > 0x7F800000;
+    if (lossy && !is_nan) record_fault(source.lossy_fault, down ? row + i : row, bits[i]);
+    word |= (lossy ? kNanByte : bits[i] >> 23) << 8 * i;
   }
   return word;
 }
@@ -63,8 +65,12 @@ inline Span span_of(const Groups& groups, int group) {
   return {start, end == previous ? 0 : end - start};
 }
 
-// Whether a row of this block's tile is in any group. The block's threads share out the groups.
-inline bool in_a_group(const MNMajorParams& p, int first_row, int tile_row) {
+// A row in no group is padding, unless it may belong to a group that is out of range.
+enum class RowKind { kInGroup, kPadding, kUnknown };
+
+// For a row of this block's tile. The block's threads share out the groups.
+inline RowKind kind_of_row(const MNMajorParams& p, int first_row, int tile_row) {
+  bool saw_bad_group = false;
   __shared__ bool covered[kTileRows];
   if (threadIdx.x < kTileRows) covered[threadIdx.x] = false;
   __syncthreads();
@@ -73,13 +79,14 @@ inline bool in_a_group(const MNMajorParams& p, int first_row, int tile_row) {
     const i64 end = span.start + span.size;
     if (span.size < 0 || (span.size > 0 && end > p.rows)) {
       if (blockIdx.x == 0) record_fault(p.groups.fault, group, p.groups.entries[group]);
+      saw_bad_group = true;
       continue;
     }
     const i64 stop = min(end - first_row, i64(kTileRows));
     for (i64 row = max(span.start - first_row, i64(0)); row < stop; row++) covered[row] = true;
   }
-  __syncthreads();
-  return covered[tile_row];
+  const bool has_bad_group = __syncthreads_or(saw_bad_group);
+  return covered[tile_row] ? RowKind::kInGroup : has_bad_group ? RowKind::kUnknown : RowKind::kPadding;
 }
 
 // A word to a thread. A warp takes 8 rows by 4 words, so it reads whole sectors whichever way the source runs.
@@ -89,13 +96,13 @@ extern "C" __global__ void moego_pack_fp32_into_ue8m0(const __grid_constant__ MN
   const int matrix = blockIdx.x / across / down, first_row = blockIdx.x / across % down * kTileRows;
   const int tile_row = threadIdx.x / kTileWords, row = first_row + tile_row;
   const int word = blockIdx.x % across * kTileWords + threadIdx.x % kTileWords, column = word * kScalesPerWord;
-  const bool valid = !p.has_groups || in_a_group(p, first_row, tile_row);
+  const RowKind kind = p.has_groups ? kind_of_row(p, first_row, tile_row) : RowKind::kInGroup;
   if (row >= p.rows || column >= p.columns) return;
   const Source& s = p.source;
   const int source_row = row / int(p.rows_per_scale);
   const u32* first = s.bits + matrix * s.matrix_stride + source_row * s.row_stride + column * s.column_stride;
-  p.packed[matrix * p.matrix_stride + word * p.pitch + row] =
-      pack_word(s, first, source_row, valid ? int(p.columns) - column : 0, false);
+  const u32 packed = pack_word(s, first, source_row, kind == RowKind::kInGroup ? int(p.columns) - column : 0, false);
+  p.packed[matrix * p.matrix_stride + word * p.pitch + row] = kind == RowKind::kUnknown ? kNanWord : packed;
 }
 
 // The rows of the source that one row of a K-grouped result packs.
@@ -103,9 +110,11 @@ struct Quartet {
   int first, count;
 };
 
-// Run by one warp, a group to a lane. It leaves `found` alone if no sound group owns the row.
-inline void find_quartet(const KGroupedParams& p, int packed_row, Quartet& found) {
+// Run by one warp, a group to a lane. It leaves `found` alone if no good group owns the row, and says whether any
+// that this lane has read is bad.
+inline bool find_quartet(const KGroupedParams& p, int packed_row, Quartet& found) {
   i64 rows_before = 0, words_before = 0;
+  bool saw_bad_group = false, padding_adds_rows = false;
   for (int base = 0; base < p.groups.count; base += kLanes) {
     const int group = base + lane_index();
     const bool exists = group < p.groups.count;
@@ -115,9 +124,14 @@ inline void find_quartet(const KGroupedParams& p, int packed_row, Quartet& found
     const i64 row_end = rows_before + sum_through_this_lane<i64>(rows),
               word_end = words_before + sum_through_this_lane<i64>(words);
     const bool overruns = rows > 0 && (row_end > p.rows || word_end > p.packed_rows);
-    const bool falls_short = !p.has_ends && group == p.groups.count - 1 && row_end < p.rows;
+    if (p.may_be_padded) {
+      const u32 padded_size = align_up(max(size, i64(0)), p.groups.alignment);
+      padding_adds_rows |= __any_sync(kAllLanes, (padded_size + depth - 1) / depth != rows);
+    }
+    const bool falls_short = (!p.has_ends || padding_adds_rows) && group == p.groups.count - 1 && row_end < p.rows;
     if (size < 0 || overruns || falls_short) {
       if (blockIdx.x == 0) record_fault(p.groups.fault, group, p.groups.entries[group]);
+      saw_bad_group = true;
     } else if (word_end - words <= packed_row && packed_row < word_end) {
       const i64 first = row_end - rows + (packed_row - (word_end - words)) * kScalesPerWord;
       found = {int(first), int(row_end - first)};
@@ -125,9 +139,11 @@ inline void find_quartet(const KGroupedParams& p, int packed_row, Quartet& found
     rows_before = __shfl_sync(kAllLanes, row_end, kLanes - 1);
     words_before = __shfl_sync(kAllLanes, word_end, kLanes - 1);
   }
+  return saw_bad_group;
 }
 
-// A block takes a strip of one row of the result. Rows that no group owns come out as zeros.
+// A block takes a strip of one row of the result. Rows that no group owns come out as zeros. A bad group
+// leaves the place of every other in doubt, so then all rows are NaN.
 extern "C" __global__ void moego_k_grouped_pack_fp32_into_ue8m0(const __grid_constant__ KGroupedParams p) {
   static_assert(kStripColumns % kThreads == 0);
   const u32 strips = ceil_div(p.columns, kStripColumns);
@@ -135,14 +151,14 @@ extern "C" __global__ void moego_k_grouped_pack_fp32_into_ue8m0(const __grid_con
   __shared__ Quartet quartet;
   if (threadIdx.x == 0) quartet = {0, 0};
   __syncthreads();
-  if (warp_index() == 0) find_quartet(p, packed_row, quartet);
-  __syncthreads();
+  const bool has_bad_group = __syncthreads_or(warp_index() == 0 && find_quartet(p, packed_row, quartet));
   const Source& s = p.source;
 #pragma unroll
   for (int i = 0; i < kStripColumns / kThreads; i++) {
     const int column = first_column + i * kThreads;
     if (column >= p.columns) return;
     const u32* first = s.bits + quartet.first * s.row_stride + column * s.column_stride;
-    p.packed[packed_row * p.columns + column] = pack_word(s, first, quartet.first, quartet.count, true);
+    p.packed[packed_row * p.columns + column] =
+        has_bad_group ? kNanWord : pack_word(s, first, quartet.first, quartet.count, true);
   }
 }

@@ -69,7 +69,7 @@ func GemmTiles(address int64) int64 {
 	})
 }
 
-// The twins of the flags in deep_gemm/_launch.py.
+// The twins of the flags in moego/_runtime/gemm.py.
 const (
 	quantised = 1 << iota
 	transposesA
@@ -82,6 +82,8 @@ const (
 	signals
 	shuffledBScales
 	nvfp4A
+	hasAlpha
+	knownCompact
 )
 
 // readMatrices reads a tensor, and turns it if the caller holds it the other way round.
@@ -137,7 +139,11 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 		if text := f.Text("ks_cpu"); json.Unmarshal([]byte(text), &depths) != nil {
 			err = fmt.Errorf("ks_cpu is %s, but must be a list of 64-bit ints", text)
 		}
-		p.HostDepths = depths
+		p.HostDepths, p.KnownCompact = depths, flags&knownCompact != 0
+	}
+
+	if flags&hasAlpha != 0 {
+		p.Alpha = gemm.Alpha{On: true, Value: float32(f.Float("alpha"))}
 	}
 
 	if flags&gated != 0 {

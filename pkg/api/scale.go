@@ -99,5 +99,6 @@ func readKGrouped(f *frame.Frame) scale.KGrouped {
 	sizes := f.Tensor("ks_cpu") // a frame holds no lists, so Python makes a contiguous int64 CPU tensor of it
 	k.Sizes = tensor.Elements[int64](&sizes)
 	k.DepthPerScale, k.Alignment, k.HasEnds = f.Int("gran_k"), f.Int("k_alignment"), f.Bool("use_psum_layout")
+	k.KnownCompact = f.Bool("whether the scales are known to be compact")
 	return k
 }

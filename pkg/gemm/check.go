@@ -154,7 +154,13 @@ func (p *Problem) checkOutput(c *tensor.Check) {
 	if !p.C.Present() {
 		return
 	}
+	if p.hasBias() {
+		shape[0] = 1
+	}
 	c.Shape(&p.C, p.D.DType, shape[:p.D.Dims]...)
+	if p.hasBias() && p.C.Data == p.D.Data && p.m() > 1 && p.n() > 0 {
+		c.Failf("c is a bias that starts where d does, but must lie apart from d")
+	}
 	for i := -p.D.Dims; i < 0 && p.C.Data == p.D.Data; i++ {
 		if p.C.Stride(i) != p.D.Stride(i) {
 			c.Failf("c starts where d does with strides %s, but then must have d's strides %s",
@@ -205,12 +211,18 @@ func (p *Problem) checkScales(c *tensor.Check) {
 	matrices(&p.B, groupedB, p.bRows())
 }
 
-// scaleWords is the length along K that an operand's scales must have.
-func (p *Problem) scaleWords(o *Operand) (words int) {
+// wordDepth is the number of values along K that one word of an operand's scales covers.
+func (p *Problem) wordDepth(o *Operand) int {
 	_, depth := p.extent(o)
 	if o.packed() {
-		depth *= 4
+		return 4 * depth
 	}
+	return depth
+}
+
+// scaleWords is the length along K that an operand's scales must have.
+func (p *Problem) scaleWords(o *Operand) (words int) {
+	depth := p.wordDepth(o)
 	if !p.Form.groupsAlongK() {
 		return tensor.CeilDiv(p.k(), depth)
 	}
@@ -219,6 +231,22 @@ func (p *Problem) scaleWords(o *Operand) (words int) {
 		words += tensor.CeilDiv(p.HostDepths[i], depth)
 	}
 	return max(words, p.A.Scales.Size(-1))
+}
+
+// scalesMayBePadded says that the scales have room for the layout of newer DeepGEMMs, in which they cover each group's
+// padding along K too. Nothing in a call tells the two layouts apart, so a group that they differ on is then a fault.
+func (p *Problem) scalesMayBePadded() bool {
+	if p.Form != DepthEnds || !p.fp8() || p.KnownCompact {
+		return false
+	}
+	depths, words := p.HostDepths, 0
+	if len(depths) == 0 {
+		depths = []int{p.k()}
+	}
+	for _, depth := range depths {
+		words += tensor.CeilDiv(tensor.Align(depth, p.Alignment), p.wordDepth(&p.A))
+	}
+	return p.A.Scales.Size(-1) >= words
 }
 
 // scaleBlocks is the number of blocks along K that the scales have room for.

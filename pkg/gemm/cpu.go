@@ -1,6 +1,9 @@
 package gemm
 
 import (
+	"math"
+	"unsafe"
+
 	"moego/kernels/cpu"
 	"moego/pkg/tensor"
 )
@@ -8,6 +11,9 @@ import (
 func (p *Problem) computeOnCPU(spans []span) {
 	var tiles []span
 	for _, s := range spans {
+		if s.bad {
+			continue
+		}
 		for rows := s.rows; rows > 0; rows -= s.rows {
 			s.rows = min(rows, cpu.TileRows)
 			tiles = append(tiles, s)
@@ -26,11 +32,32 @@ func (p *Problem) computeOnCPU(spans []span) {
 			p.computeGatedTile(tile, column, columns)
 		}
 	})
+	// Last, since the NaN may cover the zeros of a gap.
+	for _, s := range spans {
+		if s.bad {
+			p.fillWithNaN(s)
+		}
+	}
+}
+
+// fillWithNaN is the twin of nan_fill.cuh.
+func (p *Problem) fillWithNaN(s span) {
+	const nanWord = math.MaxUint32 // NaN as E4M3, as BF16 and as FP32
+	for row := s.firstRow; row < s.firstRow+s.rows; row++ {
+		words := unsafe.Slice((*uint32)(p.D.At(s.group, row, 0)), p.n()*p.D.DType.Bytes()/4)
+		for i := range words {
+			words[i] = nanWord
+		}
+		for i := 0; p.Gating.Scales.Present() && i < p.Gating.Scales.Size(-1); i++ {
+			*(*uint32)(p.Gating.Scales.At(s.group, row, i)) = nanWord
+		}
+	}
 }
 
 // multiplyTile takes as many rows of B as the tile has columns.
 func (p *Problem) multiplyTile(tile span, firstBRow, columns int, d cpu.Output) {
-	if d.Gain = 1; p.Gains.Present() {
+	d.Gain = p.Alpha.factor()
+	if p.Gains.Present() {
 		d.Gain = tensor.Elements[float32](&p.Gains)[tile.group*p.gainStride()]
 	}
 	a, b := p.onCPU(&p.A, tile, tile.firstRow, tile.firstScaleRow), p.onCPU(&p.B, tile, firstBRow, firstBRow)

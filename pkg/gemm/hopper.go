@@ -36,8 +36,9 @@ type (
 		accumulates, zeroesGaps, readsBOnce bool
 		roundsScales                        bool
 		dScales                             scales
-		limit                               float32
-		_                                   [60]byte // to the alignment of the tensor maps
+		limit, alpha                        float32
+		scalesMayBePadded                   bool
+		_                                   [55]byte // to the alignment of the tensor maps
 	}
 )
 
@@ -102,12 +103,12 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 	arguments := params{
 		aScales: scalesOf(&p.A.Scales), bScales: scalesOf(&p.B.Scales),
 		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
-		layout: p.Layout.Address(), badLayout: j.faults.Address(badLayout[p.Form]), stalled: j.faults.Address(stalled), signals: p.Signals.Address(),
+		layout: p.Layout.Address(), badLayout: j.faults.Address(p.layoutFault()), stalled: j.faults.Address(stalled), signals: p.Signals.Address(),
 		form: p.Form.inKernels(), groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()),
 		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),
 		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(j.bandUnits(p)),
-		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps,
+		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps, scalesMayBePadded: p.scalesMayBePadded(), alpha: p.Alpha.factor(),
 	}
 	if j.Gated {
 		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit

@@ -103,7 +103,7 @@ func (k Kernel) Program() jit.Program {
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
 		"WARPGROUPS": k.warpgroups(), "STAGED_STORE": k.StagedStore, "SWAPPED": k.Swapped, "MULTICAST": int(k.Multicast),
 		"FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
-		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated,
+		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
 		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(params{}),
 
 		"WGMMA_SHAPE_AND_TYPES": quoted(fmt.Sprintf("m64n%d%s", width, types)),

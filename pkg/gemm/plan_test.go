@@ -42,6 +42,17 @@ func TestEveryTileCompilesCleanly(t *testing.T) {
 	}
 }
 
+// The largest tiles have the fewest registers to spare.
+func TestAlphaCompilesCleanly(t *testing.T) {
+	for _, format := range []Format{decode, {OutputBytes: 2}} {
+		format.HasAlpha = true
+		tiles := format.Tiles()
+		kernel, legal := KernelFor(tiles[len(tiles)-1], Workload{Format: format, K: 512, Limits: hopper})
+		require.True(t, legal)
+		jittest.CompilesCleanly(t, kernel.Program())
+	}
+}
+
 func randomWorkload(draw *rand.Rand) (w Workload, rows int) {
 	size := func(bits int) int { return 1 + draw.IntN(1<<draw.IntN(bits+1)) }
 	w = Workload{

@@ -28,9 +28,11 @@ type (
 		dScales                               scales
 		limit                                 float32
 		roundsScales, accumulates, zeroesGaps bool
+		scalesMayBePadded                     bool
 		form                                  Form
 		groups, m, n, k                       int32
 		alignment, scaleBlocks, gainStride    int32
+		alpha                                 float32
 	}
 )
 
@@ -135,11 +137,12 @@ func (j gpuJob) launchPortable(p *Problem, options *Options) error {
 	arguments := portableParams{
 		a: p.operandParams(&p.A), b: p.operandParams(&p.B),
 		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
-		layout: p.Layout.Address(), badLayout: j.faults.Address(badLayout[p.Form]), signals: p.Signals.Address(), gains: p.Gains.Address(),
+		layout: p.Layout.Address(), badLayout: j.faults.Address(p.layoutFault()), signals: p.Signals.Address(), gains: p.Gains.Address(),
 		dScales: scalesOf(&p.Gating.Scales), limit: p.Gating.Limit, roundsScales: p.Gating.RoundsScales,
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps, form: p.Form.inKernels(),
 		groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()), gainStride: int32(p.gainStride()),
+		scalesMayBePadded: p.scalesMayBePadded(), alpha: p.Alpha.factor(),
 	}
 	// More blocks than SMs would spread over all of them, so a limit on SMs leaves one block for each.
 	blocks := j.sms

@@ -61,13 +61,14 @@ var (
 	RowRecipe   = Recipe{1, scaleBlock, 1, scaleBlock}
 )
 
-// Problem is D = C + A * B^T.
+// Problem is D = C + Alpha * A * B^T.
 type Problem struct {
 	Form    Form
 	Recipe  Recipe
 	A, B    Operand
-	C, D    tensor.View // C may be absent, or be D
+	C, D    tensor.View // C may be absent, or be D. Under Dense it may be one row, a bias
 	Gains   tensor.View // optional: what the product is multiplied by, for all groups or for each
+	Alpha   Alpha       // in place of Gains
 	Gating  Gating
 	Signals tensor.View // optional: see SignalGrid
 
@@ -76,7 +77,24 @@ type Problem struct {
 	ZeroesGaps bool  // under RowEnds: the rows between a group's end and the next multiple become zeros
 	ExpectedM  int   // a hint of a group's rows; 0 for none, where the form allows that
 	HostDepths []int // the host's copy of the groups' shares of K
+	// KnownCompact says that the caller has ruled out scales for the padding between groups: see scalesMayBePadded.
+	KnownCompact bool
 }
+
+// Alpha is an optional factor of the product, which applies before the product is rounded.
+type Alpha struct {
+	On    bool
+	Value float32
+}
+
+func (a Alpha) factor() float32 {
+	if a.On {
+		return a.Value
+	}
+	return 1
+}
+
+func (p *Problem) hasBias() bool { return p.Form == Dense && p.C.Dims == 2 && p.C.Size(-2) == 1 }
 
 func (p *Problem) m() int { return p.D.Size(-2) }
 func (p *Problem) n() int { return p.D.Size(-1) }
@@ -120,6 +138,7 @@ type Format struct {
 	BRowScales         bool
 	OutputBytes        int // before any cast to FP8
 	Gated              bool
+	HasAlpha           bool
 
 	Portable bool // only then do the next three count, and of those above FP8, OutputBytes and Gated
 	A, B     Encoding
@@ -137,7 +156,7 @@ func (p *Problem) format(device cuda.Properties) Format {
 	return Format{
 		FP8: p.fp8(), AMNMajor: !p.A.Values.HasAlignedRows(), BMNMajor: !p.B.Values.HasAlignedRows(),
 		APacked: p.A.packed(), BPacked: p.B.packed(), BRowScales: p.fp8() && p.recipe() == RowRecipe,
-		OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On,
+		OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On, HasAlpha: p.Alpha.On,
 	}
 }
 

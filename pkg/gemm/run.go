@@ -50,7 +50,7 @@ func Run(problem *Problem, options *Options) error {
 		return err
 	}
 
-	// Everything that can fail comes before the first write.
+	// Everything that can fail, but for the entries of a layout, comes before the first write.
 	var steps []func() error
 	for _, part := range p.parts() {
 		step, err := prepare(part, *options)
@@ -82,8 +82,12 @@ func Run(problem *Problem, options *Options) error {
 
 func prepare(p Problem, options Options) (step func() error, err error) {
 	if p.D.Device == tensor.CPU {
-		spans, err := p.spans()
-		return func() error { p.computeOnCPU(spans); p.signalOnCPU(spans); return nil }, err
+		// A bad layout leaves the same output as on a GPU, but is reported by the call itself.
+		spans, layoutErr := p.spans()
+		if options.CompileOnly {
+			return nil, layoutErr
+		}
+		return func() error { p.computeOnCPU(spans); p.signalOnCPU(spans); return layoutErr }, nil
 	}
 	job, _, err := prepareOnGPU(&p, &options, true)
 	return func() error { return job.launch(&p, &options) }, err
@@ -190,6 +194,10 @@ func (p *Problem) writeStartValues(stream cuda.Stream) error {
 	switch {
 	case !p.needsStartValues() || p.C.Data == p.D.Data:
 		return nil
+	case p.hasBias():
+		rows := p.C
+		rows.Shape[0], rows.Strides[0] = p.m(), 0
+		return restride.Copy(rows, p.D, stream)
 	case p.C.Present():
 		return restride.Copy(p.C, p.D, stream)
 	}

@@ -13,6 +13,8 @@ func entryRule(name, rule string) fault.Kind {
 	})
 }
 
+const depthEndRule = "at least the previous group's aligned end, and keep the group inside a, b and their scales"
+
 // badLayout is each form's fault for an entry of Layout that is out of range.
 var badLayout = [Batched + 1]fault.Kind{
 	Masked:   entryRule("masked_m", "from 0 to the number of rows of each group of a"),
@@ -23,7 +25,17 @@ var badLayout = [Batched + 1]fault.Kind{
 			group+1, int32(end))
 	}),
 	Depths:    entryRule("grouped_layout", "a multiple of 128 that keeps the group inside a, b and their scales"),
-	DepthEnds: entryRule("grouped_layout", "at least the previous group's aligned end, and keep the group inside a, b and their scales"),
+	DepthEnds: entryRule("grouped_layout", depthEndRule),
+}
+
+var badOrPaddedDepthEnd = entryRule("grouped_layout", depthEndRule+". Scales that cover each group's padding are not "+
+	"supported; if these only have spare rows at their end, pass use_padded_sf_layout=False")
+
+func (p *Problem) layoutFault() fault.Kind {
+	if p.scalesMayBePadded() {
+		return badOrPaddedDepthEnd
+	}
+	return badLayout[p.Form]
 }
 
 // span is a part of the output that has one group's operands; padding has no depth, and so becomes zeros.
@@ -32,34 +44,60 @@ type span struct {
 	group, firstRow, rows          int
 	firstK, depth                  int
 	firstScaleRow, firstScaleBlock int
+	bad                            bool // its rows cannot be computed, and become NaN
 }
 
-// spans reads a Layout that is on the CPU.
+// spans reads a Layout that is on the CPU. The error is for its first bad entry, and the spans hold even then.
 func (p *Problem) spans() (spans []span, err error) {
 	if p.Form == Labelled {
 		return p.labelledSpans()
 	}
-	nextK, nextScaleBlock := 0, 0
+	nextK, nextScale, mayBePadded := 0, 0, p.scalesMayBePadded()
 	for group := range p.groups() {
 		s, entry, valid := p.readSpan(group, nextK)
 		if p.Form.groupsAlongK() {
-			s.firstScaleBlock, nextK = nextScaleBlock, s.firstK+s.depth
-			if nextScaleBlock += tensor.CeilDiv(s.depth, int(p.encoding(&p.A).Depth)); p.A.packed() {
-				nextScaleBlock = tensor.Align(nextScaleBlock, 4)
-			}
-			valid = valid && (!p.fp8() || nextScaleBlock <= p.scaleBlocks())
+			scales := p.scaleCount(s.depth)
+			s.firstScaleBlock, nextK, nextScale = nextScale, s.firstK+s.depth, nextScale+scales
+			valid = valid && (!p.fp8() || nextScale <= p.scaleBlocks())
+			valid = valid && (!mayBePadded || scales == p.scaleCount(tensor.Align(s.depth, p.Alignment)))
 		}
-		if !valid {
-			return nil, badLayout[p.Form].Err(group, uint32(entry))
+		if !valid && err == nil {
+			err = p.layoutFault().Err(group, uint32(entry))
 		}
-		if s.depth > 0 {
+		switch {
+		case !valid && (p.Form == RowEnds || p.Form == Offsets):
+			first := p.previousEnd(group)
+			return append(spans, span{firstRow: first, rows: p.m() - first, bad: true}), err
+		case !valid, err != nil && p.Form.groupsAlongK():
+			spans = append(spans, span{group: group, rows: p.m(), bad: true})
+		case s.depth > 0:
 			spans = append(spans, s)
 		}
 		if end := s.firstRow + s.rows; p.ZeroesGaps && s.rows > 0 {
 			spans = append(spans, span{firstRow: end, rows: min(tensor.Align(end, p.Alignment), p.m()) - end})
 		}
 	}
-	return spans, nil
+	return spans, err
+}
+
+// scaleCount is the number of scales along K that a group takes up: packed ones fill whole words.
+func (p *Problem) scaleCount(depth int) int {
+	count := tensor.CeilDiv(depth, int(p.encoding(&p.A).Depth))
+	if p.A.packed() {
+		return tensor.Align(count, 4)
+	}
+	return count
+}
+
+// previousEnd is the row where the good groups before this one end, under RowEnds or Offsets.
+func (p *Problem) previousEnd(group int) int {
+	switch {
+	case group == 0:
+		return 0
+	case p.Form == Offsets:
+		return tensor.Elements[int](&p.Layout)[group]
+	}
+	return min(int(tensor.Elements[int32](&p.Layout)[group-1]), p.m())
 }
 
 func (p *Problem) readSpan(group, nextK int) (s span, entry int, valid bool) {
@@ -98,15 +136,18 @@ func (p *Problem) labelledSpans() (spans []span, err error) {
 	labels := tensor.Elements[int32](&p.Layout)
 	for row, label := range labels {
 		switch {
-		case label < -1 || int(label) >= p.groups():
-			return nil, badLayout[Labelled].Err(row, uint32(label))
 		case row > 0 && label == labels[row-1]:
 			spans[len(spans)-1].rows++
+		case label < -1 || int(label) >= p.groups():
+			if err == nil {
+				err = badLayout[Labelled].Err(row, uint32(label))
+			}
+			spans = append(spans, span{firstRow: row, rows: 1, bad: true})
 		case label == -1:
 			spans = append(spans, span{firstRow: row, rows: 1})
 		default:
 			spans = append(spans, span{group: int(label), firstRow: row, firstScaleRow: row, rows: 1, depth: p.k()})
 		}
 	}
-	return spans, nil
+	return spans, err
 }

@@ -34,10 +34,10 @@ type (
 	}
 
 	kGroupedParams struct {
-		source                                            source
-		groups                                            groups
-		packed                                            uint64
-		rows, columns, packedRows, depthPerScale, hasEnds int
+		source                                                         source
+		groups                                                         groups
+		packed                                                         uint64
+		rows, columns, packedRows, depthPerScale, hasEnds, mayBePadded int
 	}
 )
 
@@ -128,9 +128,9 @@ func (k *KGrouped) runOnGPU(packed *tensor.View, stream cuda.Stream) error {
 		return err
 	}
 	params := kGroupedParams{
-		source: g.source(&k.Scales), groups: g.groups(&k.Groups, k.Alignment, badGroup), packed: packed.Address(),
+		source: g.source(&k.Scales), groups: g.groups(&k.Groups, k.Alignment, k.groupFault()), packed: packed.Address(),
 		rows: k.Scales.Size(-2), columns: packed.Size(-1), packedRows: packed.Size(-2),
-		depthPerScale: k.DepthPerScale, hasEnds: flag(k.HasEnds),
+		depthPerScale: k.DepthPerScale, hasEnds: flag(k.HasEnds), mayBePadded: flag(k.mayBePadded()),
 	}
 	blocks := params.packedRows * tensor.CeilDiv(params.columns, stripColumns)
 	return g.launch(kGroupedKernel, blocks, stream, unsafe.Pointer(&params))

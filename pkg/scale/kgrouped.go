@@ -11,10 +11,18 @@ import (
 	"moego/pkg/tensor"
 )
 
-var badGroup = fault.Define(func(group int, entry uint32) error {
-	return fmt.Errorf("grouped_layout[%d] is %d, but no group may have a negative size, and the groups must agree "+
-		"with ks_cpu and with the rows of sf", group, int32(entry))
-})
+func groupRule(advice string) fault.Kind {
+	return fault.Define(func(group int, entry uint32) error {
+		return fmt.Errorf("grouped_layout[%d] is %d, but no group may have a negative size, and the groups must agree "+
+			"with ks_cpu and with the rows of sf%s", group, int32(entry), advice)
+	})
+}
+
+var (
+	badGroup         = groupRule("")
+	badOrPaddedGroup = groupRule(". Scales that cover each group's padding are not supported; " +
+		"if sf only has spare rows at its end, pass use_padded_sf_layout=False")
+)
 
 // KGrouped packs FP32 scales [rows, mn] into UE8M0 words down the columns. Each group starts a new word.
 type KGrouped struct {
@@ -24,6 +32,18 @@ type KGrouped struct {
 	Alignment     int     // of each group's start, if HasEnds
 	Sizes         []int64 // the host's copy; with HasEnds they are upper bounds, and may be left out
 	DepthPerScale int
+	// KnownCompact says that the caller has ruled out the layout of newer DeepGEMMs, which has scales for each group's
+	// padding too. Otherwise spare rows of Scales are refused wherever they could be those.
+	KnownCompact bool
+}
+
+func (k *KGrouped) mayBePadded() bool { return k.HasEnds && !k.KnownCompact }
+
+func (k *KGrouped) groupFault() fault.Kind {
+	if k.mayBePadded() {
+		return badOrPaddedGroup
+	}
+	return badGroup
 }
 
 // Shape returns the shape of the result, which is contiguous.
@@ -84,7 +104,7 @@ type quartet struct{ first, count int }
 // quartets has an entry for each row of the result. Those that no group owns are empty.
 func (k *KGrouped) quartets(packedRows int) ([]quartet, error) {
 	all, entries := make([]quartet, packedRows), tensor.Elements[int32](&k.Groups)
-	row, word := 0, 0
+	row, word, paddingAddsRows := 0, 0, false
 	for group, entry := range entries {
 		size := int(entry)
 		if k.HasEnds {
@@ -92,9 +112,12 @@ func (k *KGrouped) quartets(packedRows int) ([]quartet, error) {
 		}
 		end := row + tensor.CeilDiv(size, k.DepthPerScale)
 		overruns := end > k.Scales.Size(-2) || word+words(end-row) > packedRows
-		fallsShort := !k.HasEnds && group == len(entries)-1 && end < k.Scales.Size(-2)
+		if k.mayBePadded() && tensor.CeilDiv(tensor.Align(size, k.Alignment), k.DepthPerScale) != end-row {
+			paddingAddsRows = true
+		}
+		fallsShort := (!k.HasEnds || paddingAddsRows) && group == len(entries)-1 && end < k.Scales.Size(-2)
 		if size < 0 || overruns || fallsShort {
-			return nil, badGroup.Err(group, uint32(entry))
+			return nil, k.groupFault().Err(group, uint32(entry))
 		}
 		for ; row < end; word++ {
 			all[word] = quartet{row, min(scalesPerWord, end-row)}

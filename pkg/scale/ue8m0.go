@@ -13,6 +13,7 @@ const (
 	scalesPerWord   = 4
 	mantissaBits    = 23
 	signAndMantissa = 1<<31 | (1<<mantissaBits - 1)
+	nanExponent     = 0xFF
 )
 
 var lossyScale = fault.Define(func(row int, bits uint32) error {
@@ -32,6 +33,9 @@ func packWord(sf *tensor.View, first unsafe.Pointer, row, count int, down bool) 
 	}
 	for i := range min(count, scalesPerWord) {
 		bits := *(*uint32)(unsafe.Add(first, i*step*4))
+		if math.IsNaN(float64(math.Float32frombits(bits))) {
+			bits = nanExponent << mantissaBits
+		}
 		if bits&signAndMantissa != 0 {
 			return 0, lossyScale.Err(row+i*rowStep, bits)
 		}

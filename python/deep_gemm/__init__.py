@@ -1,5 +1,8 @@
 """moego's replacement for DeepGEMM. Engines detect features by name, so only what works is defined."""
 
+from deep_gemm import _switch  # first, since it may refuse the import
+
+# isort: split
 from deep_gemm import _C, mega, utils
 from deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from deep_gemm._gemms.dense import *
@@ -9,8 +12,10 @@ from deep_gemm._gemms.m_grouped import *
 from deep_gemm._gemms.old_names import *
 from deep_gemm._hyper import tf32_hc_prenorm_gemm
 from deep_gemm._indexer import *
+from deep_gemm._locality import *
 from deep_gemm._settings import (
     get_compile_mode,
+    get_deterministic_algorithms,
     get_num_sms,
     get_pdl,
     get_tc_util,
@@ -20,6 +25,8 @@ from deep_gemm._settings import (
     set_num_sms,
     set_pdl,
     set_tc_util,
+    shutdown,
+    use_deterministic_algorithms,
 )
 from deep_gemm.mega import *
 from deep_gemm.testing import bench, bench_kineto, calc_diff

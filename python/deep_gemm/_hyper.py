@@ -2,8 +2,9 @@
 
 import torch
 
-from deep_gemm._settings import settings
+from deep_gemm._untuned import warn_if_untuned
 from moego._native import core
+from moego._runtime.settings import settings
 
 
 def tf32_hc_prenorm_gemm(
@@ -13,6 +14,7 @@ def tf32_hc_prenorm_gemm(
 
     With `num_splits`, both outputs have that many partial results along a first dimension, for the caller to add up.
     """
+    warn_if_untuned(d)
     arguments = a, b, d, sqr_sum, num_splits, settings.num_sms, settings.pdl is not False, settings.compile_mode
     if not core.FastPrenormGemm(*arguments):
         core.PrenormGemm(*arguments, None)

@@ -1,27 +1,13 @@
-"""Process-wide settings. They live here, not in Go, because servers set and read them before they fork."""
+"""Reading and changing the process-wide settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
-from moego._checks import as_int
+from moego._checks import as_flag, as_int
+from moego._runtime.settings import settings
 
 HOPPER_SMS = 132
-
-
-@dataclass(slots=True)
-class Settings:
-    num_sms: int = 0  # all
-    tc_util: int = 100
-    pdl: bool | None = None  # until the user decides, dependent launch is used
-    row_multiple: int = 1
-    column_multiple: int = 1
-    mk_alignment: int = 128
-    compile_mode: int = 0
-
-
-settings = Settings()
 
 
 def checked(name: str, value: int, low: int, high: int) -> int:
@@ -57,7 +43,7 @@ def get_tc_util() -> int:
 
 def set_pdl(enable_pdl: bool) -> None:
     """GEMMs overlap their set-up with the previous kernel, which is safe after any kernel, unless this is set false."""
-    settings.pdl = bool(enable_pdl)
+    settings.pdl = as_flag("enable_pdl", enable_pdl)
 
 
 def get_pdl() -> bool:
@@ -76,6 +62,21 @@ def get_compile_mode() -> int:
 
 def set_ignore_compile_dims(ignore: bool) -> None:
     """Has no effect: no size is ever compiled into a kernel."""
+    as_flag("ignore", ignore)
+
+
+def use_deterministic_algorithms(flag: bool) -> None:
+    """Only records the flag. Whatever it is, a row has the same bits in any batch and in any run."""
+    settings.deterministic = as_flag("flag", flag)
+
+
+def get_deterministic_algorithms() -> bool:
+    """What `use_deterministic_algorithms` was last given; False at first."""
+    return settings.deterministic
+
+
+def shutdown() -> None:
+    """Has no effect: GEMMs hold no stream or workspace between calls, and graphs may still need the loaded kernels."""
 
 
 def set_block_size_multiple_of(multiple: int | Sequence[int]) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deep_gemm._launch import sized
-from moego._checks import check_tensor
+from deep_gemm._untuned import warn_if_untuned
+from moego._checks import as_flag, as_int, check_tensor
+from moego._runtime.gemm import sized
 
 __all__ = [
     "SymmBuffer",
@@ -21,6 +22,7 @@ FP8_FP4, BF16 = "fp8xfp4", "bf16xbf16"
 RECIPE = 1, 1, 32
 GATE_RUN = 8  # gates, which as many ups follow
 SHUFFLED_ROWS = 128
+LEAST_RING_TOKENS = 32  # fewer are surely a number of shared experts
 
 Weights = torch.Tensor | Sequence[torch.Tensor]  # BF16, or FP4 values and their packed scales
 
@@ -28,6 +30,14 @@ Weights = torch.Tensor | Sequence[torch.Tensor]  # BF16, or FP4 values and their
 def _check_activation(activation: str) -> None:
     if activation != "swiglu":
         raise RuntimeError(f"activation is {activation!r}, but must be 'swiglu'")
+
+
+def _check_ring_tokens(num_ring_tokens: int) -> None:
+    if 0 < as_int("num_ring_tokens", num_ring_tokens) < LEAST_RING_TOKENS:
+        raise RuntimeError(
+            f"num_ring_tokens is {num_ring_tokens}, but must be 0 or at least {LEAST_RING_TOKENS}: newer DeepGEMMs "
+            "take num_shared_experts in its place, and shared experts are not supported"
+        )
 
 
 class SymmBuffer:
@@ -56,12 +66,14 @@ class SymmBuffer:
         from moego.moe.mega import MegaTeam  # which imports this package
 
         def choose_fp8() -> bool:
+            _check_ring_tokens(num_ring_tokens)
             _check_activation(activation)
             if mma_type not in (FP8_FP4, BF16):
                 raise RuntimeError(f"mma_type is {mma_type!r}, but must be {FP8_FP4!r} or {BF16!r}")
-            if use_fp8_dispatch is not None and bool(use_fp8_dispatch) != (mma_type == FP8_FP4):
+            fp8 = mma_type == FP8_FP4
+            if use_fp8_dispatch is not None and as_flag("use_fp8_dispatch", use_fp8_dispatch) != fp8:
                 raise RuntimeError(f"use_fp8_dispatch is {use_fp8_dispatch}, but must agree with {mma_type=}")
-            return mma_type == FP8_FP4
+            return fp8
 
         numbers = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
         team = MegaTeam(group, comm, device, numbers, choose_fp8)
@@ -97,6 +109,11 @@ def get_symm_buffer_for_mega_moe(
     comm: Any = None,
 ) -> SymmBuffer:
     """Builds a buffer on every rank of the group. Its capacity is rounded up to a multiple of 384 tokens."""
+    if type(use_fp8_dispatch) is int and use_fp8_dispatch > 0:
+        raise TypeError(
+            f"use_fp8_dispatch is {use_fp8_dispatch}, but must be a bool: newer DeepGEMMs take num_shared_experts in "
+            "its place, and shared experts are not supported"
+        )
     sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
     return SymmBuffer(
         group, *sizes, 0, mma_type, activation, use_fp8_dispatch=use_fp8_dispatch, device=device, comm=comm
@@ -160,7 +177,9 @@ def transform_weights_for_mega_moe(
     )
 
 
-def _call(buffer: SymmBuffer, mma_type: str, recipe: Sequence[int], activation: str, *arguments: Any) -> None:
+def _call(
+    buffer: SymmBuffer, mma_type: str, recipe: Sequence[int], activation: str, fast_math: bool, *arguments: Any
+) -> None:
     if not isinstance(buffer, SymmBuffer):
         raise TypeError(f"sym_buffer has type {type(buffer).__name__}, but must be of type SymmBuffer")
     if buffer._team is None:
@@ -171,6 +190,8 @@ def _call(buffer: SymmBuffer, mma_type: str, recipe: Sequence[int], activation: 
         if not isinstance(recipe, (tuple, list)) or tuple(recipe) != RECIPE:
             raise RuntimeError(f"recipe is {recipe!r}, but must be {RECIPE}")
         _check_activation(activation)
+        as_flag("fast_math", fast_math)
+        warn_if_untuned(buffer.x)
         buffer._team.forward(*arguments)
 
 
@@ -190,7 +211,7 @@ def fp8_fp4_mega_moe(
     It is collective. The weights are this rank's, from `transform_weights_for_mega_moe`. `fast_math` has no effect.
     """
     arguments = y, l1_weights, l2_weights, cumulative_local_expert_recv_stats, activation_clamp
-    _call(sym_buffer, FP8_FP4, recipe, activation, *arguments)
+    _call(sym_buffer, FP8_FP4, recipe, activation, fast_math, *arguments)
 
 
 def bf16_mega_moe(
@@ -205,4 +226,4 @@ def bf16_mega_moe(
 ) -> None:
     """`fp8_fp4_mega_moe` in BF16."""
     arguments = y, l1_weights, l2_weights, cumulative_local_expert_recv_stats, activation_clamp
-    _call(sym_buffer, BF16, RECIPE, activation, *arguments)
+    _call(sym_buffer, BF16, RECIPE, activation, fast_math, *arguments)

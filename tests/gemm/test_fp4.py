@@ -12,11 +12,11 @@ def decode(packed):
     return torch.stack([values[codes % 16], values[codes // 16]], 2).flatten(1)
 
 
-def test_ties_go_toward_zero_and_zero_has_no_sign(device):
+def test_ties_go_to_the_even_code_and_zero_has_no_sign(device):
     x = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6, -0.25, -0.26, -5, -5.01]], device=device)
     packed, sf = per_token_cast_to_fp4(x, True)
     assert (packed.dtype, sf.tolist()) == (torch.int8, [[1]])
-    assert packed.view(torch.uint8).tolist() == [[0x10, 0x32, 0x54, 0x76, 0x90, 0xFE]]
+    assert packed.view(torch.uint8).tolist() == [[0x20, 0x42, 0x64, 0x76, 0x90, 0xFE]]
 
 
 @pytest.mark.parametrize("use_ue8m0", [False, True])

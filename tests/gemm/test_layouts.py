@@ -89,7 +89,7 @@ def test_no_groups_leave_no_valid_row(device):
     assert not pack(torch.full((3, 4), 0.3, device=device), ints([], device)).any()
 
 
-@pytest.mark.parametrize(("value", "text"), [(0.3, r"0\.3"), (-2.0, "-2"), (-0.0, "-0"), (torch.nan, "NaN")])
+@pytest.mark.parametrize(("value", "text"), [(0.3, r"0\.3"), (-2.0, "-2"), (-0.0, "-0")])
 def test_a_lossy_scale_is_an_error(device, value, text):
     sf = torch.ones(70, 8, device=device)
     sf[66, 5] = value

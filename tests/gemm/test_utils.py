@@ -45,7 +45,27 @@ def test_casts_block_by_block(cast, rows, columns, use_ue8m0):
             scale = torch.exp2(torch.log2(scale.double()).ceil()).float() if use_ue8m0 else scale
             assert scales[i, j] == scale
             got = values[i * rows : (i + 1) * rows, j * columns : (j + 1) * columns]
-            assert same_bits(got, (block.float() * (1 / scale)).to(E4M3))
+            scaled = block.float() / scale if rows == 1 else block.float() * (1 / scale)
+            assert same_bits(got, scaled.to(E4M3))
+
+
+def test_the_per_token_cast_divides_and_pads_packed_scales_with_ones():
+    x = torch.randn(512, 640).bfloat16()
+    values, scales = deep_gemm.per_token_cast_to_fp8(x, False)
+    spread = scales.repeat_interleave(128, 1)
+    assert same_bits(values, (x / spread).to(E4M3))
+    assert not same_bits(values, (x * (1 / spread)).to(E4M3))
+    assert torch.equal(deep_gemm.cast_back_from_fp8(values, scales), values.float() * spread)
+    (_, powers), (_, words) = (deep_gemm.per_token_cast_to_fp8(x, True, 128, packs) for packs in (False, True))
+    assert torch.equal(words, pack_exponents(torch.cat([powers, torch.ones(512, 3)], 1)))
+
+
+def test_gemms_work_after_a_shutdown(device):
+    x, d = torch.ones(8, 8, dtype=torch.bfloat16, device=device), torch.zeros(8, 8, device=device)
+    for _ in range(2):
+        deep_gemm.bf16_gemm_nt(x, x, d, d)
+        deep_gemm.shutdown()
+    assert (d == 16).all()
 
 
 def test_cast_over_custom_dimensions():

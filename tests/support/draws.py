@@ -174,3 +174,12 @@ def draw_arguments(draw, entry, device):
     if arguments.get("c") is SAME_AS_D:
         arguments["c"] = arguments["d"]
     return arguments, mistake
+
+
+def valid_arguments(seed, entry):
+    """Arguments on the CPU that have no mistake."""
+    draw = Draw(seed)
+    while True:
+        arguments, mistake = draw_arguments(draw, entry, "cpu")
+        if not mistake:
+            return arguments

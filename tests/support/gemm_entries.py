@@ -40,7 +40,8 @@ def packed(scales):
 
 def unpacked(words):
     exponents = (words[..., None] >> torch.arange(0, 32, 8) & 0xFF).flatten(-2)
-    return torch.where(exponents > 0, torch.exp2(exponents.double() - 127), 0).float()
+    powers = torch.where(exponents > 0, torch.exp2(exponents.double() - 127), 0).float()
+    return torch.where(exponents == 0xFF, torch.nan, powers)
 
 
 def turned(operand, turn=True):
@@ -71,7 +72,7 @@ def weights(b, recipe=None, recipe_b=None, **others):
 
 def result(product, d, c):
     assert product.shape == d.shape
-    assert c is None or (c.shape, c.dtype) == (d.shape, d.dtype)
+    assert c is None or (c.dtype == d.dtype and c.shape in (d.shape, (1, d.shape[-1])))
     return product.to(d.dtype) if c is None else product.to(d.dtype) + c
 
 
@@ -155,7 +156,7 @@ class Maker:
 
     def __post_init__(self):
         draw, wgrad = self.draw, "wgrad" in self.name or "k_grouped" in self.name
-        self.fp8, self.options = "fp8" in self.name, {}
+        self.fp8, self.options = "fp8" in self.name or "fp4" in self.name, {}
         # Few formats, because a GPU compiles kernels for each.
         self.b_rows, self.packs, self.output = draw.choice(
             [(1, False, torch.float32), (1, "tn_" in self.name, torch.float32)]

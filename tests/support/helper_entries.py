@@ -105,6 +105,7 @@ def k_grouped_packing(draw):
 
 @entry("get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor", k_grouped_packing, fixed_strides=("grouped_layout",))
 def k_grouped_packed(sf, grouped_layout, ks_cpu, gran_k, k_alignment, use_psum_layout):
+    k_alignment = alignment() if k_alignment is None else k_alignment
     sizes, ks_cpu = grouped_layout.tolist(), [] if ks_cpu is None else list(ks_cpu)
     rows = sum(ceil_div(k, 4 * gran_k) for k in ks_cpu)
     if use_psum_layout and not ks_cpu:
@@ -147,7 +148,7 @@ def rounded_up(x):
     return torch.exp2(x.cpu().double().abs().log2().ceil().clamp(-126, 127)).float().to(x.device)
 
 
-entry("ceil_to_ue8m0", lambda draw: {"x": real_matrix(draw)})(lambda x: rounded_up(x.float().nan_to_num(torch.inf)))
+entry("ceil_to_ue8m0", lambda draw: {"x": real_matrix(draw)})(lambda x: rounded_up(x.float()))
 entry("pack_ue8m0_to_int", lambda draw: {"x": powers(draw.size(9), draw.size(5, 4))})(
     lambda x: exponent_words(x[None])[0]
 )
@@ -156,7 +157,7 @@ entry("unpack_ue8m0_from_int", lambda draw: {"packed_sf": packed(stack_of_powers
 )
 
 
-def cast(x, block, use_ue8m0, largest=448):
+def cast(x, block, use_ue8m0, largest=448, divides=False):
     """`block` is the extent of a scale in each dimension. Gives the scaled values before their rounding."""
     shape, owners = [], torch.zeros((), dtype=torch.int64, device=x.device)
     for size, extent in zip(x.shape, block, strict=True):
@@ -164,8 +165,8 @@ def cast(x, block, use_ue8m0, largest=448):
         owners = owners[..., None] * shape[-1] + torch.arange(size, device=x.device) // min(extent or size, size or 1)
     floor = torch.full(shape, 1e-4, device=x.device).flatten()
     scales = floor.scatter_reduce(0, owners.flatten(), x.abs().float().flatten(), "amax") / largest
-    scales = rounded_up(scales) if use_ue8m0 else scales
-    return x * (1 / scales[owners]), scales.view(shape)
+    scales = torch.where(scales.isinf(), torch.nan, rounded_up(scales) if use_ue8m0 else scales)
+    return x / scales[owners] if divides else x * (1 / scales[owners]), scales.view(shape)
 
 
 def casting(draw, unit=1):
@@ -175,18 +176,22 @@ def casting(draw, unit=1):
 def token_casting(draw):
     if draw.chance(0.7):
         return casting(draw, 2)
-    return {"x": real_matrix(draw, 128), "use_ue8m0": True, "gran_k": 32, "use_packed_ue8m0": True}
+    return {"x": real_matrix(draw, 32), "use_ue8m0": True, "gran_k": 32, "use_packed_ue8m0": True}
 
 
-def to_fp8(x, block, use_ue8m0):
-    scaled, scales = cast(x, block, use_ue8m0)
+def to_fp8(x, block, use_ue8m0, divides=False):
+    scaled, scales = cast(x, block, use_ue8m0, divides=divides)
     return scaled.to(E4M3), scales
+
+
+def padded_words(scales):
+    return exponent_words(torch.cat([scales, torch.ones(len(scales), -scales.shape[1] % 4)], 1))
 
 
 @entry("per_token_cast_to_fp8", token_casting, on_device=True)
 def per_token(x, use_ue8m0, gran_k, use_packed_ue8m0=False):
-    values, scales = to_fp8(x, (1, gran_k), use_ue8m0)
-    return values, exponent_words(scales.cpu()) if use_packed_ue8m0 else scales
+    values, scales = to_fp8(x, (1, gran_k), use_ue8m0, divides=True)
+    return values, padded_words(scales.cpu()) if use_packed_ue8m0 else scales
 
 
 entry("per_channel_cast_to_fp8", casting, on_device=True)(
@@ -227,9 +232,10 @@ def random_bytes(*shape):
 @entry("per_token_cast_to_fp4", token_casting, on_device=True)
 def per_token_fp4(x, use_ue8m0, gran_k, use_packed_ue8m0=False):
     scaled, scales = (each.cpu() for each in cast(x, (1, gran_k), use_ue8m0, largest=6))
-    nearest = (scaled.abs().double()[..., None] - MAGNITUDES).abs().argmin(2)  # a tie goes to the first
+    distances = (scaled.abs().double()[..., None] - MAGNITUDES).abs() + torch.arange(8) % 2 * 1e-12  # ties to even
+    nearest = distances.argmin(2)
     if use_packed_ue8m0:
-        scales = exponent_words(torch.cat([scales, torch.ones(len(x), -scales.shape[1] % 4)], 1))
+        scales = padded_words(scales)
     return paired(nearest + 8 * ((scaled < 0) & (nearest > 0))).view(torch.int8), scales
 
 
@@ -241,7 +247,20 @@ def casting_back(draw):
 
 @entry("cast_back_from_fp4", casting_back)
 def cast_back(packed, sf, gran_k, use_packed_ue8m0):
-    values = E2M1[unpaired(packed)]
+    return scaled_back(E2M1[unpaired(packed)], sf, gran_k, use_packed_ue8m0)
+
+
+def casting_back_from_fp8(draw):
+    arguments = casting_back(draw)
+    return {"x_fp8": (50 * E2M1[unpaired(arguments.pop("packed"))]).to(E4M3), **arguments}
+
+
+@entry("cast_back_from_fp8", casting_back_from_fp8)
+def cast_back_from_fp8(x_fp8, sf, gran_k, use_packed_ue8m0):
+    return scaled_back(x_fp8.float(), sf, gran_k, use_packed_ue8m0)
+
+
+def scaled_back(values, sf, gran_k, use_packed_ue8m0):
     return values * (unpacked(sf) if use_packed_ue8m0 else sf)[:, [i // gran_k for i in range(values.shape[1])]]
 
 
@@ -319,6 +338,10 @@ entry("get_theoretical_mk_alignment_for_contiguous_layout", lambda draw: {"expec
     lambda expected_m: 128
 )
 
+entry("get_num_locality_domains", lambda draw: {})(lambda: 1)
+entry("is_localization_available", lambda draw: {})(lambda: False)
+entry("is_localized", lambda draw: {"t": real_matrix(draw)})(lambda t: False)
+
 
 def setting(setter, parameter, values, meaning, *getters):
     """The setter's entry reads the first getter back, and a getter's entry calls the setter first."""
@@ -345,6 +368,7 @@ def sms(value):
 setting("set_num_sms", "num_sms", [0, 1, 31], sms, "get_num_sms")
 setting("set_tc_util", "tc_util", [0, 1, 100], within(0, 100, zero=100), "get_tc_util")
 setting("set_pdl", "enable_pdl", [False, True], bool, "get_pdl")
+setting("use_deterministic_algorithms", "flag", [False, True], bool, "get_deterministic_algorithms")
 setting("set_compile_mode", "mode", [0, 1], within(0, 1), "get_compile_mode")
 setting("set_ignore_compile_dims", "ignore", [False, True], lambda value: None)
 setting("set_block_size_multiple_of", "multiple", [1, 64, (128, 16)], lambda value: None)

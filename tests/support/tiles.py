@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from deep_gemm import _launch
 from moego._native import core
+from moego._runtime import gemm
 
 
 def catalogue(fp8=True, b_row_scales=False, gated=False, narrow=False):
@@ -37,7 +37,7 @@ def forcing_tiles(workspace_bytes=1 << 25):
     forced = SimpleNamespace(
         FastGemm=lambda *_: workspace_bytes, Gemm=lambda *arguments: core.Gemm(*arguments[:-1], chosen.tile)
     )
-    with mock.patch.object(_launch, "core", forced):
+    with mock.patch.object(gemm, "core", forced):
         yield attempt
 
 

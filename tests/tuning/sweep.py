@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import deep_gemm
-from deep_gemm._launch import DENSE, LABELLED, MASKED
+from moego._runtime.gemm import DENSE, LABELLED, MASKED
 from support.reference import random_operand
 from support.tiles import catalogue, fitting, forcing_tiles
 

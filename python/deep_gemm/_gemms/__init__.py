@@ -1,1 +1,1 @@
-"""The GEMMs' public signatures. `compiled_dims` and `disable_ue8m0_cast` are accepted and have no effect."""
+"""The GEMMs' public signatures. `compiled_dims` and `disable_ue8m0_cast` have no effect; `epilogue` must be None."""

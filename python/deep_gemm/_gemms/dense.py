@@ -1,4 +1,4 @@
-"""Dense GEMMs, which write `c + A @ B.T` to `d`.
+"""Dense GEMMs, which write `c + alpha * A @ B.T` to `d`.
 
 The suffix gives `a` as `[M, K]` (n) or `[K, M]` (t), and `b` as `[K, N]` (n) or `[N, K]` (t).
 An FP8 operand is a pair of values and scales, both that way round.
@@ -8,13 +8,16 @@ from collections.abc import Callable
 
 import torch
 
-from deep_gemm._launch import DENSE, TURN_A, TURN_B, Quantised, Recipe, fp8_operands, run
+from deep_gemm._gemms.options import begin_gemm
+from moego._checks import as_float
+from moego._runtime.gemm import DENSE, HAS_ALPHA, TURN_A, TURN_B, Quantised, Recipe, fp8_operands, run
 
 __all__ = [
     "bf16_gemm_nn",
     "bf16_gemm_nt",
     "bf16_gemm_tn",
     "bf16_gemm_tt",
+    "fp4_gemm_nt",
     "fp8_fp4_gemm_nn",
     "fp8_fp4_gemm_nt",
     "fp8_fp4_gemm_tn",
@@ -43,9 +46,20 @@ def _fp8_gemm(layout: str, flags: int, default_dims: str) -> Callable[..., None]
         recipe_b: Recipe = None,
         compiled_dims: str = default_dims,
         disable_ue8m0_cast: bool = False,
+        alpha: float | None = None,
+        epilogue: None = None,
     ) -> None:
-        """Writes `c + A @ B.T` to `d`, for E4M3 operands with a scale for each 128 values along K."""
-        run(fp8_operands(flags, a, b, recipe, recipe_a, recipe_b), c, d, DENSE)
+        """Writes `c + alpha * A @ B.T` to `d`, for E4M3 or FP4 operands with scales.
+
+        `c` has the dtype of `d`, and either its shape or `[1, N]`, for a bias. `alpha` applies before any rounding.
+        """
+        begin_gemm(d, compiled_dims, disable_ue8m0_cast, epilogue)
+        if alpha is None:
+            run(fp8_operands(flags, a, b, recipe, recipe_a, recipe_b), c, d, DENSE)
+        else:
+            run(
+                fp8_operands(flags | HAS_ALPHA, a, b, recipe, recipe_a, recipe_b), c, d, DENSE, as_float("alpha", alpha)
+            )
 
     return _published(gemm, f"fp8_gemm_{layout}")
 
@@ -57,14 +71,23 @@ def _bf16_gemm(layout: str, flags: int, default_dims: str) -> Callable[..., None
         d: torch.Tensor,
         c: torch.Tensor | None = None,
         compiled_dims: str = default_dims,
+        alpha: float | None = None,
+        epilogue: None = None,
     ) -> None:
-        """Writes `c + A @ B.T` to `d`, for BF16 operands."""
-        run((flags, a, b), c, d, DENSE)
+        """Writes `c + alpha * A @ B.T` to `d`, for BF16 operands.
+
+        `c` has the dtype of `d`, and either its shape or `[1, N]`, for a bias. `alpha` applies before any rounding.
+        """
+        begin_gemm(d, compiled_dims, False, epilogue)
+        if alpha is None:
+            run((flags, a, b), c, d, DENSE)
+        else:
+            run((flags | HAS_ALPHA, a, b), c, d, DENSE, as_float("alpha", alpha))
 
     return _published(gemm, f"bf16_gemm_{layout}")
 
 
-fp8_gemm_nt = fp8_fp4_gemm_nt = _fp8_gemm("nt", 0, "nk")
+fp8_gemm_nt = fp8_fp4_gemm_nt = fp4_gemm_nt = _fp8_gemm("nt", 0, "nk")
 fp8_gemm_nn = fp8_fp4_gemm_nn = _fp8_gemm("nn", TURN_B, "nk")
 fp8_gemm_tn = fp8_fp4_gemm_tn = _fp8_gemm("tn", TURN_A | TURN_B, "mn")
 fp8_gemm_tt = fp8_fp4_gemm_tt = _fp8_gemm("tt", TURN_A, "mn")

@@ -1,14 +1,15 @@
 """Alignments, and the layouts of scale factors."""
 
-import operator
 from collections.abc import Sequence
 
 import torch
 
-from deep_gemm._settings import checked, settings
+from deep_gemm._gemms.options import as_depths, is_known_compact
+from deep_gemm._settings import checked
 from deep_gemm.utils.math import align
-from moego._checks import as_int
+from moego._checks import as_flag, as_int, check_tensor
 from moego._native import core
+from moego._runtime.settings import settings
 
 __all__ = [
     "get_col_major_tma_aligned_tensor",
@@ -44,6 +45,9 @@ def get_theoretical_mk_alignment_for_contiguous_layout(
     expected_m: int | None = None, num_groups: int | None = None
 ) -> int:
     """The alignment that suits Hopper, whatever the sizes. It sets nothing."""
+    for name, size in (("expected_m", expected_m), ("num_groups", num_groups)):
+        if size is not None:
+            as_int(name, size)
     return 128
 
 
@@ -91,17 +95,17 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
 ) -> torch.Tensor:
     """Packs FP32 powers of two `[mn, s]` or `[G, mn, s]` into MN-major int32, four exponents of a row to a word.
 
-    `psum_layout` holds the end rows of groups. Rows outside them may hold anything, and come out as 0. Any other value
-    that is not 0 or a positive power of two is an error: at once on the CPU, and from the next call on a GPU.
+    `psum_layout` holds the end rows of groups. Rows outside them may hold anything, and come out as 0. NaN becomes the
+    byte 255. Any other value that is not 0 or a positive power of two is an error: at once on the CPU, and from the
+    next call on a GPU, where it becomes 255 too.
     """
     return _pack(sf, None, 1, psum_layout)
 
 
 def _sizes_on_cpu(ks_cpu: Sequence[int] | None) -> torch.Tensor:
     try:
-        sizes = [] if ks_cpu is None else [operator.index(k) for k in ks_cpu]
-        return torch.tensor(sizes, dtype=torch.int64, device="cpu")
-    except (TypeError, ValueError) as error:
+        return torch.tensor(as_depths(ks_cpu), dtype=torch.int64, device="cpu")
+    except ValueError as error:
         raise TypeError(f"ks_cpu is {ks_cpu!r}, but must be a list of 64-bit ints") from error
 
 
@@ -110,8 +114,9 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     grouped_layout: torch.Tensor | None = None,
     ks_cpu: Sequence[int] | None = None,
     gran_k: int = 128,
-    k_alignment: int = 128,
+    k_alignment: int | None = None,
     use_psum_layout: bool = False,
+    use_padded_sf_layout: bool | None = None,
     *,
     ks_tensor: torch.Tensor | None = None,
     ks: Sequence[int] | None = None,
@@ -120,11 +125,15 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
 
     `grouped_layout` holds the groups' sizes along K, and `ks_cpu` the same as a list. With `use_psum_layout` it holds
     their end offsets, and `ks_cpu` is their aligned sizes or None. `ks_tensor` and `ks` are the two's older names.
+
+    `k_alignment` is by default that of contiguous layouts. `use_padded_sf_layout` is as in the K-grouped GEMMs.
     """
     if (grouped_layout is not None and ks_tensor is not None) or (ks_cpu is not None and ks is not None):
         raise TypeError("an argument is given twice: ks_tensor is another name for grouped_layout, and ks for ks_cpu")
     groups = grouped_layout if ks_tensor is None else ks_tensor
-    arguments = sf, groups, _sizes_on_cpu(ks_cpu if ks is None else ks), gran_k, k_alignment, use_psum_layout
+    alignment = settings.mk_alignment if k_alignment is None else k_alignment
+    flags = as_flag("use_psum_layout", use_psum_layout), is_known_compact(use_padded_sf_layout)
+    arguments = sf, groups, _sizes_on_cpu(ks_cpu if ks is None else ks), gran_k, alignment, *flags
     shape = core.FastKGroupedShape(*arguments)
     packed = sf.new_empty(shape, dtype=torch.int32)
     core.PackKGroupedScales(*arguments, packed)
@@ -136,7 +145,8 @@ def _block_of(recipe: Sequence[int], is_sfa: bool | None) -> tuple[int, int]:
         raise TypeError(f"recipe is {recipe!r}, but must be (gran_mn, gran_k) or (gran_m, gran_n, gran_k)")
     if len(recipe) == 2 and is_sfa is not None:
         raise RuntimeError(f"is_sfa is {is_sfa}, but must be None with the two-entry recipe {recipe}")
-    return recipe[0 if is_sfa else -2], recipe[-1]
+    entries = [as_int("an entry of the recipe", entry) for entry in recipe]
+    return entries[0 if is_sfa else -2], entries[-1]
 
 
 def transform_sf_into_required_layout(
@@ -154,7 +164,10 @@ def transform_sf_into_required_layout(
     On Hopper and on the CPU, FP32 scales of 1x128 blocks become MN-major and those of 128x128 blocks stay as they are.
     Others are packed into UE8M0, a row for each of the operand's. A three-entry recipe is read for B unless `is_sfa`.
     """
-    rows_per_scale, depth = _block_of(recipe, is_sfa)
+    rows_per_scale, depth = _block_of(recipe, None if is_sfa is None else as_flag("is_sfa", is_sfa))
+    disable_ue8m0_cast = as_flag("disable_ue8m0_cast", disable_ue8m0_cast)
+    if psum_layout is not None:  # which only a packing would look at
+        check_tensor("psum_layout", psum_layout)
     step = core.FastTransformStep(sf, mn, k, rows_per_scale, depth, num_groups, disable_ue8m0_cast)
     if step == PACK:
         return _pack(sf, mn, rows_per_scale, psum_layout)

@@ -1,15 +1,25 @@
-"""Casts to FP8 and FP4, in plain PyTorch, so that they work on any device and under `torch.compile`."""
+"""Casts to FP8 and FP4."""
 
-from collections.abc import Iterable, Sequence
-
-import torch
-import torch.nn.functional as F
-
-from moego._checks import as_int, check_tensor
+from moego._helpers.casts import (
+    align,
+    cast_back_from_fp4,
+    cast_back_from_fp8,
+    ceil_div,
+    ceil_to_ue8m0,
+    pack_ue8m0_to_int,
+    per_block_cast_to_fp8,
+    per_channel_cast_to_fp8,
+    per_custom_dims_cast_to_fp8,
+    per_token_cast_to_fp4,
+    per_token_cast_to_fp8,
+    transpose_packed_fp4,
+    unpack_ue8m0_from_int,
+)
 
 __all__ = [
     "align",
     "cast_back_from_fp4",
+    "cast_back_from_fp8",
     "ceil_div",
     "ceil_to_ue8m0",
     "pack_ue8m0_to_int",
@@ -21,207 +31,3 @@ __all__ = [
     "transpose_packed_fp4",
     "unpack_ue8m0_from_int",
 ]
-
-E4M3_MAX = 448.0
-E2M1_MAX = 6.0
-E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
-E2M1_SIGN = 8
-SMALLEST_AMAX = 1e-4
-MANTISSA_BITS = 23
-MANTISSA_MASK = (1 << MANTISSA_BITS) - 1
-
-Quantised = tuple[torch.Tensor, torch.Tensor]
-
-
-def ceil_div(x: int, y: int) -> int:
-    return (x + y - 1) // y
-
-
-def align(x: int, y: int) -> int:
-    return ceil_div(x, y) * y
-
-
-def _check_castable(x: torch.Tensor) -> None:
-    check_tensor("x", x)
-    if x.is_complex() or x.dtype == torch.bool or (x.is_floating_point() and x.element_size() == 1):
-        raise RuntimeError(f"x has dtype {x.dtype}, but must hold integers, or real numbers of 16 bits or more")
-
-
-def _checked_gran_k(gran_k: int) -> int:
-    gran_k = as_int("gran_k", gran_k)
-    if gran_k < 1:
-        raise RuntimeError(f"gran_k is {gran_k}, but must be positive")
-    return gran_k
-
-
-def _fitted(block: int, size: int) -> int:
-    """A block that is longer than the matrix would only add padding, without any bound."""
-    return max(size, 1) if size < block else block
-
-
-def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
-    """Rounds magnitudes up to FP32 powers of two, from 2^-126 to 2^127."""
-    check_tensor("x", x)
-    if x.is_complex():
-        raise RuntimeError(f"x has dtype {x.dtype}, but must be real")
-    bits = x.float().abs().view(torch.int32)
-    exponent = (bits >> MANTISSA_BITS & 0xFF) + (bits & MANTISSA_MASK != 0)
-    return (exponent.clamp(1, 254) << MANTISSA_BITS).view(torch.float32)
-
-
-def _pack_exponents(x: torch.Tensor) -> torch.Tensor:
-    if x.dtype != torch.float32 or x.dim() == 0 or x.shape[-1] % 4:
-        raise RuntimeError(
-            f"the scales of x are {x.dtype} of shape {list(x.shape)}, but packing needs float32 in rows of a multiple "
-            "of 4"
-        )
-    exponents = (x.view(torch.int32) >> MANTISSA_BITS).to(torch.uint8)
-    return exponents.flatten().view(torch.int32).view(*x.shape[:-1], x.shape[-1] // 4)
-
-
-def pack_ue8m0_to_int(x: torch.Tensor) -> torch.Tensor:
-    """Packs FP32 powers of two `[..., 4w]` into int32 `[..., w]`, an exponent to a byte, lowest byte first.
-
-    Other values are refused, except during graph capture or compilation, where the host cannot look at them.
-    """
-    check_tensor("x", x)
-    packed = _pack_exponents(x)
-    if not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing())):
-        lossy = x[unpack_ue8m0_from_int(packed) != x]
-        if lossy.numel():
-            raise RuntimeError(f"x holds {lossy[0].item()}, but only 0 and positive powers of two can be packed")
-    return packed
-
-
-def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
-    """The inverse of `pack_ue8m0_to_int`."""
-    check_tensor("packed_sf", packed_sf)
-    if packed_sf.dtype != torch.int32:
-        raise RuntimeError(f"packed_sf has dtype {packed_sf.dtype}, but must have dtype torch.int32")
-    exponents = torch.stack([packed_sf >> shift & 0xFF for shift in (0, 8, 16, 24)], -1).flatten(-2)
-    return (exponents << MANTISSA_BITS).view(torch.float32)
-
-
-def _e2m1_codes(x: torch.Tensor) -> torch.Tensor:
-    """The nearest values' codes, one to an int8. Ties go toward zero, and zero has no sign."""
-    codes, magnitudes = torch.zeros_like(x, dtype=torch.int8), x.abs()
-    for midpoint in E2M1_MIDPOINTS:
-        codes += magnitudes > midpoint
-    return torch.where((x < 0) & (codes > 0), codes | E2M1_SIGN, codes)
-
-
-def _cast(x: torch.Tensor, shared_dims: Sequence[int], use_ue8m0: bool, to_fp4: bool = False) -> Quantised:
-    """One scale for all the values along `shared_dims`, which the scales keep with size 1."""
-    magnitudes = x.abs().float()
-    if x.numel() == 0:  # amax refuses an empty dimension
-        magnitudes = magnitudes.new_zeros([1 if dim in shared_dims else size for dim, size in enumerate(x.shape)])
-    amax = magnitudes.amax(tuple(shared_dims), keepdim=True) if shared_dims else magnitudes
-    scales = amax.clamp(min=SMALLEST_AMAX) / (E2M1_MAX if to_fp4 else E4M3_MAX)
-    if use_ue8m0:
-        scales = ceil_to_ue8m0(scales)
-    scaled = x * (1 / scales)
-    return _e2m1_codes(scaled) if to_fp4 else scaled.to(torch.float8_e4m3fn), scales
-
-
-def _cast_blocks(
-    x: torch.Tensor, block_rows: int, block_columns: int, use_ue8m0: bool, to_fp4: bool = False
-) -> Quantised:
-    _check_castable(x)
-    if x.dim() != 2:
-        raise RuntimeError(f"x has shape {list(x.shape)}, but must be 2-dimensional")
-    rows, columns = x.shape
-    block_rows = _fitted(_checked_gran_k(block_rows), rows)
-    block_columns = _fitted(_checked_gran_k(block_columns), columns)
-    down, across = ceil_div(rows, block_rows), ceil_div(columns, block_columns)
-    padded = F.pad(x, (0, across * block_columns - columns, 0, down * block_rows - rows))
-    values, scales = _cast(padded.reshape(down, block_rows, across, block_columns), (1, 3), use_ue8m0, to_fp4)
-    return values.reshape(padded.shape)[:rows, :columns].contiguous(), scales.reshape(down, across).contiguous()
-
-
-def _check_packing(use_ue8m0: bool, use_packed_ue8m0: bool) -> None:
-    if use_packed_ue8m0 and not use_ue8m0:
-        raise RuntimeError("use_packed_ue8m0 is True, but then use_ue8m0 must be True too")
-
-
-def per_token_cast_to_fp8(
-    x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
-) -> Quantised:
-    """Casts activations `[m, n]`, with a scale for each `gran_k` values of a row."""
-    _check_packing(use_ue8m0, use_packed_ue8m0)
-    values, scales = _cast_blocks(x, 1, gran_k, use_ue8m0)
-    return values, _pack_exponents(scales) if use_packed_ue8m0 else scales
-
-
-def per_channel_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128) -> Quantised:
-    """Casts `[m, n]` with a scale for each `gran_k` values of a column."""
-    return _cast_blocks(x, gran_k, 1, use_ue8m0)
-
-
-def per_block_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128) -> Quantised:
-    """Casts weights `[m, n]`, with a scale for each square block."""
-    return _cast_blocks(x, gran_k, gran_k, use_ue8m0)
-
-
-def per_custom_dims_cast_to_fp8(x: torch.Tensor, dims: Sequence[int], use_ue8m0: bool) -> Quantised:
-    """Casts with a scale for each index of `dims`. The scales are squeezed."""
-    _check_castable(x)
-    if not isinstance(dims, Iterable):
-        raise TypeError(f"dims has type {type(dims).__name__}, but must be a tuple or list of ints")
-    dims = [as_int("an entry of dims", dim) for dim in dims]
-    if any(not -x.dim() <= dim < x.dim() for dim in dims):
-        raise RuntimeError(f"dims is {dims}, but each must be one of the {x.dim()} dimensions of x")
-    shared_dims = [dim for dim in range(x.dim()) if dim not in dims and dim - x.dim() not in dims]
-    values, scales = _cast(x, shared_dims, use_ue8m0)
-    return values, scales.squeeze()
-
-
-def _pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
-    return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous()
-
-
-def _unpack_nibbles(name: str, packed: torch.Tensor) -> torch.Tensor:
-    check_tensor(name, packed)
-    if packed.dtype not in (torch.int8, torch.uint8) or packed.dim() != 2:
-        raise RuntimeError(f"{name} is {packed.dtype} of shape {list(packed.shape)}, but must be an int8 matrix")
-    return torch.stack([packed & 0xF, packed >> 4 & 0xF], -1).flatten(1)
-
-
-def per_token_cast_to_fp4(
-    x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
-) -> Quantised:
-    """Casts `[m, n]` to E2M1 pairs in int8 `[m, n/2]`, low nibble first, with a scale for each `gran_k` of a row."""
-    _check_packing(use_ue8m0, use_packed_ue8m0)
-    codes, scales = _cast_blocks(x, 1, gran_k, use_ue8m0, to_fp4=True)
-    if x.shape[1] % 2:
-        raise RuntimeError(f"x has shape {list(x.shape)}, but must have an even number of columns")
-    if use_packed_ue8m0:
-        scales = _pack_exponents(F.pad(scales, (0, -scales.shape[1] % 4), value=1.0))
-    return _pack_nibbles(codes), scales
-
-
-def cast_back_from_fp4(
-    packed: torch.Tensor, sf: torch.Tensor, gran_k: int = 128, use_packed_ue8m0: bool = False
-) -> torch.Tensor:
-    """The FP32 `[m, n]` that a result of `per_token_cast_to_fp4` stands for."""
-    codes = _unpack_nibbles("packed", packed)
-    rows, columns = codes.shape
-    gran_k = _fitted(_checked_gran_k(gran_k), columns)
-    check_tensor("sf", sf)
-    if sf.device != packed.device:
-        raise RuntimeError(f"sf is on {sf.device}, but must be on {packed.device} like packed")
-    dtype, depth = (torch.int32, 4 * gran_k) if use_packed_ue8m0 else (torch.float32, gran_k)
-    shape = [rows, ceil_div(columns, depth)]
-    if sf.dtype != dtype or list(sf.shape) != shape:
-        raise RuntimeError(f"sf is {sf.dtype} of shape {list(sf.shape)}, but must be {dtype} of shape {shape}")
-    scales = unpack_ue8m0_from_int(sf) if use_packed_ue8m0 else sf
-    exponent, mantissa = codes >> 1 & 3, codes & 1
-    magnitudes = torch.where(exponent == 0, 2 * mantissa, (2 + mantissa) << exponent).float() / 4
-    return torch.where(codes >= E2M1_SIGN, -magnitudes, magnitudes) * scales.repeat_interleave(gran_k, 1)[:, :columns]
-
-
-def transpose_packed_fp4(a: torch.Tensor) -> torch.Tensor:
-    """Turns the E2M1 pairs `[m, n/2]` of a matrix into those of its transpose, contiguous `[n, m/2]`."""
-    codes = _unpack_nibbles("a", a)
-    if a.shape[0] % 2:
-        raise RuntimeError(f"a has shape {list(a.shape)}, but must have an even number of rows")
-    return _pack_nibbles(codes.T)
