@@ -113,7 +113,7 @@ inline void describe(const ElasticDispatchParams& p, const Link& link, const Pla
   }
   if (threadIdx.x == 0) {
     *handle.arrivals = delivers ? places.tokens() : 0;
-    *handle.origin = delivers ? (link.number + p.salt) % kVoidOrigin : kVoidOrigin;
+    if (!delivers) *handle.origin = kVoidOrigin;
   }
 }
 
@@ -242,7 +242,7 @@ inline void clear_spare_lines(const ElasticDispatchParams& p, i64 used) {
 
 inline void dispatch_cargo(const ElasticDispatchParams& p, const Link& link) {
   const Call& call = p.call;
-  const u16 origin = p.repeats ? *p.handle.origin : 0;
+  const u16 origin = p.repeats ? *p.handle.origin : call.caller();
   if (call.sends) {
     link.announce(origin);
     send_cargo<false>(p, link);
@@ -250,7 +250,11 @@ inline void dispatch_cargo(const ElasticDispatchParams& p, const Link& link) {
   if (!call.receives) return;
 
   // Count.
-  if (!p.repeats && !call.continues) keep_choices(p);
+  if (!p.repeats && !call.continues) {
+    keep_choices(p);
+    // Before the waits, which hide its load. The same thread takes it back if the call fails.
+    if (thread_index() == 0) *p.handle.origin = origin_to_store(call, link.number + p.salt);
+  }
   const Places places(call, link);
   link.hear_announcements(origin);
   __syncwarp();

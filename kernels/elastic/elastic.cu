@@ -26,9 +26,9 @@ ENTRY moego_barrier(const __grid_constant__ BarrierParams p) {
   const Link link(p.call, shared, &failed);
   if (p.call.sends) {
     __threadfence_system();  // orders this rank's earlier writes ahead of the peers' acquiring waits below
-    link.announce(0);
+    link.announce(p.call.caller());
   }
-  link.hear_announcements<true>(0);
+  link.hear_announcements<true>(p.call.caller());
   const bool agreed = link.agree();
   if (!p.tally.totals) return;
   const int most = most_announced(link);

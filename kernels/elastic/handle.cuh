@@ -34,10 +34,3 @@ struct Tally {
     record_fault(done, ticket);
   }
 };
-
-// For a whole warp.
-inline int most_announced(const Link& link) {
-  int most = 0;
-  for (int rank = lane_index(); rank < link.call.ranks; rank += kLanes) most = max(most, link.rank_tokens[rank]);
-  return __reduce_max_sync(kAllLanes, most);
-}

@@ -11,6 +11,7 @@ constexpr int kKindField = 0, kOriginField = ORIGIN_FIELD, kTokensField = kSigna
 constexpr int kRefusal = REFUSAL_KIND;
 constexpr int kBadExpert = BAD_EXPERT_SIGNAL;
 constexpr int kVoidOrigin = VOID_ORIGIN;
+constexpr u32 kEras = ERAS;
 constexpr bool kMayMask = MAY_MASK;  // low-latency calls are short enough to feel even the tests for a mask
 static_assert(kMaxRanks <= kThreads);
 
@@ -19,6 +20,7 @@ struct State {
   u64 broken;              // set by a wait that gave up
   u64 calls[MAX_BLOCKS];   // completed calls. Each block has its own copy, so counting needs no sync across the grid
   u64 rings_are_current;   // 0 in a new or zeroed buffer, whose rings may have marks from calls that it has forgotten
+  u64 generation;          // which reset this is, counted from 1; 0 until the first dispatch after it
   u32 notices[kMaxRanks];  // the only part that peers write: see deadline.cuh
 };
 
@@ -28,7 +30,7 @@ struct Mask {
   u32 unmaskings;
 
   // Differs before and after an unmasking, and is never 0.
-  int era() const { return __ldcg(&unmaskings) % 0x7FFF + 1; }
+  u32 era() const { return __ldcg(&unmaskings) % kEras + 1; }
 };
 
 // In mapped host memory.
@@ -43,6 +45,7 @@ struct Faults {
   u64 void_handle;
   u64 unfinished;           // local expert + 1 << 32 | the signal that a combine gave up on
   u64 crowding;             // like overflow, for the rows of an elastic dispatch
+  u64 last_generation;      // no fault, but here it outlasts a reset
   u64 verdicts[kMaxRanks];  // on the ranks that waits gave up on
   u64 absences[kMaxRanks];  // written by the host: the rank's process or buffer has gone
 };
@@ -74,6 +77,8 @@ struct Call {
   int signature[kSignatureFields];
 
   State* state() const { return reinterpret_cast<State*>(own_memory); }
+  // What a call that has no handle announces in place of its origin: the layer that makes it, or 0.
+  u16 caller() const { return signature[kOriginField]; }
   Mask* mask() const { return kMayMask ? mask_if_any : nullptr; }
   bool masks(int peer) const { return mask() && __ldcg(mask()->masked + peer); }
   i64 bay_of(int sender) const { return kMayMask ? sender * bay_bytes : 0; }
@@ -87,17 +92,6 @@ struct Routes {
   int* rows() const { return data; }
   // [capacity][topk]: the expert that each of this rank's own slots chose, or -1.
   int* choices(const Call& call) const { return data + call.ranks * call.capacity * call.topk; }
-  // The dispatch's call number, below the mask's era if it left a rank out; or kVoidOrigin if it failed.
+  // From origin_to_store, or kVoidOrigin if the dispatch failed.
   int* origin(const Call& call) const { return choices(call) + call.capacity * call.topk; }
 };
-
-inline int origin_to_store(const Call& call, u64 number) {
-  bool any = false;
-  for (int rank = 0; call.mask() && rank < call.ranks; rank++) any |= call.masks(rank);
-  return (any ? call.mask()->era() << 16 : 0) | number % kVoidOrigin;
-}
-
-// A rank that a dispatch left out has no rows to return, so the handle is of no use once ranks have been unmasked.
-inline u16 origin_to_announce(const Call& call, int stored) {
-  return call.mask() && stored >> 16 && stored >> 16 != call.mask()->era() ? kVoidOrigin : stored;
-}

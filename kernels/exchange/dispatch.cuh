@@ -105,6 +105,9 @@ inline void send_tokens(const Params& p, const Link& link) {
 inline bool lay_out_runs(const DispatchParams& p, const Link& link) {
   const Call& call = p.call;
   int* const starts = link.scratch;
+  const bool writes = blockIdx.x == gridDim.x - 1;
+  // Before the waits, which hide its load.
+  if (writes && threadIdx.x == 0) *p.routes.origin(call) = origin_to_store(call, link.number);
   link.hear_announcements(0);
   __syncwarp();
   for (int i = kThreads - 1 - threadIdx.x; i < call.experts; i += kThreads) {
@@ -112,7 +115,7 @@ inline bool lay_out_runs(const DispatchParams& p, const Link& link) {
     const u64* count = link.signals(sender, call.counts_at) + i;
     starts[i] = call.masks(sender) ? 0 : link.await(count, Link::peek(count), sender);
   }
-  const bool agreed = link.agree(), writes = blockIdx.x == gridDim.x - 1;
+  const bool agreed = link.agree();
   for (int expert = threadIdx.x; expert < call.local_experts; expert += kThreads) {
     int start = 0;
     for (int sender = 0; sender < call.ranks; sender++) {
@@ -124,7 +127,7 @@ inline bool lay_out_runs(const DispatchParams& p, const Link& link) {
     if (writes) p.counts[expert] = start;
     if (writes && p.cumulative_counts) atomicAdd(p.cumulative_counts + expert, start);
   }
-  if (writes && threadIdx.x == 0) *p.routes.origin(call) = agreed ? origin_to_store(call, link.number) : kVoidOrigin;
+  if (writes && threadIdx.x == 0 && !agreed) *p.routes.origin(call) = kVoidOrigin;
   __syncthreads();
   return agreed;
 }

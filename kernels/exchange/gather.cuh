@@ -72,7 +72,7 @@ inline void spoil_token(const GatherParams& p, i64 token) {
 inline bool sum_token(const GatherParams& p, const Rings& rings, i64 token) {
   const Visits visits(p.call, p.routing, token);
   if (!visits.in_lanes([&](int rank, int row) { return rings.await_row(rank, row); })) return false;
-  sum_slots(p, rings, visits, token);
+  visits.has_bad_expert() ? spoil_token(p, token) : sum_slots(p, rings, visits, token);
   visits.in_turn([&](int rank, int row) { rings.forget(rank, row); });
   Rings::release();
   return visits.in_lanes([&](int rank, int row) { return rings.mark_freed(rank, row), true; });
@@ -81,7 +81,7 @@ inline bool sum_token(const GatherParams& p, const Rings& rings, i64 token) {
 inline void gather(const GatherParams& p, const Link& link) {
   const Call& call = p.call;
   const int lane = lane_index();
-  const bool agreed = greet(link, p.rings, *p.routing.origin);
+  const bool agreed = greet(link, p.rings, p.routing);
   const Rings rings(link, p.rings);
 
   if (on_token_side()) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "exchange/deadline.cuh"
+#include "exchange/origin.cuh"
 
 // Work is dealt to warps across the blocks first, so that a few tokens still use many SMs.
 inline int worker_index() { return warp_index() * gridDim.x + blockIdx.x; }
@@ -95,7 +96,8 @@ class Link {
     return spin<false, false>(signal, word, sender, number_tag(), kWideBits) ? int(word % (1 << kWideBits)) : -1;
   }
 
-  // Tells every rank which call this is. `origin` is the number of the dispatch that a combine answers.
+  // Tells every rank which call this is. `origin` is the number of the dispatch that a combine answers, or else the
+  // caller.
   void announce(u16 origin) const { announce(origin, call.signature[kTokensField]); }
   void announce(u16 origin, int tokens) const {
     if (blockIdx.x != gridDim.x - 1) return;
@@ -217,3 +219,10 @@ class Link {
 
 // The lowest of the lanes that hold the same value as this one. It stands for them all.
 inline int first_lane_with(int value) { return lowest_lane(__match_any_sync(kAllLanes, value)); }
+
+// For a whole warp.
+inline int most_announced(const Link& link) {
+  int most = 0;
+  for (int rank = lane_index(); rank < link.call.ranks; rank += kLanes) most = max(most, link.rank_tokens[rank]);
+  return __reduce_max_sync(kAllLanes, most);
+}

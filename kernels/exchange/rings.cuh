@@ -23,8 +23,8 @@ struct RingLayout {
 // unless they relay for others.
 struct Routing {
   int* ends;       // [sources][sources]: in each column, the rows received from sources 0 to i
-  int* origin;     // the routing call's number plus the buffer's salt, or -1 if it failed
-  int* positions;  // [tokens][ranks]: the token's index among those that go to the rank, or -1
+  int* origin;     // from origin_to_store, for the routing call's number plus the buffer's salt
+  int* positions;  // [tokens][ranks]: the token's index among those that go to the rank, or -1; see Visits
   int sources;
   int first_expert;      // of this rank
   u8 relays[kMaxRanks];  // the rank whose tokens include each source's
@@ -45,13 +45,26 @@ inline void clear_outdated_rings(const Call& call, const RingLayout& layout) {
 }
 
 // Begins a call, unless an earlier launch has, and says whether its rows can move.
-// In normal mode the tokens field says instead whether the rank has an expert id out of range.
-inline bool greet(const Link& link, const RingLayout& layout, int origin, bool has_bad_expert = false) {
-  if (link.call.continues) return origin >= 0 && link.may_send();
+// In normal mode the lowest bit of the tokens field says whether the rank has an expert id out of range.
+inline bool greet(const Link& link, const RingLayout& layout, u16 origin, bool has_bad_expert = false) {
+  if (link.call.continues) return origin != kVoidOrigin && link.may_send();
   if (blockIdx.x == gridDim.x - 1) clear_outdated_rings(link.call, layout);
-  link.announce(origin, has_bad_expert);
+  link.announce(origin, link.call.signature[kTokensField] | has_bad_expert);
   link.hear_announcements<true>(origin);
-  return link.agree() && origin >= 0;
+  return link.agree() && origin != kVoidOrigin;
+}
+
+// `greet` for a call with a routing. One that failed has been reported already, but an outdated one has not.
+inline bool greet(const Link& link, const RingLayout& layout, const Routing& routing) {
+  const u16 origin = origin_to_announce(link.call, *routing.origin);
+  if (origin != u16(*routing.origin) && threadIdx.x == 0) record_fault(&link.call.faults->void_handle, 1);
+  return greet(link, layout, origin);
+}
+
+// For one thread of a routing call. The origin has a word for each source, as DeepEP's tensor in its place does.
+inline void store_origin(const Routing& routing, int origin) {
+#pragma unroll 1
+  for (int source = 0; source < routing.sources; source++) routing.origin[source] = origin;
 }
 
 constexpr int kSideWarps = kThreads / kLanes / 2;
@@ -121,11 +134,16 @@ class Rings {
   const u32 depth;
 };
 
+// Marks a token that has an expert id out of range, in its first position; and takes the mark off again.
+inline int toggle_bad_expert_mark(int position) { return -3 - position; }
+
 // A token's positions. Lane l looks after ranks l, l + 32 and so on.
 class Visits {
  public:
   Visits(const Call& call, const Routing& routing, int token)
       : positions(routing.positions + i64(token) * call.ranks), ranks(call.ranks), cached(read(lane_index())) {}
+
+  bool has_bad_expert() const { return __any_sync(kAllLanes, cached < -1); }
 
   // Calls work(rank, position) in the lane of each rank visited, and says whether all the calls returned true.
   template <class Work>
@@ -152,7 +170,10 @@ class Visits {
 
  private:
   int read(int rank) const { return rank < ranks ? positions[rank] : -1; }
-  int from(int first) const { return first == 0 ? cached : read(first + lane_index()); }
+  int from(int first) const {
+    if (first > 0) return read(first + lane_index());
+    return cached < -1 ? toggle_bad_expert_mark(cached) : cached;
+  }
 
   const int* const positions;
   const int ranks;

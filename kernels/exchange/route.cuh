@@ -58,9 +58,10 @@ struct RouteParams {
   const bool* in_rank;
   const i64* topk_idx;
   const int* expert_counts;
-  int* sent;    // to each rank
-  int* totals;  // in mapped host memory: the rows received, then each local expert's tokens
-  u64* done;    // also mapped; gets the ticket once the totals are there
+  int* sent;         // to each rank
+  int* totals;       // in mapped host memory: the rows received, then each local expert's tokens
+  int* most_tokens;  // also mapped: of any rank, or -1 if the call has a fault
+  u64* done;         // also mapped; gets the ticket once the totals are there
   u64 ticket, salt;
 };
 static_assert(sizeof(RouteParams) == ROUTE_PARAMS_BYTES);
@@ -98,16 +99,29 @@ inline void number_tokens(int tokens, int places, Goes goes, int* positions, int
   }
 }
 
+inline bool is_bad_expert(const Call& call, i64 choice) { return choice < -1 || choice >= call.experts; }
+
 // For one whole block.
 inline bool finds_bad_expert(const Call& call, const i64* topk_idx) {
   i64 bad = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i < call.tokens * call.topk; i += kThreads) {
     const i64 choice = topk_idx[i];
-    if (choice < -1 || choice >= call.experts) bad = choice;
+    if (is_bad_expert(call, choice)) bad = choice;
   }
   if (bad) record_fault(&call.faults->bad_expert, bad);
   return __syncthreads_or(bad != 0);
+}
+
+// For one whole block. A call that does not wait raises only later, so the token's sum must show that it lacks a row.
+inline void mark_bad_experts(const RouteParams& p) {
+  const Call& call = p.call;
+  for (i64 token = threadIdx.x; token < call.tokens; token += kThreads) {
+    bool bad = false;
+    for (int slot = 0; slot < call.topk; slot++) bad |= is_bad_expert(call, p.topk_idx[token * call.topk + slot]);
+    int& position = p.routing.positions[token * call.ranks];
+    if (bad) position = toggle_bad_expert_mark(position);
+  }
 }
 
 inline void route(const RouteParams& p, const Link& link) {
@@ -116,16 +130,18 @@ inline void route(const RouteParams& p, const Link& link) {
   auto counts_of = [&](int rank) { return reinterpret_cast<u64*>(link.memories[rank] + p.rings.counts_at); };
   auto goes = [&](i64 token, int rank) { return p.in_rank[token * call.ranks + rank]; };
   number_tokens(call.tokens, call.ranks, goes, p.routing.positions, p.sent);
-  bool agreed = greet(link, p.rings, 0, finds_bad_expert(call, p.topk_idx));
-  if (agreed && threadIdx.x < call.ranks && link.rank_tokens[threadIdx.x]) {
-    record_fault(&call.faults->bad_expert_rank, threadIdx.x + 1);
-  }
+  const bool has_bad_expert = finds_bad_expert(call, p.topk_idx);
+  if (has_bad_expert) mark_bad_experts(p);
+  bool agreed = greet(link, p.rings, call.caller(), has_bad_expert);
+  const bool heard_of_bad_id = agreed && threadIdx.x < call.ranks && link.rank_tokens[threadIdx.x] & 1;
+  if (heard_of_bad_id) record_fault(&call.faults->bad_expert_rank, threadIdx.x + 1);
   for (int i = threadIdx.x; agreed && i < call.ranks * words; i += kThreads) {
     const int rank = i / words, word = i % words;
     link.post_wide(counts_of(rank) + call.rank * words + word,
                    word ? p.expert_counts[rank * call.local_experts + word - 1] : p.sent[rank]);
   }
-  __syncthreads();
+  const bool has_fault = __syncthreads_or(heard_of_bad_id) || !agreed;
+  if (warp_index() == 0) *p.most_tokens = has_fault ? -1 : most_announced(link) >> 1;
 
   int* const heard = link.scratch;  // [sender][word]
   bool lost = false;
@@ -143,8 +159,7 @@ inline void route(const RouteParams& p, const Link& link) {
   __syncthreads();
   for (int i = threadIdx.x; i < call.ranks * call.ranks; i += kThreads)
     p.routing.ends[i] = heard[i / call.ranks * words];
-  for (int i = threadIdx.x; i < call.ranks; i += kThreads)
-    p.routing.origin[i] = agreed ? u16(link.number + p.salt) : -1;
+  if (threadIdx.x == kThreads - 1) store_origin(p.routing, agreed ? origin_to_store(call, link.number + p.salt) : -1);
   if (threadIdx.x == 0) {
     __threadfence_system();  // the host reads the totals and the faults after it has seen the ticket
     *static_cast<volatile u64*>(p.done) = p.ticket;

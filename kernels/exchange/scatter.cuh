@@ -95,7 +95,7 @@ inline void place_row(const ScatterParams& p, const u8* slot, i64 row) {
 template <bool kPacked>
 inline void scatter(const ScatterParams& p, const Link& link) {
   const Call& call = p.call;
-  const bool agreed = greet(link, p.rings, *p.routing.origin);
+  const bool agreed = greet(link, p.rings, p.routing);
   const Rings rings(link, p.rings);
   const int received = agreed ? p.routing.rows_before(p.routing.sources) : 0;
   // No room at all is a request to drop the rows.

@@ -69,7 +69,7 @@ inline int stamp_for(const HeaderParams& p, const Link& link, int rank) {
 
 inline int header_word(const HeaderParams& p, const Link& link, int rank, int word) {
   const Call& call = p.call;
-  if (word == kOriginField) return p.origin ? origin_to_announce(call, *p.origin) : 0;
+  if (word == kOriginField) return p.origin ? origin_to_announce(call, *p.origin) : call.caller();
   if (word < kSignatureFields) return call.signature[word];
   // A header vouches for the rows that this rank has written to its neighbours, and a broken rank has written none.
   if (word == kStampWord) return link.may_send() ? stamp_for(p, link, rank) : kAbsent;
@@ -84,7 +84,7 @@ inline void write_headers(const HeaderParams& p, const Link& link) {
   const bool has_bad_expert = p.topk_idx && finds_bad_expert(p.call, p.topk_idx);  // told as `greet` tells it
   const int total = p.call.ranks * p.words;
   for (int i = threadIdx.x; i < total; i += kThreads) {
-    p.headers[i] = has_bad_expert && i % p.words == kTokensField ? 1 : header_word(p, link, i / p.words, i % p.words);
+    p.headers[i] = header_word(p, link, i / p.words, i % p.words) | (has_bad_expert && i % p.words == kTokensField);
     p.headers[total + i] = kAbsent;
   }
   set_pulse(p, true);
@@ -123,7 +123,7 @@ inline void write_routing(const HeaderParams& p, const Link& link, const int* in
   int rows = 0;
   for (int earlier = 0; earlier <= source; earlier++) rows += incoming[earlier * p.words + kRowsWord];
   for (int column = 0; column < ranks; column++) p.routing.ends[source * ranks + column] = rows;
-  p.routing.origin[source] = u16(link.number + p.salt);
+  if (source == 0) store_origin(p.routing, origin_to_store(p.call, link.number + p.salt));
 }
 
 // Counts the call, unless a launch that receives will follow.

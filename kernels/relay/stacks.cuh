@@ -75,16 +75,18 @@ static_assert(sizeof(SumParams) == SUM_PARAMS_BYTES);
 // A relay whose rings have timed out sends spoilt rows. They are all ones, which no sum is: its NaNs are positive.
 inline void sum_stacks(const SumParams& p, const Link& link) {
   const GatherParams& gather = p.gather;
+  // Then every relay has spoilt its rows, but the ranks are still in step.
+  const bool is_void = origin_to_announce(gather.call, *gather.routing.origin) == kVoidOrigin;
   auto is_sum = [&](int island, int row) {
     return __ldcg(reinterpret_cast<const int*>(p.stacks.incoming(island, row))) != -1;
   };
   for (i64 token = worker_index(); token < gather.call.tokens; token += worker_count()) {
     const Visits visits(gather.call, gather.routing, token);
-    if (link.may_send() && visits.in_lanes(is_sum)) {
+    if (!is_void && link.may_send() && visits.in_lanes(is_sum)) {
       sum_slots(gather, p.stacks, visits, token);
     } else {
       spoil_token(gather, token);
-      link.break_down();
+      if (!is_void) link.break_down();
     }
   }
 }

@@ -35,6 +35,7 @@ type backend interface {
 	orderAfterLastCall(stream cuda.Stream) error
 	countChoices(c *Choices, stream cuda.Stream) error
 	totals(c *call) ([]int32, error)
+	mostTokens() int // on any rank, in the Route that the totals come from; -1 if it has a fault
 	synchronize() error
 	close() error
 }
@@ -61,6 +62,9 @@ type Buffer struct {
 	halves  int
 	lost    error // why the buffer is broken, once that has been found
 	pending bool  // the current call has sent but not received
+
+	pass       *pass // nil outside one
+	mostTokens int
 }
 
 // ErrClosed is the result of using a closed buffer.
@@ -90,9 +94,13 @@ func (b *Buffer) start(split bool, prepare func()) (started Started, err error) 
 			return errors.New("the previous call must receive before the next one starts")
 		}
 		prepare()
+		if b.pass != nil {
+			b.current.caller = b.pass.caller
+		}
 		if !b.current.continues && b.earlier == nil {
 			b.earlier = b.fault()
 		}
+		b.holdEarlierFault()
 		switch {
 		case b.lost == nil:
 			started.Faulted = b.earlier != nil

@@ -55,6 +55,7 @@ type Results struct {
 // call is a checked dispatch, combine, barrier or refusal.
 type call struct {
 	kind    kind
+	caller  Caller
 	shape   Shape
 	format  Format
 	layout  layout

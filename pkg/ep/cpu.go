@@ -33,6 +33,7 @@ type cpuBackend struct {
 	streamNumber uint64
 	steps        []step
 	routed       []int32
+	mostRouted   int // tokens on any rank
 }
 
 func newCPUBackend(config Config, islands *islands, areas areas, bytes int) (backend, error) {
@@ -152,15 +153,15 @@ func (h *cpuBackend) prepare(c *call) {
 	clear(h.heard)
 	switch c.kind {
 	case combineKind:
-		h.sent[originField] = h.mask.originToAnnounce(*routesOf(&c.results.Routes, c.shape).origin)
+		h.sent[originField] = h.originToAnnounce(*routesOf(&c.results.Routes, c.shape).origin)
 	case elasticRepeatKind, elasticCombineKind:
 		h.sent[originField] = int32(uint16(tensor.Elements[int32](&c.handle().Record)[h.islands.recordOf(c.shape).originAt]))
 	case routeKind:
 		if !h.checkChoices(c.shape, &c.scatter.Tokens.TopKIdx) {
-			h.sent[tokensField] = 1
+			h.sent[tokensField] |= badExpertBit
 		}
 	case scatterKind, gatherKind:
-		h.sent[originField] = int32(uint16(c.origin()))
+		h.sent[originField] = h.originToAnnounce(c.origin())
 	}
 	if c.kind.isNormal() {
 		h.clearOutdatedRings(c.rows.rings)

@@ -82,7 +82,7 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 	clear(counts)
 	copy(tensor.Elements[int32](&d.Routes), slices.Repeat([]int32{-1}, s.RouteWords()))
 	if *routes.origin = voidOrigin; agreed {
-		*routes.origin = h.mask.originToStore(h.number())
+		*routes.origin = h.originToStore(h.number())
 	}
 
 	experts := make([]int32, s.TopK)

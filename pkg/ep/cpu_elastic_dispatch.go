@@ -126,7 +126,7 @@ func (h *cpuBackend) describe(c *call, found []arrival, counts []int32, delivers
 		ends[group] += ends[group-1]
 	}
 	if record[at.arrivalsAt], record[at.originAt] = int32(len(found)), voidOrigin; delivers {
-		record[at.originAt] = int32((h.number() + uint64(c.rows.salt)) % voidOrigin)
+		record[at.originAt] = h.originToStore(h.number() + uint64(c.rows.salt))
 	}
 }
 

@@ -10,13 +10,17 @@ import (
 
 // normalSteps prepares what a normal-mode call has left to do once the ranks have, or have not, agreed.
 func (h *cpuBackend) normalSteps(c *call, agreed bool) []step {
-	switch c.kind {
-	case routeKind:
+	if c.kind == routeKind {
 		return h.routeSteps(c, agreed)
-	case scatterKind:
-		return h.scatterSteps(c, agreed && c.origin() >= 0)
 	}
-	return h.gatherSteps(c, agreed && c.origin() >= 0)
+	origin := h.originToAnnounce(c.origin())
+	if uint16(origin) != uint16(c.origin()) { // a routing that failed has been reported already, but an outdated one has not
+		h.record.voidHandle.Store(1)
+	}
+	if c.kind == scatterKind {
+		return h.scatterSteps(c, agreed && origin != voidOrigin)
+	}
+	return h.gatherSteps(c, agreed && origin != voidOrigin)
 }
 
 func (c *call) origin() int32 { return tensor.Elements[int32](&c.routing().Origin)[0] }

@@ -38,6 +38,20 @@ func (h *cpuBackend) countChoices(c *Choices, _ cuda.Stream) error {
 
 func (h *cpuBackend) totals(*call) ([]int32, error) { return h.routed, nil }
 
+func (h *cpuBackend) mostTokens() int { return h.mostRouted }
+
+// mostAnnounced is -1 if a rank has an expert id out of range.
+func (h *cpuBackend) mostAnnounced() (most int) {
+	for rank := range h.Ranks {
+		announced := h.announced(rank, tokensField)
+		if announced&badExpertBit != 0 {
+			return -1
+		}
+		most = max(most, announced>>1)
+	}
+	return most
+}
+
 // routeSteps numbers this rank's tokens and sends its counts. The step that it returns gathers the peers' counts.
 func (h *cpuBackend) routeSteps(c *call, agreed bool) []step {
 	s, words := &c.scatter, 1+c.shape.LocalExperts()
@@ -46,9 +60,11 @@ func (h *cpuBackend) routeSteps(c *call, agreed bool) []step {
 	spoil(tensor.Elements[byte](&s.Routing.Origin))
 	h.routed = make([]int32, words)
 	numberTokens(&s.Routing.Positions, sent, func(token, rank int) bool { return inRank[token*h.Ranks+rank] })
+	h.mostRouted = -1
 	if !agreed {
 		return nil
 	}
+	h.mostRouted = h.mostAnnounced()
 	for rank := range h.Ranks {
 		counts := tensor.Elements[int32](&s.ExpertCounts)[rank*(words-1):][:words-1]
 		for i, count := range slices.Concat(sent[rank:rank+1], counts) {
@@ -85,6 +101,6 @@ func (h *cpuBackend) recordRouted(c *call, sender int, rows int32) {
 	routing := &c.scatter.Routing
 	copy(rowOf[int32](&routing.Ends, sender, h.Ranks), slices.Repeat([]int32{rows}, h.Ranks))
 	if sender == h.Ranks-1 {
-		copy(tensor.Elements[int32](&routing.Origin), slices.Repeat([]int32{int32(uint16(h.streamNumber) + c.rows.salt)}, h.Ranks))
+		copy(tensor.Elements[int32](&routing.Origin), slices.Repeat([]int32{h.originToStore(h.streamNumber + uint64(c.rows.salt))}, h.Ranks))
 	}
 }

@@ -10,7 +10,7 @@ import (
 // badExpertSignal stands for an id out of range, so that every rank hears of it and fails the same call.
 const badExpertSignal = 0xFFFF
 
-const voidHandle = "the handle of a dispatch that failed, or that left out ranks which have been unmasked since"
+const voidHandle = "the handle of a dispatch that failed, that came before a reset, or that left out ranks which have been unmasked since"
 
 // faults is where a call records what only it could see. It is the twin of Faults in call.cuh.
 type faults struct {
@@ -24,6 +24,8 @@ type faults struct {
 	voidHandle    atomic.Uint64
 	unfinished    atomic.Uint64
 	crowding      atomic.Uint64
+
+	lastGeneration atomic.Uint64 // no fault, but here it outlasts a reset
 
 	verdicts [MaxRanks]atomic.Uint64 // on the ranks that waits gave up on
 	absences [MaxRanks]atomic.Uint64 // each a peer.Absence
@@ -44,7 +46,7 @@ func (f *faults) compare(ours signature, ranks int, announced func(rank, field i
 		}
 	}
 	for rank := 0; rank < ranks && kind(ours[kindField]) == routeKind; rank++ {
-		if announced(rank, tokensField) != 0 {
+		if announced(rank, tokensField)&badExpertBit != 0 {
 			f.badExpertRank.Store(uint64(rank + 1))
 		}
 	}
@@ -62,7 +64,7 @@ func (f *faults) take() error {
 	void, crowding := f.voidHandle.Swap(0), f.crowding.Swap(0)
 	switch {
 	case refusing != 0:
-		return fmt.Errorf("rank %d rejected its own arguments, so the call delivered nothing", refusing-1)
+		return fmt.Errorf("rank %d rejected its own arguments or was interrupted, so the call delivered nothing", refusing-1)
 	case disagreement != 0:
 		rank, kind, field := int(disagreement>>48)-1, kind(uint8(disagreement>>40)), int(uint8(disagreement>>32))
 		return fmt.Errorf("rank %d %s where this rank %s, but all ranks must agree; the call delivered nothing", rank,
@@ -126,6 +128,23 @@ func (b *Buffer) fault() error {
 		return fmt.Errorf("an earlier call on this buffer failed: %w", err)
 	}
 	return nil
+}
+
+// ForgetFaults drops what a call has found whose results nobody will read. A broken buffer stays broken.
+func (b *Buffer) ForgetFaults() error {
+	return b.locked(func() error {
+		if record := b.backend.faults(); !record.lost() {
+			b.earlier = nil
+			_ = record.take()
+		}
+		return nil
+	})
+}
+
+// IsBroken says whether a wait has given up, so that no call can succeed.
+func (b *Buffer) IsBroken() (broken bool, err error) {
+	err = b.locked(func() error { broken = b.backend.faults().lost(); return nil })
+	return broken, err
 }
 
 // currentFault is for a call that has ended on the device.

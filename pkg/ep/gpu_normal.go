@@ -30,7 +30,7 @@ type (
 
 	routeParams struct {
 		streamParams
-		inRank, topKIdx, expertCounts, sent, totals, done, ticket, salt uint64
+		inRank, topKIdx, expertCounts, sent, totals, mostTokens, done, ticket, salt uint64
 	}
 
 	scatterParams struct {
@@ -54,8 +54,9 @@ type (
 
 // totalsRecord is where routing leaves the rows received, and then each local expert's tokens.
 type totalsRecord struct {
-	done   atomic.Uint64 // the ticket of the launch that wrote them
-	totals [1 + MaxExperts]int32
+	done       atomic.Uint64 // the ticket of the launch that wrote them
+	totals     [1 + MaxExperts]int32
+	mostTokens int32 // on any rank
 }
 
 // A warp spends much of each row in a fence, so a call needs as many warps as its few SMs can hold.
@@ -147,7 +148,7 @@ func (g *gpuBackend) launchNormal(c *call, common callParams, launch cuda.Launch
 		g.ticket++
 		return g.normal["route"].Launch(launch, unsafe.Pointer(&routeParams{
 			shared, s.InRank.Address(), s.Tokens.TopKIdx.Address(), s.ExpertCounts.Address(), s.Sent.Address(),
-			addressOf(&g.routed.totals), addressOf(&g.routed.done), g.ticket, uint64(c.rows.salt),
+			addressOf(&g.routed.totals), addressOf(&g.routed.mostTokens), addressOf(&g.routed.done), g.ticket, uint64(c.rows.salt),
 		}))
 	case scatterKind:
 		p := scatterParamsOf(c, shared)
@@ -159,6 +160,8 @@ func (g *gpuBackend) launchNormal(c *call, common callParams, launch cuda.Launch
 	p := gatherParamsOf(c, shared)
 	return g.normal["gather"].Launch(launch, unsafe.Pointer(&p))
 }
+
+func (g *gpuBackend) mostTokens() int { return int(g.routed.mostTokens) }
 
 func (g *gpuBackend) totals(c *call) ([]int32, error) {
 	if done, err := g.awaitTicket(&g.routed.done, c.stream); !done {

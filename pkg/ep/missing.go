@@ -58,6 +58,18 @@ func (e *MissingRanksError) Unwrap() error { return e.Cause }
 // Missing returns Ranks and Dead.
 func (e *MissingRanksError) Missing() (ranks, dead []int) { return e.Ranks, e.Dead }
 
+// StopWaiting treats every peer as gone, which ends running and later waits, except those for other islands.
+func (b *Buffer) StopWaiting() error {
+	return b.locked(func() error {
+		for rank := range b.Ranks {
+			if rank != b.Rank {
+				b.backend.faults().absences[rank].CompareAndSwap(0, uint64(peer.Closed))
+			}
+		}
+		return nil
+	})
+}
+
 func (f *faults) hasEnded(rank int) bool { return peer.Absence(f.absences[rank].Load()) >= peer.Ended }
 
 func (f *faults) hasEndedBusy(rank int) bool {

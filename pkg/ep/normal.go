@@ -218,7 +218,10 @@ func (b *Buffer) Route(s *Scatter, stream cuda.Stream) (Started, error) {
 		return Started{}, c.Err
 	}
 	s.Routing.Sent = s.Sent
-	return b.start(false, func() { b.current = call{kind: routeKind, shape: shape, rows: rows, stream: stream, scatter: *s} })
+	return b.start(false, func() {
+		b.current = call{kind: routeKind, shape: shape, rows: rows, stream: stream, scatter: *s}
+		b.mostTokens = max(b.mostTokens, shape.Tokens)
+	})
 }
 
 // Totals returns the rows that the last Route or Counting phase will deliver, and then each local expert's tokens. It
@@ -228,12 +231,35 @@ func (b *Buffer) Totals() (totals []int32, err error) {
 		if b.current.kind != routeKind && !b.current.tallies || b.pending {
 			return errors.New("no dispatch has just been routed")
 		}
-		if totals, err = b.backend.totals(&b.current); totals == nil || totals[0] >= 0 {
+		if totals, err = b.backend.totals(&b.current); totals == nil {
+			return err
+		}
+		if totals[0] >= 0 {
+			b.noteRoute()
 			return err
 		}
 		return cmp.Or(b.currentFault(), errors.New("the call failed, and another thread has been told why"))
 	})
 	return totals, err
+}
+
+// noteRoute follows the totals. If they are those of a faultless Route, any fault by now is an earlier call's.
+func (b *Buffer) noteRoute() {
+	if b.current.kind != routeKind || b.relay != nil || b.backend.mostTokens() < 0 {
+		return
+	}
+	b.mostTokens = max(b.mostTokens, b.backend.mostTokens())
+	if b.pass != nil && b.earlier == nil && !b.backend.faults().lost() {
+		b.earlier = b.fault()
+		b.holdEarlierFault()
+	}
+}
+
+// MostTokens is the most tokens that a rank has had in a Route. A peer's count once the Totals have been read, up to
+// 32,767, and only on one island: across islands normal mode cannot be captured, so nothing needs them.
+func (b *Buffer) MostTokens() (most int, err error) {
+	err = b.locked(func() error { most = b.mostTokens; return nil })
+	return most, err
 }
 
 // Scatter moves a dispatch's rows: as the second half of the call that Route began, or else as a call of its own.

@@ -2,6 +2,7 @@ package ep
 
 import (
 	"fmt"
+	"math"
 
 	"moego/pkg/tensor"
 )
@@ -25,6 +26,11 @@ func (k kind) isNormal() bool { return k >= routeKind }
 
 func (k kind) isElastic() bool { return k > refusalKind && k < routeKind }
 
+// announcesCaller holds for the calls without a handle that layers make.
+func (k kind) announcesCaller() bool {
+	return k == barrierKind || k == routeKind || k == elasticDispatchKind
+}
+
 // hasParcels says that across islands the call's transfer has a size that follows from its signature.
 func (k kind) hasParcels() bool { return k != refusalKind && !k.isNormal() }
 
@@ -38,8 +44,8 @@ const (
 	hiddenField
 	expertsField
 	topKField
-	originField // of a combine: its dispatch's call number, which only the buffer's device knows
-	tokensField // in normal mode, whether the rank has an expert id out of range
+	originField // of a combine: its dispatch's call number, which only the buffer's device knows; or else a Caller
+	tokensField // in normal mode, a routing call's tokens above badExpertBit
 	signatureFields
 )
 
@@ -48,12 +54,19 @@ const (
 	scaleWordsField = capacityField
 	rowBytesField   = hiddenField
 	intScalesBit    = 1 << 15 // of the format field, which otherwise has the code and bits of the rows' type
+	badExpertBit    = 1       // of the tokens field: the rank has an expert id out of range
 )
 
 func (c *call) signature() signature {
 	s := c.shape
 	announced := signature{kindField: int32(c.kind), expertsField: int32(s.Experts), topKField: int32(s.TopK)}
 	announced[formatField] = int32(c.rows.dtype>>16) | bit(c.rows.intScales, intScalesBit)
+	if c.kind.announcesCaller() {
+		announced[originField] = int32(c.caller)
+	}
+	if c.kind == routeKind {
+		announced[tokensField] = int32(min(s.Tokens, math.MaxInt16)) << 1
+	}
 	if c.kind.isNormal() {
 		announced[scaleWordsField], announced[rowBytesField] = int32(c.rows.scaleWords), int32(c.rows.rowBytes/tensor.VectorBytes)
 		return announced
@@ -117,7 +130,9 @@ func describeField(kind kind, field, value int) string {
 	switch {
 	case kind.isNormal() && field == formatField:
 		return describeType(value)
-	case field == originField && value == voidOrigin && !kind.isNormal():
+	case field == originField && kind.announcesCaller():
+		return Caller(value).describe()
+	case field == originField && value == voidOrigin:
 		return "passed " + voidHandle
 	case kind > refusalKind && field == originField:
 		return fmt.Sprintf("passed the handle of the dispatch marked %d", value)

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from deep_ep._owner import membership
 from deep_ep._runtime import locate_ranks
+from moego._checks import as_flag
 from moego._native import core
 
 _sizes: "weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[int, int]]" = weakref.WeakKeyDictionary()
@@ -13,7 +14,7 @@ _sizes: "weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[int, int]]" = weakre
 
 def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
     """The number of hosts, and the ranks on this one. The first call for a group is collective."""
-    rank, _, gather = membership(group, None)
+    rank, _, gather = membership(group, None, purpose="list of hosts")
     if group not in _sizes:
         _sizes[group] = core.FindDomain(rank, locate_ranks(gather, None)[1])[:2]
     return _sizes[group]
@@ -21,4 +22,6 @@ def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
 
 def get_logical_domain_size(group: dist.ProcessGroup, allow_hybrid_mode: bool = True) -> tuple[int, int]:
     """The same in hybrid mode; otherwise all the ranks count as one host's."""
-    return get_physical_domain_size(group) if allow_hybrid_mode else (1, membership(group, None)[1])
+    if as_flag("allow_hybrid_mode", allow_hybrid_mode):
+        return get_physical_domain_size(group)
+    return 1, membership(group, None)[1]

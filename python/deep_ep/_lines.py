@@ -21,9 +21,11 @@ import torch.distributed as dist
 BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 SHUTDOWN_SECONDS = 5
 LONGEST_TIMEOUT_SECONDS = 2e6  # gloo polls with milliseconds in 32 bits
+NCCL_SPARE_SECONDS = 600
 
 # PyTorch's flight recorder notes a new backend without a lock, which crashes ranks that are threads.
 gloo_lock = threading.Lock()
+_environment_lock = threading.Lock()
 
 
 class _Endings:
@@ -75,14 +77,29 @@ def connect(store: dist.Store, rank: int, ranks: int, on_gpu: bool, timeout_seco
         gloo = dist.ProcessGroupGloo(store, rank, ranks, dist.default_pg_timeout)
         gloo.set_timeout(timedelta(seconds=min(timeout_seconds, LONGEST_TIMEOUT_SECONDS)))
         return gloo
+    return _open_nccl(store, rank, ranks, timeout_seconds)
+
+
+def _open_nccl(store: dist.Store, rank: int, ranks: int, timeout_seconds: float) -> Any:
+    """A backend for the current GPU, which connects at its first collective."""
+    backend_type: Any = dist.ProcessGroupNCCL
+    options, arguments = backend_type.Options(), [store, rank, ranks]
+    # PyTorch may end the process when its own timeout passes, so ours must pass long before.
+    options._timeout = timedelta(seconds=min(4 * timeout_seconds, LONGEST_TIMEOUT_SECONDS) + NCCL_SPARE_SECONDS)
+    arguments.append(options)
+    if backend_type is getattr(dist, "ProcessGroupNCCL2", None):
+        # From PyTorch 2.16. Left to itself, it connects in its constructor, on GPU `rank % device_count`.
+        options.lazy_init = True
+        arguments.append(torch.device("cuda", torch.cuda.current_device()))
     # This leaves out PyTorch's watchdog, which ends the process when a peer dies. Nothing here calls `wait`.
-    setting = os.environ.get(BLOCKING_WAIT)
-    os.environ[BLOCKING_WAIT] = "1"
-    try:
-        return dist.ProcessGroupNCCL(store, rank, ranks, dist.ProcessGroupNCCL.Options())
-    finally:
-        os.environ.pop(BLOCKING_WAIT, None)
-        os.environ.update({} if setting is None else {BLOCKING_WAIT: setting})
+    with _environment_lock:
+        setting = os.environ.get(BLOCKING_WAIT)
+        os.environ[BLOCKING_WAIT] = "1"
+        try:
+            return backend_type(*arguments)
+        finally:
+            os.environ.pop(BLOCKING_WAIT, None)
+            os.environ.update({} if setting is None else {BLOCKING_WAIT: setting})
 
 
 class Line:
@@ -91,6 +108,8 @@ class Line:
     def __init__(self, store: dist.Store, rank: int, members: list[int], on_gpu: bool, timeout_seconds: float) -> None:
         self.backend = connect(store, members.index(rank), len(members), on_gpu, timeout_seconds)
         self._on_gpu = on_gpu
+        # PyTorch 2.16 deprecates the second name, and 2.10 lacks the first.
+        self._all_to_all = "all_to_all_single" if hasattr(self.backend, "all_to_all_single") else "alltoall_base"
         self._work: dist.Work | None = None
         self.aborted = self._captured = False
         self._aborter: threading.Thread | None = None
@@ -101,13 +120,13 @@ class Line:
         """An all-to-all, given the bytes for each member."""
         if self.aborted:
             raise RuntimeError("the connection has been aborted")
-        arguments = inbox, outbox, receive, send, self._options
+        all_to_all, arguments = getattr(self.backend, self._all_to_all), (inbox, outbox, receive, send, self._options)
         if self._on_gpu:
-            self.backend.alltoall_base(*arguments)
+            all_to_all(*arguments)
             self._captured |= torch.cuda.is_current_stream_capturing()
         else:
             with gloo_lock:
-                self._work = self.backend.alltoall_base(*arguments)
+                self._work = all_to_all(*arguments)
 
     def _is_busy(self) -> bool:
         return self._work is not None and not self._work.is_completed()

@@ -1,7 +1,6 @@
 """`Buffer`'s normal, high-throughput calls."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import torch
@@ -9,10 +8,10 @@ import torch
 from deep_ep._handles import Handle, Routing, from_handle, to_handle
 from deep_ep._ordering import Ordering, pair
 from deep_ep._owner import RuntimeOwner, in_turn
-from deep_ep._runtime import Runtime
+from deep_ep._runtime import Runtime, follow_collectives
 from deep_ep.config import Config
 from deep_ep.utils.event import EventOverlap
-from moego._checks import as_int, attribute_of
+from moego._checks import as_flag, as_int, attribute_of, check_optional_tensors
 from moego._native import core
 
 MAX_ROWS = 256 * (2**23 - 1)  # ep.MaxRanks * ep.MaxTokens
@@ -20,7 +19,7 @@ MAX_ROWS = 256 * (2**23 - 1)  # ep.MaxRanks * ep.MaxTokens
 
 def _ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_stream: bool) -> Ordering:
     event = None if previous_event is None else attribute_of("previous_event", previous_event, "event", "EventOverlap")
-    return Ordering(runtime, event, on_comm_stream)
+    return Ordering(runtime, event, as_flag("allocate_on_comm_stream", on_comm_stream))
 
 
 def _collective_ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_stream: bool) -> Ordering:
@@ -31,12 +30,11 @@ def _collective_ordering(runtime: Runtime, previous_event: EventOverlap | None, 
     return order
 
 
-def _count(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, (Real, torch.Tensor)):
-        raise TypeError(f"{name} has type {type(value).__name__}, but must be of type int")
-    if not least <= float(value) <= MAX_ROWS or float(value) % 1:
-        raise RuntimeError(f"{name} is {value}, but must be a whole number from {least} to {MAX_ROWS}")
-    return int(float(value))
+def _count(name: str, value: int, least: int) -> int:
+    count = as_int(name, value)
+    if not least <= count <= MAX_ROWS:
+        raise RuntimeError(f"{name} is {count}, but must be a whole number from {least} to {MAX_ROWS}")
+    return count
 
 
 class NormalMode(RuntimeOwner):
@@ -52,10 +50,12 @@ class NormalMode(RuntimeOwner):
 
     @classmethod
     def get_dispatch_config(cls, num_ranks: int) -> Config:
+        as_int("num_ranks", num_ranks)
         return Config(cls.num_sms)
 
     @classmethod
     def get_combine_config(cls, num_ranks: int) -> Config:
+        as_int("num_ranks", num_ranks)
         return Config(cls.num_sms)
 
     def get_dispatch_layout(
@@ -71,6 +71,7 @@ class NormalMode(RuntimeOwner):
         It is local. The second counts the tokens for each host, and is None on one host.
         """
         runtime = self._live()
+        as_flag("async_finish", async_finish)
         core.CheckChoices(runtime.id, topk_idx, num_experts)
         order = _ordering(runtime, previous_event, allocate_on_comm_stream)
         per_rank, per_expert = order.empty(torch.int32, self.group_size), order.empty(torch.int32, num_experts)
@@ -78,6 +79,8 @@ class NormalMode(RuntimeOwner):
         per_island = order.empty(torch.int32, runtime.islands) if runtime.wire else None
         arguments = topk_idx, num_experts, per_rank, per_expert, in_rank, per_island
         order.begin()
+        if order.stream:
+            follow_collectives(order.stream, arguments)
         core.CountChoices(runtime.id, order.stream.cuda_stream if order.stream else None, *arguments)
         return per_rank, per_island, per_expert, in_rank, order.end(async_finish, arguments)
 
@@ -110,10 +113,17 @@ class NormalMode(RuntimeOwner):
         calls = runtime.make_way()
         totals, new_handle = [], None
         try:
+            as_flag("async_finish", async_finish)
             order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
             values, scales = pair("x", x)
             sms = self._sms(config)
-            inputs = [values, scales, topk_idx, topk_weights, bool(use_fp8), sms, handle is not None]
+            check_optional_tensors(
+                num_tokens_per_rank=num_tokens_per_rank,
+                num_tokens_per_rdma_rank=num_tokens_per_rdma_rank,
+                is_token_in_rank=is_token_in_rank,
+                num_tokens_per_expert=num_tokens_per_expert,
+            )
+            inputs = [values, scales, topk_idx, topk_weights, as_flag("use_fp8", use_fp8), sms, handle is not None]
             inputs += [is_token_in_rank, num_tokens_per_expert] if handle is None else []
             core.FastCheckScatter(runtime.id, *inputs)
             expert_alignment = _count("expert_alignment", expert_alignment, 1)
@@ -210,6 +220,7 @@ class NormalMode(RuntimeOwner):
         runtime = self._live()
         calls = runtime.make_way()
         try:
+            as_flag("async_finish", async_finish)
             order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
             routing, source_tokens = from_handle(handle)
             inputs = x, topk_weights, *pair("bias", bias), self._sms(config), *routing
@@ -247,4 +258,4 @@ class NormalMode(RuntimeOwner):
     internode_combine = combine
 
     def _sms(self, config: Config | None) -> Any:
-        return attribute_of("config", config, "num_sms", "Config") if config else self.num_sms
+        return self.num_sms if config is None else attribute_of("config", config, "num_sms", "Config")

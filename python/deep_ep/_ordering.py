@@ -18,6 +18,10 @@ def pair(name: str, value: Any) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
+def _in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 class Ordering:
     """Puts one call on the communication stream, between the caller's work before it and after it.
 
@@ -59,7 +63,8 @@ class Ordering:
     def begin(self) -> None:
         """Follows the allocations. Memory from the caller's pool may still be in use by all that it has queued."""
         self.wait_for(self._event)
-        if self.stream and self._caller and (self._event is None or self._pool is None):
+        # Megatron-Core's backward pass records its event, and only then makes a contiguous copy of the gradient.
+        if self.stream and self._caller and (self._event is None or self._pool is None or _in_backward_pass()):
             self.stream.wait_stream(self._caller)
 
     def end(self, async_finish: bool, arguments: Sequence[object]) -> EventOverlap:

@@ -9,7 +9,9 @@ from moego import nvfp4
 from moego._native import core
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a shape, its strides and the type
-Flags = tuple[bool, bool, bool, bool, bool]  # use_fp8, round_scale, use_ue8m0, use_nvfp4 and use_ue8m0_for_sf
+Flags = tuple[bool, ...]  # in the order of FORMAT_FLAGS
+
+FORMAT_FLAGS = "use_fp8", "round_scale", "use_ue8m0", "use_nvfp4", "use_ue8m0_for_sf"
 
 
 class Outputs(NamedTuple):

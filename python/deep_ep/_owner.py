@@ -1,42 +1,88 @@
 """What `Buffer` and `ElasticBuffer` have in common."""
 
 import functools
+import math
 import os
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from deep_ep._runtime import Gather, Runtime
+from deep_ep._gathering import CollectiveGather, Gather, MessageGather, StoreGather, backends_of
+from deep_ep._runtime import Runtime
+from moego._checks import attribute_of
 from moego._native import core
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 DEFAULT_TIMEOUT_SECONDS = 300
+# A peer that has said that it is held up gets twice this, and across hosts each further silent peer adds 2 s. That
+# masks a stalled peer within 100 s, and so before vLLM gives up on its workers, at 120.
+SHRINKING_TIMEOUT_SECONDS = 40
+# Ranks may finish loading a model minutes apart, so a build first waits as long as its group would, or else this long.
+ARRIVAL_SECONDS = 1800
+
+BACKENDS_WITHOUT_STORE = "mpi", "fake"
 
 
-def membership(group: dist.ProcessGroup | None, comm: Any) -> tuple[int, int, Gather]:
+def membership(
+    group: dist.ProcessGroup | None, comm: Any, timeout_seconds: object = None, purpose: str = "layer"
+) -> tuple[int, int, Gather]:
+    """Returns this rank, the number of ranks, and the gather for one build. `purpose` names what is built."""
+    timeouts = _building_timeouts(timeout_seconds, group)
     if group is None:
         if comm is None:
             raise ValueError("group and comm are both None, but one of them must be given")
-        return comm.Get_rank(), comm.Get_size(), comm.allgather
+        rank, ranks = attribute_of("comm", comm, "Get_rank", "mpi4py.MPI.Comm")(), comm.Get_size()
+        if hasattr(comm, "iprobe"):
+            return rank, ranks, MessageGather(comm, rank, ranks, purpose, timeouts)
+        return rank, ranks, CollectiveGather(comm.allgather, rank, ranks, purpose, timeouts)
 
-    def gather(value: Any) -> list[Any]:
-        values = [None] * group.size()
-        dist.all_gather_object(values, value, group)
+    rank, ranks = attribute_of("group", group, "rank", "ProcessGroup")(), group.size()
+    store = group.get_group_store() if isinstance(group, dist.ProcessGroup) else None
+    if store is not None and group.name() not in BACKENDS_WITHOUT_STORE:
+        return rank, ranks, StoreGather(group, rank, ranks, purpose, timeouts)
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def all_gather(value: Any) -> list[Any]:
+        values = [None] * ranks
+        with torch.cuda.device(gpu):  # it runs on a new thread
+            dist.all_gather_object(values, value, group)
         return values
 
-    return group.rank(), group.size(), gather
+    return rank, ranks, CollectiveGather(all_gather, rank, ranks, purpose, timeouts)
 
 
-def default_timeout() -> float:
-    text = os.environ.get("MOEGO_TIMEOUT_SECONDS") or DEFAULT_TIMEOUT_SECONDS
+def _building_timeouts(timeout_seconds: object, group: object) -> tuple[float, float]:
+    """A timeout that is not valid gets the defaults here. It is refused later, when all the ranks can hear of it."""
     try:
-        return float(text)
+        seconds = _timeout_from_environment() if timeout_seconds is None else timeout_seconds
+    except RuntimeError:
+        seconds = None
+    if isinstance(seconds, Real) and 0 < float(seconds) < math.inf:
+        return float(seconds), float(seconds)
+    backends = backends_of(group) if isinstance(group, dist.ProcessGroup) else []
+    timeouts = [getattr(getattr(backend, "options", None), "_timeout", None) for backend in backends]
+    arrival_seconds = min((timeout.total_seconds() for timeout in timeouts if timeout), default=ARRIVAL_SECONDS)
+    return arrival_seconds, DEFAULT_TIMEOUT_SECONDS
+
+
+def _timeout_from_environment() -> float | None:
+    text = os.environ.get("MOEGO_TIMEOUT_SECONDS")
+    try:
+        return float(text) if text else None
     except ValueError:
         raise RuntimeError(f"MOEGO_TIMEOUT_SECONDS is {text!r}, but must be a number") from None
+
+
+def default_timeout(shrinks: bool = False) -> float:
+    seconds = _timeout_from_environment()
+    if seconds is None:
+        return SHRINKING_TIMEOUT_SECONDS if shrinks else DEFAULT_TIMEOUT_SECONDS
+    return seconds
 
 
 def in_turn(call: Callable[Concatenate[Any, Arguments], Result]) -> Callable[Concatenate[Any, Arguments], Result]:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import json
 import math
 import os
@@ -16,18 +17,20 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from deep_ep._gathering import Gather
 from deep_ep._lines import store_of
 from deep_ep._wire import PairWire, Wire
 from deep_ep.utils.event import CallEvent, EventOverlap
 from moego import _shim
-from moego._native import core
+from moego._native import core, open_wires
+from moego._tensors import collective_result_type
 
-Gather = Callable[[Any], list[Any]]
 Hook = Callable[[], None]
 Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from a shape and its strides
 
 MAX_OPEN_HOOKS = 2
 COLLECTING_SECONDS = 1
+LEAST_COMPILING_SECONDS = 60  # for a peer that compiles the kernels that this rank has found in its cache
 WAITING, RECEIVED, ABANDONED = range(3)  # ep.Progress
 
 
@@ -36,7 +39,7 @@ _allocate_on_current_gpu: Allocate | None = getattr(torch._C._dynamo.guards, "_e
 _current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
-def together(gather: Gather, step: Callable[[], Any], built: str = "buffer") -> list[Any]:
+def together(gather: Callable[[Any], list[Any]], step: Callable[[], Any], built: str = "buffer") -> list[Any]:
     """Runs a step on every rank and returns all the results. If it fails anywhere, it fails everywhere."""
     try:
         result = step()
@@ -48,6 +51,16 @@ def together(gather: Gather, step: Callable[[], Any], built: str = "buffer") -> 
         if problem is not None:
             raise RuntimeError(f"rank {rank} could not build its {built}: {problem}")
     return [result for result, _ in outcomes]
+
+
+def follow_collectives(stream: torch.cuda.Stream, arguments: Sequence[object]) -> None:
+    """Has a stream wait for any argument that is a functional collective's result, as the current stream does."""
+    kind = collective_result_type()
+    if kind is not None and kind in map(type, arguments):
+        for argument in arguments:
+            if isinstance(argument, kind):
+                argument.trigger_wait()
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
 
 
 def await_ticket(ticket: int, seconds: float = math.inf) -> bool:
@@ -141,6 +154,7 @@ class Runtime:
         self.calls = 0  # that have started, a normal-mode dispatch's second half among them
         self._faulted = 0
         self.owed: Callable[[], None] | None = None  # starts the second half of a call that was cut short
+        self.finish_layer: Callable[[], None] | None = None  # refuses the remaining calls of an interrupted layer
         self.wire: Wire | None = None  # unless all the ranks can map each other's memory
         self.borrowers: weakref.WeakSet[object] = weakref.WeakSet()  # of its memory
 
@@ -159,15 +173,17 @@ class Runtime:
         def connect(name: str) -> str:
             store = dist.PrefixStore(f"moego/{name}", store_of(group))
             kind = PairWire if self.settings.shrinks else Wire
-            seconds = self.settings.timeout_seconds
-            self.wire = kind(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, seconds)
+            timeouts = gather.step_seconds, self.settings.timeout_seconds
+            self.wire = kind(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, *timeouts)
             self._wires.append(self.wire)
             return self.wire.name
 
         self.device, sites = locate_ranks(gather, device)
         self.domain: tuple[int, int, int, int] = core.FindDomain(rank, sites)  # ep.Domain
         try:
-            offers = f"[{','.join(together(gather, allocate))}]"
+            compiling_seconds = LEAST_COMPILING_SECONDS if self.device.type == "cuda" else 0
+            after_compiling = functools.partial(gather, least_seconds=compiling_seconds)
+            offers = f"[{','.join(together(after_compiling, allocate))}]"
             self.transport = together(gather, lambda: core.AttachBuffer(self.id, offers))[rank]
             if self.islands > 1:
                 name = gather(uuid.uuid4().hex)[0]
@@ -176,8 +192,7 @@ class Runtime:
         except BaseException:
             self.close()
             raise
-        # The quick allocator keeps the GIL even if it has to wait, so it would stop a wire's thread from aborting NCCL.
-        self._quick_ordinal = -1 if self.wire else _ordinal(self.device)
+        self._ordinal = _ordinal(self.device)
 
     def close(self) -> None:
         if self._finalizer and self._finalizer.detach():
@@ -194,7 +209,8 @@ class Runtime:
 
     def allocator(self) -> Allocate:
         """For the outputs of short calls, which would otherwise cost the host more than their launches."""
-        if _allocate_on_current_gpu and self._quick_ordinal >= 0 and _current_gpu() == self._quick_ordinal:
+        # The quick allocator keeps the GIL even if it has to wait, which would stop any wire from aborting NCCL.
+        if _allocate_on_current_gpu and not open_wires and self._ordinal >= 0 and _current_gpu() == self._ordinal:
             return _allocate_on_current_gpu
         return self.allocate
 
@@ -230,11 +246,23 @@ class Runtime:
 
     def make_way(self) -> int:
         """Completes what earlier calls have left, and returns `calls`."""
-        if self._unreceived is not None:
-            self._receive(core.MakeWay)
+        if self._unreceived is not None or self.owed:
+            self.complete_last_call()
+        if self.finish_layer:
+            self.finish_layer()
+            self.finish_layer = None  # no sooner, since it may be interrupted too
+        return self.calls
+
+    def complete_last_call(self) -> int:
+        """Returns `calls`."""
+        self._receive(core.MakeWay)
         if self.owed:
-            owed, self.owed = self.owed, None
-            owed()
+            try:
+                self.owed()
+            except Exception:  # after Ctrl-C it is tried again
+                self.owed = None
+                raise
+            self.owed = None
             self._receive(core.MakeWay)
         return self.calls
 
@@ -267,7 +295,7 @@ class Runtime:
         stream = self.comm_stream if async_finish else None
         if stream:
             stream.wait_stream(torch.cuda.current_stream(self.device))
-        self.launch(entry, stream, (bool(return_recv_hook), *arguments))
+        self.launch(entry, stream, (return_recv_hook, *arguments))
         if self.wire:
             self.wire.serve(may_wait=not return_recv_hook)
         return EventOverlap(CallEvent(stream, arguments) if async_finish else None)
@@ -277,6 +305,8 @@ class Runtime:
     ) -> None:
         if self.wire:
             self.wire.stream = stream or self.current_stream()
+        if stream:
+            follow_collectives(stream, arguments)
         try:
             received, self._faulted = entry(self.id, stream.cuda_stream if stream else None, *arguments)
             self._unreceived = None if received else arguments

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 from deep_ep._lines import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Line
-from moego._native import core
+from moego._native import core, open_wires
 
 WATCH_SECONDS = 0.1
 POLL_SECONDS = 1e-4
-LEAST_CONNECTING_SECONDS = 60
+LEAST_CONNECTING_SECONDS = 10
+LEAST_NCCL_CONNECTING_SECONDS = 60
 
 
 def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
@@ -34,6 +35,7 @@ class Wire:
         membership: tuple[int, int],
         header_bytes: int,
         side: torch.cuda.Stream | None,
+        connecting_seconds: float,
         timeout_seconds: float,
     ) -> None:
         self.name = "NCCL" if side else "gloo"
@@ -50,16 +52,19 @@ class Wire:
         # Neither backend's connecting can be interrupted, so it too is left to the thread.
         connected: Future[None] = Future()
         arguments = connected, header_bytes, timeout_seconds
-        threading.Thread(target=self._keep, args=arguments, name="moego-wire", daemon=True).start()
-        seconds = min(max(timeout_seconds, LEAST_CONNECTING_SECONDS), LONGEST_TIMEOUT_SECONDS)
+        least_seconds = LEAST_NCCL_CONNECTING_SECONDS if side else LEAST_CONNECTING_SECONDS
+        seconds = min(max(connecting_seconds, least_seconds), LONGEST_TIMEOUT_SECONDS)
         try:
+            open_wires.add(buffer_id)
+            threading.Thread(target=self._keep, args=arguments, name="moego-wire", daemon=True).start()
             if not wait([connected], seconds).done:
-                raise RuntimeError(f"{self.name} has not connected the ranks within {seconds} s")
+                raise RuntimeError(f"{self.name} has not connected the ranks within {seconds:g} s")
             connected.result()
         except BaseException:
             self._closing.set()
             for line in list(self.lines.values()):
                 line.abort()
+            open_wires.discard(buffer_id)
             raise
 
     def serve(self, may_wait: bool) -> None:
@@ -121,6 +126,8 @@ class Wire:
     def _connect(self, header_bytes: int, timeout_seconds: float) -> None:
         if self._side:
             torch.cuda.set_device(self._device)  # or this new thread would make a context on the first GPU
+        # Waiting for a peer's address takes up a store's connection, which the group must still be able to use.
+        self._store = self._store.clone()  # type: ignore[attr-defined]
         seconds = timeout_seconds * self.GLOO_TIMEOUTS
         with _on(self._side):
             headers = torch.zeros(2, self._ranks * header_bytes, dtype=torch.uint8, device=self._device)
@@ -145,6 +152,7 @@ class Wire:
         connected.set_result(None)
         while not self._closing.wait(WATCH_SECONDS) and (not self._side or self._watch()):
             pass
+        open_wires.discard(self._id)
         if any(line.lingers() for line in self.lines.values()):
             self._closed.set()
         for line in self.lines.values():

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from deep_ep import _memory
 from deep_ep._handles import LowLatencyHandle
 from deep_ep._normal import NormalMode
-from deep_ep._outputs import Outputs, plan_outputs
+from deep_ep._outputs import FORMAT_FLAGS, Flags, Outputs, plan_outputs
 from deep_ep._owner import default_timeout, membership
 from deep_ep._runtime import Hook, Runtime, Settings
 from deep_ep._sizes import low_latency_bytes
 from deep_ep.utils.event import EventHandle, EventOverlap
+from moego._checks import as_flag, as_flags, as_float, as_int, check_ints, check_optional_tensors
 from moego._native import core
 
 
@@ -22,7 +23,8 @@ class Buffer(NormalMode):
 
     The buffer is on the current GPU, or on the CPU if there is none; `device` overrides that. `timeout_seconds` limits
     each wait for a peer. `num_nvl_bytes` is the room for normal mode, and `num_rdma_bytes` that for low-latency mode.
-    With `enable_shrink`, low-latency calls mask a peer that does not answer and carry on without it.
+    With `enable_shrink`, low-latency calls mask a peer that does not answer and carry on without it, by default
+    after 40 s. Building waits at least 10 s for a peer, and then raises `MissingRanksError`.
     """
 
     def __init__(
@@ -45,7 +47,7 @@ class Buffer(NormalMode):
         num_nvl_peers: int | None = None,
     ) -> None:
         self.group = group
-        self.rank, self.group_size, gather = membership(group, comm)
+        self.rank, self.group_size, gather = membership(group, comm, timeout_seconds, "buffer")
         self.num_nvl_bytes = num_nvl_bytes
         self.num_rdma_bytes = num_rdma_bytes
         self.low_latency_mode = low_latency_mode
@@ -53,8 +55,23 @@ class Buffer(NormalMode):
         self.enable_shrink = enable_shrink
 
         def configure() -> Settings:
-            seconds = default_timeout() if timeout_seconds is None else timeout_seconds
-            return Settings(num_rdma_bytes if low_latency_mode else 0, num_nvl_bytes, bool(enable_shrink), 0, seconds)
+            check_ints(num_nvl_bytes=num_nvl_bytes, num_rdma_bytes=num_rdma_bytes, num_qps_per_rank=num_qps_per_rank)
+            if num_nvl_peers is not None:
+                as_int("num_nvl_peers", num_nvl_peers)
+            has_slots, shrinks, *_ = as_flags(
+                low_latency_mode=low_latency_mode,
+                enable_shrink=enable_shrink,
+                allow_nvlink_for_low_latency_mode=allow_nvlink_for_low_latency_mode,
+                allow_mnnvl=allow_mnnvl,
+                explicitly_destroy=explicitly_destroy,
+                allow_nvlink_for_normal_mode=allow_nvlink_for_normal_mode,
+                use_fabric=use_fabric,
+            )
+            if timeout_seconds is None:
+                seconds = default_timeout(shrinks)
+            else:
+                seconds = as_float("timeout_seconds", timeout_seconds)
+            return Settings(num_rdma_bytes if has_slots else 0, num_nvl_bytes, shrinks, 0, seconds)
 
         runtime = Runtime(self.rank, self.group_size, gather, group, device, configure)
         self.runtime = runtime
@@ -87,15 +104,18 @@ class Buffer(NormalMode):
         self, dtype: torch.dtype, size: Sequence[int] | None = None, offset: int = 0, use_rdma_buffer: bool = False
     ) -> torch.Tensor:
         """A view of this rank's memory for normal mode, or for low-latency mode, from `offset` bytes in."""
-        return _memory.view(self._live(), dtype, size, offset, bool(use_rdma_buffer))
+        return _memory.view(self._live(), dtype, size, offset, as_flag("use_rdma_buffer", use_rdma_buffer))
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
         """Completes the calls whose hooks are outstanding. The buffer's memory never needs cleaning."""
+        check_ints(
+            num_max_dispatch_tokens_per_rank=num_max_dispatch_tokens_per_rank, hidden=hidden, num_experts=num_experts
+        )
         self._low_latency().forget_hooks()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         """Has this rank's later low-latency calls leave a rank out, or take it in again."""
-        self._change_mask(core.MaskRank, rank_to_mask, bool(mask))
+        self._change_mask(core.MaskRank, rank_to_mask, as_flag("mask", mask))
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Takes every rank in again."""
@@ -142,9 +162,29 @@ class Buffer(NormalMode):
         with runtime.turn:
             calls = runtime.make_way()
             try:
-                flags = bool(use_fp8), bool(round_scale), bool(use_ue8m0), bool(use_nvfp4), bool(use_ue8m0_for_sf)
-                global_scale = x_global_scale if use_nvfp4 else None
-                inputs = x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats, *flags, global_scale
+                flags: Flags = use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf
+                # The usual types are told without a call, whose time would show.
+                if not (
+                    type(use_fp8) is type(round_scale) is type(use_ue8m0) is type(use_nvfp4) is bool
+                    and type(use_ue8m0_for_sf) is type(async_finish) is type(return_recv_hook) is bool
+                ):
+                    flags = tuple(map(as_flag, FORMAT_FLAGS, flags))
+                    async_finish, return_recv_hook = as_flags(
+                        async_finish=async_finish, return_recv_hook=return_recv_hook
+                    )
+                if x_global_scale is not None and not use_nvfp4:
+                    check_optional_tensors(x_global_scale=x_global_scale)
+                    x_global_scale = None
+                inputs = (
+                    x,
+                    topk_idx,
+                    capacity,
+                    num_experts,
+                    stats,
+                    dispatch_wait_recv_cost_stats,
+                    *flags,
+                    x_global_scale,
+                )
                 self._outputs = outputs = plan_outputs(runtime.id, inputs, flags, self._outputs)
                 allocate = runtime.allocator()
                 values, scales = allocate(*outputs.values), allocate(*outputs.scales) if outputs.scales else None
@@ -194,6 +234,29 @@ class Buffer(NormalMode):
             calls = runtime.make_way()
             try:
                 self._check_handle(runtime, handle)
+                # The usual types are told without a call, whose time would show.
+                if not (
+                    type(use_logfmt) is type(zero_copy) is type(async_finish) is type(return_recv_hook) is bool
+                    and type(block_m) is type(threshold) is type(num_sms) is type(src_signal_expect_value) is int
+                    and packed_recv_count is comp_signal is src_signals is None
+                    and overlap is False
+                ):
+                    async_finish, return_recv_hook, overlap, *_ = as_flags(
+                        async_finish=async_finish,
+                        return_recv_hook=return_recv_hook,
+                        overlap=overlap,
+                        use_logfmt=use_logfmt,
+                        zero_copy=zero_copy,
+                    )
+                    check_ints(
+                        block_m=block_m,
+                        threshold=threshold,
+                        num_sms=num_sms,
+                        src_signal_expect_value=src_signal_expect_value,
+                    )
+                    check_optional_tensors(
+                        packed_recv_count=packed_recv_count, comp_signal=comp_signal, src_signals=src_signals
+                    )
                 if zero_copy and self._zero_copy_rows is None:
                     raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
                 if out is None:
@@ -209,7 +272,7 @@ class Buffer(NormalMode):
                     out,
                     stats,
                     rows,
-                    bool(overlap),
+                    overlap,
                 )
                 if overlap:
                     arguments += comp_signal, block_m, threshold, src_signals, src_signal_expect_value, num_sms

@@ -3,33 +3,13 @@
 import pytest
 import torch
 
-import deep_gemm
 import moego
-from support.elastic import World, distinct, send
+from support.elastic import World, send
+from support.elastic_layer import ASYNCHRONOUS, Step, refill
 from support.layers import assert_near, plain_layer, random_experts
+from support.programs import run_ranks
 from support.ranks import Shape
 from support.reference import same_bits
-
-NO_WAIT = {"do_expand": True, "do_cpu_sync": False, "expert_alignment": 128, "use_tma_aligned_col_major_sf": True}
-
-
-def layer(shape, buffer, batch, experts, **streams):
-    """A dispatch, two prefix-sum GEMMs that take its rows where they are, and a combine."""
-    x = deep_gemm.utils.per_token_cast_to_fp8(batch.x, False)
-    *dispatched, event = buffer.dispatch(
-        x, batch.topk_idx, batch.weights, num_experts=shape.experts, **NO_WAIT, **streams
-    )
-    with event:
-        (rows, _, weights, handle), count = dispatched, len(dispatched[2])
-    gate_up, results = batch.x.new_empty(count, experts.gate_up.shape[1]), batch.x.new_empty(count, shape.hidden)
-    ends = {"grouped_layout": handle.psum_num_recv_tokens_per_expert, "use_psum_layout": True}
-    assert deep_gemm.get_mn_major_tma_aligned_tensor(rows[1]).data_ptr() == rows[1].data_ptr()
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(rows, (experts.gate_up, experts.gate_up_scales), gate_up, **ends)
-    activations = moego.swiglu(gate_up, use_fp8=True)
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(activations, (experts.down, experts.down_scales), results, **ends)
-    combined, _, event = buffer.combine((results * weights[:, None]).bfloat16(), handle, **streams)
-    with event:
-        return combined
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
@@ -37,7 +17,8 @@ def test_a_layer_without_a_host_wait_replays_from_one_graph_with_new_routing(dev
     shape, weights = Shape(ranks, 48, 256, 4 * ranks, 4), random_experts(4 * ranks, 256, 128, device)
     experts = [moego.MoELayer(*(w[4 * rank :][:4] for w in weights), quantize=True) for rank in range(ranks)]
     world, steps = World(shape, device), {}
-    for tokens, streams in (3, {}), (48, {"async_with_compute_stream": True, "allocate_on_comm_stream": True}):
+    # Asynchronous ranks that are threads can block each other's hardware queues. The next test has them as processes.
+    for tokens, streams in (3, {}), (48, ASYNCHRONOUS if ranks == 1 else {}):
         batches = shape.batches(device, tokens)
         steps[tokens] = (
             batches,
@@ -45,9 +26,7 @@ def test_a_layer_without_a_host_wait_replays_from_one_graph_with_new_routing(dev
         )
     for tokens in 3, 48, 48, 3:
         batches, ours = steps[tokens]
-        for batch, fresh in zip(batches, distinct(shape.batches(device, tokens)), strict=True):
-            batch.x.copy_(fresh.x.clamp(-4, 4)), batch.topk_idx.copy_(fresh.topk_idx)
-            batch.weights.copy_(fresh.weights.nan_to_num())
+        refill(shape, batches)
         replayed = world.together(lambda rank, _, ours=ours: ours[rank].replay())
         world.together(lambda rank, buffer: buffer.barrier())  # so that the graphs meet both areas
         eager = world.together(lambda rank, _, ours=ours: ours[rank].run())
@@ -57,15 +36,9 @@ def test_a_layer_without_a_host_wait_replays_from_one_graph_with_new_routing(dev
             assert_near(got, plain_layer(batch.x, batch.topk_idx, batch.weights, *weights), 0.08)
 
 
-class Step:
-    """Capturing it also loads its kernels, which ranks that are threads cannot do while their peers wait."""
-
-    def __init__(self, shape, buffer, batch, experts, streams):
-        self.run = self.replay = lambda: layer(shape, buffer, batch, experts, **streams)
-        if batch.x.is_cuda:
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                output = self.run()
-            self.replay = lambda: (graph.replay(), output)[1]
+@pytest.mark.gpu
+def test_processes_do_not_stall_even_if_all_their_streams_share_a_hardware_queue():
+    run_ranks("elastic_processes", "one_hardware_queue", "aaaa", "cuda")
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import deep_ep
+from moego._native import core
 from moego.bench.ranks import in_threads
 from support import normal
 from support.programs import run_ranks
@@ -47,6 +48,13 @@ def test_missing_ranks_are_named_at_the_deadline_that_the_environment_sets(devic
     with pytest.raises(deep_ep.MissingRanksError, match="build a new one"):
         world.dispatch(world.shape.batches(device))
     World(Shape(), device).round_trip()
+
+
+def test_a_buffer_that_has_stopped_waiting_does_not_wait_for_its_timeout(device):
+    world, start = World(Shape(), device, timeout_seconds=60), time.monotonic()
+    core.StopWaiting(world.buffers[0].runtime.id)
+    assert dispatch(world, [0])[0].ranks == (1,)
+    assert time.monotonic() - start < 30
 
 
 def test_a_rank_that_comes_too_late_is_told_without_a_second_timeout(device):

@@ -7,6 +7,7 @@ from support.reference import E4M3, bits
 
 MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 both_scales = pytest.mark.parametrize("exponents", [False, True])
+not_finite = pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 
 
 def reference(x, g, exponents):
@@ -64,11 +65,39 @@ def test_the_casts_match_byte_for_byte(device, exponents, global_scale):
 
 
 @both_scales
-def test_a_nan_spoils_its_block_instead_of_turning_into_a_number(device, exponents):
+@not_finite
+def test_a_nan_or_an_infinity_spoils_its_block_instead_of_turning_into_a_number(device, exponents, value):
     x, g = torch.ones(1, 1, 64, dtype=torch.bfloat16, device=device), torch.ones(1, device=device)
-    x[0, 0, 21] = torch.nan
+    x[0, 0, 21] = value
     spoiled = nvfp4.dequantize(*nvfp4.quantize(x, g, exponents), g).isnan()
     assert spoiled.flatten().tolist() == [16 <= channel < 32 for channel in range(64)]
+
+
+@both_scales
+@not_finite
+def test_a_spoiled_block_shows_after_a_dispatch_and_in_the_gemm(device, exponents, value):
+    shape, g = Shape(1, 3, 64, 2, 2), torch.ones(1, device=device)
+    batches = shape.batches(device, shape.capacity)
+    batches[0].topk_idx[:] = torch.arange(2)
+    batches[0].x[1, 21] = value
+    flags = {"use_fp8": False, "use_nvfp4": True, "x_global_scale": g, "use_ue8m0_for_sf": exponents}
+    ((received, counts, *_),) = World(shape, device).dispatch(batches, **flags)
+    spoiled = torch.zeros(2, 3, 64, dtype=torch.bool)
+    spoiled[:, 1, 16:32] = True
+    assert torch.equal(nvfp4.dequantize(*received, g).isnan().cpu(), spoiled)
+
+    weights = nvfp4.quantize(torch.ones(2, 64, 64, dtype=torch.bfloat16, device=device), g, exponents)
+    d = torch.zeros(2, 3, 64, dtype=torch.bfloat16, device=device)
+    nvfp4.gemm_masked(received, weights, d, counts, 3)
+    assert torch.equal(d.isnan().cpu(), spoiled.any(2, keepdim=True).expand(d.shape))
+
+
+@not_finite
+def test_a_global_scale_that_is_not_finite_spoils_every_block(device, value):
+    x, g = torch.ones(1, 1, 64, dtype=torch.bfloat16, device=device), torch.tensor([value], device=device)
+    data, scales = nvfp4.quantize(x, g)
+    assert by_rows(data, scales)[1][0, 0].view(E4M3).float().isnan().all()
+    assert nvfp4.dequantize(data, scales, g).isnan().all()
 
 
 @both_scales
@@ -114,6 +143,10 @@ def test_dispatch_mistakes(flags, message):
 def test_cast_mistakes():
     x, g = torch.ones(2, 4, 64, dtype=torch.bfloat16), torch.ones(1)
     data, scales = nvfp4.quantize(x, g)
+    with pytest.raises(TypeError, match="use_ue8m0_for_sf is 16, but must be a bool, 0 or 1"):
+        nvfp4.quantize(x, g, 16)
+    with pytest.raises(TypeError, match="expected_m has type bool"):
+        nvfp4.gemm_masked((data, scales), (data, scales), x[..., :4].contiguous(), torch.ones(2).int(), True)
     with pytest.raises(RuntimeError, match="channels is 48, but must be a multiple of 64"):
         nvfp4.quantize(x[..., :48].contiguous(), g)
     with pytest.raises(RuntimeError, match=r"data has strides \[64, 2, 1\], but must have strides \[32, 1, 128\]"):

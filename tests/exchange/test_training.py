@@ -95,3 +95,23 @@ def test_two_layers_backward_with_an_empty_rank(device, hosts, moego_s_own):
         for ours, want in zip(got, gradients(rank, local, torch.float32), strict=True):
             assert ours.shape == want.shape
             assert (ours - want).norm() <= 0.02 * want.norm()
+
+
+@pytest.mark.gpu
+def test_a_backward_pass_follows_a_copy_that_was_queued_after_its_event():
+    world, received = normal.World(Shape(ranks=1), "cuda"), []
+    [buffer], [batch] = world.buffers, world.batches(8)
+    batch.topk_idx.fill_(0)
+    handle = normal.send(world.shape, buffer, batch)[4]
+
+    def dispatch_late_copy(gradient):
+        copy, event = torch.zeros_like(gradient), deep_ep.EventOverlap(deep_ep.EventHandle())
+        torch.cuda._sleep(50_000_000)
+        received.append(overlapped(buffer.dispatch, copy.copy_(gradient), handle=handle, previous_event=event)[0])
+
+    x = batch.x.clone().requires_grad_()
+    x.register_hook(dispatch_late_copy)
+    for _ in range(3):  # the first loads kernels and allocates, which may wait for the GPU
+        gradient = torch.randn_like(x)
+        x.backward(gradient)
+        assert torch.equal(received.pop(), gradient)

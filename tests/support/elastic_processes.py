@@ -1,5 +1,7 @@
 """ElasticBuffers of ranks that are processes: `python -m support.elastic_processes SCENARIO HOSTS DEVICE`."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,9 +9,11 @@ import torch.distributed as dist
 import deep_ep
 import moego
 from support import elastic
+from support.elastic_layer import ASYNCHRONOUS, Step, refill
 from support.failures import FOR_EVER, holdings, interrupt, survive
 from support.layers import assert_near, plain_layer, random_experts, random_tokens
 from support.processes import main
+from support.ranks import Shape
 from support.reference import same_bits
 
 
@@ -63,7 +67,7 @@ def round_trips(me):
         group, me.shape.capacity, me.shape.hidden, me.shape.topk
     )
     for turn in range(8):
-        me.elastic(turn % 3 == 0, do_expand=turn & 1, do_cpu_sync=turn & 2, expert_alignment=1 + turn // 4 * 127)
+        me.elastic(turn % 3 == 0, do_expand=turn & 1, do_cpu_sync=turn >> 1 & 1, expert_alignment=1 + turn // 4 * 127)
     me.buffer.barrier(with_cpu_sync=True)
     batch = me.shape.batch(me.device)
     batch.weights = batch.weights.half() if me.rank == 1 else batch.weights
@@ -94,6 +98,24 @@ def interrupted_then_killed(me):
         case.check_dispatch(me.rank, elastic.send(me.shape, me.buffer, batches[me.rank]))
     me.elastic()
     survive(me, lambda: elastic.send(me.shape, me.buffer, batches[me.rank]))
+
+
+def one_hardware_queue(me):
+    """Each process has queues of its own, and puts its work in them in an order that can run."""
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    me.shape = shape = Shape(4, 48, 256, 16, 4)
+    weights, batches = random_experts(16, 256, 128, "cuda"), shape.batches("cuda", 48)
+    experts, batch = moego.MoELayer(*(w[4 * me.rank :][:4] for w in weights), quantize=True), batches[me.rank]
+    me.build_elastic(timeout_seconds=30)
+    step = Step(shape, me.buffer, batch, experts, ASYNCHRONOUS)
+    for _ in range(32):  # every stream of PyTorch's pool
+        refill(shape, batches)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            replayed, eager = step.replay(), step.run()
+        me.buffer.synchronize()
+        assert same_bits(replayed, eager)
+        assert_near(eager, plain_layer(batch.x, batch.topk_idx, batch.weights, *weights), 0.08)
 
 
 if __name__ == "__main__":

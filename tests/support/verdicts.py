@@ -17,7 +17,7 @@ SPELLINGS = {
     "a": r"a(?=\[|\.mT| is| has| at)|(?<=of )a",  # and not the article
     "recipe_a": "recipe_a|recipe",
     "recipe_b": "recipe_b|recipe",
-    "expected_m_for_psum_layout": "expected_m",
+    "expected_m_for_psum_layout": "expected_m_for_psum_layout|expected_m",
     "handle": "handle|is_token_in_rank",  # which is needed without one
     "config": "config|num_sms",
 }

@@ -13,12 +13,14 @@ from deep_ep._owner import RuntimeOwner, default_timeout, in_turn, membership
 from deep_ep._runtime import Runtime, Settings
 from deep_ep._sizes import MAX_TOPK, elastic_bytes
 from deep_ep.utils.event import EventHandle, EventOverlap
-from moego._checks import as_int, attribute_of
+from moego._checks import as_flag, as_flags, as_float, as_int, attribute_of, check_ints
 from moego._native import core
+from moego._tracing import refuse_tracing
 
 __all__ = ["EPHandle", "ElasticBuffer"]
 
 LINK_GBS = 400  # what an H100's NVLink is rated to carry one way, less a tenth
+SM_READ_GBS, SM_WRITE_GBS = 200, 50
 
 
 class _Default(int):
@@ -26,6 +28,16 @@ class _Default(int):
 
 
 _CPU_TIMEOUT, _GPU_TIMEOUT = _Default(300), _Default(100)
+
+
+def _chosen_timeout(**timeouts: object) -> float | None:
+    """The smaller of those that the caller has given."""
+    chosen = (as_float(name, seconds) for name, seconds in timeouts.items() if not isinstance(seconds, _Default))
+    return min(chosen, default=None)
+
+
+def _count_or_zero(name: str, value: int | None) -> int:
+    return 0 if value is None else as_int(name, value)
 
 
 def _event(name: str, event: Any) -> Any:
@@ -65,25 +77,46 @@ class ElasticBuffer(RuntimeOwner):
         comm: Any = None,
     ) -> None:
         self.group = group
-        self.rank_idx, self.num_ranks, gather = membership(group, comm)
+        timeouts = {"num_cpu_timeout_secs": num_cpu_timeout_secs, "num_gpu_timeout_secs": num_gpu_timeout_secs}
+        try:
+            building_seconds = _chosen_timeout(**timeouts)
+        except TypeError:  # raised again below, where all the ranks hear of it
+            building_seconds = None
+        self.rank_idx, self.num_ranks, gather = membership(group, comm, building_seconds, "buffer")
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.deterministic = deterministic
         self.allow_hybrid_mode = allow_hybrid_mode
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.explicitly_destroy = explicitly_destroy
-        self.num_allocated_qps = num_allocated_qps or (129 if allow_hybrid_mode else 17)
 
         def configure() -> Settings:
-            sizes = num_max_tokens_per_rank, hidden, self.num_ranks, num_topk, bool(allow_multiple_reduction)
+            check_ints(
+                num_cpu_bytes=num_cpu_bytes,
+                num_max_tokens_per_rank=num_max_tokens_per_rank,
+                hidden=hidden,
+                num_topk=num_topk,
+                sl_idx=sl_idx,
+                num_allocated_qps=num_allocated_qps,
+            )
+            reduces, *_ = as_flags(
+                allow_multiple_reduction=allow_multiple_reduction,
+                use_fp8_dispatch=use_fp8_dispatch,
+                deterministic=deterministic,
+                allow_hybrid_mode=allow_hybrid_mode,
+                prefer_overlap_with_compute=prefer_overlap_with_compute,
+                explicitly_destroy=explicitly_destroy,
+            )
+            sizes = num_max_tokens_per_rank, hidden, self.num_ranks, num_topk, reduces
             self.num_bytes = elastic_bytes(*sizes) if num_bytes is None else as_int("num_bytes", num_bytes)
-            chosen = [t for t in (num_cpu_timeout_secs, num_gpu_timeout_secs) if not isinstance(t, _Default)]
+            seconds = _chosen_timeout(**timeouts)
             return Settings(
-                self.num_bytes, 0, False, num_topk or MAX_TOPK, min(chosen) if chosen else default_timeout()
+                self.num_bytes, 0, False, num_topk or MAX_TOPK, default_timeout() if seconds is None else seconds
             )
 
         self.runtime = runtime = Runtime(self.rank_idx, self.num_ranks, gather, group, device, configure)
         self.device, self.transport = runtime.device, runtime.transport
+        self.num_allocated_qps = num_allocated_qps or (129 if allow_hybrid_mode else 17)
         self._place = runtime.domain
         self.num_rdma_ranks, self.num_nvlink_ranks = runtime.domain[:2]
         logical = runtime.domain if allow_hybrid_mode else (1, self.num_ranks, 0, self.rank_idx)
@@ -103,7 +136,12 @@ class ElasticBuffer(RuntimeOwner):
     ) -> int:
         """A `num_bytes` that is enough for these sizes in BF16 or FP8. It is local."""
         ranks = attribute_of("group", group, "size", "ProcessGroup")()
-        return elastic_bytes(num_max_tokens_per_rank, hidden, ranks, num_topk, bool(allow_multiple_reduction))
+        reduces, *_ = as_flags(
+            allow_multiple_reduction=allow_multiple_reduction,
+            use_fp8_dispatch=use_fp8_dispatch,
+            allow_hybrid_mode=allow_hybrid_mode,
+        )
+        return elastic_bytes(num_max_tokens_per_rank, hidden, ranks, num_topk, reduces)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -122,12 +160,16 @@ class ElasticBuffer(RuntimeOwner):
         num_scaleout_topk: int = 0,
         rdma_gbs: float = 0,
         nvlink_gbs: float = 0,
-        sm_read_gbs: float = 200,
-        sm_write_gbs: float = 50,
+        sm_read_gbs: float = SM_READ_GBS,
+        sm_write_gbs: float = SM_WRITE_GBS,
     ) -> int:
         """All the SMs, or with `prefer_overlap_with_compute` as many as would fill NVLink at these speeds."""
-        overlaps, speeds = bool(self.prefer_overlap_with_compute), (nvlink_gbs or LINK_GBS, sm_read_gbs, sm_write_gbs)
-        return int(core.FastSuggestSMs(self._live().id, num_topk, overlaps, *speeds))
+        check_ints(num_experts=num_experts, num_scaleout_topk=num_scaleout_topk)
+        as_float("rdma_gbs", rdma_gbs)
+        link_gbs = as_float("nvlink_gbs", nvlink_gbs) or LINK_GBS
+        return self._suggest_sms(
+            num_topk, link_gbs, as_float("sm_read_gbs", sm_read_gbs), as_float("sm_write_gbs", sm_write_gbs)
+        )
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         """A value for `num_qps`, which has no effect."""
@@ -140,6 +182,8 @@ class ElasticBuffer(RuntimeOwner):
         runtime = self._live()
         calls = runtime.make_way()
         try:
+            as_flags(use_comm_stream=use_comm_stream, with_cpu_sync=with_cpu_sync, sequential=sequential)
+            refuse_tracing()  # which the shim does only for calls that have a tensor
             if with_cpu_sync:
                 if Ordering(runtime).captured():
                     raise RuntimeError("with_cpu_sync is True, but a graph capture cannot wait for the device")
@@ -185,8 +229,22 @@ class ElasticBuffer(RuntimeOwner):
         try:
             order = self._order(previous_event, async_with_compute_stream, allocate_on_comm_stream)
             epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
-            (values, scales), expands = pair("x", x), bool(do_expand)
-            flags = self._flags | elastic.EXPANDS * expands | elastic.ZEROES_PADDING * bool(do_zero_padding)
+            # The usual types are told without a call, whose time would show.
+            if not (
+                type(do_expand) is type(do_zero_padding) is type(do_handle_copy) is bool
+                and type(use_tma_aligned_col_major_sf) is bool
+                and type(num_sms) is type(num_qps) is int
+            ):
+                do_expand, do_zero_padding, *_ = as_flags(
+                    do_expand=do_expand,
+                    do_zero_padding=do_zero_padding,
+                    do_handle_copy=do_handle_copy,
+                    use_tma_aligned_col_major_sf=use_tma_aligned_col_major_sf,
+                )
+                num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
+            do_cpu_sync = None if do_cpu_sync is None else as_flag("do_cpu_sync", do_cpu_sync)
+            (values, scales), expands = pair("x", x), do_expand
+            flags = self._flags | elastic.EXPANDS * expands | elastic.ZEROES_PADDING * do_zero_padding
             sizes: Any = num_max_tokens_per_rank, num_experts, expert_alignment
             ids: Any = topk_idx
             if handle is None and topk_idx is None:
@@ -198,7 +256,7 @@ class ElasticBuffer(RuntimeOwner):
                 sizes = self._sizes_to_repeat(handle, topk_idx, do_cpu_sync, sizes)
                 flags, ids = flags | elastic.REPEATS, handle._tensors[0]
             stats = cumulative_local_expert_recv_stats
-            inputs = [flags, values, scales, ids, topk_weights, *sizes, num_sms or 0, stats]
+            inputs = [flags, values, scales, ids, topk_weights, *sizes, num_sms, stats]
             tokens, expanded_rows, record_words = core.FastPlanElastic(runtime.id, *inputs)
             topk, counts, phase = ids.shape[1], [], elastic.WHOLE
             inputs[-2] = sms = self._sms(num_sms, topk, async_with_compute_stream)
@@ -262,6 +320,8 @@ class ElasticBuffer(RuntimeOwner):
             order = self._order(previous_event, async_with_compute_stream, allocate_on_comm_stream)
             epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
             self._check_handle(handle)
+            if not type(num_sms) is type(num_qps) is int:
+                num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
             tokens, topk = handle._tensors[0].shape
             flags = self._flags | elastic.EXPANDS * bool(handle.do_expand)
             sms = self._sms(num_sms, topk, async_with_compute_stream)
@@ -277,12 +337,17 @@ class ElasticBuffer(RuntimeOwner):
         return combined, weights, order.end(bool(async_with_compute_stream), arguments)
 
     def _order(self, previous_event: EventHandle | None, is_async: bool, allocate_on_comm_stream: bool) -> Ordering:
+        if not type(is_async) is type(allocate_on_comm_stream) is bool:
+            as_flags(async_with_compute_stream=is_async, allocate_on_comm_stream=allocate_on_comm_stream)
         aside = bool(is_async or allocate_on_comm_stream)
         return Ordering(self._live(), _event("previous_event", previous_event), allocate_on_comm_stream, aside)
 
     def _sms(self, num_sms: int, topk: int, is_async: bool) -> int:
         """Left to choose, a call takes all the SMs unless its caller has other work for them meanwhile."""
-        return num_sms or (self.get_theoretical_num_sms(0, topk) if is_async else self._all_sms)
+        return num_sms or (self._suggest_sms(topk, LINK_GBS, SM_READ_GBS, SM_WRITE_GBS) if is_async else self._all_sms)
+
+    def _suggest_sms(self, topk: int, *speeds: float) -> int:
+        return int(core.FastSuggestSMs(self._live().id, topk, bool(self.prefer_overlap_with_compute), *speeds))
 
     def _check_handle(self, handle: EPHandle) -> None:
         if not isinstance(handle, EPHandle):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from moego._checks import as_float
 from moego._native import core
 
 ADAPTERS = Path("/sys/class/infiniband")
@@ -40,7 +41,7 @@ def check_nvlink_connections(group: dist.ProcessGroup) -> None:
 
 def get_nvlink_gbs(factor: float = 0.9) -> float:
     """`factor` times the one-way GB/s of all the first GPU's NVLinks that are up, or 0 if it has none."""
-    if not factor > 0:
+    if not as_float("factor", factor) > 0:
         raise RuntimeError(f"factor is {factor}, but must be positive")
     if shutil.which("nvidia-smi") is None:
         return 0.0

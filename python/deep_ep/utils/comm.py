@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep._lines import connect
-from moego._checks import attribute_of
+from moego._checks import as_flag, attribute_of
 
 __all__ = ["NCCLCommHandle", "destroy_all_managed_nccl_comm", "get_nccl_comm_handle"]
 
@@ -17,7 +17,7 @@ class NCCLCommHandle:
     """A communicator on the current GPU. A `managed` one was made for this handle, and any other is its group's."""
 
     def __init__(self, backend: Any, managed: bool) -> None:
-        self.managed = managed
+        self.managed = as_flag("managed", managed)
         self._backend, self._gpu = backend, torch.cuda.current_device()
         backend.allreduce([torch.zeros(1, device="cuda")]).wait()  # PyTorch connects at the first collective
 
@@ -51,6 +51,7 @@ def get_nccl_comm_handle(group: dist.ProcessGroup, force_new_comm: bool = False)
 
     It borrows the group's own communicator, unless there is none or `EP_REUSE_NCCL_COMM` is 0.
     """
+    force_new_comm = as_flag("force_new_comm", force_new_comm)
     attribute_of("group", group, "get_group_store", "ProcessGroup")
     if not (torch.cuda.is_available() and dist.is_nccl_available()):
         raise RuntimeError("an NCCL communicator needs a GPU and a PyTorch with NCCL, but this process lacks one")

@@ -5,11 +5,11 @@ import random
 import torch
 import torch.distributed as dist
 
-import deep_gemm
 from deep_ep._domains import get_logical_domain_size, get_physical_domain_size
 from deep_ep.utils._links import check_fast_rdma_atomic_support, check_nvlink_connections, get_nvlink_gbs, get_rdma_gbs
-from deep_gemm.utils.dist import dist_print
 from moego._checks import as_int
+from moego._helpers import dist as process_groups
+from moego._helpers.dist import dist_print
 
 __all__ = [
     "check_fast_rdma_atomic_support",
@@ -50,7 +50,7 @@ def get_local_seed() -> int:
 def init_dist(local_rank: int, num_local_ranks: int, seed: int = 0) -> tuple[int, int, dist.ProcessGroup]:
     """`deep_gemm.init_dist`, and then `init_seed(seed)`. BF16 becomes the default dtype."""
     seed = as_int("seed", seed)
-    joined = deep_gemm.init_dist(local_rank, num_local_ranks)
+    joined = process_groups.init_dist(local_rank, num_local_ranks)
     torch.set_default_dtype(torch.bfloat16)
     init_seed(seed)
     return joined

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from moego._checks import as_flag
+
 
 class EventHandle:
     """Marks the work queued so far on the current stream. With no GPU all work is done at once, and it is empty."""
@@ -56,6 +58,7 @@ class EventOverlap:
         self.hook_after_wait = hook_after_wait
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
+        release_handle = as_flag("release_handle", release_handle)
         if self.event is None:
             raise AssertionError("event is None, so there is nothing to wait for: the call was not asynchronous")
         self.event.current_stream_wait()
@@ -66,7 +69,7 @@ class EventOverlap:
             self.event = None
 
     def __call__(self, release_handle: bool = False) -> "EventOverlap":
-        self._release_on_exit = release_handle
+        self._release_on_exit = as_flag("release_handle", release_handle)
         return self
 
     def __enter__(self) -> "EventOverlap":

@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+from moego._checks import as_flag
+
 __all__ = ["find_nccl_root", "find_nvshmem_root", "find_pkg_root"]
 
 
@@ -12,6 +14,7 @@ def find_pkg_root(name: str, lib_name: str | None = None, optional: bool = False
 
     A wheel counts if its `lib` has a file that starts with `lib_name`. With none found, `optional` gives None.
     """
+    optional = as_flag("optional", optional)
     variables = f"EP_{name.upper()}_ROOT_DIR", f"{name.upper()}_DIR"
     for variable in variables:
         if folder := os.environ.get(variable):

@@ -8,7 +8,8 @@ import math
 import torch
 
 from deep_ep.utils._checks import at_least, check_indices, check_shape, experts_in_each
-from deep_gemm.utils.math import ceil_div
+from moego._checks import as_flag, as_float
+from moego._helpers.casts import ceil_div
 
 __all__ = [
     "generate_rank_count",
@@ -34,7 +35,7 @@ def _checked_local_experts(num_tokens: int, num_experts: int, num_ranks: int, nu
 
 
 def _check_excess(name: str, value: float) -> None:
-    if not 1 <= value < math.inf:
+    if not 1 <= as_float(name, value) < math.inf:
         raise RuntimeError(f"{name} is {value}, but must be finite and at least 1")
 
 
@@ -146,5 +147,5 @@ def get_unbalanced_scores(
     num_tokens: int, num_experts: int, num_ranks: int, num_topk: int, ratio: float, precise: bool
 ) -> torch.Tensor:
     """FP32 `[n, E]` in [0, 1]. The loads have `ratio` to the nearest token if `precise`, and else on average."""
-    draw = get_precise_unbalanced_scores if precise else get_random_unbalanced_scores
+    draw = get_precise_unbalanced_scores if as_flag("precise", precise) else get_random_unbalanced_scores
     return draw(num_tokens, num_experts, num_ranks, num_topk, ratio)

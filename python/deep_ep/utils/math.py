@@ -6,11 +6,11 @@ import operator
 import torch
 import torch.nn.functional as F
 
-import deep_gemm
 from deep_ep.utils._checks import at_least, check_indices, check_shape
-from deep_gemm.testing.numeric import Tensors, count_bytes
-from deep_gemm.utils.math import E4M3_MAX, SMALLEST_AMAX, align, ceil_div, unpack_ue8m0_from_int
 from moego._checks import check_tensor
+from moego._helpers import numeric
+from moego._helpers.casts import E4M3_MAX, SMALLEST_AMAX, align, ceil_div, unpack_ue8m0_from_int
+from moego._helpers.numeric import Tensors, count_bytes
 
 __all__ = [
     "align",
@@ -41,7 +41,7 @@ def calc_diff(x: torch.Tensor, y: torch.Tensor) -> float:
     """`deep_gemm.calc_diff` of `x + 1` and `y + 1`."""
     check_tensor("x", x)
     check_tensor("y", y)
-    return float(deep_gemm.calc_diff(x.detach().double() + 1, y.detach().double() + 1))
+    return float(numeric.calc_diff(x.detach().double() + 1, y.detach().double() + 1))
 
 
 def hash_tensor(t: torch.Tensor) -> int:

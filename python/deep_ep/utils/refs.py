@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 from deep_ep.utils._checks import at_least, check_indices, check_shape, experts_in_each
-from deep_gemm.utils.dist import uneven_all_gather
+from moego._checks import as_flags
+from moego._helpers.dist import uneven_all_gather
 
 __all__ = ["combine", "dispatch", "generate_pre_combine_data", "ordered_accumulate"]
 
@@ -74,7 +75,8 @@ def generate_pre_combine_data(
     check_indices("src_token_global_idx", src_token_global_idx, 0, None)
     capacity = at_least("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
     sources, device = src_token_global_idx.long()[:, None], src_token_global_idx.device
-    slots = sources % capacity * num_topk + torch.arange(at_least("num_topk", num_topk, 1), device=device)
+    num_topk = at_least("num_topk", num_topk, 1)
+    slots = sources % capacity * num_topk + torch.arange(num_topk, device=device)
     starts = (slots * MAX_RANKS + sources // capacity) % NOISE_PERIOD
     # Rows are windows on one sequence. It is drawn as integers on the CPU, to be the same on every machine.
     size, generator = (NOISE_PERIOD + at_least("hidden", hidden, 1),), torch.Generator("cpu").manual_seed(0)
@@ -131,6 +133,7 @@ def combine(
     With `reduce_in_local` each rank sums its slots first, and with `reduce_in_scaleup` each node then sums what it has.
     The source adds the rest to the biases. Every sum is rounded, and takes its terms by the last slot each covers.
     """
+    as_flags(reduce_in_local=reduce_in_local, reduce_in_scaleup=reduce_in_scaleup)
     check_shape("y", y, "tokens", "topk", "hidden")
     check_shape("topk_idx", topk_idx, *y.shape[:2])
     ranks = at_least("num_scaleout_ranks", num_scaleout_ranks, 1) * at_least("num_scaleup_ranks", num_scaleup_ranks, 1)

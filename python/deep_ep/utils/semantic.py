@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from moego._checks import as_flag
+
 __all__ = ["value_or", "weak_lru"]
 
 T = TypeVar("T")
@@ -17,8 +19,9 @@ def value_or(value: T | None, default: T) -> T:
 
 def weak_lru(maxsize: int | None = 128, typed: bool = False) -> Callable[[Method], Method]:
     """`functools.lru_cache` for a method, which does not keep the instances alive."""
-    if maxsize is not None and not isinstance(maxsize, int):
+    if maxsize is not None and type(maxsize) is not int:
         raise TypeError(f"maxsize is {maxsize!r}, but must be an int or None: write @weak_lru() with its brackets")
+    typed = as_flag("typed", typed)
 
     def decorate(method: Method) -> Method:
         @functools.lru_cache(maxsize, typed)

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from deep_ep.utils._checks import at_least
-from deep_gemm.testing.bench import (
+from moego._checks import as_flag, as_flags
+from moego._helpers.timing import (
     empty_suppress,
     flush_l2_cache,
     is_switched_on,
@@ -48,6 +49,7 @@ def bench(
 ) -> tuple[float, float, float]:
     """The mean, least and most seconds for a call of `fn`. `post_fn` follows each timed call, and is not timed."""
     at_least("num_tests", num_tests, 1)
+    flush_l2 = as_flag("flush_l2", flush_l2)
     for _ in range(at_least("num_warmups", num_warmups, 0)):
         fn()
     readers = []
@@ -92,6 +94,9 @@ def bench_kineto(
     """
     at_least("num_tests", num_tests, 1)
     period = at_least("num_kernels_per_period", num_kernels_per_period, 1)
+    suppress_kineto_output, flush_l2, barrier_comm_profiling = as_flags(
+        suppress_kineto_output=suppress_kineto_output, flush_l2=flush_l2, barrier_comm_profiling=barrier_comm_profiling
+    )
     names = [kernel_names] if isinstance(kernel_names, str) else kernel_names
     if is_switched_on("EP_USE_NVIDIA_TOOLS"):  # they cannot share a process with PyTorch's profiler
         runs = [[1.0] * period for _ in names]

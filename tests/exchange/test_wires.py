@@ -1,0 +1,99 @@
+"""What lets a buffer abort NCCL after a host has stalled: how its backend is opened, and who holds the GIL."""
+
+import os
+import sys
+import threading
+import time
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from deep_ep import _lines
+from moego._native import core, open_wires
+from support.programs import run_ranks
+from support.ranks import Shape, World
+
+
+@pytest.mark.gpu
+def test_a_stalled_host_is_given_up_although_launches_block():
+    run_ranks("building_processes", "stalled_host_and_full_queue", "ab", "cuda")
+
+
+def other_threads_run_during(call):
+    """With a long switch interval, another thread gets the GIL only from a call that releases it."""
+    ticks, stop, interval = [], threading.Event(), sys.getswitchinterval()
+
+    def tick():
+        while not stop.wait(0.001):
+            ticks.append(None)
+
+    call()
+    sys.setswitchinterval(100)
+    (thread := threading.Thread(target=tick)).start()
+    try:
+        before, deadline = len(ticks), time.monotonic() + 1
+        while len(ticks) == before and time.monotonic() < deadline:
+            call()
+        return len(ticks) > before
+    finally:
+        sys.setswitchinterval(interval)
+        stop.set()
+        thread.join()
+
+
+def test_nothing_keeps_the_gil_while_any_buffer_has_a_wire(monkeypatch):
+    x, others = torch.ones(1, 8, 64).bfloat16(), set(open_wires)  # of earlier tests' buffers
+    open_wires.clear()
+    runtime, quick = World(Shape(ranks=1), "cpu").buffers[0].runtime, object()
+    monkeypatch.setattr("deep_ep._runtime._allocate_on_current_gpu", quick)
+    monkeypatch.setattr("deep_ep._runtime._current_gpu", lambda: 0)
+    runtime._ordinal = 0
+
+    def keeps_gil():
+        return not other_threads_run_during(lambda: core.FastCheckForNVFP4(x)), runtime.allocator() is quick
+
+    assert keeps_gil() == (True, True)
+    world = World(Shape(hosts="ab"), "cpu")
+    assert keeps_gil() == (False, False)
+    for buffer in world.buffers:
+        buffer.destroy()
+    assert keeps_gil() == (True, True)
+    open_wires.update(others)
+
+
+class Backend:
+    """Records how it is made and called."""
+
+    Options = SimpleNamespace
+
+    def __init__(self, *arguments):
+        self.arguments, self.blocking_wait, self.calls = arguments, os.environ.get(_lines.BLOCKING_WAIT), []
+
+    def alltoall_base(self, *_):
+        self.calls.append("alltoall_base")
+
+
+class NewBackend(Backend):
+    def all_to_all_single(self, *_):
+        self.calls.append("all_to_all_single")
+
+
+@pytest.mark.parametrize("is_new", [False, True], ids=["torch-2.15", "torch-2.16"])
+def test_nccl_is_opened_on_the_buffer_s_gpu_whatever_the_rank(monkeypatch, is_new):
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", NewBackend if is_new else Backend, raising=False)
+    monkeypatch.setattr(dist, "ProcessGroupNCCL2", NewBackend, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 5)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.delenv(_lines.BLOCKING_WAIT, raising=False)
+    line = _lines.Line("store", 13, [2, 13], True, 3600)
+    line.start(None, None, [], [])
+
+    store, rank, ranks, options, *device = line.backend.arguments
+    assert (store, rank, ranks, device) == ("store", 1, 2, [torch.device("cuda", 5)] * is_new)
+    assert options._timeout > timedelta(hours=2)
+    assert getattr(options, "lazy_init", False) == is_new
+    assert (line.backend.blocking_wait, os.environ.get(_lines.BLOCKING_WAIT)) == ("1", None)
+    assert line.backend.calls == ["all_to_all_single" if is_new else "alltoall_base"]
