@@ -4,6 +4,9 @@
 #include "common/sums.cuh"
 #include "moe/rows.cuh"
 
+// In a graph there is room for more tokens than have arrived, and only the device knows how many have.
+inline int tokens_in_use(int count, const int* arrived) { return arrived ? min(count, *arrived) : count; }
+
 struct PackParams {
   Rows tokens, rows;
   const i64* topk_idx;
@@ -12,6 +15,7 @@ struct PackParams {
   int* positions;  // [tokens][topk]: the slot's row
   int* ends;       // [experts]: each one's end row; the next starts at a multiple of the alignment
   u64* bad_expert;
+  const int* arrived;  // optional
   int count, topk, experts, width, alignment;
   int capacity;  // in rows
   bool zeroes_gaps;
@@ -22,7 +26,8 @@ static_assert(sizeof(PackParams) == PACK_PARAMS_BYTES);
 inline void count_slots(const PackParams& p) {
   constexpr int kWarps = kThreads / kLanes;
   __shared__ int span_counts[kWarps];
-  const int expert = blockIdx.x, slots = p.count * p.topk, span = align_up(ceil_div(slots, kWarps), kLanes);
+  const int expert = blockIdx.x, slots = tokens_in_use(p.count, p.arrived) * p.topk;
+  const int span = align_up(ceil_div(slots, kWarps), kLanes);
   const int first = warp_index() * span + lane_index(), end = min(slots, (warp_index() + 1) * span);
   int count = 0;
 #pragma unroll 8
@@ -54,7 +59,7 @@ inline void find_starts(const PackParams& p, int* starts) {
 // `starts` is shared memory with a word for each expert. A token is read and cast once for all of its slots.
 inline void pack_rows(const PackParams& p, int* starts) {
   find_starts(p, starts);
-  for_each_strip(p.count, p.width, [&](i64 token, int channel) {
+  for_each_strip(tokens_in_use(p.count, p.arrived), p.width, [&](i64 token, int channel) {
     const i64 slot = token * p.topk + lane_index(), choice = lane_index() < p.topk ? p.topk_idx[slot] : -1;
     Piece piece;
     if (channel < p.width) piece.load(p.tokens, token, channel);
@@ -83,6 +88,7 @@ struct SumParams {
   Rows rows, sums;
   const int* positions;
   const float* weights;  // or null for ones
+  const int* arrived;    // optional
   int count, topk, width;
   bool discards;
 };
@@ -101,7 +107,7 @@ inline void discard_strips(const SumParams& p, int position, int first_channel) 
 // In FP32 and in the order of the slots, as a low-latency combine sums. A token with a bad expert becomes NaN.
 inline void sum_rows(const SumParams& p) {
   static_assert(kWarpChannels == kStripChannels);
-  for_each_strip(p.count, p.width, [&](i64 token, int channel) {
+  for_each_strip(tokens_in_use(p.count, p.arrived), p.width, [&](i64 token, int channel) {
     const i64 slot = token * p.topk + lane_index();
     const int position = lane_index() < p.topk ? p.positions[slot] : kNoExpert;
     const float weight = lane_index() < p.topk && p.weights ? p.weights[slot] : 1;

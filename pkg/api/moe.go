@@ -65,6 +65,7 @@ func PackRows(address int64) int64 {
 		p := readPackedTokens(&f)
 		p.ZeroesGaps, p.Rows = f.Bool("whether gaps become zeros"), readRows(&f, "the rows")
 		p.Positions, p.Ends, p.Scratch = f.Tensor("the positions"), f.Tensor("the ends"), f.Tensor("the scratch")
+		p.Arrived = f.OptionalTensor("the tokens that have arrived")
 		return runLayerStep(&f, p.Run)
 	})
 }
@@ -74,7 +75,7 @@ func SumRows(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		s := moe.Sum{
 			Rows: readWideRows(&f, "the rows"), Positions: f.Tensor("the positions"), Weights: f.OptionalTensor("topk_weights"),
-			Sums: readWideRows(&f, "the sums"),
+			Sums: readWideRows(&f, "the sums"), Arrived: f.OptionalTensor("the tokens that have arrived"),
 		}
 		return runLayerStep(&f, s.Run)
 	})

@@ -16,17 +16,17 @@ type (
 	}
 
 	packParams struct {
-		tokens, rows                                        rowsParams
-		topKIdx, places, counts, positions, ends, badExpert uint64
-		count, topK, experts, width, alignment, capacity    int32
-		zeroesGaps                                          bool
+		tokens, rows                                                 rowsParams
+		topKIdx, places, counts, positions, ends, badExpert, arrived uint64
+		count, topK, experts, width, alignment, capacity             int32
+		zeroesGaps                                                   bool
 	}
 
 	sumParams struct {
-		rows, sums         rowsParams
-		positions, weights uint64
-		count, topK, width int32
-		discards           bool
+		rows, sums                  rowsParams
+		positions, weights, arrived uint64
+		count, topK, width          int32
+		discards                    bool
 	}
 
 	activateParams struct {

@@ -26,8 +26,9 @@ type Packing struct {
 	TopKIdx    tensor.View
 	Experts    int
 	Alignment  int
-	Slots      int  // at most so many have an expert; 0 if any may
-	ZeroesGaps bool // between an expert's rows and the next multiple
+	Slots      int         // at most so many have an expert; 0 if any may
+	ZeroesGaps bool        // between an expert's rows and the next multiple
+	Arrived    tensor.View // optional: one word, past which tokens have no expert, and a GPU does not look at them
 
 	Rows      Rows        // as many as Capacity says; FP8 ones may come from BF16 tokens
 	Positions tensor.View // each slot's row, or a negative number
@@ -69,6 +70,7 @@ func (p *Packing) Run(options Options) error {
 	}
 	c.Dense(&p.Positions, tensor.Int32, x.Size(-2), topK)
 	c.Dense(&p.Ends, tensor.Int32, p.Experts)
+	checkArrived(&c, &p.Arrived)
 	if c.Dense(&p.Scratch, tensor.Int32, p.TopKIdx.Count()+p.Experts); c.Err != nil {
 		return c.Err
 	}
@@ -76,6 +78,12 @@ func (p *Packing) Run(options Options) error {
 		return p.runOnCPU()
 	}
 	return p.runOnGPU(options)
+}
+
+func checkArrived(c *tensor.Check, arrived *tensor.View) {
+	if arrived.Present() {
+		c.Shape(arrived, tensor.Int32, 1)
+	}
 }
 
 func (p *Packing) runOnGPU(options Options) error {
@@ -90,7 +98,7 @@ func (p *Packing) runOnGPU(options Options) error {
 	}
 	params := packParams{
 		paramsOf(&p.Tokens), paramsOf(&p.Rows), p.TopKIdx.Address(), p.Scratch.Address() + uint64(4*p.Experts), p.Scratch.Address(),
-		p.Positions.Address(), p.Ends.Address(), faults.Address(badExpert),
+		p.Positions.Address(), p.Ends.Address(), faults.Address(badExpert), p.Arrived.Address(),
 		int32(x.Size(-2)), int32(p.TopKIdx.Size(-1)), int32(p.Experts), int32(x.Size(-1)), int32(p.Alignment),
 		int32(p.Rows.Values.Size(-2)), p.ZeroesGaps,
 	}
@@ -142,6 +150,7 @@ func (p *Packing) runOnCPU() error {
 type Sum struct {
 	Rows, Sums         Rows
 	Positions, Weights tensor.View // the second is optional
+	Arrived            tensor.View // the Packing's; later tokens' sums hold anything
 }
 
 // Run writes the sums.
@@ -154,12 +163,14 @@ func (s *Sum) Run(options Options) error {
 	if s.Weights.Present() {
 		c.Dense(&s.Weights, tensor.Float32, tokens, topK)
 	}
+	checkArrived(&c, &s.Arrived)
 	if c.Err != nil || tokens == 0 {
 		return c.Err
 	}
 	if rows.Device != tensor.CPU {
 		return sumRows.launch(rows.Device, strips(tokens, rows.Size(-1)), 0, options, unsafe.Pointer(&sumParams{
-			paramsOf(&s.Rows), paramsOf(&s.Sums), s.Positions.Address(), s.Weights.Address(), int32(tokens), int32(topK), int32(rows.Size(-1)),
+			paramsOf(&s.Rows), paramsOf(&s.Sums), s.Positions.Address(), s.Weights.Address(), s.Arrived.Address(),
+			int32(tokens), int32(topK), int32(rows.Size(-1)),
 			s.discards(),
 		}))
 	}

@@ -5,10 +5,10 @@ import torch.distributed as dist
 import deep_ep
 import deep_gemm
 import moego
-from moego.moe.team import DECODE_TOKENS, decode_bytes
+from moego.moe.team import DECODE_TOKENS
 from support.elastic import touchy
-from support.layers import assert_near, plain_layer, random_experts, random_tokens
-from support.ranks import Ranks, Shape, World
+from support.layers import assert_near, gradients, load_kernels, plain_layer, random_experts, random_tokens, world_of
+from support.ranks import Shape, World
 from support.reference import same_bits
 
 TOLERANCE = {False: 0.01, True: 0.06}  # by whether the experts are FP8
@@ -66,13 +66,6 @@ def test_it_can_be_built_on_the_meta_device(device, fp8):
     assert same_bits(late(*inputs), layer(*inputs))
 
 
-def gradients(layer, x, topk_idx, topk_weights, weights, target):
-    x, topk_weights = x.detach().requires_grad_(), topk_weights.detach().requires_grad_()
-    output = layer(x, topk_idx, topk_weights)
-    with torch.autograd.set_multithreading_enabled(False):  # ranks in one process would share the GPU's thread
-        return output, *torch.autograd.grad(output, [x, topk_weights, *weights], target.to(output))
-
-
 def plain_gradients(inputs, weights, target, clamp=None):
     weights = [matrix.detach().float().requires_grad_() for matrix in weights]
     return gradients(lambda *at: plain_layer(*at, *weights, clamp), *inputs, weights, target)
@@ -125,10 +118,6 @@ def test_its_output_can_be_changed_in_place_and_take_a_gradient_at_any_address(d
     assert all(map(same_bits, got, want))
 
 
-def world_of(shape, device, decodes):
-    return Ranks(shape, device, num_nvl_bytes=4 << 20, num_rdma_bytes=decode_bytes(shape.hidden, shape.ranks) * decodes)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", [None, "decode", "prefill", "no choice"])
 def test_it_replays_from_a_graph(path):
@@ -153,19 +142,6 @@ def four_ranks(device, fp8=False, hosts=None, decodes=True, **options):
         for r, b in enumerate(world.buffers)
     ]
     return world, weights, layers, [random_tokens(tokens, 256, 8, 5, device) for tokens in (1, 0, 700, 30)]
-
-
-def load_kernels(layer, inputs, with_gradients):
-    """A rank that loaded one later would wait for its peers' kernels, which wait for it."""
-    alone = world_of(Shape(1), layer.down.device.type, True).buffers[0]
-    weights = [(layer.gate_up, layer.gate_up_scales), (layer.down, layer.down_scales)]
-    layer = moego.MoELayer(*(values if scales is None else (values, scales) for values, scales in weights), group=alone)
-    for tokens in [1, 30, *range(100, 700, 50), DECODE_TOKENS] if layer.down.is_cuda else []:
-        x, topk_idx, topk_weights = (tensor[:tokens] for tensor in inputs)
-        if with_gradients:
-            gradients(layer, x, topk_idx % 2, topk_weights, [layer.down], x)
-        else:
-            layer(x, topk_idx % 2, topk_weights)
 
 
 @pytest.mark.parametrize("hosts", [None, "aaab"])
@@ -198,7 +174,7 @@ def test_captured_ranks_and_eager_ones_mix_and_recover_from_too_many_tokens(devi
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             outputs[3] = layers[3](*inputs[3])
     else:
-        layers[3]._team._room_in_graph = lambda x: 30
+        layers[3]._team._is_captured = lambda x: True
 
     def call(rank, tokens):
         if rank == 3 and device == "cuda":

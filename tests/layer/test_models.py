@@ -1,14 +1,18 @@
 """Small transformers models with random weights."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 from transformers.integrations import finegrained_fp8
+from transformers.integrations.moe import use_experts_implementation
 
 import moego
 from moego.moe import experts
-from support.layers import assert_near
-from support.reference import dequantise, dispatch_cast, random_operand
+from support.layers import assert_near, random_tokens
+from support.programs import run_python
+from support.reference import dequantise, dispatch_cast, random_operand, same_bits
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "initializer_range": 0.1}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": 3, "pad_token_id": 0}
@@ -88,7 +92,8 @@ def test_an_fp8_model_s_logits_are_those_of_its_own_experts(device, family, limi
     ],
 )
 def test_other_fp8_models_are_refused_with_the_cause(options, message):
-    moego.swiglu(torch.ones(16).bfloat16())  # sizes are checked at once only if the core is running
+    if "expert_dtype" in options and hasattr(transformers.FineGrainedFP8Config(), "expert_dtype"):  # it has moved
+        options = {"quantisation": options}
     with pytest.raises(RuntimeError, match=f"experts is not supported: .*{message}"):
         moego.swap_experts(fp8_model_of("qwen3_moe", **options)[0])
 
@@ -109,3 +114,189 @@ def test_other_fp8_models_are_refused_with_the_cause(options, message):
 def test_the_cause_is_named_when_a_model_is_not_supported(build, message):
     with pytest.raises((RuntimeError, TypeError), match=message):
         moego.swap_experts(build())
+
+
+def subclass(block, **members):
+    block.__class__ = type("Changed", (type(block),), members)
+
+
+def after_forward(change):
+    """Gives a block a forward that passes the usual one's results through `change`."""
+
+    def apply(block):
+        usual = type(block).forward
+        subclass(block, forward=lambda self, *inputs: change(self, usual(self, *inputs)))
+
+    return apply
+
+
+def with_soft_cap(block):
+    block.cap = 1e30
+    after_forward(lambda self, y: y.clamp(max=getattr(self, "cap", torch.inf)))(block)
+
+
+def with_class_attribute(block):
+    after_forward(lambda self, y: y * self.factor)(block)
+    type(block).factor = 1.0
+
+
+def with_capacity(block):
+    usual = type(block).forward
+
+    def forward(self, x, ids, weights):
+        return usual(self, x, ids, weights * ((ids == 0).any(1).cumsum(0) < 100)[:, None])
+
+    subclass(block, forward=forward)
+
+
+CHANGES = {
+    "its activation is ReLU": lambda block: setattr(block, "act_fn", torch.nn.ReLU()),
+    "its activation has a hook": lambda block: block.act_fn.register_forward_hook(lambda *given: 2 * given[2]),
+    "its activation has .* a forward of its own": lambda block: setattr(block.act_fn, "forward", torch.relu),
+    "differs from SwiGLU experts": lambda block: subclass(block.act_fn, forward=lambda _, x: x.clamp(max=1e4).relu()),
+    "it has norm, which": lambda block: block.add_module("norm", torch.nn.LayerNorm(64)),
+    "it has gain, which": lambda block: block.register_parameter("gain", torch.nn.Parameter(torch.ones(1))),
+    "it has shift, which": lambda block: block.register_buffer("shift", torch.ones(1)),
+    "a gating function of its own": lambda block: setattr(block, "_apply_gate", torch.relu),
+    "expert parallelism": lambda block: setattr(block, "_is_expert_parallel", True),
+    "its forward uses cap,": with_soft_cap,
+    "its forward uses factor,": with_class_attribute,
+    "its forward uses config.vocab_size": after_forward(lambda self, y: y * (self.config.vocab_size > 0)),
+    "by up to 0.001 of": after_forward(lambda _, y: y * 1.001),
+    "by up to 1 of": after_forward(lambda _, y: y.clamp(-1e9, 1e9)),
+    "its forward differs": with_capacity,
+    "its forward in training differs": after_forward(lambda self, y: torch.dropout(y, 0.1, self.training)),
+}
+
+
+@pytest.mark.parametrize("cause", CHANGES)
+def test_a_changed_block_is_refused_before_a_swap_and_after(cause):
+    tokens, fresh, swapped = torch.randint(99, (1, 4)), model_of("mixtral"), moego.swap_experts(model_of("mixtral"))
+    swapped(tokens)
+    for model in fresh, swapped:
+        CHANGES[cause](model.model.layers[0].mlp.experts)
+    with pytest.raises(RuntimeError, match=cause):
+        moego.swap_experts(fresh)
+    assert fresh.config._experts_implementation == "eager"
+    with pytest.raises(RuntimeError, match=cause):
+        swapped(tokens)
+
+
+@pytest.mark.parametrize("road", ["set_experts_implementation", "from_pretrained", "shared config"])
+def test_a_relu_model_is_refused_on_every_road(road, tmp_path):
+    swapped, model = moego.swap_experts(model_of("mixtral")), model_of("mixtral", hidden_act="relu")
+    if road == "set_experts_implementation":
+        model.set_experts_implementation("moego")
+    elif road == "from_pretrained":
+        model.save_pretrained(tmp_path)
+        model = type(model).from_pretrained(tmp_path, experts_implementation="moego")
+    else:
+        swapped.config.hidden_act = "relu"
+        model = type(model)(swapped.config).bfloat16()
+    with pytest.raises(RuntimeError, match=r"MixtralExperts is not supported .* its activation is ReLU"):
+        model(torch.randint(99, (1, 4)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("name", "value"), [("factor", 3.0), ("absent", 3.0), ("finish", lambda _, y: 3 * y)])
+def test_a_block_is_judged_again_when_its_class_changes(name, value, compiled):
+    model, inputs = model_of("mixtral"), random_tokens(5, 64, 8, 3, "cpu")
+    block = model.model.layers[0].mlp.experts
+    usual = type(block).forward.__wrapped__
+
+    def forward(self, *inputs):
+        return self.finish(usual(self, *inputs)) * (self.factor or 1) * getattr(self, "absent", 1)
+
+    subclass(block, forward=forward, factor=None, finish=lambda _, y: y)
+    use_experts_implementation(type(block))
+    moego.swap_experts(model)
+    call = torch.compile(lambda *at: block(*at), backend="eager") if compiled else block
+    call(*inputs)
+    setattr(type(block), name, value)
+    with pytest.raises(RuntimeError, match=r"is not supported .* its forward"):
+        call(*inputs)
+    torch.compiler.reset()
+
+
+AFTER_MAIN = """
+import threading
+import transformers
+import moego
+
+sizes = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 8}
+model = transformers.MixtralModel(transformers.MixtralConfig(**sizes)).bfloat16()
+
+def swap():
+    threading.main_thread().join()
+    print(moego.swap_experts(model).config._experts_implementation)
+
+threading.Thread(target=swap).start()
+"""
+
+
+def test_a_thread_can_swap_after_the_main_thread_has_returned():
+    result = run_python("-c", AFTER_MAIN)
+    assert result.stdout.strip() == "moego", result.stderr
+
+
+class Doubled(torch.nn.Module):
+    def forward(self, weights):
+        return 2 * weights
+
+
+def test_additions_that_moego_does_not_skip_are_accepted():
+    """A label, a hook and a wrapper as accelerate adds, and a parametrization as LoRA adds."""
+    model, tokens = model_of("mixtral"), torch.randint(99, (2, 20))
+    block = model.model.layers[0].mlp.experts
+    block.label, block._old_forward = ["anything"], block.forward
+    block.forward = lambda *inputs: block._old_forward(*inputs) + 1
+    block.register_forward_hook(lambda *given: 2 * given[2])
+    torch.nn.utils.parametrize.register_parametrization(block, "down_proj", Doubled())
+    stock = model(tokens).logits
+    with torch.device("meta"), torch.autocast("cpu"):
+        moego.swap_experts(model)
+    assert_near(model(tokens).logits, stock, 0.02)
+
+
+def filled_block(fp8, device):
+    if not fp8:
+        model = model_of("qwen3_moe", device, hidden_size=256)
+        return model, model.model.layers[1].mlp.experts
+    model, block = fp8_model_of("qwen3_moe", device, swiglu_limit=1.5)
+    for name in "gate_up_proj", "down_proj":
+        values, scales = random_operand(getattr(block, name).shape, 128, device)
+        block.load_state_dict({name: values, f"{name}_scale_inv": scales / 8}, strict=False)
+    return model, block
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_block_compiles_as_one_graph_and_is_judged_again_when_it_changes(device, fp8):
+    (model, block), inputs = filled_block(fp8, device), random_tokens(5, 256, 8, 3, device)
+    moego.swap_experts(model)
+    compiled_call = torch.compile(lambda block, *at: block(*at), fullgraph=True, dynamic=True, backend="aot_eager")
+    assert same_bits(compiled_call(block, *inputs), block(*inputs))
+    with torch.compiler.set_stance("fail_on_recompile"):  # a model's layers can share one graph
+        assert same_bits(compiled_call(copy.deepcopy(block), *inputs), block(*inputs))
+    for cause in (
+        "its activation is ReLU",
+        "its forward uses cap,",
+        "its forward uses factor,",
+        "it has shift, which",
+        "a gating function of its own",
+    ):
+        CHANGES[cause](changed := copy.deepcopy(block))
+        with pytest.raises(RuntimeError, match=cause):
+            compiled_call(changed, *inputs)
+    torch.compiler.reset()
+
+
+@pytest.mark.gpu
+def test_a_block_can_be_judged_while_a_graph_is_captured():
+    (model, block), inputs = filled_block(False, "cuda"), random_tokens(5, 256, 8, 3, "cuda")
+    moego.swap_experts(model.requires_grad_(False))
+    want = block(*inputs)
+    block.label_in_graph = "so that it is judged again"
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = block(*inputs)
+    graph.replay()
+    assert same_bits(output, want)

@@ -3,6 +3,10 @@
 import torch
 import torch.nn.functional as F
 
+import moego
+from moego.moe.team import DECODE_TOKENS, decode_bytes
+from support.ranks import Ranks, Shape
+
 
 def random_experts(count, hidden, intermediate, device):
     shapes = (count, 2 * intermediate, hidden), (count, hidden, intermediate)
@@ -32,3 +36,27 @@ def assert_near(got, want, tolerance):
     assert got.shape == want.shape
     typical = want.square().mean().sqrt().nan_to_num() * want.shape[-1] ** 0.5
     assert ((got - want).norm(dim=-1) <= tolerance * (want.norm(dim=-1) + typical)).all()
+
+
+def gradients(layer, x, topk_idx, topk_weights, weights, target):
+    x, topk_weights = x.detach().requires_grad_(), topk_weights.detach().requires_grad_()
+    output = layer(x, topk_idx, topk_weights)
+    with torch.autograd.set_multithreading_enabled(False):  # ranks in one process would share the GPU's thread
+        return output, *torch.autograd.grad(output, [x, topk_weights, *weights], target.to(output))
+
+
+def world_of(shape, device, decodes):
+    return Ranks(shape, device, num_nvl_bytes=4 << 20, num_rdma_bytes=decode_bytes(shape.hidden, shape.ranks) * decodes)
+
+
+def load_kernels(layer, inputs, with_gradients):
+    """A rank that loaded one later would wait for its peers' kernels, which wait for it."""
+    alone = world_of(Shape(1), layer.down.device.type, True).buffers[0]
+    weights = [(layer.gate_up, layer.gate_up_scales), (layer.down, layer.down_scales)]
+    layer = moego.MoELayer(*(values if scales is None else (values, scales) for values, scales in weights), group=alone)
+    for tokens in [1, 30, *range(100, 700, 50), DECODE_TOKENS] if layer.down.is_cuda else []:
+        x, topk_idx, topk_weights = (tensor[:tokens] for tensor in inputs)
+        if with_gradients:
+            gradients(layer, x, topk_idx % 2, topk_weights, [layer.down], x)
+        else:
+            layer(x, topk_idx % 2, topk_weights)

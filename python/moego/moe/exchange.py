@@ -9,6 +9,9 @@ import torch
 from deep_ep import Buffer
 from deep_ep._handles import Handle
 from moego.moe.gating import densely
+from moego.moe.transforms import SECOND_ORDER, is_transformed, refuse_gradients, refuse_transforms, uncompiled
+
+NOT_BF16 = "x was not one bfloat16 tensor, but only then does a dispatch have a backward pass"
 
 
 class Dispatched(NamedTuple):
@@ -45,18 +48,33 @@ def send(
     return Dispatched._make(results)
 
 
+def _check_call(name: str, buffer: Buffer) -> None:
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"buffer has type {type(buffer).__name__}, but must be of type deep_ep.Buffer")
+    if is_transformed():
+        with before_a_call(buffer):
+            refuse_transforms(name)
+
+
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, buffer: Buffer, *arguments: Any) -> tuple[Any, ...]:
         sent = send(buffer, *arguments)
         ctx.buffer, ctx.handle = buffer, sent.handle
+        # The weights of other ranks' experts arrive as 0, whatever was sent, so they have no gradient.
+        ctx.elsewhere = sent.topk_idx < 0 if ctx.needs_input_grad[3] else None
         return tuple(sent)
 
     @staticmethod
     def backward(ctx: Any, rows: torch.Tensor | None, _: object, weights: torch.Tensor, *__: object) -> tuple[Any, ...]:
+        _check_call("the backward pass of moego.dispatch", ctx.buffer)
         if rows is None or rows.dtype != torch.bfloat16:
-            raise RuntimeError("x was not one bfloat16 tensor, but only then does a dispatch have a backward pass")
-        x, topk_weights, _ = ctx.buffer.combine(densely(rows), ctx.handle, densely(weights))
+            raise RuntimeError(NOT_BF16)
+        if ctx.elsewhere is not None:
+            weights = weights.masked_fill(ctx.elsewhere, 0)
+        with torch.no_grad():
+            x, topk_weights, _ = ctx.buffer.combine(densely(rows), ctx.handle, densely(weights))
+        refuse_gradients((x, topk_weights), (rows, weights), SECOND_ORDER)
         return None, x, None, topk_weights, None
 
 
@@ -68,24 +86,28 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        return None, ctx.buffer.dispatch(densely(gradient), ctx.handle)[0], None
+        _check_call("the backward pass of moego.combine", ctx.buffer)
+        with torch.no_grad():
+            rows = ctx.buffer.dispatch(densely(gradient), ctx.handle)[0]
+        refuse_gradients((rows,), (gradient,), SECOND_ORDER)
+        return None, rows, None
 
 
-def _check_buffer(buffer: Buffer) -> None:
-    if not isinstance(buffer, Buffer):
-        raise TypeError(f"buffer has type {type(buffer).__name__}, but must be of type deep_ep.Buffer")
-
-
+@uncompiled
 def dispatch(
     buffer: Buffer, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, num_experts: int
 ) -> Dispatched:
-    """Sends BF16 tokens to the ranks of their experts. Gradients flow back to `x` and `topk_weights`."""
-    _check_buffer(buffer)
-    return Dispatched._make(_Dispatch.apply(buffer, x, topk_idx, topk_weights, num_experts))  # type: ignore[no-untyped-call]
+    """Sends BF16 tokens to the ranks of their experts. First-order gradients flow back to `x` and `topk_weights`."""
+    _check_call("moego.dispatch", buffer)
+    sent = Dispatched._make(_Dispatch.apply(buffer, x, topk_idx, topk_weights, num_experts))  # type: ignore[no-untyped-call]
+    if isinstance(sent.x, tuple):  # autograd does not look into a pair
+        refuse_gradients(sent.x, x, NOT_BF16)
+    return sent
 
 
+@uncompiled
 def combine(buffer: Buffer, x: torch.Tensor, handle: Handle) -> torch.Tensor:
-    """Returns BF16 rows to their tokens, and sums them unweighted. Gradients flow back to `x`."""
-    _check_buffer(buffer)
+    """Returns BF16 rows to their tokens, and sums them unweighted. First-order gradients flow back to `x`."""
+    _check_call("moego.combine", buffer)
     combined: torch.Tensor = _Combine.apply(buffer, x, handle)  # type: ignore[no-untyped-call]
     return combined

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from deep_gemm._launch import DEPTH_ENDS, ROW_ENDS, SPREAD, TURN_A, TURN_B, ZERO_GAPS, fp8_operands, run
 from moego._native import core
+from moego._runtime.gemm import DEPTH_ENDS, ROW_ENDS, SPREAD, TURN_A, TURN_B, ZERO_GAPS, fp8_operands, run
 from moego.moe.gating import Operand, Rows, empty_rows, empty_scales, overlaps_launches, run_gated
 
 ALIGNMENT = 4  # of an expert's first row, so that its scales start on 16 bytes
@@ -24,9 +24,11 @@ class Routing(NamedTuple):
     topk_idx: torch.Tensor
     topk_weights: torch.Tensor
     slots: int = 0  # that have an expert, if the host knows
+    expected_slots: int = 0  # a guess, if it does not
+    arrived: torch.Tensor | None = None  # int32 [1]: only so many tokens are in use. For the forward pass alone
 
     def likely_slots(self) -> int:
-        return self.slots or self.topk_idx.numel()
+        return self.slots or self.expected_slots or self.topk_idx.numel()
 
 
 def _operand(values: torch.Tensor, scales: torch.Tensor | None) -> Operand:
@@ -52,13 +54,16 @@ def _pack(
         torch.empty(shape, dtype=torch.int32, device=device)
         for shape in (routing.topk_idx.shape, (len(experts.down),), (routing.topk_idx.numel() + len(experts.down),))
     )
-    core.PackRows(*inputs, alignment == DEPTH_ALIGNMENT, *rows, positions, ends, scratch, overlaps_launches())
+    outputs = *rows, positions, ends, scratch
+    core.PackRows(*inputs, alignment == DEPTH_ALIGNMENT, *outputs, routing.arrived, overlaps_launches())
     return room, rows, positions, ends
 
 
-def _sum(rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+def _sum(
+    rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor | None, arrived: torch.Tensor | None = None
+) -> torch.Tensor:
     sums = rows.new_empty(len(positions), rows.shape[1])
-    core.SumRows(rows, positions, weights, sums, overlaps_launches())
+    core.SumRows(rows, positions, weights, sums, arrived, overlaps_launches())
     return sums
 
 
@@ -82,7 +87,7 @@ def multiply(rows: Rows, ends: torch.Tensor, likely_slots: int, experts: Experts
 def forward(tokens: Rows, routing: Routing, experts: Experts) -> torch.Tensor:
     results, rows, positions, ends = _pack(tokens, routing, experts, ALIGNMENT)
     multiply(rows, ends, routing.likely_slots(), experts, results)
-    return _sum(results, positions, routing.topk_weights)
+    return _sum(results, positions, routing.topk_weights, routing.arrived)
 
 
 def backward(

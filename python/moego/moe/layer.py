@@ -1,66 +1,47 @@
 """`MoELayer`: what it is built from."""
 
 import functools
-import weakref
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import deep_ep
-import deep_gemm
-from deep_ep._owner import membership
-from deep_ep._runtime import together
-from deep_gemm._launch import sized
-from moego._checks import as_int, check_tensor
+from moego._checks import as_flag, as_int, check_tensor
+from moego._runtime.gemm import sized
 from moego.moe import operator
+from moego.moe.checkpoints import guard_loads
 from moego.moe.experts import Experts
-from moego.moe.gating import Operand, Rows, limit_of
-from moego.moe.team import ALONE, Team, decode_bytes
-
-_buffers: "weakref.WeakValueDictionary[object, deep_ep.Buffer]" = weakref.WeakValueDictionary()
-
-
-def _shared_buffer(group: dist.ProcessGroup, build: Callable[[], torch.Tensor]) -> deep_ep.Buffer:
-    """One serves all of a model's layers. `build` returns the layer's `down`; if it fails, it fails on every rank."""
-    found: list[Any] = []
-
-    def look() -> bool:
-        down = build()
-        key = group, down.shape[1], down.device
-        found.extend((key, _buffers.get(key)))
-        return found[1] is not None
-
-    # Ranks may have collected an earlier layer at different times.
-    if all(together(membership(group, None)[2], look, "layer")):
-        return cast(deep_ep.Buffer, found[1])
-    (_, hidden, device), ranks = found[0], group.size()
-    sizes = deep_ep.Config().get_nvl_buffer_size_hint(2 * hidden, ranks), decode_bytes(hidden, ranks)
-    _buffers[found[0]] = buffer = deep_ep.Buffer(group, *sizes, low_latency_mode=True, device=device)
-    return buffer
+from moego.moe.gating import Operand, Rows, as_limit, limit_of
+from moego.moe.loading import FP8, NAMES, convert_state, quantized, scales_shape
+from moego.moe.share import Share, is_distributed
+from moego.moe.shared_buffer import next_layer_number, shared_buffer
+from moego.moe.team import ALONE, Team
+from moego.moe.wrappers import keep_from_fsdp_broadcast, refuse_fsdp, refuse_reparametrization, watch
 
 
 def _read_weights(name: str, weights: Operand, quantize: bool) -> Rows:
     pair: Any = (weights, None) if isinstance(weights, torch.Tensor) else sized(name, weights, 2, "(data, scales)")
     values, scales = pair
     check_tensor(name, values)
-    dtype = torch.bfloat16 if scales is None else torch.float8_e4m3fn
+    if is_distributed(values) or is_distributed(scales):
+        raise TypeError(f"{name} has type DTensor, but must be a plain tensor, such as its to_local()")
+    dtype = torch.bfloat16 if scales is None else FP8
     if values.dtype != dtype or values.dim() != 3 or not values.numel():
         raise RuntimeError(
             f"{name} is {values.dtype} {list(values.shape)}, but must be {dtype} [experts, rows, columns]"
         )
     if scales is not None:
         check_tensor(f"{name}[1]", scales)
-        shape = [len(values), *(-(-size // 128) for size in values.shape[1:])]
+        shape = scales_shape(values)
         if (scales.dtype, list(scales.shape), scales.device) != (torch.float32, shape, values.device):
             raise RuntimeError(
                 f"{name}[1] is {scales.dtype} {list(scales.shape)} on {scales.device}, but must be float32 {shape} on "
                 f"{values.device}, a scale for each block of 128 x 128"
             )
     elif quantize:
-        casts = [deep_gemm.per_block_cast_to_fp8(matrix, use_ue8m0=False) for matrix in values.detach()]
-        values, scales = (torch.stack(parts) for parts in zip(*casts, strict=True))
+        values, scales = quantized(values, values.device)
     return values, scales
 
 
@@ -83,6 +64,11 @@ def check_experts(experts: Experts) -> None:
         raise RuntimeError(f"clamp is {experts.limit}, but must be None or a positive number")
 
 
+def _retyped(buffers: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
+    matrices = {name: buffers.get(name) for name in ("gate_up", "down")}
+    return buffers | {name: t.view(new) for name, t in matrices.items() if t is not None and t.dtype == old}
+
+
 class MoELayer(torch.nn.Module):
     """Sends each token through its experts' SwiGLU networks, and sums the results by its weights.
 
@@ -90,14 +76,18 @@ class MoELayer(torch.nn.Module):
     Both are BF16, which `quantize` casts, or both are pairs of E4M3 values and FP32 scales for each 128 x 128.
 
     With a `group`, or a `deep_ep.Buffer` in its place, they are this rank's share of the experts, and building and
-    calling the layer are collective. A captured call then has room for `graph_tokens` from each rank, or for as many as
-    this rank has if that is more. `decode_graphs` makes it quicker, if no peer has over 256 tokens meanwhile.
+    calling the layer are collective. A captured call then has room for `graph_tokens` from each rank: by default for
+    the most that any rank has had in a call so far, and at least 256. `decode_graphs` makes it quicker, if no peer has
+    over 256 tokens meanwhile.
+
+    With a group, `state_dict` gives DTensors of all the ranks' experts, and DDP and FSDP must be told to ignore them.
     """
 
     gate_up: torch.Tensor
     gate_up_scales: torch.Tensor | None
     down: torch.Tensor
     down_scales: torch.Tensor | None
+    _share: Share | None = None
 
     def __init__(
         self,
@@ -107,23 +97,41 @@ class MoELayer(torch.nn.Module):
         quantize: bool = False,
         clamp: float | None = None,
         group: dist.ProcessGroup | deep_ep.Buffer | None = None,
-        graph_tokens: int = 128,
+        graph_tokens: int | None = None,
         decode_graphs: bool = False,
     ) -> None:
         super().__init__()
-        take = functools.partial(self._take, gate_up, down, bool(quantize), clamp, graph_tokens)
+        take = functools.partial(self._take, gate_up, down, quantize, clamp, graph_tokens, decode_graphs)
         if isinstance(group, dist.ProcessGroup):
-            group = _shared_buffer(group, take)
-        elif group is None or isinstance(group, deep_ep.Buffer):
+            group = shared_buffer(group, take)
+            number = next_layer_number(group)
+        elif isinstance(group, deep_ep.Buffer):
+            number = next_layer_number(group)  # first, so that a build that fails on one rank counts on all
+            take()
+        elif group is None:
             take()
         else:
             raise TypeError(f"group has type {type(group).__name__}, but must be a ProcessGroup, a Buffer or None")
-        self._team = None if group is None else Team(group, self.down.shape[1], graph_tokens, bool(decode_graphs))
+        self._share = None if group is None else Share(group)
+        self._team = (
+            None if group is None else Team(group, number, self.down.shape[1], graph_tokens, bool(decode_graphs))
+        )
         self._team_id = self._team.id if self._team else ALONE
+        if self._is_split():
+            watch(self)
 
-    def _take(self, gate_up: Operand, down: Operand, quantize: bool, clamp: float | None, tokens: int) -> torch.Tensor:
-        if not isinstance(limit_of(clamp), (int, float)):
-            raise TypeError(f"clamp has type {type(clamp).__name__}, but must be a float or None")
+    def _take(
+        self,
+        gate_up: Operand,
+        down: Operand,
+        quantize: bool,
+        clamp: float | None,
+        tokens: int | None,
+        decode_graphs: bool,
+    ) -> torch.Tensor:
+        quantize = as_flag("quantize", quantize)
+        as_flag("decode_graphs", decode_graphs)
+        as_limit(clamp)
         self.clamp = clamp
         for name, weights in ("gate_up", gate_up), ("down", down):
             values, scales = _read_weights(name, weights, quantize)
@@ -133,8 +141,8 @@ class MoELayer(torch.nn.Module):
                 self.register_buffer(name, values)
             self.register_buffer(f"{name}_scales", scales)
         check_experts(self._experts())
-        if as_int("graph_tokens", tokens) < 1:
-            raise RuntimeError(f"graph_tokens is {tokens}, but must be positive")
+        if tokens is not None and as_int("graph_tokens", tokens) < 1:
+            raise RuntimeError(f"graph_tokens is {tokens}, but must be None or positive")
         return self.down
 
     def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
@@ -143,6 +151,75 @@ class MoELayer(torch.nn.Module):
 
     def _experts(self) -> Experts:
         return Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, float(limit_of(self.clamp)))
+
+    def _is_split(self) -> bool:
+        """Whether other ranks have other experts."""
+        return self._share is not None and self._share.ranks > 1
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        guard_loads()
+        if self._share is not None and not keep_vars:  # which asks for the parameters themselves
+            for key in destination.keys() & {prefix + name for name in NAMES}:
+                destination[key] = self._share.to_global(destination[key])
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        """Loads all that the state has for the layer, or none of it."""
+        *_, error_messages = arguments  # which load_state_dict raises, whether it is strict or not
+        # The conversion is the last hook, so that it sees what the user's own hooks have made of the state.
+        with self.register_load_state_dict_pre_hook(MoELayer._convert_state):  # type: ignore[no-untyped-call]
+            try:
+                super()._load_from_state_dict(*arguments)
+            except ValueError as error:
+                error_messages.append(str(error))
+
+    def _convert_state(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object) -> None:
+        given = {name: state[prefix + name] for name in NAMES if prefix + name in state}
+        own = {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
+        converted = convert_state(given, own, self._share, metadata.get("assign_to_params_buffers", False), prefix)
+        state.update({prefix + name: tensor for name, tensor in converted.items()})
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """A cast such as `bfloat16()` only moves FP8 weights and their scales, which have one possible dtype each."""
+        fixed = [tensor for name, tensor in self._buffers.items() if name in NAMES and tensor is not None]
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            if any(tensor is buffer for buffer in fixed) and (sample := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(sample.device)
+            return fn(tensor)
+
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        if self._is_split():
+            keep_from_fsdp_broadcast(self)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """FP8 goes as bytes, since `pickle.loads` cannot read PyTorch's FP8 tensors."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_buffers": _retyped(self._buffers, FP8, torch.uint8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_buffers": _retyped(state["_buffers"], torch.uint8, FP8)})  # type: ignore[no-untyped-call]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP takes a module over by setting its attributes, and offers no other way to object."""
+        if self._is_split():
+            refuse_fsdp(self, name, value)
+        super().__setattr__(name, value)
+        if self._is_split() and name in NAMES:
+            keep_from_fsdp_broadcast(self)
+
+    def __delattr__(self, name: str) -> None:
+        """A parametrization starts by deleting the weight."""
+        if self._is_split():
+            refuse_reparametrization(name)
+        super().__delattr__(name)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        """Pruning and `weight_norm` move a weight to a name with one of these suffixes."""
+        if self._is_split() and name.endswith(("_orig", "_g")):
+            refuse_reparametrization(name.rpartition("_")[0])
+        super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self.down.shape

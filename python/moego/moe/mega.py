@@ -10,13 +10,14 @@ import torch.distributed as dist
 from deep_ep import ElasticBuffer
 from deep_ep._owner import membership
 from deep_ep._runtime import together
-from deep_gemm._launch import ROW_ENDS, SHUFFLED_B_SCALES, SPREAD, fp8_operands, run, sized
 from deep_gemm.mega import RECIPE
 from moego._checks import as_int, attribute_of
 from moego._native import core
+from moego._runtime.gemm import ROW_ENDS, SHUFFLED_B_SCALES, SPREAD, fp8_operands, run, sized
 from moego.moe.experts import ALIGNMENT, Routing
 from moego.moe.gating import Rows, limit_of, overlaps_launches
-from moego.moe.trip import Trip, in_step
+from moego.moe.steps import in_step
+from moego.moe.trip import Trip
 
 WORD_CHANNELS = 128  # that a word of four exponents covers
 

@@ -4,6 +4,10 @@ import contextlib
 from typing import Any
 
 import torch
+from torch._library.effects import EffectType
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx import traceback as fx_traceback
+from torch.utils.checkpoint import CheckpointPolicy
 
 from moego._checks import check_tensor
 from moego._native import core
@@ -11,6 +15,7 @@ from moego.moe import experts as local
 from moego.moe.experts import Experts, Routing
 from moego.moe.gating import densely
 from moego.moe.team import ALONE, Team
+from moego.moe.transforms import is_traced, is_transformed, refuse_second_order, refuse_transforms
 
 Tensor = torch.Tensor
 
@@ -25,6 +30,7 @@ def _rows_of(name: str, tensor: Tensor, x: Tensor) -> Tensor:
 
 
 def _flatten(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> tuple[Tensor, Routing]:
+    refuse_transforms("moego's layer")
     rows, ids = _rows_of("x", x, x), _rows_of("topk_idx", topk_idx, x)
     weights = _rows_of("topk_weights", topk_weights, x)
     core.FastCheckLayer(*experts, rows, ids, weights)
@@ -46,11 +52,10 @@ def forward(
     if team is None:
         tokens, routing = _flatten(x, topk_idx, topk_weights, experts)
         return local.forward((tokens, None), routing, experts).view(x.shape)
-    with team.in_step(2 + team.decodes):
+    with team.in_step(backward=False):
         return team.forward(*_flatten(x, topk_idx, topk_weights, experts), experts).view(x.shape)
 
 
-@torch.library.custom_op("moego::layer_backward", mutates_args=())
 def _backward(
     gradient: Tensor,
     x: Tensor,
@@ -66,7 +71,7 @@ def _backward(
     if down.dtype != torch.bfloat16:  # and no sooner: a compiler traces the backward pass even if it never runs
         raise RuntimeError("the layer's experts are FP8, but only BF16 ones have a backward pass")
     experts, team = Experts(gate_up, None, down, None, limit), Team.by_id[team_id] if team_id else None
-    with team.in_step(3) if team else contextlib.nullcontext():
+    with team.in_step(backward=True) if team else contextlib.nullcontext():
         tokens, routing = _flatten(x, topk_idx, topk_weights, experts)
         gradient = densely(gradient.reshape(tokens.shape))
         if team is None:
@@ -85,7 +90,6 @@ def _like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)
 
 
-@_backward.register_fake
 def _backward_shapes(
     _: Tensor, x: Tensor, __: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, *rest: object
 ) -> list[Tensor]:
@@ -100,36 +104,68 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     trains_experts = ctx.needs_input_grad[3] or ctx.needs_input_grad[5]
-    of_x, of_weights, *of_experts = _backward(gradient, *ctx.saved_tensors, ctx.limit, ctx.team_id, trains_experts)
+    backward = _backward_operator if ctx.team_id == ALONE else _collective_backward_operator
+    of_x, of_weights, *of_experts = backward(gradient, *ctx.saved_tensors, ctx.limit, ctx.team_id, trains_experts)
     of_gate_up, of_down = of_experts or (None, None)
     return of_x, None, of_weights, of_gate_up, None, of_down, None, None, None
 
 
-_operator = torch.library.custom_op(
-    "moego::layer",
-    lambda *arguments: forward(*arguments).detach(),  # autograd would forbid changing a view in place
-    mutates_args=(),
-    schema=torch.library.infer_schema(forward, mutates_args=()),
-)
-_operator.register_fake(lambda x, *_: _like(x))
-_operator.register_autograd(_differentiate, setup_context=_remember)
+def _define(name: str, effect: EffectType | None) -> tuple[Any, Any]:
+    """An operator, and that of its backward pass."""
+    operator = torch.library.custom_op(
+        name,
+        lambda *arguments: forward(*arguments).detach(),  # autograd would forbid changing a view in place
+        mutates_args=(),
+        schema=torch.library.infer_schema(forward, mutates_args=()),
+    )
+    operator.register_fake(lambda x, *_: _like(x))
+    operator.register_autograd(_differentiate, setup_context=_remember)
+    operator.register_effect(effect)
+    backward = torch.library.custom_op(f"{name}_backward", _backward, mutates_args=())
+    backward.register_fake(_backward_shapes)
+    backward.register_autograd(refuse_second_order)
+    backward.register_effect(effect)
+    return operator, backward
 
 
-def _needs_autograd(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> bool:
-    """Not for a mix of devices or layouts: PyTorch would pick the fake implementation, or none, and `forward` would
-    not get to refuse it.
-    """
-    tensors = x, topk_idx, topk_weights, experts.gate_up, experts.down
+_operator, _backward_operator = _define("moego::layer", None)
+# Peers wait for each call, so a compiler must not drop, merge or reorder them, even where a result is empty or unused.
+_collective_operator, _collective_backward_operator = _define("moego::collective_layer", EffectType.ORDERED)
+
+
+@_collective_operator.register_torch_dispatch(FunctionalTensorMode)  # type: ignore[untyped-decorator]
+def _trace_as_saved(mode: FunctionalTensorMode, *call: Any) -> Any:
+    """Tags the call as a selective checkpoint would. Torch 2.11 otherwise tries to recompute an effect, and fails."""
+    tags = fx_traceback.current_meta
+    if (policy := tags.get("recompute")) is None:
+        return mode.__torch_dispatch__(*call)
+    tags["recompute"] = CheckpointPolicy.MUST_SAVE
+    try:
+        return mode.__torch_dispatch__(*call)
+    finally:
+        tags["recompute"] = policy
+
+
+def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> bool:
+    """Not for a transform, or a mix of devices or layouts: `forward` must get to refuse those, and tell its peers."""
+    traced = is_traced()
+    if not (traced or torch.is_grad_enabled()):
+        return False
+    tensors = [x, topk_idx, topk_weights, experts.gate_up, experts.down]
+    tensors += [scales for scales in (experts.gate_up_scales, experts.down_scales) if scales is not None]
     return (
-        torch.is_grad_enabled()
-        and all(isinstance(tensor, Tensor) for tensor in tensors)
-        and any(tensor.requires_grad for tensor in tensors)
+        all(isinstance(tensor, Tensor) for tensor in tensors)
+        and (traced or any(tensor.requires_grad for tensor in tensors))
         and all(t.device == x.device and t.layout == torch.strided and not t.is_nested for t in tensors)
+        and not is_transformed()
     )
 
 
 def apply(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team_id: int = ALONE) -> Tensor:
     """Goes round the operator where nothing needs it, since it costs the host as much as the launches do."""
-    traced = torch.compiler.is_compiling() or _needs_autograd(x, topk_idx, topk_weights, experts)
-    output: Tensor = (_operator if traced else forward)(x, topk_idx, topk_weights, *experts, team_id)
+    if compiling := torch.compiler.is_compiling():
+        refuse_transforms("moego's layer")
+    operator = _operator if team_id == ALONE else _collective_operator
+    call = operator if compiling or _needs_operator(x, topk_idx, topk_weights, experts) else forward
+    output: Tensor = call(x, topk_idx, topk_weights, *experts, team_id)
     return output

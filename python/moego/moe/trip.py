@@ -1,8 +1,5 @@
 """Tokens' way to their experts and back by elastic calls, which the layer's decode path and Mega MoE share."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 
 from deep_ep import _elastic as elastic
@@ -11,20 +8,6 @@ from deep_ep._runtime import Runtime
 from moego._native import core
 from moego.moe.experts import ALIGNMENT, Routing
 from moego.moe.gating import Rows
-
-
-@contextlib.contextmanager
-def in_step(runtime: Runtime, calls: int, normal: bool) -> Iterator[None]:
-    """If the block fails, refusals take the place of the calls that it has not made, so that no peer waits."""
-    with runtime.turn:
-        runtime.make_way()
-        end = core.BufferCalls(runtime.id) + calls
-        try:
-            yield
-        except Exception:
-            for _ in range(end - core.BufferCalls(runtime.id)):
-                runtime.refuse(runtime.make_way(), normal)
-            raise
 
 
 class Trip:

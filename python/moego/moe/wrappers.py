@@ -1,0 +1,169 @@
+"""Guards layers with a group from PyTorch's data parallelism, which takes a weight to be the same on every rank.
+
+DDP would broadcast one rank's experts over the others', FSDP would mix them, and a checkpoint would keep one rank's
+optimizer state. None of them asks a module first, so from the first such layer on these use PyTorch's global hooks,
+and wrap the three functions that have none.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.model_averaging import utils as averaging
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from moego.moe.loading import NAMES
+from moego.moe.share import Share, is_distributed, local_share
+
+_CAUSE = "the experts of a MoELayer with a group differ between its ranks"
+
+_layers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def watch(layer: torch.nn.Module) -> None:
+    _install_hooks()
+    _layers.add(layer)
+    keep_from_fsdp_broadcast(layer)
+
+
+@functools.cache
+def _install_hooks() -> None:
+    register_module_module_registration_hook(_refuse_ddp)
+    register_optimizer_step_pre_hook(_refuse_distributed_optimizer)
+    _wrap_optimizer_state()
+    _wrap_averaging()
+
+
+def _shares() -> dict[int, Share]:
+    """By the id of each weight, since a wrapper may be given those without their layer."""
+    return {
+        id(tensor): layer._share
+        for layer in list(_layers)
+        for name, tensor in (layer._parameters | layer._buffers).items()
+        if name in NAMES and tensor is not None
+    }
+
+
+def _refuse_ddp(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+    """DDP, which `replicate` also builds, stores its module before it broadcasts anything."""
+    if not isinstance(parent, DistributedDataParallel) or name != "module" or module is None:
+        return
+    shares, ignored = _shares(), parent.parameters_to_ignore
+    for key, tensor in *module.named_parameters(), *module.named_buffers():
+        # DDP still averages the gradient of an ignored parameter of the outermost module.
+        is_ignored = key in ignored and ("." in key or not tensor.requires_grad)
+        share = None if is_ignored else shares.get(id(tensor))
+        if share and share.differs_within(dist.get_process_group_ranks(parent.process_group)):
+            raise RuntimeError(
+                f"DistributedDataParallel would overwrite {key} with rank 0's, but {_CAUSE}: name the layer's weights "
+                "in the model's _ddp_params_and_buffers_to_ignore, or the layer in replicate's ignored_modules"
+            )
+
+
+def refuse_fsdp(layer: torch.nn.Module, name: str, value: object) -> None:
+    """`fully_shard` sets a DTensor in a parameter's place. FullyShardedDataParallel first marks what it manages."""
+    is_marked = name == "_is_fsdp_managed_module" and layer.down_scales is None  # neither shards FP8's buffers
+    if is_marked or (name in NAMES and is_distributed(value)):
+        raise RuntimeError(
+            f"FSDP would mix the ranks' weights, but {_CAUSE}: give fully_shard the layer's parameters as "
+            "ignored_params, or FullyShardedDataParallel the layer in ignored_modules"
+        )
+
+
+def refuse_reparametrization(name: str) -> None:
+    """The tensors that would replace a weight may have any shape, so a checkpoint could not tell how to split them."""
+    if name in NAMES:
+        raise RuntimeError(
+            f"{name} cannot be parametrized, pruned or deleted, since {_CAUSE} and checkpoints and DDP would not "
+            "know that of what replaces it: change it in place, or assign another parameter to it"
+        )
+
+
+def keep_from_fsdp_broadcast(layer: torch.nn.Module) -> None:
+    """FullyShardedDataParallel's `sync_module_states` broadcasts all other buffers, even an ignored module's."""
+    for name, buffer in layer._buffers.items():
+        if name in NAMES and buffer is not None:
+            buffer._fsdp_synced = True  # type: ignore[attr-defined]
+
+
+def _refuse_distributed_optimizer(optimizer: Optimizer, *_: object) -> None:
+    """At every step, since parameters can be added."""
+    if not any(kind.__module__.startswith("torch.distributed.optim.") for kind in type(optimizer).__mro__):
+        return
+    shares = _shares()
+    if any(id(parameter) in shares for group in optimizer.param_groups for parameter in group["params"]):
+        raise RuntimeError(
+            f"{type(optimizer).__name__} would overwrite one rank's parameters with another's, but {_CAUSE}: "
+            "give them an ordinary optimizer of their own"
+        )
+
+
+def _wrap_averaging() -> None:
+    """PostLocalSGDOptimizer and PyTorch's model averagers all call this function."""
+    average = averaging.average_parameters
+
+    @functools.wraps(average)
+    def checked_average(params: Iterable[torch.nn.Parameter], process_group: Any) -> None:
+        parameters, shares = list(params), _shares()
+        is_member = dist.get_rank(process_group) >= 0
+        ranks = dist.get_process_group_ranks(process_group) if is_member else []
+        if any(shares[id(parameter)].differs_within(ranks) for parameter in parameters if id(parameter) in shares):
+            raise RuntimeError(
+                f"model averaging would mix the ranks' weights, but {_CAUSE}: "
+                "give the averager, or PostLocalSGDOptimizer, only the other parameters"
+            )
+        average(iter(parameters), process_group)
+
+    averaging.average_parameters = checked_average
+
+
+def _wrap_optimizer_state() -> None:
+    """An optimizer can have state before its first step, which is the first that a global hook sees of it."""
+    save, load = Optimizer.state_dict, Optimizer.load_state_dict
+
+    @functools.wraps(save)
+    def state_dict(self: Optimizer) -> dict[str, Any]:
+        saved: dict[str, Any] = save(self)
+        _make_state_global(self, saved)
+        return saved
+
+    @functools.wraps(load)
+    def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
+        load(self, state_dict)
+        _make_state_local(self)
+
+    Optimizer.state_dict = state_dict  # type: ignore[method-assign]
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
+def _make_state_global(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Like the layer's own state, each tensor with an entry for every expert becomes a DTensor."""
+    shares = _shares()
+    if not any(id(parameter) in shares for parameter in optimizer.state):
+        return  # and another optimizer's hooks may have given its state any form
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for parameter, index in zip(group["params"], saved_group["params"], strict=True):
+            if (share := shares.get(id(parameter))) and index in saved["state"]:
+                saved["state"][index] = {
+                    key: share.to_global(value) if _is_by_expert(value, parameter) else value
+                    for key, value in saved["state"][index].items()
+                }
+
+
+def _is_by_expert(value: object, parameter: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() == parameter.dim() and len(value) == len(parameter)
+
+
+def _make_state_local(optimizer: Optimizer) -> None:
+    shares = _shares()
+    for parameter, state in optimizer.state.items():
+        if share := shares.get(id(parameter)):
+            for key, value in state.items():
+                if is_distributed(value):
+                    state[key] = local_share(f"the optimizer's {key}", value, len(parameter), share)
