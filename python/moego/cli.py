@@ -1,6 +1,7 @@
 """The `moego` command."""
 
 import argparse
+import os
 import re
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def main() -> int:
     bench_parser = commands.add_parser("bench", help="time the kernels beside cuBLASLt and the card's ceilings")
     bench_parser.add_argument("--only", type=_pattern, default="", metavar="REGEX", help="the cases whose names match")
     bench_parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    bench_parser.add_argument("--peer", metavar="MODULE", help="another build of DeepGEMM, to time in turns with ours")
     arguments = parser.parse_args()
 
     # Imported late, so that help does not wait for PyTorch.
@@ -41,10 +43,12 @@ def main() -> int:
 
         print(info.report())
         return 0
+    # The setting keeps deep_gemm from engines. These two commands use it themselves, as do the processes they start.
+    os.environ.pop("MOEGO_DEEP_GEMM", None)
     if arguments.command == "bench":
         from moego.bench.launch import run
 
-        return run(arguments.only, arguments.json)
+        return run(arguments.only, arguments.json, arguments.peer)
     from moego.demo import launch
 
     return launch.run(arguments.ranks, arguments.device, arguments.mode == "prefill", arguments.dispatch == "nvfp4")

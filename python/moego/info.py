@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-import deep_ep
-import deep_gemm
 import moego
+from moego import installation
 from moego._native import core
 
-FEATURES = "GEMMs, the indexer, the MoE layers, and dispatch and combine"
+PACKAGES = "deep_gemm", "deep_ep"
 
 
 def _finding(finding: dict[str, str]) -> str:
@@ -25,8 +24,34 @@ def _kernels(gpu: dict[str, Any]) -> str:
     return "portable" if gpu["Portable"] else "Hopper's"
 
 
+def _features(statuses: dict[str, installation.Status], transport: str) -> str:
+    features = []
+    if statuses["deep_gemm"].works:
+        features += ["GEMMs", "the indexer"]
+    if statuses["deep_ep"].works:
+        features += ["the MoE layers", f"and dispatch and combine over {transport}"]
+    return ", ".join(features) or "nothing, until deep_gemm or deep_ep is moego's"
+
+
+def _conflicts(damaged: list[str]) -> Iterator[tuple[str, str]]:
+    owners = installation.other_owners()
+    for name, folders in owners.items():
+        yield "Conflict", f"the distribution {name} also installs {' and '.join(folders)}"
+    if damaged:
+        yield "Conflict", f"files of moego's in {' and '.join(damaged)} have been overwritten or removed"
+    if owners or damaged:
+        command = " ".join(["pip uninstall -y", *owners, "moego"])
+        reason = ", since removing a distribution also removes the files that it shares" if owners else ""
+        yield "  to mend", f"run `{command}`, then install moego again{reason}"
+
+
 def _rows(survey: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "moego", f"{moego.__version__}, as deep_gemm {deep_gemm.__version__} and deep_ep {deep_ep.__version__}"
+    damaged = installation.damaged_folders()
+    statuses = {package: installation.status_of(package, damaged) for package in PACKAGES}
+    yield "moego", moego.__version__
+    for package, status in statuses.items():
+        yield package, status.text
+    yield from _conflicts(damaged)
     yield "Python", platform.python_version()
     yield "PyTorch", torch.__version__
     yield "Go", survey["Go"].removeprefix("go")
@@ -38,7 +63,7 @@ def _rows(survey: dict[str, Any]) -> Iterator[tuple[str, str]]:
         "cpu",
         f"{platform.machine()}, {survey['Threads']} threads, {'AVX2' if survey['AVX2'] else 'portable'} kernels",
     )
-    yield "  works", f"{FEATURES} over shared memory"
+    yield "  works", _features(statuses, "shared memory")
     if not survey["GPUs"]:
         yield "GPUs", "none"
     for gpu in survey["GPUs"]:
@@ -49,7 +74,7 @@ def _rows(survey: dict[str, Any]) -> Iterator[tuple[str, str]]:
         problem = gpu["Problem"] or ("" if torch.cuda.is_available() else "this PyTorch cannot use CUDA")
         if not problem:
             yield "  kernels", _kernels(gpu)
-        yield "  works", f"no GEMM or exchange: {problem}" if problem else f"{FEATURES} over CUDA IPC"
+        yield "  works", f"no GEMM or exchange: {problem}" if problem else _features(statuses, "CUDA IPC")
 
 
 def report() -> str:

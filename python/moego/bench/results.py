@@ -1,7 +1,7 @@
 """What a case measures, and the table that shows it."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -15,6 +15,8 @@ from moego.bench.timing import Call, device_us, host_us
 class Timing:
     us: float
     cublaslt_us: float | None = None
+    peer_us: float | None = None  # of another build of DeepGEMM
+    peer_failure: str | None = None
     after_idle_us: float | None = None
     moved_bytes: int = 0  # the fewest that it must read and write
     delivered_bytes: int = 0  # instead, where the ceiling is a link's
@@ -59,32 +61,63 @@ class Ceilings:
         return max(timing.moved_bytes / self.copy_terabytes_per_second, multiplying) / 1e6
 
 
-def _cell(value: float | None, form: str) -> str:
-    return f"{format(value, form) if value else '':>11}"
+# Each column's format, by its heading.
+COLUMNS = {
+    "us": ".1f",
+    "peer": ".1f",
+    "vs peer": ".2f",
+    "cuBLASLt": ".1f",
+    "vs cuBLASLt": ".2f",
+    "of ceiling": ".0%",
+    "TFLOPS": ".0f",
+    "GB/s": ".0f",
+    "after idle": ".1f",
+    "peak MB": ".1f",
+}
+RATIOS = "vs peer", "vs cuBLASLt", "of ceiling"
+
+Row = dict[str, float]
+
+
+def _row(timing: Timing, ceilings: Ceilings) -> Row:
+    """It lacks the columns that do not apply."""
+    row = {
+        "us": timing.us,
+        "peer": timing.peer_us,
+        "vs peer": (timing.peer_us or 0) / timing.us,
+        "cuBLASLt": timing.cublaslt_us,
+        "vs cuBLASLt": (timing.cublaslt_us or 0) / timing.us,
+        "of ceiling": ceilings.floor_us(timing) / timing.us,
+        "TFLOPS": (timing.fp8_flops + timing.bf16_flops) / timing.us / 1e6,
+        "GB/s": (timing.moved_bytes + timing.delivered_bytes) / timing.us / 1e3,
+        "after idle": timing.after_idle_us,
+        "peak MB": timing.peak_bytes / 1e6,
+    }
+    return {heading: value for heading, value in row.items() if value}
+
+
+def _summary(rows: Sequence[Row], reduce: Callable[[list[float]], float]) -> Row:
+    columns = {heading: [row[heading] for row in rows if heading in row] for heading in RATIOS}
+    return {heading: reduce(values) for heading, values in columns.items() if values}
 
 
 def table(timings: dict[str, Timing], ceilings: Ceilings) -> str:
-    """A row for each case, and one for each family's geometric means."""
+    """A row for each case, and each family's geometric means and worst ratios."""
+    rows = {name: _row(timing, ceilings) for name, timing in timings.items()}
+    headings = [heading for heading in COLUMNS if any(heading in row for row in rows.values())]
 
-    def ratios(timing: Timing) -> tuple[float, float]:
-        return (timing.cublaslt_us or 0) / timing.us, ceilings.floor_us(timing) / timing.us
+    def line(name: str, cells: Iterable[str]) -> str:
+        return (f"{name:48}" + "".join(f"{cell:>12}" for cell in cells)).rstrip()
 
-    def mean(values: Sequence[float]) -> float:
-        return statistics.geometric_mean(filter(None, values)) if any(values) else 0
-
-    headings = "us", "cuBLASLt", "speed-up", "of ceiling", "TFLOPS", "GB/s", "after idle", "peak MB"
-    lines = [f"{'case':46}" + "".join(f"{heading:>11}" for heading in headings)]
-    for family, names in groupby(timings, lambda name: name.split("/")[0]):
-        members = {name: timings[name] for name in names}
-        for name, t in members.items():
-            speed_up, share = ratios(t)
-            rates = (t.fp8_flops + t.bf16_flops) / t.us / 1e6, (t.moved_bytes + t.delivered_bytes) / t.us / 1e3
-            cells = zip(
-                (t.us, t.cublaslt_us, speed_up, share, *rates, t.after_idle_us, t.peak_bytes / 1e6),
-                (".1f", ".1f", ".2f", ".0%", ".0f", ".0f", ".1f", ".1f"),
-                strict=True,
-            )
-            lines.append(f"{name:46}" + "".join(_cell(*cell) for cell in cells))
-        speed_up, share = map(mean, zip(*map(ratios, members.values()), strict=True))
-        lines += [f"{family + ', geometric mean':68}{_cell(speed_up, '.2f')}{_cell(share, '.0%')}"] * bool(share) + [""]
-    return "\n".join(line.rstrip() for line in lines)
+    lines = [line("case", headings)]
+    for family, names in groupby(rows, lambda name: name.split("/")[0]):
+        members = {name: rows[name] for name in names}
+        summaries = {
+            f"{family}, geometric mean": _summary(list(members.values()), statistics.geometric_mean),
+            f"{family}, worst": _summary(list(members.values()), min),
+        }
+        for name, row in (members | summaries).items():
+            if row:
+                lines.append(line(name, (format(row[key], COLUMNS[key]) if key in row else "" for key in headings)))
+        lines.append("")
+    return "\n".join(lines)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 Call = Callable[[], object]
+Timer = Callable[[], float]  # takes one sample, in microseconds
 
 SAMPLES = 9
 GRAPH_US = 2000  # about how long one sample runs
@@ -25,16 +26,23 @@ def elapsed_us(work: Call, head_start_cycles: int = 1_000_000) -> float:
     return float(start.elapsed_time(end)) * 1e3
 
 
-def median_us(work: Call, head_start_cycles: int = 1_000_000) -> float:
-    samples = []
-    for _ in range(SAMPLES):
+def in_turns(timers: Sequence[Timer]) -> list[float]:
+    """Each timer's median. They take turns, so that a drift in the card's clock touches all alike."""
+
+    def sample(timer: Timer) -> float:
         time.sleep(REST_SECONDS)
-        samples.append(elapsed_us(work, head_start_cycles))
-    return statistics.median(samples)
+        return timer()
+
+    rounds = [[sample(timer) for timer in timers] for _ in range(SAMPLES)]
+    return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
 
-def device_us(calls: Sequence[Call]) -> float:
-    """One call's share of a CUDA graph that cycles through them."""
+def median_us(work: Call, head_start_cycles: int = 1_000_000) -> float:
+    return in_turns([lambda: elapsed_us(work, head_start_cycles)])[0]
+
+
+def graph_timer(calls: Sequence[Call]) -> Timer:
+    """Times one call's share of a CUDA graph that cycles through them."""
 
     def cycle() -> None:
         for call in calls:
@@ -45,7 +53,11 @@ def device_us(calls: Sequence[Call]) -> float:
     with torch.cuda.graph(graph):
         for _ in range(cycles):
             cycle()
-    return median_us(graph.replay) / (cycles * len(calls))
+    return lambda: elapsed_us(graph.replay) / (cycles * len(calls))
+
+
+def device_us(calls: Sequence[Call]) -> float:
+    return in_turns([graph_timer(calls)])[0]
 
 
 def host_us(call: Call, after_idle: bool) -> float:
