@@ -1,22 +1,36 @@
-# `make demo` and `make test` set up everything they need, in .venv and .tools.
+# `make demo` and `make test` set up everything they need, in .venv, .venv-newest and .tools.
 PYTHON ?= python3
 RANKS ?= 2
 
 BIN := .venv/bin
+NEWEST_BIN := .venv-newest/bin
 GOLANGCI_LINT := .tools/golangci-lint
 GOLANGCI_LINT_VERSION := 2.12.2
-NATIVE_SOURCES := $(shell find cshim kernels pkg -type f ! -name '*_test.go') go.mod python/build_hook/native.py
+NATIVE_SOURCES := $(shell find cshim kernels pkg -type f ! -name '*_test.go') go.mod python/build_hook/native.py \
+	python/build_hook/padded_stacks.go.txt
 C_SOURCES := $(filter %.c %.h %.cu %.cuh,$(NATIVE_SOURCES))
+
+# The engines come without their dependencies, which are large and which their MoE layers do not import.
+MEGATRON := megatron-core==0.21.0
+TORCHTITAN := torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2
+NEWEST_TORCH := torch==2.16.*
+
+# torchtitan needs a later PyTorch than .venv has. The rest is a sample of every package.
+NEWEST_TESTS := tests/engines/test_torchtitan.py tests/elastic/test_streams.py tests/exchange/test_completion.py \
+	tests/exchange/test_round_trips.py tests/exchange/test_training.py tests/gemm/test_einsum.py \
+	tests/gemm/test_results.py tests/indexer/test_argument_orders.py tests/layer/test_layer.py \
+	tests/layer/test_gating.py tests/layer/test_state.py tests/package/test_first_use.py \
+	tests/package/test_tensor_kinds.py
 
 # go-nvml calls functions that its own header marks as deprecated.
 export CGO_CFLAGS := -O2 -g -Wno-deprecated-declarations
 
-.PHONY: demo test lint format test-go test-python go-caches prebuilt-linter wheel clean
+.PHONY: demo test lint format test-go test-python test-newest go-caches prebuilt-linter wheel clean
 
 demo: .venv/built
 	$(BIN)/moego demo --ranks $(RANKS)
 
-test: lint test-go test-python
+test: lint test-go test-python test-newest
 
 lint: .venv/built $(GOLANGCI_LINT)
 	$(GOLANGCI_LINT) run
@@ -39,20 +53,38 @@ go-caches: $(GOLANGCI_LINT)
 	$(GOLANGCI_LINT) run ./pkg/... ./kernels/...
 	go test -race -run '^$$' ./pkg/... ./kernels/...
 
-test-python: .venv/built
-	$(BIN)/pytest
+test-python: .venv/built .venv/megatron
+	$(BIN)/pytest --ignore tests/engines/test_torchtitan.py
+
+# The copy points the second environment at the same sources and native modules. Its bytecode is written on first use.
+test-newest: .venv/built .venv-newest/installed
+	cp -r .venv/lib/python*/site-packages/*moego* .venv-newest/lib/python*/site-packages
+	env -u PYTHONDONTWRITEBYTECODE $(NEWEST_BIN)/pytest -p no:cacheprovider -k 'not size_hint' $(NEWEST_TESTS)
 
 wheel: $(BIN)/pip
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf .venv .tools dist gen python/moego/*.so
+	rm -rf .venv .venv-newest .tools dist gen python/moego/*.so
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/built: pyproject.toml $(NATIVE_SOURCES) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Its only wheels are for Python 3.12 and later, but its MoE layer also runs on 3.11.
+.venv/megatron: Makefile | .venv/built
+	$(BIN)/pip install --quiet --no-deps --upgrade --only-binary :all: --python-version 3.12 --ignore-requires-python \
+		--target .venv/lib/python*/site-packages $(MEGATRON)
+	touch $@
+
+.venv-newest/installed: Makefile
+	$(PYTHON) -m venv .venv-newest
+	$(NEWEST_BIN)/pip install --quiet --no-compile --no-cache-dir '$(NEWEST_TORCH)' numpy cuda-pathfinder tqdm \
+		'pytest==9.*' 'pytest-timeout==2.*'
+	$(NEWEST_BIN)/pip install --quiet --no-compile --no-deps $(TORCHTITAN)
 	touch $@
 
 $(GOLANGCI_LINT):

@@ -7,7 +7,7 @@ import torch
 import deep_gemm
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-# Ranks that are threads must not share a hardware queue, where one that waits would hold up its peer.
+# So that ranks that are threads seldom share a hardware queue, where one that waits would hold up its peer.
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
 torch.set_num_threads(1)  # on a busy machine, PyTorch's threads make small operations several times slower
 
@@ -19,7 +19,7 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("gpu") and item.path.parent.name in ("elastic", "exchange", "layer"):
+    if item.get_closest_marker("gpu") and item.path.parent.name in ("elastic", "exchange", "layer", "package"):
         gc.collect()  # freeing an old buffer later would hold up a rank whose peer, a thread, is waiting for it
 
 

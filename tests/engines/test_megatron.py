@@ -1,104 +1,127 @@
-"""Megatron-Core's call sequences, against a MoE layer in plain PyTorch."""
+"""Megatron-Core's MoE layer on its two DeepEP backends, against the same layer on its all-to-all dispatcher."""
 
-import weakref
+import typing
 
 import pytest
 import torch
+import torch.distributed as dist
+import typing_extensions
 
-import deep_gemm
-from support.engines import kernels
-from support.engines.megatron import ExchangeV1, ExchangeV2, check_training_step
+import deep_ep
+from support.engines import cuda_on_cpu
+from support.engines.environment import needs
 from support.layers import assert_near
-from support.reference import same_bits
 
-RANKS = 2
+pytestmark = [needs("megatron"), pytest.mark.parametrize("backend", ["deepep", "deepepv2"])]
 
-both_versions = pytest.mark.parametrize("version", [ExchangeV1, ExchangeV2], ids=["v1", "v2"])
-overlap_or_not = pytest.mark.parametrize("overlap", [False, True], ids=["in-line", "overlapped"])
-
-
-@both_versions
-@overlap_or_not
-def test_training_steps_keep_one_buffer(me, version, overlap):
-    exchange = version(me.group, overlap)
-    for tokens in (40 + 30 * me.rank, 5 * me.rank):
-        check_training_step(me, exchange, tokens, widths=[256, 256, 256])
-    assert exchange.buffers_built == 1
+BUFFER_CLASSES = {"deepep": deep_ep.Buffer, "deepepv2": deep_ep.ElasticBuffer}
+TOLERANCE = 0.02  # the dispatchers round their BF16 sums at different points
 
 
-@both_versions
-@overlap_or_not
-def test_handles_outlive_a_buffer_that_a_wider_layer_replaces(me, version, overlap):
-    exchange = version(me.group, overlap)
-    first = weakref.ref(exchange.look_up(me.batch(1, 256).x))
-    check_training_step(me, exchange, 30, widths=[256, 2048])
-    assert (exchange.buffers_built, first()) == (2, None)
+def start_engine(device):
+    typing.override = typing_extensions.override  # all that Megatron-Core's MoE layer needs of Python 3.12
+    if device == "cpu":
+        cuda_on_cpu.install()
+    from support.engines.megatron import Megatron
+
+    return Megatron(device)
 
 
-def test_the_batch_invariant_mode_finds_its_names():
-    names = "bf16_gemm_nn", "m_grouped_bf16_gemm_nt_contiguous", "k_grouped_bf16_gemm_tn_contiguous"
-    assert [name for name in names if not hasattr(deep_gemm, name)] == []
+def step(layers, x):
+    """Returns the loss, what belongs to each token, and the weights' gradients.
+
+    All layers run forward before any runs backward. Each reads `x`, so that rounding cannot change its routing.
+    """
+    x = x.clone().requires_grad_()
+    outputs = [layer(x.repeat(1, 1, layer.config.hidden_size // x.shape[2]))[0] for layer in layers]
+    output = torch.cat(outputs, 2)
+    loss = output.float().square().mean()
+    of_x, *of_weights = torch.autograd.grad(loss, [x, *layers.parameters()], materialize_grads=True)
+    return loss.item(), [output, of_x], [gradient.flatten() for gradient in of_weights]
 
 
-def test_a_dense_row_has_the_same_bits_in_every_run_and_batch(device):
-    a, weight = (torch.randn(shape).bfloat16().to(device) for shape in ((300, 512), (256, 512)))
-
-    def product(rows, b):
-        d = kernels.garbage(len(rows), b.shape[1], device=device)
-        deep_gemm.bf16_gemm_nn(rows, b, d)
-        return d
-
-    for b in (weight.T, weight.T.contiguous()):  # a linear layer's forward pass, and its backward pass
-        whole = product(a, b)
-        assert_near(whole, a.cpu().float() @ b.cpu().float(), 0.003)
-        for rows in (slice(0, 300), slice(7, 8), slice(100, 170)):
-            assert same_bits(product(a[rows], b), whole[rows])
-
-
-class GroupedLinear(torch.autograd.Function):
-    """Each expert's rows are padded with zeros to `sizes`."""
-
-    @staticmethod
-    def forward(ctx, rows, weights, m_indices, sizes):
-        ctx.save_for_backward(rows, weights, m_indices)
-        ctx.sizes = sizes
-        return GroupedLinear.product(rows, weights, m_indices)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        (rows, weights, m_indices), gradient = ctx.saved_tensors, gradient.contiguous()
-        d = kernels.garbage(*weights.shape, dtype=torch.float32, device=rows.device)
-        sizes = torch.tensor(ctx.sizes, dtype=torch.int32, device=rows.device)
-        deep_gemm.k_grouped_bf16_gemm_tn_contiguous(gradient, rows, d, ctx.sizes, sizes, torch.zeros_like(d))
-        return GroupedLinear.product(gradient, weights.mT.contiguous(), m_indices), d.bfloat16(), None, None
-
-    @staticmethod
-    def product(rows, weights, m_indices):
-        gemm = deep_gemm.m_grouped_bf16_gemm_nt_contiguous
-        return kernels.multiply(lambda a, b, d: gemm(a, b, d, m_indices), rows, weights)
+def compare(engine, backend, batches, widths=None, prepare=None, **options):
+    """Checks a step on each batch. Returns the layers, and the last step's results."""
+    results, widths = {}, widths or [engine.hidden] * 2
+    for each in ("alltoall", backend):
+        layers = engine.layers(each, widths, **options)
+        if prepare:
+            layers.apply(prepare)
+        results[each] = [step(layers, x) for x in batches]
+    assert isinstance(engine.buffer(backend), BUFFER_CLASSES[backend])
+    for got, want in zip(results[backend], results["alltoall"], strict=True):
+        assert got[0] == pytest.approx(want[0], rel=0.005)
+        for got_rows, want_rows in zip(got[1] + got[2], want[1] + want[2], strict=True):
+            assert_near(got_rows, want_rows, TOLERANCE)
+    return layers, results[backend][-1]
 
 
-def test_grouped_rows_and_their_gradients_have_the_same_bits_in_every_batch(device):
-    rows, weights, target = (torch.randn(shape).bfloat16() for shape in ((3, 200, 512), (3, 256, 512), (3, 200, 256)))
+def test_batches_that_grow_and_shrink(engine, backend):
+    sizes = engine.tokens // 2, 2 * engine.tokens, engine.tokens
+    compare(engine, backend, [engine.batch(tokens, index) for index, tokens in enumerate(sizes)])
 
-    def step(counts):
-        """Returns the output and the gradients for the first `counts` rows of each expert, after checking them."""
-        sizes = [deep_gemm.align(count, deep_gemm.get_m_alignment_for_contiguous_layout()) for count in counts]
-        real = torch.cat([torch.arange(size) < count for size, count in zip(sizes, counts, strict=True)])
-        m_indices = torch.repeat_interleave(torch.tensor(sizes)).masked_fill(~real, -1).int()
-        used = torch.arange(200) < torch.tensor(counts)[:, None]
 
-        def padded(x):
-            return x.new_zeros(len(real), x.shape[2]).index_put((real,), x[used]).to(device)
+def test_ranks_with_different_numbers_of_tokens(engine, backend):
+    batches = [engine.batch(engine.tokens - 24 * engine.rank, index) for index in range(2)]
+    if backend == "deepep":
+        compare(engine, backend, batches)
+    else:  # Megatron-Core passes each rank's own count where DeepEP V2 takes one number for all
+        with pytest.raises(RuntimeError, match=r"num_max_tokens_per_rank=.* all ranks must agree"):
+            step(engine.layers(backend, [engine.hidden]), batches[0])
 
-        leaves = padded(rows).requires_grad_(), weights.detach().to(device).requires_grad_()
-        output = GroupedLinear.apply(*leaves, m_indices.to(device), sizes)
-        of_rows, of_weights = torch.autograd.grad(output, leaves, padded(target))
-        output, of_rows = output.detach().cpu()[real], of_rows.cpu()[real]
-        assert_near(output, (rows.float() @ weights.float().mT)[used], 0.003)
-        assert_near(of_rows, (target.float() @ weights.float())[used], 0.003)
-        assert_near(of_weights, (target * used[:, :, None]).float().mT @ rows.float(), 0.003)
-        return torch.cat([output, of_rows], 1).split(counts)
 
-    for large, small in zip(step([200, 130, 77]), step([1, 0, 40]), strict=True):
-        assert same_bits(large[: len(small)], small)
+def test_a_rank_that_receives_nothing(engine, backend):
+    def prefer_the_first_rank(module):
+        if hasattr(module, "router"):
+            first, second = module.router.weight.data[:, 0].chunk(2)
+            first.zero_()
+            second.fill_(-4)
+
+    x = engine.batch(engine.tokens)
+    x[..., 0] = 8
+    layers, (_, _, gradients) = compare(engine, backend, [x, x], prepare=prefer_the_first_rank)
+    by_name = zip(dict(layers.named_parameters()), gradients, strict=True)
+    assert {bool(gradient.any()) for name, gradient in by_name if "local_experts" in name} == {engine.rank == 0}
+
+
+def test_shared_experts(engine, backend):
+    compare(engine, backend, [engine.batch(engine.tokens)], moe_shared_expert_intermediate_size=engine.hidden // 2)
+
+
+def test_tokens_dropped_at_a_capacity(engine, backend):
+    x = engine.batch(engine.tokens)
+    _, (loss, _, _) = compare(engine, backend, [x], moe_expert_capacity_factor=0.5)
+    assert loss < 0.97 * step(engine.layers(backend, [engine.hidden] * 2), x)[0], "nothing was dropped"
+
+
+def test_a_wider_layer_replaces_the_buffer_before_the_backward_pass(engine, backend):
+    buffers = []
+
+    def note_buffer(module):
+        if hasattr(module, "router"):
+            module.register_forward_hook(lambda *_: buffers.append(engine.buffer(backend)))
+
+    compare(engine, backend, [engine.batch(engine.tokens)], [engine.hidden, 8192], note_buffer)
+    assert buffers[-2] is not buffers[-1]
+
+
+def test_training_follows_the_same_losses(engine, backend):
+    def train(dispatcher):
+        layers, x, losses = engine.layers(dispatcher, [engine.hidden] * 2), engine.batch(engine.tokens), []
+        masters = {name: parameter.detach().float() for name, parameter in layers.named_parameters()}
+        optimiser = torch.optim.Adam(masters.values(), 3e-4)
+        for _ in range(5):
+            loss, _, gradients = step(layers, x)
+            losses.append(loss)
+            for (name, master), gradient in zip(masters.items(), gradients, strict=True):
+                master.grad = gradient.float().view_as(master)
+                if "local_experts" not in name:
+                    dist.all_reduce(master.grad)
+            optimiser.step()
+            for parameter, master in zip(layers.parameters(), masters.values(), strict=True):
+                parameter.data.copy_(master)
+        return losses
+
+    got, want = train(backend), train("alltoall")
+    assert got == pytest.approx(want, rel=0.02)
+    assert got[-1] < 0.9 * got[0]

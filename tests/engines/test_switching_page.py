@@ -7,12 +7,11 @@ import re
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import deep_ep
-from support.engines import vllm
-from support.engines.model import EXPERTS
+from support.layers import random_tokens
 
-RANKS = 1
 PAGE = Path(__file__).parents[2] / "docs" / "switching.md"
 
 
@@ -39,14 +38,23 @@ def exists(owner, name, instances):
     return hasattr(instances[path] if path in instances else pkgutil.resolve_name(path), name)
 
 
-@pytest.mark.parametrize("device", ["cpu"])
-def test_what_is_said_to_work_exists_and_what_is_said_to_be_absent_does_not(me):
-    batch, elastic = me.batch(2), vllm.elastic_buffer(me, capacity=2)
+@pytest.fixture
+def group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_what_is_said_to_work_exists_and_what_is_said_to_be_absent_does_not(group):
+    tokens, hidden, experts, topk = 2, 256, 4, 1
+    x, topk_idx, _ = random_tokens(tokens, hidden, experts, topk, "cpu")
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(tokens, hidden, 1, experts)
+    elastic = deep_ep.ElasticBuffer(group, num_max_tokens_per_rank=tokens, hidden=hidden, num_topk=topk, device="cpu")
     instances = {  # whose constructors set attributes
-        "deep_ep.Buffer": vllm.decode_buffer(me),
+        "deep_ep.Buffer": deep_ep.Buffer(group, size, size, low_latency_mode=True, device="cpu"),
         "deep_ep.EventOverlap": deep_ep.EventOverlap(),
         "deep_ep.ElasticBuffer": elastic,
-        "deep_ep.EPHandle": elastic.dispatch(batch.x, batch.topk_idx, num_experts=EXPERTS)[3],
+        "deep_ep.EPHandle": elastic.dispatch(x, topk_idx, num_experts=experts)[3],
     }
     names = list(listed_names())
     assert {works for _, _, works in names} == {True, False}

@@ -1,160 +1,117 @@
-"""vLLM's call sequences, against a MoE layer in plain PyTorch."""
+"""vLLM on moego, against vLLM on its bundled DeepGEMM. The measure is the gap between tokens' log-probabilities."""
 
-import weakref
-from functools import partial
+import statistics
 
 import pytest
 import torch
 
-import deep_ep
-from support.engines import kernels, vllm
-from support.engines.model import EXPERTS, HIDDEN, TOPK, as_parameter, assert_product, random_weights
-from support.engines.schedules import NVFP4Runner, Runner, on_two_new_threads, uneven
-from support.ranks import Shape, experts_left, masked_ranks
-from support.reference import E4M3, random_operand
+from support.engines import vllm_wrappers
+from support.engines.checkpoints import DeepseekV32
+from support.engines.environment import needs
+from support.engines.jobs import DEADLINE_SECONDS, run_side_by_side, selected_runs
+from support.engines.vllm_runs import CHECKPOINTS, PROMPT_LENGTHS, RUNS, Generation
 
-RANKS = 3
+pytestmark = [pytest.mark.gpu, needs("vllm"), pytest.mark.timeout(DEADLINE_SECONDS + 300)]
 
+REFERENCES = {"qwen": ["qwen-bundled"], "v32": ["v32-bundled", "v32-bundled-again"]}
+GENERATIONS = [name for name, run in RUNS.items() if isinstance(run, Generation)]
+COMPARED = [name for name in GENERATIONS if name not in REFERENCES[RUNS[name].model]]
 
-@pytest.mark.parametrize("use_e8m0", [False, True])
-@torch.inference_mode()
-def test_dense_start_up_and_warm_up(me, use_e8m0):
-    deep_gemm, (n, k), most = vllm.DeepGemm(use_e8m0), (128, 256), 256
-    assert [deep_gemm.get_mk_alignment_for_contiguous_layout()] * 2 == [128, 128]  # the weights' block shape
-    values, scales = (as_parameter(x, me.device) for x in random_weights(n, k))
-    scales = deep_gemm.transform_sf_into_required_layout(
-        sf=scales[None], mn=n, k=k, recipe=(1, 128, 128), num_groups=1, is_sfa=False
-    )[0]
-    a = kernels.garbage(most, k, dtype=E4M3, device=me.device)
-    a_scales, out = torch.zeros(most, k // 128, device=me.device), kernels.garbage(most, n, device=me.device)
-    for m in range(1, most + 1):
-        deep_gemm.fp8_gemm_nt((a[:m], a_scales[:m]), (values, scales), out[:m])
-
-    for m in (1, 77, most):
-        x = kernels.quantise(me.batch(m, k).x, use_ue8m0=use_e8m0)
-        assert_product(kernels.multiply(deep_gemm.fp8_gemm_nt, x, (values, scales)), x, (values, scales))
+# Two ranks round at other points than one, which moves Qwen3's mean gap by up to 0.12, or 0.18 if compiled.
+# V3.2 differs from itself by 0.14 past the selected keys, and by 0.64 if it selects the wrong ones.
+MOST_GAP = {"qwen": 0.2, "v32": 0.35}
+USUAL_V32_NOISE = 0.14
 
 
-@pytest.mark.parametrize("name", ["m_grouped_fp8_gemm_nt_contiguous", "m_grouped_fp8_fp4_gemm_nt_contiguous"])
-@torch.inference_mode()
-def test_contiguous_warm_up_with_a_random_expert_for_each_block(me, name):
-    gemm, weights, blocks = getattr(vllm.DeepGemm(), name), me.fp8_weights[1], 4
-    experts = torch.randperm(me.local_experts)[:blocks].tolist()
-    ids = torch.tensor(experts, dtype=torch.int32).repeat_interleave(128).to(me.device)
-    values, scales = random_operand((128 * blocks, weights[0].shape[2]), 1, me.device)
-    for block, expert in enumerate(experts):
-        m, out = 128 * (block + 1), kernels.garbage(128 * (block + 1), HIDDEN, device=me.device)
-        gemm((values[:m], scales[:m]), weights, out, ids[:m])
-        assert_product(out[-128:], (values[m - 128 : m], scales[m - 128 : m]), [x[expert] for x in weights])
+@pytest.fixture(scope="module")
+def jobs(request, tmp_path_factory):
+    folder, wanted = tmp_path_factory.mktemp("vllm"), selected_runs(request)
+    wanted |= {reference for name in wanted & set(COMPARED) for reference in REFERENCES[RUNS[name].model]}
+    runs = {name: run for name, run in RUNS.items() if name in wanted}
+    models = {run.model for run in runs.values()}
+    checkpoints = {model: CHECKPOINTS[model].save(folder / model) for model in CHECKPOINTS if model in models}
+    jobs = {name: run.job(folder / name, checkpoints.get(run.model)) for name, run in runs.items()}
+    run_side_by_side(jobs.values())
+    return jobs
 
 
-def test_the_forwarded_layout_calls(me):
-    deep_gemm, exponents = vllm.DeepGemm(), torch.randint(120, 130, (8, 4))
-    scales, words = torch.exp2(exponents - 127).to(me.device), exponents.byte().view(torch.int32).to(me.device)
-    depths = torch.tensor([512, 512], dtype=torch.int32, device=me.device)
-    aligned = deep_gemm.get_mn_major_tma_aligned_tensor(scales)
-    assert (aligned.tolist(), aligned.stride()) == (scales.tolist(), (1, 8))
-    assert torch.equal(deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales), words)
-    assert torch.equal(deep_gemm.pack_ue8m0_to_int(scales), words)
-    packed = deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(scales, depths, [512, 512], 128)
-    assert torch.equal(packed.cpu(), exponents.T.contiguous().byte().view(torch.int32).T)
+def prompt_gaps(got, want):
+    return (torch.tensor(got["prompt"]) - torch.tensor(want["prompt"])).abs()
 
 
-def test_buffers_are_cached_weakly_and_destroyed(me):
-    cache = weakref.WeakValueDictionary()
-    buffers = cache["decode"], cache["prefill"] = vllm.decode_buffer(me), vllm.prefill_buffer(me)
-    Runner(me, partial(vllm.decode, me, cache["decode"])).eager(3)
-    Runner(me, partial(vllm.prefill, me, cache["prefill"])).eager(3)
-    for name in cache:
-        cache[name].destroy()
-    assert [buffer.runtime for buffer in buffers] == [None, None]
-    del buffers
-    assert not cache
+def decode_gaps(got, want):
+    """Of the tokens after the first, for as long as the two runs generate the same ones."""
+    steps = min(len(got["tokens"]), len(want["tokens"]))
+    same = next((step for step in range(steps) if got["tokens"][step] != want["tokens"][step]), steps)
+    return [abs(got["generated"][step] - want["generated"][step]) for step in range(1, same)]
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"ue8m0": True, "combine_hook": True}, {"use_fp8": False}], ids=["fp8", "ue8m0", "bf16"]
-)
-def test_decode(me, options):
-    buffer = vllm.decode_buffer(me)
-    runner = Runner(me, partial(vllm.decode, me, buffer, **options), options.get("use_fp8", True))
-    runner.serve((1,), (vllm.CAPACITY,), between=[partial(runner.eager, uneven(me, 9))])
-    buffer.destroy()
+def late_gaps(answers, reference):
+    """Each long request's mean gap, over the tokens whose keys the indexer selects."""
+    first = DeepseekV32.SELECTED_KEYS
+    long = [index for index, answer in answers.items() if len(answer["prompt"]) > first]
+    return {index: prompt_gaps(answers[index], reference[index])[first:].mean().item() for index in long}
 
 
-def test_decode_with_nvfp4_dispatch(me):
-    buffer, global_scale = vllm.decode_buffer(me), torch.full((me.local_experts,), 64.0, device=me.device)
-    layer = partial(vllm.decode, me, buffer, use_fp8=False, global_scale=global_scale)
-    NVFP4Runner(me, layer, fp8=False).serve((vllm.CAPACITY,))
-    buffer.destroy()
+@pytest.mark.parametrize("run", GENERATIONS)
+def test_the_intended_libraries_serve(jobs, run):
+    for rank, _ in enumerate(jobs[run].results()):
+        calls = jobs[run].calls(rank)
+        assert RUNS[run].expected_calls() <= calls
+        gemm_libraries = {call.rpartition(".")[0] for call in calls if not call.startswith("deep_ep.")}
+        assert gemm_libraries <= {RUNS[run].gemm_library}
 
 
-def test_decode_carries_on_without_a_rank_and_recovers(me):
-    buffer, lost = vllm.decode_buffer(me, enable_shrink=True), me.ranks - 1
-
-    class WithoutMaskedExperts(Runner):
-        def check(self, batch, output):
-            super().check(experts_left(Shape(me.ranks, experts=EXPERTS), batch, masked), output)
-
-    masked, runner = [], WithoutMaskedExperts(me, partial(vllm.decode, me, buffer))
-    steps = runner.capture(8), partial(runner.eager, 5)
-
-    def serve():
-        for step in steps:
-            step()
-        assert masked_ranks(buffer) == masked
-
-    serve()
-    if me.rank != lost:
-        buffer.low_latency_update_mask_buffer(lost, mask=True)
-        masked = [lost]
-        serve()
-    me.meet()
-    buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
-    buffer.low_latency_clean_mask_buffer()
-    masked = []
-    me.meet()
-    serve()
-    buffer.destroy()
+@pytest.mark.parametrize("run", COMPARED)
+def test_prompts_and_generated_tokens_agree_with_the_bundled_deep_gemm(jobs, run):
+    model, by_rank = RUNS[run].model, jobs[run].results()
+    (reference,) = jobs[REFERENCES[model][0]].results()
+    assert [len(answer["prompt"]) + 1 for answer in by_rank[0].values()] == PROMPT_LENGTHS[model]
+    assert all(torch.tensor(answer["generated"]).isfinite().all() for each in by_rank for answer in each.values())
+    prefill, decode, late = [], [], []
+    for answers in by_rank:
+        pairs = [(answer, reference[index]) for index, answer in answers.items()]
+        prefill.append(torch.cat([prompt_gaps(*pair) for pair in pairs]).mean().item())
+        decode += [gap for pair in pairs for gap in decode_gaps(*pair)]
+        late += late_gaps(answers, reference).values()
+    gaps = {
+        "prefill": max(prefill),
+        "decode": statistics.median(decode),
+        "past the selected keys": max(late, default=0),
+    }
+    print(f"{run}:", *(f"{name} {gap:.3f};" for name, gap in gaps.items()))
+    assert all(gap < MOST_GAP[model] for gap in [*prefill, *late, gaps["decode"]])
 
 
-def test_decode_with_dual_batch_overlap(me):
-    buffer = vllm.decode_buffer(me)
-    runner = Runner(me, partial(vllm.decode, me, buffer, combine_hook=True), schedule=on_two_new_threads)
-    runner.serve((vllm.CAPACITY, 7), between=[partial(runner.eager, uneven(me, 9), 2)])
-    buffer.destroy()
+@pytest.mark.parametrize("run", ["v32-one-rank"])
+def test_batched_long_prompts_are_within_the_bundled_deep_gemm_s_own_noise(jobs, run):
+    (answers,), (reference,), (again,) = (jobs[name].results() for name in (run, *REFERENCES["v32"]))
+    gaps, noise = late_gaps(answers, reference), late_gaps(again, reference)
+    print(f"past the selected keys: {gaps}, against a noise of {noise}")
+    assert len(gaps) == 2
+    for index, gap in gaps.items():
+        assert noise[index] < 2 * USUAL_V32_NOISE, "so much noise would hide a fault"
+        assert gap < 1.5 * max(noise[index], USUAL_V32_NOISE)  # two runs may happen to batch and round alike
 
 
-def test_prefill(me):
-    buffer = vllm.prefill_buffer(me)
-    runner = Runner(me, partial(vllm.prefill, me, buffer))
-    for tokens in (uneven(me, 150), 1):
-        runner.eager(tokens)
-    buffer.destroy()
+@pytest.mark.parametrize("run", ["qwen-no-nvcc"])
+def test_without_nvcc_vllm_says_that_it_turns_deep_gemm_off(jobs, run):
+    jobs[run].results()
+    assert "DeepGEMM kernels are disabled" in jobs[run].log()
 
 
-def test_prefill_with_dual_batch_overlap(me):
-    buffer = vllm.prefill_buffer(me)
-    runner = Runner(me, partial(vllm.prefill, me, buffer, dual_batch=True), schedule=on_two_new_threads)
-    for sms in (8, 20):
-        deep_ep.Buffer.set_num_sms(sms)
-        with vllm.DeepGemm().sharing_sms(sms):
-            runner.eager(40, uneven(me, 30))
-    buffer.destroy()
+@pytest.mark.parametrize("check", [check.__name__ for check in vllm_wrappers.CHECKS])
+@pytest.mark.parametrize("run", ["wrappers"])
+def test_its_wrappers(jobs, run, check):
+    (failures,) = jobs[run].results()
+    assert failures[check] is None, failures[check]
 
 
-@pytest.mark.parametrize("packed_scales", [False, True])
-def test_v2_without_graphs(me, packed_scales):
-    buffer = vllm.elastic_buffer(me, capacity=128)
-    runner = Runner(me, partial(vllm.elastic, me, buffer, graphs=False, packed_scales=packed_scales))
-    with vllm.DeepGemm().sharing_sms(buffer.get_theoretical_num_sms(num_experts=EXPERTS, num_topk=TOPK)):
-        for tokens in (uneven(me, 128), 1):
-            runner.eager(tokens)
-    buffer.destroy()
-
-
-@pytest.mark.parametrize("async_combine", [False, True])
-def test_v2_with_graphs(me, async_combine):
-    buffer = vllm.elastic_buffer(me, capacity=128)
-    Runner(me, partial(vllm.elastic, me, buffer, graphs=True, async_combine=async_combine)).serve((1,), (13,))
-    buffer.destroy()
+@pytest.mark.parametrize("run", ["lost-rank"])
+def test_a_server_carries_on_without_a_killed_rank(jobs, run):
+    (texts,) = jobs[run].results()
+    print(f"{run}: {texts}")
+    before, after = texts["before"].split(), texts["after"].split()
+    assert "deep_ep.Buffer.low_latency_dispatch" in jobs[run].calls()
+    assert len(after) == len(before) > 0
+    assert after[0] == before[0]  # rounding may part the later ones

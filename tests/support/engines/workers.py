@@ -1,44 +1,45 @@
-"""Ranks that are processes and run one test after another, because starting them costs more than a test.
-
-As in a server, they are forked from a process that has only imported, and are then given their GPU.
-"""
+"""Ranks that are processes and run one test after another, because importing an engine costs more than a test."""
 
 import faulthandler
-import gc
 import importlib
 import multiprocessing
 import os
 import tempfile
 import traceback
-from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 
-from support.engines.model import Rank
-from support.processes import DEADLINE_SECONDS, join
+from support.engines.environment import LOOPBACK_ONLY
 from support.programs import child_environment
 
-IMPORTED_BY = {"pid": os.getpid(), "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+RANKS = 2
+DEADLINE_SECONDS = 240
 SECONDS_FOR_OTHER_FAILURES = 1
 
 
-def serve(pipe, module, rank, ranks, device, folder, environment):
-    os.environ.clear()
-    os.environ.update(environment)
-    join(rank, "a" * ranks, device, folder)
-    tests, me = importlib.import_module(module), Rank(device)
-    gc.freeze()  # which makes the collection before each capture quick
+def serve(pipe, module, rank, device, folder):
+    faulthandler.dump_traceback_later(DEADLINE_SECONDS, exit=True)
+    os.environ["NCCL_HOSTID"] = (
+        f"rank-{rank}"  # NCCL shares a GPU only between ranks that seem to be on different hosts
+    )
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(0)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
+    tests = importlib.import_module(module)
+    engine = tests.start_engine(device)
     while True:
         faulthandler.cancel_dump_traceback_later()
         name, parameters = pipe.recv()
         faulthandler.dump_traceback_later(DEADLINE_SECONDS, exit=True)
-        torch.manual_seed(rank)
         try:
-            with patch.dict(os.environ):
-                getattr(tests, name)(me, **parameters)
-            me.meet()
+            getattr(tests, name)(engine, **parameters)
+            torch.get_device_module(device).synchronize()
+            dist.barrier()
         except BaseException:
             pipe.send(traceback.format_exc())
         else:
@@ -46,23 +47,22 @@ def serve(pipe, module, rank, ranks, device, folder, environment):
 
 
 class Workers:
-    def __init__(self, module, ranks, device):
-        self.module, self.ranks, self.device = module, ranks, device
+    def __init__(self, module, device):
+        self.module, self.device = module, device
         self.processes, self.pipes = [], []
 
     def start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "deep_ep", "deep_gemm", "pytest"])
-        without_gpus = child_environment() | {"CUDA_VISIBLE_DEVICES": ""}
-        with patch.dict(os.environ, without_gpus, clear=True):
-            forkserver.ensure_running()
-        environment = without_gpus if self.device == "cpu" else child_environment()  # engines name no device
+        context = multiprocessing.get_context("spawn")
+        environment = child_environment() | LOOPBACK_ONLY | {"LOCAL_RANK": "0", "TORCHDYNAMO_DISABLE": "1"}
+        if self.device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # engines name no device, so a buffer would take the GPU
         self.folder = tempfile.TemporaryDirectory()
-        for rank in range(self.ranks):
+        for rank in range(RANKS):
             ours, theirs = context.Pipe()
-            arguments = theirs, self.module, rank, self.ranks, self.device, self.folder.name, environment
+            arguments = theirs, self.module, rank, self.device, self.folder.name
             process = context.Process(target=serve, args=arguments, daemon=True)
-            process.start()
+            with patch.dict(os.environ, environment, clear=True):
+                process.start()
             theirs.close()
             self.processes.append(process)
             self.pipes.append(ours)
