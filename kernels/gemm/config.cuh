@@ -5,7 +5,8 @@
 #include "common/copy.cuh"
 #include "gemm/forms.cuh"
 
-enum class Multicast { kNone, kA, kB };  // the operand that the two blocks of a cluster have in common
+// The operand that the two blocks of a cluster have in common. With kEither the scheduler chooses for each unit.
+enum class Multicast { kNone, kA, kB, kEither };
 
 constexpr int kTileRows = TILE_ROWS;        // of A and of d
 constexpr int kTileColumns = TILE_COLUMNS;  // of d, which are rows of B
@@ -15,6 +16,12 @@ constexpr int kWarpgroups = WARPGROUPS;  // consumers only
 constexpr bool kStagedStore = STAGED_STORE;
 constexpr bool kSwapped = SWAPPED;
 constexpr Multicast kMulticast = Multicast(MULTICAST);
+constexpr bool kSplitsColumns = SPLITS_COLUMNS;   // see kSlabs
+constexpr bool kWaitsAhead = WAITS_AHEAD;         // see main_loop.cuh
+constexpr int kRegisterWidth = REGISTER_WIDTH;    // see fragments.cuh
+constexpr bool kBorrowsStage = BORROWS_STAGE;     // see kStrips
+constexpr bool kPairsLowTiles = PAIRS_LOW_TILES;  // see scheduler.cuh
+constexpr int kGroupMaps = GROUP_MAPS;            // see Params
 
 constexpr bool kFp8 = FP8;  // or BF16, which has no scales
 constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
@@ -31,12 +38,15 @@ constexpr int kBlockDepth = kFp8 ? kBlockBytes : kBlockBytes / 2;
 // wgmma multiplies a slab of 64 rows of its left operand by all of its right one. A is on the left unless the tile is
 // swapped, which suits few rows. Slab s belongs to warpgroup s % kWarpgroups, so a half-empty tile is shared evenly.
 // A tile lower than a slab multiplies whatever follows it in shared memory, and drops those rows.
+// Warpgroups that split the columns each take every slab instead, by their own half.
 constexpr int kLeftRows = kSwapped ? kTileColumns : kTileRows;
 constexpr int kRightRows = kSwapped ? kTileRows : kTileColumns;
 constexpr int kSlabRows = 64;
 constexpr int kWarpRows = 16;
-constexpr int kSlabs = ceil_div(kLeftRows, kSlabRows* kWarpgroups);  // per warpgroup
-constexpr int kSums = kRightRows / 2;                                // per thread and slab
+constexpr int kSlabStep = kSplitsColumns ? kSlabRows : kWarpgroups * kSlabRows;  // from a warpgroup's slab to its next
+constexpr int kSlabs = ceil_div(kLeftRows, kSlabStep);                           // per warpgroup
+constexpr int kWidth = kSplitsColumns ? kRightRows / kWarpgroups : kRightRows;   // of a warpgroup's sums
+constexpr int kSums = kWidth / 2;                                                // per thread and slab
 constexpr int kConsumerWarps = 4 * kWarpgroups;
 constexpr int kThreads = (kConsumerWarps + 4) * kLanes;
 constexpr int kClusterBlocks = kMulticast == Multicast::kNone ? 1 : 2;
@@ -50,8 +60,14 @@ constexpr int kBScales = kBRowScales ? kTileColumns : kScaleBlock % kTileColumns
 // The output goes to TMA in boxes of one warp's rows, as wide as a swizzle can be.
 constexpr int kStoreColumns = lowest_bit(kTileColumns | 128 / kOutputBytes);
 
+// It is staged in strips of one warp's rows. Some of them can borrow the place of A and of B in one more stage, which
+// follows each tile's last and is not loaded. What that saves can give the ring another stage.
+constexpr int kStrips = kSlabs * kSlabStep / kWarpRows;
+constexpr int kStripBytes = kWarpRows * kTileColumns * kOutputBytes;
+constexpr int kStripsInA = STRIPS_IN_A, kStripsInB = STRIPS_IN_B;
+
 static_assert(kLeftRows % kWarpRows == 0 && kRightRows % 8 == 0, "whole warps, and whole 8-row swizzle atoms");
-static_assert(kLeftRows == kSlabs * kWarpgroups * kSlabRows || (kLeftRows < kSlabRows && !kSwapped), "whole slabs");
+static_assert(kLeftRows == kSlabs * kSlabStep || (kLeftRows < kSlabRows && !kSwapped), "whole slabs");
 static_assert(kStages <= kLanes, "one warp sets up the barriers");
 static_assert(!kFp8 || kBRowScales || kTileColumns - kSegmentColumns <= kScaleBlock, "at most two block scales");
 static_assert(!kStagedStore || (kTileColumns % 16 == 0 && !kSwapped), "stmatrix moves 16 columns");
@@ -60,6 +76,10 @@ static_assert(!(kAMnMajor && (kFp8 || kTileRows % 64)) && !(kBMnMajor && (kFp8 |
               "wgmma transposes only 16-bit values, which come in squares of 64");
 static_assert(!kGated || !(kStagedStore || kSwapped || (kFp8 && kTileColumns != kScaleBlock)),
               "a quad has a whole block");
+static_assert(!kSplitsColumns || (kFp8 && !kBRowScales && kStagedStore && kWidth == kScaleBlock),
+              "each warpgroup has one block scale");
+static_assert(!kWaitsAhead || (kFp8 && kStageBlocks == 1), "only that loop can wait ahead");
+static_assert(!kBorrowsStage || kStagedStore, "the output warp returns the stage");
 
 struct Params {
   TensorMap a, b, d;
@@ -86,6 +106,12 @@ struct Params {
   float limit;
   float alpha;                // what the product is multiplied by, if kHasAlpha
   bool scales_may_be_padded;  // so a group along K is bad if padding would give it more scales
+  bool a_scale_rows_aligned;  // a row's scales are adjacent, and start at a multiple of 16 bytes
+#if GROUP_MAPS
+  // Groups along K that are matrices of their own differ in their row strides, so each has its own maps.
+  TensorMap a_of_group[kGroupMaps], b_of_group[kGroupMaps];
+  int depths[kGroupMaps];
+#endif
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -97,6 +123,9 @@ struct alignas(16) Tile {
   int k_stages;     // none once the work has ended
   int loaded_rows;  // of A, on which the blocks of a cluster agree if they have it in common
   int first_block, first_scale_block, first_scale_row;
+#if MULTICAST_EITHER
+  bool stacked;  // the cluster's two tiles lie one above the other, and have B in common
+#endif
 };
 
 constexpr int kQueuedTiles = 2;
@@ -111,7 +140,7 @@ struct alignas(1024) Shared {
   u8 a[kStages][kStageBlocks][kTileRows * kBlockBytes];
   u8 b[kStages][kStageBlocks][kTileColumns * kBlockBytes];
 #if STAGED_STORE
-  u8 d[kConsumerWarps * kSlabs][kWarpRows * kTileColumns * kOutputBytes];
+  u8 d[kStrips - kStripsInA - kStripsInB][kStripBytes];
 #endif
 #if GATED
   uint4 gates[kConsumerWarps * kSlabs][kSums / 8][kLanes];
@@ -125,6 +154,7 @@ struct alignas(1024) Shared {
 #endif
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(kStripsInA * kStripBytes <= sizeof(Shared::a[0]) && kStripsInB * kStripBytes <= sizeof(Shared::b[0]));
 static_assert(sizeof(Shared::b) >= kSlabRows * kBlockBytes, "a low tile's slab stays inside the operands");
 
 // A position in a ring of slots, each with a barrier whose phase flips at every lap.

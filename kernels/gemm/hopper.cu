@@ -15,6 +15,7 @@
 #include "gemm/operands.cuh"
 #include "gemm/prefetch.cuh"
 #include "gemm/scales.cuh"
+#include "gemm/scales_ahead.cuh"
 #include "gemm/scheduler.cuh"
 
 // The loading warpgroup gives up registers to two consumers; a block has 512 for each of a warpgroup's threads.
@@ -49,8 +50,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
 
   // Set-up, which overlaps the previous kernel.
   if (warp == kOperandWarp && one_lane()) {
-    prefetch_map(p.a);
-    prefetch_map(p.b);
+    if constexpr (kGroupMaps == 0) prefetch_map(p.a), prefetch_map(p.b);
     if constexpr (kStagedStore) prefetch_map(p.d);
   }
   set_up_barriers(*shared);
@@ -66,8 +66,17 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
       store_tiles(p, *shared);
     } else {
       wait_for_previous_kernel();
+#if SCALES_AHEAD
+      // After the operands' loop rather than beside it, this one could lose its uniform registers and spill.
+      if (warp == kOperandWarp) {
+        load_operands(p, *shared);
+      } else if (warp == kScaleWarp) {
+        load_scales_ahead(p, *shared);
+      }
+#else
       if (warp == kOperandWarp) load_operands(p, *shared);
       if (warp == kScaleWarp) load_scales(p, *shared);
+#endif
     }
   } else {
     if constexpr (kWarpgroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));

@@ -8,16 +8,19 @@
 // The scales of one thread's sums, for one slab and block.
 struct Factors {
   static constexpr bool kPerColumn = kSwapped || kBRowScales, kRightPacked = kSwapped ? kAPacked : kBPacked;
+  static constexpr bool kTwoScales = kBScales == 2 && !kSplitsColumns;
   // The columns that may differ in their scale: the thread's own, or else the tile's segments.
-  static constexpr int kColumns = kPerColumn ? kSums / 2 : kBScales == 2 ? kTileColumns / kSegmentColumns : 1;
+  static constexpr int kColumns = kPerColumn ? kSums / 2 : kTwoScales ? kTileColumns / kSegmentColumns : 1;
 
   float upper, lower, columns[kColumns];
 
   Factors() = default;
 
   // `row` is the warp's first, in the left operand. `block` is counted from a multiple of 4. `first_width` is the
-  // number of the tile's columns under its first block scale.
-  Factors(const StageScales& scales, u32 row, int block, int first_width) {
+  // number of the tile's columns under its first block scale. `half` is of the columns, if the warpgroups split them.
+  // With a signed `row`, all of a stage's loads share one address register.
+  template <class Row>
+  Factors(const StageScales& scales, Row row, int block, int first_width, int half = 0) {
     if constexpr (kSwapped) {
       upper = lower = __uint_as_float(scales.b[row / kScaleBlock]);
     } else {
@@ -33,7 +36,7 @@ struct Factors {
         columns[i] = decode<kRightPacked>(pair.x, block), columns[i + 1] = decode<kRightPacked>(pair.y, block);
       }
     } else {
-      const float first = __uint_as_float(scales.b[0]), second = __uint_as_float(scales.b[kBScales - 1]);
+      const float first = __uint_as_float(scales.b[half]), second = __uint_as_float(scales.b[kBScales - 1]);
 #pragma unroll
       for (int i = 0; i < kColumns; i++) columns[i] = i > 0 && i * kSegmentColumns >= first_width ? second : first;
     }
@@ -58,9 +61,18 @@ class Products {
   void promote(float (&totals)[kSums], const float (&sums)[kSums]) const {
 #pragma unroll
     for (int i = 0; i < kSums; i++) {
-      const int column = Factors::kPerColumn ? i / 4 * 2 + i % 2 : kBScales == 2 ? i / 4 * 8 / kSegmentColumns : 0;
+      const int column = Factors::kPerColumn   ? i / 4 * 2 + i % 2
+                         : Factors::kTwoScales ? i / 4 * 8 / kSegmentColumns
+                                               : 0;
       totals[i] = fmaf(values[2 * column + i / 2 % 2], sums[i], totals[i]);
     }
+  }
+
+  // For some of the totals, whose columns all have one scale.
+  template <int kCount>
+  void promote_part(float (&totals)[kSums], int first, const float (&sums)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; i++) totals[first + i] = fmaf(values[i / 2 % 2], sums[i], totals[first + i]);
   }
 
  private:

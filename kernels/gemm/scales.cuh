@@ -2,6 +2,7 @@
 // block unless its loop is short: so addresses are stepped, and never computed afresh.
 #pragma once
 
+#include "gemm/operands.cuh"
 #include "gemm/queue.cuh"
 
 // One operand's scales for a tile. Many adjacent, aligned ones come by one bulk copy. Others come word by word, which
@@ -96,6 +97,7 @@ inline void load_scales(const Params& p, Shared& shared) {
     } else {
       load_tile_scales<false>(p, shared, ring, tile, a, b);
     }
+    lend_stage(p, shared, ring);
   });
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

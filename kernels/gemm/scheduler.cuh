@@ -8,10 +8,17 @@
 
 // A cluster takes a unit at a time: one tile, or two neighbours that have an operand in common. A unit is cut from one
 // group's rows, so a pair never straddles groups; where the second tile falls outside them it has no rows.
+// With Multicast::kEither, units are placed as if they had A in common, and some are then stacked.
+constexpr bool kMayStack = kMulticast == Multicast::kEither;
 constexpr int kUnitRows = kTileRows * (kMulticast == Multicast::kB ? 2 : 1);
-constexpr int kUnitColumns = kTileColumns * (kMulticast == Multicast::kA ? 2 : 1);
+constexpr int kUnitColumns = kTileColumns * (kMulticast == Multicast::kA || kMayStack ? 2 : 1);
 
 constexpr int kPacedUnits = 8;  // see put
+
+// A tile that is at most half full takes about half the time. That saves nothing while some cluster gets none, and it
+// puts the others out of step. So a group's last row of such tiles can be dealt after the rest, two to a block. A group
+// without a whole tile is not, since it may be one of few, whose tiles are needed to occupy the SMs.
+static_assert(!kPairsLowTiles || kUnitRows == kTileRows);
 
 class Scheduler {
  public:
@@ -32,7 +39,11 @@ class Scheduler {
   }
 
  private:
+#if GROUP_MAPS
+  using Reader = HostDepthReader<Params>;
+#else
   using Reader = SpanReader<Params, kFp8, kAPacked>;
+#endif
   using Nan = NanFill<Params, kOutputBytes, kGated && kFp8, kTileRows, kTileColumns>;
 
   static int twin() { return blockIdx.x % kClusterBlocks; }
@@ -54,16 +65,67 @@ class Scheduler {
     first_column = in_band / height * kUnitColumns + twin() * (kUnitColumns - kTileColumns);
   }
 
+  // Two units of adjacent rows cover the same four tiles as two stacked ones, which share B and so load fewer bytes.
+  // They are left as they are unless the lower tiles are more than half full, since a block with a low tile would only
+  // wait for its twin. Returns whether it has stacked the unit, which at the right edge may leave it without columns.
+  static bool stack_unit(int rows, int& first_row, int& first_column) {
+    const int lower = first_row / kTileRows % 2;
+    if (rows - (first_row - lower * kTileRows) <= kTileRows + kTileRows / 2) return false;
+    first_row -= lower * kTileRows;
+    first_column += (lower - twin()) * kTileColumns;
+    return true;
+  }
+
+  static int unit_height(bool stacked) { return stacked ? 2 * kTileRows : kTileRows; }
+
+  static int last_tile_row(int rows) { return (rows - 1) / kTileRows * kTileRows; }
+
+  // How many of a group's last rows are dealt in pairs of tiles.
+  static int paired_rows(int rows) {
+    const int last_rows = rows - last_tile_row(rows);
+    return kPairsLowTiles && rows > kTileRows && last_rows <= kTileRows / 2 ? last_rows : 0;
+  }
+
+  // Likewise for a stretch of labelled rows, which includes its padding.
+  int paired_rows(int first, int end) const {
+    const int* labels = static_cast<const int*>(p.layout);
+    const int last_tile = first + last_tile_row(end - first), middle = last_tile + kTileRows / 2;
+    return last_tile > first && (middle >= end || labels[middle] == -1) ? end - last_tile : 0;
+  }
+
+  // What pairing so many last rows takes from a group's units.
+  u32 saved_units(int paired) const { return paired > 0 ? column_units / 2 : 0; }
+
+  // place_unit, for kernels that stack units or pair tiles. Returns whether the block has a tile.
+  bool place_tile(u32 unit, int rows, int paired, int& first_row, int& first_column, bool& stacked, int& paced_rows) {
+    const u32 unpaired_units = (rows - paired) / kTileRows * column_units;
+    if (paired > 0 && unit >= unpaired_units) {
+      const u32 column_unit = 2 * (unit - unpaired_units) + unit_goes_on;
+      first_row = rows - paired, paced_rows = 0;
+      first_column = column_unit * kUnitColumns + twin() * (kUnitColumns - kTileColumns);
+      unit_goes_on = !unit_goes_on && column_unit + 1 < column_units;
+      waves += !unit_goes_on;
+      return true;
+    }
+    place_unit(unit, rows - paired, first_row, first_column);
+    if constexpr (kMayStack) stacked = stack_unit(rows - paired, first_row, first_column);
+    return !stacked || first_column < p.n;
+  }
+
   // Queues this block's tile of a unit, which has `unit_rows` rows from `tile.first_row` on.
   //
   // Blocks find each other's operands in L2 only while they keep pace. Among many whole tiles that is worth more than
-  // the time that a low one could save, so there it multiplies all its slabs.
-  void put(Tile tile, int unit_rows, int depth, int group_rows) {
-    const int skipped = twin() * (kUnitRows - kTileRows);
+  // the time that a low one could save, so there it multiplies all its slabs. `paced_rows` is the height of what it
+  // must keep pace with: as a rule, its group.
+  void put(Tile tile, bool stacked, int unit_rows, int depth, int paced_rows) {
+#if MULTICAST_EITHER
+    tile.stacked = stacked;
+#endif
+    const int skipped = twin() * (unit_height(stacked) - kTileRows);
     tile.first_row += skipped, tile.first_scale_row += skipped;
     tile.loaded_rows = max(0, min(kTileRows, unit_rows - skipped));
     tile.rows = tile.first_column < p.n ? tile.loaded_rows : 0;
-    tile.multiplied_rows = group_rows >= kPacedUnits * kUnitRows ? kTileRows : tile.rows;
+    tile.multiplied_rows = paced_rows >= kPacedUnits * kUnitRows ? kTileRows : tile.rows;
     tile.k_stages = ceil_div(depth, kBlockDepth * kStageBlocks);
     queue.put(tile);
     if constexpr (kGated) tile.first_column += p.n, queue.put(tile);
@@ -77,21 +139,30 @@ class Scheduler {
     for (int first_group = 0; first_group < p.groups; first_group += kLanes) {
       int first_scale_block;
       const Span span = reader.read(first_group + lane_index(), first_scale_block);
-      const u32 units = ceil_div(span.rows, kUnitRows) * column_units, units_end = sum_through_this_lane(units);
-      for (u32 later; (later = __ballot_sync(kAllLanes, unit < units_end)); unit += clusters()) {
+      u32 units = ceil_div(span.rows, kUnitRows) * column_units;
+      if constexpr (kPairsLowTiles) units -= saved_units(paired_rows(span.rows));
+      const u32 units_end = sum_through_this_lane(units);
+      for (u32 later; (later = __ballot_sync(kAllLanes, unit < units_end));
+           unit += kPairsLowTiles && unit_goes_on ? 0 : clusters()) {
         auto owners = [&](int value) { return __shfl_sync(kAllLanes, value, lowest_lane(later)); };
         const int rows = owners(span.rows), group_row = owners(span.first_row);
         Tile tile = {first_group + lowest_lane(later)};
-        int row;
-        place_unit(unit - owners(units_end - units), rows, row, tile.first_column);
+        int row, paced_rows = rows;
+        bool stacked = kMulticast == Multicast::kB;
+        const u32 in_group = unit - owners(units_end - units);
+        if constexpr (kMayStack || kPairsLowTiles) {
+          if (!place_tile(in_group, rows, paired_rows(rows), row, tile.first_column, stacked, paced_rows)) continue;
+        } else {
+          place_unit(in_group, rows, row, tile.first_column);
+        }
         tile.first_row = group_row + row;
         tile.first_scale_row =
             p.form == Form::kOffsets ? offset_scale_row(group_row, tile.group) + row : tile.first_row;
         tile.first_block = owners(span.first_k) / kBlockDepth;
         tile.first_scale_block = owners(first_scale_block);
-        put(tile, rows - row, owners(span.depth), rows);
-        if (!kGated && p.zeroes_gaps && rows - row <= kUnitRows) {
-          zero_rows(group_row + rows, min(align_up(group_row + rows, p.alignment), p.m), tile.first_column);
+        put(tile, stacked, rows - row, owners(span.depth), paced_rows);
+        if (!kGated && p.zeroes_gaps && rows - row <= unit_height(stacked)) {
+          zero_rows(group_row + rows, min(align_up(group_row + rows, p.alignment), p.m), tile.first_column, stacked);
         }
       }
       unit -= __shfl_sync(kAllLanes, units_end, kLanes - 1);
@@ -104,27 +175,34 @@ class Scheduler {
     u32 unit = blockIdx.x / kClusterBlocks;
     for (int first = 0, end; first < p.m; first = end) {
       end = reader.next_end();
-      const u32 units = ceil_div(end - first, kUnitRows) * column_units;
-      for (; unit < units; unit += clusters()) {
-        int row, column;
-        place_unit(unit, end - first, row, column);
-        put_runs(first + row, first + min(row + kUnitRows, end - first), column, end - first);
+      const int paired = kPairsLowTiles ? paired_rows(first, end) : 0;
+      u32 units = ceil_div(end - first, kUnitRows) * column_units;
+      if constexpr (kPairsLowTiles) units -= saved_units(paired);
+      for (; unit < units; unit += kPairsLowTiles && unit_goes_on ? 0 : clusters()) {
+        int row, column, paced_rows = end - first;
+        bool stacked = kMulticast == Multicast::kB;
+        if constexpr (kMayStack || kPairsLowTiles) {
+          if (!place_tile(unit, end - first, paired, row, column, stacked, paced_rows)) continue;
+        } else {
+          place_unit(unit, end - first, row, column);
+        }
+        put_runs(first + row, first + min(row + unit_height(stacked), end - first), column, stacked, paced_rows);
       }
       unit -= units;
     }
   }
 
   // Cuts a unit into runs of one label. So any labels give right values, and aligned groups give whole tiles.
-  void put_runs(int row, int unit_end, int column, int group_rows) {
+  void put_runs(int row, int unit_end, int column, bool stacked, int paced_rows) {
     const int* labels = static_cast<const int*>(p.layout);
     while (row < unit_end) {
-      const int label = labels[row], end = end_of_run<kUnitRows>(labels, row, unit_end);
+      const int label = labels[row], end = end_of_run<kMayStack ? 2 * kTileRows : kUnitRows>(labels, row, unit_end);
       if (u32(label) < u32(p.groups)) {
         Tile tile = {label, row, column};
         tile.first_scale_row = row;
-        put(tile, end - row, p.k, group_rows);
+        put(tile, stacked, end - row, p.k, paced_rows);
       } else if (label == -1) {
-        if constexpr (!kGated) zero_rows(row, end, column);
+        if constexpr (!kGated) zero_rows(row, end, column, stacked);
       } else if (column == 0) {
         record_fault(p.bad_layout, row, label);
         Nan::rows(p, 0, row, end);
@@ -133,9 +211,9 @@ class Scheduler {
     }
   }
 
-  void zero_rows(int first_row, int end_row, int first_column) const {
+  void zero_rows(int first_row, int end_row, int first_column, bool stacked) const {
     constexpr int kVectorColumns = 16 / kOutputBytes, kRowVectors = kTileColumns / kVectorColumns;
-    if (kMulticast == Multicast::kB && twin() == 1) return;
+    if (stacked && twin() == 1) return;
 #pragma unroll 2
     for (u64 i = lane_index(); i < u64(end_row - first_row) * kRowVectors; i += kLanes) {
       const int row = first_row + i / kRowVectors, column = first_column + i % kRowVectors * kVectorColumns;
@@ -147,5 +225,6 @@ class Scheduler {
   const Params& p;
   TileQueue queue;
   const u32 column_units;
-  u32 waves = 0;  // the units that this cluster has had
+  u32 waves = 0;              // the units that this cluster has had
+  bool unit_goes_on = false;  // with the second tile of a pair
 };

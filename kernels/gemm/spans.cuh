@@ -93,6 +93,25 @@ class SpanReader {
   int first_bad = kNoGroup;
 };
 
+// For at most 32 groups along K that have tensor maps of their own. The host has checked their depths.
+template <class Params>
+class HostDepthReader {
+ public:
+  explicit HostDepthReader(const Params& p) : p(p) {}
+
+  Span read(int group, int& first_scale) const {
+    const int depth = group < p.groups ? p.depths[group] : 0;
+    first_scale = (sum_through_this_lane(depth) - depth) / kScaleBlock;
+    return {0, depth > 0 ? p.m : 0, 0, depth};
+  }
+
+  bool found_bad_group() const { return false; }
+  int first_bad_group() const { return p.groups; }
+
+ private:
+  const Params& p;
+};
+
 // Finds the groups among labelled rows by reading only the rows where one may start, 32 of them at a time. It is a
 // guess that decides the speed and not the result.
 template <class Params>

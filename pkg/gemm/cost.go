@@ -86,10 +86,12 @@ func groupingOf(t Tile, w Workload, rows int) (g grouping) {
 
 // tileTime is the time that an SM takes over one tile if the other SMs leave it the memory system.
 func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs float64) float64 {
-	_, right := k.sides()
-	columns, width := float64(k.Columns), float64(right)
+	columns, width := float64(k.Columns), float64(k.width())
 	if k.Swapped {
 		slabs = columns / slabRows
+	}
+	if k.SplitsColumns {
+		slabs *= 2 // each half counts as one
 	}
 	ownSlabs := max(1, slabs/float64(k.warpgroups()))
 	// A narrow wgmma waits for shared memory rather than for its multipliers.
@@ -111,9 +113,9 @@ func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs float64) float64 {
 		fixed += c.Cluster
 	}
 	if k.Swapped {
-		store, columns = c.SwappedRow, width
+		store = c.SwappedRow
 	}
-	return float64(tensor.CeilDiv(depth, k.blockDepth()))*block + fixed + store*columns*ownSlabs*float64(k.OutputBytes/2)
+	return float64(tensor.CeilDiv(depth, k.blockDepth()))*block + fixed + store*width*ownSlabs*float64(k.OutputBytes/2)
 }
 
 // Time predicts the time for groups of about this many rows.
@@ -133,6 +135,10 @@ func (c *CostModel) Time(k Kernel, w Workload, rows int) float64 {
 	memory := perByte * groups * ((g.rows+n)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units
 	l2OfA := c.L2Byte * g.rows / g.rowUnits * rowBytes
 	l2 := l2OfA + c.L2Byte*float64(unitColumns)*rowBytes
+	if k.Multicast == MulticastEither { // the units with whole tiles are stacked
+		stacked := max(0, 1-1/g.rowUnits)
+		l2 += stacked * (l2OfA - c.L2Byte*float64(k.Columns)*rowBytes)
+	}
 	if k.StageBlocks > 1 { // only the small tiles have several blocks in a stage
 		memory += (1 - opening) * smallTileDrag * l2OfA
 	}

@@ -20,32 +20,33 @@ type (
 	}
 
 	params struct {
-		a, b, d                             cuda.TensorMap
-		aScales, bScales                    scales
-		dData                               uint64
-		dGroupStride, dRowStride            int
-		bData                               uint64
-		bGroupStride, bRowStride            int
-		layout, badLayout, stalled, signals uint64
-		form                                Form
-		groups, m, n, k                     int32
-		alignment, scaleBlocks              int32
-		aGroups, bGroups, dGroups           int32
-		aBoxRows, bandUnits                 int32
-		prefetchedBytes                     int32
-		accumulates, zeroesGaps, readsBOnce bool
-		roundsScales                        bool
-		dScales                             scales
-		limit, alpha                        float32
-		scalesMayBePadded                   bool
-		_                                   [55]byte // to the alignment of the tensor maps
+		a, b, d                              cuda.TensorMap
+		aScales, bScales                     scales
+		dData                                uint64
+		dGroupStride, dRowStride             int
+		bData                                uint64
+		bGroupStride, bRowStride             int
+		layout, badLayout, stalled, signals  uint64
+		form                                 Form
+		groups, m, n, k                      int32
+		alignment, scaleBlocks               int32
+		aGroups, bGroups, dGroups            int32
+		aBoxRows, bandUnits                  int32
+		prefetchedBytes                      int32
+		accumulates, zeroesGaps, readsBOnce  bool
+		roundsScales                         bool
+		dScales                              scales
+		limit, alpha                         float32
+		scalesMayBePadded, aScaleRowsAligned bool
+		_                                    [54]byte // to the alignment of the tensor maps
 	}
 )
 
 const (
-	bandRows       = 2048 // of A, which stay in L2 while a band's columns pass
-	maxBandUnits   = 8    // with 16 columns, that makes a wave about square
-	prefetchBlocks = 4    // about what memory delivers to one block of a narrow tile while it starts up
+	bandRows        = 2048 // of A, which stay in L2 while a band's columns pass
+	maxBandUnits    = 8    // with 16 columns, that makes a wave about square
+	bandUnitColumns = 256  // wider units need a band that is higher in proportion
+	prefetchBlocks  = 4    // about what memory delivers to one block of a narrow tile while it starts up
 )
 
 var stalled = fault.Define(func(int, uint32) error {
@@ -58,8 +59,8 @@ func (j gpuJob) blocks(p *Problem) int {
 }
 
 func (k Kernel) bandUnits(p *Problem) int {
-	unitRows, _ := k.unit()
-	return min(bandRows/unitRows, tensor.CeilDiv(p.m(), unitRows), maxBandUnits)
+	unitRows, unitColumns := k.unit()
+	return min(bandRows/unitRows, tensor.CeilDiv(p.m(), unitRows), maxBandUnits*max(unitColumns, bandUnitColumns)/bandUnitColumns)
 }
 
 // aBoxRows keeps TMA from fetching many rows that do not exist, without splitting full tiles into many boxes.
@@ -80,6 +81,10 @@ func scalesOf(v *tensor.View) scales {
 	s := scales{data: v.Address(), groupStride: v.Stride(-3), rowStride: v.Stride(-2), wordStride: v.Stride(-1), rows: int32(min(v.Size(-2), math.MaxInt32))}
 	s.aligned = s.rowStride == 1 && (int(s.data)|4*s.groupStride|4*s.wordStride)%tensor.VectorBytes == 0
 	return s
+}
+
+func hasAlignedRows(s scales) bool {
+	return s.wordStride == 1 && (int(s.data)|4*s.groupStride|4*s.rowStride)%tensor.VectorBytes == 0
 }
 
 func groupMask(grouped bool) int32 {
@@ -110,6 +115,7 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(j.bandUnits(p)),
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps, scalesMayBePadded: p.scalesMayBePadded(), alpha: p.Alpha.factor(),
 	}
+	arguments.aScaleRowsAligned = hasAlignedRows(arguments.aScales)
 	if j.Gated {
 		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
 	}
@@ -120,18 +126,24 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		arguments.prefetchedBytes = int32(min(prefetchBlocks*blockBytes, p.k()*element) &^ (tensor.VectorBytes - 1))
 	}
 	return j.device.Do(func() error {
+		if j.StagedStore {
+			if err := arguments.d.Encode(&p.D, warpRows, j.storeColumns()); err != nil {
+				return err
+			}
+		}
+		launch := cuda.Launch{
+			Blocks: j.blocks(p), ClusterBlocks: j.clusterBlocks(),
+			Threads: j.threads(), SharedBytes: j.reservedBytes(options.Spreads), Dependent: options.Dependent, Stream: options.Stream,
+		}
+		if j.GroupMaps > 0 {
+			return j.launchWithGroupMaps(p, launch, &arguments)
+		}
 		err := errors.Join(
 			j.encode(&arguments.a, &p.A.Values, j.AMNMajor, int(arguments.aBoxRows)),
 			j.encode(&arguments.b, &p.B.Values, j.BMNMajor, j.Columns))
-		if err == nil && j.StagedStore {
-			err = arguments.d.Encode(&p.D, warpRows, j.storeColumns())
-		}
 		if err != nil {
 			return err
 		}
-		return j.loaded.Launch(cuda.Launch{
-			Blocks: j.blocks(p), ClusterBlocks: j.clusterBlocks(),
-			Threads: j.threads(), SharedBytes: j.reservedBytes(options.Spreads), Dependent: options.Dependent, Stream: options.Stream,
-		}, unsafe.Pointer(&arguments))
+		return j.loaded.Launch(launch, unsafe.Pointer(&arguments))
 	})
 }

@@ -3,7 +3,6 @@ package gemm
 import (
 	"fmt"
 	"strings"
-	"unsafe"
 
 	"moego/pkg/jit"
 	"moego/pkg/tensor"
@@ -27,7 +26,7 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 		return portableKernelFor(t, w)
 	}
 	k = Kernel{t, w.Format}
-	for k.sharedBytes() > maxSharedBytes {
+	for k.Stages > 0 && k.sharedBytes() > maxSharedBytes {
 		k.Stages--
 	}
 	// A last stage may reach past K, where TMA reads zeros, but not into the next group or a packed word's spare bytes.
@@ -40,7 +39,8 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	}
 	wholeSquares := (!k.AMNMajor || t.Rows%slabRows == 0) && (!k.BMNMajor || t.Columns%slabRows == 0)
 	return k, k.Stages >= 3 && wholeStages && wholeSquares && w.Limits.SMs >= t.clusterBlocks() &&
-		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows)
+		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows) &&
+		(t.GroupMaps == 0 || w.Form == PackedDepths && t.GroupMaps <= maxGroupMaps)
 }
 
 // streams says that groups of so many rows have each byte of B read once, and in runs that are long enough to be
@@ -54,6 +54,20 @@ func (k Kernel) threads() int { return (k.warpgroups() + 1) * 128 }
 
 // storeColumns is the width of the boxes that TMA stores: the widest swizzle that divides the tile.
 func (k Kernel) storeColumns() int { return min(128/k.OutputBytes, k.Columns&-k.Columns) }
+
+func (k Kernel) strips() int { return max(k.Rows, slabRows) / warpRows }
+
+func (k Kernel) stripBytes() int { return warpRows * k.Columns * k.OutputBytes }
+
+// borrowedStrips counts the output's strips that are staged in the place of a stage's A and of its B.
+// One strip always has a place of its own, because an array cannot be empty.
+func (k Kernel) borrowedStrips() (inA, inB int) {
+	if !k.BorrowsStage {
+		return 0, 0
+	}
+	inA = min(k.strips()-1, k.StageBlocks*k.Rows*blockBytes/k.stripBytes())
+	return inA, min(k.strips()-1-inA, k.StageBlocks*k.Columns*blockBytes/k.stripBytes())
+}
 
 // sharedBytes is the size of the kernel's Shared, which asserts that the two agree.
 func (k Kernel) sharedBytes() int {
@@ -70,7 +84,8 @@ func (k Kernel) sharedBytes() int {
 	}
 	bytes := queueAndStaging + k.Stages*(k.StageBlocks*block+stageBarriers)
 	if k.StagedStore || k.Gated {
-		bytes += k.OutputBytes * max(k.Rows, slabRows) * k.Columns
+		inA, inB := k.borrowedStrips()
+		bytes += (k.strips() - inA - inB) * k.stripBytes()
 	}
 	return tensor.Align(bytes, 1024)
 }
@@ -88,27 +103,37 @@ func (k Kernel) Program() jit.Program {
 	if k.Portable {
 		return k.portableProgram()
 	}
-	_, width := k.sides()
-	registers, operands := make([]string, width/2), make([]string, width/2)
-	for i := range registers {
-		registers[i], operands[i] = fmt.Sprintf("%%%d", i+3), fmt.Sprintf(`"+f"(sums[%d])`, i)
-	}
-	types, transposes := "k32.f32.e4m3.e4m3", ""
-	if !k.FP8 {
-		bit := map[bool]int{true: 1}
-		types, transposes = "k16.f32.bf16.bf16", fmt.Sprintf(", %d, %d", bit[k.AMNMajor], bit[k.BMNMajor])
-	}
-	quoted := func(text string) string { return `"` + text + `"` }
-	return jit.Program{File: "gemm/hopper.cu", Constants: map[string]any{
+	inA, inB := k.borrowedStrips()
+	constants := map[string]any{
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
-		"WARPGROUPS": k.warpgroups(), "STAGED_STORE": k.StagedStore, "SWAPPED": k.Swapped, "MULTICAST": int(k.Multicast),
+		"WARPGROUPS": k.warpgroups(), "STAGED_STORE": k.StagedStore, "SWAPPED": k.Swapped,
+		"MULTICAST": int(k.Multicast), "MULTICAST_EITHER": k.Multicast == MulticastEither,
+		"SPLITS_COLUMNS": k.SplitsColumns, "WAITS_AHEAD": k.WaitsAhead, "REGISTER_WIDTH": k.RegisterWidth,
+		"BORROWS_STAGE": k.BorrowsStage, "STRIPS_IN_A": inA, "STRIPS_IN_B": inB,
+		"SCALES_AHEAD": k.ScalesAhead, "PAIRS_LOW_TILES": k.PairsLowTiles, "GROUP_MAPS": k.GroupMaps,
 		"FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
 		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
-		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(params{}),
+		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": k.paramsBytes(), "WGMMA_TRANSPOSES": `""`,
+	}
+	types := "k32.f32.e4m3.e4m3"
+	if !k.FP8 {
+		bit := map[bool]int{true: 1}
+		types, constants["WGMMA_TRANSPOSES"] = "k16.f32.bf16.bf16", fmt.Sprintf(`", %d, %d"`, bit[k.AMNMajor], bit[k.BMNMajor])
+	}
+	spellWgmma(constants, "WGMMA", k.width(), types, 3)
+	if k.RegisterWidth > 0 {
+		spellWgmma(constants, "REGISTER_WGMMA", k.RegisterWidth, types, 6)
+	}
+	return jit.Program{File: "gemm/hopper.cu", Constants: constants}
+}
 
-		"WGMMA_SHAPE_AND_TYPES": quoted(fmt.Sprintf("m64n%d%s", width, types)),
-		"WGMMA_TRANSPOSES":      quoted(transposes),
-		"WGMMA_REGISTERS":       quoted(strings.Join(registers, ", ")),
-		"WGMMA_OPERANDS(sums)":  strings.Join(operands, ", "),
-	}}
+// spellWgmma adds the macros for a wgmma of this width, whose sums follow some other operands of its asm statement.
+func spellWgmma(constants map[string]any, name string, width int, types string, otherOperands int) {
+	registers, operands := make([]string, width/2), make([]string, width/2)
+	for i := range registers {
+		registers[i], operands[i] = fmt.Sprintf("%%%d", otherOperands+i), fmt.Sprintf(`"+f"(sums[%d])`, i)
+	}
+	constants[name+"_SHAPE_AND_TYPES"] = fmt.Sprintf(`"m64n%d%s"`, width, types)
+	constants[name+"_REGISTERS"] = `"` + strings.Join(registers, ", ") + `"`
+	constants[name+"_OPERANDS(sums)"] = strings.Join(operands, ", ")
 }

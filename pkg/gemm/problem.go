@@ -39,8 +39,11 @@ func (f Form) HasLayout() bool { return f != Dense && f != Batched }
 func (f Form) hasWholeRows() bool { return !f.HasLayout() || f.groupsAlongK() }
 
 func (f Form) inKernels() Form {
-	if f == Batched {
+	switch f {
+	case Batched:
 		return Dense
+	case PackedDepths:
+		return Depths
 	}
 	return f
 }

@@ -52,7 +52,7 @@ func Run(problem *Problem, options *Options) error {
 
 	// Everything that can fail, but for the entries of a layout, comes before the first write.
 	var steps []func() error
-	for _, part := range p.parts() {
+	for _, part := range p.parts(options) {
 		step, err := prepare(part, *options)
 		if err != nil {
 			return err
@@ -91,31 +91,6 @@ func prepare(p Problem, options Options) (step func() error, err error) {
 	}
 	job, _, err := prepareOnGPU(&p, &options, true)
 	return func() error { return job.launch(&p, &options) }, err
-}
-
-// parts returns the problems that a kernel can take as they are. TMA has one row stride for a whole tensor, so each of
-// the matrices of PackedDepths is a problem of its own.
-func (p *Problem) parts() (parts []Problem) {
-	if p.A.Values.Count() == 0 {
-		return nil
-	}
-	if p.Form != PackedDepths {
-		return []Problem{*p}
-	}
-	first := 0
-	for group, depth := range p.HostDepths {
-		cut := func(o Operand, rows int) Operand {
-			o.Values = o.Values.Matrix(unsafe.Add(o.Values.Data, first*rows), rows, depth, depth)
-			o.Scales.Data, o.Scales.Shape[1] = o.Scales.At(0, 0, first/scaleBlock), depth/scaleBlock
-			return o
-		}
-		if depth > 0 {
-			d := p.D.Matrix(p.D.At(group, 0, 0), p.m(), p.n(), p.n())
-			parts = append(parts, Problem{Recipe: p.Recipe, A: cut(p.A, p.m()), B: cut(p.B, p.n()), C: d, D: d})
-		}
-		first += depth
-	}
-	return parts
 }
 
 // staysMNMajor says whether an operand is MN-major and a kernel can take it that way round. Hopper transposes BF16 on

@@ -10,6 +10,7 @@ const (
 	NoMulticast Multicast = iota
 	MulticastA
 	MulticastB
+	MulticastEither // B where two whole tiles lie one above the other, and A elsewhere
 )
 
 const (
@@ -27,6 +28,15 @@ type Tile struct {
 	Swapped       bool // B takes the tensor core's 64-row side
 	Multicast     Multicast
 	Blocks        int // of the portable kernel, on one SM
+
+	// These options have not been timed, so no tile of the catalogue has them. tests/tuning/candidates.py tries them.
+	SplitsColumns bool // the two warpgroups split the columns, not the rows
+	WaitsAhead    bool // the main loop waits for the next stage during the last batch of the present one
+	BorrowsStage  bool // some of the output is staged in the ring
+	ScalesAhead   bool // scales are read into registers, several stages at a time
+	PairsLowTiles bool // a group's last tiles are dealt two at a time if they are at most half full
+	RegisterWidth int  // if not 0, a whole tile has A in registers, and multiplies so many columns at a time
+	GroupMaps     int  // if not 0, one launch takes so many groups of PackedDepths
 }
 
 // sides returns the tile's extent on the tensor core's 64-row side and on its other one.
@@ -37,7 +47,19 @@ func (t Tile) sides() (left, right int) {
 	return t.Rows, t.Columns
 }
 
+// width is the extent of a warpgroup's sums on the tensor core's other side.
+func (t Tile) width() int {
+	_, right := t.sides()
+	if t.SplitsColumns {
+		return right / 2
+	}
+	return right
+}
+
 func (t Tile) warpgroups() int {
+	if t.SplitsColumns {
+		return 2
+	}
 	left, _ := t.sides()
 	return min(2, tensor.CeilDiv(left, slabRows))
 }
@@ -52,7 +74,7 @@ func (t Tile) clusterBlocks() int {
 // unit is the part of the output that one cluster takes at a time.
 func (t Tile) unit() (rows, columns int) {
 	switch t.Multicast {
-	case MulticastA:
+	case MulticastA, MulticastEither:
 		return t.Rows, 2 * t.Columns
 	case MulticastB:
 		return 2 * t.Rows, t.Columns
