@@ -46,4 +46,5 @@ def test_every_tile_gives_the_same_bits(form, format):
                 d = case.start.clone()
                 attempt(tile, lambda case=case, d=d: case.run(d))
                 assert same_bits(d, want), (tile, m)
-        assert usable == tiles if format.layout == "nt" and format.output.itemsize == 2 else usable
+        for_any_form = [tile for tile in tiles if not tile.get("GroupMaps")]
+        assert usable == for_any_form if format.layout == "nt" and format.output.itemsize == 2 else usable

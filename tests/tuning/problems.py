@@ -1,0 +1,110 @@
+"""The GEMMs that the planner is tuned on. `moego bench` draws others, which show whether a gain is general."""
+
+import math
+import random
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, product
+from typing import NamedTuple
+
+from moego._runtime.gemm import DENSE, DEPTHS, LABELLED, MASKED, PACKED_DEPTHS, ROW_ENDS
+from moego.bench.gemms import dense, m_grouped, weight_gradients
+from moego.bench.gemms.problem import Groups, Problem
+
+LINEAR = (2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048), (5120, 4096), (576, 7168)
+EXPERT = (4096, 7168), (7168, 2048), (3072, 4096), (2048, 768)
+TRAINING = (8, 4096, 4096, 7168), (32, 2048, 7168, 2048), (128, 512, 1536, 2048), (16, 768, 2048, 4096)
+DRAWS = 12
+
+# As gemm.Format.
+BLOCK_SCALES = {"FP8": True, "OutputBytes": 2}
+ROW_SCALES = {"FP8": True, "BRowScales": True, "OutputBytes": 4}
+BF16 = {"FP8": False, "OutputBytes": 2}
+BF16_TRANSPOSED = {"FP8": False, "AMNMajor": True, "BMNMajor": True, "OutputBytes": 4}
+
+ROW_GROUPED_FORMS = {
+    "masked": (MASKED, m_grouped.masked),
+    "contiguous": (LABELLED, m_grouped.contiguous),
+    "psum": (ROW_ENDS, m_grouped.psum),
+}
+
+
+class Case(NamedTuple):
+    family: str
+    workload: dict  # as gemm.Workload, with a group's mean rows as M
+    build: Callable[[str], Problem]  # on a device
+
+    @property
+    def name(self):
+        return "{}/g{Groups}-m{M}-n{N}-k{K}".format(self.family, **self.workload)
+
+
+def _case(family, format, form, sizes, build):
+    return Case(family, {**format, "Form": form, **dict(zip(("Groups", "M", "N", "K"), sizes, strict=True))}, build)
+
+
+def _groups(count, mean, skewed=False):
+    """Within 30% of the mean, or else falling as 1, 1/2, 1/3 and so on, in a random order."""
+    draw = random.Random(count * mean + 1)
+    shares = [1 / rank if skewed else draw.uniform(0.7, 1.3) for rank in range(1, count + 1)]
+    draw.shuffle(shares)
+    total = sum(shares) if skewed else count
+    return Groups([max(1, int(mean * count * share / total)) for share in shares], mean)
+
+
+def _dense(family, m, n, k):
+    return _case(family, BLOCK_SCALES, DENSE, (1, m, n, k), partial(dense.fp8, m, n, k))
+
+
+def _row_grouped(family, layout, count, m, n, k, skewed=False):
+    form, build = ROW_GROUPED_FORMS[layout]
+    return _case(family, BLOCK_SCALES, form, (count, m, n, k), partial(build, _groups(count, m, skewed), n, k))
+
+
+def _inference():
+    dense_rows = {"small": (1, 16, 32, 64, 128), "middle": (256, 512, 1024), "large": (4096,)}
+    for size, rows in dense_rows.items():
+        for m, (n, k) in product(rows, LINEAR):
+            yield _dense(f"dense-{size}", m, n, k)
+    loads = {
+        "masked-small": [*product((2, 4, 8, 32), (16, 32, 48, 64, 96, 128)), (32, 4), (16, 96)],
+        "masked-large": [(16, 160), (32, 192), (8, 256), (4, 256), (2, 512), (1, 1024)],
+        "contiguous": [(8, 4096), (32, 512), (32, 256), (32, 64)],
+        "psum": [(32, 1024), (32, 512), (32, 32)],
+    }
+    for family, groups in loads.items():
+        for (count, m), (n, k) in product(groups, EXPERT):
+            yield _row_grouped(family, family.split("-")[0], count, m, n, k)
+    for m, (n, k) in product((16, 128, 768, 4096), [*EXPERT, LINEAR[0]]):
+        yield _case("bf16", BF16, DENSE, (1, m, n, k), partial(dense.bf16, m, n, k))
+
+
+def _training():
+    for m, (n, k) in product((16, 128, 768, 4096), [*EXPERT, LINEAR[0]]):
+        yield _case("wgrad", ROW_SCALES, DENSE, (1, m, n, k), partial(weight_gradients.dense_fp8, m, n, k))
+    for count, tokens, n, k in TRAINING:
+        groups, gradient = _groups(count, tokens), (count, n, k, tokens)
+        forward = partial(m_grouped.bf16, groups, n, k, layout="nt")
+        yield _case("bf16-grouped", BF16, LABELLED, (count, tokens, n, k), forward)
+        in_bf16 = partial(weight_gradients.k_grouped_bf16, groups, n, k)
+        yield _case("k-grouped-bf16", BF16_TRANSPOSED, DEPTHS, gradient, in_bf16)
+        in_fp8 = partial(weight_gradients.k_grouped_fp8, groups, n, k)
+        yield _case("k-grouped-fp8", ROW_SCALES, PACKED_DEPTHS, gradient, in_fp8)
+
+
+def _random():
+    draw = random.Random("tuning")
+
+    def size(least, most, multiple=1):
+        """Every doubling is as likely as the next."""
+        return multiple * round(least * math.pow(most / least, draw.random()) / multiple)
+
+    for _ in range(2 * DRAWS):
+        yield _dense("random-dense", size(130, 8192), size(1024, 16384, 128), size(512, 12288, 128))
+    for layout, skewed in product(ROW_GROUPED_FORMS, (False, True) * (DRAWS // 2)):
+        sizes = size(4, 32), size(64, 1024), size(1024, 8192, 128), size(512, 8192, 128)
+        yield _row_grouped(f"random-{layout}", layout, *sizes, skewed)
+
+
+def cases():
+    return list(chain(_inference(), _training(), _random()))
