@@ -17,7 +17,7 @@ constexpr int kPacedUnits = 8;  // see put
 
 // A tile that is at most half full takes about half the time. That saves nothing while some cluster gets none, and it
 // puts the others out of step. So a group's last row of such tiles can be dealt after the rest, two to a block. A group
-// without a whole tile is not, since it may be one of few, whose tiles are needed to occupy the SMs.
+// lower than one tile is not paired, since a few such groups need all their tiles to occupy the SMs.
 static_assert(!kPairsLowTiles || kUnitRows == kTileRows);
 
 class Scheduler {

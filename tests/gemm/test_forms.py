@@ -35,6 +35,7 @@ def test_every_tile_gives_the_same_bits(form, format):
         (3, 8, 8, 512, 0),
         (5, 648, 400 - 16 // format.output.itemsize, 1008, 0),
         (2, 1096, 648, 512, 5),
+        *[(35, 24, 40, 512, 0)] * (form == "depths"),  # more groups than one launch has maps for
     ]:
         case = getattr(Maker(format, "cuda", draw, exact=False, n=n, k=k), form)(groups, m)
         deep_gemm.set_num_sms(sms)
@@ -48,3 +49,5 @@ def test_every_tile_gives_the_same_bits(form, format):
                 assert same_bits(d, want), (tile, m)
         for_any_form = [tile for tile in tiles if not tile.get("GroupMaps")]
         assert usable == for_any_form if format.layout == "nt" and format.output.itemsize == 2 else usable
+        if (form, format.layout) == ("depths", "nt"):
+            assert all(tile in usable for tile in tiles if tile.get("GroupMaps"))

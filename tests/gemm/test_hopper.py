@@ -61,5 +61,6 @@ def test_no_tile_reads_a_stage_early_when_the_loads_are_late():
     with forcing_tiles() as attempt:
         for tile in fitting(attempt, catalogue(), gemm):
             for _ in range(100):
+                d.zero_()
                 attempt(tile, gemm)
                 assert torch.equal(d, want), tile

@@ -51,7 +51,7 @@ def row_scale_tiles():
     large = [tile(128, 128, multicast, **BORROWS) for multicast in (NO_MULTICAST, MULTICAST_B)]
     large += [tile(256, columns, MULTICAST_A, **BORROWS, WaitsAhead=True) for columns in (64, 80, 96)]
     yield from large
-    for each, groups in product(large, (12, 32)):  # 12 groups' maps fit in 4 KB of parameters
+    for each, groups in product(large, (13, 32)):  # 13 groups' maps fit in 4 KB of parameters
         yield {**each, "GroupMaps": groups}
 
 

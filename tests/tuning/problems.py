@@ -15,6 +15,7 @@ LINEAR = (2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168),
 EXPERT = (4096, 7168), (7168, 2048), (3072, 4096), (2048, 768)
 TRAINING = (8, 4096, 4096, 7168), (32, 2048, 7168, 2048), (128, 512, 1536, 2048), (16, 768, 2048, 4096)
 DRAWS = 12
+ALIGNMENT = 128
 
 # As gemm.Format.
 BLOCK_SCALES = {"FP8": True, "OutputBytes": 2}
@@ -58,7 +59,12 @@ def _dense(family, m, n, k):
 
 def _row_grouped(family, layout, count, m, n, k, skewed=False):
     form, build = ROW_GROUPED_FORMS[layout]
-    return _case(family, BLOCK_SCALES, form, (count, m, n, k), partial(build, _groups(count, m, skewed), n, k))
+    groups = _groups(count, m, skewed)
+    case = _case(family, BLOCK_SCALES, form, (count, m, n, k), partial(build, groups, n, k))
+    if form == ROW_ENDS:  # with no hint, the planner goes by the rows that are allocated
+        padded_rows = sum(size + -size % ALIGNMENT for size in groups.sizes)
+        case.workload["AssumedM"] = m_grouped.ALLOCATED_PER_USED_ROW * padded_rows // count - ALIGNMENT // 2
+    return case
 
 
 def _inference():

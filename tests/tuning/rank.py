@@ -21,8 +21,9 @@ def describe(tile):
     return " ".join([f"{tile['Rows']}x{tile['Columns']}", *sorted(set(options) - usual)])
 
 
-def speed_ups(case):
-    return {describe(timed["Tile"]): mean(case["PlannedUs"]) / timed["Us"] for timed in case["Times"]}
+def speed_ups(case, wrong_tiles):
+    right = [timed for timed in case["Times"] if timed["Tile"] not in wrong_tiles]
+    return {describe(timed["Tile"]): mean(case["PlannedUs"]) / timed["Us"] for timed in right}
 
 
 def best_of(tiles, cases):
@@ -55,11 +56,16 @@ def print_catalogue(format, cases):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("times", type=Path)
+    swept = json.loads(parser.parse_args().times.read_text())
+    wrong_tiles = [tile for case in swept for tile in case["Wrong"]]
+    for tile in sorted(set(map(describe, wrong_tiles))):
+        print(f"Left out, for giving wrong bits: {tile}")
+
     families, formats = defaultdict(list), defaultdict(list)
-    for case in json.loads(parser.parse_args().times.read_text()):
+    for case in swept:
         format = "row scales" if case.get("BRowScales") else "block scales" if case["FP8"] else "BF16"
-        families[case["Name"].split("/")[0]].append(speed_ups(case))
-        formats[format].append(speed_ups(case))
+        families[case["Name"].split("/")[0]].append(speed_ups(case, wrong_tiles))
+        formats[format].append(speed_ups(case, wrong_tiles))
     for family, cases in families.items():
         print_family(family, cases)
     for format, cases in formats.items():

@@ -1,6 +1,8 @@
 """Times tiles on many GEMMs, and checks that each gives the bits of the planner's choice. Needs a Hopper GPU.
 
 PYTHONPATH=tests python tests/tuning/sweep.py times.json [--only REGEX] [--candidates | --tiles tiles.json]
+
+Cases that the output has already are skipped, so a sweep that was cut short can go on.
 """
 
 import argparse
@@ -73,9 +75,9 @@ def measure(problem, tiles, attempt):
     def time_with(tile):
         return microseconds([partial(attempt, tile, call) for call in calls])
 
-    torch.cuda.synchronize()  # the threads that compile have another stream
+    deep_gemm.set_compile_mode(1)  # so that a tile that faults does so in its own turn
     usable = fitting(attempt, [PLANNED, *tiles], calls[0])[1:]
-    torch.cuda.synchronize()
+    deep_gemm.set_compile_mode(0)
     want = compute(PLANNED).clone()
     problem.compare(deep_gemm)
     if time_with(PLANNED) * len(calls) < SAMPLE_US:
@@ -84,10 +86,14 @@ def measure(problem, tiles, attempt):
     # The planner's choice is timed before and after the rest, which shows how far the card has drifted.
     result = {"PlannedUs": [time_with(PLANNED)], "Times": [], "Wrong": []}
     for tile in usable:
-        if torch.equal(compute(tile), want):
-            result["Times"].append({"Tile": tile, "Us": time_with(tile)})
-        else:
-            result["Wrong"].append(tile)
+        try:
+            if torch.equal(compute(tile), want):
+                result["Times"].append({"Tile": tile, "Us": time_with(tile)})
+            else:
+                result["Wrong"].append(tile)
+            attempt(PLANNED, calls[0])  # a stall is raised by the next call
+        except RuntimeError as error:
+            raise RuntimeError(f"tile {tile} failed") from error
     result["PlannedUs"].append(time_with(PLANNED))
     return result
 
@@ -100,9 +106,10 @@ def main():
     parser.add_argument("--tiles", type=Path, help='JSON with more tiles, in lists named "block", "row" and "bf16"')
     arguments = parser.parse_args()
 
-    results = []
+    results = json.loads(arguments.output.read_text()) if arguments.output.exists() else []
+    done = {result["Name"] for result in results}
     with torch.cuda.stream(torch.cuda.Stream()):
-        for case in (case for case in cases() if re.search(arguments.only, case.name)):
+        for case in (case for case in cases() if re.search(arguments.only, case.name) and case.name not in done):
             problem, tiles = case.build("cuda"), tiles_for(case.workload, arguments)
             with forcing_tiles(workspace_bytes=0) as attempt:
                 result = measure(problem, tiles, attempt)

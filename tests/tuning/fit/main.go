@@ -4,6 +4,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"log"
@@ -17,13 +18,16 @@ import (
 
 const sweptSMs = 132
 
+type timing struct {
+	Tile gemm.Tile
+	Us   float64
+}
+
 type problem struct {
 	gemm.Workload
-	M     int
-	Times []struct {
-		Tile gemm.Tile
-		Us   float64
-	}
+	M        int
+	AssumedM int // if the planner cannot know M
+	Times    []timing
 }
 
 // score is the squared error of the logarithms, which counts most for the tiles that are nearly the best.
@@ -38,8 +42,8 @@ func score(model *gemm.CostModel, problems []problem) (squares float64, regrets 
 		for _, measured := range p.Times {
 			kernel, _ := gemm.KernelFor(measured.Tile, p.Workload)
 			predicted := model.Time(kernel, p.Workload, p.M) / 1e3
-			if predicted < lowest && slices.Contains(p.Tiles(), measured.Tile) {
-				lowest, chosen = predicted, measured.Us
+			if assumed := model.Time(kernel, p.Workload, cmp.Or(p.AssumedM, p.M)); assumed < lowest {
+				lowest, chosen = assumed, measured.Us
 			}
 			weight, miss := math.Pow(best/measured.Us, 4), math.Log(max(predicted, 1e-3)/measured.Us)
 			weights, sum, sumOfSquares = weights+weight, sum+weight*miss, sumOfSquares+weight*miss*miss
@@ -85,8 +89,12 @@ func main() {
 	if err := json.Unmarshal(text, &problems); err != nil {
 		log.Fatal(err)
 	}
+	// The model predicts one launch of a tile of the catalogue, and PackedDepths takes one for each group.
+	problems = slices.DeleteFunc(problems, func(p problem) bool { return p.Form == gemm.PackedDepths })
 	for i := range problems {
-		problems[i].Limits.SMs = sweptSMs
+		p := &problems[i]
+		p.Limits.SMs = sweptSMs
+		p.Times = slices.DeleteFunc(p.Times, func(t timing) bool { return !slices.Contains(p.Tiles(), t.Tile) })
 	}
 	model := gemm.H100
 	fit(&model, problems)
