@@ -67,7 +67,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
     } else {
       wait_for_previous_kernel();
 #if SCALES_AHEAD
-      // After the operands' loop rather than beside it, this one could lose its uniform registers and spill.
+      // Without the `else`, ptxas can take the scale warp's uniform registers from it, and the warp then spills.
       if (warp == kOperandWarp) {
         load_operands(p, *shared);
       } else if (warp == kScaleWarp) {

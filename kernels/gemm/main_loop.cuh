@@ -98,6 +98,19 @@ class MainLoop {
                    own_half());
   }
 
+  void start_batch(float (&sums)[kSums], int stage, int slab) const {
+    pin(sums);
+    begin_multiplying();
+    multiply(sums, stage, slab, 0, false);
+    commit_batch();
+  }
+
+  // Waits for the tile's next stage while a batch is running. After the last step that is the borrowed stage,
+  // or else there is none, and the step looks at its own again.
+  void wait_ahead(const Tile& tile, int step, Ring<kStages> present) const {
+    (kBorrowsStage || step + 1 < tile.k_stages ? Ring<kStages>(ring) : present).wait_for_filling<true>(p, shared.full);
+  }
+
   // For large tiles, where one warpgroup promotes while the other multiplies. It must be done by the time that the
   // other is, so it finds its next stage and reads its next scales beforehand, while its own sums are on their way.
   // Scales read for the present batch would not do: ptxas moves the wait for them in between its instructions.
@@ -120,16 +133,10 @@ class MainLoop {
 #pragma unroll
       for (int slab = 0; slab < kLiveSlabs; slab++) {
         const bool last_slab = slab == kLiveSlabs - 1;
-        pin(sums);
-        begin_multiplying();
-        multiply(sums, stage, slab, 0, false);
-        commit_batch();
+        start_batch(sums, stage, slab);
         // A scale for each column makes this loop slower than the loads, so there waiting costs nothing. It also ends
         // the basic block, which keeps the many products behind the batch.
-        if (last_slab && Factors::kPerColumn) {
-          (step + 1 < tile.k_stages ? Ring<kStages>(ring) : Ring<kStages>(present))
-              .wait_for_filling<true>(p, shared.full);
-        }
+        if (last_slab && Factors::kPerColumn) wait_ahead(tile, step, present);
         const Products products(factors);
         if (!last_slab) {
           factors = read_factors(tile, stage, step, 0, slab + 1);
@@ -142,12 +149,6 @@ class MainLoop {
         products.promote(totals[slab], sums);
       }
     }
-  }
-
-  // Waits for the tile's next stage while a batch is running. After the last step that is the borrowed stage,
-  // or else there is none, and the step looks at its own again.
-  void wait_ahead(const Tile& tile, int step, Ring<kStages> present) const {
-    (kBorrowsStage || step + 1 < tile.k_stages ? Ring<kStages>(ring) : present).wait_for_filling<true>(p, shared.full);
   }
 
   // As sum_block_by_block, but it does not go on without its next stage, and reads the scales of all that stage's slabs
@@ -170,10 +171,7 @@ class MainLoop {
 #pragma unroll
       for (int slab = 0; slab < kLiveSlabs; slab++) {
         const bool last_slab = slab == kLiveSlabs - 1;
-        pin(sums);
-        begin_multiplying();
-        multiply(sums, present.slot, slab, 0, false);
-        commit_batch();
+        start_batch(sums, present.slot, slab);
         if (last_slab) wait_ahead(tile, step, present);
         const Products products(factors[slab]);
         if (last_slab) {

@@ -18,7 +18,7 @@ struct Factors {
 
   // `row` is the warp's first, in the left operand. `block` is counted from a multiple of 4. `first_width` is the
   // number of the tile's columns under its first block scale. `half` is of the columns, if the warpgroups split them.
-  // With a signed `row`, all of a stage's loads share one address register.
+  // `Row` is u32 or int. With int, the compiler gives all of a stage's loads one address register.
   template <class Row>
   Factors(const StageScales& scales, Row row, int block, int first_width, int half = 0) {
     if constexpr (kSwapped) {

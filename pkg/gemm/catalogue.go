@@ -3,7 +3,8 @@ package gemm
 // maxStages asks for as many stages as fit. The tiles with fewer leave room on the SM for the next kernel to start.
 const maxStages = 32
 
-// Each list holds the few tiles that together came closest to the best of many, over the shapes of tests/tuning.
+// Each list holds the few tiles that together came closest to the best of many, over dense, masked and small
+// contiguous problems. The other cases of tests/tuning have not been timed.
 // No sweep of shapes compiles more kernels than its format's list has.
 var (
 	blockScaleTiles = []Tile{

@@ -25,7 +25,7 @@ type CostModel struct {
 	SharedSMSaved   float64 // when the next kernel fits beside this one
 }
 
-// H100 was fitted to that card's times by tests/tuning.
+// H100 was fitted to that card's times by tests/tuning, on the problems that the catalogue was chosen for.
 var H100 = CostModel{
 	Launch: 2590, Tensor: 0.673, Handover: 80.9, ColumnScaleDrag: 1.44, LoadLatency: 689,
 	SMByte: 0.0086, L2Byte: 0.0000908, MemoryByte: 0.000368, StreamedByte: 0.000343, TileStart: 277,

@@ -83,7 +83,8 @@ func scalesOf(v *tensor.View) scales {
 	return s
 }
 
-func hasAlignedRows(s scales) bool {
+// isRowMajorAndAligned says that a row's scales are adjacent, and start at a multiple of 16 bytes.
+func (s scales) isRowMajorAndAligned() bool {
 	return s.wordStride == 1 && (int(s.data)|4*s.groupStride|4*s.rowStride)%tensor.VectorBytes == 0
 }
 
@@ -115,7 +116,7 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(j.bandUnits(p)),
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps, scalesMayBePadded: p.scalesMayBePadded(), alpha: p.Alpha.factor(),
 	}
-	arguments.aScaleRowsAligned = hasAlignedRows(arguments.aScales)
+	arguments.aScaleRowsAligned = arguments.aScales.isRowMajorAndAligned()
 	if j.Gated {
 		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
 	}

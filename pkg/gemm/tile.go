@@ -19,7 +19,7 @@ const (
 	warpRows   = 16
 )
 
-// Tile is the part of the output that a block computes at a time, and how. config.cuh explains each field.
+// Tile is the part of the output that a block computes at a time, and how. kernels/gemm explains the fields.
 type Tile struct {
 	Rows, Columns int
 	Stages        int  // at most: some formats leave room for fewer
@@ -36,7 +36,7 @@ type Tile struct {
 	ScalesAhead   bool // scales are read into registers, several stages at a time
 	PairsLowTiles bool // a group's last tiles are dealt two at a time if they are at most half full
 	RegisterWidth int  // if not 0, a whole tile has A in registers, and multiplies so many columns at a time
-	GroupMaps     int  // if not 0, one launch takes so many groups of PackedDepths
+	GroupMaps     int  // if not 0, one launch takes the tensor maps of so many groups of PackedDepths
 }
 
 // sides returns the tile's extent on the tensor core's 64-row side and on its other one.

@@ -15,6 +15,7 @@ import deep_ep
 import deep_gemm
 from deep_ep import _gathering, _runtime, _wire
 from moego._native import core
+from support.failures import interrupt
 from support.processes import main
 
 
@@ -37,15 +38,6 @@ def check_still_usable(me, group=None):
     me.low_latency()
 
 
-def interrupted(build):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-    start = time.monotonic()
-    with pytest.raises(KeyboardInterrupt):
-        build()
-    assert time.monotonic() - start < 5
-
-
 def peer_never_comes(me):
     group = dist.new_group(backend="nccl") if me.device == "cuda" else None
     me.build(group)  # which loads all that a build needs, so that short timeouts are enough
@@ -55,7 +47,7 @@ def peer_never_comes(me):
             expect_missing((1,), lambda build=build: build(group, timeout_seconds=1.5))
         dist.barrier()
     if me.rank == 0:
-        interrupted(lambda: me.build(group))
+        interrupt(lambda: me.build(group), after_seconds=0.5, within_seconds=5)
     dist.barrier()
     check_still_usable(me, group)
 

@@ -55,14 +55,14 @@ def killed_in_normal_mode(me):
     survive(me, lambda: normal.send(me.shape, me.buffer, batch))
 
 
-def interrupt(call):
+def interrupt(call, after_seconds=0.3, within_seconds=1.3):
     """Ctrl-C comes from a second thread, which can only send it if the wait has released the GIL."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(after_seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
         call()
-    assert time.monotonic() - start < 1.3
+    assert time.monotonic() - start < within_seconds
 
 
 def interrupted(me):

@@ -1,6 +1,5 @@
 """The GEMMs that the planner is tuned on. `moego bench` draws others, which show whether a gain is general."""
 
-import math
 import random
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +8,8 @@ from typing import NamedTuple
 
 from moego._runtime.gemm import DENSE, DEPTHS, LABELLED, MASKED, PACKED_DEPTHS, ROW_ENDS
 from moego.bench.gemms import dense, m_grouped, weight_gradients
-from moego.bench.gemms.problem import Groups, Problem
+from moego.bench.gemms.draws import draw_groups, draw_size
+from moego.bench.gemms.problem import Problem
 
 LINEAR = (2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048), (5120, 4096), (576, 7168)
 EXPERT = (4096, 7168), (7168, 2048), (3072, 4096), (2048, 768)
@@ -44,22 +44,14 @@ def _case(family, format, form, sizes, build):
     return Case(family, {**format, "Form": form, **dict(zip(("Groups", "M", "N", "K"), sizes, strict=True))}, build)
 
 
-def _groups(count, mean, skewed=False):
-    """Within 30% of the mean, or else falling as 1, 1/2, 1/3 and so on, in a random order."""
-    draw = random.Random(count * mean + 1)
-    shares = [1 / rank if skewed else draw.uniform(0.7, 1.3) for rank in range(1, count + 1)]
-    draw.shuffle(shares)
-    total = sum(shares) if skewed else count
-    return Groups([max(1, int(mean * count * share / total)) for share in shares], mean)
-
-
 def _dense(family, m, n, k):
     return _case(family, BLOCK_SCALES, DENSE, (1, m, n, k), partial(dense.fp8, m, n, k))
 
 
 def _row_grouped(family, layout, count, m, n, k, skewed=False):
     form, build = ROW_GROUPED_FORMS[layout]
-    groups = _groups(count, m, skewed)
+    groups = draw_groups(count, m, skewed)
+    random.Random(m).shuffle(groups.sizes)
     case = _case(family, BLOCK_SCALES, form, (count, m, n, k), partial(build, groups, n, k))
     if form == ROW_ENDS:  # with no hint, the planner goes by the rows that are allocated
         padded_rows = sum(size + -size % ALIGNMENT for size in groups.sizes)
@@ -89,7 +81,7 @@ def _training():
     for m, (n, k) in product((16, 128, 768, 4096), [*EXPERT, LINEAR[0]]):
         yield _case("wgrad", ROW_SCALES, DENSE, (1, m, n, k), partial(weight_gradients.dense_fp8, m, n, k))
     for count, tokens, n, k in TRAINING:
-        groups, gradient = _groups(count, tokens), (count, n, k, tokens)
+        groups, gradient = draw_groups(count, tokens), (count, n, k, tokens)
         forward = partial(m_grouped.bf16, groups, n, k, layout="nt")
         yield _case("bf16-grouped", BF16, LABELLED, (count, tokens, n, k), forward)
         in_bf16 = partial(weight_gradients.k_grouped_bf16, groups, n, k)
@@ -100,10 +92,7 @@ def _training():
 
 def _random():
     draw = random.Random("tuning")
-
-    def size(least, most, multiple=1):
-        """Every doubling is as likely as the next."""
-        return multiple * round(least * math.pow(most / least, draw.random()) / multiple)
+    size = partial(draw_size, draw)
 
     for _ in range(2 * DRAWS):
         yield _dense("random-dense", size(130, 8192), size(1024, 16384, 128), size(512, 12288, 128))
