@@ -16,12 +16,8 @@ constexpr int kWarpgroups = WARPGROUPS;  // consumers only
 constexpr bool kStagedStore = STAGED_STORE;
 constexpr bool kSwapped = SWAPPED;
 constexpr Multicast kMulticast = Multicast(MULTICAST);
-constexpr bool kSplitsColumns = SPLITS_COLUMNS;   // see kSlabs
-constexpr bool kWaitsAhead = WAITS_AHEAD;         // see main_loop.cuh
-constexpr int kRegisterWidth = REGISTER_WIDTH;    // see fragments.cuh
-constexpr bool kBorrowsStage = BORROWS_STAGE;     // see kStrips
-constexpr bool kPairsLowTiles = PAIRS_LOW_TILES;  // see scheduler.cuh
-constexpr int kGroupMaps = GROUP_MAPS;            // see Params
+constexpr bool kSplitsColumns = SPLITS_COLUMNS;  // see kSlabs
+constexpr int kGroupMaps = GROUP_MAPS;  // see Params
 
 constexpr bool kFp8 = FP8;  // or BF16, which has no scales
 constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
@@ -60,11 +56,9 @@ constexpr int kBScales = kBRowScales ? kTileColumns : kScaleBlock % kTileColumns
 // The output goes to TMA in boxes of one warp's rows, as wide as a swizzle can be.
 constexpr int kStoreColumns = lowest_bit(kTileColumns | 128 / kOutputBytes);
 
-// It is staged in strips of one warp's rows. Some of them can borrow the place of A and of B in one more stage, which
-// follows each tile's last and is not loaded. What that saves can give the ring another stage.
+// It is staged in strips of one warp's rows.
 constexpr int kStrips = kSlabs * kSlabStep / kWarpRows;
 constexpr int kStripBytes = kWarpRows * kTileColumns * kOutputBytes;
-constexpr int kStripsInA = STRIPS_IN_A, kStripsInB = STRIPS_IN_B;
 
 static_assert(kLeftRows % kWarpRows == 0 && kRightRows % 8 == 0, "whole warps, and whole 8-row swizzle atoms");
 static_assert(kLeftRows == kSlabs * kSlabStep || (kLeftRows < kSlabRows && !kSwapped), "whole slabs");
@@ -78,8 +72,6 @@ static_assert(!kGated || !(kStagedStore || kSwapped || (kFp8 && kTileColumns != 
               "a quad has a whole block");
 static_assert(!kSplitsColumns || (kFp8 && !kBRowScales && kStagedStore && kWidth == kScaleBlock),
               "each warpgroup has one block scale");
-static_assert(!kWaitsAhead || (kFp8 && kStageBlocks == 1), "only that loop can wait ahead");
-static_assert(!kBorrowsStage || kStagedStore, "the output warp returns the stage");
 
 struct Params {
   TensorMap a, b, d;
@@ -140,7 +132,7 @@ struct alignas(1024) Shared {
   u8 a[kStages][kStageBlocks][kTileRows * kBlockBytes];
   u8 b[kStages][kStageBlocks][kTileColumns * kBlockBytes];
 #if STAGED_STORE
-  u8 d[kStrips - kStripsInA - kStripsInB][kStripBytes];
+  u8 d[kStrips][kStripBytes];
 #endif
 #if GATED
   uint4 gates[kConsumerWarps * kSlabs][kSums / 8][kLanes];
@@ -154,7 +146,6 @@ struct alignas(1024) Shared {
 #endif
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
-static_assert(kStripsInA * kStripBytes <= sizeof(Shared::a[0]) && kStripsInB * kStripBytes <= sizeof(Shared::b[0]));
 static_assert(sizeof(Shared::b) >= kSlabRows * kBlockBytes, "a low tile's slab stays inside the operands");
 
 // A position in a ring of slots, each with a barrier whose phase flips at every lap.
@@ -170,8 +161,6 @@ struct Ring {
   void wait_for_filling(const Params& p, u64 (&barriers)[kSlots]) const {
     barrier_wait<kMultiplying>(shared_address(barriers + slot), parity, p.stalled);
   }
-  // Does not wait.
-  bool is_filled(u64 (&barriers)[kSlots]) const { return barrier_has_passed(shared_address(barriers + slot), parity); }
   // The first lap finds every slot free.
   void wait_for_release(const Params& p, u64 (&barriers)[kSlots]) const {
     barrier_wait(shared_address(barriers + slot), parity ^ 1, p.stalled);

@@ -28,7 +28,7 @@ class Consumer {
   void compute_live_slabs(const Tile& tile, int left_rows, Totals& totals) {
     if constexpr (kLiveSlabs == 0) {
       loop.skip(tile);
-      if constexpr (kStagedStore) stage([](int) {});
+      if constexpr (kStagedStore) stage([] {});
     } else if (loop.slab_row(kLiveSlabs - 1) < left_rows) {
       loop.sum<kLiveSlabs>(tile, totals);
       finish<kLiveSlabs>(totals);
@@ -48,12 +48,11 @@ class Consumer {
     }
   }
 
-  // `work` is given the stage that it may borrow.
   template <class Work>
   void stage(Work work) {
     staging.wait_for_release(p, shared.output_taken);
     staging.advance();
-    work(kBorrowsStage ? loop.borrow_stage() : 0);
+    work();
     __syncwarp();
     if (one_lane()) barrier_arrive(shared_address(shared.output_staged));
   }
@@ -61,12 +60,11 @@ class Consumer {
   template <int kLiveSlabs>
   void store(const Tile& tile, const Totals& totals) {
 #if STAGED_STORE
-    stage([&](int borrowed_stage) {
+    stage([&] {
 #pragma unroll
       for (int slab = 0; slab < kLiveSlabs; slab++) {
-        const Corner corner = loop.corner_of<kLiveSlabs>(slab);
-        const u32 strip = strip_address(shared, borrowed_stage, corner.row / kWarpRows);
-        stage_strip(strip + corner.column / kStoreColumns * kBoxBytes, totals[slab]);
+        const u32 strip = shared_address(shared.d[loop.warp_row(slab) / kWarpRows]);
+        stage_strip(strip + loop.own_half() * kWidth / kStoreColumns * kBoxBytes, totals[slab]);
       }
     });
 #else

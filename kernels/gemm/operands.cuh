@@ -17,16 +17,6 @@ inline void fetch(u32 target, const TensorMap& map, int block, int row, int matr
   }
 }
 
-// A loading warp loads nothing into the stage that a tile's output borrows. Its arrival says that the stage is free.
-inline void lend_stage(const Params& p, Shared& shared, Ring<kStages>& ring) {
-  if constexpr (kBorrowsStage) {
-    ring.wait_for_release(p, shared.empty);
-    if (one_lane()) barrier_arrive(shared_address(&shared.full[ring.slot]));
-    __syncwarp();
-    ring.advance();
-  }
-}
-
 template <Multicast kCommon>
 inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile, u64 b_policy) {
 #if GROUP_MAPS
@@ -78,6 +68,5 @@ inline void load_operands(const Params& p, Shared& shared) {
 #else
     load_tile<kMulticast>(p, shared, ring, tile, b_policy);
 #endif
-    lend_stage(p, shared, ring);
   });
 }

@@ -68,13 +68,6 @@ class Products {
     }
   }
 
-  // For some of the totals, whose columns all have one scale.
-  template <int kCount>
-  void promote_part(float (&totals)[kSums], int first, const float (&sums)[kCount]) const {
-#pragma unroll
-    for (int i = 0; i < kCount; i++) totals[first + i] = fmaf(values[i / 2 % 2], sums[i], totals[first + i]);
-  }
-
  private:
   float values[2 * Factors::kColumns];
 };

@@ -97,7 +97,6 @@ inline void load_scales(const Params& p, Shared& shared) {
     } else {
       load_tile_scales<false>(p, shared, ring, tile, a, b);
     }
-    lend_stage(p, shared, ring);
   });
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -154,7 +154,6 @@ inline void load_scales_ahead(const Params& p, Shared& shared) {
     } else {
       load_other_scales(p, shared, ring, tile);
     }
-    lend_stage(p, shared, ring);
   });
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

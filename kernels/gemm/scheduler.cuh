@@ -15,11 +15,6 @@ constexpr int kUnitColumns = kTileColumns * (kMulticast == Multicast::kA || kMay
 
 constexpr int kPacedUnits = 8;  // see put
 
-// A tile that is at most half full takes about half the time. That saves nothing while some cluster gets none, and it
-// puts the others out of step. So a group's last row of such tiles can be dealt after the rest, two to a block. A group
-// lower than one tile is not paired, since a few such groups need all their tiles to occupy the SMs.
-static_assert(!kPairsLowTiles || kUnitRows == kTileRows);
-
 class Scheduler {
  public:
   Scheduler(const Params& p, Shared& shared) : p(p), queue(p, shared), column_units(ceil_div(p.n, kUnitColumns)) {}
@@ -67,8 +62,9 @@ class Scheduler {
 
   // Two units of adjacent rows cover the same four tiles as two stacked ones, which share B and so load fewer bytes.
   // They are left as they are unless the lower tiles are more than half full, since a block with a low tile would only
-  // wait for its twin. Returns whether it has stacked the unit, which at the right edge may leave it without columns.
+  // wait for its twin. Returns whether the unit is stacked, which at the right edge may leave it without columns.
   static bool stack_unit(int rows, int& first_row, int& first_column) {
+    if constexpr (!kMayStack) return kMulticast == Multicast::kB;
     const int lower = first_row / kTileRows % 2;
     if (rows - (first_row - lower * kTileRows) <= kTileRows + kTileRows / 2) return false;
     first_row -= lower * kTileRows;
@@ -78,46 +74,11 @@ class Scheduler {
 
   static int unit_height(bool stacked) { return stacked ? 2 * kTileRows : kTileRows; }
 
-  static int last_tile_row(int rows) { return (rows - 1) / kTileRows * kTileRows; }
-
-  // How many of a group's last rows are dealt in pairs of tiles.
-  static int paired_rows(int rows) {
-    const int last_rows = rows - last_tile_row(rows);
-    return kPairsLowTiles && rows > kTileRows && last_rows <= kTileRows / 2 ? last_rows : 0;
-  }
-
-  // Likewise for a stretch of labelled rows, which includes its padding.
-  int paired_rows(int first, int end) const {
-    const int* labels = static_cast<const int*>(p.layout);
-    const int last_tile = first + last_tile_row(end - first), middle = last_tile + kTileRows / 2;
-    return last_tile > first && (middle >= end || labels[middle] == -1) ? end - last_tile : 0;
-  }
-
-  // What pairing so many last rows takes from a group's units.
-  u32 saved_units(int paired) const { return paired > 0 ? column_units / 2 : 0; }
-
-  // place_unit, for kernels that stack units or pair tiles. Returns whether the block has a tile.
-  bool place_tile(u32 unit, int rows, int paired, int& first_row, int& first_column, bool& stacked, int& paced_rows) {
-    const u32 unpaired_units = (rows - paired) / kTileRows * column_units;
-    if (paired > 0 && unit >= unpaired_units) {
-      const u32 column_unit = 2 * (unit - unpaired_units) + unit_goes_on;
-      first_row = rows - paired, paced_rows = 0;
-      first_column = column_unit * kUnitColumns + twin() * (kUnitColumns - kTileColumns);
-      unit_goes_on = !unit_goes_on && column_unit + 1 < column_units;
-      waves += !unit_goes_on;
-      return true;
-    }
-    place_unit(unit, rows - paired, first_row, first_column);
-    if constexpr (kMayStack) stacked = stack_unit(rows - paired, first_row, first_column);
-    return !stacked || first_column < p.n;
-  }
-
   // Queues this block's tile of a unit, which has `unit_rows` rows from `tile.first_row` on.
   //
   // Blocks find each other's operands in L2 only while they keep pace. Among many whole tiles that is worth more than
-  // the time that a low one could save, so there it multiplies all its slabs. `paced_rows` is the height of what it
-  // must keep pace with: as a rule, its group.
-  void put(Tile tile, bool stacked, int unit_rows, int depth, int paced_rows) {
+  // the time that a low one could save, so there it multiplies all its slabs.
+  void put(Tile tile, bool stacked, int unit_rows, int depth, int group_rows) {
 #if MULTICAST_EITHER
     tile.stacked = stacked;
 #endif
@@ -125,7 +86,7 @@ class Scheduler {
     tile.first_row += skipped, tile.first_scale_row += skipped;
     tile.loaded_rows = max(0, min(kTileRows, unit_rows - skipped));
     tile.rows = tile.first_column < p.n ? tile.loaded_rows : 0;
-    tile.multiplied_rows = paced_rows >= kPacedUnits * kUnitRows ? kTileRows : tile.rows;
+    tile.multiplied_rows = group_rows >= kPacedUnits * kUnitRows ? kTileRows : tile.rows;
     tile.k_stages = ceil_div(depth, kBlockDepth * kStageBlocks);
     queue.put(tile);
     if constexpr (kGated) tile.first_column += p.n, queue.put(tile);
@@ -139,28 +100,22 @@ class Scheduler {
     for (int first_group = 0; first_group < p.groups; first_group += kLanes) {
       int first_scale_block;
       const Span span = reader.read(first_group + lane_index(), first_scale_block);
-      u32 units = ceil_div(span.rows, kUnitRows) * column_units;
-      if constexpr (kPairsLowTiles) units -= saved_units(paired_rows(span.rows));
+      const u32 units = ceil_div(span.rows, kUnitRows) * column_units;
       const u32 units_end = sum_through_this_lane(units);
-      for (u32 later; (later = __ballot_sync(kAllLanes, unit < units_end));
-           unit += kPairsLowTiles && unit_goes_on ? 0 : clusters()) {
+      for (u32 later; (later = __ballot_sync(kAllLanes, unit < units_end)); unit += clusters()) {
         auto owners = [&](int value) { return __shfl_sync(kAllLanes, value, lowest_lane(later)); };
         const int rows = owners(span.rows), group_row = owners(span.first_row);
         Tile tile = {first_group + lowest_lane(later)};
-        int row, paced_rows = rows;
-        bool stacked = kMulticast == Multicast::kB;
-        const u32 in_group = unit - owners(units_end - units);
-        if constexpr (kMayStack || kPairsLowTiles) {
-          if (!place_tile(in_group, rows, paired_rows(rows), row, tile.first_column, stacked, paced_rows)) continue;
-        } else {
-          place_unit(in_group, rows, row, tile.first_column);
-        }
+        int row;
+        place_unit(unit - owners(units_end - units), rows, row, tile.first_column);
+        const bool stacked = stack_unit(rows, row, tile.first_column);
+        if (kMayStack && stacked && tile.first_column >= p.n) continue;
         tile.first_row = group_row + row;
         tile.first_scale_row =
             p.form == Form::kOffsets ? offset_scale_row(group_row, tile.group) + row : tile.first_row;
         tile.first_block = owners(span.first_k) / kBlockDepth;
         tile.first_scale_block = owners(first_scale_block);
-        put(tile, stacked, rows - row, owners(span.depth), paced_rows);
+        put(tile, stacked, rows - row, owners(span.depth), rows);
         if (!kGated && p.zeroes_gaps && rows - row <= unit_height(stacked)) {
           zero_rows(group_row + rows, min(align_up(group_row + rows, p.alignment), p.m), tile.first_column, stacked);
         }
@@ -175,32 +130,27 @@ class Scheduler {
     u32 unit = blockIdx.x / kClusterBlocks;
     for (int first = 0, end; first < p.m; first = end) {
       end = reader.next_end();
-      const int paired = kPairsLowTiles ? paired_rows(first, end) : 0;
-      u32 units = ceil_div(end - first, kUnitRows) * column_units;
-      if constexpr (kPairsLowTiles) units -= saved_units(paired);
-      for (; unit < units; unit += kPairsLowTiles && unit_goes_on ? 0 : clusters()) {
-        int row, column, paced_rows = end - first;
-        bool stacked = kMulticast == Multicast::kB;
-        if constexpr (kMayStack || kPairsLowTiles) {
-          if (!place_tile(unit, end - first, paired, row, column, stacked, paced_rows)) continue;
-        } else {
-          place_unit(unit, end - first, row, column);
-        }
-        put_runs(first + row, first + min(row + unit_height(stacked), end - first), column, stacked, paced_rows);
+      const u32 units = ceil_div(end - first, kUnitRows) * column_units;
+      for (; unit < units; unit += clusters()) {
+        int row, column;
+        place_unit(unit, end - first, row, column);
+        const bool stacked = stack_unit(end - first, row, column);
+        if (kMayStack && stacked && column >= p.n) continue;
+        put_runs(first + row, first + min(row + unit_height(stacked), end - first), column, stacked, end - first);
       }
       unit -= units;
     }
   }
 
   // Cuts a unit into runs of one label. So any labels give right values, and aligned groups give whole tiles.
-  void put_runs(int row, int unit_end, int column, bool stacked, int paced_rows) {
+  void put_runs(int row, int unit_end, int column, bool stacked, int group_rows) {
     const int* labels = static_cast<const int*>(p.layout);
     while (row < unit_end) {
       const int label = labels[row], end = end_of_run<kMayStack ? 2 * kTileRows : kUnitRows>(labels, row, unit_end);
       if (u32(label) < u32(p.groups)) {
         Tile tile = {label, row, column};
         tile.first_scale_row = row;
-        put(tile, stacked, end - row, p.k, paced_rows);
+        put(tile, stacked, end - row, p.k, group_rows);
       } else if (label == -1) {
         if constexpr (!kGated) zero_rows(row, end, column, stacked);
       } else if (column == 0) {
@@ -225,6 +175,5 @@ class Scheduler {
   const Params& p;
   TileQueue queue;
   const u32 column_units;
-  u32 waves = 0;              // the units that this cluster has had
-  bool unit_goes_on = false;  // with the second tile of a pair
+  u32 waves = 0;  // the units that this cluster has had
 };

@@ -9,15 +9,6 @@
 // A strip of 16 rows is a row of TMA's boxes.
 constexpr int kBoxRowBytes = kOutputBytes * kStoreColumns, kBoxBytes = kWarpRows * kBoxRowBytes;
 
-// `stage` is the one that the tile has borrowed, if any.
-inline u32 strip_address(const Shared& shared, int stage, int strip) {
-  if constexpr (kBorrowsStage) {
-    if (strip < kStripsInA) return shared_address(shared.a[stage]) + strip * kStripBytes;
-    if (strip < kStripsInA + kStripsInB) return shared_address(shared.b[stage]) + (strip - kStripsInA) * kStripBytes;
-  }
-  return shared_address(shared.d[strip - kStripsInA - kStripsInB]);
-}
-
 // TMA's swizzle, which also keeps the rows in different banks.
 inline u32 staged_at(u32 strip, int row, int column, int lane_bytes) {
   const u32 offset = row * kBoxRowBytes + column % kStoreColumns * kOutputBytes + lane_bytes;
@@ -84,25 +75,10 @@ inline void report_tile(const Params& p, const Tile& tile) {
   if (one_lane()) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(signal) : "memory");
 }
 
-// The consumers have not released the stage that they borrowed, so a lane does it for each of their warps.
-inline void return_stage(Shared& shared, int stage) {
-  const u32 empty = shared_address(&shared.empty[stage]);
-  if (lane_index() < kConsumerWarps * kClusterBlocks) {
-    if constexpr (kClusterBlocks == 1) {
-      barrier_arrive(empty);
-    } else {
-      barrier_arrive_in_block(empty, lane_index() % kClusterBlocks);
-    }
-  }
-  __syncwarp();
-}
-
 inline void store_tiles(const Params& p, Shared& shared) {
   Ring<1> ring;
-  int borrowed_stage = kStages - 1;
   TileQueue(p, shared).for_each([&](const Tile& tile) {
     const int strips = tile.rows / kWarpRows;
-    borrowed_stage = u32(borrowed_stage + tile.k_stages + 1) % kStages;
     ring.wait_for_filling(p, shared.output_staged);
     ring.advance();
     publish_to_tma();
@@ -112,7 +88,7 @@ inline void store_tiles(const Params& p, Shared& shared) {
 #pragma unroll
         for (int box = 0; box < kTileColumns / kStoreColumns; box++) {
           const int column = tile.first_column + box * kStoreColumns, row = tile.first_row + strip * kWarpRows;
-          const u32 source = strip_address(shared, borrowed_stage, strip) + box * kBoxBytes;
+          const u32 source = shared_address(shared.d[strip]) + box * kBoxBytes;
           if (p.accumulates) {
             add_box(p.d, column, row, tile.group & p.d_groups, source);
           } else {
@@ -123,11 +99,10 @@ inline void store_tiles(const Params& p, Shared& shared) {
       commit_stores();
     }
     __syncwarp();
-    store_last_rows(p, tile, strips * kWarpRows, strip_address(shared, borrowed_stage, strips));
+    store_last_rows(p, tile, strips * kWarpRows, shared_address(shared.d) + strips * kStripBytes);
     wait_until_stores_have_read();
     __syncwarp();
     if (one_lane()) barrier_arrive(shared_address(shared.output_taken));
-    if constexpr (kBorrowsStage) return_stage(shared, borrowed_stage);
     if (p.signals && tile.rows > 0) report_tile(p, tile);
   });
 }

@@ -55,18 +55,9 @@ func (k Kernel) threads() int { return (k.warpgroups() + 1) * 128 }
 // storeColumns is the width of the boxes that TMA stores: the widest swizzle that divides the tile.
 func (k Kernel) storeColumns() int { return min(128/k.OutputBytes, k.Columns&-k.Columns) }
 
-func (k Kernel) strips() int { return max(k.Rows, slabRows) / warpRows }
-
-func (k Kernel) stripBytes() int { return warpRows * k.Columns * k.OutputBytes }
-
-// borrowedStrips counts the output's strips that are staged in the place of a stage's A and of its B.
-// One strip always has a place of its own, because an array cannot be empty.
-func (k Kernel) borrowedStrips() (inA, inB int) {
-	if !k.BorrowsStage {
-		return 0, 0
-	}
-	inA = min(k.strips()-1, k.StageBlocks*k.Rows*blockBytes/k.stripBytes())
-	return inA, min(k.strips()-1-inA, k.StageBlocks*k.Columns*blockBytes/k.stripBytes())
+// readsScalesAhead chooses between the two scale warps: see scales_ahead.cuh.
+func (k Kernel) readsScalesAhead() bool {
+	return k.FP8 && !k.BRowScales && k.StageBlocks == 1 && k.Rows > slabRows
 }
 
 // sharedBytes is the size of the kernel's Shared, which asserts that the two agree.
@@ -84,8 +75,7 @@ func (k Kernel) sharedBytes() int {
 	}
 	bytes := queueAndStaging + k.Stages*(k.StageBlocks*block+stageBarriers)
 	if k.StagedStore || k.Gated {
-		inA, inB := k.borrowedStrips()
-		bytes += (k.strips() - inA - inB) * k.stripBytes()
+		bytes += max(k.Rows, slabRows) * k.Columns * k.OutputBytes
 	}
 	return tensor.Align(bytes, 1024)
 }
@@ -103,14 +93,11 @@ func (k Kernel) Program() jit.Program {
 	if k.Portable {
 		return k.portableProgram()
 	}
-	inA, inB := k.borrowedStrips()
 	constants := map[string]any{
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
 		"WARPGROUPS": k.warpgroups(), "STAGED_STORE": k.StagedStore, "SWAPPED": k.Swapped,
 		"MULTICAST": int(k.Multicast), "MULTICAST_EITHER": k.Multicast == MulticastEither,
-		"SPLITS_COLUMNS": k.SplitsColumns, "WAITS_AHEAD": k.WaitsAhead, "REGISTER_WIDTH": k.RegisterWidth,
-		"BORROWS_STAGE": k.BorrowsStage, "STRIPS_IN_A": inA, "STRIPS_IN_B": inB,
-		"SCALES_AHEAD": k.ScalesAhead, "PAIRS_LOW_TILES": k.PairsLowTiles, "GROUP_MAPS": k.GroupMaps,
+		"SPLITS_COLUMNS": k.SplitsColumns, "SCALES_AHEAD": k.readsScalesAhead(), "GROUP_MAPS": k.GroupMaps,
 		"FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
 		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
 		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": k.paramsBytes(), "WGMMA_TRANSPOSES": `""`,
@@ -120,20 +107,17 @@ func (k Kernel) Program() jit.Program {
 		bit := map[bool]int{true: 1}
 		types, constants["WGMMA_TRANSPOSES"] = "k16.f32.bf16.bf16", fmt.Sprintf(`", %d, %d"`, bit[k.AMNMajor], bit[k.BMNMajor])
 	}
-	spellWgmma(constants, "WGMMA", k.width(), types, 3)
-	if k.RegisterWidth > 0 {
-		spellWgmma(constants, "REGISTER_WGMMA", k.RegisterWidth, types, 6)
-	}
+	spellWgmma(constants, k.width(), types)
 	return jit.Program{File: "gemm/hopper.cu", Constants: constants}
 }
 
-// spellWgmma adds the macros for a wgmma of this width, whose sums follow some other operands of its asm statement.
-func spellWgmma(constants map[string]any, name string, width int, types string, otherOperands int) {
+// spellWgmma adds the macros for a wgmma of this width, whose sums follow three other operands of its asm statement.
+func spellWgmma(constants map[string]any, width int, types string) {
 	registers, operands := make([]string, width/2), make([]string, width/2)
 	for i := range registers {
-		registers[i], operands[i] = fmt.Sprintf("%%%d", otherOperands+i), fmt.Sprintf(`"+f"(sums[%d])`, i)
+		registers[i], operands[i] = fmt.Sprintf("%%%d", 3+i), fmt.Sprintf(`"+f"(sums[%d])`, i)
 	}
-	constants[name+"_SHAPE_AND_TYPES"] = fmt.Sprintf(`"m64n%d%s"`, width, types)
-	constants[name+"_REGISTERS"] = `"` + strings.Join(registers, ", ") + `"`
-	constants[name+"_OPERANDS(sums)"] = strings.Join(operands, ", ")
+	constants["WGMMA_SHAPE_AND_TYPES"] = fmt.Sprintf(`"m64n%d%s"`, width, types)
+	constants["WGMMA_REGISTERS"] = `"` + strings.Join(registers, ", ") + `"`
+	constants["WGMMA_OPERANDS(sums)"] = strings.Join(operands, ", ")
 }

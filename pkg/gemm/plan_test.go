@@ -53,35 +53,6 @@ func TestAlphaCompilesCleanly(t *testing.T) {
 	}
 }
 
-// The planner chooses none of these, so nothing else would notice if one stopped compiling.
-func TestUntimedOptionsCompileCleanly(t *testing.T) {
-	wide := Tile{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither, BorrowsStage: true, PairsLowTiles: true}
-	splitsColumns := wide
-	splitsColumns.SplitsColumns, splitsColumns.WaitsAhead, splitsColumns.ScalesAhead = true, true, true
-	fromRegisters := splitsColumns
-	fromRegisters.RegisterWidth = 64
-	packedDepths := Tile{Rows: 256, Columns: 96, Stages: maxStages, StageBlocks: 1, StagedStore: true, BorrowsStage: true, WaitsAhead: true, GroupMaps: maxGroupMaps}
-
-	for name, c := range map[string]struct {
-		tile   Tile
-		format Format
-		stages int
-	}{
-		"split columns":  {splitsColumns, decode, 4},
-		"from registers": {fromRegisters, decode, 4},
-		"BF16":           {wide, Format{OutputBytes: 2}, 4},
-		"group maps":     {packedDepths, Format{FP8: true, BRowScales: true, OutputBytes: 4}, 3},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			kernel, legal := KernelFor(c.tile, Workload{Form: PackedDepths, Format: c.format, K: 512, Limits: hopper})
-			require.True(t, legal)
-			assert.Equal(t, c.stages, kernel.Stages, "borrowing a stage should have made room for another")
-			jittest.CompilesCleanly(t, kernel.Program())
-		})
-	}
-}
-
 func randomWorkload(draw *rand.Rand) (w Workload, rows int) {
 	size := func(bits int) int { return 1 + draw.IntN(1<<draw.IntN(bits+1)) }
 	w = Workload{

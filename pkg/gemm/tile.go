@@ -28,14 +28,7 @@ type Tile struct {
 	Swapped       bool // B takes the tensor core's 64-row side
 	Multicast     Multicast
 	Blocks        int // of the portable kernel, on one SM
-
-	// These options have not been timed, so no tile of the catalogue has them. tests/tuning/candidates.py tries them.
 	SplitsColumns bool // the two warpgroups split the columns, not the rows
-	WaitsAhead    bool // the main loop waits for the next stage during the last batch of the present one
-	BorrowsStage  bool // some of the output is staged in the ring
-	ScalesAhead   bool // scales are read into registers, several stages at a time
-	PairsLowTiles bool // a group's last tiles are dealt two at a time if they are at most half full
-	RegisterWidth int  // if not 0, a whole tile has A in registers, and multiplies so many columns at a time
 	GroupMaps     int  // if not 0, one launch takes the tensor maps of so many groups of PackedDepths
 }
 
