@@ -29,6 +29,15 @@ inline void barrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+inline bool barrier_has_passed(u32 barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return __all_sync(kAllLanes, passed);
+}
+
 // A whole warp waits together, which `.uni` tells the compiler so that the code around stays in uniform registers.
 // Only a defect can make this wait last. Then the warp records a fault and exits, and the others follow in turn.
 // The deadline counts tries, which take seconds in all, since a clock would also run while the block is preempted.
@@ -56,6 +65,7 @@ inline void barrier_wait(u32 barrier, u32 parity, u64* stalled) {
 #undef BARRIER_WAIT
 }
 
-inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
+inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+
+// Returns once every warp of the cluster has arrived.
+inline void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }

@@ -43,6 +43,11 @@ inline void store_box(const TensorMap& map, int column, int row, int matrix, u32
                : "memory");
 }
 
+inline void prefetch_box(const TensorMap& map, int column, int row, int matrix) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column), "r"(row),
+               "r"(matrix));
+}
+
 // Brings bytes into L2. Both the address and the size are multiples of 16.
 inline void prefetch_bytes(const void* source, int bytes, u64 policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes), "l"(policy));

@@ -17,7 +17,7 @@ constexpr bool kStagedStore = STAGED_STORE;
 constexpr bool kSwapped = SWAPPED;
 constexpr Multicast kMulticast = Multicast(MULTICAST);
 constexpr bool kSplitsColumns = SPLITS_COLUMNS;  // see kSlabs
-constexpr int kGroupMaps = GROUP_MAPS;  // see Params
+constexpr int kGroupMaps = GROUP_MAPS;           // see Params
 
 constexpr bool kFp8 = FP8;  // or BF16, which has no scales
 constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
@@ -62,7 +62,6 @@ constexpr int kStripBytes = kWarpRows * kTileColumns * kOutputBytes;
 
 static_assert(kLeftRows % kWarpRows == 0 && kRightRows % 8 == 0, "whole warps, and whole 8-row swizzle atoms");
 static_assert(kLeftRows == kSlabs * kSlabStep || (kLeftRows < kSlabRows && !kSwapped), "whole slabs");
-static_assert(kStages <= kLanes, "one warp sets up the barriers");
 static_assert(!kFp8 || kBRowScales || kTileColumns - kSegmentColumns <= kScaleBlock, "at most two block scales");
 static_assert(!kStagedStore || (kTileColumns % 16 == 0 && !kSwapped), "stmatrix moves 16 columns");
 static_assert(!kSwapped || (kFp8 && !kBRowScales && kOutputBytes == 2), "only the decode format can be swapped");
@@ -75,6 +74,7 @@ static_assert(!kSplitsColumns || (kFp8 && !kBRowScales && kStagedStore && kWidth
 
 struct Params {
   TensorMap a, b, d;
+  TensorMap a_end;  // has one box for all the rows from a_end_row on
   Scales a_scales, b_scales;
   u8* d_data;
   i64 d_group_stride, d_row_stride;  // in bytes
@@ -89,6 +89,7 @@ struct Params {
   int scale_blocks;                  // that the scales have room for
   int a_groups, b_groups, d_groups;  // all ones if the tensor has a matrix for each group, else 0
   int a_box_rows;                    // A is loaded in as many boxes as the tile has rows to fill
+  int a_end_row;                     // where a last tile starts that has fewer rows than a box, or else past all rows
   int band_units;                    // about: see place_unit
   int prefetched_bytes;              // of each row of B: see prefetch.cuh
   bool accumulates, zeroes_gaps;
@@ -118,9 +119,17 @@ struct alignas(16) Tile {
 #if MULTICAST_EITHER
   bool stacked;  // the cluster's two tiles lie one above the other, and have B in common
 #endif
+
+  // Roughly in proportion to the tile's time.
+  int work() const { return k_stages * max(1, ceil_div(multiplied_rows, kSlabRows)); }
 };
 
 constexpr int kQueuedTiles = 2;
+
+// Where a stage keeps the scale of B's row `row`. Of 16 columns, a thread's sums have two adjacent ones and the two
+// that are 8 further on. Their scales are kept together, so that one read fetches all four.
+inline int place_of_b_scale(int row) { return kBRowScales ? (row & ~14) | (row & 6) << 1 | (row & 8) >> 2 : row; }
+static_assert(!kBRowScales || kTileColumns % 16 == 0);
 
 struct alignas(16) StageScales {
   u32 a[kTileRows];
@@ -156,6 +165,10 @@ struct Ring {
 
   void advance() {
     if (++slot == kSlots) slot = 0, parity ^= 1;
+  }
+  void advance_if(bool wanted) {
+    slot += wanted;
+    if (slot == kSlots) slot = 0, parity ^= 1;
   }
   template <bool kMultiplying = false>
   void wait_for_filling(const Params& p, u64 (&barriers)[kSlots]) const {

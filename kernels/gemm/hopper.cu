@@ -24,48 +24,28 @@ constexpr int kConsumerRegisters = kTileRows * kTileColumns > 128 * 96 ? 232 : 2
 constexpr int kProducerRegisters = 504 - 2 * kConsumerRegisters;
 static_assert(kWarpgroups <= 2);
 
-inline void set_up_barriers(Shared& shared) {
-  if (threadIdx.x < kStages) {
-    barrier_init(shared_address(&shared.full[threadIdx.x]), kFullArrivals);
-    barrier_init(shared_address(&shared.empty[threadIdx.x]), kConsumerWarps * kClusterBlocks);
-  }
-  if (threadIdx.x < kQueuedTiles) {
-    barrier_init(shared_address(&shared.tile_ready[threadIdx.x]), 1);
-    barrier_init(shared_address(&shared.tile_taken[threadIdx.x]), kTileTakers);
-  }
-  if (kStagedStore && threadIdx.x == 0) {
-    barrier_init(shared_address(shared.output_staged), kConsumerWarps);
-    barrier_init(shared_address(shared.output_taken), 1);
-  }
-  if (threadIdx.x < kLanes) publish_barriers();
-  __syncthreads();
-  if constexpr (kClusterBlocks > 1) sync_cluster();
-}
-
 extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(const __grid_constant__ Params p) {
   extern __shared__ Shared shared[];
   const int warp = warp_index();
   constexpr int kOperandWarp = kConsumerWarps, kScaleWarp = kConsumerWarps + 1, kSchedulerWarp = kConsumerWarps + 2;
   constexpr int kOutputWarp = kConsumerWarps + 3;
 
-  // Set-up, which overlaps the previous kernel.
-  if (warp == kOperandWarp && one_lane()) {
-    if constexpr (kGroupMaps == 0) prefetch_map(p.a), prefetch_map(p.b);
-    if constexpr (kStagedStore) prefetch_map(p.d);
-  }
-  set_up_barriers(*shared);
+  start_setup(p, *shared, warp);
 
   if (warp >= kConsumerWarps) {
     if constexpr (kWarpgroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
     if (warp == kSchedulerWarp) {
       Scheduler(p, *shared).run();
     } else if (warp == kOutputWarp) {
+      wait_for_setup();
       const WeightPrefetch prefetch(p);
       wait_for_previous_kernel();
       prefetch.start();
       store_tiles(p, *shared);
     } else {
-      wait_for_previous_kernel();
+      wait_for_setup();
+      // A dense problem's first tile comes at once, so the loading warps get ready for it before they wait.
+      if (p.form != Form::kDense) wait_for_previous_kernel();
 #if SCALES_AHEAD
       // Without the `else`, ptxas can take the scale warp's uniform registers from it, and the warp then spills.
       if (warp == kOperandWarp) {
@@ -80,6 +60,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
     }
   } else {
     if constexpr (kWarpgroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    wait_for_setup();
     wait_for_previous_kernel();
     allow_next_kernel();
     Consumer(p, *shared, warp).run();
@@ -88,6 +69,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
   // A block must outlive its twin's arrivals on its barriers.
   if constexpr (kClusterBlocks > 1) {
     __syncwarp();
-    sync_cluster();
+    arrive_in_cluster();
+    wait_for_cluster();
   }
 }

@@ -62,7 +62,8 @@ class MainLoop {
 
   Factors read_factors(const Tile& tile, int stage, int step, int block, int slab) const {
     const int first_width = kScaleBlock - u32(tile.first_column) % kScaleBlock;
-    if constexpr (kStageBlocks == 1) return Factors(shared.scales[stage][0], warp_row(slab), step, first_width, own_half());
+    if constexpr (kStageBlocks == 1)
+      return Factors(shared.scales[stage][0], warp_row(slab), step, first_width, own_half());
     return Factors(shared.scales[stage][block], u32(warp_row(slab)), step * kStageBlocks + block, first_width,
                    own_half());
   }
@@ -74,11 +75,6 @@ class MainLoop {
     commit_batch();
   }
 
-  // Waits for the tile's next stage while a batch is running. The last step has none, and looks at its own again.
-  void wait_ahead(const Tile& tile, int step, Ring<kStages> present) const {
-    (step + 1 < tile.k_stages ? Ring<kStages>(ring) : present).wait_for_filling<true>(p, shared.full);
-  }
-
   // For large tiles, where one warpgroup promotes while the other multiplies. It must be done by the time that the
   // other is, so it waits for its next stage and reads that stage's scales beforehand, while its own sums are on their
   // way. Scales read for the present batch would not do: ptxas moves the wait for them in between its instructions.
@@ -86,34 +82,38 @@ class MainLoop {
   void sum_block_by_block(const Tile& tile, Totals& totals) {
     float sums[kSums];
     Factors factors[kLiveSlabs];
-    auto read_stage_factors = [&](int step) {
+    auto read_stage_factors = [&](int stage, int step) {
 #pragma unroll
-      for (int slab = 0; slab < kLiveSlabs; slab++) factors[slab] = read_factors(tile, ring.slot, step, 0, slab);
+      for (int slab = 0; slab < kLiveSlabs; slab++) factors[slab] = read_factors(tile, stage, step, 0, slab);
     };
     ring.wait_for_filling(p, shared.full);
-    read_stage_factors(0);
+    read_stage_factors(ring.slot, 0);
+
+    // The ring runs a step ahead, so that moving it is no part of starting a batch. It stops at the tile's last stage.
+    int stage = ring.slot;
+    ring.advance_if(tile.k_stages > 1);
 #pragma unroll 1
     for (int step = 0; step < tile.k_stages; step++) {
-      const Ring<kStages> present = ring;
-      ring.advance();
 #pragma unroll
       for (int slab = 0; slab < kLiveSlabs; slab++) {
         const bool last_slab = slab == kLiveSlabs - 1;
-        start_batch(sums, present.slot, slab);
-        if (last_slab) wait_ahead(tile, step, present);
+        start_batch(sums, stage, slab);
+        // Each order is the one that measured faster, by 1 to 3%.
+        if (last_slab && kBRowScales) ring.wait_for_filling<true>(p, shared.full);
         const Products products(factors[slab]);
-        if (last_slab) {
-          read_stage_factors(step + 1);
-        } else if (Factors::kPerColumn) {
-          // This has passed already. It ends the basic block, or ptxas would put the many products behind the wait.
-          present.wait_for_filling<true>(p, shared.full);
-        }
+        if (last_slab && !kBRowScales) ring.wait_for_filling<true>(p, shared.full);
+        if (last_slab) read_stage_factors(ring.slot, step + 1);
         wait_for_batches<0>();
         pin(sums);
-        if (last_slab) release_stage(present.slot);
+        if (last_slab) {
+          release_stage(stage);
+          stage = ring.slot;
+          ring.advance_if(step + 2 < tile.k_stages);
+        }
         products.promote(totals[slab], sums);
       }
     }
+    ring.advance();
   }
 
   // For small tiles, which hide the tensor core's latency by queuing several blocks at once.

@@ -2,18 +2,16 @@
 #pragma once
 
 #include "gemm/queue.cuh"
-
-// A stage is full once each loading warp has arrived, and the copies that it has announced have landed.
-constexpr int kFullArrivals = kFp8 ? 2 : 1;
+#include "gemm/scale_column.cuh"
 
 // Loads one block of some rows. The blocks of a cluster take turns to fetch the boxes of their common operand.
 template <bool kCommon, bool kMnMajor>
 inline void fetch(u32 target, const TensorMap& map, int block, int row, int matrix, u32 full, int turn, u64 policy) {
   const int inner = kMnMajor ? row : block * kBlockDepth, outer = kMnMajor ? block * kBlockDepth : row;
   if constexpr (!kCommon) {
-    load_box(target, map, inner, outer, matrix, full, policy);
+    if (one_lane()) load_box(target, map, inner, outer, matrix, full, policy);
   } else if ((turn ^ blockIdx.x) % 2 == 0) {
-    load_box_for_pair(target, map, inner, outer, matrix, full, policy);
+    if (one_lane()) load_box_for_pair(target, map, inner, outer, matrix, full, policy);
   }
 }
 
@@ -21,38 +19,55 @@ template <Multicast kCommon>
 inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile, u64 b_policy) {
 #if GROUP_MAPS
   const TensorMap &a = p.a_of_group[tile.group], &b = p.b_of_group[tile.group];
+  const int a_box_rows = p.a_box_rows;
 #else
-  const TensorMap &a = p.a, &b = p.b;
+  const bool is_at_end = tile.first_row >= p.a_end_row;
+  const TensorMap &a = is_at_end ? p.a_end : p.a, &b = p.b;
+  const int a_box_rows = is_at_end ? p.m - p.a_end_row : p.a_box_rows;
+#endif
+#if FP8
+  AScaleColumn a_scales = a_scales_of(p, tile);
+  int scale_block = tile.first_scale_block;
 #endif
   constexpr int kBBoxRows = kBMnMajor ? kBlockDepth : kTileColumns;
-  const int a_boxes = uniform(ceil_div(tile.loaded_rows, p.a_box_rows));
-  const int stage_bytes = kStageBlocks * (a_boxes * p.a_box_rows + kTileColumns) * kBlockBytes;
+  const int scale_bytes = bulk_scale_bytes(p, tile);
+  const int a_matrix = tile.group & p.a_groups, b_matrix = tile.group & p.b_groups;
+  const int end_block = tile.first_block + tile.k_stages * kStageBlocks;
+  int first_block = tile.first_block;
+  wait_for_previous_kernel();
 #pragma unroll 1
-  for (int step = 0; step < tile.k_stages; step++, ring.advance()) {
+  do {
     ring.wait_for_release(p, shared.empty);
     const u32 full = shared_address(&shared.full[ring.slot]);
-    if (one_lane()) {
-      barrier_arrive_expecting(full, stage_bytes);
+    int a_rows;
 #pragma unroll
-      for (int i = 0; i < kStageBlocks; i++) {
-        const int block = tile.first_block + step * kStageBlocks + i;
+    for (int i = 0; i < kStageBlocks; i++) {
+      const int block = first_block + i;
 #pragma unroll
-        for (int row = 0; row < kTileColumns; row += kBBoxRows) {
-          fetch<kCommon == Multicast::kB, kBMnMajor>(shared_address(shared.b[ring.slot][i]) + row * kBlockBytes, b,
-                                                     block, tile.first_column + row, tile.group & p.b_groups, full,
-                                                     block + row / kBBoxRows, b_policy);
-        }
-#pragma unroll 1
-        for (int box = 0; box < a_boxes; box++) {
-          const int row = box * p.a_box_rows;
-          fetch<kCommon == Multicast::kA, kAMnMajor>(shared_address(shared.a[ring.slot][i]) + row * kBlockBytes, a,
-                                                     block, tile.first_row + row, tile.group & p.a_groups, full,
-                                                     block + box, kDefaultPolicy);
-        }
+      for (int row = 0; row < kTileColumns; row += kBBoxRows) {
+        fetch<kCommon == Multicast::kB, kBMnMajor>(shared_address(shared.b[ring.slot][i]) + row * kBlockBytes, b, block,
+                                                   tile.first_column + row, b_matrix, full, block + row / kBBoxRows,
+                                                   b_policy);
       }
+      int turn = block;
+      a_rows = 0;
+#pragma unroll 1
+      do {
+        fetch<kCommon == Multicast::kA, kAMnMajor>(shared_address(shared.a[ring.slot][i]) + a_rows * kBlockBytes, a,
+                                                   block, tile.first_row + a_rows, a_matrix, full, turn++,
+                                                   kDefaultPolicy);
+        a_rows += a_box_rows;
+      } while (a_rows < tile.loaded_rows);
+#if FP8
+      if (scale_bytes > 0) a_scales.load_in_bulk(shared_address(shared.scales[ring.slot][i].a), scale_bytes, full);
+      a_scales.move_to(p, ++scale_block);
+#endif
     }
-    __syncwarp();
-  }
+    // Bytes may land before they are announced, since the barrier cannot pass without this arrival.
+    const int block_bytes = (a_rows + kTileColumns) * kBlockBytes + scale_bytes;
+    if (one_lane()) barrier_arrive_expecting(full, kStageBlocks * block_bytes);
+    ring.advance();
+  } while ((first_block += kStageBlocks) < end_block);
 }
 
 inline void load_operands(const Params& p, Shared& shared) {

@@ -7,7 +7,7 @@
 
 // The scales of one thread's sums, for one slab and block.
 struct Factors {
-  static constexpr bool kPerColumn = kSwapped || kBRowScales, kRightPacked = kSwapped ? kAPacked : kBPacked;
+  static constexpr bool kPerColumn = kSwapped || kBRowScales;
   static constexpr bool kTwoScales = kBScales == 2 && !kSplitsColumns;
   // The columns that may differ in their scale: the thread's own, or else the tile's segments.
   static constexpr int kColumns = kPerColumn ? kSums / 2 : kTwoScales ? kTileColumns / kSegmentColumns : 1;
@@ -28,12 +28,20 @@ struct Factors {
       if constexpr (kLeftRows < kSlabRows) row %= kLeftRows;  // a low tile's spare rows read any scale
       upper = decode<kAPacked>(scales.a[row], block), lower = decode<kAPacked>(scales.a[row + 8], block);
     }
-    if constexpr (kPerColumn) {
-      const uint2* pairs = reinterpret_cast<const uint2*>(kSwapped ? scales.a : scales.b) + lane_index() % 4;
+    if constexpr (kBRowScales) {  // see place_of_b_scale
+      const uint4* quads = reinterpret_cast<const uint4*>(scales.b) + lane_index() % 4;
+#pragma unroll
+      for (int i = 0; i < kColumns; i += 4) {
+        const uint4 quad = quads[i];
+        columns[i] = decode<kBPacked>(quad.x, block), columns[i + 1] = decode<kBPacked>(quad.y, block);
+        columns[i + 2] = decode<kBPacked>(quad.z, block), columns[i + 3] = decode<kBPacked>(quad.w, block);
+      }
+    } else if constexpr (kSwapped) {
+      const uint2* pairs = reinterpret_cast<const uint2*>(scales.a) + lane_index() % 4;
 #pragma unroll
       for (int i = 0; i < kColumns; i += 2) {
         const uint2 pair = pairs[2 * i];
-        columns[i] = decode<kRightPacked>(pair.x, block), columns[i + 1] = decode<kRightPacked>(pair.y, block);
+        columns[i] = decode<kAPacked>(pair.x, block), columns[i + 1] = decode<kAPacked>(pair.y, block);
       }
     } else {
       const float first = __uint_as_float(scales.b[half]), second = __uint_as_float(scales.b[kBScales - 1]);

@@ -1,9 +1,7 @@
 // The short queue through which the scheduler's warp hands tiles to all the others.
 #pragma once
 
-#include "gemm/config.cuh"
-
-constexpr int kTileTakers = kConsumerWarps + (kFp8 ? 2 : 1) + kStagedStore;
+#include "gemm/setup.cuh"
 
 class TileQueue {
  public:
@@ -29,6 +27,12 @@ class TileQueue {
       tile = take();
       if (tile.k_stages > 0) work(tile);
     } while (__all_sync(kAllLanes, tile.k_stages > 0));
+  }
+
+  // The work of the tile that comes next, or 0 if there is none yet.
+  int next_work() const {
+    const bool is_queued = barrier_has_passed(shared_address(&shared.tile_ready[ring.slot]), ring.parity);
+    return is_queued ? uniform(shared.tiles[ring.slot].work()) : 0;
   }
 
  private:

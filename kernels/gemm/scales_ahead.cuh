@@ -1,12 +1,12 @@
-// A scale warp for large tiles with block scales, which reads scales into registers several stages ahead.
-//
-// It issues no cp.async from a single lane, as scales.cuh does for B. That costs the whole warp its uniform registers.
+// The scale warp of large tiles with block scales, which reads scales into registers several stages ahead. Its loop is
+// shorter than that of scales.cuh, whose copies each take a dozen instructions.
 #pragma once
 
-#include "gemm/scales.cuh"
+#include "gemm/queue.cuh"
+#include "gemm/scale_column.cuh"
 
 #if SCALES_AHEAD
-static_assert(kFp8 && !kBRowScales && kStageBlocks == 1 && kTileRows > kSlabRows && kTileRows % kLanes == 0);
+static_assert(kFp8 && !kBRowScales && kStageBlocks == 1 && kTileRows % kLanes == 0);
 
 // These have no branch, since lanes that could part ways would cost the warp its uniform registers too.
 inline void read_words(bool wanted, const u32* source, u32 (&to)[1]) {
@@ -36,29 +36,26 @@ inline void write_word(bool wanted, u32 target, u32 word) {
                : "memory");
 }
 
-// B's scales for the next kSteps stages, a scale in each lane.
+// B's scales for kSteps stages, a scale in each lane.
 class BScalesAhead {
  public:
   static constexpr int kSteps = kLanes / kBScales;
 
-  BScalesAhead(const Scales& scales, const Tile& tile) : scales(scales), tile(tile) {}
-
-  void read_if_due(int step) {
-    if (step % kSteps > 0) return;
-    const int row = tile.first_column / kScaleBlock + lane_index() % kBScales,
-              own_step = step + lane_index() / kBScales;
-    const u32* source = scales.data + tile.group * scales.group_stride + row * scales.row_stride +
-                        (tile.first_scale_block + own_step) * scales.word_stride;
-    read_words(row < scales.rows & own_step < tile.k_stages, source, word);
+  BScalesAhead(const Params& p, const Tile& tile, int first_step) {
+    const Scales& scales = p.b_scales;
+    const int step = first_step + lane_index() / kBScales;
+    const int row = tile.first_column / kScaleBlock + lane_index() % kBScales, block = tile.first_scale_block + step;
+    const u32* source =
+        scales.data + tile.group * scales.group_stride + row * scales.row_stride + block * scales.word_stride;
+    read_words(row < scales.rows & step < tile.k_stages, source, word);
   }
 
   void write(int step, StageScales& target) const {
-    write_word(lane_index() / kBScales == step % kSteps, shared_address(&target.b[lane_index() % kBScales]), word[0]);
+    write_word(u32(step) % kSteps == lane_index() / kBScales, shared_address(&target.b[lane_index() % kBScales]),
+               word[0]);
   }
 
  private:
-  const Scales& scales;
-  const Tile& tile;
   u32 word[1] = {};
 };
 
@@ -99,60 +96,59 @@ class AScalesAhead {
   u32 words[kLaneRows][kSteps] = {};
 };
 
-// Fills the ring's next stage. `load_a` takes its scales and its barrier, and announces `bulk_bytes`.
-template <class LoadA>
-inline void fill_stage_scales(const Params& p, Shared& shared, Ring<kStages>& ring, const BScalesAhead& b, int step,
-                              int bulk_bytes, LoadA load_a) {
-  ring.wait_for_release(p, shared.empty);
-  const u32 full = shared_address(&shared.full[ring.slot]);
-  load_a(shared.scales[ring.slot][0], full);
-  b.write(step, shared.scales[ring.slot][0]);
-  __syncwarp();  // extends the arrival's release to every lane's writes
-  if (one_lane()) barrier_arrive_expecting(full, bulk_bytes);
-  ring.advance();
+// Fills a tile's stages, `kRun` at a time. `load_a` takes a stage's place in the run, its scales and its barrier.
+template <int kRun, class StartRun, class LoadA>
+inline void fill_stages(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile, StartRun start_run,
+                        LoadA load_a) {
+  wait_for_previous_kernel();
+  int step = 0;
+#pragma unroll 1
+  do {
+    const BScalesAhead b(p, tile, step);
+    const int end = min(step + BScalesAhead::kSteps, tile.k_stages);
+#pragma unroll 1
+    do {
+      start_run();
+#pragma unroll
+      for (int i = 0; i < kRun; i++, step++, ring.advance()) {
+        ring.wait_for_release(p, shared.empty);
+        const u32 full = shared_address(&shared.full[ring.slot]);
+        load_a(i, shared.scales[ring.slot][0], full);
+        b.write(step, shared.scales[ring.slot][0]);
+        __syncwarp();  // extends the arrival's release to every lane's writes
+        if (one_lane()) barrier_arrive(full);
+      }
+    } while (step < end);
+  } while (step < tile.k_stages);
 }
 
 inline void load_row_major_scales(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile) {
   AScalesAhead a(p.a_scales, tile);
-  BScalesAhead b(p.b_scales, tile);
-#pragma unroll 1
-  for (int step = 0; step < tile.k_stages; step += AScalesAhead::kSteps) {
-    a.read_next();
-    b.read_if_due(step);
-#pragma unroll
-    for (int i = 0; i < AScalesAhead::kSteps; i++) {
-      fill_stage_scales(p, shared, ring, b, step + i, 0, [&](StageScales& target, u32) { a.write(i, target); });
-    }
-  }
+  fill_stages<AScalesAhead::kSteps>(
+      p, shared, ring, tile, [&] { a.read_next(); }, [&](int i, StageScales& target, u32) { a.write(i, target); });
 }
 
-inline void load_other_scales(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile) {
-  ScaleColumn<kTileRows, kAPacked> a(p.a_scales, tile.group, tile.first_scale_row, tile.rows, tile.first_scale_block);
-  BScalesAhead b(p.b_scales, tile);
-  const bool by_words = __any_sync(kAllLanes, a.needs_all_lanes());
-  if (by_words) a.spread_over_lanes();
-#pragma unroll 1
-  for (int step = 0; step < tile.k_stages; step++) {
-    b.read_if_due(step);
-    fill_stage_scales(p, shared, ring, b, step, a.bulk_bytes, [&](StageScales& target, u32 full) {
-      if (by_words) {
-        a.load_from_all_lanes(shared_address(target.a));
-        hold_for_words(full);
-      } else if (one_lane()) {
-        a.load_from_one_lane(shared_address(target.a), full);
-      }
-    });
-    a.move_to(tile.first_scale_block + step + 1);
-  }
+inline void load_scales_by_words(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile) {
+  AScaleColumn a = a_scales_of(p, tile);
+  a.spread_over_lanes();
+  int block = tile.first_scale_block;
+  auto load_a = [&](int, StageScales& target, u32 full) {
+    a.load_words(target.a + lane_index());
+    hold_for_words(full);
+    a.move_to(p, ++block);
+  };
+  fill_stages<1>(p, shared, ring, tile, [] {}, load_a);
 }
 
 inline void load_scales_ahead(const Params& p, Shared& shared) {
   Ring<kStages> ring;
   TileQueue(p, shared).for_each([&](const Tile& tile) {
-    if (__all_sync(kAllLanes, AScalesAhead::can_read(p, tile))) {
+    if (__all_sync(kAllLanes, bulk_scale_bytes(p, tile) > 0)) {
+      fill_stages<1>(p, shared, ring, tile, [] {}, [](int, StageScales&, u32) {});  // the operand warp loads A's
+    } else if (__all_sync(kAllLanes, AScalesAhead::can_read(p, tile))) {
       load_row_major_scales(p, shared, ring, tile);
     } else {
-      load_other_scales(p, shared, ring, tile);
+      load_scales_by_words(p, shared, ring, tile);
     }
   });
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -20,8 +20,9 @@ class Scheduler {
   Scheduler(const Params& p, Shared& shared) : p(p), queue(p, shared), column_units(ceil_div(p.n, kUnitColumns)) {}
 
   void run() {
-    // A dense problem's first tile needs nothing from memory, so it is ready by the time the previous kernel ends.
-    if (p.form != Form::kDense) wait_for_previous_kernel();
+    if (p.form == Form::kDense) return deal_dense_rows();
+    wait_for_setup();
+    wait_for_previous_kernel();
     if (p.form == Form::kLabelled) {
       deal_labelled_rows();
       queue.put({});
@@ -48,15 +49,25 @@ class Scheduler {
   // Places this cluster's next unit, given its number within its group. Units run down bands of rows, so that the tiles
   // in progress have few operands between them, which stay in L2. A band's last unit is often lower and so quicker than
   // the rest, so each column's units are rotated: a cluster then takes every height in turn.
+  //
+  // The branches spare a block's first unit most of the divisions, each of which would delay the first load.
   void place_unit(u32 unit, int rows, int& first_row, int& first_column) {
     const u32 row_units = ceil_div(rows, kUnitRows);
-    const u32 band_units = ceil_div(row_units, max(1, (row_units + p.band_units / 2) / p.band_units));  // all alike
-    const u32 band_start = unit / (band_units * column_units) * band_units;
-    const u32 height = min(band_units, row_units - band_start);
-    const u32 in_band = unit - band_start * column_units, in_column = in_band % height;
-    const u32 column_wave = (waves++ * clusters() + blockIdx.x / kClusterBlocks - in_column) / clusters();
-    const u32 rotation = column_wave % height * (height - (clusters() - 1) % height);
-    first_row = (band_start + (in_column + rotation) % height) * kUnitRows;
+    u32 band_start = 0, height = row_units;
+    if (row_units + p.band_units / 2 >= 2 * p.band_units) {
+      const u32 bands = (row_units + p.band_units / 2) / p.band_units;
+      const u32 band_units = (row_units + bands - 1) / bands;  // all alike
+      band_start = unit / (band_units * column_units) * band_units;
+      height = min(band_units, row_units - band_start);
+    }
+    const u32 in_band = unit - band_start * column_units;
+    u32 in_column = in_band % height;
+    if (waves > 0) {
+      const u32 column_wave = (waves * clusters() + blockIdx.x / kClusterBlocks - in_column) / clusters();
+      in_column = (in_column + column_wave % height * (height - (clusters() - 1) % height)) % height;
+    }
+    waves++;
+    first_row = (band_start + in_column) * kUnitRows;
     first_column = in_band / height * kUnitColumns + twin() * (kUnitColumns - kTileColumns);
   }
 
@@ -90,8 +101,25 @@ class Scheduler {
     tile.k_stages = ceil_div(depth, kBlockDepth * kStageBlocks);
     queue.put(tile);
     if constexpr (kGated) tile.first_column += p.n, queue.put(tile);
-    // No later `put` may wait for the other warps, with its deadline running, while they wait for that kernel.
-    if (p.form == Form::kDense) wait_for_previous_kernel();
+  }
+
+  // The first tile needs nothing from memory, so it is placed during the set-up and while the previous kernel ends.
+  void deal_dense_rows() {
+    const u32 units = ceil_div(p.m, kUnitRows) * column_units;  // of each group
+    u32 unit = blockIdx.x / kClusterBlocks;
+    do {
+      Tile tile = {};
+      if (unit >= units) tile.group = unit / units;  // of a batched GEMM
+      place_unit(unit - tile.group * units, p.m, tile.first_row, tile.first_column);
+      const bool stacked = stack_unit(p.m, tile.first_row, tile.first_column);
+      if (waves == 1) wait_for_setup();
+      if (kMayStack && stacked && tile.first_column >= p.n) continue;
+      tile.first_scale_row = tile.first_row;
+      put(tile, stacked, p.m - tile.first_row, p.k, p.m);
+      // No later `put` may wait for the other warps, with its deadline running, while they wait for that kernel.
+      wait_for_previous_kernel();
+    } while ((unit += clusters()) < units * p.groups);
+    queue.put({});
   }
 
   // Units are numbered group by group and dealt to the clusters in turn. Empty groups cost next to nothing.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
+#include "gemm/pacing.cuh"
 #include "gemm/queue.cuh"
 
 #if STAGED_STORE
@@ -75,27 +76,43 @@ inline void report_tile(const Params& p, const Tile& tile) {
   if (one_lane()) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(signal) : "memory");
 }
 
+// Calls `move` on each box of a tile's whole strips, spread over so many cycles.
+template <class Move>
+inline void for_each_box(const Params& p, const Tile& tile, u32 cycles, Move move) {
+  const u32 start = sm_cycles();
+#pragma unroll 1
+  for (int strip = 0; strip < tile.rows / kWarpRows; strip++) {
+    sleep_until(start, strip * (cycles / kStrips));
+#pragma unroll
+    for (int box = 0; box < kTileColumns / kStoreColumns; box++) {
+      move(tile.first_column + box * kStoreColumns, tile.first_row + strip * kWarpRows, tile.group & p.d_groups,
+           strip * kStripBytes + box * kBoxBytes);
+    }
+  }
+}
+
 inline void store_tiles(const Params& p, Shared& shared) {
   Ring<1> ring;
-  TileQueue(p, shared).for_each([&](const Tile& tile) {
+  Pace pace;
+  TileQueue queue(p, shared);
+  queue.for_each([&](const Tile& tile) {
     const int strips = tile.rows / kWarpRows;
+    // An add that misses L2 holds up the ones behind it.
+    if (p.accumulates && one_lane()) {
+      for_each_box(p, tile, pace.cycles_for_prefetch(tile.k_stages),
+                   [&](int column, int row, int matrix, int) { prefetch_box(p.d, column, row, matrix); });
+    }
+    __syncwarp();
     ring.wait_for_filling(p, shared.output_staged);
     ring.advance();
+    // Another stream waits for a tile that is reported, so that one is stored at once.
+    pace.measure(tile.work(), p.signals ? 0 : queue.next_work());
     publish_to_tma();
     if (one_lane()) {
-#pragma unroll 1
-      for (int strip = 0; strip < strips; strip++) {
-#pragma unroll
-        for (int box = 0; box < kTileColumns / kStoreColumns; box++) {
-          const int column = tile.first_column + box * kStoreColumns, row = tile.first_row + strip * kWarpRows;
-          const u32 source = shared_address(shared.d[strip]) + box * kBoxBytes;
-          if (p.accumulates) {
-            add_box(p.d, column, row, tile.group & p.d_groups, source);
-          } else {
-            store_box(p.d, column, row, tile.group & p.d_groups, source);
-          }
-        }
-      }
+      for_each_box(p, tile, pace.cycles_for_stores(), [&](int column, int row, int matrix, int offset) {
+        const u32 source = shared_address(shared.d) + offset;
+        p.accumulates ? add_box(p.d, column, row, matrix, source) : store_box(p.d, column, row, matrix, source);
+      });
       commit_stores();
     }
     __syncwarp();

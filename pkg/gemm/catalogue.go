@@ -3,9 +3,8 @@ package gemm
 // maxStages asks for as many stages as fit. The tiles with fewer leave room on the SM for the next kernel to start.
 const maxStages = 32
 
-// Each list holds the few tiles that together came closest to the best of many, over dense, masked and small
-// contiguous problems. The other cases of tests/tuning have not been timed.
-// No sweep of shapes compiles more kernels than its format's list has.
+// Each list holds the few tiles that together came closest to the best of many, over the problems of tests/tuning.
+// Of two tiles with the same cost, the planner takes the earlier.
 var (
 	blockScaleTiles = []Tile{
 		{Rows: 16, Columns: 64, Stages: 5, StageBlocks: 2, Swapped: true},
@@ -14,12 +13,16 @@ var (
 		{Rows: 64, Columns: 64, Stages: 3, StageBlocks: 2, StagedStore: true},
 		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2, Multicast: MulticastB},
 		{Rows: 128, Columns: 64, Stages: maxStages, StageBlocks: 2, StagedStore: true},
+		{Rows: 128, Columns: 64, Stages: maxStages, StageBlocks: 2, StagedStore: true, Multicast: MulticastB},
+		{Rows: 128, Columns: 96, Stages: maxStages, StageBlocks: 1, StagedStore: true},
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
-		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
+		{Rows: 128, Columns: 144, Stages: maxStages, StageBlocks: 1, StagedStore: true},
 		{Rows: 128, Columns: 160, Stages: maxStages, StageBlocks: 1, StagedStore: true},
 		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
 		{Rows: 256, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
-		{Rows: 256, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
+		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, SplitsColumns: true},
+		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, SplitsColumns: true, Multicast: MulticastEither},
 	}
 
 	rowScaleTiles = []Tile{
@@ -38,10 +41,12 @@ var (
 		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2},
 		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2, Multicast: MulticastB},
 		{Rows: 128, Columns: 64, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
-		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastA},
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
 		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
+		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
 		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastB},
+		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
 	}
 
 	// A gated FP8 tile is as wide as one of the scales that it writes. These two lists have not been swept.

@@ -10,9 +10,15 @@ import (
 type CostModel struct {
 	Launch          float64
 	Tensor          float64 // per cycle of the tensor core
+	IdleSMGain      float64 // the share of that which idle SMs save at most, since the others then run at a higher clock
+	LoadDrag        float64 // the share of the loads' time that the multiplying loses, to their power and their writes
+	BatchGap        float64 // for which the tensor core idles before each FP8 batch
 	Handover        float64 // from one stage's last sum to the next one's first product
+	Segment         float64 // to promote each run of columns that may have a block scale of its own
 	ColumnScaleDrag float64 // the factor by which a scale for each column slows the multiplying
 	LoadLatency     float64 // of a stage
+	LatencyPerLoad  float64 // the share of its loads' time that adds to that
+	ShortRingDrag   float64 // the factor by which FP32 stores slow a ring of three blocks, whose loads they hold up
 	SMByte          float64 // per byte into one SM
 	L2Byte          float64 // per byte out of L2, which all SMs share
 	MemoryByte      float64
@@ -21,23 +27,51 @@ type CostModel struct {
 	StagedColumn    float64 // to store one column of a slab
 	DirectColumn    float64
 	SwappedRow      float64
-	Cluster         float64 // to launch in clusters and keep their blocks in step, per tile
+	Cluster         float64 // to keep a cluster's blocks in step, per tile
+	Imbalance       float64 // the share of the tiles' differences in time that does not even out between SMs
 	SharedSMSaved   float64 // when the next kernel fits beside this one
 }
 
-// H100 was fitted to that card's times by tests/tuning, on the problems that the catalogue was chosen for.
+// H100 was fitted to that card's times by tests/tuning.
 var H100 = CostModel{
-	Launch: 2590, Tensor: 0.673, Handover: 80.9, ColumnScaleDrag: 1.44, LoadLatency: 689,
-	SMByte: 0.0086, L2Byte: 0.0000908, MemoryByte: 0.000368, StreamedByte: 0.000343, TileStart: 277,
-	StagedColumn: 3.99, DirectColumn: 2.67, SwappedRow: 3.99, Cluster: 164, SharedSMSaved: 617,
+	Launch: 2700, Tensor: 0.557, IdleSMGain: 0.223, LoadDrag: 0.16, BatchGap: 15.1, Handover: 71, Segment: 3.9,
+	ColumnScaleDrag: 1.47, LoadLatency: 540, LatencyPerLoad: 0.385, ShortRingDrag: 1.2, SMByte: 0.00896,
+	L2Byte: 0.0000958, MemoryByte: 0.000365, StreamedByte: 0.000319, TileStart: 247, StagedColumn: 8.19,
+	DirectColumn: 4.51, SwappedRow: 0.622, Cluster: 65.1, Imbalance: 0.342, SharedSMSaved: 597,
 }
 
 // Streaming saves no more time in a long kernel than in a short one, and there small tiles lose a few percent by reading
 // A from L2 so often. That is too little for the fit to see, so these two are set by the choices that they lead to.
 const (
 	openingBytes  = 150e6 // of weights, after which a kernel counts as long
-	smallTileDrag = 0.08  // the share of L2's time for A that memory then loses
+	smallTileDrag = 0.12  // the share of L2's time for A that memory then loses
 )
+
+// allocatedPerUsedRow is about how many rows an engine allocates for each that comes, if it must do so beforehand.
+const allocatedPerUsedRow = 4
+
+// A layer ends when its busiest rank does, so waves are counted for loads from the expected one up.
+var heavyLoad = []float64{0, 0.4, 0.8}
+
+// Cost is the time for groups of about this many rows. Where that is only a bound, it is the mean of the times for a
+// full allocation and for a sparse one.
+func (c *CostModel) Cost(k Kernel, w Workload, rows int) float64 {
+	timeFor := func(rows int) float64 { return c.time(k, w, rows, likelyGrouping(k.Tile, w.Form, rows)) }
+	switch {
+	case !w.MayHaveSpareRows:
+		return timeFor(rows)
+	case k.Rows > 2*slabRows && !k.Gated: // in a sparse allocation it is a tenth slower than the model says
+		return math.Inf(1)
+	}
+	return math.Sqrt(timeFor(rows) * timeFor(tensor.CeilDiv(rows, allocatedPerUsedRow)))
+}
+
+// TimeOfSizes is the time for groups that were expected to have so many rows, and turn out to have these sizes.
+func (c *CostModel) TimeOfSizes(k Kernel, w Workload, rows int, sizes []int) float64 {
+	g := groupingOf(k.Tile, sizes)
+	g.rowUnitsDeviation = 0 // nothing is left to chance
+	return c.time(k, w, rows, g)
+}
 
 // slowest is a rounded maximum: limits that are close to each other also get in each other's way.
 func slowest(times ...float64) float64 {
@@ -50,43 +84,66 @@ func slowest(times ...float64) float64 {
 	return math.Sqrt(math.Sqrt(math.Sqrt(sum)))
 }
 
-// grouping is the mean over a workload's groups of what their rows amount to under a tile.
-type grouping struct {
-	rows, rowUnits, rowTiles, slabs float64
-	rowUnitsDeviation               float64
+// time has the units run in waves, each held to the rates that the SMs share. The last lasts as long as its tallest tile.
+func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
+	w.K *= k.passes()
+	_, unitColumns := k.unit()
+	groups, columnUnits := float64(w.Groups), float64(tensor.CeilDiv(w.N, unitColumns))
+	units, clusters := groups*g.rowUnits*columnUnits, float64(w.Limits.SMs/k.clusterBlocks())
+	wavesOf := func(units float64) float64 { return math.Ceil(units/clusters - 1e-6) }
+	waves := wavesOf(units)
+	idleSMs := 1 - units/(waves*clusters)
+
+	// In the first wave the SMs ask for each line at the same moment, which costs L2 next to nothing.
+	memory, l2 := c.unitTraffic(k, w, rows, g, units)
+	meanTile := c.tileTime(k, w.K, g.rows/g.rowTiles, g.slabs/g.rowTiles, idleSMs)
+	firstWave, laterWave := slowest(meanTile, clusters*memory), slowest(meanTile, clusters*memory, clusters*l2)
+	tallest := min(g.mostRows, k.Rows)
+	lastTile := c.tileTime(k, w.K, float64(tallest), float64(tensor.CeilDiv(tallest, slabRows)), idleSMs)
+
+	// With few groups, chance decides whether there is one more wave.
+	time, deviation := c.Launch, g.rowUnitsDeviation*math.Sqrt(groups)
+	for _, deviations := range heavyLoad {
+		likelyUnits := math.Round(groups*g.rowUnits+deviations*deviation) * columnUnits
+		earlierWaves := wavesOf(likelyUnits) - 1
+		lastUnits := likelyUnits - earlierWaves*clusters
+		all := slowest(lastTile, lastUnits*memory)
+		if earlierWaves > 0 {
+			all = firstWave + (earlierWaves-1)*laterWave + slowest(lastTile, lastUnits*memory, lastUnits*l2)
+		}
+		time += all / float64(len(heavyLoad))
+	}
+	time += c.Imbalance * max(0, lastTile-laterWave) * math.Sqrt(waves-1)
+	if k.sharedBytes() <= halfSharedBytes {
+		time -= c.SharedSMSaved
+	}
+	return time
 }
 
-// Groups' sizes are known only roughly, so a tile must not be chosen for fitting one size exactly.
-// These are samples in units of a deviation: a fifth of the size, or more for a small group, where chance counts more.
-var knownSize, roughSize = []float64{0}, []float64{-1.4, -0.85, -0.3, 0.3, 0.85, 1.4}
-
-// A layer ends when its busiest rank does, so waves are counted for loads from the expected one up.
-var heavyLoad = []float64{0, 0.4, 0.8}
-
-func groupingOf(t Tile, w Workload, rows int) (g grouping) {
-	unitRows, _ := t.unit()
-	spread := roughSize
-	if w.Form.hasWholeRows() {
-		spread = knownSize
+// unitTraffic is the time for which one unit keeps memory busy, and L2.
+func (c *CostModel) unitTraffic(k Kernel, w Workload, rows int, g grouping, units float64) (memory, l2 float64) {
+	_, unitColumns := k.unit()
+	groups, n, rowBytes := float64(w.Groups), float64(w.N), float64(w.K*blockBytes/k.blockDepth())
+	perByte, opening := c.MemoryByte, min(1, openingBytes/(groups*n*rowBytes))
+	if k.streams(w.Form, rows) {
+		perByte += opening * (c.StreamedByte - c.MemoryByte)
 	}
-	share, squares := 1/float64(len(spread)), 0.0
-	deviation := max(float64(rows)/5, 2*math.Sqrt(float64(rows)))
-	for _, deviations := range spread {
-		sample := max(1, rows+int(deviations*deviation))
-		units := float64(tensor.CeilDiv(sample, unitRows))
-		g.rows += share * float64(sample)
-		g.rowUnits += share * units
-		g.rowTiles += share * float64(tensor.CeilDiv(sample, t.Rows))
-		g.slabs += share * float64(tensor.CeilDiv(sample, min(t.Rows, slabRows)))
-		squares += share * units * units
+	memory = perByte * groups * ((g.rows+n)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units
+	l2OfA := c.L2Byte * g.rows / g.rowUnits * rowBytes
+	l2 = l2OfA + c.L2Byte*float64(unitColumns)*rowBytes
+	if k.Multicast == MulticastEither { // the units with whole tiles are stacked
+		stacked := max(0, 1-1/g.rowUnits)
+		l2 += stacked * (l2OfA - c.L2Byte*float64(k.Columns)*rowBytes)
 	}
-	g.rowUnitsDeviation = math.Sqrt(max(0, squares-g.rowUnits*g.rowUnits))
-	return g
+	if k.StageBlocks > 1 { // only the small tiles have several blocks in a stage
+		memory += (1 - opening) * smallTileDrag * l2OfA
+	}
+	return memory, l2
 }
 
 // tileTime is the time that an SM takes over one tile if the other SMs leave it the memory system.
-func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs float64) float64 {
-	columns, width := float64(k.Columns), float64(k.width())
+func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs, idleSMs float64) float64 {
+	columns, stageBlocks := float64(k.Columns), float64(k.StageBlocks)
 	if k.Swapped {
 		slabs = columns / slabRows
 	}
@@ -94,16 +151,16 @@ func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs float64) float64 {
 		slabs *= 2 // each half counts as one
 	}
 	ownSlabs := max(1, slabs/float64(k.warpgroups()))
-	// A narrow wgmma waits for shared memory rather than for its multipliers.
-	multiply, between := c.Tensor*max(2*width, slabRows+width), 0.0
+	multiply, between := c.slabTime(k, idleSMs), 0.0
 	if k.FP8 {
-		between = c.Handover / float64(k.StageBlocks)
-	}
-	if k.BRowScales || k.Swapped {
-		multiply *= c.ColumnScaleDrag
+		between = c.Handover / stageBlocks
 	}
 	load := c.SMByte * (rows + columns) * blockBytes
-	block := slowest(slabs*multiply, ownSlabs*(multiply+between), load, c.LoadLatency/float64((k.Stages-1)*k.StageBlocks))
+	latency := (c.LoadLatency/stageBlocks + c.LatencyPerLoad*load) / float64(k.Stages-1)
+	block := slowest(slabs*multiply+c.LoadDrag*load, ownSlabs*(multiply+between), load, latency)
+	if k.OutputBytes == 4 && k.Stages*k.StageBlocks <= 3 {
+		block *= c.ShortRingDrag
+	}
 
 	store, fixed := c.DirectColumn*min(1, rows/slabRows), c.TileStart
 	if k.StagedStore && rows >= warpRows {
@@ -115,47 +172,21 @@ func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs float64) float64 {
 	if k.Swapped {
 		store = c.SwappedRow
 	}
-	return float64(tensor.CeilDiv(depth, k.blockDepth()))*block + fixed + store*width*ownSlabs*float64(k.OutputBytes/2)
+	return float64(tensor.CeilDiv(depth, k.blockDepth()))*block + fixed + store*float64(k.width()*k.OutputBytes/2)*ownSlabs
 }
 
-// Time predicts the time for groups of about this many rows.
-func (c *CostModel) Time(k Kernel, w Workload, rows int) float64 {
-	w.K *= k.passes()
-	g := groupingOf(k.Tile, w, rows)
-	_, unitColumns := k.unit()
-	groups, n, rowBytes := float64(w.Groups), float64(w.N), float64(w.K*blockBytes/k.blockDepth())
-	columnUnits, clusters := float64(tensor.CeilDiv(w.N, unitColumns)), float64(w.Limits.SMs/k.clusterBlocks())
-	units := groups * g.rowUnits * columnUnits
-
-	// Units run in waves, each held to the rates that the SMs share. The last lasts as long as its tallest tile.
-	perByte, opening := c.MemoryByte, min(1, openingBytes/(groups*n*rowBytes))
-	if k.streams(w.Form, rows) {
-		perByte += opening * (c.StreamedByte - c.MemoryByte)
+// slabTime is the tensor core's time for one slab and block.
+func (c *CostModel) slabTime(k Kernel, idleSMs float64) float64 {
+	width := k.width()
+	// A narrow wgmma waits for shared memory rather than for its multipliers.
+	time := c.Tensor * (1 - c.IdleSMGain*idleSMs) * float64(max(2*width, slabRows+width))
+	switch {
+	case !k.FP8:
+		return time
+	case k.BRowScales || k.Swapped:
+		time *= c.ColumnScaleDrag
+	case scaleBlock%width != 0:
+		time += c.Segment * float64(width/(width&-width))
 	}
-	memory := perByte * groups * ((g.rows+n)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units
-	l2OfA := c.L2Byte * g.rows / g.rowUnits * rowBytes
-	l2 := l2OfA + c.L2Byte*float64(unitColumns)*rowBytes
-	if k.Multicast == MulticastEither { // the units with whole tiles are stacked
-		stacked := max(0, 1-1/g.rowUnits)
-		l2 += stacked * (l2OfA - c.L2Byte*float64(k.Columns)*rowBytes)
-	}
-	if k.StageBlocks > 1 { // only the small tiles have several blocks in a stage
-		memory += (1 - opening) * smallTileDrag * l2OfA
-	}
-	perUnit := slowest(memory, l2)
-	wholeWave := slowest(c.tileTime(k, w.K, g.rows/g.rowTiles, g.slabs/g.rowTiles), clusters*perUnit)
-	tallest := min(rows, k.Rows)
-	lastTile := c.tileTime(k, w.K, float64(tallest), float64(tensor.CeilDiv(tallest, slabRows)))
-
-	// With few groups, chance decides whether there is one more wave.
-	time, deviation := c.Launch, g.rowUnitsDeviation*math.Sqrt(groups)
-	for _, deviations := range heavyLoad {
-		likelyUnits := math.Round(groups*g.rowUnits+deviations*deviation) * columnUnits
-		earlierWaves := math.Ceil(likelyUnits/clusters-1e-6) - 1
-		time += (earlierWaves*wholeWave + slowest(lastTile, (likelyUnits-earlierWaves*clusters)*perUnit)) / float64(len(heavyLoad))
-	}
-	if k.sharedBytes() <= halfSharedBytes {
-		time -= c.SharedSMSaved
-	}
-	return time
+	return time + c.BatchGap/float64(k.StageBlocks)
 }

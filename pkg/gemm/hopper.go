@@ -20,7 +20,7 @@ type (
 	}
 
 	params struct {
-		a, b, d                              cuda.TensorMap
+		a, b, d, aEnd                        cuda.TensorMap
 		aScales, bScales                     scales
 		dData                                uint64
 		dGroupStride, dRowStride             int
@@ -31,14 +31,14 @@ type (
 		groups, m, n, k                      int32
 		alignment, scaleBlocks               int32
 		aGroups, bGroups, dGroups            int32
-		aBoxRows, bandUnits                  int32
+		aBoxRows, aEndRow, bandUnits         int32
 		prefetchedBytes                      int32
 		accumulates, zeroesGaps, readsBOnce  bool
 		roundsScales                         bool
 		dScales                              scales
 		limit, alpha                         float32
 		scalesMayBePadded, aScaleRowsAligned bool
-		_                                    [54]byte // to the alignment of the tensor maps
+		_                                    [46]byte // to the alignment of the tensor maps
 	}
 )
 
@@ -58,6 +58,14 @@ func (j gpuJob) blocks(p *Problem) int {
 	return min(j.units(p), j.sms/j.clusterBlocks()) * j.clusterBlocks()
 }
 
+// readsBOnce says that B should leave L2 first, which keeps A there. In a dense problem of one wave, all the blocks
+// that need a part of the weights read it at the same time.
+func (j gpuJob) readsBOnce(p *Problem) bool {
+	isOneWave := p.Form == Dense && j.units(p) <= j.sms/j.clusterBlocks()
+	hasLargeWeights := j.FP8 && !j.BRowScales && p.n() > p.m()
+	return j.streams(p.Form, p.likelyRows()) || isOneWave && hasLargeWeights
+}
+
 func (k Kernel) bandUnits(p *Problem) int {
 	unitRows, unitColumns := k.unit()
 	return min(bandRows/unitRows, tensor.CeilDiv(p.m(), unitRows), maxBandUnits*max(unitColumns, bandUnitColumns)/bandUnitColumns)
@@ -75,6 +83,16 @@ func (k Kernel) aBoxRows(p *Problem) int {
 		return min(divisor, warpRows)
 	}
 	return min(divisor, slabRows)
+}
+
+// aEndRow is where a last, low tile starts, which gets a box of its own height. TMA is slow to fill the rows that lie
+// outside a tensor, and more so the more SMs ask for them.
+func (k Kernel) aEndRow(p *Problem) int {
+	lastRows := p.m() % k.Rows
+	if !p.Form.hasWholeRows() || k.AMNMajor || k.GroupMaps || lastRows == 0 || lastRows == p.m() {
+		return math.MaxInt32
+	}
+	return p.m() - lastRows
 }
 
 func scalesOf(v *tensor.View) scales {
@@ -113,7 +131,7 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		form: p.Form.inKernels(), groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()),
 		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),
-		aBoxRows: int32(j.aBoxRows(p)), bandUnits: int32(j.bandUnits(p)),
+		aBoxRows: int32(j.aBoxRows(p)), aEndRow: int32(j.aEndRow(p)), bandUnits: int32(j.bandUnits(p)),
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps, scalesMayBePadded: p.scalesMayBePadded(), alpha: p.Alpha.factor(),
 	}
 	arguments.aScaleRowsAligned = arguments.aScales.isRowMajorAndAligned()
@@ -121,7 +139,7 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
 	}
 	// A dense problem has no sizes to read first, so its loads start at once.
-	if arguments.readsBOnce = j.streams(p.Form, p.likelyRows()); arguments.readsBOnce && p.Form.HasLayout() {
+	if arguments.readsBOnce = j.readsBOnce(p); arguments.readsBOnce && p.Form.HasLayout() {
 		b, element := &p.B.Values, p.B.Values.DType.Bytes()
 		arguments.bData, arguments.bGroupStride, arguments.bRowStride = b.Address(), b.Stride(-3)*element, b.Stride(-2)*element
 		arguments.prefetchedBytes = int32(min(prefetchBlocks*blockBytes, p.k()*element) &^ (tensor.VectorBytes - 1))
@@ -136,8 +154,13 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 			Blocks: j.blocks(p), ClusterBlocks: j.clusterBlocks(),
 			Threads: j.threads(), SharedBytes: j.reservedBytes(options.Spreads), Dependent: options.Dependent, Stream: options.Stream,
 		}
-		if j.GroupMaps > 0 {
+		if j.GroupMaps {
 			return j.launchWithGroupMaps(p, launch, &arguments)
+		}
+		if lastRows := p.m() - int(arguments.aEndRow); lastRows > 0 {
+			if err := j.encode(&arguments.aEnd, &p.A.Values, false, lastRows); err != nil {
+				return err
+			}
 		}
 		err := errors.Join(
 			j.encode(&arguments.a, &p.A.Values, j.AMNMajor, int(arguments.aBoxRows)),

@@ -39,8 +39,7 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	}
 	wholeSquares := (!k.AMNMajor || t.Rows%slabRows == 0) && (!k.BMNMajor || t.Columns%slabRows == 0)
 	return k, k.Stages >= 3 && wholeStages && wholeSquares && w.Limits.SMs >= t.clusterBlocks() &&
-		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows) &&
-		(t.GroupMaps == 0 || w.Form == PackedDepths && t.GroupMaps <= maxGroupMaps)
+		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows)
 }
 
 // streams says that groups of so many rows have each byte of B read once, and in runs that are long enough to be
@@ -57,7 +56,7 @@ func (k Kernel) storeColumns() int { return min(128/k.OutputBytes, k.Columns&-k.
 
 // readsScalesAhead chooses between the two scale warps: see scales_ahead.cuh.
 func (k Kernel) readsScalesAhead() bool {
-	return k.FP8 && !k.BRowScales && k.StageBlocks == 1 && k.Rows > slabRows
+	return k.FP8 && !k.BRowScales && k.Rows > slabRows && k.StageBlocks == 1
 }
 
 // sharedBytes is the size of the kernel's Shared, which asserts that the two agree.
@@ -97,7 +96,7 @@ func (k Kernel) Program() jit.Program {
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
 		"WARPGROUPS": k.warpgroups(), "STAGED_STORE": k.StagedStore, "SWAPPED": k.Swapped,
 		"MULTICAST": int(k.Multicast), "MULTICAST_EITHER": k.Multicast == MulticastEither,
-		"SPLITS_COLUMNS": k.SplitsColumns, "SCALES_AHEAD": k.readsScalesAhead(), "GROUP_MAPS": k.GroupMaps,
+		"SPLITS_COLUMNS": k.SplitsColumns, "SCALES_AHEAD": k.readsScalesAhead(), "GROUP_MAPS": k.groupMaps(),
 		"FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
 		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
 		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": k.paramsBytes(), "WGMMA_TRANSPOSES": `""`,

@@ -1,7 +1,7 @@
 package gemm
 
-// TMA has one row stride for a whole tensor, so each matrix of PackedDepths needs a tensor map of its own. It gets that
-// in a launch of its own, or in one that takes several groups' maps.
+// TMA has one row stride for a whole tensor, so each matrix of PackedDepths needs a tensor map of its own. A launch on
+// Hopper takes several groups' maps. Elsewhere each group is a dense problem.
 
 import (
 	"errors"
@@ -11,22 +11,22 @@ import (
 	"moego/pkg/tensor"
 )
 
-// maxGroupMaps is as many groups as the scheduler's warp reads at once.
-const maxGroupMaps = 32
+// groupsPerLaunch is as many as fit in 4 KB of parameters, the most that every driver allows. More are no faster.
+const groupsPerLaunch = 12
 
 // parts returns the problems that one launch can take.
-func (p *Problem) parts(options *Options) (parts []Problem) {
+func (p *Problem) parts() (parts []Problem) {
 	if p.A.Values.Count() == 0 {
 		return nil
 	}
 	if p.Form != PackedDepths {
 		return []Problem{*p}
 	}
-	groupMaps := 0
-	if options.Tile != nil && isHopper(p.D.Device) {
-		groupMaps = options.Tile.GroupMaps
+	hasGroupMaps := isHopper(p.D.Device) && !p.isNarrow()
+	firstK, step := 0, 1
+	if hasGroupMaps {
+		step = groupsPerLaunch
 	}
-	firstK, step := 0, max(1, groupMaps)
 	for group := 0; group < len(p.HostDepths); group += step {
 		part := Problem{Recipe: p.Recipe, HostDepths: p.HostDepths[group:min(group+step, len(p.HostDepths))]}
 		depth := part.hostDepth()
@@ -34,7 +34,7 @@ func (p *Problem) parts(options *Options) (parts []Problem) {
 			continue
 		}
 		part.A, part.B = p.A.packedPart(p.m(), firstK, depth), p.B.packedPart(p.n(), firstK, depth)
-		if groupMaps > 0 {
+		if hasGroupMaps {
 			part.Form, part.D = PackedDepths, p.D
 			part.D.Data, part.D.Shape[0] = p.D.At(group, 0, 0), len(part.HostDepths)
 		} else {
@@ -55,18 +55,26 @@ func (o *Operand) packedPart(rows, firstK, depth int) Operand {
 	return part
 }
 
+func (f Format) groupMaps() int {
+	if f.GroupMaps {
+		return groupsPerLaunch
+	}
+	return 0
+}
+
 // paramsBytes is the size of the kernel's Params, which asserts that the two agree.
 func (k Kernel) paramsBytes() int {
 	const mapBytes, mapAlignment, depthBytes = int(unsafe.Sizeof(cuda.TensorMap{})), 64, 4
-	return tensor.Align(int(unsafe.Sizeof(params{}))+k.GroupMaps*(2*mapBytes+depthBytes), mapAlignment)
+	return tensor.Align(int(unsafe.Sizeof(params{}))+k.groupMaps()*(2*mapBytes+depthBytes), mapAlignment)
 }
 
 func (j gpuJob) launchWithGroupMaps(p *Problem, launch cuda.Launch, common *params) error {
 	arguments := struct {
 		params
-		maps [2*maxGroupMaps + 1]cuda.TensorMap // GroupMaps of A, as many of B, and then the depths
+		a, b   [groupsPerLaunch]cuda.TensorMap
+		depths [groupsPerLaunch]int32
+		_      [16]byte // to the alignment of the tensor maps
 	}{params: *common}
-	depths := unsafe.Slice((*int32)(unsafe.Pointer(&arguments.maps[2*j.GroupMaps])), j.GroupMaps)
 	firstK := 0
 	for group, depth := range p.HostDepths {
 		if depth == 0 {
@@ -74,12 +82,12 @@ func (j gpuJob) launchWithGroupMaps(p *Problem, launch cuda.Launch, common *para
 		}
 		a, b := p.A.packedPart(p.m(), firstK, depth), p.B.packedPart(p.n(), firstK, depth)
 		err := errors.Join(
-			j.encode(&arguments.maps[group], &a.Values, false, int(common.aBoxRows)),
-			j.encode(&arguments.maps[j.GroupMaps+group], &b.Values, false, j.Columns))
+			j.encode(&arguments.a[group], &a.Values, false, int(common.aBoxRows)),
+			j.encode(&arguments.b[group], &b.Values, false, j.Columns))
 		if err != nil {
 			return err
 		}
-		depths[group] = int32(depth)
+		arguments.depths[group] = int32(depth)
 		firstK += depth
 	}
 	return j.loaded.Launch(launch, unsafe.Pointer(&arguments))

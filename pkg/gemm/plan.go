@@ -20,10 +20,11 @@ type Workload struct {
 	Form Form
 	Format
 	Groups, N, K int // K is one group's
-	Alignment    int // Deprecated: no plan depends on it.
 	Limits       Limits
 	SharedBytes  int  // the most that a block of the portable kernel can have
 	Signals      bool // finished tiles are reported
+
+	MayHaveSpareRows bool // the groups' rows are guessed from an allocation that they may not fill
 }
 
 func (p *Problem) workload(device cuda.Properties, limits Limits) (w Workload, rows int) {
@@ -37,6 +38,8 @@ func (p *Problem) workload(device cuda.Properties, limits Limits) (w Workload, r
 		w.K = tensor.CeilDiv(w.K, w.Groups)
 	case p.Form == Labelled:
 		w.Groups = min(w.Groups, tensor.CeilDiv(p.m(), rows))
+	case p.Form == RowEnds:
+		w.MayHaveSpareRows = p.ExpectedM <= 0
 	}
 	return w, rows
 }
@@ -67,7 +70,7 @@ func choose(w Workload, rows int) (best Kernel) {
 		if w.Limits.MaxColumns > 0 && tile.Columns > w.Limits.MaxColumns {
 			continue
 		}
-		if time := H100.Time(kernel, w, rows); time < lowest {
+		if time := H100.Cost(kernel, w, rows); time < lowest {
 			best, lowest = kernel, time
 		}
 	}

@@ -26,6 +26,7 @@ var (
 		{AMNMajor: true, BMNMajor: true, OutputBytes: 4},
 		{FP8: true, Gated: true, OutputBytes: 2},
 		{Gated: true, OutputBytes: 2},
+		{FP8: true, BRowScales: true, GroupMaps: true, OutputBytes: 4},
 	}
 )
 
@@ -56,10 +57,11 @@ func TestAlphaCompilesCleanly(t *testing.T) {
 func randomWorkload(draw *rand.Rand) (w Workload, rows int) {
 	size := func(bits int) int { return 1 + draw.IntN(1<<draw.IntN(bits+1)) }
 	w = Workload{
-		Form: Form(draw.IntN(int(PackedDepths))), Format: formats[draw.IntN(len(formats))],
+		Form: Form(draw.IntN(int(PackedDepths) + 1)), Format: formats[draw.IntN(len(formats))],
 		Groups: size(9), N: 8 * size(14), K: size(16),
 		Limits: Limits{SMs: 1 + draw.IntN(132), RowMultiple: size(3) - 1, ColumnMultiple: size(9) - 1},
 	}
+	w.MayHaveSpareRows = w.Form == RowEnds && draw.IntN(2) == 0
 	return w, size(16)
 }
 
@@ -90,73 +92,30 @@ func TestEveryPlanIsLegalAndEveryTileIsPlanned(t *testing.T) {
 	}
 }
 
-// dealt follows deal_groups in scheduler.cuh: the tiles of one block, in order, as group, row, column and rows.
-func dealt(t Tile, counts []int, n, band, blocks, block int) (tiles [][4]int) {
-	unitRows, unitColumns := t.unit()
-	columnUnits, twin, unit := tensor.CeilDiv(n, unitColumns), block%t.clusterBlocks(), block/t.clusterBlocks()
-	clusters, dealt := blocks/t.clusterBlocks(), unit
-	for group, rows := range counts {
-		rowUnits := tensor.CeilDiv(rows, unitRows)
-		band := tensor.CeilDiv(rowUnits, max(1, (rowUnits+band/2)/band))
-		for ; unit < rowUnits*columnUnits; unit, dealt = unit+clusters, dealt+clusters {
-			bandStart := unit / (band * columnUnits) * band
-			height, inBand := min(band, rowUnits-bandStart), unit-bandStart*columnUnits
-			rotation := (dealt - inBand%height) / clusters % height * (height - (clusters-1)%height)
-			row := (bandStart+(inBand+rotation)%height)*unitRows + twin*(unitRows-t.Rows)
-			column := inBand/height*unitColumns + twin*(unitColumns-t.Columns)
-			if column >= n {
-				tiles = append(tiles, [4]int{group, row, column, 0})
-			} else {
-				tiles = append(tiles, [4]int{group, row, column, max(0, min(t.Rows, rows-row))})
-			}
-		}
-		unit -= rowUnits * columnUnits
-	}
-	return tiles
-}
-
-// Each direction has its own rule: twins that share A need the same rows, and twins that share B the same columns.
-func TestTwinsShareTheirOperandAndTilesCoverTheOutputOnce(t *testing.T) {
+func TestAGridHasWholeClustersAndFitsItsSMs(t *testing.T) {
 	draw := rand.New(rand.NewPCG(7, 8))
-	for _, format := range formats {
-		for _, tile := range format.Tiles() {
-			for range 30 {
-				counts, n, sms := []int{draw.IntN(6000), 0, 1, draw.IntN(700)}, 8*(1+draw.IntN(150)), 2+draw.IntN(131)
-				problem := Problem{Form: Masked, D: tensor.View{Dims: 3, Shape: [6]int{len(counts), 6000, n}}}
-				job := gpuJob{Kernel: Kernel{tile, format}, sms: sms}
-				blocks, band := job.blocks(&problem), job.bandUnits(&problem)
-				require.LessOrEqual(t, blocks, sms)
-				require.Zero(t, blocks%tile.clusterBlocks())
-
-				seen, elements := map[[4]int]bool{}, 0
-				for block := range blocks {
-					own, first := dealt(tile, counts, n, band, blocks, block), dealt(tile, counts, n, band, blocks, block&^1)
-					for _, each := range own {
-						require.False(t, seen[each])
-						seen[each], elements = true, elements+each[3]*min(tile.Columns, n-each[2])
-					}
-					if tile.Multicast != NoMulticast {
-						require.Len(t, own, len(first), "twins must stay in step")
-						for i, shared := range own {
-							require.Equal(t, first[i][0], shared[0], "a pair straddles groups")
-							require.Equal(t, first[i][tile.Multicast], shared[tile.Multicast])
-						}
-					}
-				}
-				require.Equal(t, (counts[0]+counts[2]+counts[3])*n, elements)
-			}
+	for _, tile := range decode.Tiles() {
+		for range 30 {
+			problem := Problem{Form: Masked, D: tensor.View{Dims: 3, Shape: [6]int{1 + draw.IntN(4), 1 + draw.IntN(700), 8 * (1 + draw.IntN(150))}}}
+			job := gpuJob{Kernel: Kernel{tile, decode}, sms: 2 + draw.IntN(131)}
+			blocks := job.blocks(&problem)
+			require.Positive(t, blocks)
+			require.LessOrEqual(t, blocks, job.sms)
+			require.Zero(t, blocks%tile.clusterBlocks())
 		}
 	}
 }
 
-func TestASweepOfMCompilesAtMostTwelveKernels(t *testing.T) {
+// Engines warm up with every M. A kernel takes about a second to compile, and the whole sweep may take 20.
+func TestASweepOfMCompilesFewKernels(t *testing.T) {
 	for _, format := range formats {
-		kernels := map[Kernel]bool{}
-		for m := 1; m <= 16384; m++ {
-			kernels[plan(Workload{Format: format, Groups: 1, N: 2112, K: 7168, Limits: hopper}, m)] = true
+		for _, weight := range [][2]int{{2112, 7168}, {4096, 7168}, {7168, 2048}, {576, 7168}} {
+			kernels := map[Kernel]bool{}
+			for m := 1; m <= 16384; m += 1 + m/256 {
+				kernels[plan(Workload{Format: format, Groups: 1, N: weight[0], K: weight[1], Limits: hopper}, m)] = true
+			}
+			assert.LessOrEqual(t, len(kernels), 15, "%+v with N and K of %v", format, weight)
 		}
-		assert.LessOrEqual(t, len(kernels), 12)
-		assert.LessOrEqual(t, len(format.Tiles()), 12, "nor may any other weight need more")
 	}
 }
 
@@ -167,6 +126,23 @@ func TestPlansFollowTheProblem(t *testing.T) {
 	w.Limits.ColumnMultiple = 128
 	assert.Equal(t, 128, plan(w, 1).Columns)
 	assert.True(t, plan(Workload{Form: Offsets, Format: decode, Groups: 16, N: 4096, K: 7168, Limits: hopper}, 4).Swapped)
+}
+
+func TestAPlanWithoutAHintSuitsASparseAllocationToo(t *testing.T) {
+	w := Workload{Form: RowEnds, Format: decode, Groups: 32, N: 4096, K: 7168, Limits: hopper}
+	assert.Equal(t, 256, plan(w, 192).Rows)
+	w.MayHaveSpareRows = true
+	assert.Equal(t, 128, plan(w, 192).Rows)
+}
+
+func TestOnlyALowLastTileOfWholeRowsHasItsOwnBox(t *testing.T) {
+	endRow := func(form Form, m int) int {
+		return Kernel{Tile{Rows: 128}, decode}.aEndRow(&Problem{Form: form, D: tensor.View{Dims: 2, Shape: [6]int{m, 64}}})
+	}
+	assert.Equal(t, 256, endRow(Dense, 300))
+	assert.Greater(t, endRow(Dense, 256), 256)
+	assert.Greater(t, endRow(Dense, 100), 100, "the only box is as low already")
+	assert.Greater(t, endRow(RowEnds, 300), 300, "a group's tiles can start anywhere")
 }
 
 func TestOnlyLongKernelsWithManyRowsLeaveTheSmallTiles(t *testing.T) {

@@ -142,6 +142,7 @@ type Format struct {
 	OutputBytes        int // before any cast to FP8
 	Gated              bool
 	HasAlpha           bool
+	GroupMaps          bool // each group has tensor maps of its own: see packed_depths.go
 
 	Portable bool // only then do the next three count, and of those above FP8, OutputBytes and Gated
 	A, B     Encoding
@@ -160,6 +161,7 @@ func (p *Problem) format(device cuda.Properties) Format {
 		FP8: p.fp8(), AMNMajor: !p.A.Values.HasAlignedRows(), BMNMajor: !p.B.Values.HasAlignedRows(),
 		APacked: p.A.packed(), BPacked: p.B.packed(), BRowScales: p.fp8() && p.recipe() == RowRecipe,
 		OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On, HasAlpha: p.Alpha.On,
+		GroupMaps: p.Form == PackedDepths,
 	}
 }
 

@@ -52,7 +52,7 @@ func Run(problem *Problem, options *Options) error {
 
 	// Everything that can fail, but for the entries of a layout, comes before the first write.
 	var steps []func() error
-	for _, part := range p.parts(options) {
+	for _, part := range p.parts() {
 		step, err := prepare(part, *options)
 		if err != nil {
 			return err

@@ -27,9 +27,8 @@ type Tile struct {
 	StagedStore   bool // the output goes through shared memory and TMA
 	Swapped       bool // B takes the tensor core's 64-row side
 	Multicast     Multicast
-	Blocks        int // of the portable kernel, on one SM
+	Blocks        int  // of the portable kernel, on one SM
 	SplitsColumns bool // the two warpgroups split the columns, not the rows
-	GroupMaps     int  // if not 0, one launch takes the tensor maps of so many groups of PackedDepths
 }
 
 // sides returns the tile's extent on the tensor core's 64-row side and on its other one.

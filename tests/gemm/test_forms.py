@@ -47,7 +47,4 @@ def test_every_tile_gives_the_same_bits(form, format):
                 d = case.start.clone()
                 attempt(tile, lambda case=case, d=d: case.run(d))
                 assert same_bits(d, want), (tile, m)
-        for_any_form = [tile for tile in tiles if not tile.get("GroupMaps")]
-        assert usable == for_any_form if format.layout == "nt" and format.output.itemsize == 2 else usable
-        if (form, format.layout) == ("depths", "nt"):
-            assert all(tile in usable for tile in tiles if tile.get("GroupMaps"))
+        assert usable == tiles if format.layout == "nt" and format.output.itemsize == 2 else usable

@@ -1,7 +1,6 @@
 """Runs GEMMs on a tile of the caller's choice instead of the planner's."""
 
 import json
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,18 +9,14 @@ from unittest import mock
 
 from moego._native import core
 from moego._runtime import gemm
-from tuning.candidates import candidates
 
 
 def catalogue(fp8=True, b_row_scales=False, gated=False, narrow=False):
     """For the first GPU, which may pose as another."""
     portable = narrow or json.loads(core.Survey())["GPUs"][0]["Arch"] != 90
-    tiles = json.loads(
+    return json.loads(
         core.GemmTiles(json.dumps({"FP8": fp8, "BRowScales": b_row_scales, "Gated": gated, "Portable": portable}))
     )
-    if os.environ.get("MOEGO_TEST_CANDIDATES") == "1" and not portable and not gated:
-        tiles += candidates(fp8, b_row_scales)
-    return tiles
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -35,6 +36,12 @@ def counts(length, value):
 
 def dense(m):
     return partial(deep_gemm.fp8_gemm_nt, fp8(m, K), fp8(N, K, scale_rows=128), ones(m, N, dtype=BF16))
+
+
+def every_m(most):
+    """As an engine warms up. The time includes that of the GEMMs themselves."""
+    (values, scales), b, d = fp8(most, K), fp8(N, K, scale_rows=128), ones(most, N, dtype=BF16)
+    return lambda: [deep_gemm.fp8_gemm_nt((values[:m], scales[:m]), b, d[:m]) for m in range(1, most + 1)]
 
 
 def transposed(m):
@@ -122,12 +129,11 @@ def first_call(case, m):
 
 
 def main(pattern=""):
-    for case in CASES:
-        for m in (16, 4096):
-            if re.search(pattern, name := f"{case.__name__}/m{m}"):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                    seconds, programs = process.submit(first_call, case, m).result()
-                print(f"{name:22}{seconds:5.2f} s, programs compiled: {programs}", flush=True)
+    for case, m in [*product(CASES, (16, 4096)), (every_m, 16384)]:
+        if re.search(pattern, name := f"{case.__name__}/m{m}"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                seconds, programs = process.submit(first_call, case, m).result()
+            print(f"{name:22}{seconds:5.2f} s, programs compiled: {programs}", flush=True)
 
 
 if __name__ == "__main__":

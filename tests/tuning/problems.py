@@ -32,7 +32,7 @@ ROW_GROUPED_FORMS = {
 
 class Case(NamedTuple):
     family: str
-    workload: dict  # as gemm.Workload, with a group's mean rows as M
+    workload: dict  # as gemm.Workload, with a group's mean rows as M, and each one's as Sizes
     build: Callable[[str], Problem]  # on a device
 
     @property
@@ -40,8 +40,10 @@ class Case(NamedTuple):
         return "{}/g{Groups}-m{M}-n{N}-k{K}".format(self.family, **self.workload)
 
 
-def _case(family, format, form, sizes, build):
-    return Case(family, {**format, "Form": form, **dict(zip(("Groups", "M", "N", "K"), sizes, strict=True))}, build)
+def _case(family, format, form, sizes, build, group_rows=None):
+    groups, m, n, k = sizes
+    workload = {**format, "Form": form, "Groups": groups, "M": m, "N": n, "K": k, "Sizes": group_rows or [m]}
+    return Case(family, workload, build)
 
 
 def _dense(family, m, n, k):
@@ -52,7 +54,7 @@ def _row_grouped(family, layout, count, m, n, k, skewed=False):
     form, build = ROW_GROUPED_FORMS[layout]
     groups = draw_groups(count, m, skewed)
     random.Random(m).shuffle(groups.sizes)
-    case = _case(family, BLOCK_SCALES, form, (count, m, n, k), partial(build, groups, n, k))
+    case = _case(family, BLOCK_SCALES, form, (count, m, n, k), partial(build, groups, n, k), groups.sizes)
     if form == ROW_ENDS:  # with no hint, the planner goes by the rows that are allocated
         padded_rows = sum(size + -size % ALIGNMENT for size in groups.sizes)
         case.workload["AssumedM"] = m_grouped.ALLOCATED_PER_USED_ROW * padded_rows // count - ALIGNMENT // 2
@@ -83,7 +85,7 @@ def _training():
     for count, tokens, n, k in TRAINING:
         groups, gradient = draw_groups(count, tokens), (count, n, k, tokens)
         forward = partial(m_grouped.bf16, groups, n, k, layout="nt")
-        yield _case("bf16-grouped", BF16, LABELLED, (count, tokens, n, k), forward)
+        yield _case("bf16-grouped", BF16, LABELLED, (count, tokens, n, k), forward, groups.sizes)
         in_bf16 = partial(weight_gradients.k_grouped_bf16, groups, n, k)
         yield _case("k-grouped-bf16", BF16_TRANSPOSED, DEPTHS, gradient, in_bf16)
         in_fp8 = partial(weight_gradients.k_grouped_fp8, groups, n, k)

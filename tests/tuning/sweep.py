@@ -1,6 +1,6 @@
 """Times tiles on many GEMMs, and checks that each gives the bits of the planner's choice. Needs a Hopper GPU.
 
-PYTHONPATH=tests python tests/tuning/sweep.py times.json [--only REGEX] [--candidates | --tiles tiles.json]
+PYTHONPATH=tests python tests/tuning/sweep.py times.json [--only REGEX] [--tiles tiles.json]
 
 Cases that the output has already are skipped, so a sweep that was cut short can go on.
 """
@@ -17,7 +17,6 @@ import torch
 import deep_gemm
 from support.reference import bits
 from support.tiles import catalogue, fitting, forcing_tiles
-from tuning.candidates import candidates
 from tuning.problems import cases
 
 COLD_BYTES = 300e6  # weights rotate through several times the L2
@@ -34,7 +33,7 @@ def is_plausible(tile, rows):
 
 def tiles_for(workload, arguments):
     kind = workload["FP8"], workload.get("BRowScales", False)
-    tiles = catalogue(*kind) + (candidates(*kind) if arguments.candidates else [])
+    tiles = catalogue(*kind)
     if arguments.tiles:
         name = {(True, False): "block", (True, True): "row", (False, False): "bf16"}[kind]
         tiles += json.loads(arguments.tiles.read_text()).get(name, [])
@@ -102,7 +101,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
-    parser.add_argument("--candidates", action="store_true", help="also the tiles of candidates.py")
     parser.add_argument("--tiles", type=Path, help='JSON with more tiles, in lists named "block", "row" and "bf16"')
     arguments = parser.parse_args()
 

@@ -26,7 +26,8 @@ type timing struct {
 type problem struct {
 	gemm.Workload
 	M        int
-	AssumedM int // if the planner cannot know M
+	Sizes    []int // each group's rows
+	AssumedM int   // if the planner cannot know M
 	Times    []timing
 }
 
@@ -41,8 +42,8 @@ func score(model *gemm.CostModel, problems []problem) (squares float64, regrets 
 		var weights, sum, sumOfSquares float64
 		for _, measured := range p.Times {
 			kernel, _ := gemm.KernelFor(measured.Tile, p.Workload)
-			predicted := model.Time(kernel, p.Workload, p.M) / 1e3
-			if assumed := model.Time(kernel, p.Workload, cmp.Or(p.AssumedM, p.M)); assumed < lowest {
+			predicted := model.TimeOfSizes(kernel, p.Workload, p.M, p.Sizes) / 1e3
+			if assumed := model.Cost(kernel, p.Workload, cmp.Or(p.AssumedM, p.M)); assumed < lowest {
 				lowest, chosen = assumed, measured.Us
 			}
 			weight, miss := math.Pow(best/measured.Us, 4), math.Log(max(predicted, 1e-3)/measured.Us)
@@ -89,11 +90,9 @@ func main() {
 	if err := json.Unmarshal(text, &problems); err != nil {
 		log.Fatal(err)
 	}
-	// The model predicts one launch of a tile of the catalogue, and PackedDepths takes one for each group.
-	problems = slices.DeleteFunc(problems, func(p problem) bool { return p.Form == gemm.PackedDepths })
 	for i := range problems {
 		p := &problems[i]
-		p.Limits.SMs = sweptSMs
+		p.Limits.SMs, p.MayHaveSpareRows = sweptSMs, p.AssumedM > 0
 		p.Times = slices.DeleteFunc(p.Times, func(t timing) bool { return !slices.Contains(p.Tiles(), t.Tile) })
 	}
 	model := gemm.H100

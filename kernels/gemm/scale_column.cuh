@@ -1,0 +1,62 @@
+// One operand's scales for a tile, block by block. They are read in whatever layout they come, which spares the call a
+// transposing kernel. Nothing outside the tensor is read.
+//
+// Addresses are stepped, and never computed afresh: a loading warp shares an issue port with busy consumers, and sets
+// the pace of the whole block unless its loop is short.
+#pragma once
+
+#include "gemm/config.cuh"
+
+template <int kCount, bool kPacked>
+class ScaleColumn {
+ public:
+  ScaleColumn(const Scales& scales, int group, int first_row, int wanted_rows, int first_block)
+      : rows(max(0, min(wanted_rows, kCount))),
+        word_stride(scales.word_stride),
+        row_stride(scales.row_stride),
+        source(scales.data + group * scales.group_stride + first_row * row_stride +
+               (kPacked ? first_block / 4 : first_block) * word_stride) {}
+
+  void load_in_bulk(u32 target, int bytes, u32 full) const {
+    if (one_lane()) load_bytes(target, source, bytes, full);
+  }
+
+  // Called once, before load_words.
+  void spread_over_lanes() { source += lane_index() * row_stride; }
+
+  // `target` is for the lane's first row.
+  void load_words(const u32* target) const {
+#pragma unroll
+    for (int row = 0; row < kCount; row += kLanes) {
+      load_word(row + lane_index() < rows, shared_address(target) + 4 * row, source + row * row_stride);
+    }
+  }
+
+  // A stage's blocks past K are zeros, and take the last scales again.
+  void move_to(const Params& p, int next_block) {
+    const bool exists = kStageBlocks == 1 || next_block < p.scale_blocks;
+    if (exists && (!kPacked || next_block % 4 == 0)) source += word_stride;
+  }
+
+ private:
+  const int rows;
+  const i64 word_stride, row_stride;
+  const u32* source;
+};
+
+using AScaleColumn = ScaleColumn<kTileRows, kAPacked>;
+
+inline AScaleColumn a_scales_of(const Params& p, const Tile& tile) {
+  return {p.a_scales, tile.group, tile.first_scale_row, tile.rows, tile.first_scale_block};
+}
+
+// Tall tiles have A's scales come by one bulk copy, if they are adjacent and aligned. The operand warp starts it, since
+// TMA takes its work in order, and a copy from another warp would queue behind the operands of later stages.
+constexpr bool kMayLoadScalesInBulk = kFp8 && kTileRows > kSlabRows && (kStageBlocks == 1 || kBRowScales);
+
+// The size of that copy, or 0 if the scale warp must load them.
+inline int bulk_scale_bytes(const Params& p, const Tile& tile) {
+  const int rows = align_up(tile.rows, 4);
+  const bool fits = p.a_scales.aligned & tile.first_scale_row % 4 == 0 & tile.first_scale_row + rows <= p.a_scales.rows;
+  return kMayLoadScalesInBulk && fits ? 4 * rows : 0;
+}
