@@ -1,4 +1,4 @@
-// The warp that fills the ring of stages with A and B.
+// The warp that fills the ring of stages with A and B, and with A's scales if they come in bulk.
 #pragma once
 
 #include "gemm/queue.cuh"
@@ -49,6 +49,7 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
                                                    tile.first_column + row, b_matrix, full, block + row / kBBoxRows,
                                                    b_policy);
       }
+      // A tile with no rows loads one box too, which spares the loop a test.
       int turn = block;
       a_rows = 0;
 #pragma unroll 1

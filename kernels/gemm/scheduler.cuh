@@ -36,6 +36,7 @@ class Scheduler {
 
  private:
 #if GROUP_MAPS
+  static_assert(kGroupMaps <= kLanes);
   using Reader = HostDepthReader<Params>;
 #else
   using Reader = SpanReader<Params, kFp8, kAPacked>;

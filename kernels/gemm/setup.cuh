@@ -5,8 +5,8 @@
 #include "gemm/config.cuh"
 
 // A stage is full once each loading warp has arrived, and the copies that it has announced have landed.
-constexpr int kFullArrivals = kFp8 ? 2 : 1;
-constexpr int kTileTakers = kConsumerWarps + kFullArrivals + kStagedStore;
+constexpr int kLoadingWarps = kFp8 ? 2 : 1;
+constexpr int kTileTakers = kConsumerWarps + kLoadingWarps + kStagedStore;
 
 // One lane does it all. The hardware initialises one barrier at a time, so more lanes would only add a loop.
 template <int kCount>
@@ -17,7 +17,7 @@ inline void init_barriers(u64 (&barriers)[kCount], int arrivals) {
 
 inline void start_setup(const Params& p, Shared& shared, int warp) {
   if (warp == 0 && one_lane()) {
-    init_barriers(shared.full, kFullArrivals);
+    init_barriers(shared.full, kLoadingWarps);
     init_barriers(shared.empty, kConsumerWarps * kClusterBlocks);
     init_barriers(shared.tile_ready, 1);
     init_barriers(shared.tile_taken, kTileTakers);

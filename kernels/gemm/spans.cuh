@@ -101,7 +101,8 @@ class HostDepthReader {
 
   Span read(int group, int& first_scale) const {
     const int depth = group < p.groups ? p.depths[group] : 0;
-    first_scale = (sum_through_this_lane(depth) - depth) / kScaleBlock;
+    const int blocks = depth / kScaleBlock;  // since the depths themselves can add up to more than an int holds
+    first_scale = sum_through_this_lane(blocks) - blocks;
     return {0, depth > 0 ? p.m : 0, 0, depth};
   }
 

@@ -47,8 +47,11 @@ const (
 	smallTileDrag = 0.12  // the share of L2's time for A that memory then loses
 )
 
-// allocatedPerUsedRow is about how many rows an engine allocates for each that comes, if it must do so beforehand.
-const allocatedPerUsedRow = 4
+// For an engine that allocates rows before it knows how many will come.
+const (
+	allocatedPerUsedRow = 4
+	sparseTallTileDrag  = 1.15 // a tile of 256 rows is then up to so much slower than the model says
+)
 
 // A layer ends when its busiest rank does, so waves are counted for loads from the expected one up.
 var heavyLoad = []float64{0, 0.4, 0.8}
@@ -57,13 +60,14 @@ var heavyLoad = []float64{0, 0.4, 0.8}
 // full allocation and for a sparse one.
 func (c *CostModel) Cost(k Kernel, w Workload, rows int) float64 {
 	timeFor := func(rows int) float64 { return c.time(k, w, rows, likelyGrouping(k.Tile, w.Form, rows)) }
-	switch {
-	case !w.MayHaveSpareRows:
+	if !w.MayHaveSpareRows {
 		return timeFor(rows)
-	case k.Rows > 2*slabRows && !k.Gated: // in a sparse allocation it is a tenth slower than the model says
-		return math.Inf(1)
 	}
-	return math.Sqrt(timeFor(rows) * timeFor(tensor.CeilDiv(rows, allocatedPerUsedRow)))
+	cost := math.Sqrt(timeFor(rows) * timeFor(tensor.CeilDiv(rows, allocatedPerUsedRow)))
+	if k.Rows > 2*slabRows && !k.Gated {
+		cost *= sparseTallTileDrag
+	}
+	return cost
 }
 
 // TimeOfSizes is the time for groups that were expected to have so many rows, and turn out to have these sizes.

@@ -133,6 +133,8 @@ func TestAPlanWithoutAHintSuitsASparseAllocationToo(t *testing.T) {
 	assert.Equal(t, 256, plan(w, 192).Rows)
 	w.MayHaveSpareRows = true
 	assert.Equal(t, 128, plan(w, 192).Rows)
+	w.Limits.RowMultiple = 256
+	assert.Equal(t, 256, plan(w, 192).Rows, "the user's limit still holds")
 }
 
 func TestOnlyALowLastTileOfWholeRowsHasItsOwnBox(t *testing.T) {

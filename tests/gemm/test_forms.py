@@ -35,6 +35,7 @@ def test_every_tile_gives_the_same_bits(form, format):
         (3, 8, 8, 512, 0),
         (5, 648, 400 - 16 // format.output.itemsize, 1008, 0),
         (2, 1096, 648, 512, 5),
+        (2, 136, 136, 4608, 0),  # more blocks of scales than a warp reads at once
         *[(35, 24, 40, 512, 0)] * (form == "depths"),  # more groups than one launch has maps for
     ]:
         case = getattr(Maker(format, "cuda", draw, exact=False, n=n, k=k), form)(groups, m)

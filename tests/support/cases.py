@@ -223,6 +223,7 @@ FORMS = [
     *[("labelled", Format(layout="nn", **kind)) for kind in ({}, BF16)],
     ("offsets", Format()),
     ("depths", Format(layout="nt", **WGRAD)),
+    ("depths", Format(layout="nt", output=FP32, accumulates=True)),
     ("depths", Format(layout="tn", b_rows=1, output=FP32)),
     *[
         (form, Format(layout="tn", **WGRAD, **kind))
