@@ -107,7 +107,11 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 
 	// With few groups, chance decides whether there is one more wave.
 	time, deviation := c.Launch, g.rowUnitsDeviation*math.Sqrt(groups)
-	for _, deviations := range heavyLoad {
+	loads := heavyLoad
+	if deviation == 0 {
+		loads = loads[:1]
+	}
+	for _, deviations := range loads {
 		likelyUnits := math.Round(groups*g.rowUnits+deviations*deviation) * columnUnits
 		earlierWaves := wavesOf(likelyUnits) - 1
 		lastUnits := likelyUnits - earlierWaves*clusters
@@ -115,7 +119,7 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 		if earlierWaves > 0 {
 			all = firstWave + (earlierWaves-1)*laterWave + slowest(lastTile, lastUnits*memory, lastUnits*l2)
 		}
-		time += all / float64(len(heavyLoad))
+		time += all / float64(len(loads))
 	}
 	time += c.Imbalance * max(0, lastTile-laterWave) * math.Sqrt(waves-1)
 	if k.sharedBytes() <= halfSharedBytes {

@@ -26,6 +26,7 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 		return portableKernelFor(t, w)
 	}
 	k = Kernel{t, w.Format}
+	k.Stages = min(t.Stages, maxSharedBytes/((t.Rows+t.Columns)*t.StageBlocks*blockBytes)) // were there only operands
 	for k.Stages > 0 && k.sharedBytes() > maxSharedBytes {
 		k.Stages--
 	}

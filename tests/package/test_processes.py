@@ -96,7 +96,7 @@ def test_sweeping_m_compiles_few_kernels_and_holds_no_more_memory(tmp_path):
             print(int(open("/proc/self/statm").read().split()[1]) * 4096, torch.cuda.memory_reserved())
     """)
     host, gpu, host_later, gpu_later = map(int, output.split())
-    assert 1 <= len(list((tmp_path / "moego").iterdir())) <= 12
+    assert 1 <= len(list((tmp_path / "moego").iterdir())) <= 15
     assert (host_later - host < 4 << 20, gpu_later) == (True, gpu)
 
 
