@@ -9,6 +9,9 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
+// The fields of a struct that Go declares and documents: see pkg/jit/structs.go.
+#define FIELDS(name) FIELDS_OF_##name
+
 constexpr int kLanes = 32;
 constexpr u32 kAllLanes = 0xFFFFFFFF;
 constexpr int kScaleBlock = 128;  // the number of values along a row that share a scale

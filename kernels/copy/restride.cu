@@ -4,8 +4,7 @@
 constexpr int kPatch = PATCH;
 
 struct Strided {
-  u8* data;
-  i64 matrix_stride, row_stride, column_stride;
+  FIELDS(Strided);  // strided in pkg/restride/restride.go
 
   template <class Element>
   Element* at(i64 matrix, i64 row, i64 column) const {
@@ -14,10 +13,8 @@ struct Strided {
 };
 
 struct Params {
-  Strided source, target;
-  i64 matrices, rows, columns;
+  FIELDS(Params);  // params in pkg/restride/restride.go
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 inline i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 

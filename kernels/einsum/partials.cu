@@ -2,12 +2,8 @@
 #include "common/basics.cuh"
 
 struct Params {
-  const float* partials;  // contiguous
-  void* d;
-  i64 count, rows, columns, d_row_stride;
-  bool fp32, accumulates;
+  FIELDS(Params);  // params in pkg/einsum/partials.go
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 extern "C" __global__ void moego_add_partials(const __grid_constant__ Params p) {
   const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x, elements = p.rows * p.columns;

@@ -1,4 +1,4 @@
-// The GEMM's compile-time tile and format, its run-time parameters and its shared memory. pkg/gemm has their twins.
+// The GEMM's compile-time tile and format, its run-time parameters and its shared memory. pkg/gemm sets them.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -17,7 +17,7 @@ constexpr bool kStagedStore = STAGED_STORE;
 constexpr bool kSwapped = SWAPPED;
 constexpr Multicast kMulticast = Multicast(MULTICAST);
 constexpr bool kSplitsColumns = SPLITS_COLUMNS;  // see kSlabs
-constexpr int kGroupMaps = GROUP_MAPS;           // see Params
+constexpr int kGroupMaps = GROUP_MAPS;           // see pkg/gemm/packed_depths.go
 
 constexpr bool kFp8 = FP8;  // or BF16, which has no scales
 constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
@@ -73,40 +73,8 @@ static_assert(!kSplitsColumns || (kFp8 && !kBRowScales && kStagedStore && kWidth
               "each warpgroup has one block scale");
 
 struct Params {
-  TensorMap a, b, d;
-  TensorMap a_end;  // has one box for all the rows from a_end_row on
-  Scales a_scales, b_scales;
-  u8* d_data;
-  i64 d_group_stride, d_row_stride;  // in bytes
-  const u8* b_data;
-  i64 b_group_stride, b_row_stride;  // likewise
-  const void* layout;
-  u64 *bad_layout, *stalled;  // fault records
-  int* signals;               // optional: see report_tile
-  Form form;
-  int groups, m, n, k;
-  int alignment;
-  int scale_blocks;                  // that the scales have room for
-  int a_groups, b_groups, d_groups;  // all ones if the tensor has a matrix for each group, else 0
-  int a_box_rows;                    // A is loaded in as many boxes as the tile has rows to fill
-  int a_end_row;                     // where a last tile starts that has fewer rows than a box, or else past all rows
-  int band_units;                    // about: see place_unit
-  int prefetched_bytes;              // of each row of B: see prefetch.cuh
-  bool accumulates, zeroes_gaps;
-  bool reads_b_once;
-  bool rounds_scales;  // this and the next two are for a gated GEMM
-  Scales d_scales;
-  float limit;
-  float alpha;                // what the product is multiplied by, if kHasAlpha
-  bool scales_may_be_padded;  // so a group along K is bad if padding would give it more scales
-  bool a_scale_rows_aligned;  // a row's scales are adjacent, and start at a multiple of 16 bytes
-#if GROUP_MAPS
-  // Groups along K that are matrices of their own differ in their row strides, so each has its own maps.
-  TensorMap a_of_group[kGroupMaps], b_of_group[kGroupMaps];
-  int depths[kGroupMaps];
-#endif
+  FIELDS(Params);  // params in pkg/gemm/hopper.go
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // One block's share of the output.
 struct alignas(16) Tile {

@@ -15,10 +15,7 @@ enum class Form {
 };
 
 struct Scales {
-  const u32* data;
-  i64 group_stride, row_stride, word_stride;
-  int rows;
-  bool aligned;  // rows are adjacent, and every column starts at a multiple of 16 bytes
+  FIELDS(Scales);  // scales in pkg/gemm/hopper.go
 };
 
 // UE8M0's NaN is the byte 255, which the main loops read as infinity to save work. A total that has met one is infinite

@@ -14,15 +14,8 @@ constexpr int kRowFragments = kRows / 16, kColumnFragments = kColumns / 8, kChun
 static_assert(kRows % 16 == 0 && kColumns % 8 == 0 && kRows <= kThreads && kStepDepth == 16 * kWarps);
 
 struct Params {
-  const u16* a;
-  const float* b;
-  float *d, *squares;
-  i64 a_row_stride, b_row_stride, d_split_stride, d_row_stride, squares_split_stride, squares_row_stride;
-  int m, n, k;
-  int row_tiles, column_tiles;
-  int split_units, longer_splits;  // the first `longer_splits` have one unit more
+  FIELDS(Params);  // params in pkg/hyper/gpu.go
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // A step's values of some rows. A lane reads four neighbours, so the rows that the banks serve together take 32 bytes
 // each of a, or 64 of b. The swizzle gives each of those rows its own part of the 128.

@@ -5,14 +5,8 @@ constexpr int kThreads = THREADS, kWarps = kThreads / kLanes;
 static_assert(kWarps <= kLanes);
 
 struct Params {
-  Rows rows;
-  Position* schedule;  // null if there is none to write
-  u8* logits;
-  i64 pitch;
-  int shares;
-  bool bf16_logits;
+  FIELDS(Params);  // prepareParams in pkg/indexer/gpu.go
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // In spans. Starting on a request costs something too, which also spreads the empty ones.
 inline int cost_of(const Rows& rows, int request) {

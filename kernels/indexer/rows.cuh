@@ -40,13 +40,7 @@ struct Hull {
 
 // Without pages, a request is just as many neighbouring rows as a block works on at once.
 struct Rows {
-  const int* starts;  // null with pages
-  const int* ends;
-  i64 start_stride, end_request_stride, end_token_stride;
-  int count, requests, request_tokens;
-  int least_end, keys, columns;
-  bool staggered;   // a request has one length, which is its last token's
-  bool compressed;  // a row's first key lands in column 0
+  FIELDS(Rows);  // rows in pkg/indexer/rows.go
 
   int tokens_of(int request) const { return min(request_tokens, count - request * request_tokens); }
 

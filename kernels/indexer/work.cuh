@@ -12,22 +12,8 @@ static_assert(kMx || !kFp4);
 
 // Without pages there is one, which has all the keys. Strides are in bytes, except the table's.
 struct Params {
-  TensorMap key_map;
-  Rows rows;
-  const u8* q;
-  const u32* q_scales;
-  const u8 *weights, *keys, *key_scales;
-  const int* table;
-  const Position* schedule;
-  u8* logits;
-  i64 weight_pitch, page_stride, table_request_stride, table_page_stride, logit_pitch;
-  u64 *bad_start, *bad_end, *too_wide, *bad_page, *stalled;
-  int pages, page_shift, shares;
-  int part_shift;          // each share is cut into 2^part_shift parts, one for a block
-  int requests_per_share;  // when the schedule has no work
-  bool bf16_weights, aligned_pages;
+  FIELDS(Params);  // params in pkg/indexer/gpu.go
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // Some tokens of a request, and a run of its keys that starts on a span.
 struct Piece {

@@ -5,13 +5,8 @@
 #include "moe/rows.cuh"
 
 struct ActivateParams {
-  Rows gate_up, out;
-  i64 count;
-  int width;
-  float limit;
-  bool rounds_scales;
+  FIELDS(ActivateParams);  // activateParams in pkg/moe/launch.go
 };
-static_assert(sizeof(ActivateParams) == ACTIVATE_PARAMS_BYTES);
 
 inline void activate(const ActivateParams& p) {
   for_each_strip(p.count, p.width, [&](i64 row, int channel) {
@@ -28,15 +23,8 @@ inline void activate(const ActivateParams& p) {
 
 // Both sets of rows are rewritten in place.
 struct BackwardParams {
-  Rows gate_up;    // becomes its own gradient
-  Rows gradients;  // of the activations, less the slots' weights; becomes the activations times those weights
-  const int* positions;
-  const float* weights;
-  float* weight_gradients;
-  int slots, width;
-  float limit;
+  FIELDS(BackwardParams);  // backwardParams in pkg/moe/launch.go
 };
-static_assert(sizeof(BackwardParams) == BACKWARD_PARAMS_BYTES);
 
 struct Gradients {
   float gate, up, weighted, weight;

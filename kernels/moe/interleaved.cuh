@@ -8,13 +8,8 @@
 constexpr int kExponentChannels = 32;  // that share one of the four bytes of a word of scales
 
 struct InterleavedParams {
-  Rows gate_up, out;
-  const float* weights;
-  const int* end;  // of the rows that exist
-  int capacity, width;
-  float limit;
+  FIELDS(InterleavedParams);  // interleavedParams in pkg/moe/launch.go
 };
-static_assert(sizeof(InterleavedParams) == INTERLEAVED_PARAMS_BYTES);
 
 // For a whole warp: the exponent of the least power of two that brings these channels, and their neighbours', into
 // E4M3.

@@ -8,19 +8,8 @@
 inline int tokens_in_use(int count, const int* arrived) { return arrived ? min(count, *arrived) : count; }
 
 struct PackParams {
-  Rows tokens, rows;
-  const i64* topk_idx;
-  int* places;     // [tokens][topk]: how many earlier slots chose the same expert
-  int* counts;     // [experts]
-  int* positions;  // [tokens][topk]: the slot's row
-  int* ends;       // [experts]: each one's end row; the next starts at a multiple of the alignment
-  u64* bad_expert;
-  const int* arrived;  // optional
-  int count, topk, experts, width, alignment;
-  int capacity;  // in rows
-  bool zeroes_gaps;
+  FIELDS(PackParams);  // packParams in pkg/moe/launch.go
 };
-static_assert(sizeof(PackParams) == PACK_PARAMS_BYTES);
 
 // A block to an expert, whose warps each take a span of the slots: first to count it, and then to number it.
 inline void count_slots(const PackParams& p) {
@@ -85,14 +74,8 @@ inline void pack_rows(const PackParams& p, int* starts) {
 }
 
 struct SumParams {
-  Rows rows, sums;
-  const int* positions;
-  const float* weights;  // or null for ones
-  const int* arrived;    // optional
-  int count, topk, width;
-  bool discards;
+  FIELDS(SumParams);  // sumParams in pkg/moe/launch.go
 };
-static_assert(sizeof(SumParams) == SUM_PARAMS_BYTES);
 
 // Spares L2 from writing back rows that have been summed, which would get in the way of the next weights.
 inline void discard_strips(const SumParams& p, int position, int first_channel) {

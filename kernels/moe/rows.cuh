@@ -11,10 +11,7 @@ constexpr int kNoExpert = -1, kBadExpert = -2;
 
 // BF16, or FP8 if there are scales.
 struct Rows {
-  u8* values;
-  u32* scales;
-  i64 pitch;                    // in bytes
-  i64 row_stride, word_stride;  // of the scales
+  FIELDS(Rows);  // rowsParams in pkg/moe/launch.go
 
   uint4& wide(i64 row, int channel) const { return *reinterpret_cast<uint4*>(values + row * pitch + 2 * channel); }
   uint2& narrow(i64 row, int channel) const { return *reinterpret_cast<uint2*>(values + row * pitch + channel); }

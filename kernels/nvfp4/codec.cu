@@ -2,13 +2,7 @@
 #include "nvfp4/format.cuh"
 
 struct Params {
-  uint4* wide;
-  uint2* codes;
-  u8* scales;
-  const float* global_scale;
-  i64 blocks;
-  int rows, row_blocks;
-  bool exponents;
+  FIELDS(Params);  // params in pkg/nvfp4/codec.go
 
   u8& scale_of(i64 block) const {
     const int in_row = block % row_blocks;
@@ -17,7 +11,6 @@ struct Params {
                   in_row % 4];
   }
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 extern "C" __global__ void moego_quantise_nvfp4(const __grid_constant__ Params p) {
   const i64 block = i64(blockIdx.x) * blockDim.x + threadIdx.x;

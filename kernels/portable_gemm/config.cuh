@@ -1,4 +1,4 @@
-// The portable GEMM's compile-time tile and formats, and its run-time parameters. pkg/gemm/portable.go has their twins.
+// The portable GEMM's compile-time tile and formats, and its run-time parameters. pkg/gemm/portable.go sets them.
 #pragma once
 
 #include "gemm/forms.cuh"
@@ -34,34 +34,12 @@ static_assert(!kGated || !kScaled || kTileColumns == kScaleBlock, "a gated tile 
 
 // Values are K-major. Strides of values count bytes, and those of scales words.
 struct Operand {
-  const u8* values;
-  i64 group_stride;
-  const u32* scales;
-  i64 scale_group_stride, scale_row_stride, scale_word_stride;
-  i64 shuffled_stride;  // if not 0, rows' scales are shuffled within each 128, and those lie so far apart
-  u32 pitch;
-  u32 scale_rows;  // that share one
+  FIELDS(Operand);  // operandParams in pkg/gemm/portable.go
 };
 
 struct Params {
-  Operand a, b;
-  u8* d_data;
-  i64 d_group_stride, d_row_stride;  // in bytes
-  const void* layout;
-  u64* bad_layout;
-  int* signals;        // optional: each finished tile adds 1 to that of its rows
-  const float* gains;  // optional: what each group's product is multiplied by
-  Scales d_scales;     // this and the next two are for a gated GEMM
-  float limit;
-  bool rounds_scales;
-  bool accumulates, zeroes_gaps;
-  bool scales_may_be_padded;  // so a group along K is bad if padding would give it more scales
-  Form form;
-  int groups, m, n, k;
-  int alignment, scale_blocks, gain_stride;
-  float alpha;  // what the product is multiplied by if there are no gains
+  FIELDS(Params);  // portableParams in pkg/gemm/portable.go
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 constexpr int kBadGroup = -1;
 

@@ -2,12 +2,8 @@
 #include "common/basics.cuh"
 
 struct Params {
-  const u8* source;  // [groups][rows / 2][k]
-  i64 group_stride, pair_stride, k_stride;
-  u8* target;  // [groups][rows][k / 2]
-  i64 pitch, groups, pairs, bytes;
+  FIELDS(Params);  // nibblesParams in pkg/gemm/nibbles.go
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 extern "C" __global__ void moego_turn_nibbles(const __grid_constant__ Params p) {
   for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < p.groups * p.pairs * p.bytes;

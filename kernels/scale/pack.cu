@@ -10,33 +10,20 @@ constexpr u32 kSignAndMantissa = 0x807FFFFF;
 constexpr u32 kNanByte = 0xFF, kNanWord = 0xFFFFFFFF;  // what could not be packed must not pass for a scale
 
 struct Source {
-  const u32* bits;
-  i64 matrix_stride, row_stride, column_stride;
-  u64* lossy_fault;
+  FIELDS(Source);  // source in pkg/scale/gpu.go
 };
 
 struct Groups {
-  const int* entries;
-  i64 count, alignment;
-  u64* fault;
+  FIELDS(Groups);  // groups in pkg/scale/gpu.go
 };
 
 struct MNMajorParams {
-  Source source;
-  Groups groups;
-  u32* packed;
-  i64 matrix_stride, pitch;
-  i64 rows, columns, rows_per_scale, has_groups;
+  FIELDS(MNMajorParams);  // mnMajorParams in pkg/scale/gpu.go
 };
-static_assert(sizeof(MNMajorParams) == MN_MAJOR_PARAMS_BYTES);
 
 struct KGroupedParams {
-  Source source;
-  Groups groups;
-  u32* packed;
-  i64 rows, columns, packed_rows, depth_per_scale, has_ends, may_be_padded;
+  FIELDS(KGroupedParams);  // kGroupedParams in pkg/scale/gpu.go
 };
-static_assert(sizeof(KGroupedParams) == K_GROUPED_PARAMS_BYTES);
 
 // Packs up to four scales, from `first` on. They run down a column if `down`, and else along a row.
 inline u32 pack_word(const Source& source, const u32* first, int row, int count, bool down) {

@@ -9,9 +9,10 @@ import (
 	"moego/pkg/tensor"
 )
 
-// params is the twin of Params in kernels/einsum/partials.cu.
+// params is what Go passes to kernels/einsum/partials.cu.
 type params struct {
-	partials, d                      uint64
+	partials                         uint64 `cuda:"const float*"` // contiguous
+	d                                uint64 `cuda:"void*"`
 	count, rows, columns, dRowStride int
 	fp32, accumulates                bool
 }
@@ -19,7 +20,7 @@ type params struct {
 const threads = 256
 
 var (
-	program       = jit.Program{File: "einsum/partials.cu", Portable: true, Constants: map[string]any{"PARAMS_BYTES": unsafe.Sizeof(params{})}}
+	program       = jit.Program{File: "einsum/partials.cu", Portable: true, Structs: jit.Structs{"Params": params{}}}
 	loadedKernels jit.Memo[int, []cuda.Kernel]
 )
 
@@ -39,7 +40,10 @@ func addPartials(partials, d *tensor.View, accumulates bool, stream cuda.Stream)
 	if err != nil {
 		return err
 	}
-	p := params{partials.Address(), d.Address(), partials.Size(-3), d.Size(-2), d.Size(-1), d.Stride(-2), d.DType == tensor.Float32, accumulates}
+	p := params{
+		partials: partials.Address(), d: d.Address(), count: partials.Size(-3), rows: d.Size(-2),
+		columns: d.Size(-1), dRowStride: d.Stride(-2), fp32: d.DType == tensor.Float32, accumulates: accumulates,
+	}
 	return device.Do(func() error {
 		return kernels[0].Launch(cuda.Launch{Blocks: tensor.CeilDiv(d.Count(), threads), Threads: threads, Stream: stream}, unsafe.Pointer(&p))
 	})

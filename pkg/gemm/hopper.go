@@ -10,35 +10,44 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The twins of the structs in kernels/gemm/config.cuh.
+// The fields of the structs in kernels/gemm/config.cuh.
 type (
 	scales struct {
-		data                               uint64
+		data                               uint64 `cuda:"const u32*"`
 		groupStride, rowStride, wordStride int
 		rows                               int32
-		aligned                            bool
+		aligned                            bool // rows are adjacent, and every column starts at a multiple of 16 bytes
 	}
 
 	params struct {
-		a, b, d, aEnd                        cuda.TensorMap
-		aScales, bScales                     scales
-		dData                                uint64
-		dGroupStride, dRowStride             int
-		bData                                uint64
-		bGroupStride, bRowStride             int
-		layout, badLayout, stalled, signals  uint64
-		form                                 Form
-		groups, m, n, k                      int32
-		alignment, scaleBlocks               int32
-		aGroups, bGroups, dGroups            int32
-		aBoxRows, aEndRow, bandUnits         int32
-		prefetchedBytes                      int32
-		accumulates, zeroesGaps, readsBOnce  bool
-		roundsScales                         bool
-		dScales                              scales
-		limit, alpha                         float32
-		scalesMayBePadded, aScaleRowsAligned bool
-		_                                    [46]byte // to the alignment of the tensor maps
+		a, b, d                   cuda.TensorMap
+		aEnd                      cuda.TensorMap // has one box for all the rows from aEndRow on
+		aScales, bScales          scales
+		dData                     uint64 `cuda:"u8*"`
+		dGroupStride, dRowStride  int    // in bytes
+		bData                     uint64 `cuda:"const u8*"`
+		bGroupStride, bRowStride  int    // likewise
+		layout                    uint64 `cuda:"const void*"`
+		badLayout, stalled        uint64 `cuda:"u64*"` // fault records
+		signals                   uint64 `cuda:"int*"` // optional: see report_tile
+		form                      Form
+		groups, m, n, k           int32
+		alignment                 int32
+		scaleBlocks               int32 // that the scales have room for
+		aGroups, bGroups, dGroups int32 // all ones if the tensor has a matrix for each group, else 0
+		aBoxRows                  int32 // A is loaded in as many boxes as the tile has rows to fill
+		aEndRow                   int32 // where a last tile starts that has fewer rows than a box, or else past all rows
+		bandUnits                 int32 // about: see place_unit
+		prefetchedBytes           int32 // of each row of B: see prefetch.cuh
+		accumulates, zeroesGaps   bool
+		readsBOnce                bool
+		roundsScales              bool // this and the next two are for a gated GEMM
+		dScales                   scales
+		limit                     float32
+		alpha                     float32  // what the product is multiplied by, if kHasAlpha
+		scalesMayBePadded         bool     // so a group along K is bad if padding would give it more scales
+		aScaleRowsAligned         bool     // a row's scales are adjacent, and start at a multiple of 16 bytes
+		_                         [46]byte // to the alignment of the tensor maps
 	}
 )
 

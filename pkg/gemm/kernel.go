@@ -100,7 +100,7 @@ func (k Kernel) Program() jit.Program {
 		"SPLITS_COLUMNS": k.SplitsColumns, "SCALES_AHEAD": k.readsScalesAhead(), "GROUP_MAPS": k.groupMaps(),
 		"FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
 		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
-		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": k.paramsBytes(), "WGMMA_TRANSPOSES": `""`,
+		"SHARED_BYTES": k.sharedBytes(), "WGMMA_TRANSPOSES": `""`,
 	}
 	types := "k32.f32.e4m3.e4m3"
 	if !k.FP8 {
@@ -108,7 +108,11 @@ func (k Kernel) Program() jit.Program {
 		types, constants["WGMMA_TRANSPOSES"] = "k16.f32.bf16.bf16", fmt.Sprintf(`", %d, %d"`, bit[k.AMNMajor], bit[k.BMNMajor])
 	}
 	spellWgmma(constants, k.width(), types)
-	return jit.Program{File: "gemm/hopper.cu", Constants: constants}
+	structs := jit.Structs{"Params": params{}}
+	if k.GroupMaps {
+		structs["Params"] = groupMapsParams{}
+	}
+	return jit.Program{File: "gemm/hopper.cu", Constants: constants, Structs: structs}
 }
 
 // spellWgmma adds the macros for a wgmma of this width, whose sums follow three other operands of its asm statement.

@@ -9,16 +9,16 @@ import (
 	"moego/pkg/tensor"
 )
 
-// nibblesParams is the twin of Params in nibbles.cu.
+// nibblesParams is what Go passes to nibbles.cu.
 type nibblesParams struct {
-	source                           uint64
+	source                           uint64 `cuda:"const u8*"` // [groups][rows / 2][k]
 	groupStride, pairStride, kStride int
-	target                           uint64
+	target                           uint64 `cuda:"u8*"` // [groups][rows][k / 2]
 	pitch, groups, pairs, bytes      int
 }
 
 var (
-	nibblesProgram = jit.Program{File: "portable_gemm/nibbles.cu", Portable: true, Constants: map[string]any{"PARAMS_BYTES": unsafe.Sizeof(nibblesParams{})}}
+	nibblesProgram = jit.Program{File: "portable_gemm/nibbles.cu", Portable: true, Structs: jit.Structs{"Params": nibblesParams{}}}
 	loadedNibbles  jit.Memo[int, []cuda.Kernel]
 )
 
@@ -43,7 +43,11 @@ func turnNibbles(source, target tensor.View, stream cuda.Stream) error {
 	if err != nil {
 		return err
 	}
-	p := nibblesParams{source.Address(), source.Stride(-3), source.Stride(-2), source.Stride(-1), target.Address(), target.Stride(-2), groups, pairs, bytes}
+	p := nibblesParams{
+		source: source.Address(), groupStride: source.Stride(-3), pairStride: source.Stride(-2),
+		kStride: source.Stride(-1), target: target.Address(), pitch: target.Stride(-2), groups: groups,
+		pairs: pairs, bytes: bytes,
+	}
 	return device.Do(func() error {
 		return kernels[0].Launch(cuda.Launch{Blocks: 8 * device.SMs, Threads: 256, Stream: stream}, unsafe.Pointer(&p))
 	})

@@ -8,7 +8,6 @@ import (
 	"unsafe"
 
 	"moego/pkg/cuda"
-	"moego/pkg/tensor"
 )
 
 // groupsPerLaunch is as many as fit in 4 KB of parameters, the most that every driver allows. More are no faster.
@@ -62,19 +61,16 @@ func (f Format) groupMaps() int {
 	return 0
 }
 
-// paramsBytes is the size of the kernel's Params, which asserts that the two agree.
-func (k Kernel) paramsBytes() int {
-	const mapBytes, mapAlignment, depthBytes = int(unsafe.Sizeof(cuda.TensorMap{})), 64, 4
-	return tensor.Align(int(unsafe.Sizeof(params{}))+k.groupMaps()*(2*mapBytes+depthBytes), mapAlignment)
+// groupMapsParams takes the place of params.
+type groupMapsParams struct {
+	params
+	aOfGroup, bOfGroup [groupsPerLaunch]cuda.TensorMap
+	depths             [groupsPerLaunch]int32
+	_                  [16]byte // to the alignment of the tensor maps
 }
 
 func (j gpuJob) launchWithGroupMaps(p *Problem, launch cuda.Launch, common *params) error {
-	arguments := struct {
-		params
-		a, b   [groupsPerLaunch]cuda.TensorMap
-		depths [groupsPerLaunch]int32
-		_      [16]byte // to the alignment of the tensor maps
-	}{params: *common}
+	arguments := groupMapsParams{params: *common}
 	firstK := 0
 	for group, depth := range p.HostDepths {
 		if depth == 0 {
@@ -82,8 +78,8 @@ func (j gpuJob) launchWithGroupMaps(p *Problem, launch cuda.Launch, common *para
 		}
 		a, b := p.A.packedPart(p.m(), firstK, depth), p.B.packedPart(p.n(), firstK, depth)
 		err := errors.Join(
-			j.encode(&arguments.a[group], &a.Values, false, int(common.aBoxRows)),
-			j.encode(&arguments.b[group], &b.Values, false, j.Columns))
+			j.encode(&arguments.aOfGroup[group], &a.Values, false, int(common.aBoxRows)),
+			j.encode(&arguments.bOfGroup[group], &b.Values, false, j.Columns))
 		if err != nil {
 			return err
 		}

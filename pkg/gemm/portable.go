@@ -9,30 +9,36 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The twins of the structs in kernels/portable_gemm/config.cuh.
+// The fields of the structs in kernels/portable_gemm/config.cuh.
 type (
 	operandParams struct {
-		values                                            uint64
-		groupStride                                       int
-		scales                                            uint64
-		scaleGroupStride, scaleRowStride, scaleWordStride int
-		shuffledStride                                    int
-		pitch, scaleRows                                  uint32
+		values                          uint64 `cuda:"const u8*"`
+		groupStride                     int
+		scales                          uint64 `cuda:"const u32*"`
+		scaleGroupStride                int
+		scaleRowStride, scaleWordStride int
+		shuffledStride                  int // if not 0, rows' scales are shuffled within each 128, and those lie so far apart
+		pitch                           uint32
+		scaleRows                       uint32 // that share one
 	}
 
 	portableParams struct {
-		a, b                                  operandParams
-		dData                                 uint64
-		dGroupStride, dRowStride              int
-		layout, badLayout, signals, gains     uint64
-		dScales                               scales
-		limit                                 float32
-		roundsScales, accumulates, zeroesGaps bool
-		scalesMayBePadded                     bool
-		form                                  Form
-		groups, m, n, k                       int32
-		alignment, scaleBlocks, gainStride    int32
-		alpha                                 float32
+		a, b                               operandParams `cuda:"Operand"`
+		dData                              uint64        `cuda:"u8*"`
+		dGroupStride, dRowStride           int           // in bytes
+		layout                             uint64        `cuda:"const void*"`
+		badLayout                          uint64        `cuda:"u64*"`
+		signals                            uint64        `cuda:"int*"`         // optional: each finished tile adds 1 to that of its rows
+		gains                              uint64        `cuda:"const float*"` // optional: what each group's product is multiplied by
+		dScales                            scales        // this and the next two are for a gated GEMM
+		limit                              float32
+		roundsScales                       bool
+		accumulates, zeroesGaps            bool
+		scalesMayBePadded                  bool // so a group along K is bad if padding would give it more scales
+		form                               Form
+		groups, m, n, k                    int32
+		alignment, scaleBlocks, gainStride int32
+		alpha                              float32 // what the product is multiplied by if there are no gains
 	}
 )
 
@@ -120,16 +126,17 @@ func (k Kernel) portableProgram() jit.Program {
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
 		"WARPS_DOWN": k.warpsDown(), "BLOCKS_PER_SM": k.Blocks, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated,
 		"A_BITS": k.A.Bits, "A_DEPTH": k.A.Depth, "A_SCALES": k.A.Scales, "B_BITS": k.B.Bits, "B_DEPTH": k.B.Depth, "B_SCALES": k.B.Scales,
-		"B_UNIFORM": k.B.Uniform, "FP8_MMA": k.FP8MMA, "SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(portableParams{}),
-	}}
+		"B_UNIFORM": k.B.Uniform, "FP8_MMA": k.FP8MMA, "SHARED_BYTES": k.sharedBytes(),
+	}, Structs: jit.Structs{"Params": portableParams{}}}
 }
 
 func (p *Problem) operandParams(o *Operand) operandParams {
 	v, s, element := &o.Values, &o.Scales, o.Values.DType.Bytes()
 	rows, _ := p.extent(o)
 	return operandParams{
-		v.Address(), v.Stride(-3) * element,
-		s.Address(), s.Stride(-3), s.Stride(-2), s.Stride(-1), o.shuffledStride(), uint32(v.Stride(-2) * element), uint32(rows),
+		values: v.Address(), groupStride: v.Stride(-3) * element, scales: s.Address(),
+		scaleGroupStride: s.Stride(-3), scaleRowStride: s.Stride(-2), scaleWordStride: s.Stride(-1),
+		shuffledStride: o.shuffledStride(), pitch: uint32(v.Stride(-2) * element), scaleRows: uint32(rows),
 	}
 }
 

@@ -13,7 +13,7 @@ const (
 	maxPitch   = 1<<32 - 1 // the most bytes between rows that are read in place
 )
 
-// Form says how a problem is grouped, and what its Layout holds. It is the twin of Form in config.cuh.
+// Form says how a problem is grouped, and what its Layout holds. It is the twin of Form in forms.cuh.
 type Form int32
 
 // The forms. A is [M,K], B is [N,K] and D is [M,N]; those in brackets have a leading dimension of groups.

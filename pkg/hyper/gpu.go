@@ -8,14 +8,16 @@ import (
 	"moego/pkg/tensor"
 )
 
-// params is the twin of Params in kernels/hyper/prenorm.cu.
+// params is what Go passes to kernels/hyper/prenorm.cu.
 type params struct {
-	a, b, d, squares                                 uint64
+	a                                                uint64 `cuda:"const u16*"`
+	b                                                uint64 `cuda:"const float*"`
+	d, squares                                       uint64 `cuda:"float*"`
 	aRowStride, bRowStride, dSplitStride, dRowStride int
 	squaresSplitStride, squaresRowStride             int
 	m, n, k                                          int32
 	rowTiles, columnTiles                            int32
-	splitUnits, longerSplits                         int32
+	splitUnits, longerSplits                         int32 // the first `longerSplits` have one unit more
 }
 
 type kernelKey struct {

@@ -1,8 +1,6 @@
 package hyper
 
 import (
-	"unsafe"
-
 	"moego/pkg/jit"
 	"moego/pkg/tensor"
 )
@@ -62,6 +60,6 @@ func (k kernel) program() jit.Program {
 	return jit.Program{File: "hyper/prenorm.cu", Portable: true, Constants: map[string]any{
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.columns, "STAGES": k.Stages,
 		"THREADS": threads, "STEP_DEPTH": stepDepth, "SPLIT_UNIT": splitUnit,
-		"SHARED_BYTES": k.sharedBytes(), "PARAMS_BYTES": unsafe.Sizeof(params{}),
-	}}
+		"SHARED_BYTES": k.sharedBytes(),
+	}, Structs: jit.Structs{"Params": params{}}}
 }

@@ -11,29 +11,36 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The twins of the structs in kernels/indexer/work.cuh and prepare.cu.
+// The fields of the structs in kernels/indexer/work.cuh and prepare.cu.
 type (
 	params struct {
-		keyMap                                      cuda.TensorMap
-		rows                                        rows
-		q, qScales, weights, keys, keyScales        uint64
-		table, schedule, logits                     uint64
-		weightPitch, pageStride                     int
-		tableRequestStride, tablePageStride         int
-		logitPitch                                  int
-		badStart, badEnd, tooWide, badPage, stalled uint64
-		pages, pageShift, shares, partShift         int32
-		requestsPerShare                            int32
-		bf16Weights, alignedPages                   bool
-		_                                           [18]byte // to the alignment of the tensor map
+		keyMap                              cuda.TensorMap
+		rows                                rows
+		q                                   uint64 `cuda:"const u8*"`
+		qScales                             uint64 `cuda:"const u32*"`
+		weights, keys, keyScales            uint64 `cuda:"const u8*"`
+		table                               uint64 `cuda:"const int*"`
+		schedule                            uint64 `cuda:"const Position*"`
+		logits                              uint64 `cuda:"u8*"`
+		weightPitch, pageStride             int
+		tableRequestStride, tablePageStride int
+		logitPitch                          int
+		badStart, badEnd, tooWide           uint64 `cuda:"u64*"`
+		badPage, stalled                    uint64 `cuda:"u64*"`
+		pages, pageShift, shares            int32
+		partShift                           int32 // each share is cut into 2^partShift parts, one for a block
+		requestsPerShare                    int32 // when the schedule has no work
+		bf16Weights, alignedPages           bool
+		_                                   [18]byte // to the alignment of the tensor map
 	}
 
 	prepareParams struct {
-		rows             rows
-		schedule, logits uint64
-		pitch            int
-		shares           int32
-		bf16Logits       bool
+		rows       rows
+		schedule   uint64 `cuda:"Position*"` // null if there is none to write
+		logits     uint64 `cuda:"u8*"`
+		pitch      int
+		shares     int32
+		bf16Logits bool
 	}
 )
 

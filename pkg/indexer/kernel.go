@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"unsafe"
 
 	"moego/pkg/cuda"
 	"moego/pkg/jit"
@@ -108,24 +107,24 @@ func (k kernel) ring(gpu cuda.Properties) (stages, sharedBytes int) {
 	return stages, fixed + stages*stageBytes
 }
 
-func commonConstants(threads int, paramsBytes uintptr) map[string]any {
-	return map[string]any{"THREADS": threads, "PARAMS_BYTES": paramsBytes, "SPAN_KEYS": spanKeys, "MAX_KEYS": maxKeys, "NO_WORK": noWork}
+func commonConstants(threads int) map[string]any {
+	return map[string]any{"THREADS": threads, "SPAN_KEYS": spanKeys, "MAX_KEYS": maxKeys, "NO_WORK": noWork}
 }
 
 func prepareProgram() jit.Program {
-	constants := commonConstants(prepareThreads, unsafe.Sizeof(prepareParams{}))
+	constants := commonConstants(prepareThreads)
 	constants["REQUEST_COST"] = requestCost
-	return jit.Program{File: "indexer/prepare.cu", Portable: true, Constants: constants}
+	return jit.Program{File: "indexer/prepare.cu", Portable: true, Constants: constants, Structs: jit.Structs{"Params": prepareParams{}}}
 }
 
 func (k kernel) program(gpu cuda.Properties) jit.Program {
-	c := commonConstants(k.threads(), unsafe.Sizeof(params{}))
+	c := commonConstants(k.threads())
 	c["KERNEL_NAME"], c["HEADS"], c["DIM"], c["TOKENS"] = k.name(), k.heads, k.dim, k.tokens
 	c["PAGED"], c["MX"], c["FP4"], c["BF16_LOGITS"] = k.paged, k.mx, k.fp4, k.bf16Logits
 	c["MAX_PAGE_KEYS"] = maxPageKeys
 	c["STAGES"], c["SHARED_BYTES"] = k.ring(gpu)
 	if !k.hopper {
-		return jit.Program{File: "indexer/portable.cu", Portable: true, Constants: c}
+		return jit.Program{File: "indexer/portable.cu", Portable: true, Constants: c, Structs: jit.Structs{"Params": params{}}}
 	}
 	columns := min(k.columns(), maxBatchColumns)
 	var registers, operands []string
@@ -136,5 +135,5 @@ func (k kernel) program(gpu cuda.Properties) jit.Program {
 	c["BATCH_COLUMNS"] = columns
 	c["WGMMA_SHAPE"], c["WGMMA_REGISTERS"] = fmt.Sprintf(`"m64n%dk32"`, columns), `"`+strings.Join(registers, ",")+`"`
 	c["WGMMA_OPERANDS(sums)"] = strings.Join(operands, ",")
-	return jit.Program{File: "indexer/hopper.cu", Constants: c}
+	return jit.Program{File: "indexer/hopper.cu", Constants: c, Structs: jit.Structs{"Params": params{}}}
 }

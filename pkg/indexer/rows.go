@@ -32,13 +32,15 @@ var (
 	})
 )
 
-// rows says which keys each row of logits sees. It is the twin of Rows in kernels/indexer/rows.cuh.
+// rows says which keys each row of logits sees. It has the fields of Rows in kernels/indexer/rows.cuh.
 type rows struct {
-	starts, ends                                  uint64
+	starts                                        uint64 `cuda:"const int*"` // null with pages
+	ends                                          uint64 `cuda:"const int*"`
 	startStride, endRequestStride, endTokenStride int
 	count, requests, requestTokens                int32
 	leastEnd, keys, columns                       int32
-	staggered, compressed                         bool
+	staggered                                     bool // a request has one length, which is its last token's
+	compressed                                    bool // a row's first key lands in column 0
 }
 
 // keyRange is the keys from start up to end.

@@ -20,8 +20,9 @@ import (
 type Program struct {
 	File      string
 	Constants map[string]any // each becomes a macro
-	Portable  bool           // runs on Ampere and all that followed, not only on Hopper
-	Posing    int            // if not 0, the source takes its architecture to be this older one
+	Structs   Structs
+	Portable  bool // runs on Ampere and all that followed, not only on Hopper
+	Posing    int  // if not 0, the source takes its architecture to be this older one
 }
 
 type header struct{ name, text string }
@@ -46,10 +47,12 @@ func options(arch int) []string {
 func (p Program) source(arch int) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "#define ARCH %d\n", cmp.Or(p.Posing, arch))
+	macros, assertions := p.Structs.source()
+	text.WriteString(macros)
 	for _, name := range slices.Sorted(maps.Keys(p.Constants)) {
 		fmt.Fprintf(&text, "#define %s %v\n", name, p.Constants[name])
 	}
-	fmt.Fprintf(&text, "#include %q\n", p.File)
+	fmt.Fprintf(&text, "#include %q\n%s", p.File, assertions)
 	return text.String()
 }
 

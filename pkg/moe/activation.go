@@ -41,7 +41,10 @@ func (a *Activation) Run(options Options) error {
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
 		return activate.launch(device, strips(count, width), 0, options,
-			unsafe.Pointer(&activateParams{paramsOf(&a.GateUp), paramsOf(&a.Out), count, int32(width), a.Limit, a.RoundsScales}))
+			unsafe.Pointer(&activateParams{
+				gateUp: paramsOf(&a.GateUp), out: paramsOf(&a.Out), count: count, width: int32(width), limit: a.Limit,
+				roundsScales: a.RoundsScales,
+			}))
 	}
 	cpu.Parallel(count, func(row int) {
 		gateUp, values := rowOf[uint16](&a.GateUp.Values, row), make([]uint16, width)
@@ -51,7 +54,7 @@ func (a *Activation) Run(options Options) error {
 	return nil
 }
 
-// ActivationBackward is the twin of BackwardParams in activation.cuh, which says what is rewritten.
+// ActivationBackward has the arguments of backwardParams, which says what is rewritten.
 type ActivationBackward struct {
 	GateUp, Gradients                   Rows
 	Positions, Weights, WeightGradients tensor.View
@@ -70,8 +73,9 @@ func (a *ActivationBackward) Run(options Options) error {
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
 		return activateBackward.launch(device, tokens*topK, 0, options, unsafe.Pointer(&backwardParams{
-			paramsOf(&a.GateUp), paramsOf(&a.Gradients), a.Positions.Address(), a.Weights.Address(), a.WeightGradients.Address(),
-			int32(tokens * topK), int32(width), a.Limit,
+			gateUp: paramsOf(&a.GateUp), gradients: paramsOf(&a.Gradients), positions: a.Positions.Address(),
+			weights: a.Weights.Address(), weightGradients: a.WeightGradients.Address(), slots: int32(tokens * topK),
+			width: int32(width), limit: a.Limit,
 		}))
 	}
 	weights, totals := tensor.Elements[float32](&a.Weights), tensor.Elements[float32](&a.WeightGradients)

@@ -36,8 +36,9 @@ func (a *InterleavedActivation) Run(options Options) error {
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
 		return activateInterleaved.launch(device, strips(count, width), 0, options, unsafe.Pointer(&interleavedParams{
-			paramsOf(&a.GateUp), paramsOf(&a.Out), a.Weights.Address(), a.Ends.Address() + uint64(4*(experts-1)),
-			int32(count), int32(width), a.Limit,
+			gateUp: paramsOf(&a.GateUp), out: paramsOf(&a.Out), weights: a.Weights.Address(),
+			end: a.Ends.Address() + uint64(4*(experts-1)), capacity: int32(count), width: int32(width),
+			limit: a.Limit,
 		}))
 	}
 	cpu.Parallel(min(int(tensor.Elements[int32](&a.Ends)[experts-1]), count), a.runRow)

@@ -8,29 +8,41 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The twins of the structs in kernels/moe.
+// The fields of the structs in kernels/moe.
 type (
 	rowsParams struct {
-		values, scales               uint64
-		pitch, rowStride, wordStride int
+		values                uint64 `cuda:"u8*"`
+		scales                uint64 `cuda:"u32*"`
+		pitch                 int    // in bytes
+		rowStride, wordStride int    // of the scales
 	}
 
 	packParams struct {
-		tokens, rows                                                 rowsParams
-		topKIdx, places, counts, positions, ends, badExpert, arrived uint64
-		count, topK, experts, width, alignment, capacity             int32
-		zeroesGaps                                                   bool
+		tokens, rows         rowsParams `cuda:"Rows"`
+		topkIdx              uint64     `cuda:"const i64*"`
+		places               uint64     `cuda:"int*"` // [tokens][topk]: how many earlier slots chose the same expert
+		counts               uint64     `cuda:"int*"` // [experts]
+		positions            uint64     `cuda:"int*"` // [tokens][topk]: the slot's row
+		ends                 uint64     `cuda:"int*"` // [experts]: each one's end row; the next starts at a multiple of the alignment
+		badExpert            uint64     `cuda:"u64*"`
+		arrived              uint64     `cuda:"const int*"` // optional
+		count, topk, experts int32
+		width, alignment     int32
+		capacity             int32 // in rows
+		zeroesGaps           bool
 	}
 
 	sumParams struct {
-		rows, sums                  rowsParams
-		positions, weights, arrived uint64
-		count, topK, width          int32
-		discards                    bool
+		rows, sums         rowsParams `cuda:"Rows"`
+		positions          uint64     `cuda:"const int*"`
+		weights            uint64     `cuda:"const float*"` // or null for ones
+		arrived            uint64     `cuda:"const int*"`   // optional
+		count, topk, width int32
+		discards           bool
 	}
 
 	activateParams struct {
-		gateUp, out  rowsParams
+		gateUp, out  rowsParams `cuda:"Rows"`
 		count        int
 		width        int32
 		limit        float32
@@ -38,17 +50,21 @@ type (
 	}
 
 	interleavedParams struct {
-		gateUp, out     rowsParams
-		weights, end    uint64
+		gateUp, out     rowsParams `cuda:"Rows"`
+		weights         uint64     `cuda:"const float*"`
+		end             uint64     `cuda:"const int*"` // of the rows that exist
 		capacity, width int32
 		limit           float32
 	}
 
 	backwardParams struct {
-		gateUp, gradients                   rowsParams
-		positions, weights, weightGradients uint64
-		slots, width                        int32
-		limit                               float32
+		gateUp          rowsParams `cuda:"Rows"` // becomes its own gradient
+		gradients       rowsParams `cuda:"Rows"` // of the activations, less the slots' weights; becomes the activations times those weights
+		positions       uint64     `cuda:"const int*"`
+		weights         uint64     `cuda:"const float*"`
+		weightGradients uint64     `cuda:"float*"`
+		slots, width    int32
+		limit           float32
 	}
 )
 
@@ -75,10 +91,9 @@ var (
 	kernelNames = []string{
 		"moego_count_slots", "moego_pack_rows", "moego_sum_rows", "moego_activate", "moego_activate_backward", "moego_activate_interleaved",
 	}
-	program = jit.Program{File: "moe/layer.cu", Portable: true, Constants: map[string]any{
-		"THREADS": threads, "PACK_PARAMS_BYTES": unsafe.Sizeof(packParams{}), "SUM_PARAMS_BYTES": unsafe.Sizeof(sumParams{}),
-		"ACTIVATE_PARAMS_BYTES": unsafe.Sizeof(activateParams{}), "BACKWARD_PARAMS_BYTES": unsafe.Sizeof(backwardParams{}),
-		"INTERLEAVED_PARAMS_BYTES": unsafe.Sizeof(interleavedParams{}),
+	program = jit.Program{File: "moe/layer.cu", Portable: true, Constants: map[string]any{"THREADS": threads}, Structs: jit.Structs{
+		"PackParams": packParams{}, "SumParams": sumParams{},
+		"ActivateParams": activateParams{}, "BackwardParams": backwardParams{}, "InterleavedParams": interleavedParams{},
 	}}
 	loadedKernels jit.Memo[int, []cuda.Kernel]
 )
@@ -91,7 +106,10 @@ type Options struct {
 
 func paramsOf(r *Rows) rowsParams {
 	pitch := r.Values.Stride(-2) * r.Values.DType.Bytes()
-	return rowsParams{r.Values.Address(), r.Scales.Address(), pitch, r.Scales.Stride(-2), r.Scales.Stride(-1)}
+	return rowsParams{
+		values: r.Values.Address(), scales: r.Scales.Address(), pitch: pitch, rowStride: r.Scales.Stride(-2),
+		wordStride: r.Scales.Stride(-1),
+	}
 }
 
 func strips(rows, width int) int { return rows * tensor.CeilDiv(width, warpChannels) }

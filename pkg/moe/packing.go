@@ -97,10 +97,12 @@ func (p *Packing) runOnGPU(options Options) error {
 		return err
 	}
 	params := packParams{
-		paramsOf(&p.Tokens), paramsOf(&p.Rows), p.TopKIdx.Address(), p.Scratch.Address() + uint64(4*p.Experts), p.Scratch.Address(),
-		p.Positions.Address(), p.Ends.Address(), faults.Address(badExpert), p.Arrived.Address(),
-		int32(x.Size(-2)), int32(p.TopKIdx.Size(-1)), int32(p.Experts), int32(x.Size(-1)), int32(p.Alignment),
-		int32(p.Rows.Values.Size(-2)), p.ZeroesGaps,
+		tokens: paramsOf(&p.Tokens), rows: paramsOf(&p.Rows), topkIdx: p.TopKIdx.Address(),
+		places: p.Scratch.Address() + uint64(4*p.Experts), counts: p.Scratch.Address(),
+		positions: p.Positions.Address(), ends: p.Ends.Address(), badExpert: faults.Address(badExpert),
+		arrived: p.Arrived.Address(), count: int32(x.Size(-2)), topk: int32(p.TopKIdx.Size(-1)),
+		experts: int32(p.Experts), width: int32(x.Size(-1)), alignment: int32(p.Alignment),
+		capacity: int32(p.Rows.Values.Size(-2)), zeroesGaps: p.ZeroesGaps,
 	}
 	if err := countSlots.launch(x.Device, p.Experts, 0, options, unsafe.Pointer(&params)); err != nil {
 		return err
@@ -169,9 +171,9 @@ func (s *Sum) Run(options Options) error {
 	}
 	if rows.Device != tensor.CPU {
 		return sumRows.launch(rows.Device, strips(tokens, rows.Size(-1)), 0, options, unsafe.Pointer(&sumParams{
-			paramsOf(&s.Rows), paramsOf(&s.Sums), s.Positions.Address(), s.Weights.Address(), s.Arrived.Address(),
-			int32(tokens), int32(topK), int32(rows.Size(-1)),
-			s.discards(),
+			rows: paramsOf(&s.Rows), sums: paramsOf(&s.Sums), positions: s.Positions.Address(),
+			weights: s.Weights.Address(), arrived: s.Arrived.Address(), count: int32(tokens), topk: int32(topK),
+			width: int32(rows.Size(-1)), discards: s.discards(),
 		}))
 	}
 	cpu.Parallel(tokens, func(token int) {

@@ -9,18 +9,21 @@ import (
 	"moego/pkg/tensor"
 )
 
-// params is the twin of Params in kernels/nvfp4/codec.cu.
+// params is what Go passes to kernels/nvfp4/codec.cu.
 type params struct {
-	wide, codes, scales, globalScale uint64
-	blocks                           int
-	rows, rowBlocks                  int32
-	exponents                        bool
+	wide            uint64 `cuda:"uint4*"`
+	codes           uint64 `cuda:"uint2*"`
+	scales          uint64 `cuda:"u8*"`
+	globalScale     uint64 `cuda:"const float*"`
+	blocks          int
+	rows, rowBlocks int32
+	exponents       bool
 }
 
 const maxSize = 1 << 30
 
 var (
-	program       = jit.Program{File: "nvfp4/codec.cu", Portable: true, Constants: map[string]any{"PARAMS_BYTES": unsafe.Sizeof(params{})}}
+	program       = jit.Program{File: "nvfp4/codec.cu", Portable: true, Structs: jit.Structs{"Params": params{}}}
 	loadedKernels jit.Memo[int, []cuda.Kernel]
 )
 

@@ -11,10 +11,10 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The twins of the structs in kernels/copy/restride.cu.
+// The fields of the structs in kernels/copy/restride.cu.
 type (
 	strided struct {
-		data                                  uint64
+		data                                  uint64 `cuda:"u8*"`
 		matrixStride, rowStride, columnStride int
 	}
 
@@ -30,9 +30,9 @@ const (
 )
 
 var (
-	program = jit.Program{File: "copy/restride.cu", Portable: true, Constants: map[string]any{
-		"PATCH": patch, "PARAMS_BYTES": unsafe.Sizeof(params{}),
-	}}
+	program = jit.Program{
+		File: "copy/restride.cu", Portable: true, Constants: map[string]any{"PATCH": patch}, Structs: jit.Structs{"Params": params{}},
+	}
 	// The first three are indexed by the logarithm of the element's size.
 	kernelNames   = []string{"moego_copy_1", "moego_copy_2", "moego_copy_4", "moego_transpose_bytes"}
 	loadedKernels jit.Memo[int, []cuda.Kernel]
@@ -61,7 +61,7 @@ func Copy(source, target tensor.View, stream cuda.Stream) error {
 func sizeClass(v *tensor.View) int { return bits.TrailingZeros(uint(v.DType.Bytes())) }
 
 func stridedOf(v *tensor.View) strided {
-	return strided{v.Address(), v.Stride(-3), v.Stride(-2), v.Stride(-1)}
+	return strided{data: v.Address(), matrixStride: v.Stride(-3), rowStride: v.Stride(-2), columnStride: v.Stride(-1)}
 }
 
 // transposesInPatches says whether the copy is a transposition of bytes that can move a patch's line at a time.
@@ -82,7 +82,10 @@ func copyOnGPU(source, target *tensor.View, stream cuda.Stream) error {
 	if err != nil {
 		return err
 	}
-	p := params{stridedOf(source), stridedOf(target), source.Size(-3), source.Size(-2), source.Size(-1)}
+	p := params{
+		source: stridedOf(source), target: stridedOf(target), matrices: source.Size(-3), rows: source.Size(-2),
+		columns: source.Size(-1),
+	}
 	kernel, work := kernels[sizeClass(source)], p.matrices*tensor.CeilDiv(p.rows, patch)*p.columns
 	if source.DType.Bytes() == 1 && p.transposesInPatches() {
 		kernel, work = kernels[3], p.matrices*tensor.Align(p.rows, 64)*tensor.Align(p.columns, 32)/(patch*patch)

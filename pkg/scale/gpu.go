@@ -11,24 +11,24 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The twins of the structs in kernels/scale/pack.cu.
+// The fields of the structs in kernels/scale/pack.cu.
 type (
 	source struct {
-		bits                                  uint64
+		bits                                  uint64 `cuda:"const u32*"`
 		matrixStride, rowStride, columnStride int
-		lossyFault                            uint64
+		lossyFault                            uint64 `cuda:"u64*"`
 	}
 
 	groups struct {
-		entries          uint64
+		entries          uint64 `cuda:"const int*"`
 		count, alignment int
-		fault            uint64
+		fault            uint64 `cuda:"u64*"`
 	}
 
 	mnMajorParams struct {
 		source                                 source
 		groups                                 groups
-		packed                                 uint64
+		packed                                 uint64 `cuda:"u32*"`
 		matrixStride, pitch                    int
 		rows, columns, rowsPerScale, hasGroups int
 	}
@@ -36,7 +36,7 @@ type (
 	kGroupedParams struct {
 		source                                                         source
 		groups                                                         groups
-		packed                                                         uint64
+		packed                                                         uint64 `cuda:"u32*"`
 		rows, columns, packedRows, depthPerScale, hasEnds, mayBePadded int
 	}
 )
@@ -56,8 +56,7 @@ const (
 var (
 	program = jit.Program{File: "scale/pack.cu", Portable: true, Constants: map[string]any{
 		"THREADS": threads, "TILE_ROWS": tileRows, "TILE_WORDS": tileWords, "STRIP_COLUMNS": stripColumns,
-		"MN_MAJOR_PARAMS_BYTES": unsafe.Sizeof(mnMajorParams{}), "K_GROUPED_PARAMS_BYTES": unsafe.Sizeof(kGroupedParams{}),
-	}}
+	}, Structs: jit.Structs{"MNMajorParams": mnMajorParams{}, "KGroupedParams": kGroupedParams{}}}
 	// Benchmarks written for DeepGEMM find these by "pack_fp32_into_ue8m0".
 	kernelNames   = []string{mnMajorKernel: "moego_pack_fp32_into_ue8m0", kGroupedKernel: "moego_k_grouped_pack_fp32_into_ue8m0"}
 	loadedKernels jit.Memo[int, []cuda.Kernel]
@@ -85,11 +84,16 @@ func openGPU(ordinal tensor.Device) (g gpu, err error) {
 }
 
 func (g *gpu) source(sf *tensor.View) source {
-	return source{sf.Address(), sf.Stride(-3), sf.Stride(-2), sf.Stride(-1), g.faults.Address(lossyScale)}
+	return source{
+		bits: sf.Address(), matrixStride: sf.Stride(-3), rowStride: sf.Stride(-2), columnStride: sf.Stride(-1),
+		lossyFault: g.faults.Address(lossyScale),
+	}
 }
 
 func (g *gpu) groups(entries *tensor.View, alignment int, kind fault.Kind) groups {
-	return groups{entries.Address(), entries.Size(-1), alignment, g.faults.Address(kind)}
+	return groups{
+		entries: entries.Address(), count: entries.Size(-1), alignment: alignment, fault: g.faults.Address(kind),
+	}
 }
 
 func (g *gpu) launch(kernel, blocks int, stream cuda.Stream, params unsafe.Pointer) error {

@@ -1,0 +1,100 @@
+package jit
+
+// A struct that Go passes to a kernel is declared once, in Go. The CUDA source writes
+//
+//	struct Params {
+//	  FIELDS(Params);
+//	};
+//
+// and may add methods. A field `rowStride int` becomes `i64 row_stride`. An address is a uint64 whose tag gives its type,
+// such as `cuda:"const float*"`. A field of a named type has that name in CUDA too, with a capital, unless its tag says otherwise.
+
+import (
+	"fmt"
+	"maps"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// Structs has a value of each Go struct that a program's kernels take, by its name in CUDA. Those that they contain come
+// with them.
+type Structs map[string]any
+
+var (
+	basicTypes = map[string]string{
+		"bool": "bool", "uint8": "u8", "int32": "int", "uint32": "u32", "int": "i64", "int64": "i64", "uint64": "u64", "float32": "float",
+	}
+	innerCapital = regexp.MustCompile(`\B[A-Z]`)
+)
+
+type cudaField struct {
+	typeName, name, lengths string
+	offset                  uintptr
+	element                 reflect.Type // without the lengths
+}
+
+// cudaFields has an embedded struct's fields in its place.
+func cudaFields(goStruct reflect.Type, offset uintptr) (fields []cudaField) {
+	for i := range goStruct.NumField() {
+		if field := goStruct.Field(i); field.Anonymous {
+			fields = append(fields, cudaFields(field.Type, offset+field.Offset)...)
+		} else {
+			fields = append(fields, cudaFieldOf(field, offset+field.Offset))
+		}
+	}
+	return fields
+}
+
+func cudaFieldOf(goField reflect.StructField, offset uintptr) cudaField {
+	field := cudaField{name: strings.ToLower(innerCapital.ReplaceAllString(goField.Name, "_$0")), offset: offset, element: goField.Type}
+	if goField.Name == "_" {
+		field.name = fmt.Sprintf("padding_at_%d", offset)
+	}
+	for field.element.Kind() == reflect.Array && field.element.Name() == "" {
+		field.lengths += fmt.Sprintf("[%d]", field.element.Len())
+		field.element = field.element.Elem()
+	}
+	goName := field.element.Name()
+	switch tag := goField.Tag.Get("cuda"); {
+	case tag != "":
+		field.typeName = tag
+	case basicTypes[goName] != "":
+		field.typeName = basicTypes[goName]
+	case field.element.PkgPath() != "":
+		field.typeName = strings.ToUpper(goName[:1]) + goName[1:]
+	default:
+		panic(fmt.Sprintf("field %s has type %v, which a kernel cannot take", goField.Name, goField.Type))
+	}
+	return field
+}
+
+// source returns the macros that go before a program, and the assertions that go after it. Go and CUDA can disagree only
+// through a wrong tag, or where CUDA aligns a type more strictly, and then the program does not compile.
+func (s Structs) source() (macros, assertions string) {
+	types := map[string]reflect.Type{}
+	for name, value := range s {
+		collectStructs(types, name, reflect.TypeOf(value))
+	}
+	for _, name := range slices.Sorted(maps.Keys(types)) {
+		var declarations []string
+		for _, field := range cudaFields(types[name], 0) {
+			declarations = append(declarations, field.typeName+" "+field.name+field.lengths)
+			assertions += fmt.Sprintf("static_assert(sizeof(%[1]s) == %[2]d && %[3]d %% alignof(%[1]s) == 0, \"%[4]s::%[5]s\");\n",
+				field.typeName, field.element.Size(), field.offset, name, field.name)
+		}
+		macros += fmt.Sprintf("#define FIELDS_OF_%s %s\n", name, strings.Join(declarations, "; "))
+		assertions += fmt.Sprintf("static_assert(sizeof(%s) == %d);\n", name, types[name].Size())
+	}
+	return macros, assertions
+}
+
+func collectStructs(types map[string]reflect.Type, name string, goStruct reflect.Type) {
+	types[name] = goStruct
+	for _, field := range cudaFields(goStruct, 0) {
+		if field.element.Kind() == reflect.Struct {
+			collectStructs(types, field.typeName, field.element)
+		}
+	}
+}
