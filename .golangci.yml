@@ -1,6 +1,20 @@
 version: "2"
 linters:
-  enable: [errorlint, misspell, revive, testifylint, unconvert, unparam]
+  enable: [depguard, errorlint, misspell, revive, testifylint, unconvert, unparam]
+  settings:
+    depguard: # imports point down the table in docs/development.md
+      rules:
+        operations:
+          files: ["**/pkg/{einsum,ep,gemm,hyper,indexer,nvfp4,scale,survey}/**"]
+          deny:
+            - {pkg: moego/pkg/frame, desc: only pkg/api reads call frames}
+            - {pkg: moego/pkg/moe, desc: the layer is built on the operations}
+        foundations:
+          files: ["**/pkg/{cuda,env,fault,jit,peer,restride,tensor,topology}/**", "**/kernels/**"]
+          list-mode: lax
+          deny:
+            - {pkg: moego/pkg/, desc: these packages know nothing of the operations}
+          allow: [moego/pkg/cuda, moego/pkg/env, moego/pkg/jit, moego/pkg/tensor, moego/pkg/topology]
   exclusions:
     paths: [^gen/]
 formatters:

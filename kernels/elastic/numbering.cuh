@@ -1,6 +1,6 @@
 // A sender's numbers, in the receiver's memory, which fix every row's place:
-//   counts     [sender][local experts + 2]   the slots that chose each expert; the tokens; whether an id is out of
-//   range positions  [sender][token][topk + 1]     each slot's number among those of its expert; the token's number
+//   counts     [sender][local experts + 2]   the slots that chose each expert; the tokens; whether an id is bad
+//   positions  [sender][token][topk + 1]     each slot's number among those of its expert; the token's number
 // A block numbers up to 32 experts or ranks at a time. Each of its warps takes a span of the tokens, first to count and
 // then, starting from the earlier spans' counts, to number.
 #pragma once

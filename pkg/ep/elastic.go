@@ -33,7 +33,7 @@ const (
 	Placing
 )
 
-// ElasticDispatch sends rows as they are, and packs those that arrive.
+// ElasticDispatch sends rows as they are, or cast if CastFP8, and packs those that arrive.
 type ElasticDispatch struct {
 	Tokens           Rows
 	CastFP8          bool

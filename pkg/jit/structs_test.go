@@ -47,7 +47,7 @@ func TestALayoutThatCUDAWouldChangeDoesNotCompile(t *testing.T) {
 		First  int32 `cuda:"u16"`
 		Second int32
 	}
-	assert.ErrorContains(t, compileWith(t, wrongTag{}, ""), "Params::first")
+	require.ErrorContains(t, compileWith(t, wrongTag{}, ""), "Params::first")
 
 	type misaligned struct {
 		Count int
