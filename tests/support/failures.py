@@ -90,8 +90,10 @@ def leaving(me):
     """Each rank ends with a call unanswered, in its own way, while rank 0 neither answers nor ends."""
     me.build(timeout_seconds=FOR_EVER, explicitly_destroy=True)
     me.low_latency()
-    pids = [None] * 4
-    dist.all_gather_object(pids, os.getpid())
+    # Not by a collective: gloo's thread aborts the process if it frees that one's tensors while Python exits.
+    store = dist.group.WORLD.get_group_store()
+    store.set(f"pid/{me.rank}", str(os.getpid()))
+    pids = [int(store.get(f"pid/{rank}")) for rank in range(4)]
     if me.rank == 0:
         start = time.monotonic()
         while not all(has_ended(pid) for pid in pids[1:]):
