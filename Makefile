@@ -38,6 +38,7 @@ lint: .venv/built $(GOLANGCI_LINT)
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 format: .venv/built $(GOLANGCI_LINT)
 	$(GOLANGCI_LINT) fmt
@@ -46,7 +47,7 @@ format: .venv/built $(GOLANGCI_LINT)
 
 # The Go tests compile every kernel with the NVRTC that PyTorch brings.
 test-go: .venv/built
-	MOEGO_NVRTC="$$($(BIN)/python -c 'from moego._native import find_nvrtc; print(find_nvrtc())')" go test -race -timeout 15m ./...
+	MOEGO_NVRTC="$$($(BIN)/python -c 'from moego._runtime.core import find_nvrtc; print(find_nvrtc())')" go test -race -timeout 15m ./...
 
 # Needs no Python, so it can run while PyTorch is downloaded.
 go-caches: $(GOLANGCI_LINT)

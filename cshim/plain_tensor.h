@@ -1,7 +1,7 @@
 // A test, in a few nanoseconds, that a tensor's values are plainly in its own storage. DLPack does not say: it exports
 // wrappers, lazily negated views and freed storages like any other tensor.
 //
-// It reads fields of PyTorch's objects, at offsets that moego/_tensors.py finds as the core starts.
+// It reads fields of PyTorch's objects, at offsets that moego/_runtime/tensors.py finds as the core starts.
 #pragma once
 
 #include <stdbool.h>
@@ -9,7 +9,7 @@
 
 #include "dlpack.h"
 
-// The twin of Fields in moego/_tensors.py. Offsets are in bytes.
+// The twin of Fields in moego/_runtime/tensors.py. Offsets are in bytes.
 typedef struct {
   unsigned long long plain_keys;  // the dispatch keys that leave values as they are stored; 0 if a field was not found
   int impl_offset;                // in the Python object

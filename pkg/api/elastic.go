@@ -9,7 +9,7 @@ import (
 	"moego/pkg/topology"
 )
 
-// The twins of the flags in deep_ep/_elastic.py.
+// The twins of the flags in moego/_runtime/exchange/elastic.py.
 const (
 	expands = 1 << iota
 	zeroesPadding

@@ -4,10 +4,10 @@ import weakref
 
 import torch.distributed as dist
 
-from deep_ep._owner import membership
-from deep_ep._runtime import locate_ranks
-from moego._checks import as_flag
-from moego._native import core
+from moego._runtime.checks import as_flag
+from moego._runtime.core import core
+from moego._runtime.exchange.owner import membership
+from moego._runtime.exchange.runtime import locate_ranks
 
 _sizes: "weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[int, int]]" = weakref.WeakKeyDictionary()
 

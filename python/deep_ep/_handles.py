@@ -1,5 +1,6 @@
 """What a dispatch leaves for later calls, in the forms that DeepEP's handles have."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -63,3 +64,47 @@ def from_handle(handle: Handle) -> tuple[Routing, torch.Tensor]:
     if len(handle) == LONG_ENTRIES:
         return Routing(*handle[1:6]), handle[7]
     return Routing(*handle[:3], *handle[5:]), handle[3]
+
+
+class EPHandle:
+    """What a dispatch leaves for its combine, and for dispatches that repeat its routing.
+
+    Later calls read none of its public attributes but `do_expand`. The tensors that only describe the routing are views
+    of one record, made when they are first read.
+    """
+
+    do_expand: bool
+    num_sms: int
+    num_recv_tokens_per_expert_list: list[int]
+    token_metadata_at_forward = channel_linked_list = None
+
+    def __init__(
+        self,
+        tensors: tuple[torch.Tensor, ...],
+        sizes: tuple[int, ...],
+        rows: tuple[int, int],
+        place: tuple[int, ...],
+        counts: tuple[int, int],
+    ) -> None:
+        self._tensors, self._sizes, self._rows = tensors, sizes, rows  # the first are those of ep.Handle
+        self._place = place  # of the rank that it belongs to
+        self._local_experts, self._groups = counts
+        self.num_max_tokens_per_rank, self.num_experts, self.expert_alignment = sizes
+        self.num_recv_tokens, self.num_expanded_tokens = rows
+        self.topk_idx, self.recv_src_metadata = tensors[0], tensors[2]
+
+    @functools.cached_property
+    def psum_num_recv_tokens_per_expert(self) -> torch.Tensor:
+        return self._tensors[1][: self._local_experts]
+
+    @functools.cached_property
+    def num_unaligned_recv_tokens_per_expert(self) -> torch.Tensor:
+        return self._tensors[1][self._local_experts : 2 * self._local_experts]
+
+    @functools.cached_property
+    def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
+        return self._tensors[1][2 * self._local_experts :][: self._groups]
+
+    @functools.cached_property
+    def dst_buffer_slot_idx(self) -> torch.Tensor:
+        return self._tensors[2][:, 0]

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from deep_ep._runtime import Runtime
-from moego._checks import as_int
-from moego._native import core
+from moego._runtime.checks import as_int
+from moego._runtime.core import core
+from moego._runtime.exchange.runtime import Runtime
 
 
 class _Span:

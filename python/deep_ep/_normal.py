@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from deep_ep._handles import Handle, Routing, from_handle, to_handle
-from deep_ep._ordering import Ordering, pair
-from deep_ep._owner import RuntimeOwner, in_turn
-from deep_ep._runtime import Runtime, follow_collectives
 from deep_ep.config import Config
 from deep_ep.utils.event import EventOverlap
-from moego._checks import as_flag, as_int, attribute_of, check_optional_tensors
-from moego._native import core
+from moego._runtime.checks import as_flag, as_int, attribute_of, check_optional_tensors
+from moego._runtime.core import core
+from moego._runtime.exchange.owner import RuntimeOwner, in_turn
+from moego._runtime.exchange.runtime import Runtime, follow_collectives
+from moego._runtime.exchange.streams import Ordering, pair
 
 MAX_ROWS = 256 * (2**23 - 1)  # ep.MaxRanks * ep.MaxTokens
 

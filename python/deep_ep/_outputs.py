@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moego import nvfp4
-from moego._native import core
+from moego._runtime.core import core
+from moego._runtime.outputs import empty_nvfp4
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a shape, its strides and the type
 Flags = tuple[bool, ...]  # in the order of FORMAT_FLAGS
@@ -44,7 +44,7 @@ def plan_outputs(buffer_id: int, inputs: tuple[Any, ...], flags: Flags, last: Ou
     )
     scales: Layout | None = None
     if use_nvfp4:
-        pair = nvfp4.empty(experts, rows, hidden, use_ue8m0_for_sf, torch.device("meta"))
+        pair = empty_nvfp4(experts, rows, hidden, use_ue8m0_for_sf, torch.device("meta"))
         values, scales = ((tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in pair)
     elif use_fp8:
         scales = (experts, rows, words), (words * pitch, 1, pitch), torch.int32 if use_ue8m0 else torch.float32

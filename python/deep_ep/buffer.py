@@ -10,12 +10,12 @@ from deep_ep import _memory
 from deep_ep._handles import LowLatencyHandle
 from deep_ep._normal import NormalMode
 from deep_ep._outputs import FORMAT_FLAGS, Flags, Outputs, plan_outputs
-from deep_ep._owner import default_timeout, membership
-from deep_ep._runtime import Hook, Runtime, Settings
-from deep_ep._sizes import low_latency_bytes
 from deep_ep.utils.event import EventHandle, EventOverlap
-from moego._checks import as_flag, as_flags, as_float, as_int, check_ints, check_optional_tensors
-from moego._native import core
+from moego._runtime.checks import as_flag, as_flags, as_float, as_int, check_ints, check_optional_tensors
+from moego._runtime.core import core
+from moego._runtime.exchange.owner import default_timeout, membership
+from moego._runtime.exchange.runtime import Hook, Runtime, Settings
+from moego._runtime.exchange.size_hints import low_latency_bytes
 
 
 class Buffer(NormalMode):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from deep_ep._sizes import normal_bytes
-from moego._checks import check_ints
+from moego._runtime.checks import check_ints
+from moego._runtime.exchange.size_hints import normal_bytes
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from moego._checks import check_tensor
+from moego._runtime.checks import check_tensor
 
 E4M3 = torch.float8_e4m3fn
 FP8_MULTIPLE = 16  # of cuBLASLt's sizes and addresses

@@ -3,7 +3,7 @@
 import torch
 
 from deep_gemm._untuned import warn_if_untuned
-from moego._native import core
+from moego._runtime.core import core
 from moego._runtime.settings import settings
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from moego._checks import FLAG_TYPES, as_flag, as_int
-from moego._native import core
+from moego._runtime.checks import FLAG_TYPES, as_flag, as_int
+from moego._runtime.core import core
 from moego._runtime.gemm import Arguments, Quantised, sized
 from moego._runtime.settings import settings
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from moego._checks import check_tensor
+from moego._runtime.checks import check_tensor
 
 __all__ = ["get_num_locality_domains", "is_localization_available", "is_localized"]
 

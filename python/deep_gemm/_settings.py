@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from moego._checks import as_flag, as_int
+from moego._runtime.checks import as_flag, as_int
 from moego._runtime.settings import settings
 
 HOPPER_SMS = 132

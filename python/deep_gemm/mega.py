@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from deep_gemm._mega import RECIPE, MegaTeam
 from deep_gemm._untuned import warn_if_untuned
-from moego._checks import as_flag, as_int, check_tensor
+from moego._runtime.checks import as_flag, as_int, check_tensor
 from moego._runtime.gemm import sized
 
 __all__ = [
@@ -19,7 +20,6 @@ __all__ = [
 ]
 
 FP8_FP4, BF16 = "fp8xfp4", "bf16xbf16"
-RECIPE = 1, 1, 32
 GATE_RUN = 8  # gates, which as many ups follow
 SHUFFLED_ROWS = 128
 LEAST_RING_TOKENS = 32  # fewer are surely a number of shared experts
@@ -63,8 +63,6 @@ class SymmBuffer:
         device: torch.device | str | int | None = None,
         comm: Any = None,
     ) -> None:
-        from moego.moe.mega import MegaTeam  # which imports this package
-
         def choose_fp8() -> bool:
             _check_ring_tokens(num_ring_tokens)
             _check_activation(activation)

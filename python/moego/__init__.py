@@ -25,7 +25,7 @@ __all__ = [
 
 __version__ = version("moego")
 
-# These are imported at first use, because they import the two packages, which import this one.
+# These are imported at first use, because they import `deep_ep`, which imports `moego._runtime` and so this file.
 _MODULES = {"MoELayer": "layer", "combine": "exchange", "dispatch": "exchange", "swap_experts": "models"}
 
 

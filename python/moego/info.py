@@ -9,7 +9,7 @@ import torch
 
 import moego
 from moego import installation
-from moego._native import core
+from moego._runtime.core import core
 
 PACKAGES = "deep_gemm", "deep_ep"
 

@@ -91,7 +91,7 @@ def test_the_hint_is_enough_for_fp8_with_a_scale_for_each_32(device):
             3, draw.randint(1, 200), 32 * draw.randint(1, 99), 3 * draw.choice([1, 1365]), draw.randint(1, 32), hosts
         )
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("deep_ep._sizes.ELASTIC_UNIT_BYTES", 1)
+            patch.setattr("moego._runtime.exchange.size_hints.ELASTIC_UNIT_BYTES", 1)
             world = World(shape, device, allow_multiple_reduction=reduces)
         batches = shape.batches(device, 1)
         world.round_trip(batches, do_expand=True)

@@ -9,8 +9,8 @@ import pytest
 import torch.distributed as dist
 
 import deep_ep
-from deep_ep._owner import membership
-from deep_ep._runtime import together
+from moego._runtime.exchange.owner import membership
+from moego._runtime.exchange.runtime import together
 from moego.bench.ranks import communicators, in_threads
 from support.programs import run_ranks
 
@@ -59,7 +59,7 @@ def messengers(count):
 
 @pytest.fixture
 def short_waits(monkeypatch):
-    monkeypatch.setattr("deep_ep._gathering.LEAST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("moego._runtime.exchange.gathering.LEAST_WAIT_SECONDS", 0)
 
 
 def missing(call):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deep_ep
-from moego._native import core
+from moego._runtime.core import core
 from support import normal
 from support.ranks import Shape, World, communicators, in_threads
 
@@ -197,9 +197,9 @@ def test_connecting_has_a_deadline(monkeypatch):
             raise RuntimeError("no such interface")
         time.sleep(2)
 
-    monkeypatch.setattr("deep_ep._wire.LEAST_CONNECTING_SECONDS", 0)
-    monkeypatch.setattr("deep_ep._lines.connect", connect)
-    monkeypatch.setattr("deep_ep._runtime.store_of", lambda group: torch.distributed.HashStore())
+    monkeypatch.setattr("moego._runtime.exchange.wire.LEAST_CONNECTING_SECONDS", 0)
+    monkeypatch.setattr("moego._runtime.exchange.lines.connect", connect)
+    monkeypatch.setattr("moego._runtime.exchange.runtime.store_of", lambda group: torch.distributed.HashStore())
     comms = communicators(2, "ab")
 
     def build(rank):

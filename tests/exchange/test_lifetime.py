@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moego._native import core
+from moego._runtime.core import core
 from moego.bench.ranks import in_threads
 from support import normal
 from support.programs import run_ranks

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deep_ep
-from moego._native import core
+from moego._runtime.core import core
 from moego.bench.ranks import in_threads
 from support import normal
 from support.programs import run_ranks

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import deep_ep
-from moego._native import core
+from moego._runtime.core import core
 from support.normal import World, arriving, send
 from support.ranks import Shape
 from support.reference import dispatch_cast, same_bits

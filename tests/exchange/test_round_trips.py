@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import deep_ep
-from moego._native import core
+from moego._runtime.core import core
 from support.ranks import Shape, World, expected_sum
 from support.reference import same_bits
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import deep_gemm
 from deep_gemm import _C
-from moego._native import core
+from moego._runtime.core import core
 from support import elastic
 from support.layers import assert_near, plain_layer, random_experts, random_tokens
 from support.ranks import Batch, Ranks, Shape, communicators

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import moego
-from moego._native import core
-from moego.moe import experts
+from moego._runtime.core import core
+from moego._runtime.layer import experts
 from support.layers import load_kernels, random_experts, random_tokens, world_of
 from support.programs import run_ranks
 from support.ranks import Shape

@@ -43,7 +43,7 @@ void start_firing(void) {
 
 PROGRAM = """
 import ctypes, os, signal, sys, time, torch, deep_gemm
-from moego._native import core
+from moego._runtime.core import core
 from support.ranks import Shape, World
 
 world, a, d = World(Shape(), "cpu"), torch.ones(8, 64).bfloat16(), torch.empty(8, 8).bfloat16()

@@ -12,7 +12,7 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import deep_gemm
-from moego import _tensors
+from moego._runtime import tensors
 from support.programs import run_python, run_ranks
 from support.ranks import Shape, World
 
@@ -148,23 +148,23 @@ def test_a_refused_tensor_leaves_the_ranks_in_step(device):
 def test_the_shim_knows_plain_tensors_on_this_pytorch(device):
     """Or else every call would be many times slower."""
     keys = torch._C._dispatch_keys(torch.ones(1, device=device)).raw_repr()
-    assert keys & ~_tensors.find_fields().plain_keys == 0
+    assert keys & ~tensors.find_fields().plain_keys == 0
 
 
 def test_the_first_call_may_come_under_a_transform_or_a_mode():
     script = """
 import torch, deep_gemm
-from moego import _tensors
+from moego._runtime import tensors
 from torch._subclasses.fake_tensor import FakeTensorMode
 found = []
 with FakeTensorMode(), torch.device("meta"), torch.inference_mode():
-    found.append(_tensors.find_fields())
-torch.func.grad(lambda x: (found.append(_tensors.find_fields()), x.sum())[1])(torch.ones(1))
+    found.append(tensors.find_fields())
+torch.func.grad(lambda x: (found.append(tensors.find_fields()), x.sum())[1])(torch.ones(1))
 if hasattr(torch.jit, "trace"):
-    torch.jit.trace(lambda x: (found.append(_tensors.find_fields()), x + 1)[1], torch.ones(1), check_trace=False)
-assert set(found) == {_tensors.find_fields()} != {_tensors.Fields()}, found
+    torch.jit.trace(lambda x: (found.append(tensors.find_fields()), x + 1)[1], torch.ones(1), check_trace=False)
+assert set(found) == {tensors.find_fields()} != {tensors.Fields()}, found
 
-_tensors.find_fields = lambda: _tensors.Fields()  # as on a PyTorch whose layout is unknown
+tensors.find_fields = lambda: tensors.Fields()  # as on a PyTorch whose layout is unknown
 a, d = torch.ones(8, 64).bfloat16(), torch.empty(8, 8).bfloat16()
 deep_gemm.bf16_gemm_nt(a, a, d)
 print(d.unique().tolist())

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 import moego
-from moego.moe import experts
+from moego._runtime.layer import experts
 from support.failures import interrupt
 from support.layers import assert_near, plain_layer, random_experts, random_tokens
 from support.processes import main

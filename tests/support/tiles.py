@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from moego._native import core
 from moego._runtime import gemm
+from moego._runtime.core import core
 
 
 def catalogue(fp8=True, b_row_scales=False, gated=False, narrow=False):

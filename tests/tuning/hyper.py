@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from moego._native import core
+from moego._runtime.core import core
 from support.reference import same_bits
 
 N, K, CALLS = 24, 28672, 10

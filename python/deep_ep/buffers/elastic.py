@@ -6,16 +6,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deep_ep import _elastic as elastic
-from deep_ep._elastic import EPHandle
-from deep_ep._ordering import Ordering, pair
-from deep_ep._owner import RuntimeOwner, default_timeout, in_turn, membership
-from deep_ep._runtime import Runtime, Settings
-from deep_ep._sizes import MAX_TOPK, elastic_bytes
+from deep_ep._handles import EPHandle
 from deep_ep.utils.event import EventHandle, EventOverlap
-from moego._checks import as_flag, as_flags, as_float, as_int, attribute_of, check_ints
-from moego._native import core
-from moego._tracing import refuse_tracing
+from moego._runtime.checks import as_flag, as_flags, as_float, as_int, attribute_of, check_ints
+from moego._runtime.core import core
+from moego._runtime.exchange import elastic
+from moego._runtime.exchange.owner import RuntimeOwner, default_timeout, in_turn, membership
+from moego._runtime.exchange.runtime import Runtime, Settings
+from moego._runtime.exchange.size_hints import MAX_TOPK, elastic_bytes
+from moego._runtime.exchange.streams import Ordering, pair
+from moego._runtime.tracing import refuse_tracing
 
 __all__ = ["EPHandle", "ElasticBuffer"]
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from moego._checks import as_int, check_tensor
+from moego._runtime.checks import as_int, check_tensor
 
 
 def at_least(name: str, value: int, lowest: int) -> int:

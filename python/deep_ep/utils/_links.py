@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moego._checks import as_float
-from moego._native import core
+from moego._runtime.checks import as_float
+from moego._runtime.core import core
 
 ADAPTERS = Path("/sys/class/infiniband")
 CONNECTX_8 = "MT4131"

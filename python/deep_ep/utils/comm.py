@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deep_ep._lines import connect
-from moego._checks import as_flag, attribute_of
+from moego._runtime.checks import as_flag, attribute_of
+from moego._runtime.exchange.lines import connect
 
 __all__ = ["NCCLCommHandle", "destroy_all_managed_nccl_comm", "get_nccl_comm_handle"]
 

@@ -7,9 +7,9 @@ import torch.distributed as dist
 
 from deep_ep._domains import get_logical_domain_size, get_physical_domain_size
 from deep_ep.utils._links import check_fast_rdma_atomic_support, check_nvlink_connections, get_nvlink_gbs, get_rdma_gbs
-from moego._checks import as_int
 from moego._helpers import dist as process_groups
 from moego._helpers.dist import dist_print
+from moego._runtime.checks import as_int
 
 __all__ = [
     "check_fast_rdma_atomic_support",

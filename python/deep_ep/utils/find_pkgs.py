@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from moego._checks import as_flag
+from moego._runtime.checks import as_flag
 
 __all__ = ["find_nccl_root", "find_nvshmem_root", "find_pkg_root"]
 

@@ -8,8 +8,8 @@ import math
 import torch
 
 from deep_ep.utils._checks import at_least, check_indices, check_shape, experts_in_each
-from moego._checks import as_flag, as_float
 from moego._helpers.casts import ceil_div
+from moego._runtime.checks import as_flag, as_float
 
 __all__ = [
     "generate_rank_count",

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from deep_ep.utils._checks import at_least, check_indices, check_shape
-from moego._checks import check_tensor
 from moego._helpers import numeric
 from moego._helpers.casts import E4M3_MAX, SMALLEST_AMAX, align, ceil_div, unpack_ue8m0_from_int
 from moego._helpers.numeric import Tensors, count_bytes
+from moego._runtime.checks import check_tensor
 
 __all__ = [
     "align",

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from deep_ep.utils._checks import at_least, check_indices, check_shape, experts_in_each
-from moego._checks import as_flags
 from moego._helpers.dist import uneven_all_gather
+from moego._runtime.checks import as_flags
 
 __all__ = ["combine", "dispatch", "generate_pre_combine_data", "ordered_accumulate"]
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from moego._checks import as_flag
+from moego._runtime.checks import as_flag
 
 __all__ = ["value_or", "weak_lru"]
 

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from deep_ep.utils._checks import at_least
-from moego._checks import as_flag, as_flags
 from moego._helpers.timing import (
     empty_suppress,
     flush_l2_cache,
@@ -18,6 +17,7 @@ from moego._helpers.timing import (
     suppress_stdout_stderr,
     time_kernels,
 )
+from moego._runtime.checks import as_flag, as_flags
 
 __all__ = ["bench", "bench_kineto", "empty_suppress", "flush_l2_cache", "suppress_stdout_stderr"]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from deep_gemm._gemms.options import begin_gemm
-from moego._checks import as_float
+from moego._runtime.checks import as_float
 from moego._runtime.gemm import DENSE, HAS_ALPHA, TURN_A, TURN_B, Quantised, Recipe, fp8_operands, run
 
 __all__ = [

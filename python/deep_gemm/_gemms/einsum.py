@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from deep_gemm._gemms.options import as_flag_or_epilogue, begin_gemm
-from moego._checks import as_flag
-from moego._native import core
+from moego._runtime.checks import as_flag
+from moego._runtime.core import core
 from moego._runtime.gemm import DENSE, Arguments, Quantised, Recipe, fp8_operands, sized
 from moego._runtime.settings import settings
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from deep_gemm._gemms.options import as_depths, begin_gemm, is_known_compact
-from moego._checks import as_flag
+from moego._runtime.checks import as_flag
 from moego._runtime.gemm import (
     DEPTH_ENDS,
     DEPTHS,

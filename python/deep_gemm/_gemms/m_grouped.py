@@ -3,7 +3,7 @@
 import torch
 
 from deep_gemm._gemms.options import as_flag_or_epilogue, begin_gemm
-from moego._checks import as_flag, as_int, check_tensor
+from moego._runtime.checks import as_flag, as_int, check_tensor
 from moego._runtime.gemm import (
     LABELLED,
     MASKED,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from deep_gemm._untuned import warn_if_untuned
-from moego._checks import as_flag, as_int
+from moego._runtime.checks import as_flag, as_int
 
 
 def begin_gemm(d: object, compiled_dims: str = "", disable_ue8m0_cast: bool = False, epilogue: None = None) -> None:

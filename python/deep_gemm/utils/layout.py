@@ -7,8 +7,8 @@ import torch
 from deep_gemm._gemms.options import as_depths, is_known_compact
 from deep_gemm._settings import checked
 from deep_gemm.utils.math import align
-from moego._checks import as_flag, as_int, check_tensor
-from moego._native import core
+from moego._runtime.checks import as_flag, as_int, check_tensor
+from moego._runtime.core import core
 from moego._runtime.settings import settings
 
 __all__ = [

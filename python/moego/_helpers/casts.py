@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.nn.functional as F
 
-from moego._checks import as_flag, as_int, check_tensor
+from moego._runtime.checks import as_flag, as_int, check_tensor
 
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0

@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from moego._checks import as_flag, as_int
+from moego._runtime.checks import as_flag, as_int
 
 __all__ = ["dist_print", "init_dist", "uneven_all_gather"]
 

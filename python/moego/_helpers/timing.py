@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from moego._checks import as_flag, as_int
+from moego._runtime.checks import as_flag, as_int
 
 FLUSH_BYTES = 256 << 20  # several times any GPU's L2 cache
 HEAD_START_CYCLES = 20_000_000  # about 10 ms

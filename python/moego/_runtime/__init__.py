@@ -1,1 +1,1 @@
-"""What the three packages share on their way to the Go core."""
+"""What the public packages share on their way to the Go core. It imports none of them."""

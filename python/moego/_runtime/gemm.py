@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from moego._native import core
+from moego._runtime.core import core
 from moego._runtime.settings import settings
 
 Quantised = Sequence[torch.Tensor]

@@ -16,3 +16,7 @@ class Settings:
 
 
 settings = Settings()
+
+
+def overlaps_launches() -> bool:
+    return settings.pdl is not False

@@ -8,8 +8,8 @@ import torch
 
 from deep_ep import Buffer
 from deep_ep._handles import Handle
+from moego._runtime.transforms import SECOND_ORDER, is_transformed, refuse_gradients, refuse_transforms, uncompiled
 from moego.moe.gating import densely
-from moego.moe.transforms import SECOND_ORDER, is_transformed, refuse_gradients, refuse_transforms, uncompiled
 
 NOT_BF16 = "x was not one bfloat16 tensor, but only then does a dispatch have a backward pass"
 

@@ -2,52 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from moego._checks import as_flag, check_tensor
-from moego._native import core
-from moego._runtime.gemm import GATED, LABELLED, MASKED, ROW_ENDS, fp8_operands, run, sized
-from moego._runtime.settings import settings
-from moego.moe.transforms import is_traced, refuse_gradients, refuse_second_order, refuse_transforms
-
-Operand = torch.Tensor | Sequence[torch.Tensor]  # BF16, or FP8 values and their scales
-Rows = tuple[torch.Tensor, torch.Tensor | None]  # the same, always as a pair
-
-
-def limit_of(clamp: float | None) -> float:
-    return math.inf if clamp is None else clamp
-
-
-def as_limit(clamp: float | None) -> float:
-    """`limit_of` for a user's argument."""
-    if clamp is None:
-        return math.inf
-    if isinstance(clamp, bool) or not isinstance(clamp, (float, int, Real)):
-        raise TypeError(f"clamp has type {type(clamp).__name__}, but must be a float or None")
-    return float(clamp)
-
-
-def overlaps_launches() -> bool:
-    return settings.pdl is not False
+from moego._runtime.checks import as_flag, check_tensor
+from moego._runtime.core import core
+from moego._runtime.gemm import LABELLED, MASKED, ROW_ENDS
+from moego._runtime.layer.swiglu import Operand, as_limit, run_gated
+from moego._runtime.outputs import Rows, empty_rows
+from moego._runtime.settings import overlaps_launches
+from moego._runtime.transforms import is_traced, refuse_gradients, refuse_second_order, refuse_transforms
 
 
 def densely(tensor: torch.Tensor) -> torch.Tensor:
     """As the kernels read rows: contiguous, and from a multiple of 16 bytes."""
     return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()
-
-
-def empty_scales(count: int, width: int, device: torch.device) -> torch.Tensor:
-    """They lie as the GEMMs load them fastest."""
-    return torch.empty_strided((count, -(-width // 128)), (1, count + -count % 4), dtype=torch.float32, device=device)
-
-
-def empty_rows(count: int, width: int, fp8: bool, device: torch.device) -> Rows:
-    values = torch.empty(count, width, dtype=torch.float8_e4m3fn if fp8 else torch.bfloat16, device=device)
-    return values, empty_scales(count, width, device) if fp8 else None
 
 
 def _with_leading_sizes(rows: Rows, x: torch.Tensor) -> list[torch.Tensor]:
@@ -121,23 +92,6 @@ def swiglu(
     else:
         results = _activate(x, *options)
     return (results[0], results[1]) if use_fp8 else results[0]
-
-
-def run_gated(
-    a: Operand,
-    b: Operand,
-    d: Operand,
-    grouping: Sequence[object],
-    clamp: float | None,
-    round_scale: bool,
-    alignment: int = 0,
-) -> None:
-    gating = *grouping, limit_of(clamp), round_scale
-    if isinstance(a, torch.Tensor):
-        run((GATED, a, b), None, d, *gating, alignment=alignment)
-    else:
-        values, scales = sized("d", d, 2, "(data, scales)")
-        run(fp8_operands(GATED, a, b), None, values, *gating, scales, alignment=alignment)
 
 
 def _run_fused(

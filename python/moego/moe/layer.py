@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
-from moego._checks import as_flag, as_int, check_tensor
+from moego._runtime.checks import as_flag, as_int, check_tensor
 from moego._runtime.gemm import sized
+from moego._runtime.layer.experts import Experts
+from moego._runtime.layer.swiglu import Operand, as_limit, limit_of
+from moego._runtime.outputs import Rows
 from moego.moe import operator
 from moego.moe.checkpoints import guard_loads
-from moego.moe.experts import Experts
-from moego.moe.gating import Operand, Rows, as_limit, limit_of
 from moego.moe.loading import FP8, NAMES, convert_state, quantized, scales_shape
 from moego.moe.share import Share, is_distributed
 from moego.moe.shared_buffer import next_layer_number, shared_buffer

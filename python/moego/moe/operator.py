@@ -9,13 +9,13 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import traceback as fx_traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
-from moego._checks import check_tensor
-from moego._native import core
-from moego.moe import experts as local
-from moego.moe.experts import Experts, Routing
+from moego._runtime.checks import check_tensor
+from moego._runtime.core import core
+from moego._runtime.layer import experts as local
+from moego._runtime.layer.experts import Experts, Routing
+from moego._runtime.transforms import is_traced, is_transformed, refuse_second_order, refuse_transforms
 from moego.moe.gating import densely
 from moego.moe.team import ALONE, Team
-from moego.moe.transforms import is_traced, is_transformed, refuse_second_order, refuse_transforms
 
 Tensor = torch.Tensor
 

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
-from deep_ep._owner import membership
-from deep_ep._runtime import together
-from moego._native import core
+from moego._runtime.core import core
+from moego._runtime.exchange.owner import membership
+from moego._runtime.exchange.runtime import together
 from moego.moe.team import decode_bytes
 
 _buffers: "weakref.WeakValueDictionary[object, deep_ep.Buffer]" = weakref.WeakValueDictionary()

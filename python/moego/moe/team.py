@@ -8,15 +8,15 @@ from typing import ClassVar
 import torch
 
 from deep_ep import Buffer
-from deep_ep import _elastic as elastic
 from deep_ep._handles import from_handle
-from deep_ep._sizes import MAX_ELASTIC_HIDDEN, elastic_bytes
-from moego._native import core
-from moego.moe import experts as local
+from moego._runtime.core import core
+from moego._runtime.exchange import elastic
+from moego._runtime.exchange.size_hints import MAX_ELASTIC_HIDDEN, elastic_bytes
+from moego._runtime.layer import experts as local
+from moego._runtime.layer.experts import Experts, Routing
+from moego._runtime.layer.steps import in_step
+from moego._runtime.layer.trip import Trip
 from moego.moe.exchange import Dispatched, send
-from moego.moe.experts import Experts, Routing
-from moego.moe.steps import in_step
-from moego.moe.trip import Trip
 
 Tensor = torch.Tensor
 ALONE = 0  # in place of a Team's id

@@ -4,7 +4,7 @@ The low-latency one mirrors `Shape.MemoryBytes` in pkg/ep/layout.go, at the wide
 the two together.
 """
 
-from moego._checks import as_int
+from moego._runtime.checks import as_int
 
 MAX_TOPK = 32
 MAX_EXPERTS = 4096

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from deep_ep._runtime import Runtime
-from deep_ep.utils.event import CallEvent, EventHandle, EventOverlap
+from moego._runtime.exchange.events import CallEvent, EventHandle, EventOverlap
+from moego._runtime.exchange.runtime import Runtime
 
 
 def pair(name: str, value: Any) -> tuple[Any, Any]:

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from deep_ep._gathering import Gather
-from deep_ep._lines import store_of
-from deep_ep._wire import PairWire, Wire
-from deep_ep.utils.event import CallEvent, EventOverlap
 from moego import _shim
-from moego._native import core, open_wires
-from moego._tensors import collective_result_type
+from moego._runtime.core import core, open_wires
+from moego._runtime.exchange.events import CallEvent, EventOverlap
+from moego._runtime.exchange.gathering import Gather
+from moego._runtime.exchange.lines import store_of
+from moego._runtime.exchange.wire import PairWire, Wire
+from moego._runtime.tensors import collective_result_type
 
 Hook = Callable[[], None]
 Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # from a shape and its strides

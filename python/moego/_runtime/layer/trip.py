@@ -2,12 +2,12 @@
 
 import torch
 
-from deep_ep import _elastic as elastic
-from deep_ep._ordering import Ordering
-from deep_ep._runtime import Runtime
-from moego._native import core
-from moego.moe.experts import ALIGNMENT, Routing
-from moego.moe.gating import Rows
+from moego._runtime.core import core
+from moego._runtime.exchange import elastic
+from moego._runtime.exchange.runtime import Runtime
+from moego._runtime.exchange.streams import Ordering
+from moego._runtime.layer.experts import ALIGNMENT, Routing
+from moego._runtime.outputs import Rows
 
 
 class Trip:

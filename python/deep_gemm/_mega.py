@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from deep_ep import ElasticBuffer
-from deep_ep._owner import membership
-from deep_ep._runtime import together
-from deep_gemm.mega import RECIPE
-from moego._checks import as_int, attribute_of
-from moego._native import core
+from moego._runtime.checks import as_int, attribute_of
+from moego._runtime.core import core
+from moego._runtime.exchange.owner import membership
+from moego._runtime.exchange.runtime import together
 from moego._runtime.gemm import ROW_ENDS, SHUFFLED_B_SCALES, SPREAD, fp8_operands, run, sized
-from moego.moe.experts import ALIGNMENT, Routing
-from moego.moe.gating import Rows, limit_of, overlaps_launches
-from moego.moe.steps import in_step
-from moego.moe.trip import Trip
+from moego._runtime.layer.experts import ALIGNMENT, Routing
+from moego._runtime.layer.steps import in_step
+from moego._runtime.layer.swiglu import limit_of
+from moego._runtime.layer.trip import Trip
+from moego._runtime.outputs import Rows
+from moego._runtime.settings import overlaps_launches
 
+RECIPE = 1, 1, 32
 WORD_CHANNELS = 128  # that a word of four exponents covers
 
 
@@ -46,6 +47,8 @@ class MegaTeam:
         choose_fp8: Callable[[], bool],
     ) -> None:
         """`numbers` are those of `Sizes`. `choose_fp8` is called once the ranks are listening for a mistake."""
+        from deep_ep import ElasticBuffer  # no sooner, so that the GEMMs work whatever `deep_ep` is installed
+
         if group is not None:
             attribute_of("group", group, "rank", "ProcessGroup")
         _, ranks, gather = membership(group, comm)

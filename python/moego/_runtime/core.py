@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from moego import _shim, _tensors, _tracing
+from moego import _shim
+from moego._runtime import tensors, tracing
 from moego.errors import MissingRanksError
 
 # The connections to other hosts. Each has a Python thread that aborts stalled transfers, so while there are any,
@@ -38,15 +39,15 @@ def _raise_missing_ranks(description: str) -> NoReturn:
 def _start() -> ModuleType:
     if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         raise RuntimeError(f"PyTorch is {torch.__version__}, but moego needs 2.10 or later: pip install -U torch")
-    path = Path(__file__).with_name("_core.abi3.so")
+    path = Path(_shim.__file__).with_name("_core.abi3.so")
     _shim.start(
         str(path),
         torch.Tensor,
         torch.Tensor.__dlpack_c_exchange_api__,
-        _tracing.never_compiled(_tensors.find_fields)(),
-        _tracing.never_compiled(_tensors.resolve),
-        _tracing.HINTS,
-        _tracing.never_compiled(_tracing.refuse_tracing),
+        tracing.never_compiled(tensors.find_fields)(),
+        tracing.never_compiled(tensors.resolve),
+        tracing.HINTS,
+        tracing.never_compiled(tracing.refuse_tracing),
         open_wires,
         _raise_missing_ranks,
     )

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from deep_ep._runtime import Runtime
-from moego._native import core
+from moego._runtime.core import core
+from moego._runtime.exchange.runtime import Runtime
 
 POLL_SECONDS = 1e-3
 

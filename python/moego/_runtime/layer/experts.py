@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from moego._native import core
+from moego._runtime.core import core
 from moego._runtime.gemm import DEPTH_ENDS, ROW_ENDS, SPREAD, TURN_A, TURN_B, ZERO_GAPS, fp8_operands, run
-from moego.moe.gating import Operand, Rows, empty_rows, empty_scales, overlaps_launches, run_gated
+from moego._runtime.layer.swiglu import Operand, run_gated
+from moego._runtime.outputs import Rows, empty_rows, empty_scales
+from moego._runtime.settings import overlaps_launches
 
 ALIGNMENT = 4  # of an expert's first row, so that its scales start on 16 bytes
 DEPTH_ALIGNMENT = 128  # where rows are the K of a weight gradient

@@ -10,10 +10,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 
-from deep_ep._gathering import CollectiveGather, Gather, MessageGather, StoreGather, backends_of
-from deep_ep._runtime import Runtime
-from moego._checks import attribute_of
-from moego._native import core
+from moego._runtime.checks import attribute_of
+from moego._runtime.core import core
+from moego._runtime.exchange.gathering import CollectiveGather, Gather, MessageGather, StoreGather, backends_of
+from moego._runtime.exchange.runtime import Runtime
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deep_ep._lines import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Line
-from moego._native import core, open_wires
+from moego._runtime.core import core, open_wires
+from moego._runtime.exchange.lines import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Line
 
 WATCH_SECONDS = 0.1
 POLL_SECONDS = 1e-4

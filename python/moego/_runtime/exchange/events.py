@@ -1,0 +1,81 @@
+"""Events that order the caller's stream after communication."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from moego._runtime.checks import as_flag
+
+
+class EventHandle:
+    """Marks the work queued so far on the current stream. With no GPU all work is done at once, and it is empty."""
+
+    def __init__(self) -> None:
+        self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
+
+    def current_stream_wait(self) -> None:
+        if self._event is not None:
+            torch.cuda.current_stream().wait_event(self._event)
+
+
+class CallEvent(EventHandle):
+    """The end of an asynchronous call, which keeps the call's tensors from being reused until then.
+
+    `record_stream` would do that too, but it holds on to large outputs for long: in a graph capture, to the end.
+    So it is left for an event that is dropped without a wait on the calling stream.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream | None, tensors: Sequence[object]) -> None:
+        self._stream = stream
+        self._caller = torch.cuda.current_stream(stream.device) if stream else None
+        self._tensors = tensors if stream else ()
+        self._event = stream.record_event() if stream else None
+
+    def current_stream_wait(self) -> None:
+        if self._stream is None or self._event is None:
+            return
+        waiting = torch.cuda.current_stream(self._stream.device)
+        waiting.wait_event(self._event)
+        if waiting == self._caller:  # whose later allocations would reuse the tensors' memory
+            self._tensors = ()
+
+    def __del__(self) -> None:
+        for tensor in self._tensors:
+            if self._stream and isinstance(tensor, torch.Tensor):
+                tensor.record_stream(self._stream)
+
+
+class EventOverlap:
+    """The event of a call, which is None unless the call was asynchronous. A `with` block waits for it at its end."""
+
+    def __init__(self, event: EventHandle | None = None, extra_tensors: Sequence[torch.Tensor] | None = None) -> None:
+        self.event = event
+        self.extra_tensors = extra_tensors
+        self.hook_after_wait: Callable[[], object] | None = None
+        self._release_on_exit = False
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
+        self.hook_after_wait = hook_after_wait
+
+    def current_stream_wait(self, release_handle: bool = False) -> None:
+        release_handle = as_flag("release_handle", release_handle)
+        if self.event is None:
+            raise AssertionError("event is None, so there is nothing to wait for: the call was not asynchronous")
+        self.event.current_stream_wait()
+        hook, self.hook_after_wait = self.hook_after_wait, None
+        if hook is not None:
+            hook()
+        if release_handle:
+            self.event = None
+
+    def __call__(self, release_handle: bool = False) -> "EventOverlap":
+        self._release_on_exit = as_flag("release_handle", release_handle)
+        return self
+
+    def __enter__(self) -> "EventOverlap":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.event is not None:
+            self.current_stream_wait(self._release_on_exit)
+        self._release_on_exit = False

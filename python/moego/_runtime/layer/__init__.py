@@ -1,0 +1,1 @@
+"""The steps that `MoELayer` and Mega MoE are made of."""
