@@ -121,20 +121,27 @@ def _gemm(layout: str, a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, c: tor
 
 
 def cublaslt_gemm_nt(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, c: torch.Tensor | None = None) -> None:
-    """Writes `c + a @ b.T` to `d`, BF16 or FP32. `a` and `b` are both BF16, or both E4M3 with no scales."""
+    """Writes `c + a @ b.T` to `d` in place, through PyTorch, which calls NVIDIA's library on a GPU.
+
+    Args:
+        a: bfloat16, or float8_e4m3fn with no scales, `[M, K]` with any strides.
+        b: `[N, K]` with the dtype of `a` and any strides.
+        d: The output, bfloat16 or float32 `[M, N]`, with a last stride of 1.
+        c: An optional addend with the dtype and shape of `d`, and a last stride of 1. It may be `d` itself.
+    """
     _gemm("nt", a, b, d, c)
 
 
 def cublaslt_gemm_nn(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, c: torch.Tensor | None = None) -> None:
-    """`cublaslt_gemm_nt` for `c + a @ b`."""
+    """Writes `c + a @ b` to `d`, for `a` `[M, K]` and `b` `[K, N]`. The rest is as in `cublaslt_gemm_nt`."""
     _gemm("nn", a, b, d, c)
 
 
 def cublaslt_gemm_tn(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, c: torch.Tensor | None = None) -> None:
-    """`cublaslt_gemm_nt` for `c + a.T @ b`."""
+    """Writes `c + a.T @ b` to `d`, for `a` `[K, M]` and `b` `[K, N]`. The rest is as in `cublaslt_gemm_nt`."""
     _gemm("tn", a, b, d, c)
 
 
 def cublaslt_gemm_tt(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, c: torch.Tensor | None = None) -> None:
-    """`cublaslt_gemm_nt` for `c + a.T @ b.T`."""
+    """Writes `c + a.T @ b.T` to `d`, for `a` `[K, M]` and `b` `[N, K]`. The rest is as in `cublaslt_gemm_nt`."""
     _gemm("tt", a, b, d, c)

@@ -96,18 +96,36 @@ def fp8_fp4_mqa_logits(
     schedule_meta: torch.Tensor | None = None,
     clean_logits: bool | None = None,
 ) -> torch.Tensor:
-    """The logits of each token for the keys from its start up to its end.
+    """Computes the attention indexer's logits for prefill, from keys that are not paged.
 
-    With `max_seqlen_k` the result is `[tokens, max_seqlen_k]`, and a row's first key is in column 0. Without it the
-    result is `[tokens, keys]`, and the rest of a row is `-inf` unless `clean_logits` is False.
+    The logit of token `i` and key `j` is the sum over heads `h` of `weights[i, h] * relu(dot(q[i, h], key[j]))`.
+    There are `S` tokens, `T` keys and `H` heads of size `D`, in one of three formats:
 
-    By position, the bounds are followed by `(max_seqlen_k, logits_dtype, schedule_meta)`, by
-    `(max_seqlen_k, schedule_meta)` or by `(clean_logits, max_seqlen_k, logits_dtype)`, as in DeepGEMM's releases.
-    `schedule_meta`, from `get_mqa_logits_metadata`, affects only speed.
+        format   q                                            kv
+        FP8      (float8_e4m3fn [S, H, D], None)              (float8_e4m3fn [T, D], float32 [T])
+        MXFP8    (float8_e4m3fn [S, H, D], int32 [S, H])      (float8_e4m3fn [T, D], int32 [T])
+        MXFP4    (int8 [S, H, D/2], int32 [S, H])             (int8 [T, D/2], int32 [T])
 
-    `q` is `(e4m3 [tokens, heads, dim], None)` and `kv` is `(e4m3 [keys, dim], float32 [keys])`. For MXFP8 the scales
-    are `int32 [tokens, heads]` and `int32 [keys]`, with a UE8M0 byte for each 32 values. MXFP4 has the same scales, and
-    `int8` data of half the size. `weights` is `[tokens, heads]`, and the bounds are `int32 [tokens]`.
+    An int32 scale holds a UE8M0 byte for each 32 values, lowest byte first. `H` is a multiple of 4 up to 128. `D` is
+    32, 64 or 128, but not 32 in MXFP4.
+
+    Args:
+        q: The queries, a pair `(values, scales)` of contiguous tensors as in the table.
+        kv: The keys, likewise. A float32 scale multiplies the finished sum, so it should not be negative.
+        weights: float32 or bfloat16 `[S, H]`, with contiguous rows.
+        cu_seq_len_k_start, cu_seq_len_k_end: int32 `[S]`. Token `i` sees the keys `start[i] <= j < end[i]`.
+        *positional: The options below, in any of DeepGEMM's orders: `(max_seqlen_k, logits_dtype, schedule_meta)`,
+            `(max_seqlen_k, schedule_meta)` or `(clean_logits, max_seqlen_k, logits_dtype)`.
+        max_seqlen_k: If positive, the width of a compressed result. No token may see more keys than this.
+        logits_dtype: `torch.float32` or `torch.bfloat16`. The default is the dtype of `weights` in a call with
+            `max_seqlen_k` and without `clean_logits`, and float32 in any other.
+        schedule_meta: An optional result of `get_mqa_logits_metadata`. It affects only speed.
+        clean_logits: Whether the keys that a token does not see get `-inf`. Otherwise those entries are undefined.
+            It is true by default without `max_seqlen_k`, and must not be true with it.
+
+    Returns:
+        The logits `[S, T]`, with key `j` in column `j`. With `max_seqlen_k` they are `[S, max_seqlen_k]`, with key `j`
+        in column `j - start[i]`. The row stride is padded to a multiple of 1024 bytes.
     """
     named = _name_arguments(
         _unpaged_order(positional, max_seqlen_k),
@@ -133,7 +151,11 @@ def fp8_mqa_logits(
     clean_logits: bool | None = None,
     max_seqlen_k: int = 0,
 ) -> torch.Tensor:
-    """`fp8_fp4_mqa_logits` for a bare FP8 `q`, with `float32` logits."""
+    """Computes the attention indexer's logits for prefill in FP8, as float32 `[S, T]` or `[S, max_seqlen_k]`.
+
+    `q` is one contiguous float8_e4m3fn tensor `[S, H, D]`, and `kv` is a pair of float8_e4m3fn keys `[T, D]` and
+    float32 scales `[T]`. `fp8_fp4_mqa_logits` describes the other arguments, the size rules and the result.
+    """
     arguments = (q, None), kv, weights, cu_seq_len_k_start, cu_seq_len_k_end
     return fp8_fp4_mqa_logits(
         *arguments, clean_logits=clean_logits, max_seqlen_k=max_seqlen_k, logits_dtype=torch.float32
@@ -143,7 +165,16 @@ def fp8_mqa_logits(
 def get_mqa_logits_metadata(
     cu_seq_len_k_start: torch.Tensor, cu_seq_len_k_end: torch.Tensor, num_kv_tokens: int, num_heads: int
 ) -> torch.Tensor:
-    """Returns the optional `schedule_meta` of `fp8_fp4_mqa_logits`, which otherwise makes its own in every call."""
+    """Divides a prefill's work among the SMs in advance, so that calls with the same bounds need not each do it.
+
+    Args:
+        cu_seq_len_k_start, cu_seq_len_k_end: int32 `[S]`, the bounds that `fp8_fp4_mqa_logits` will be given.
+        num_kv_tokens: The number of keys in `kv`.
+        num_heads: The number of heads in `q`, a multiple of 4 up to 128.
+
+    Returns:
+        A one-dimensional int32 tensor, the optional `schedule_meta` of `fp8_fp4_mqa_logits`. It affects only speed.
+    """
     arguments = cu_seq_len_k_start, cu_seq_len_k_end, num_kv_tokens, num_heads, *_options()
     size = core.FastPlanPrefillSchedule(*arguments)
     schedule = cu_seq_len_k_start.new_empty(size)
@@ -154,7 +185,17 @@ def get_mqa_logits_metadata(
 def get_paged_mqa_logits_metadata(
     context_lens: torch.Tensor, block_kv: int, num_sms: int, indices: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Cuts the requests' keys into `num_sms` even shares. Returns the `schedule_meta` of the paged calls."""
+    """Divides the requests' keys evenly among the SMs, for `fp8_fp4_paged_mqa_logits` and `fp8_paged_mqa_logits`.
+
+    Args:
+        context_lens: int32 `[B, next_n]` or `[B]`, the lengths that the paged call will be given.
+        block_kv: The number of keys in a page: 32, 64 or 128.
+        num_sms: The number of shares, from 1 to 65536. It is usually `get_num_sms()`.
+        indices: None or int32 `[B]`. It has no effect.
+
+    Returns:
+        int32 `[num_sms + 1, 2]`, the `schedule_meta` of the paged call. A stale one affects only speed.
+    """
     core.FastCheckLogitsSchedule(context_lens, block_kv, num_sms, indices)
     schedule = context_lens.new_empty((num_sms + 1, 2))
     core.ScheduleLogits(context_lens, block_kv, num_sms, indices, *_options(), schedule)
@@ -174,11 +215,32 @@ def fp8_fp4_paged_mqa_logits(
     indices: torch.Tensor | None = None,
     clean_logits: bool | None = None,
 ) -> torch.Tensor:
-    """Returns `[requests * next_n, max_context_len]`. A row is defined up to its length, and beyond it `-inf` with
-    `clean_logits`. With one length for a request, that is its last token's, and each earlier token sees a key less.
+    """Computes the attention indexer's logits for decode, from a paged cache of keys.
 
-    By position, `max_context_len` is followed by `(logits_dtype, indices)`, by `(indices)` or by
-    `(clean_logits, logits_dtype, indices)`, as in DeepGEMM's releases.
+    There are `B` requests of `next_n` tokens each. `fp8_fp4_mqa_logits` gives the formula, the three formats and the
+    rules for the number of heads `H` and their size `D`.
+
+    Args:
+        q: A contiguous pair `(values, scales)`. The values are float8_e4m3fn `[B, next_n, H, D]`, or int8
+            `[B, next_n, H, D/2]` in MXFP4. The scales are None in FP8, and otherwise int32 `[B, next_n, H]`.
+        kv_cache: uint8 `[pages, block_kv, 1, D + 4]`, or `D/2 + 4` in MXFP4, where `block_kv` is 32, 64 or 128. Despite
+            that shape, a page holds all its keys and then all their 4-byte scales, in the format of `q`. Each page is
+            contiguous and starts on a 4-byte boundary.
+        weights: float32 or bfloat16 `[B * next_n, H]`, with contiguous rows.
+        context_lens: int32 `[B, next_n]`, the number of keys that each token sees. It may instead be `[B]`, the number
+            for a request's last token, and each earlier token then sees one key fewer than the next.
+        block_table: int32 `[B, max_pages]`. Key `j` of request `b` is in page `block_table[b, j // block_kv]`.
+        schedule_meta: The result of `get_paged_mqa_logits_metadata`. Its values affect only speed.
+        max_context_len: The width of the result. No length may be greater.
+        *positional: The options below, in any of DeepGEMM's orders: `(logits_dtype, indices)`, `(indices)` or
+            `(clean_logits, logits_dtype, indices)`.
+        logits_dtype: `torch.float32` or `torch.bfloat16`. The default is the dtype of `weights`, or float32 if
+            `clean_logits` is given.
+        indices: None or int32 `[B]`. It has no effect.
+        clean_logits: If true, the entries past a token's length are `-inf`. By default they are undefined.
+
+    Returns:
+        The logits `[B * next_n, max_context_len]`. The row stride is padded to a multiple of 1024 bytes.
     """
     named = _name_arguments(
         _paged_order(positional), positional, logits_dtype=logits_dtype, indices=indices, clean_logits=clean_logits
@@ -198,6 +260,10 @@ def fp8_paged_mqa_logits(
     clean_logits: bool = False,
     indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`fp8_fp4_paged_mqa_logits` for a bare FP8 `q`, with `float32` logits."""
+    """Computes the attention indexer's logits for decode in FP8, as float32 `[B * next_n, max_context_len]`.
+
+    `q` is one contiguous float8_e4m3fn tensor `[B, next_n, H, D]`, and the scales in `kv_cache` are float32.
+    `fp8_fp4_paged_mqa_logits` describes the other arguments and the result.
+    """
     arguments = (q, None), kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len
     return fp8_fp4_paged_mqa_logits(*arguments, clean_logits=clean_logits, logits_dtype=torch.float32, indices=indices)

@@ -13,9 +13,11 @@ def get_num_locality_domains() -> int:
 
 
 def is_localization_available() -> bool:
+    """Always returns False: moego cannot place a tensor on one die of a GPU."""
     return False
 
 
 def is_localized(t: torch.Tensor) -> bool:
+    """Returns False for any tensor `t`: moego never places a tensor on one die of a GPU."""
     check_tensor("t", t)
     return False

@@ -24,30 +24,36 @@ def _device_sms() -> int:
 
 
 def set_num_sms(num_sms: int) -> None:
-    """Limits the SMs that a GEMM uses. 0 lifts the limit."""
+    """Limits the SMs that later GEMMs in this process use to `num_sms`, at most the GPU's count. 0 lifts the limit."""
     settings.num_sms = 0 if as_int("num_sms", num_sms) == 0 else checked("num_sms", num_sms, 0, _device_sms())
 
 
 def get_num_sms() -> int:
+    """Returns the limit from `set_num_sms`, or else the current GPU's number of SMs (132 if there is no GPU)."""
     return settings.num_sms or _device_sms()
 
 
 def set_tc_util(tc_util: int) -> None:
-    """Records a tensor-core duty hint, which Hopper's kernels have no use for. 0 means 100."""
+    """Records a tensor-core utilisation in percent, from 0 to 100, where 0 means 100. No kernel reads it."""
     settings.tc_util = checked("tc_util", tc_util, 0, 100) or 100
 
 
 def get_tc_util() -> int:
+    """Returns the percentage that `set_tc_util` recorded, which is 100 at first."""
     return settings.tc_util
 
 
 def set_pdl(enable_pdl: bool) -> None:
-    """GEMMs overlap their set-up with the previous kernel, which is safe after any kernel, unless this is set false."""
+    """Turns programmatic dependent launch (PDL) on or off for this process.
+
+    With PDL, on Hopper and later GPUs, a GEMM overlaps its set-up with the previous kernel. That is safe after any
+    kernel, so PDL is on until `set_pdl(False)` is called.
+    """
     settings.pdl = as_flag("enable_pdl", enable_pdl)
 
 
 def get_pdl() -> bool:
-    """What `set_pdl` was last given; False at first."""
+    """Returns what `set_pdl` was last given. Before any such call it returns False, although PDL is then on."""
     return bool(settings.pdl)
 
 
@@ -57,6 +63,7 @@ def set_compile_mode(mode: int) -> None:
 
 
 def get_compile_mode() -> int:
+    """Returns the mode from `set_compile_mode`: 0, the default, if GEMMs compute, or 1 if they only prepare kernels."""
     return settings.compile_mode
 
 
@@ -80,7 +87,11 @@ def shutdown() -> None:
 
 
 def set_block_size_multiple_of(multiple: int | Sequence[int]) -> None:
-    """Keeps to tiles whose height and width are multiples of one number, or of a pair, if there are any."""
+    """Restricts Hopper's GEMM kernel to tiles whose sides are given multiples, if there are any. It affects only speed.
+
+    Args:
+        multiple: A positive int for both sides of a tile, or a pair for its rows and its columns. It is 1 at first.
+    """
     pair = multiple if isinstance(multiple, Sequence) else (multiple, multiple)
     if len(pair) != 2:
         raise TypeError(f"the block size multiple is {multiple!r}, but must be an int or a pair of ints")

@@ -41,10 +41,25 @@ def _check_ring_tokens(num_ring_tokens: int) -> None:
 
 
 class SymmBuffer:
-    """One rank's inputs, which the user fills in before each call, and its end of the exchange.
+    """One rank's input tensors for Mega MoE, and the communication buffer behind them.
 
-    Building it is collective. `device` and `comm` are as for `deep_ep.Buffer`. Each call allocates its own scratch, so
-    `num_ring_tokens` has no effect, and `l1_acts` and its like have no rows.
+    Building it is collective. `get_symm_buffer_for_mega_moe` describes the arguments, except `num_ring_tokens`, which
+    has no effect and must be 0 or at least 32.
+
+    Before each call, write this rank's tokens in place into the first rows of `x`, `x_sf`, `topk_idx` and
+    `topk_weights`. Assigning a new tensor to one of these attributes has no effect.
+
+    Attributes:
+        num_max_tokens_per_rank: `T`, the argument of that name rounded up to a multiple of 384.
+        x: The tokens `[T, hidden]`, float8_e4m3fn, or bfloat16 if `mma_type` is `"bf16xbf16"`.
+        x_sf: Their scales, int32 `[T, hidden/128]` with a UE8M0 byte for each 32 values, or None in BF16.
+            `per_token_cast_to_fp8(tokens, True, 32, True)` gives both `x` and `x_sf`.
+        topk_idx: int64 `[T, num_topk]`, each token's experts by global index, or -1 for none.
+        topk_weights: float32 `[T, num_topk]`, the weights of those experts.
+        buffer: The uint8 tensor that the four inputs are views of.
+        handle: The `deep_ep.ElasticBuffer` that does the dispatch and the combine.
+        l1_acts, l1_acts_sf, l2_acts, l2_acts_sf: Unused, since each call allocates its own scratch. They have no rows,
+            and the two for scales are None in BF16.
     """
 
     def __init__(
@@ -106,7 +121,26 @@ def get_symm_buffer_for_mega_moe(
     device: torch.device | str | int | None = None,
     comm: Any = None,
 ) -> SymmBuffer:
-    """Builds a buffer on every rank of the group. Its capacity is rounded up to a multiple of 384 tokens."""
+    """Builds the buffer for `fp8_fp4_mega_moe` or `bf16_mega_moe`. Every rank must call it, with the same sizes.
+
+    Args:
+        group: The process group, of any backend, or None if `comm` is given.
+        num_experts: The number of experts on all ranks together, a multiple of the number of ranks and at most 4096.
+            With `L` experts on each rank, rank `r` holds those from `r * L` on.
+        num_max_tokens_per_rank: The most tokens that a rank passes to one call, at most 32768. It is rounded up to a
+            multiple of 384.
+        num_topk: The number of experts for each token, at most 32.
+        hidden: The size of a token, a multiple of 128, or of 8 in BF16.
+        intermediate_hidden: The size of an expert's activation, with the same rule.
+        use_fp8_dispatch: Has no effect. If given, it is a bool that is true exactly when `mma_type` is `"fp8xfp4"`.
+        mma_type: `"fp8xfp4"` for `fp8_fp4_mega_moe`, or `"bf16xbf16"` for `bf16_mega_moe`.
+        activation: Must be `"swiglu"`.
+        device: Where the buffer lives. The default is the current GPU, or the CPU if there is none.
+        comm: An mpi4py communicator, used if `group` is None.
+
+    Returns:
+        A `SymmBuffer`, which describes the input tensors to fill before each call.
+    """
     if type(use_fp8_dispatch) is int and use_fp8_dispatch > 0:
         raise TypeError(
             f"use_fp8_dispatch is {use_fp8_dispatch}, but must be a bool: newer DeepGEMMs take num_shared_experts in "
@@ -159,9 +193,22 @@ def _permuted(matrices: torch.Tensor, *steps: Callable[[torch.Tensor], torch.Ten
 def transform_weights_for_mega_moe(
     l1_weights: Weights, l2_weights: Weights, activation: str = "swiglu"
 ) -> tuple[Weights, Weights]:
-    """Puts 8 gates and 8 ups in turn in `l1_weights`, and then shuffles the rows of both weights' scales.
+    """Reorders one rank's expert weights into the layout that `fp8_fp4_mega_moe` and `bf16_mega_moe` read.
 
-    Shapes and strides are kept, the arguments are not changed, and the values of `l2_weights` are not copied.
+    It interleaves the gate and up rows of `l1_weights` in runs of 8, and permutes the rows of both weights' scales.
+    Below, `L` is the number of experts on this rank, `H` is `hidden` and `I` is `intermediate_hidden`.
+
+    Args:
+        l1_weights: The gate rows and then the up rows of each expert. It is bfloat16 `[L, 2*I, H]`, or a pair of FP4
+            values, int8 `[L, 2*I, H/2]`, and packed UE8M0 scales, int32 `[L, 2*I, H/128]`. For each expert,
+            `per_token_cast_to_fp4(w, True, 32, True)` gives such values and scales.
+        l2_weights: The down projections in the same format: bfloat16 `[L, H, I]`, or a pair of int8 `[L, H, I/2]` and
+            int32 `[L, H, I/128]`.
+        activation: Must be `"swiglu"`.
+
+    Returns:
+        The new `(l1_weights, l2_weights)`, with the same shapes and strides. The arguments are not changed, and the
+        values of `l2_weights` are returned without a copy.
     """
     _check_activation(activation)
     if isinstance(l1_weights, torch.Tensor):
@@ -206,7 +253,20 @@ def fp8_fp4_mega_moe(
 ) -> None:
     """Passes the first `len(y)` tokens of `sym_buffer` through their experts, and writes their weighted sums to `y`.
 
-    It is collective. The weights are this rank's, from `transform_weights_for_mega_moe`. `fast_math` has no effect.
+    An expert computes `(silu(gate) * up) @ l2.T`, where `gate` and `up` are the two halves of `x @ l1.T`. Every rank
+    must make the call, but the ranks may have different numbers of tokens.
+
+    Args:
+        y: The output, contiguous bfloat16 `[tokens, hidden]`, with no more rows than `sym_buffer.x` and at most 32768.
+        l1_weights, l2_weights: This rank's pairs of FP4 values and scales, from `transform_weights_for_mega_moe`.
+        sym_buffer: A `SymmBuffer` whose `mma_type` is `"fp8xfp4"`, with its input tensors filled in.
+        cumulative_local_expert_recv_stats: Optional int32 `[experts on this rank]`. The call adds the number of tokens
+            that each expert receives to it.
+        recipe: Must be `(1, 1, 32)`.
+        activation: Must be `"swiglu"`.
+        activation_clamp: An optional positive limit. `gate` is clamped to at most the limit, and `up` to plus or minus
+            the limit.
+        fast_math: Has no effect.
     """
     arguments = y, l1_weights, l2_weights, cumulative_local_expert_recv_stats, activation_clamp
     _call(sym_buffer, FP8_FP4, recipe, activation, fast_math, *arguments)
@@ -222,6 +282,10 @@ def bf16_mega_moe(
     activation_clamp: float | None = None,
     fast_math: bool = True,
 ) -> None:
-    """`fp8_fp4_mega_moe` in BF16."""
+    """Passes the first `len(y)` tokens of `sym_buffer` through their experts, and writes their weighted sums to `y`.
+
+    The weights are bfloat16 tensors from `transform_weights_for_mega_moe`, and the `mma_type` of `sym_buffer` is
+    `"bf16xbf16"`. The rest is as in `fp8_fp4_mega_moe`.
+    """
     arguments = y, l1_weights, l2_weights, cumulative_local_expert_recv_stats, activation_clamp
     _call(sym_buffer, BF16, RECIPE, activation, fast_math, *arguments)

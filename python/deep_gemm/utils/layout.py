@@ -30,11 +30,17 @@ KEEP, MAKE_MN_MAJOR, PACK = range(3)  # the steps of pkg/scale
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
+    """Sets the multiple of rows at which each group of a contiguous layout starts, for this process.
+
+    Args:
+        alignment: A positive int, 128 at first. In the psum layout it decides where the groups start, and K-grouped
+            GEMMs then need a multiple of 128. Where each row has a group index, it affects only speed.
+    """
     settings.mk_alignment = checked("the alignment", alignment, 1, 1 << 30)
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
-    """The multiple of rows at which each group of a contiguous layout starts."""
+    """Returns the multiple of rows at which each group of a contiguous layout starts, which is 128 at first."""
     return settings.mk_alignment
 
 
@@ -44,7 +50,7 @@ get_m_alignment_for_contiguous_layout = get_k_alignment_for_contiguous_layout = 
 def get_theoretical_mk_alignment_for_contiguous_layout(
     expected_m: int | None = None, num_groups: int | None = None
 ) -> int:
-    """The alignment that suits Hopper, whatever the sizes. It sets nothing."""
+    """Returns 128, the alignment that suits Hopper. The arguments have no effect, and no setting is changed."""
     for name, size in (("expected_m", expected_m), ("num_groups", num_groups)):
         if size is not None:
             as_int(name, size)
@@ -52,7 +58,7 @@ def get_theoretical_mk_alignment_for_contiguous_layout(
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
-    """Rounds a number of elements up to a multiple of 16 bytes."""
+    """Rounds `x` elements up to a count that fills a multiple of 16 bytes. `element_size`, in bytes, must divide 16."""
     x, element_size = as_int("x", x), as_int("element_size", element_size)
     if element_size <= 0 or TMA_ALIGNMENT_BYTES % element_size:
         raise RuntimeError(f"element_size is {element_size}, but must divide {TMA_ALIGNMENT_BYTES}")
@@ -65,9 +71,14 @@ def _empty_mn_major(sf: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], 
 
 
 def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
-    """The same FP32 `[mn, s]` or `[G, mn, s]` scales with adjacent rows, and columns a multiple of 4 apart.
+    """Returns the same scales in the MN-major layout, which Hopper's GEMMs load fastest.
 
-    Scales that are laid out so already come back without a copy.
+    Args:
+        sf: float32 scales `[mn, s]` or `[G, mn, s]`, with any strides.
+
+    Returns:
+        A tensor with the same shape and values, and strides `(1, P)` or `(P * s, 1, P)`, where `P` is `mn` rounded up
+        to a multiple of 4. It is `sf` itself if that has these strides already.
     """
     strides = core.FastMNMajorStrides(sf)
     if sf.stride() == strides:
@@ -78,7 +89,7 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
 
 
 def get_col_major_tma_aligned_tensor(x: torch.Tensor) -> torch.Tensor:
-    """`get_mn_major_tma_aligned_tensor` as it was called before DeepGEMM 2.0."""
+    """Returns float32 scales `[mn, s]` or `[G, mn, s]` in the MN-major layout: `get_mn_major_tma_aligned_tensor(x)`."""
     return get_mn_major_tma_aligned_tensor(x)
 
 
@@ -93,11 +104,20 @@ def _pack(sf: torch.Tensor, mn: int | None, rows_per_scale: int, psum_layout: to
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     sf: torch.Tensor, psum_layout: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Packs FP32 powers of two `[mn, s]` or `[G, mn, s]` into MN-major int32, four exponents of a row to a word.
+    """Packs scales that are powers of two into UE8M0, with four exponents of a row in each int32.
 
-    `psum_layout` holds the end rows of groups. Rows outside them may hold anything, and come out as 0. NaN becomes the
-    byte 255. Any other value that is not 0 or a positive power of two is an error: at once on the CPU, and from the
-    next call on a GPU, where it becomes 255 too.
+    Packing never rounds. NaN and infinity become the byte 255, which is NaN. Any other value that is not 0 or a
+    positive power of two is an error. The CPU raises it at once. A GPU writes 255, and a later packing call or GEMM
+    raises it.
+
+    Args:
+        sf: float32 scales `[mn, s]` or `[G, mn, s]`, with any strides.
+        psum_layout: For a two-dimensional `sf`, optional int32 `[groups]` with each group's end row, as in
+            `m_grouped_fp8_gemm_nt_contiguous`. Rows outside the groups may then hold anything, and come out as 0.
+
+    Returns:
+        int32 `[mn, ceil(s/4)]` or `[G, mn, ceil(s/4)]`, in the layout of `get_mn_major_tma_aligned_tensor`. A byte `e`
+        stands for `2**(e - 127)`. The lowest byte comes first, and spare bytes are 0.
     """
     return _pack(sf, None, 1, psum_layout)
 
@@ -121,12 +141,24 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     ks_tensor: torch.Tensor | None = None,
     ks: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    """Packs FP32 powers of two `[rows, mn]` down the columns into contiguous int32. Each group starts a new word.
+    """Packs the scales of a K-grouped operand into UE8M0, with four exponents of a column in each int32.
 
-    `grouped_layout` holds the groups' sizes along K, and `ks_cpu` the same as a list. With `use_psum_layout` it holds
-    their end offsets, and `ks_cpu` is their aligned sizes or None. `ks_tensor` and `ks` are the two's older names.
+    Args:
+        sf: float32 `[rows, mn]`, powers of two as for `get_mn_major_tma_aligned_packed_ue8m0_tensor`. A group of size
+            `k` owns the next `ceil(k/gran_k)` rows.
+        grouped_layout: Required, int32 `[G]` on the device of `sf`: each group's size along K.
+        ks_cpu: The same sizes as a list. It is required, except in the psum layout, where it is None or the sizes
+            rounded up to `k_alignment`.
+        gran_k: The number of values along K that share a scale, 32 or 128.
+        k_alignment: In the psum layout, each group starts at the previous end rounded up to this. The default is
+            `get_mk_alignment_for_contiguous_layout()`.
+        use_psum_layout: If true, `grouped_layout` holds each group's end (exclusive) along K.
+        use_padded_sf_layout: Must be None or False, as in `k_grouped_fp8_gemm_tn_contiguous`.
+        ks_tensor, ks: Other names for `grouped_layout` and `ks_cpu`.
 
-    `k_alignment` is by default that of contiguous layouts. `use_padded_sf_layout` is as in the K-grouped GEMMs.
+    Returns:
+        Contiguous int32 `[W, mn]`, in which each group starts a new row and spare rows are 0. `W` is the sum of
+        `ceil(k/(4*gran_k))` over `ks_cpu`, or `(rows + 3 * G) // 4` without `ks_cpu`.
     """
     if (grouped_layout is not None and ks_tensor is not None) or (ks_cpu is not None and ks is not None):
         raise TypeError("an argument is given twice: ks_tensor is another name for grouped_layout, and ks for ks_cpu")
@@ -159,10 +191,22 @@ def transform_sf_into_required_layout(
     disable_ue8m0_cast: bool = False,
     psum_layout: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The scales of an `[mn, k]` operand, or of `num_groups` of them, in the layout of their device's architecture.
+    """Returns the scales of an `[mn, k]` operand in the layout that DeepGEMM requires on their device.
 
-    On Hopper and on the CPU, FP32 scales of 1x128 blocks become MN-major and those of 128x128 blocks stay as they are.
-    Others are packed into UE8M0, a row for each of the operand's. A three-entry recipe is read for B unless `is_sfa`.
+    Args:
+        sf: float32 `[ceil(mn/gran_mn), ceil(k/gran_k)]`, or packed UE8M0 as MN-major int32 `[mn, ceil(k/(4*gran_k))]`.
+        mn, k: The operand's number of rows, and of values in a row.
+        recipe: The block that shares a scale: `(gran_mn, gran_k)`, or `(gran_m, gran_n, gran_k)`. `gran_k` is 32 or
+            128, and int32 scales need a `gran_mn` of 1.
+        num_groups: The size of a leading group dimension of `sf`, or None if it has none.
+        is_sfa: With a three-entry recipe, True selects `gran_m`, and False or None `gran_n`. Otherwise it must be None.
+        disable_ue8m0_cast: If true, float32 scales are never packed, so their blocks must be 1x128 or 128x128.
+        psum_layout: As in `get_mn_major_tma_aligned_packed_ue8m0_tensor`. It is used only if the scales get packed.
+
+    Returns:
+        `sf` itself if it is int32. On the CPU, before Blackwell or with `disable_ue8m0_cast`, float32 scales of 1x128
+        blocks become MN-major, and those of 128x128 blocks, which must be dense, are returned as they are. All others
+        must be powers of two, and are packed into MN-major int32 `[mn, ceil(k/(4*gran_k))]`, after any group dimension.
     """
     rows_per_scale, depth = _block_of(recipe, None if is_sfa is None else as_flag("is_sfa", is_sfa))
     disable_ue8m0_cast = as_flag("disable_ue8m0_cast", disable_ue8m0_cast)

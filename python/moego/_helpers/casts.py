@@ -20,10 +20,12 @@ Quantised = tuple[torch.Tensor, torch.Tensor]
 
 
 def ceil_div(x: int, y: int) -> int:
+    """Returns `x / y` rounded up, for an integer `x` and a positive integer `y`."""
     return (x + y - 1) // y
 
 
 def align(x: int, y: int) -> int:
+    """Returns the integer `x` rounded up to a multiple of the positive integer `y`."""
     return ceil_div(x, y) * y
 
 
@@ -46,7 +48,10 @@ def _fitted(block: int, size: int) -> int:
 
 
 def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
-    """Rounds magnitudes up to FP32 powers of two, from 2^-126 to 2^127. NaN stays NaN."""
+    """Rounds the magnitudes of a real tensor up to powers of two, and returns them as float32 of the same shape.
+
+    The results are clamped to the range from 2^-126 to 2^127. NaN stays NaN.
+    """
     check_tensor("x", x)
     if x.is_complex():
         raise RuntimeError(f"x has dtype {x.dtype}, but must be real")
@@ -84,7 +89,10 @@ def pack_ue8m0_to_int(x: torch.Tensor) -> torch.Tensor:
 
 
 def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
-    """The inverse of `pack_ue8m0_to_int`."""
+    """Unpacks int32 `[..., w]` into float32 powers of two `[..., 4w]`, as the inverse of `pack_ue8m0_to_int`.
+
+    The lowest byte comes first. A byte `e` becomes `2**(e - 127)`, except that 0 becomes 0 and 255 becomes NaN.
+    """
     check_tensor("packed_sf", packed_sf)
     if packed_sf.dtype != torch.int32:
         raise RuntimeError(f"packed_sf has dtype {packed_sf.dtype}, but must have dtype torch.int32")
@@ -148,24 +156,61 @@ def _pack_rows(scales: torch.Tensor) -> torch.Tensor:
 def per_token_cast_to_fp8(
     x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> Quantised:
-    """Casts activations `[m, n]`, with a scale for each `gran_k` values of a row."""
+    """Casts a matrix to FP8 with a scale for each `gran_k` values of a row, as is usual for activations.
+
+    A block's scale is `max(1e-4, max(abs(block))) / 448`, and its values are divided by that. A block that holds a NaN
+    or an infinity gets a scale of NaN.
+
+    Args:
+        x: A matrix `[m, n]` of any size, with integers or with floats of 16 bits or more.
+        use_ue8m0: Whether to round each scale up to a power of two.
+        gran_k: The number of values that share a scale. The GEMMs take 32 or 128.
+        use_packed_ue8m0: Whether to pack four scales' exponents into each int32. It requires `use_ue8m0`.
+
+    Returns:
+        Contiguous `(values, scales)`: float8_e4m3fn `[m, n]` and float32 `[m, ceil(n/gran_k)]`. Packed scales are
+        int32 `[m, ceil(n/(4*gran_k))]`.
+    """
     _check_packing(use_ue8m0, use_packed_ue8m0)
     values, scales = _cast_blocks(x, 1, gran_k, use_ue8m0, divides=True)
     return values, _pack_rows(scales) if use_packed_ue8m0 else scales
 
 
 def per_channel_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128) -> Quantised:
-    """Casts `[m, n]` with a scale for each `gran_k` values of a column."""
+    """Casts a matrix `[m, n]` to FP8 with a scale for each `gran_k` values of a column, as K-grouped GEMMs take it.
+
+    The arguments and the choice of scales are as in `per_token_cast_to_fp8`.
+
+    Returns:
+        Contiguous `(values, scales)`: float8_e4m3fn `[m, n]` and float32 `[ceil(m/gran_k), n]`.
+    """
     return _cast_blocks(x, gran_k, 1, use_ue8m0)
 
 
 def per_block_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128) -> Quantised:
-    """Casts weights `[m, n]`, with a scale for each square block."""
+    """Casts a matrix `[m, n]` to FP8 with a scale for each `gran_k` x `gran_k` block, as is usual for weights.
+
+    The arguments and the choice of scales are as in `per_token_cast_to_fp8`.
+
+    Returns:
+        Contiguous `(values, scales)`: float8_e4m3fn `[m, n]` and float32 `[ceil(m/gran_k), ceil(n/gran_k)]`.
+    """
     return _cast_blocks(x, gran_k, gran_k, use_ue8m0)
 
 
 def per_custom_dims_cast_to_fp8(x: torch.Tensor, dims: Sequence[int], use_ue8m0: bool) -> Quantised:
-    """Casts with a scale for each index of `dims`. The scales are squeezed."""
+    """Casts a tensor to FP8 with one scale for each index along `dims`, chosen as in `per_token_cast_to_fp8`.
+
+    Args:
+        x: A tensor of any shape, with integers or with floats of 16 bits or more.
+        dims: The dimensions that the scales keep. Values share a scale along all the others, so `(0,)` gives a matrix
+            a scale for each row.
+        use_ue8m0: Whether to round each scale up to a power of two.
+
+    Returns:
+        `(values, scales)`: float8_e4m3fn with the shape of `x`, and float32 with the dimensions in `dims`, in the order
+        that `x` has them. Dimensions of size 1 are dropped from the scales.
+    """
     _check_castable(x)
     if not isinstance(dims, Iterable):
         raise TypeError(f"dims has type {type(dims).__name__}, but must be a tuple or list of ints")
@@ -191,7 +236,14 @@ def _unpack_nibbles(name: str, packed: torch.Tensor) -> torch.Tensor:
 def per_token_cast_to_fp4(
     x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> Quantised:
-    """Casts `[m, n]` to E2M1 pairs in int8 `[m, n/2]`, low nibble first, with a scale for each `gran_k` of a row."""
+    """Casts a matrix `[m, n]`, with an even `n`, to FP4 (E2M1) with a scale for each `gran_k` values of a row.
+
+    The arguments and the choice of scales are as in `per_token_cast_to_fp8`, with 6 in place of 448.
+
+    Returns:
+        Contiguous `(values, scales)`. The values are int8 `[m, n/2]`, two to a byte, with the even column in the low
+        nibble. The scales are float32 `[m, ceil(n/gran_k)]`, or int32 `[m, ceil(n/(4*gran_k))]` if packed.
+    """
     _check_packing(use_ue8m0, use_packed_ue8m0)
     codes, scales = _cast_blocks(x, 1, gran_k, use_ue8m0, to_fp4=True)
     if x.shape[1] % 2:
@@ -220,7 +272,13 @@ def _apply_scales(
 def cast_back_from_fp8(
     x_fp8: torch.Tensor, sf: torch.Tensor, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> torch.Tensor:
-    """The FP32 `[m, n]` that a result of `per_token_cast_to_fp8` stands for."""
+    """Dequantises a result of `per_token_cast_to_fp8`, and returns float32 `[m, n]`.
+
+    Args:
+        x_fp8: The values, float8_e4m3fn `[m, n]`.
+        sf: The scales, float32 `[m, ceil(n/gran_k)]`, or int32 `[m, ceil(n/(4*gran_k))]` with `use_packed_ue8m0`.
+        gran_k, use_packed_ue8m0: What the cast was given.
+    """
     check_tensor("x_fp8", x_fp8)
     if x_fp8.dtype != torch.float8_e4m3fn or x_fp8.dim() != 2:
         raise RuntimeError(f"x_fp8 is {x_fp8.dtype} of shape {list(x_fp8.shape)}, but must be a float8_e4m3fn matrix")
@@ -230,7 +288,13 @@ def cast_back_from_fp8(
 def cast_back_from_fp4(
     packed: torch.Tensor, sf: torch.Tensor, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> torch.Tensor:
-    """The FP32 `[m, n]` that a result of `per_token_cast_to_fp4` stands for."""
+    """Dequantises a result of `per_token_cast_to_fp4`, and returns float32 `[m, n]`.
+
+    Args:
+        packed: The values, int8 or uint8 `[m, n/2]`, two to a byte, with the even column in the low nibble.
+        sf: The scales, float32 `[m, ceil(n/gran_k)]`, or int32 `[m, ceil(n/(4*gran_k))]` with `use_packed_ue8m0`.
+        gran_k, use_packed_ue8m0: What the cast was given.
+    """
     codes = _unpack_nibbles("packed", packed)
     exponent, mantissa = codes >> 1 & 3, codes & 1
     magnitudes = torch.where(exponent == 0, 2 * mantissa, (2 + mantissa) << exponent).float() / 4
@@ -239,7 +303,14 @@ def cast_back_from_fp4(
 
 
 def transpose_packed_fp4(a: torch.Tensor) -> torch.Tensor:
-    """Turns the E2M1 pairs `[m, n/2]` of a matrix into those of its transpose, contiguous `[n, m/2]`."""
+    """Transposes a matrix of FP4 values that are packed two to a byte along its rows.
+
+    Args:
+        a: int8 or uint8 `[m, n/2]`, as from `per_token_cast_to_fp4`. `m` must be even.
+
+    Returns:
+        Contiguous `[n, m/2]` with the dtype of `a`, packed in the same way.
+    """
     codes = _unpack_nibbles("a", a)
     if a.shape[0] % 2:
         raise RuntimeError(f"a has shape {list(a.shape)}, but must have an even number of rows")
