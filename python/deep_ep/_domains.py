@@ -13,7 +13,11 @@ _sizes: "weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[int, int]]" = weakre
 
 
 def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
-    """The number of hosts, and the ranks on this one. The first call for a group is collective."""
+    """Returns the number of NVLink domains in a process group, and the number of ranks in this rank's domain.
+
+    A domain is the ranks that can map each other's memory, usually those of one host. The first call for a group is
+    collective, and later ones return the same answer without communication.
+    """
     rank, _, gather = membership(group, None, purpose="list of hosts")
     if group not in _sizes:
         _sizes[group] = core.FindDomain(rank, locate_ranks(gather, None)[1])[:2]
@@ -21,7 +25,13 @@ def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
 
 
 def get_logical_domain_size(group: dist.ProcessGroup, allow_hybrid_mode: bool = True) -> tuple[int, int]:
-    """The same in hybrid mode; otherwise all the ranks count as one host's."""
+    """Returns `(num_scaleout_ranks, num_scaleup_ranks)`, as an `ElasticBuffer` on this group would have them.
+
+    Args:
+        group: A process group.
+        allow_hybrid_mode: If True, the result is that of `get_physical_domain_size`, whose first call for a group is
+            collective. If False, it is `(1, ranks)`, and the call is not collective.
+    """
     if as_flag("allow_hybrid_mode", allow_hybrid_mode):
         return get_physical_domain_size(group)
     return 1, membership(group, None)[1]

@@ -12,11 +12,17 @@ SHORT_ENTRIES, LONG_ENTRIES = 6, 10
 
 
 class LowLatencyHandle(tuple[Any, ...]):
-    """`(src_info, layout_range, capacity, hidden, experts)`, and in its attributes what a combine needs.
+    """The routing of a `Buffer.low_latency_dispatch`, which `low_latency_combine` takes.
 
-    Engines never read the first two, and each tensor costs as much as a launch to make. So they are views of the
-    dispatch's one record, `ep.Shape.RecordWords`, made when they are asked for. The record and the counts hold their
-    places, which gives each handle a hash of its own. One tensor twice would make `torch.compile` fail its own guard.
+    It is the tuple `(src_info, layout_range, capacity, hidden, num_experts)`. A combine also needs its attributes, so
+    pass on the object itself, and not a copy of its entries.
+
+        src_info: `int32 [local_experts, ranks * capacity]`, the index of each received token on its source rank.
+        layout_range: `int64 [local_experts, ranks]`, which is `first_row << 32 | count` for each source rank's rows.
+
+    Those two are views of one tensor, `record`, and are made when they are read, because each would cost as much as a
+    kernel launch. The underlying tuple holds `record` and `recv_count` in their places, so that each handle has its own
+    hash. Holding one tensor twice would make `torch.compile` fail its own guard.
     """
 
     buffer_id: int
@@ -41,7 +47,7 @@ class LowLatencyHandle(tuple[Any, ...]):
 
 
 class Routing(NamedTuple):
-    """`ep.Routing`, in the order that the core reads it."""
+    """The routing tensors of a normal-mode handle, in the order of Go's `ep.Routing`. It is for internal use."""
 
     ends: torch.Tensor
     sent: torch.Tensor
@@ -51,6 +57,7 @@ class Routing(NamedTuple):
 
 
 def to_handle(routing: Routing, source_tokens: torch.Tensor, in_rank: torch.Tensor | None) -> Handle:
+    """Packs a routing into the tuple that `Buffer.dispatch` returns, which has a longer form above 8 ranks."""
     ends, sent, origin, positions, relayed = routing
     if len(ends) > MOST_RANKS_OF_SHORT_FORM:
         return in_rank, ends, sent, origin, positions, relayed, ends[:, 0], source_tokens, None, None
@@ -58,7 +65,7 @@ def to_handle(routing: Routing, source_tokens: torch.Tensor, in_rank: torch.Tens
 
 
 def from_handle(handle: Handle) -> tuple[Routing, torch.Tensor]:
-    """Returns the routing, and the source token of each row."""
+    """Unpacks `to_handle`'s tuple into the routing and `int32 [rows]`, each row's index on its source rank."""
     if not isinstance(handle, (tuple, list)) or len(handle) not in (SHORT_ENTRIES, SHORT_ENTRIES + 1, LONG_ENTRIES):
         raise TypeError(f"handle has type {type(handle).__name__}, but must be the whole tuple that dispatch returned")
     if len(handle) == LONG_ENTRIES:
@@ -67,10 +74,23 @@ def from_handle(handle: Handle) -> tuple[Routing, torch.Tensor]:
 
 
 class EPHandle:
-    """What a dispatch leaves for its combine, and for dispatches that repeat its routing.
+    """The routing of an `ElasticBuffer.dispatch`, for its `combine` and for dispatches that repeat the routing.
 
-    Later calls read none of its public attributes but `do_expand`. The tensors that only describe the routing are views
-    of one record, made when they are first read.
+    Only `dispatch` builds one. It may outlive its buffer, and serve another buffer on the same ranks. Do not change its
+    tensors in place, because later calls read them. Assigning an attribute other than `do_expand` does not affect a
+    call.
+
+    Attributes:
+        do_expand: Whether `combine` takes a row for each top-k slot, instead of one for each token.
+        num_experts, num_max_tokens_per_rank, expert_alignment, num_sms: The values that the dispatch used.
+        num_recv_tokens, num_expanded_tokens: The number of rows of `recv_x` without `do_expand`, and with it. With
+            `do_cpu_sync=False` they are the worst case.
+        num_recv_tokens_per_expert_list: A list of each local expert's count, rounded up to `expert_alignment`. It is
+            empty with `do_cpu_sync=False`.
+        topk_idx: `int64 [tokens, topk]`, a copy of the dispatch's, or with `do_handle_copy=False` that tensor itself.
+        recv_src_metadata: `int32 [num_recv_tokens, 2 + topk]`. Each received token has `source rank * capacity +
+            source token`, its source rank, and then each slot's expanded row or -1.
+        token_metadata_at_forward, channel_linked_list: Always None.
     """
 
     do_expand: bool
@@ -95,16 +115,27 @@ class EPHandle:
 
     @functools.cached_property
     def psum_num_recv_tokens_per_expert(self) -> torch.Tensor:
+        """`int32 [local_experts]`, the row at which each local expert ends, as a GEMM's `use_psum_layout` takes it.
+
+        The next expert starts at the next multiple of `expert_alignment`. After a dispatch without `do_expand`, it is
+        the running sum of the counts, each rounded up to `expert_alignment`.
+        """
         return self._tensors[1][: self._local_experts]
 
     @functools.cached_property
     def num_unaligned_recv_tokens_per_expert(self) -> torch.Tensor:
+        """`int32 [local_experts]`, the number of top-k slots that chose each local expert, without padding."""
         return self._tensors[1][self._local_experts : 2 * self._local_experts]
 
     @functools.cached_property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
+        """`int32 [num_scaleup_ranks]`, the running count of received tokens by source rank. The last is the total.
+
+        In hybrid mode, sources are counted by their index within their NVLink domain.
+        """
         return self._tensors[1][2 * self._local_experts :][: self._groups]
 
     @functools.cached_property
     def dst_buffer_slot_idx(self) -> torch.Tensor:
+        """`int32 [num_recv_tokens]`, the first column of `recv_src_metadata`."""
         return self._tensors[2][:, 0]

@@ -38,23 +38,32 @@ def _count(name: str, value: int, least: int) -> int:
 
 
 class NormalMode(RuntimeOwner):
+    """The base class that gives `Buffer` its normal mode, which moves any number of tokens through fixed memory."""
+
     num_sms = 20
     group_size: int
 
     @classmethod
     def set_num_sms(cls, new_num_sms: int) -> None:
-        """Sets the SMs that the default configs ask for."""
+        """Sets how many SMs a normal-mode call takes by default, for all buffers of this process. It is not collective.
+
+        Args:
+            new_num_sms: A positive number; it is 20 at first, and ranks may differ. Calls with no `config` use it, and
+                so do later results of `get_dispatch_config` and `get_combine_config`.
+        """
         if as_int("new_num_sms", new_num_sms) < 1:
             raise RuntimeError(f"new_num_sms is {new_num_sms}, but must be positive")
         cls.num_sms = new_num_sms
 
     @classmethod
     def get_dispatch_config(cls, num_ranks: int) -> Config:
+        """Returns the default `Config` for `dispatch`, with the SMs of `set_num_sms`. `num_ranks` has no effect."""
         as_int("num_ranks", num_ranks)
         return Config(cls.num_sms)
 
     @classmethod
     def get_combine_config(cls, num_ranks: int) -> Config:
+        """Returns the default `Config` for `combine`, with the SMs of `set_num_sms`. `num_ranks` has no effect."""
         as_int("num_ranks", num_ranks)
         return Config(cls.num_sms)
 
@@ -66,9 +75,24 @@ class NormalMode(RuntimeOwner):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor, EventOverlap]:
-        """Returns `(num_tokens_per_rank, num_tokens_per_rdma_rank, num_tokens_per_expert, is_token_in_rank, event)`.
+        """Works out which ranks this rank's tokens go to, in the form that `dispatch` takes. It is not collective.
 
-        It is local. The second counts the tokens for each host, and is None on one host.
+        Args:
+            topk_idx: `int64 [tokens, topk]`, each token's experts, where -1 is no expert.
+            num_experts: The number of experts on all ranks together, a multiple of the number of ranks.
+            previous_event, async_finish, allocate_on_comm_stream: As in `dispatch`.
+
+        Returns:
+            `(num_tokens_per_rank, num_tokens_per_rdma_rank, num_tokens_per_expert, is_token_in_rank, event)`.
+                `dispatch`
+            takes the third and fourth in the opposite order.
+
+            num_tokens_per_rank: `int32 [ranks]`, the number of tokens for each rank.
+            num_tokens_per_rdma_rank: `int32 [domains]`, the number for each NVLink domain, which is usually a host. It
+                is None if there is only one.
+            num_tokens_per_expert: `int32 [num_experts]`, the number of top-k slots that chose each expert.
+            is_token_in_rank: `bool [tokens, ranks]`, True where a token has an expert on that rank.
+            event: An `EventOverlap`, which can be waited for only with `async_finish`.
         """
         runtime = self._live()
         as_flag("async_finish", async_finish)
@@ -104,10 +128,46 @@ class NormalMode(RuntimeOwner):
         *,
         use_fp8: bool = False,
     ) -> tuple[Any, torch.Tensor | None, torch.Tensor | None, list[int] | None, Handle | None, EventOverlap]:
-        """Sends each row of `x` once to each rank that `is_token_in_rank` marks, or as `handle` did before.
+        """Sends each token once to each rank that has one of its experts, in normal mode. It is collective.
 
-        Returns `(recv_x, recv_topk_idx, recv_topk_weights, num_recv_tokens_per_expert_list, handle, event)`, with rows
-        in the order of source rank and then source token. With `use_fp8`, BF16 rows are cast on their way.
+        The buffer needs `num_nvl_bytes`. Give either the results of `get_dispatch_layout`, or `handle`. The CPU waits
+        for the number of rows received, `rows` below, unless `num_worst_tokens` or `handle` is given. With one of
+        those, and within one NVLink domain, the call can be captured in a CUDA graph.
+
+        Args:
+            x: `[tokens, hidden]` of any dtype, with rows that are a multiple of 16 bytes and at most 512 KiB. It may be
+                a pair of that and its scales, `float32` or `int32 [tokens, scales]` with any strides.
+            handle: An earlier dispatch's handle, to repeat its routing for a new `x`. `topk_idx` and `topk_weights`
+                must then be None, and so is every result but `recv_x` and `event`.
+            is_token_in_rank: `bool [tokens, ranks]`, the ranks that each token goes to.
+            num_tokens_per_expert: `int32 [num_experts]`, the number of this rank's tokens for each expert.
+            topk_idx: `int64 [tokens, topk]`, each token's experts, where -1 is no expert. It is optional.
+            topk_weights: `float32 [tokens, topk]`, given if and only if `topk_idx` is. They are sent, and not applied.
+            expert_alignment: Rounds each returned count up to a multiple of this. It does not pad `recv_x`.
+            num_worst_tokens: If not 0, the outputs have this many rows, and the spare ones have ids of -1. Receiving
+                more rows than this is an error.
+            config: A `Config` with the number of SMs to take. By default that is the number of `set_num_sms`.
+            previous_event: An `EventOverlap`, from `capture` or from an asynchronous call, to wait for first.
+            async_finish: The current stream does not wait for the call, which runs on the communication stream. Call
+                `event.current_stream_wait()` before using the outputs.
+            allocate_on_comm_stream: Allocates the outputs on the communication stream. With `previous_event`, and
+                outside a backward pass, the call then waits only for that event, and not for all of the current
+                stream's work.
+            use_fp8: Casts `x` to FP8 as it is sent. `x` must be one BF16 tensor, with `hidden` a multiple of 16.
+            num_tokens_per_rank, num_tokens_per_rdma_rank: No effect.
+
+        Returns:
+            `(recv_x, recv_topk_idx, recv_topk_weights, num_recv_tokens_per_expert_list, handle, event)`.
+
+            recv_x: `[rows, hidden]` of the dtype of `x`, in the order of source rank and then source token. If `x` is a
+                pair, so is this, with row-major scales. With `use_fp8` it is a pair of `float8_e4m3fn` values and
+                `float32 [rows, ceil(hidden / 128)]` scales.
+            recv_topk_idx: `int64 [rows, topk]`, with the local index of this rank's experts and -1 in the other slots.
+                It is None without `topk_idx`.
+            recv_topk_weights: `float32 [rows, topk]`, with 0 in those other slots. It is None without `topk_weights`.
+            num_recv_tokens_per_expert_list: A list of each local expert's count; empty with `num_worst_tokens`.
+            handle: A tuple with the routing, for `combine` and for later dispatches.
+            event: An `EventOverlap`, which can be waited for only with `async_finish`.
         """
         runtime = self._live()
         calls = runtime.make_way()
@@ -213,9 +273,26 @@ class NormalMode(RuntimeOwner):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
-        """Returns the BF16 rows `x`, laid out like `recv_x`, to their tokens, and sums them and the biases unweighted.
+        """Sends the results back to their tokens' ranks, and returns each token's unweighted sum. It is collective.
 
-        Returns `(combined_x, combined_topk_weights, event)`; `topk_weights` is a second payload, summed the same way.
+        Apply the top-k weights before this call. The sum is in FP32: first the biases, then the rows in the order of
+        ranks. With several NVLink domains, each domain's sum is first rounded to BF16. `internode_combine` is the same
+        call.
+
+        Args:
+            x: `bfloat16 [rows, hidden]`, with a result for each row of the dispatch's `recv_x`.
+            handle: What `dispatch` returned. It may be used more than once.
+            topk_weights: `float32 [rows, topk]`, optional values that are sent back and summed in the same way, such as
+                the gradient of `recv_topk_weights`. They do not multiply `x`.
+            bias: `bfloat16 [tokens, hidden]`, or a pair of them, to add to the sums.
+            config, previous_event, async_finish, allocate_on_comm_stream: As in `dispatch`.
+
+        Returns:
+            `(combined_x, combined_topk_weights, event)`.
+
+            combined_x: `bfloat16 [tokens, hidden]`, with a row for each token that this rank dispatched.
+            combined_topk_weights: `float32 [tokens, topk]`, or None without `topk_weights`.
+            event: An `EventOverlap`, which can be waited for only with `async_finish`.
         """
         runtime = self._live()
         calls = runtime.make_way()
@@ -251,7 +328,11 @@ class NormalMode(RuntimeOwner):
         *later: Any,
         **named: Any,
     ) -> tuple[Any, ...]:
-        """`dispatch`, on any number of hosts, without `num_worst_tokens` among its positional arguments."""
+        """Calls `dispatch` without `num_worst_tokens`, and returns its results. It is collective.
+
+        Both work on any number of hosts. After `expert_alignment` come `config`, `previous_event`, `async_finish` and
+        `allocate_on_comm_stream`, by position or by name, and `use_fp8` by name.
+        """
         layout = num_tokens_per_rank, num_tokens_per_rdma_rank, is_token_in_rank, num_tokens_per_expert
         return self.dispatch(x, handle, *layout, topk_idx, topk_weights, expert_alignment, 0, *later, **named)
 

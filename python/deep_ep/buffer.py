@@ -19,12 +19,34 @@ from moego._runtime.exchange.size_hints import low_latency_bytes
 
 
 class Buffer(NormalMode):
-    """One rank's end of the exchange of tokens. Building it and its dispatch and combine calls are collective.
+    """One rank's buffer for sending tokens to their experts (dispatch) and summing the experts' results (combine).
 
-    The buffer is on the current GPU, or on the CPU if there is none; `device` overrides that. `timeout_seconds` limits
-    each wait for a peer. `num_nvl_bytes` is the room for normal mode, and `num_rdma_bytes` that for low-latency mode.
-    With `enable_shrink`, low-latency calls mask a peer that does not answer and carry on without it, by default
-    after 40 s. Building waits at least 10 s for a peer, and then raises `MissingRanksError`.
+    Normal mode, for prefill and training, is `get_dispatch_layout`, `dispatch` and `combine`. Low-latency mode, for
+    decode, is `low_latency_dispatch` and `low_latency_combine`. One buffer may serve both. Experts are split evenly and
+    in order: each rank has `local_experts = num_experts / ranks` of them, and expert `e` is on rank
+    `e // local_experts`.
+
+    Building, dispatch and combine are collective: all ranks make the same calls in the same order. A call that raises
+    still counts, so no rank should repeat one alone. Tensors must be on the buffer's device, and contiguous unless a
+    method says otherwise. The limits are 256 ranks, 4,096 experts and a top-k of 32.
+
+    Args:
+        group: A process group of any backend, or None to use `comm`.
+        num_nvl_bytes: Each rank's memory for normal mode, the same on all. See `Config.get_nvl_buffer_size_hint`.
+        num_rdma_bytes: Each rank's memory for low-latency mode, the same on all. See `get_low_latency_rdma_size_hint`.
+        low_latency_mode: Must be True for low-latency calls. Without it `num_rdma_bytes` is not allocated.
+        enable_shrink: Low-latency calls mask a peer that does not answer, and carry on without it. The same on all
+            ranks. See `low_latency_query_mask_buffer`.
+        comm: An mpi4py communicator, used if `group` is None.
+        device: By default the current GPU, or the CPU if there is none.
+        timeout_seconds: The longest wait for a peer. By default it is the environment's `MOEGO_TIMEOUT_SECONDS`, or
+            else 300, or 40 with `enable_shrink`. Building waits at least 10 s.
+        num_qps_per_rank, allow_nvlink_for_low_latency_mode, allow_mnnvl, explicitly_destroy,
+            allow_nvlink_for_normal_mode, use_fabric, num_nvl_peers: No effect.
+
+    Raises:
+        MissingRanksError: A peer did not answer in time, while building or in a later call. On a GPU a call's faults
+            are raised by `synchronize`, or by the first call that starts after its kernel has run.
     """
 
     def __init__(
@@ -85,44 +107,86 @@ class Buffer(NormalMode):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """A `num_rdma_bytes` that is enough for these sizes, with any top-k and format."""
+        """Returns a `num_rdma_bytes` that is enough for these sizes, with any top-k and format. It is not collective.
+
+        Args:
+            num_max_dispatch_tokens_per_rank: The capacity, which is the most tokens that a rank sends in one call.
+            hidden: The number of channels in a token.
+            num_ranks: The size of the group.
+            num_experts: The number of experts on all ranks together.
+        """
         return low_latency_bytes(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
     @staticmethod
     def is_sm90_compiled() -> bool:
+        """Returns True on every device: kernels are compiled at run time, and FP8 dispatch is always available."""
         return True
 
     @staticmethod
     def capture() -> EventOverlap:
+        """Returns an event that marks the work queued so far on the current stream, to pass as `previous_event`."""
         return EventOverlap(EventHandle())
 
     def destroy(self) -> None:
+        """Waits for the calls queued on the device, and frees the buffer. Later calls raise `RuntimeError`.
+
+        It is not collective, and may be repeated. Garbage collection also frees a buffer. Memory that a tensor from
+        `get_local_buffer_tensor` views is kept until that tensor has gone.
+        """
         self._zero_copy_areas, self._zero_copy_rows = [], None
         super().destroy()
 
     def get_local_buffer_tensor(
         self, dtype: torch.dtype, size: Sequence[int] | None = None, offset: int = 0, use_rdma_buffer: bool = False
     ) -> torch.Tensor:
-        """A view of this rank's memory for normal mode, or for low-latency mode, from `offset` bytes in."""
+        """Returns a tensor that views this rank's communication memory, without a copy. It is not collective.
+
+        Zeroing the low-latency memory on every rank, while no call is in flight, resets the buffer after a timeout.
+        The ranks must all be alive and in one NVLink domain.
+
+        Args:
+            dtype: The type of the view.
+            size: Its shape. By default it is a vector of all the memory after `offset`.
+            offset: Where it starts, in bytes. It must be a multiple of the size of an element.
+            use_rdma_buffer: Views the memory of low-latency mode instead of that of normal mode.
+        """
         return _memory.view(self._live(), dtype, size, offset, as_flag("use_rdma_buffer", use_rdma_buffer))
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
-        """Completes the calls whose hooks are outstanding. The buffer's memory never needs cleaning."""
+        """Completes this rank's low-latency calls whose hooks have not been called. It does nothing else.
+
+        The buffer's memory never needs cleaning, even between the two modes. The three integers have no effect.
+        """
         check_ints(
             num_max_dispatch_tokens_per_rank=num_max_dispatch_tokens_per_rank, hidden=hidden, num_experts=num_experts
         )
         self._low_latency().forget_hooks()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """Has this rank's later low-latency calls leave a rank out, or take it in again."""
+        """Masks or unmasks a peer for this rank's later low-latency calls. It is not collective.
+
+        A masked rank is sent nothing and is not waited for, and its experts count as zero in a combine. The buffer
+        needs `enable_shrink`. Unmask a rank on all ranks, while no call is in flight and after the last dispatch's
+        combine. If it has missed calls, reset the buffers first: see `get_local_buffer_tensor`.
+
+        Args:
+            rank_to_mask: The peer's rank in the group.
+            mask: True masks the peer. False, the default, unmasks it.
+        """
         self._change_mask(core.MaskRank, rank_to_mask, as_flag("mask", mask))
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Takes every rank in again."""
+        """Unmasks every rank, under the rules of `low_latency_update_mask_buffer`. It is not collective."""
         self._change_mask(core.UnmaskAll)
 
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
-        """Fills `int32 [ranks]` with 1 for each masked rank and 0 for the others, on the current stream."""
+        """Writes which ranks this rank has masked, on the current stream. It is not collective.
+
+        The buffer needs `enable_shrink`. A call that masks a peer raises nothing, so this is how to learn of it.
+
+        Args:
+            mask_status: `int32 [ranks]`, which gets 1 for each masked rank and 0 for the others.
+        """
         runtime = self._live()
         with runtime.turn:
             core.ReadMask(runtime.id, runtime.current_stream_handle(), mask_status)
@@ -150,12 +214,42 @@ class Buffer(NormalMode):
         x_global_scale: torch.Tensor | None = None,
         use_ue8m0_for_sf: bool = False,
     ) -> tuple[Any, torch.Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
-        """Sends each row of `x`, BF16 `[tokens, hidden]`, to the experts in its row of `topk_idx`; -1 is no expert.
+        """Sends each token to its top-k experts, and returns the rows that arrive at this rank. It is collective.
 
-        Returns `(recv_x, recv_count, handle, event, hook)`. `recv_x` is `[local experts, ranks * capacity, hidden]`:
-        BF16, or with `use_fp8` a pair of E4M3 values and scales. Expert `e` has `recv_count[e]` rows, in the order of
-        source rank and then source token; its other rows hold anything. With `use_nvfp4` it is the pair that
-        `moego.nvfp4.dequantize` takes.
+        The buffer needs `low_latency_mode`. Ranks may have different numbers of tokens, but must agree on the other
+        sizes and on the format. On a GPU the call can be captured in a CUDA graph. Below, `rows` is `ranks * capacity`.
+
+        Args:
+            x: `bfloat16 [tokens, hidden]`. `hidden` is a multiple of 8, or of 16 for FP8, or of 64 for NVFP4.
+            topk_idx: `int64 [tokens, topk]`, each token's experts, where -1 is no expert. A token that names an expert
+                twice is delivered to it once.
+            num_max_dispatch_tokens_per_rank: The capacity: at least `tokens`, and at most 32,768.
+            num_experts: The number of experts on all ranks together, a multiple of the number of ranks.
+            cumulative_local_expert_recv_stats: `int32 [local_experts]`, to which `recv_count` is added.
+            dispatch_wait_recv_cost_stats: `int64 [ranks]`, to which the wait for each rank is added, in clock cycles on
+                a GPU and in nanoseconds on the CPU.
+            use_fp8: Casts the tokens to FP8, with a scale for each 128 channels. It is on by default.
+            round_scale: Rounds the FP8 scales up to powers of two.
+            use_ue8m0: Packs the FP8 scales as exponent bytes, four to an `int32`. It needs `round_scale`.
+            async_finish: Runs on the communication stream. Call `event.current_stream_wait()` before using the outputs.
+            return_recv_hook: Only sends. Call `hook()` to receive, before using the outputs. It cannot go with
+                `async_finish`, and at most two hooks may be outstanding.
+            use_nvfp4: Casts the tokens to NVFP4. It needs `use_fp8=False` and `x_global_scale`.
+            x_global_scale: `float32 [1]`, NVFP4's global scale, the same on all ranks; usually `448 * 6 / max|x|`.
+            use_ue8m0_for_sf: Makes NVFP4's block scales powers of two instead of E4M3 values.
+
+        Returns:
+            `(recv_x, recv_count, handle, event, hook)`. The tensors and the handle stay valid across later calls.
+
+            recv_x: In BF16, `bfloat16 [local_experts, rows, hidden]`. In FP8, a pair of `float8_e4m3fn` values of that
+                shape and `float32 [local_experts, rows, ceil(hidden / 128)]` scales, column-major as the masked GEMM
+                loads them. With `use_ue8m0` the scales are `int32 [local_experts, rows, ceil(hidden / 512)]`. In NVFP4,
+                the pair that `moego.nvfp4.quantize` makes of the BF16 form.
+            recv_count: `int32 [local_experts]`. The first `recv_count[e]` rows of expert `e` are its tokens, in the
+                order of source rank and then source token. Its other rows are undefined.
+            handle: The routing, for `low_latency_combine`.
+            event: An `EventOverlap`, which can be waited for only with `async_finish`.
+            hook: A function of no arguments with `return_recv_hook`, and otherwise None.
         """
         runtime = self._low_latency()
         capacity, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
@@ -221,13 +315,42 @@ class Buffer(NormalMode):
         src_signals: torch.Tensor | None = None,
         src_signal_expect_value: int = 0,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
-        """Returns the experts' BF16 rows `x`, laid out like `recv_x`, to their tokens, and sums them by `topk_weights`.
+        """Sends the results back to their tokens' ranks, and returns each token's weighted sum. It is collective.
 
-        Returns `(combined_x, event, hook)`. With `zero_copy` the rows come from `get_next_low_latency_combine_buffer`
-        instead of `x`. Rows travel as BF16 whatever `use_logfmt` says.
+        The sum is in FP32, in the order of the top-k slots. On a GPU the call can be captured in a CUDA graph.
 
-        With `overlap`, a GEMM on another stream may still be writing `x`. `num_sms` SMs send each `block_m` rows once
-        their `comp_signal` equals `threshold`, or each expert's once its `src_signals` equals the value expected.
+        Args:
+            x: `bfloat16 [local_experts, ranks * capacity, hidden]`, with each result in the row that its token had in
+                the dispatch's `recv_x`.
+            topk_idx: `int64 [tokens, topk]`, as it was dispatched, though more of it may be -1.
+            topk_weights: `float32 [tokens, topk]`. A slot whose id is -1 is skipped, whatever its weight.
+            handle: The object that this buffer's `low_latency_dispatch` returned, and not a copy of its entries.
+            zero_copy: Takes the results from `get_next_low_latency_combine_buffer`. `x` is then only checked.
+            async_finish: Runs on the communication stream. Call `event.current_stream_wait()` before using the output.
+            return_recv_hook: Only sends. Call `hook()` to receive, before using the output. It cannot go with
+                `async_finish`, and at most two hooks may be outstanding.
+            out: `bfloat16 [tokens, hidden]`, to write the sums to. It may be part of `x`.
+            combine_wait_recv_cost_stats: `int64 [ranks]`, to which the wait for each rank is added, in clock cycles on
+                a GPU and in nanoseconds on the CPU.
+            overlap: A GEMM on another stream may still be writing `x`, and rows are sent as they are finished. Give
+                exactly one of `comp_signal` and `src_signals`. Zero the signals, and have this stream wait for that and
+                for the dispatch, before the GEMM is queued. The arguments from `comp_signal` on apply only with
+                `overlap`.
+            comp_signal: `int32 [local_experts * ceil(ranks * capacity / block_m)]` or longer, the `signal` of a masked
+                GEMM with `enable_overlap`.
+            block_m, threshold: What that GEMM returns. Each `block_m` rows are sent once their signal equals
+                `threshold`.
+            num_sms: The number of SMs that send meanwhile. Leave that many out of the GEMM's.
+            src_signals: `int32` or `uint32 [local_experts]`, a signal for each expert, in place of `comp_signal`.
+            src_signal_expect_value: An expert's rows are sent once its entry of `src_signals` equals this.
+            use_logfmt, packed_recv_count: No effect. Rows are always sent as BF16.
+
+        Returns:
+            `(combined_x, event, hook)`.
+
+            combined_x: `bfloat16 [tokens, hidden]`, which is `out` if that was given.
+            event: An `EventOverlap`, which can be waited for only with `async_finish`.
+            hook: A function of no arguments with `return_recv_hook`, and otherwise None.
         """
         runtime = self._low_latency()
         with runtime.turn:
@@ -283,7 +406,17 @@ class Buffer(NormalMode):
             return out, event, runtime.complete(return_recv_hook)
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
-        """Where to write the experts' rows for a combine with `zero_copy`. It is allocated at the first request."""
+        """Returns the tensor that `low_latency_combine(zero_copy=True)` reads the results from. It is not collective.
+
+        It is allocated at the first request, and later requests reuse the memory. It saves no time, because a combine
+        sends straight from any tensor.
+
+        Args:
+            handle: What this buffer's `low_latency_dispatch` returned.
+
+        Returns:
+            `bfloat16 [local_experts, ranks * capacity, hidden]`, to fill in the layout of the dispatch's `recv_x`.
+        """
         runtime = self._low_latency()
         self._check_handle(runtime, handle)
         if runtime.comm_stream:  # where an asynchronous combine may still be reading

@@ -18,7 +18,24 @@ _NO_GRADIENT = "moego.nvfp4 has no backward pass: detach the tensors that it is 
 def quantize(
     x: torch.Tensor, global_scale: torch.Tensor, use_ue8m0_for_sf: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Casts BF16 `[matrices, rows, channels]` to `(data, scales)`, with the same bytes as a dispatch."""
+    """Casts BF16 matrices to NVFP4, with the same bytes and layout as a low-latency dispatch gives.
+
+    Each 16 channels share a scale, and an element stands for `value * scale / global_scale`. There is no backward pass.
+
+    Args:
+        x: Contiguous `bfloat16 [matrices, rows, channels]`, with `channels` a multiple of 64.
+        global_scale: `float32 [1]` on the device of `x`, usually `448 * 6 / max|x|`.
+        use_ue8m0_for_sf: Makes the scales powers of two instead of E4M3 values. `global_scale` is then required but
+            not used, and `x` must not need a gradient.
+
+    Returns:
+        `(data, scales)`, which are permuted views with the matrices as their last dimension.
+
+        data: `uint8 [rows, channels / 2, matrices]`, two E2M1 values to a byte, with the even channel in the low half.
+        scales: `float8_e4m3fn [32, 4, ceil(rows / 128), 4, channels / 64, matrices]`. Block `j` of row `r` of matrix
+            `m` has its scale at `[r % 32, r % 128 // 32, r // 128, j % 4, j // 4, m]`. With `use_ue8m0_for_sf` the
+            tensor is `int32` of that shape, and the first quarter of its memory holds the exponent bytes.
+    """
     refuse_transforms("moego.nvfp4.quantize")
     core.FastCheckForNVFP4(x)
     exponents = as_flag("use_ue8m0_for_sf", use_ue8m0_for_sf)
@@ -34,7 +51,16 @@ def quantize(
 
 @uncompiled
 def dequantize(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
-    """Returns BF16 `[matrices, rows, channels]`. Rows that a dispatch did not fill hold anything."""
+    """Casts NVFP4 matrices back to BF16. There is no backward pass.
+
+    Args:
+        data: `uint8 [rows, channels / 2, matrices]`, with the strides that `quantize` or a dispatch gave it.
+        scales: The scales that came with `data`. Their dtype says whether they are E4M3 values or powers of two.
+        global_scale: `float32 [1]`, as the cast was given. With powers of two it is required but not used.
+
+    Returns:
+        `bfloat16 [matrices, rows, channels]`. Rows that a dispatch did not fill are undefined.
+    """
     refuse_transforms("moego.nvfp4.dequantize")
     core.FastCheckNVFP4(data, scales)
     rows, half, matrices = data.shape
@@ -53,10 +79,19 @@ def gemm_masked(
     expected_m: int,
     alpha: torch.Tensor | None = None,
 ) -> None:
-    """`deep_gemm`'s masked GEMM, times `alpha`, for `a` as a dispatch delivers it.
+    """Writes `alpha * a[g] @ b[g].T` to `d[g]`, for the first `masked_m[g]` rows of each group `g`, with `a` in NVFP4.
 
-    `b` is what `quantize` makes of `[groups, N, K]`, or an FP8 operand. `alpha` is `float32`, with one element or one
-    for each group: usually one over the product of the global scales.
+    Other rows of `d` are left as they were. A backward pass through `d` is an error.
+
+    Args:
+        a: `(data, scales)` for `[groups, M, K]`, from `quantize` or a low-latency dispatch, with either kind of scales.
+        b: What `quantize` makes of weights `[groups, N, K]`. It may instead be a pair of `float8_e4m3fn` values of that
+            shape and `float32 [groups, ceil(N / 128), ceil(K / 128)]` scales.
+        d: `bfloat16` or `float32 [groups, M, N]`, the output. `N` is a multiple of 8, or of 4 in `float32`.
+        masked_m: `int32 [groups]`, each group's number of rows, on the operands' device.
+        expected_m: A typical number of rows in a group. It affects only speed.
+        alpha: `float32 [1]` or `[groups]`, or None for 1. The global scales are not applied otherwise, so it is usually
+            one over their product.
     """
     refuse_transforms("moego.nvfp4.gemm_masked")
     *operands, _ = fp8_operands(NVFP4, a, b)

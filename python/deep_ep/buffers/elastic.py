@@ -48,10 +48,38 @@ def _event(name: str, event: Any) -> Any:
 
 
 class ElasticBuffer(RuntimeOwner):
-    """One rank's end of the exchange of tokens. Building it, `dispatch`, `combine` and `barrier` are collective.
+    """One rank's buffer for dispatching tokens to their experts and combining the results, in decode and prefill.
 
-    The MoE sizes only size the buffer, unless `num_bytes` does: any later call that fits is valid. `device` and `comm`
-    are as for `Buffer`.
+    Experts are split evenly and in order: each rank has `local_experts = num_experts / ranks` of them, and expert `e`
+    is on rank `e // local_experts`. Give either `num_bytes`, or `num_max_tokens_per_rank` and `hidden`. Any later call
+    that fits the memory is valid.
+
+    Building, `dispatch`, `combine` and `barrier` are collective: all ranks make the same calls in the same order. A
+    call that raises still counts, so no rank should repeat one alone. Tensors must be on the buffer's device, and
+    contiguous unless a method says otherwise. The limits are 256 ranks, 4,096 experts and a top-k of 32.
+
+    Args:
+        group: A process group of any backend, or None to use `comm`.
+        num_bytes: Each rank's memory, the same on all. By default it is `get_buffer_size_hint` of the next three.
+        num_max_tokens_per_rank: The capacity, which is the most tokens that a rank sends in one call. It is also the
+            default of `dispatch`.
+        hidden: The number of channels in a token.
+        num_topk: The top-k, or 0 for any.
+        allow_hybrid_mode: With `allow_multiple_reduction`, each of several NVLink domains sums its ranks' results in
+            a combine before it sends them. The same on all ranks.
+        allow_multiple_reduction: Each rank sums a token's expanded rows in a combine before it sends them. That sends
+            less, and rounds to BF16 once more. The same on all ranks.
+        prefer_overlap_with_compute: By default an asynchronous call takes only enough SMs to fill NVLink, and not all.
+        num_cpu_timeout_secs, num_gpu_timeout_secs: The smaller of those that you pass limits every wait for a peer.
+            If you pass neither, the limit is the environment's `MOEGO_TIMEOUT_SECONDS`, or else 300 s.
+        device: By default the current GPU, or the CPU if there is none.
+        comm: An mpi4py communicator, used if `group` is None.
+        num_cpu_bytes, use_fp8_dispatch, deterministic, sl_idx, num_allocated_qps, explicitly_destroy: No effect on
+            the exchange, which is always deterministic.
+
+    Raises:
+        MissingRanksError: A peer did not answer in time, while building or in a later call. On a GPU a call's faults
+            are raised by `synchronize`, or by the first call that starts after its kernel has run.
     """
 
     def __init__(
@@ -134,7 +162,17 @@ class ElasticBuffer(RuntimeOwner):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """A `num_bytes` that is enough for these sizes in BF16 or FP8. It is local."""
+        """Returns a `num_bytes` that is enough for these sizes, in BF16 or FP8. It is not collective.
+
+        Args:
+            group: The process group, of which only the size is read.
+            num_max_tokens_per_rank: The capacity, which is the most tokens that a rank sends in one call.
+            hidden: The number of channels in a token.
+            num_topk: The top-k, or 0 for any.
+            allow_multiple_reduction: As the buffer will have it. False needs more memory if the top-k exceeds the
+                ranks.
+            use_fp8_dispatch, allow_hybrid_mode: No effect.
+        """
         ranks = attribute_of("group", group, "size", "ProcessGroup")()
         reduces, *_ = as_flags(
             allow_multiple_reduction=allow_multiple_reduction,
@@ -145,12 +183,18 @@ class ElasticBuffer(RuntimeOwner):
 
     @staticmethod
     def capture() -> EventHandle:
+        """Returns an event that marks the work queued so far on the current stream, to pass as `previous_event`."""
         return EventHandle()
 
     def get_physical_domain_size(self) -> tuple[int, int]:
+        """Returns the number of NVLink domains, and the number of ranks in this rank's domain. It is not collective.
+
+        A domain is the ranks that can map each other's memory, usually those of one host.
+        """
         return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def get_logical_domain_size(self) -> tuple[int, int]:
+        """Returns `get_physical_domain_size()` with `allow_hybrid_mode`, or else `(1, ranks)`. It is not collective."""
         return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def get_theoretical_num_sms(
@@ -163,7 +207,17 @@ class ElasticBuffer(RuntimeOwner):
         sm_read_gbs: float = SM_READ_GBS,
         sm_write_gbs: float = SM_WRITE_GBS,
     ) -> int:
-        """All the SMs, or with `prefer_overlap_with_compute` as many as would fill NVLink at these speeds."""
+        """Returns an even number of SMs to pass as `num_sms`. It is not collective.
+
+        With `prefer_overlap_with_compute` it is an estimate of how many would fill NVLink, and otherwise it is all of
+        them. A buffer on the CPU counts as having 64.
+
+        Args:
+            num_topk: The top-k, from 1 to 32.
+            nvlink_gbs: NVLink's speed in one direction, in GB/s. 0 stands for 400.
+            sm_read_gbs, sm_write_gbs: The speeds at which one SM reads and writes, in GB/s.
+            num_experts, num_scaleout_topk, rdma_gbs: No effect.
+        """
         check_ints(num_experts=num_experts, num_scaleout_topk=num_scaleout_topk)
         as_float("rdma_gbs", rdma_gbs)
         link_gbs = as_float("nvlink_gbs", nvlink_gbs) or LINK_GBS
@@ -172,13 +226,19 @@ class ElasticBuffer(RuntimeOwner):
         )
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
-        """A value for `num_qps`, which has no effect."""
+        """Returns a number of queue pairs for `num_sms` SMs, to pass as `num_qps`. That argument has no effect."""
         num_sms = as_int("num_sms", num_sms)
         return min(16 * num_sms + 1 if self.allow_hybrid_mode else min(num_sms, 9), self.num_allocated_qps)
 
     @in_turn
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
-        """Holds the current stream's later work until every rank's has come this far."""
+        """Makes the current stream's later work wait until every rank's stream has come this far. It is collective.
+
+        Args:
+            with_cpu_sync: The CPU also waits for the device, before and after the barrier. Without this the call can be
+                captured in a CUDA graph.
+            use_comm_stream, sequential: No effect.
+        """
         runtime = self._live()
         calls = runtime.make_way()
         try:
@@ -219,10 +279,53 @@ class ElasticBuffer(RuntimeOwner):
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
     ) -> tuple[Any, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
-        """Sends each row of `x`, a tensor or a pair with its scales, to its experts' ranks, or as `handle` did before.
+        """Sends each token to the ranks of its top-k experts, and returns the rows that arrive. It is collective.
 
-        Returns `(recv_x, recv_topk_idx, recv_topk_weights, handle, event)`, with a row for each token that arrives in
-        the order of source rank and then source token. With `do_expand` each top-k slot has a row, by expert.
+        Give either `topk_idx` and `num_experts`, or `handle`. Ranks may have different numbers of tokens, but must
+        agree on the other sizes. With `do_cpu_sync=False` or `handle`, the call can be captured in a CUDA graph.
+
+        Args:
+            x: `[tokens, hidden]` of any dtype, with rows that are a multiple of 16 bytes and at most 256 KiB. It may be
+                a pair of that and its scales, `[tokens, scales]` of any 4-byte dtype and any strides. Nothing is cast.
+            topk_idx: `int64 [tokens, topk]`, each token's experts, where -1 is no expert. An expert that a token names
+                twice counts twice, which can exceed the worst case below.
+            topk_weights: `float32 [tokens, topk]`, optional. They are sent, and not applied.
+            cumulative_local_expert_recv_stats: `int32 [local_experts]`, to which each local expert's count is added.
+            num_experts: The number of experts on all ranks together, a multiple of the number of ranks.
+            num_max_tokens_per_rank: The capacity: at least `tokens`, and at most 32,768. By default it is the buffer's.
+            expert_alignment: With `do_expand`, each expert's rows start at a multiple of this. By default it is 1.
+            num_sms: The number of SMs that send. With 0, an asynchronous call takes `get_theoretical_num_sms`, and any
+                other call takes all.
+            previous_event: An event, from `capture` or from an asynchronous call, to wait for first.
+            previous_event_before_epilogue: An event to wait for before the received rows are copied to the outputs.
+            async_with_compute_stream: Runs on the communication stream, and the current stream does not wait. Call
+                `event.current_stream_wait()` before using the outputs.
+            allocate_on_comm_stream: Runs on the communication stream, and allocates the outputs there. With
+                `previous_event`, the call can then start before the current stream's later work has finished.
+            handle: An earlier dispatch's `EPHandle`, to repeat its routing for a new `x`, with or without `do_expand`.
+                Leave `topk_idx` and `do_cpu_sync` out. The three sizes above are then the handle's. The same handle is
+                returned, with its `do_expand` unchanged.
+            do_handle_copy: If False, `handle.topk_idx` is `topk_idx` itself instead of a copy.
+            do_cpu_sync: By default the CPU waits for the counts, and `rows` below is exact. With False it does not, and
+                `rows` is the worst case: `ranks * capacity`, or with `do_expand` that times `min(topk, local_experts)`
+                plus room for the alignment. Spare rows have ids of -1, and are otherwise undefined.
+            do_expand: Gives a row for each top-k slot that chose a local expert, grouped by expert, instead of a row
+                for each token. `handle.psum_num_recv_tokens_per_expert` says where each expert's rows end.
+            do_zero_padding: With `do_expand`, zeroes the values, scales and weights of the rows that align the experts.
+            use_tma_aligned_col_major_sf: Returns the scales column-major, as the GEMMs load them, instead of row-major.
+            num_qps: No effect.
+
+        Returns:
+            `(recv_x, recv_topk_idx, recv_topk_weights, handle, event)`.
+
+            recv_x: `[rows, hidden]` of the dtype of `x`, or a pair of that and `[rows, scales]` if `x` is a pair. Rows
+                are in the order of source rank and then source token; with `do_expand`, within each expert.
+            recv_topk_idx: `int64 [rows, topk]`, with the local index of this rank's experts and -1 in the other slots.
+                It is None with `do_expand`.
+            recv_topk_weights: `float32 [rows, topk]`, with all of a token's weights, or `float32 [rows]` with
+                `do_expand`. It is None without `topk_weights`.
+            handle: An `EPHandle` with the routing and the counts, for `combine` and for later dispatches.
+            event: An `EventOverlap`, which can be waited for only with `async_with_compute_stream`.
         """
         runtime, order = self._live(), None
         calls = runtime.make_way()
@@ -310,9 +413,27 @@ class ElasticBuffer(RuntimeOwner):
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
-        """Returns the BF16 rows `x`, laid out like `recv_x`, to their tokens, and sums them and the biases unweighted.
+        """Sends the results back to their tokens' ranks, and returns each token's unweighted sum. It is collective.
 
-        Returns `(combined_x, combined_topk_weights, event)`; `topk_weights` go back to their slots, and are not summed.
+        Apply the top-k weights before this call. Sums are in FP32, and a partial sum is rounded to BF16 before it is
+        sent: see the buffer's `allow_multiple_reduction`. The call can be captured in a CUDA graph.
+
+        Args:
+            x: `bfloat16 [rows, hidden]`, with a result for each row of the dispatch's `recv_x`.
+            handle: What `dispatch` returned. Its `do_expand` says which layout `x` has.
+            topk_weights: `float32`, shaped like the dispatch's `recv_topk_weights`, optional. These values go back to
+                their top-k slots. They are not summed, and do not multiply `x`.
+            bias: `bfloat16 [tokens, hidden]`, or a pair of them, to add to the sums.
+            previous_event_before_epilogue: An event to wait for before the received rows are summed.
+            num_sms, previous_event, async_with_compute_stream, allocate_on_comm_stream: As in `dispatch`.
+            num_qps: No effect.
+
+        Returns:
+            `(combined_x, combined_topk_weights, event)`.
+
+            combined_x: `bfloat16 [tokens, hidden]`, with a row for each token that this rank dispatched.
+            combined_topk_weights: `float32 [tokens, topk]`, with 0 where the id was -1, or None without `topk_weights`.
+            event: An `EventOverlap`, which can be waited for only with `async_with_compute_stream`.
         """
         runtime, order = self._live(), None
         calls = runtime.make_way()

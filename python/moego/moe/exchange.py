@@ -15,7 +15,15 @@ NOT_BF16 = "x was not one bfloat16 tensor, but only then does a dispatch have a 
 
 
 class Dispatched(NamedTuple):
-    """As `Buffer.dispatch` returns them."""
+    """What `moego.dispatch` returns, with a row for each token received, in the order of source rank and token.
+
+    Attributes:
+        x: `bfloat16 [rows, hidden]`, the tokens.
+        topk_idx: `int64 [rows, topk]`, with the local index of this rank's experts and -1 in the other slots.
+        topk_weights: `float32 [rows, topk]`, with 0 in those other slots.
+        tokens_per_expert: A list of each local expert's count.
+        handle: The routing, for `moego.combine`.
+    """
 
     x: Any
     topk_idx: torch.Tensor
@@ -26,7 +34,7 @@ class Dispatched(NamedTuple):
 
 @contextlib.contextmanager
 def before_a_call(buffer: Buffer) -> Iterator[None]:
-    """If the block fails, a refusal takes the call's place, so that the peers do not wait for it."""
+    """Guards the preparation of a normal-mode call: if the block raises, the peers' call fails instead of waiting."""
     try:
         yield
     except Exception:
@@ -39,6 +47,7 @@ def before_a_call(buffer: Buffer) -> Iterator[None]:
 def send(
     buffer: Buffer, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, experts: int, **options: Any
 ) -> Dispatched:
+    """Does `dispatch` without gradients, for `experts` experts in all. `options` go to `Buffer.dispatch`."""
     with before_a_call(buffer):
         per_rank, per_host, per_expert, in_rank, _ = buffer.get_dispatch_layout(topk_idx, experts)
         # The buffer would blame is_token_in_rank, which our caller has never seen.
@@ -97,7 +106,27 @@ class _Combine(torch.autograd.Function):
 def dispatch(
     buffer: Buffer, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, num_experts: int
 ) -> Dispatched:
-    """Sends BF16 tokens to the ranks of their experts. First-order gradients flow back to `x` and `topk_weights`."""
+    """Sends each token once to each rank that has one of its experts, with gradients. It is collective.
+
+    It is `Buffer.get_dispatch_layout` and then `Buffer.dispatch`, so the CPU waits for the number of rows. First-order
+    gradients flow back to `x` and `topk_weights`, and the backward pass is collective too.
+
+    Args:
+        buffer: A `deep_ep.Buffer` with `num_nvl_bytes`. The tensors must be contiguous and on its device.
+        x: `bfloat16 [tokens, hidden]`, with `hidden` a multiple of 8.
+        topk_idx: `int64 [tokens, topk]`, each token's experts, where -1 is no expert.
+        topk_weights: `float32 [tokens, topk]`. They are sent, and not applied.
+        num_experts: The number of experts on all ranks together, a multiple of the number of ranks.
+
+    Returns:
+        The named tuple `(x, topk_idx, topk_weights, tokens_per_expert, handle)`.
+
+        x: `bfloat16 [rows, hidden]`, the tokens received, in the order of source rank and then source token.
+        topk_idx: `int64 [rows, topk]`, with the local index of this rank's experts and -1 in the other slots.
+        topk_weights: `float32 [rows, topk]`, with 0 in those other slots.
+        tokens_per_expert: A list of each local expert's count.
+        handle: The routing, for `moego.combine`.
+    """
     _check_call("moego.dispatch", buffer)
     sent = Dispatched._make(_Dispatch.apply(buffer, x, topk_idx, topk_weights, num_experts))  # type: ignore[no-untyped-call]
     if isinstance(sent.x, tuple):  # autograd does not look into a pair
@@ -107,7 +136,19 @@ def dispatch(
 
 @uncompiled
 def combine(buffer: Buffer, x: torch.Tensor, handle: Handle) -> torch.Tensor:
-    """Returns BF16 rows to their tokens, and sums them unweighted. First-order gradients flow back to `x`."""
+    """Sends the results back to their tokens' ranks and sums them unweighted, with gradients. It is collective.
+
+    Apply the top-k weights before this call. First-order gradients flow back to `x`, and the backward pass is
+    collective too.
+
+    Args:
+        buffer: The buffer that `moego.dispatch` was given.
+        x: Contiguous `bfloat16 [rows, hidden]`, with a result for each row that `moego.dispatch` returned.
+        handle: The handle that it returned.
+
+    Returns:
+        `bfloat16 [tokens, hidden]`, with a row for each token that this rank dispatched.
+    """
     _check_call("moego.combine", buffer)
     combined: torch.Tensor = _Combine.apply(buffer, x, handle)  # type: ignore[no-untyped-call]
     return combined

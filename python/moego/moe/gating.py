@@ -17,7 +17,7 @@ from moego._runtime.transforms import is_traced, refuse_gradients, refuse_second
 
 
 def densely(tensor: torch.Tensor) -> torch.Tensor:
-    """As the kernels read rows: contiguous, and from a multiple of 16 bytes."""
+    """Returns the tensor, or a copy if needed, as the kernels read it: contiguous and aligned to 16 bytes."""
     return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()
 
 
@@ -78,9 +78,20 @@ _operator.register_autograd(_differentiate, setup_context=_remember)
 def swiglu(
     x: torch.Tensor, *, clamp: float | None = None, use_fp8: bool = False, round_scale: bool = False
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    """`silu(gate) * up` for BF16 `[..., 2 * I]`, gates first.
+    """Returns `silu(gate) * up`, where `gate` and `up` are the first and second halves of the last dimension of `x`.
 
-    With `use_fp8` it is cast as a dispatch casts, and has no backward pass.
+    It has first-order gradients, except with `use_fp8`.
+
+    Args:
+        x: `bfloat16 [..., 2 * intermediate]`, with contiguous rows that start on 16-byte boundaries. `intermediate`
+            is a multiple of 8, or of 16 with `use_fp8`.
+        clamp: A positive number or None. It first limits `gate` to at most `clamp`, and `up` to `[-clamp, clamp]`.
+        use_fp8: Casts the result to FP8 with a scale for each 128 channels, as a dispatch does.
+        round_scale: Rounds the FP8 scales up to powers of two.
+
+    Returns:
+        `bfloat16 [..., intermediate]`. With `use_fp8`, a pair of `float8_e4m3fn` values of that shape and
+        `float32 [..., ceil(intermediate / 128)]` scales, which are column-major.
     """
     check_tensor("x", x)
     if x.dim() == 0:
@@ -120,9 +131,21 @@ def swiglu_gemm_masked(
     clamp: float | None = None,
     round_scale: bool = False,
 ) -> None:
-    """`deep_gemm`'s masked GEMM and then `swiglu`. `b` is `[G, 2 * I, K]` and `d` is `[G, M, I]`.
+    """Writes `swiglu(a[g] @ b[g].T)` to `d[g]`, for the first `masked_m[g]` rows of each group `g`.
 
-    All three are BF16 tensors, or all are pairs of FP8 values and scales. A backward pass through `d` is an error.
+    The bits are those of `deep_gemm`'s masked GEMM followed by `moego.swiglu`. Other rows of `d` are left as they were.
+    `a`, `b` and `d` are all `bfloat16` tensors, or all pairs of `float8_e4m3fn` values and scales. A backward pass
+    through `d` is an error.
+
+    Args:
+        a: `[groups, M, K]`, such as a low-latency dispatch's `recv_x`. Scales are `float32 [groups, M, ceil(K / 128)]`.
+        b: `[groups, 2 * I, K]`, with each group's gate rows first. `I` is a multiple of 8, or of 128 in FP8. Scales
+            are `float32 [groups, 2 * I / 128, ceil(K / 128)]`.
+        d: `[groups, M, I]`, the output. Scales are `float32 [groups, M, I / 128]`, with any strides.
+        masked_m: `int32 [groups]`, each group's number of rows, on the operands' device.
+        expected_m: A typical number of rows in a group. It affects only speed.
+        clamp: A positive number or None, as in `moego.swiglu`.
+        round_scale: Rounds the scales of an FP8 `d` up to powers of two.
     """
     _run_fused("moego.swiglu_gemm_masked", a, b, d, (MASKED, masked_m, expected_m), clamp, round_scale)
 
@@ -138,6 +161,23 @@ def swiglu_gemm_contiguous(
     clamp: float | None = None,
     round_scale: bool = False,
 ) -> None:
-    """`swiglu_gemm_masked` for the contiguous layouts. Rows of padding are left as they were."""
+    """Writes `swiglu(a[row] @ b[g].T)` to `d[row]`, where `g` is the group that `grouped_layout` gives the row.
+
+    The bits are those of `deep_gemm`'s contiguous GEMM followed by `moego.swiglu`, except that rows of padding are left
+    as they were. `a`, `b` and `d` are all `bfloat16` tensors, or all pairs of `float8_e4m3fn` values and scales. A
+    backward pass through `d` is an error.
+
+    Args:
+        a: `[M, K]`. Scales are `float32 [M, ceil(K / 128)]`.
+        b: `[groups, 2 * I, K]`, with each group's gate rows first. `I` is a multiple of 8, or of 128 in FP8. Scales
+            are `float32 [groups, 2 * I / 128, ceil(K / 128)]`.
+        d: `[M, I]`, the output. Scales are `float32 [M, I / 128]`, with any strides.
+        grouped_layout: `int32 [M]`, each row's group or -1 for padding, on the operands' device.
+        use_psum_layout: `grouped_layout` is instead `int32 [groups]`, the row at which each group ends. The next group
+            starts at the next multiple of `deep_gemm.get_mk_alignment_for_contiguous_layout()`.
+        expected_m: A typical number of rows in a group, or 0 if unknown. It affects only speed.
+        clamp: A positive number or None, as in `moego.swiglu`.
+        round_scale: Rounds the scales of an FP8 `d` up to powers of two.
+    """
     form = ROW_ENDS if as_flag("use_psum_layout", use_psum_layout) else LABELLED
     _run_fused("moego.swiglu_gemm_contiguous", a, b, d, (form, grouped_layout, expected_m), clamp, round_scale)

@@ -47,7 +47,10 @@ def _read_weights(name: str, weights: Operand, quantize: bool) -> Rows:
 
 
 def check_experts(experts: Experts) -> None:
-    """Every call checks them in Go, which building a layer must not start: a server may fork afterwards."""
+    """Raises `RuntimeError` unless the weights match each other, their sizes are allowed and the clamp is positive.
+
+    Every call checks the same in Go. Building a layer must not start Go, because a server may fork afterwards.
+    """
     gate_up, down, fp8 = experts.gate_up, experts.down, experts.down_scales is not None
     count, hidden, intermediate = down.shape
     if (gate_up.shape, gate_up.dtype, gate_up.device) != ((count, 2 * intermediate, hidden), down.dtype, down.device):
@@ -71,17 +74,29 @@ def _retyped(buffers: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dic
 
 
 class MoELayer(torch.nn.Module):
-    """Sends each token through its experts' SwiGLU networks, and sums the results by its weights.
+    """The routed experts of a SwiGLU MoE: runs each token through its top-k experts, and sums the weighted results.
 
-    `gate_up` is `[experts, 2 * intermediate, hidden]`, gates first, and `down` is `[experts, hidden, intermediate]`.
-    Both are BF16, which `quantize` casts, or both are pairs of E4M3 values and FP32 scales for each 128 x 128.
+    Call it as `layer(x, topk_idx, topk_weights)`: see `forward`. The router and any shared experts are not included.
+    BF16 weights become parameters and can be trained. FP8 weights become buffers, and have no backward pass. The layer
+    runs on the weights' device, and does not copy them unless it quantizes them.
 
-    With a `group`, or a `deep_ep.Buffer` in its place, they are this rank's share of the experts, and building and
-    calling the layer are collective. A captured call then has room for `graph_tokens` from each rank: by default for
-    the most that any rank has had in a call so far, and at least 256. `decode_graphs` makes it quicker, if no peer has
-    over 256 tokens meanwhile.
+    With a `group`, building, calling and the backward pass are collective, and all ranks must build and call their
+    layers in the same order. `state_dict` then gives DTensors of all ranks' experts, and DDP and FSDP must be told to
+    ignore them.
 
-    With a group, `state_dict` gives DTensors of all the ranks' experts, and DDP and FSDP must be told to ignore them.
+    Args:
+        gate_up: `[local_experts, 2 * intermediate, hidden]`, with each expert's gate rows first. It is `bfloat16`, or
+            a pair of `float8_e4m3fn` values and `float32` scales, one for each block of 128 x 128. In BF16, `hidden`
+            and `intermediate` are multiples of 8. In FP8 they are multiples of 16 and of 128.
+        down: `[local_experts, hidden, intermediate]`, in the same form.
+        quantize: Casts BF16 weights to that FP8 form.
+        clamp: A positive number or None, as in `moego.swiglu`.
+        group: A process group, or a `deep_ep.Buffer` with `num_nvl_bytes`. Rank `r` then holds the experts from
+            `r * local_experts` on. With None, this layer holds all the experts. There may be 4,096 in all.
+        graph_tokens: With a group, the number of tokens from each rank that a call captured in a CUDA graph has room
+            for. By default it is the most that any rank has had in a call so far, and at least 256.
+        decode_graphs: With a group, makes captured calls of up to 256 tokens quicker. It is then an error for a peer to
+            have more than 256 tokens in such a call.
     """
 
     gate_up: torch.Tensor
@@ -147,7 +162,20 @@ class MoELayer(torch.nn.Module):
         return self.down
 
     def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
-        """Takes BF16 `[..., hidden]`, and `[..., top-k]` expert ids, of which -1 is none, and their weights."""
+        """Returns the weighted sum of each token's experts. With a group it is collective.
+
+        Ranks may have different numbers of tokens, including none. The call can be captured in a CUDA graph, and is one
+        operator to `torch.compile`. A BF16 layer has first-order gradients for `x`, `topk_weights` and its weights.
+
+        Args:
+            x: `bfloat16 [..., hidden]`, on the layer's device.
+            topk_idx: `int32` or `int64 [..., topk]`, each token's experts, where -1 is no expert. The ids count the
+                experts of all ranks, and `topk` is at most 32.
+            topk_weights: `[..., topk]` of any floating-point dtype. They are used as given, and not normalized.
+
+        Returns:
+            `bfloat16 [..., hidden]`, the shape of `x`.
+        """
         return operator.apply(x, topk_idx, topk_weights, self._experts(), self._team_id)
 
     def _experts(self) -> Experts:
@@ -217,11 +245,15 @@ class MoELayer(torch.nn.Module):
         super().__delattr__(name)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        """Pruning and `weight_norm` move a weight to a name with one of these suffixes."""
+        """Adds a parameter as `torch.nn.Module` does, but with several ranks refuses pruning and `weight_norm`.
+
+        Those two are recognized by the names that they move a weight to, which end in `_orig` and `_g`.
+        """
         if self._is_split() and name.endswith(("_orig", "_g")):
             refuse_reparametrization(name.rpartition("_")[0])
         super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
+        """Returns the number of local experts, their sizes and their dtype, for `repr`."""
         count, hidden, intermediate = self.down.shape
         return f"experts={count}, {hidden=}, {intermediate=}, dtype={self.down.dtype}"

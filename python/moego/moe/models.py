@@ -8,10 +8,20 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def swap_experts(model: Model) -> Model:
-    """Has every block of BF16 or block-FP8 experts in a transformers model run on moego, and returns the model.
+    """Makes every block of experts in a transformers model run on moego. It is not collective.
 
-    Its parameters stay where they are, so it can still be moved and saved, and in BF16 trained. If a block is not
-    shown to compute what moego does, a RuntimeError names the cause and the model is left as it was.
+    The parameters stay where they are, so the model can still be moved and saved, and in BF16 trained.
+
+    Args:
+        model: A model of transformers 5 or later that computes in BF16. Its experts are SwiGLU without biases, in BF16
+            or in FP8 with a `float32` scale for each block of 128 x 128. Their sizes follow `MoELayer`'s rules.
+
+    Returns:
+        The same model, changed in place.
+
+    Raises:
+        RuntimeError: The model has no such experts, or a block is not shown to compute what moego does. The message
+            names the cause, and the model is left as it was.
     """
     from moego.moe.blocks import NAME, register, swap_obstacle  # which need transformers
 

@@ -8,12 +8,16 @@ from moego._runtime.checks import as_flag
 
 
 class EventHandle:
-    """Marks the work queued so far on the current stream. With no GPU all work is done at once, and it is empty."""
+    """An event that marks the work queued on the current CUDA stream when it is built. It takes no arguments.
+
+    With no GPU, work is finished when its call returns, so waiting for the event does nothing.
+    """
 
     def __init__(self) -> None:
         self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
 
     def current_stream_wait(self) -> None:
+        """Makes the current stream's later work wait for the marked work. The CPU does not wait."""
         if self._event is not None:
             torch.cuda.current_stream().wait_event(self._event)
 
@@ -46,7 +50,15 @@ class CallEvent(EventHandle):
 
 
 class EventOverlap:
-    """The event of a call, which is None unless the call was asynchronous. A `with` block waits for it at its end."""
+    """The event that a dispatch or combine returns, to wait for before using an asynchronous call's outputs.
+
+    Call `current_stream_wait()`, or put independent work in a `with event:` block, which waits at its end. After a call
+    that was not asynchronous there is nothing to wait for: the block does nothing, and `current_stream_wait` raises.
+
+    Args:
+        event: The `EventHandle` to wait for, or None. It is kept as the attribute `event`.
+        extra_tensors: Tensors to keep alive for as long as this object.
+    """
 
     def __init__(self, event: EventHandle | None = None, extra_tensors: Sequence[torch.Tensor] | None = None) -> None:
         self.event = event
@@ -55,9 +67,20 @@ class EventOverlap:
         self._release_on_exit = False
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
+        """Has the next wait call `hook_after_wait()` once, after queueing the wait. It replaces any earlier hook."""
         self.hook_after_wait = hook_after_wait
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
+        """Makes the current stream's later work wait for the event, and then runs any registered hook.
+
+        The CPU does not wait.
+
+        Args:
+            release_handle: Sets `event` to None afterwards, so that it cannot be waited for again.
+
+        Raises:
+            AssertionError: `event` is None, because the call was not asynchronous or the event has been released.
+        """
         release_handle = as_flag("release_handle", release_handle)
         if self.event is None:
             raise AssertionError("event is None, so there is nothing to wait for: the call was not asynchronous")
@@ -69,6 +92,7 @@ class EventOverlap:
             self.event = None
 
     def __call__(self, release_handle: bool = False) -> "EventOverlap":
+        """Returns this object, for `with event(release_handle=True):`, which releases the event after waiting."""
         self._release_on_exit = as_flag("release_handle", release_handle)
         return self
 
