@@ -6,20 +6,12 @@
 constexpr int kPartScales = PART_SCALES;
 
 struct Cargo {
-  const u32 *scales, *weights;  // either may be null
-  i64 scale_row_stride, scale_word_stride;
-  int value_bytes, scale_words, topk;  // of a row on its way
-  bool casts;                          // from BF16 to FP8, which makes the scales
+  FIELDS(Cargo);
 };
 
 // Where the rows arrive. All but the values are optional.
 struct Landing {
-  u8* values;
-  u32* scales;
-  i64 scale_row_stride, scale_word_stride;
-  i64* topk_idx;
-  u32* weights;
-  int rows;
+  FIELDS(Landing);
 };
 
 // One part of a slot, as formats.cuh describes parts: 2 KiB of the row, some scales, and in the first the weights.

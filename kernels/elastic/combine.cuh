@@ -13,27 +13,8 @@
 #include "exchange/dispatch.cuh"
 
 struct ElasticCombineParams {
-  Call call;
-  const u8* x;
-  const u32* weights;  // laid out like recv_topk_weights; null unless they go back or weigh the rows
-  const u8* biases[2];
-  u8* out;
-  u32* out_weights;
-  Handle handle;
-  u8* parcels;  // null on one island
-  int rows;     // of x
-  int guests;
-  bool expanded, weighs, returns_weights;
-  bool by_slot;    // a rank returns its rows unsummed
-  bool by_island;  // a relay sums its island's shares
-  bool by_rank;    // shares are added in the order of their ranks or islands instead
-  bool sums;       // or only waits, on a few SMs, for a launch on all that `continues`
-  bool crosses;    // between islands
-  u8 island_of[kMaxRanks];
-  u8 table[kMaxRanks];  // each rank's seat when sending, each parcel's seat when packing, each rank's parcel when
-                        // summing
+  FIELDS(ElasticCombineParams);
 };
-static_assert(sizeof(ElasticCombineParams) == ELASTIC_COMBINE_PARAMS_BYTES);
 
 inline int return_slots(const ElasticCombineParams& p) {
   return p.by_slot ? p.call.topk : min(p.call.topk, p.call.ranks);

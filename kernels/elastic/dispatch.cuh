@@ -12,22 +12,8 @@
 #include "elastic/numbering.cuh"
 
 struct ElasticDispatchParams {
-  Call call;
-  const u8* x;
-  const i64* topk_idx;
-  Cargo casting;
-  Landing landing;
-  Handle handle;
-  Tally tally;
-  int* cumulative_counts;
-  int alignment, groups, salt;
-  bool expands, zeroes_gaps;
-  bool places;             // or leaves that to the next launch
-  bool repeats;            // an earlier dispatch, whose handle it only reads
-  u8 group_of[kMaxRanks];  // see Handle::source_ends
-  u8 seat_of[kMaxRanks];   // of the ranks that this one relays for; the others have its own, 0
+  FIELDS(ElasticDispatchParams);
 };
-static_assert(sizeof(ElasticDispatchParams) == ELASTIC_DISPATCH_PARAMS_BYTES);
 
 template <bool kRelayed>
 inline void send_cargo(const ElasticDispatchParams& p, const Link& link) {

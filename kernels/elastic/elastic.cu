@@ -8,10 +8,8 @@ __shared__ bool failed;
 #define ENTRY extern "C" __global__ __launch_bounds__(kThreads, BLOCKS_PER_SM) void
 
 struct BarrierParams {
-  Call call;
-  Tally tally;
+  FIELDS(BarrierParams);
 };
-static_assert(sizeof(BarrierParams) == BARRIER_PARAMS_BYTES);
 
 ENTRY moego_elastic_dispatch(const __grid_constant__ ElasticDispatchParams p) {
   dispatch_cargo(p, Link(p.call, shared, &failed));

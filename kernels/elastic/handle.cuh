@@ -1,5 +1,4 @@
-// What an elastic dispatch leaves for later calls, and what it tells a host that waits. pkg/ep/elastic.go has the
-// twins.
+// What an elastic dispatch leaves for later calls, and what it tells a host that waits.
 #pragma once
 
 #include "exchange/link.cuh"
@@ -9,22 +8,12 @@
 constexpr int kSlotColumn = 0, kRankColumn = 1, kRowColumns = 2;
 
 struct Handle {
-  i64* choices;  // [tokens][topk]: a copy of this rank's topk_idx
-  int* sources;
-  int* ends;         // [local experts]
-  int* counts;       // [local experts]
-  int* source_ends;  // [groups]: the tokens from the ranks of each group, and of those before it
-  int* arrivals;     // the lines of `sources` that are in use
-  int* origin;       // marks the dispatch; kVoidOrigin if it failed
-  int* seated;       // across islands, [seat][capacity][topk]: the experts of the ranks that this one relays for
-  int source_rows;
+  FIELDS(Handle);
 };
 
 // In mapped host memory, or null if the host does not wait.
 struct Tally {
-  int* totals;  // the first is -1 if the call has failed
-  u64* done;
-  u64 ticket;
+  FIELDS(Tally);
 
   // For a whole block, after it has written the totals.
   void publish() const {

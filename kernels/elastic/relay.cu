@@ -8,9 +8,11 @@ __shared__ bool failed;
 
 #define ENTRY extern "C" __global__ __launch_bounds__(kThreads, BLOCKS_PER_SM) void
 
-static_assert(sizeof(Packing<ElasticDispatchParams>) == PACK_CARGO_PARAMS_BYTES);
+struct ElasticPackParams {
+  FIELDS(ElasticPackParams);
+};
 
-ENTRY moego_pack_cargo(const __grid_constant__ Packing<ElasticDispatchParams> p) { pack_tokens<CargoPart>(p); }
+ENTRY moego_pack_cargo(const __grid_constant__ ElasticPackParams p) { pack_tokens<CargoPart>(p); }
 
 ENTRY moego_relay_cargo(const __grid_constant__ ElasticDispatchParams p) {
   send_cargo<true>(p, Link(p.call, shared, &failed));

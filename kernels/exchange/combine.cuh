@@ -9,14 +9,8 @@
 #include "exchange/formats.cuh"
 
 struct CombineParams {
-  Call call;
-  const u8* x;
-  const i64* topk_idx;
-  const float* topk_weights;
-  u8* out;
-  Routes routes;
+  FIELDS(CombineParams);
 };
-static_assert(sizeof(CombineParams) == COMBINE_PARAMS_BYTES);
 
 // A token has no more return slots than there are experts, however wide its top-k is.
 inline int return_slot(const Call& call, int token, int topk_slot, int expert) {

@@ -12,16 +12,8 @@
 #include "exchange/formats.cuh"
 
 struct DispatchParams {
-  Call call;
-  const u8* x;
-  const i64* topk_idx;
-  Received received;
-  int *counts, *cumulative_counts, *source_tokens;
-  i64* runs;
-  Routes routes;
-  Casting casting;
+  FIELDS(DispatchParams);
 };
-static_assert(sizeof(DispatchParams) == DISPATCH_PARAMS_BYTES);
 
 // The choice in this lane's slot of a token, as the caller wrote it.
 inline i64 read_choice(const Call& call, const i64* topk_idx, int token) {

@@ -9,16 +9,13 @@
 enum class Format { kBf16, kFp8, kFp8PowersOfTwo, kFp8PackedExponents, kNvfp4, kNvfp4Exponents };
 
 struct Casting {
-  const float* global_scale;
-  Format format;
+  FIELDS(Casting);
 };
 
 // The experts' rows, [local experts * ranks * capacity][hidden], and their scales: in FP8, [local
 // experts][words][pitch].
 struct Received {
-  u8* rows;
-  u32* scales;
-  i64 scale_pitch, scale_words;
+  FIELDS(Received);
 };
 
 // A part's bytes, 16 to a lane at a time.

@@ -5,18 +5,8 @@
 #include "exchange/rings.cuh"
 
 struct GatherParams {
-  Call call;
-  RingLayout rings;
-  Routing routing;
-  const u8* rows;
-  const float* row_weights;
-  const u8* biases[2];
-  u8* out;
-  u8* out_weights;
-  int out_pitch, weights_pitch;  // in bytes
-  int row_capacity;
+  FIELDS(GatherParams);
 };
-static_assert(sizeof(GatherParams) == GATHER_PARAMS_BYTES);
 
 inline float* weights_of(const GatherParams& p, i64 token) {
   return reinterpret_cast<float*>(p.out_weights + token * p.weights_pitch);

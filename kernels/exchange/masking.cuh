@@ -6,10 +6,8 @@
 #include "exchange/link.cuh"
 
 struct RollParams {
-  Call call;
-  const int* origin;  // of a combine
+  FIELDS(RollParams);
 };
-static_assert(sizeof(RollParams) == ROLL_PARAMS_BYTES);
 
 inline bool has_announced(const Link& link, int rank) {
   bool whole = true;
@@ -56,13 +54,8 @@ inline void call_roll(const RollParams& p, const Link& link) {
 }
 
 struct MaskParams {
-  Mask* mask;
-  State* state;
-  int* status;  // if present, it gets a copy, and nothing changes
-  int first, end;
-  bool masks;
+  FIELDS(MaskParams);
 };
-static_assert(sizeof(MaskParams) == MASK_PARAMS_BYTES);
 
 inline void edit_mask(const MaskParams& p) {
   const int rank = p.first + threadIdx.x;

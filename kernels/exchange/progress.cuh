@@ -5,15 +5,8 @@
 #include "exchange/combine.cuh"
 
 struct ProgressParams {
-  CombineParams combine;
-  const int* signals;  // [local experts][tiles]
-  const i64* runs;
-  const int* source_tokens;
-  int tile_rows, tiles;
-  int finished;  // a signal's value by then
-  bool counts;   // it only rises, so a higher value is a mistake
+  FIELDS(ProgressParams);
 };
-static_assert(sizeof(ProgressParams) == PROGRESS_PARAMS_BYTES);
 
 // For a whole warp. The acquire pairs with the release in the GEMM's report_tile.
 inline bool await_tile(const ProgressParams& p, int expert, int row) {

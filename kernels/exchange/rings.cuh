@@ -15,19 +15,13 @@
 
 // Offsets are in bytes from the start of a rank's memory.
 struct RingLayout {
-  i64 counts_at, filled_at, freed_at, slots_at, slot_bytes;
-  i64 depth;
+  FIELDS(RingLayout);
 };
 
 // What routing leaves for the calls that move rows. The call's ranks are those with rings, which are all the sources
 // unless they relay for others.
 struct Routing {
-  int* ends;       // [sources][sources]: in each column, the rows received from sources 0 to i
-  int* origin;     // from origin_to_store, for the routing call's number plus the buffer's salt
-  int* positions;  // [tokens][ranks]: the token's index among those that go to the rank, or -1; see Visits
-  int sources;
-  int first_expert;      // of this rank
-  u8 relays[kMaxRanks];  // the rank whose tokens include each source's
+  FIELDS(Routing);
 
   int rows_before(int source) const { return source ? ends[(source - 1) * sources] : 0; }
 };

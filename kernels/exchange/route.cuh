@@ -4,14 +4,8 @@
 #include "exchange/rings.cuh"
 
 struct LayoutParams {
-  const i64* topk_idx;
-  bool* in_rank;
-  int *rank_counts, *island_counts, *expert_counts;  // the second is optional
-  Faults* faults;
-  int tokens, topk, ranks, islands, experts;
-  u8 island_of[kMaxRanks];
+  FIELDS(LayoutParams);
 };
-static_assert(sizeof(LayoutParams) == LAYOUT_PARAMS_BYTES);
 
 inline bool island_is_new(const LayoutParams& p, const i64* choices, int slot, int island) {
   for (int earlier = 0; earlier < slot; earlier++) {
@@ -52,19 +46,8 @@ inline void count_choices(const LayoutParams& p, int* counts) {
 }
 
 struct RouteParams {
-  Call call;
-  RingLayout rings;
-  Routing routing;
-  const bool* in_rank;
-  const i64* topk_idx;
-  const int* expert_counts;
-  int* sent;         // to each rank
-  int* totals;       // in mapped host memory: the rows received, then each local expert's tokens
-  int* most_tokens;  // also mapped: of any rank, or -1 if the call has a fault
-  u64* done;         // also mapped; gets the ticket once the totals are there
-  u64 ticket, salt;
+  FIELDS(RouteParams);
 };
-static_assert(sizeof(RouteParams) == ROUTE_PARAMS_BYTES);
 
 // For one whole block: numbers the tokens that go to each of some places. Either output may be null.
 // A warp takes a span of the tokens, and counts for 32 places at a time, a lane to a place.

@@ -6,24 +6,8 @@
 #include "exchange/rings.cuh"
 
 struct ScatterParams {
-  Call call;
-  RingLayout rings;
-  Routing routing;
-  const u8* x;
-  const u32* x_scales;
-  i64 scale_row_stride, scale_word_stride;
-  const i64* topk_idx;
-  const float* topk_weights;
-  u8* rows;
-  u32* row_scales;
-  i64* row_experts;
-  float* row_weights;
-  int* source_tokens;
-  int row_capacity, scale_words;
-  int packed_bytes;  // for a relay: x has this many bytes for each token, which start with a whole slot
-  bool casts;        // x is BF16 and travels as FP8
+  FIELDS(ScatterParams);
 };
-static_assert(sizeof(ScatterParams) == SCATTER_PARAMS_BYTES);
 
 inline int used_slot_bytes(const ScatterParams& p) {
   return align_up(p.call.row_bytes + 4 * (p.scale_words + 2 * p.call.topk + 1), 16);

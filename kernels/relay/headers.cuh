@@ -12,32 +12,12 @@ enum Stamp { kAbsent, kLooks, kCommits, kExcludes = 4 };  // the last is added t
 
 // In mapped host memory, where a thread of the host gives transfers their deadline.
 struct Watch {
-  u64 pulses[kMaxRanks];   // of each line: differs for each transfer, and is 0 between them
-  u64 dropped[kMaxRanks];  // set by the host before it aborts one pair's line
-  u64 severed;             // set by the host before it aborts the transfers
-  u64 torn;                // ranks have queued transfers that do not match
-  u64 ticket;              // of the launch that wrote the headers below
-  int headers[1];
+  FIELDS(Watch);
 };
 
 struct HeaderParams {
-  Call call;
-  RingLayout rings;  // all zeros in low-latency mode
-  Routing routing;
-  int* headers;  // [outgoing, incoming][ranks][words]
-  Watch* watch;
-  const int* origin;         // of a combine or a handle
-  const int* sent;           // tokens for each rank, and then for each island
-  const int* expert_counts;  // when routing
-  const i64* topk_idx;       // the same
-  u64 ticket, salt;
-  int words;
-  int lines;  // one for all the ranks, or one for each
-  int relay;  // this rank, as Routing::relays knows it
-  bool commits;
-  u8 island_of[kMaxRanks];
+  FIELDS(HeaderParams);
 };
-static_assert(sizeof(HeaderParams) == HEADER_PARAMS_BYTES);
 
 inline bool is_severed(const HeaderParams& p) { return read_afresh(p.watch->severed); }
 

@@ -8,18 +8,13 @@
 #include "exchange/combine.cuh"
 #include "exchange/dispatch.cuh"
 
-template <class Params>
-struct Packing {
-  Params dispatch;
-  u8* parcels;
-  i64 parcel_bytes, rows_at, islands;
+struct PackParams {
+  FIELDS(PackParams);
 };
-using PackParams = Packing<DispatchParams>;
-static_assert(sizeof(PackParams) == PACK_PARAMS_BYTES);
 
 template <class Part, class Params>
-inline void pack_tokens(const Packing<Params>& pack) {
-  const Params& p = pack.dispatch;
+inline void pack_tokens(const Params& pack) {
+  const auto& p = pack.dispatch;
   const Call& call = p.call;
   for (int unit = worker_index(); unit < call.capacity * call.parts; unit += worker_count()) {
     const int token = unit / call.parts, part = unit % call.parts;
@@ -38,13 +33,8 @@ inline void pack_tokens(const Packing<Params>& pack) {
 }
 
 struct ReturnParams {
-  CombineParams combine;
-  u8* parcels;
-  i64 parcel_bytes, guests;
-  u8 seats[kMaxRanks];
-  u8 parcel_of[kMaxRanks];  // plus one: the parcel with the rows of a rank's experts, or 0 for a neighbour
+  FIELDS(ReturnParams);
 };
-static_assert(sizeof(ReturnParams) == RETURN_PARAMS_BYTES);
 
 // Needs no flags: each neighbour sent its header after the kernel that wrote these rows.
 inline void pack_seats(const ReturnParams& p, const Link& link) {

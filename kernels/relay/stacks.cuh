@@ -8,21 +8,15 @@
 
 // When routing, a slot ends with the token's row of is_token_in_rank.
 struct Stacks {
-  u8* slots;
-  i64 slot_bytes;
-  int starts[kMaxRanks];  // each island's first slot
+  FIELDS(Stacks);
 
   u8* outgoing(int island, u32 row) const { return slots + (i64(starts[island]) + row) * slot_bytes; }
   const u8* incoming(int island, u32 row) const { return outgoing(island, row); }
 };
 
 struct NumberingParams {
-  const bool* in_rank;
-  int *positions, *sent;
-  int pitch, tokens, ranks, places;
-  u8 table[kMaxRanks];
+  FIELDS(NumberingParams);
 };
-static_assert(sizeof(NumberingParams) == NUMBERING_PARAMS_BYTES);
 
 // For a rank's own tokens. The places are islands, and the table has each rank's.
 inline void number_for_islands(const NumberingParams& p) {
@@ -46,11 +40,8 @@ inline void number_for_neighbours(const NumberingParams& p) {
 }
 
 struct StackParams {
-  ScatterParams scatter;
-  Stacks stacks;
-  const bool* in_rank;  // when routing
+  FIELDS(StackParams);
 };
-static_assert(sizeof(StackParams) == STACK_PARAMS_BYTES);
 
 inline void stack_tokens(const StackParams& p) {
   const ScatterParams& scatter = p.scatter;
@@ -67,10 +58,8 @@ inline void stack_tokens(const StackParams& p) {
 }
 
 struct SumParams {
-  GatherParams gather;
-  Stacks stacks;
+  FIELDS(SumParams);
 };
-static_assert(sizeof(SumParams) == SUM_PARAMS_BYTES);
 
 // A relay whose rings have timed out sends spoilt rows. They are all ones, which no sum is: its NaNs are positive.
 inline void sum_stacks(const SumParams& p, const Link& link) {

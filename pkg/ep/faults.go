@@ -12,23 +12,23 @@ const badExpertSignal = 0xFFFF
 
 const voidHandle = "the handle of a dispatch that failed, that came before a reset, or that left out ranks which have been unmasked since"
 
-// faults is where a call records what only it could see. It is the twin of Faults in call.cuh.
+// faults is where a call records what only it could see. For a GPU it lies in mapped host memory.
 type faults struct {
 	timedOut      atomic.Uint64
-	refusingRank  atomic.Uint64
-	disagreement  atomic.Uint64
-	badExpert     atomic.Uint64
-	badExpertRank atomic.Uint64
-	overflow      atomic.Uint64
-	reroutedToken atomic.Uint64
+	refusingRank  atomic.Uint64 // plus one
+	disagreement  atomic.Uint64 // 16 bits each: rank + 1, our kind << 8 | field, its value, our value
+	badExpert     atomic.Uint64 // the id itself, never 0
+	badExpertRank atomic.Uint64 // plus one
+	overflow      atomic.Uint64 // rows received << 32 | rows that there was room for
+	reroutedToken atomic.Uint64 // plus one
 	voidHandle    atomic.Uint64
-	unfinished    atomic.Uint64
-	crowding      atomic.Uint64
+	unfinished    atomic.Uint64 // local expert + 1 << 32 | the signal that a combine gave up on
+	crowding      atomic.Uint64 // like overflow, for the rows of an elastic dispatch
 
 	lastGeneration atomic.Uint64 // no fault, but here it outlasts a reset
 
 	verdicts [MaxRanks]atomic.Uint64 // on the ranks that waits gave up on
-	absences [MaxRanks]atomic.Uint64 // each a peer.Absence
+	absences [MaxRanks]atomic.Uint64 // each a peer.Absence, written by the host
 }
 
 // compare says whether every rank's signature agrees with ours, and records the first that does not.

@@ -176,11 +176,11 @@ func (g *gpuBackend) callParams(c *call, sends, receives bool) callParams {
 		mask = uint64(g.mask)
 	}
 	return callParams{
-		memories: g.tables.ranks, ownMemory: g.address(), faults: addressOf(g.record), waitCycles: c.waitTimes().Address(), mask: mask,
+		memories: g.tables.ranks, ownMemory: g.address(), faults: addressOf(g.record), waitCycles: c.waitTimes().Address(), maskIfAny: mask,
 		groupMemories: g.tables.ranks, writers: g.tables.relayRanks, groupRank: int32(g.Rank), groupSize: int32(g.Ranks),
 		timeoutNs: g.Timeout.Nanoseconds(), firstArea: stateBytes, areaBytes: g.areas.areaBytes, bayBytes: g.areas.bayBytes, layout: c.layout,
 		rank: int32(g.Rank), ranks: int32(s.Ranks), capacity: int32(s.Capacity), hidden: int32(s.Hidden),
-		experts: int32(s.Experts), topK: int32(s.TopK), tokens: int32(s.Tokens),
+		experts: int32(s.Experts), topk: int32(s.TopK), tokens: int32(s.Tokens),
 		localExperts: int32(s.LocalExperts()), parts: int32(s.parts()),
 		sends: sends, receives: receives, admitsNextKernel: g.ownsGPU, signature: c.signature(),
 	}

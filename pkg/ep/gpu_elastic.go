@@ -11,57 +11,84 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The twins of the structs in kernels/elastic.
+// The parameters of the kernels in kernels/elastic.
 type (
 	handleParams struct {
-		choices, sources, ends, counts, sourceEnds, arrivals, origin, seated uint64
-		sourceRows                                                           int32
+		choices      uint64 `cuda:"i64*"` // [tokens][topk]: a copy of this rank's topk_idx
+		sources      uint64 `cuda:"int*"` // see handle.cuh
+		ends, counts uint64 `cuda:"int*"` // [local experts]
+		sourceEnds   uint64 `cuda:"int*"` // [groups]: the tokens from the ranks of each group, and of those before it
+		arrivals     uint64 `cuda:"int*"` // how many rows of sources are in use
+		origin       uint64 `cuda:"int*"` // kVoidOrigin if the dispatch failed
+		seated       uint64 `cuda:"int*"` // across islands, [return region][capacity][topk]: the topk_idx of the forwarded ranks
+		sourceRows   int32
 	}
 
-	tallyParams struct{ totals, done, ticket uint64 }
+	tallyParams struct {
+		totals uint64 `cuda:"int*"` // the first is -1 if the call has failed
+		done   uint64 `cuda:"u64*"`
+		ticket uint64
+	}
 
 	cargoParams struct {
-		scales, weights                 uint64
+		scales, weights                 uint64 `cuda:"const u32*"` // either may be null
 		scaleRowStride, scaleWordStride int
-		valueBytes, scaleWords, topK    int32
-		casts                           bool
+		valueBytes, scaleWords, topk    int32 // of a row as it travels
+		casts                           bool  // from BF16 to FP8, which makes the scales
 	}
 
 	landingParams struct {
-		values, scales                  uint64
+		values                          uint64 `cuda:"u8*"`
+		scales                          uint64 `cuda:"u32*"`
 		scaleRowStride, scaleWordStride int
-		topKIdx, weights                uint64
+		topkIdx                         uint64 `cuda:"i64*"`
+		weights                         uint64 `cuda:"u32*"`
 		rows                            int32
 	}
 
 	elasticDispatchParams struct {
-		callParams
-		x, topKIdx                           uint64
-		cargo                                cargoParams
-		landing                              landingParams
-		handle                               handleParams
-		tally                                tallyParams
-		cumulativeCounts                     uint64
-		alignment, groups, salt              int32
-		expands, zeroesGaps, places, repeats bool
-		groupOf, seatOf                      rankTable
+		call                    callParams    `cuda:"Call"`
+		x                       uint64        `cuda:"const u8*"`
+		topkIdx                 uint64        `cuda:"const i64*"`
+		casting                 cargoParams   `cuda:"Cargo"`
+		landing                 landingParams `cuda:"Landing"`
+		handle                  handleParams  `cuda:"Handle"`
+		tally                   tallyParams   `cuda:"Tally"`
+		cumulativeCounts        uint64        `cuda:"int*"`
+		alignment, groups, salt int32
+		expands, zeroesGaps     bool
+		places                  bool      // the rows, or else leaves that to the next launch
+		repeats                 bool      // an earlier dispatch, whose handle it only reads
+		groupOf                 rankTable // for the handle's sourceEnds
+		seatOf                  rankTable // of each rank that this one forwards for; 0 for the others
 	}
 
 	elasticCombineParams struct {
-		callParams
-		x, weights                                                                uint64
-		biases                                                                    [2]uint64
-		out, outWeights                                                           uint64
-		handle                                                                    handleParams
-		parcels                                                                   uint64
-		rows, guests                                                              int32
-		expanded, weighs, returnsWeights, bySlot, byIsland, byRank, sums, crosses bool
-		islandOf, table                                                           rankTable
+		call                             callParams   `cuda:"Call"`
+		x                                uint64       `cuda:"const u8*"`
+		weights                          uint64       `cuda:"const u32*"` // laid out like recv_topk_weights; null unless they go back or weigh the rows
+		biases                           [2]uint64    `cuda:"const u8*"`
+		out                              uint64       `cuda:"u8*"`
+		outWeights                       uint64       `cuda:"u32*"`
+		handle                           handleParams `cuda:"Handle"`
+		parcels                          uint64       `cuda:"u8*"` // null on one island
+		rows                             int32        // of x
+		guests                           int32
+		expanded, weighs, returnsWeights bool
+		bySlot                           bool // a rank returns its rows unsummed
+		byIsland                         bool // a forwarder adds up its island's partial sums
+		byRank                           bool // partial sums are added in the order of their ranks or islands
+		sums                             bool // or else only waits, on a few SMs, for a launch on all of them that continues the call
+		crosses                          bool // between islands
+		islandOf                         rankTable
+		// When sending, each rank's return region. When packing, each message's return region. When summing, the message
+		// that has each rank's rows.
+		table rankTable
 	}
 
 	barrierParams struct {
-		callParams
-		tally tallyParams
+		call  callParams  `cuda:"Call"`
+		tally tallyParams `cuda:"Tally"`
 	}
 )
 
@@ -110,7 +137,7 @@ func (g *gpuBackend) tallyParams(c *call, receives bool) tallyParams {
 		return tallyParams{}
 	}
 	g.ticket++
-	return tallyParams{addressOf(&g.routed.totals), addressOf(&g.routed.done), g.ticket}
+	return tallyParams{totals: addressOf(&g.routed.totals), done: addressOf(&g.routed.done), ticket: g.ticket}
 }
 
 func (g *gpuBackend) cargoParams(c *call, common callParams) elasticDispatchParams {
@@ -118,14 +145,16 @@ func (g *gpuBackend) cargoParams(c *call, common callParams) elasticDispatchPara
 	groupOf, groups := g.islands.groups(d.Hybrid)
 	common.parts = int32(c.rows.parts())
 	return elasticDispatchParams{
-		callParams: common, x: t.Values.Address(), topKIdx: t.TopKIdx.Address(),
-		cargo: cargoParams{
-			t.Scales.Address(), t.TopKWeights.Address(), t.Scales.Stride(-2), t.Scales.Stride(-1),
-			int32(c.rows.rowBytes), int32(c.rows.scaleWords), int32(c.shape.TopK), d.CastFP8,
+		call: common, x: t.Values.Address(), topkIdx: t.TopKIdx.Address(),
+		casting: cargoParams{
+			scales: t.Scales.Address(), weights: t.TopKWeights.Address(),
+			scaleRowStride: t.Scales.Stride(-2), scaleWordStride: t.Scales.Stride(-1),
+			valueBytes: int32(c.rows.rowBytes), scaleWords: int32(c.rows.scaleWords), topk: int32(c.shape.TopK), casts: d.CastFP8,
 		},
 		landing: landingParams{
-			out.Values.Address(), out.Scales.Address(), out.Scales.Stride(-2), out.Scales.Stride(-1),
-			out.TopKIdx.Address(), out.TopKWeights.Address(), int32(out.Values.Size(-2)),
+			values: out.Values.Address(), scales: out.Scales.Address(),
+			scaleRowStride: out.Scales.Stride(-2), scaleWordStride: out.Scales.Stride(-1),
+			topkIdx: out.TopKIdx.Address(), weights: out.TopKWeights.Address(), rows: int32(out.Values.Size(-2)),
 		},
 		handle: g.handleParams(c), tally: g.tallyParams(c, common.receives), cumulativeCounts: d.CumulativeCounts.Address(),
 		alignment: int32(d.Alignment), groups: int32(groups), salt: int32(c.rows.salt),
@@ -137,7 +166,7 @@ func (g *gpuBackend) cargoParams(c *call, common callParams) elasticDispatchPara
 func (g *gpuBackend) sharesParams(c *call, common callParams, parcels *tensor.View, table []int) *elasticCombineParams {
 	r := c.shares
 	return &elasticCombineParams{
-		callParams: common, x: r.Results.Values.Address(), weights: r.Results.TopKWeights.Address(),
+		call: common, x: r.Results.Values.Address(), weights: r.Results.TopKWeights.Address(),
 		biases: [2]uint64{r.Biases[0].Address(), r.Biases[1].Address()}, out: r.Sums.Values.Address(), outWeights: r.Sums.TopKWeights.Address(),
 		handle: g.handleParams(c), parcels: parcels.Address(), rows: int32(r.Results.Values.Size(-2)), guests: int32(len(g.islands.guests)),
 		expanded: r.Expanded, weighs: r.Weighs, returnsWeights: c.sharing.weights, bySlot: c.sharing.bySlot, byIsland: c.sharing.byIsland,
@@ -154,7 +183,7 @@ func (g *gpuBackend) launchElastic(c *call, common callParams, launch cuda.Launc
 	}
 	if c.kind == barrierKind {
 		launch.Blocks = 1
-		return g.elastic["barrier"].Launch(launch, unsafe.Pointer(&barrierParams{common, g.tallyParams(c, true)}))
+		return g.elastic["barrier"].Launch(launch, unsafe.Pointer(&barrierParams{call: common, tally: g.tallyParams(c, true)}))
 	}
 	// The SMs that a call is given send and wait. It then takes all of them for a moment, to copy or sum what has come.
 	// The others are for other streams until then, so no later kernel should come early and sit on them.
@@ -185,20 +214,21 @@ func (g *gpuBackend) launchElasticStep(c *call, common callParams, launch cuda.L
 func (g *gpuPacker) packCargo(c *call, outbox *tensor.View) error {
 	parcel := c.parcel()
 	return g.run(c, "pack_cargo", g.blocksFor(c), unsafe.Pointer(&packing[elasticDispatchParams]{
-		g.cargoParams(c, g.sending(c)), outbox.Address(), parcel.bytes, parcel.rowsAt, g.islands.count(),
+		dispatch: g.cargoParams(c, g.sending(c)),
+		parcels:  outbox.Address(), parcelBytes: parcel.bytes, rowsAt: parcel.rowsAt, islands: g.islands.count(),
 	}))
 }
 
 func (g *gpuPacker) relayCargo(c *call, inbox *tensor.View) error {
 	p := g.cargoParams(c, g.sending(c))
-	return g.forGuests(c, inbox, &p.callParams, &p.x, &p.topKIdx, func() error {
+	return g.forGuests(c, inbox, &p.call, &p.x, &p.topkIdx, func() error {
 		return g.run(c, "relay_cargo", g.blocksFor(c), unsafe.Pointer(&p))
 	})
 }
 
 func (g *gpuPacker) seatShares(c *call) error {
 	p := g.sharesParams(c, g.sending(c), &tensor.View{}, g.islands.seats)
-	p.memories = g.tables.relays
+	p.call.memories = g.tables.relays
 	return g.run(c, "seat_shares", g.blocksFor(c), unsafe.Pointer(p))
 }
 

@@ -7,39 +7,6 @@ import (
 	"moego/pkg/jit"
 )
 
-// The twins of the structs in kernels/exchange.
-type (
-	callParams struct {
-		memories, ownMemory, faults, waitCycles, mask uint64
-		groupMemories, writers                        uint64
-		groupRank, groupSize                          int32
-		timeoutNs                                     int64
-		firstArea, areaBytes, bayBytes                int
-		layout
-		rank, ranks                             int32
-		capacity, hidden, experts, topK, tokens int32
-		localExperts, parts                     int32
-		sends, receives, admitsNextKernel       bool
-		continues                               bool
-		signature                               signature
-	}
-
-	dispatchParams struct {
-		callParams
-		x, topKIdx                                           uint64
-		rows, scales                                         uint64
-		scalePitch, scaleWords                               int
-		counts, cumulativeCounts, sourceTokens, runs, routes uint64
-		globalScale                                          uint64
-		format                                               Format
-	}
-
-	combineParams struct {
-		callParams
-		x, topKIdx, topKWeights, out, routes uint64
-	}
-)
-
 const blockThreads = 512
 
 // Two blocks fit an SM, so that the next call can be set up while this one runs.
@@ -49,20 +16,11 @@ var (
 )
 
 func programOf(file string, threads, blocksPerSM int, mayMask bool) jit.Program {
-	return jit.Program{File: file, Portable: true, Constants: map[string]any{
+	return jit.Program{File: file, Portable: true, Structs: kernelStructs, Constants: map[string]any{
 		"MAX_RANKS": MaxRanks, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
 		"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
 		"MAY_MASK": mayMask, "VOID_ORIGIN": voidOrigin, "ERAS": eras, "GENERATION_SHIFT": generationShift,
-		"ROLL_PARAMS_BYTES": unsafe.Sizeof(rollParams{}), "MASK_PARAMS_BYTES": unsafe.Sizeof(maskParams{}),
-		"DISPATCH_PARAMS_BYTES": unsafe.Sizeof(dispatchParams{}), "COMBINE_PARAMS_BYTES": unsafe.Sizeof(combineParams{}),
-		"LAYOUT_PARAMS_BYTES": unsafe.Sizeof(layoutParams{}), "ROUTE_PARAMS_BYTES": unsafe.Sizeof(routeParams{}),
-		"SCATTER_PARAMS_BYTES": unsafe.Sizeof(scatterParams{}), "GATHER_PARAMS_BYTES": unsafe.Sizeof(gatherParams{}),
-		"HEADER_PARAMS_BYTES": unsafe.Sizeof(headerParams{}), "PACK_PARAMS_BYTES": unsafe.Sizeof(packing[dispatchParams]{}),
-		"RETURN_PARAMS_BYTES": unsafe.Sizeof(returnParams{}), "NUMBERING_PARAMS_BYTES": unsafe.Sizeof(numberingParams{}),
-		"STACK_PARAMS_BYTES": unsafe.Sizeof(stackParams{}), "SUM_PARAMS_BYTES": unsafe.Sizeof(sumParams{}),
-		"PROGRESS_PARAMS_BYTES": unsafe.Sizeof(progressParams{}), "PART_SCALES": partScales, "BARRIER_PARAMS_BYTES": unsafe.Sizeof(barrierParams{}),
-		"ELASTIC_DISPATCH_PARAMS_BYTES": unsafe.Sizeof(elasticDispatchParams{}), "ELASTIC_COMBINE_PARAMS_BYTES": unsafe.Sizeof(elasticCombineParams{}),
-		"PACK_CARGO_PARAMS_BYTES": unsafe.Sizeof(packing[elasticDispatchParams]{}),
+		"PART_SCALES": partScales,
 	}}
 }
 
@@ -100,17 +58,20 @@ func sharedBytes(ranks, experts int) int { return 16*ranks + 4*experts }
 func dispatchParamsOf(c *call, common callParams) dispatchParams {
 	s, t, d := c.shape, &c.tokens, &c.delivery
 	return dispatchParams{
-		callParams: common, x: t.X.Address(), topKIdx: t.TopKIdx.Address(),
-		rows: d.Rows.Address(), scales: d.Scales.Address(), scalePitch: s.ScalePitch(), scaleWords: s.ScaleWords(c.format),
+		call: common, x: t.X.Address(), topkIdx: t.TopKIdx.Address(),
+		received: receivedParams{
+			rows: d.Rows.Address(), scales: d.Scales.Address(), scalePitch: s.ScalePitch(), scaleWords: s.ScaleWords(c.format),
+		},
 		counts: d.Counts.Address(), cumulativeCounts: t.CumulativeCounts.Address(), sourceTokens: d.SourceTokens.Address(),
-		runs: d.Runs.Address(), routes: d.Routes.Address(), globalScale: t.GlobalScale.Address(), format: c.format,
+		runs: d.Runs.Address(), routes: routesParams{data: d.Routes.Address()},
+		casting: castingParams{globalScale: t.GlobalScale.Address(), format: c.format},
 	}
 }
 
 func combineParamsOf(c *call, common callParams) combineParams {
 	r := &c.results
 	return combineParams{
-		callParams: common, x: r.X.Address(), topKIdx: r.TopKIdx.Address(), topKWeights: r.TopKWeights.Address(),
-		out: r.Out.Address(), routes: r.Routes.Address(),
+		call: common, x: r.X.Address(), topkIdx: r.TopKIdx.Address(), topkWeights: r.TopKWeights.Address(),
+		out: r.Out.Address(), routes: routesParams{data: r.Routes.Address()},
 	}
 }

@@ -6,17 +6,19 @@ import (
 	"moego/pkg/cuda"
 )
 
-// The twins of the structs in masking.cuh.
+// The parameters of the kernels in masking.cuh.
 type (
 	rollParams struct {
-		callParams
-		origin uint64
+		call   callParams `cuda:"Call"`
+		origin uint64     `cuda:"const int*"` // of a combine
 	}
 
 	maskParams struct {
-		mask, state, status uint64
-		first, end          int32
-		masks               bool
+		mask       uint64 `cuda:"Mask*"`
+		state      uint64 `cuda:"State*"`
+		status     uint64 `cuda:"int*"` // if present, it gets a copy of the mask, and nothing changes
+		first, end int32
+		masks      bool
 	}
 )
 
@@ -27,7 +29,7 @@ func (g *gpuBackend) launchWithRoll(c *call, sends, receives bool) error {
 			return err
 		}
 	}
-	p := rollParams{g.callParams(c, sends, receives), c.originAddress(g.islands)}
+	p := rollParams{call: g.callParams(c, sends, receives), origin: c.originAddress(g.islands)}
 	launch := g.launchShape(c)
 	launch.Blocks = 1
 	if err := g.kernels["call_roll"].Launch(launch, unsafe.Pointer(&p)); err != nil || !receives {
@@ -37,7 +39,10 @@ func (g *gpuBackend) launchWithRoll(c *call, sends, receives bool) error {
 }
 
 func (g *gpuBackend) editMask(edit *maskEdit, stream cuda.Stream) error {
-	p := maskParams{uint64(g.mask), g.address(), edit.status.Address(), int32(edit.first), int32(edit.end), edit.masks}
+	p := maskParams{
+		mask: uint64(g.mask), state: g.address(), status: edit.status.Address(),
+		first: int32(edit.first), end: int32(edit.end), masks: edit.masks,
+	}
 	return g.device.Do(func() error {
 		if err := g.follow(stream); err != nil {
 			return err

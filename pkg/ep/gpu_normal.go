@@ -12,43 +12,69 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The twins of the structs in route.cuh, scatter.cuh and gather.cuh.
+// The parameters of normal mode's kernels.
 type (
 	layoutParams struct {
-		topKIdx, inRank, rankCounts, islandCounts, expertCounts, faults uint64
-		tokens, topK, ranks, islands, experts                           int32
-		islandOf                                                        rankTable
+		topkIdx                                uint64 `cuda:"const i64*"`
+		inRank                                 uint64 `cuda:"bool*"`
+		rankCounts, islandCounts, expertCounts uint64 `cuda:"int*"` // the second is optional
+		faults                                 uint64 `cuda:"Faults*"`
+		tokens, topk, ranks, islands, experts  int32
+		islandOf                               rankTable
+	}
+
+	routingParams struct {
+		ends        uint64 `cuda:"int*"` // [sources][sources]: in each column, the rows received from sources 0 to i
+		origin      uint64 `cuda:"int*"` // from origin_to_store, for the routing call's number plus the buffer's salt
+		positions   uint64 `cuda:"int*"` // [tokens][ranks]: the token's index among those that go to the rank, or -1; see Visits
+		sources     int32
+		firstExpert int32     // of this rank
+		relays      rankTable // the rank whose tokens include each source's
 	}
 
 	streamParams struct {
-		callParams
-		ringLayout
-		ends, origin, positions uint64
-		sources, firstExpert    int32
-		relays                  rankTable
+		call    callParams    `cuda:"Call"`
+		rings   ringLayout    // all zeros outside normal mode
+		routing routingParams `cuda:"Routing"`
 	}
 
 	routeParams struct {
 		streamParams
-		inRank, topKIdx, expertCounts, sent, totals, mostTokens, done, ticket, salt uint64
+		inRank       uint64 `cuda:"const bool*"`
+		topkIdx      uint64 `cuda:"const i64*"`
+		expertCounts uint64 `cuda:"const int*"`
+		sent         uint64 `cuda:"int*"` // to each rank
+		totals       uint64 `cuda:"int*"` // in mapped host memory: the rows received, then each local expert's tokens
+		mostTokens   uint64 `cuda:"int*"` // also mapped: of any rank, or -1 if the call has a fault
+		done         uint64 `cuda:"u64*"` // also mapped; gets the ticket once the totals are there
+		ticket, salt uint64
 	}
 
 	scatterParams struct {
 		streamParams
-		x, xScales                                            uint64
-		scaleRowStride, scaleWordStride                       int
-		topKIdx, topKWeights                                  uint64
-		rows, rowScales, rowExperts, rowWeights, sourceTokens uint64
-		rowCapacity, scaleWords, packedBytes                  int32
-		casts                                                 bool
+		x                               uint64 `cuda:"const u8*"`
+		xScales                         uint64 `cuda:"const u32*"`
+		scaleRowStride, scaleWordStride int
+		topkIdx                         uint64 `cuda:"const i64*"`
+		topkWeights                     uint64 `cuda:"const float*"`
+		rows                            uint64 `cuda:"u8*"`
+		rowScales                       uint64 `cuda:"u32*"`
+		rowExperts                      uint64 `cuda:"i64*"`
+		rowWeights                      uint64 `cuda:"float*"`
+		sourceTokens                    uint64 `cuda:"int*"`
+		rowCapacity, scaleWords         int32
+		packedBytes                     int32 // for a forwarder: x has this many bytes for each token, which start with a whole slot
+		casts                           bool  // x is BF16 and travels as FP8
 	}
 
 	gatherParams struct {
 		streamParams
-		rows, rowWeights                    uint64
-		biases                              [2]uint64
-		out, outWeights                     uint64
-		outPitch, weightsPitch, rowCapacity int32
+		rows                   uint64    `cuda:"const u8*"`
+		rowWeights             uint64    `cuda:"const float*"`
+		biases                 [2]uint64 `cuda:"const u8*"`
+		out, outWeights        uint64    `cuda:"u8*"`
+		outPitch, weightsPitch int32     // in bytes
+		rowCapacity            int32
 	}
 )
 
@@ -77,9 +103,9 @@ func (g *gpuBackend) countChoices(c *Choices, stream cuda.Stream) error {
 		return err
 	}
 	p := layoutParams{
-		topKIdx: c.TopKIdx.Address(), inRank: c.InRank.Address(), rankCounts: c.RankCounts.Address(),
+		topkIdx: c.TopKIdx.Address(), inRank: c.InRank.Address(), rankCounts: c.RankCounts.Address(),
 		expertCounts: c.ExpertCounts.Address(), islandCounts: c.IslandCounts.Address(), faults: addressOf(g.record),
-		tokens: int32(c.TopKIdx.Size(-2)), topK: int32(c.TopKIdx.Size(-1)), ranks: int32(g.Ranks), experts: int32(c.Experts),
+		tokens: int32(c.TopKIdx.Size(-2)), topk: int32(c.TopKIdx.Size(-1)), ranks: int32(g.Ranks), experts: int32(c.Experts),
 		islands: int32(g.islands.count()), islandOf: tableOf(g.islands.of),
 	}
 	launch := cuda.Launch{Blocks: 1, Threads: normalThreads, SharedBytes: sharedBytes(g.Ranks, c.Experts), Stream: stream}
@@ -101,8 +127,11 @@ func (g *gpuBackend) streamParams(c *call, common callParams) streamParams {
 	routing := c.routing()
 	common.rowBytes, common.continues = c.rows.rowBytes, c.continues
 	return streamParams{
-		common, c.rows.rings, routing.Ends.Address(), routing.Origin.Address(), routing.Positions.Address(),
-		int32(g.Ranks), int32(g.Rank * c.shape.LocalExperts()), tableOf(g.islands.relays),
+		call: common, rings: c.rows.rings,
+		routing: routingParams{
+			ends: routing.Ends.Address(), origin: routing.Origin.Address(), positions: routing.Positions.Address(),
+			sources: int32(g.Ranks), firstExpert: int32(g.Rank * c.shape.LocalExperts()), relays: tableOf(g.islands.relays),
+		},
 	}
 }
 
@@ -111,7 +140,7 @@ func scatterParamsOf(c *call, shared streamParams) scatterParams {
 	p := scatterParams{
 		streamParams: shared, x: t.Values.Address(), xScales: t.Scales.Address(),
 		scaleRowStride: t.Scales.Stride(-2), scaleWordStride: t.Scales.Stride(-1),
-		topKIdx: t.TopKIdx.Address(), topKWeights: t.TopKWeights.Address(),
+		topkIdx: t.TopKIdx.Address(), topkWeights: t.TopKWeights.Address(),
 		rows: r.Values.Address(), rowScales: r.Scales.Address(), rowExperts: r.TopKIdx.Address(),
 		rowWeights: r.TopKWeights.Address(), sourceTokens: s.SourceTokens.Address(),
 		rowCapacity: int32(r.Values.Size(-2)), scaleWords: int32(c.rows.scaleWords), casts: s.CastFP8,
@@ -147,8 +176,10 @@ func (g *gpuBackend) launchNormal(c *call, common callParams, launch cuda.Launch
 		launch.Blocks = 1
 		g.ticket++
 		return g.normal["route"].Launch(launch, unsafe.Pointer(&routeParams{
-			shared, s.InRank.Address(), s.Tokens.TopKIdx.Address(), s.ExpertCounts.Address(), s.Sent.Address(),
-			addressOf(&g.routed.totals), addressOf(&g.routed.mostTokens), addressOf(&g.routed.done), g.ticket, uint64(c.rows.salt),
+			streamParams: shared, inRank: s.InRank.Address(), topkIdx: s.Tokens.TopKIdx.Address(),
+			expertCounts: s.ExpertCounts.Address(), sent: s.Sent.Address(),
+			totals: addressOf(&g.routed.totals), mostTokens: addressOf(&g.routed.mostTokens), done: addressOf(&g.routed.done),
+			ticket: g.ticket, salt: uint64(c.rows.salt),
 		}))
 	case scatterKind:
 		p := scatterParamsOf(c, shared)

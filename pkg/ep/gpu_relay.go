@@ -11,56 +11,70 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The twins of the structs in kernels/relay.
-type (
-	watch struct {
-		pulses, dropped       [MaxRanks]atomic.Uint64
-		severed, torn, ticket atomic.Uint64
-		headers               [maxHeaderWords]int32
-	}
+// watch lies in mapped host memory, where a thread of the host gives transfers their deadline.
+type watch struct {
+	pulses  [MaxRanks]atomic.Uint64 // of each communicator: differs for each transfer, and is 0 between them
+	dropped [MaxRanks]atomic.Uint64 // set by the host before it aborts the communicator to one peer
+	severed atomic.Uint64           // set by the host before it aborts all the transfers
+	torn    atomic.Uint64           // ranks have queued transfers that do not match
+	ticket  atomic.Uint64           // of the launch that wrote the headers
+	headers [maxHeaderWords]int32
+}
 
+// The parameters of the kernels in kernels/relay.
+type (
 	headerParams struct {
 		streamParams
-		headers, watch, origin, sent, expertCounts, topKIdx, ticket, salt uint64
-		words, lines, relay                                               int32
-		commits                                                           bool
-		islandOf                                                          rankTable
+		headers      uint64 `cuda:"int*"` // [outgoing, incoming][ranks][words]
+		watch        uint64 `cuda:"Watch*"`
+		origin       uint64 `cuda:"const int*"` // of the call's handle, if it has one
+		sent         uint64 `cuda:"const int*"` // tokens for each rank, and then for each island
+		expertCounts uint64 `cuda:"const int*"` // when routing
+		topkIdx      uint64 `cuda:"const i64*"` // when routing
+		ticket, salt uint64
+		words        int32
+		lines        int32 // one for all the ranks, or one for each
+		relay        int32 // this rank, as the routing's list of forwarders knows it
+		commits      bool
+		islandOf     rankTable
 	}
 
 	packing[Params any] struct {
 		dispatch                     Params
-		parcels                      uint64
+		parcels                      uint64 `cuda:"u8*"`
 		parcelBytes, rowsAt, islands int
 	}
 
 	returnParams struct {
-		combineParams
-		parcels             uint64
+		combine             combineParams
+		parcels             uint64 `cuda:"u8*"`
 		parcelBytes, guests int
-		seats, parcelOf     rankTable
+		seats               rankTable
+		parcelOf            rankTable // plus one: the message with the rows of a rank's experts, or 0 for a rank of this island
 	}
 
 	numberingParams struct {
-		inRank, positions, sent      uint64
+		inRank                       uint64 `cuda:"const bool*"`
+		positions, sent              uint64 `cuda:"int*"`
 		pitch, tokens, ranks, places int32
 		table                        rankTable
 	}
 
 	stacksParams struct {
-		slots     uint64
+		slots     uint64 `cuda:"u8*"`
 		slotBytes int
-		starts    [MaxRanks]int32
+		starts    [MaxRanks]int32 // each island's first slot
 	}
 
 	stackParams struct {
-		scatterParams
-		stacks stacksParams
-		inRank uint64
+		scatter scatterParams
+		stacks  stacksParams `cuda:"Stacks"`
+		inRank  uint64       `cuda:"const bool*"` // when routing
 	}
 
 	sumParams struct {
-		gatherParams
-		stacks stacksParams
+		gather gatherParams
+		stacks stacksParams `cuda:"Stacks"`
 	}
 )
 
@@ -140,12 +154,12 @@ func (g *gpuPacker) headerParams(c *call, commits bool) *headerParams {
 		origin: c.originAddress(g.islands), lines: int32(g.lines()),
 		words: int32(headerWords(g.Ranks)), relay: int32(g.islands.index()), commits: commits, islandOf: tableOf(g.islands.of),
 	}
-	p.receives = c.kind.hasParcels()
+	p.call.receives = c.kind.hasParcels()
 	if c.kind.isNormal() {
 		p.sent = c.routing().Sent.Address()
 	}
 	if s := &c.scatter; c.kind == routeKind {
-		p.expertCounts, p.topKIdx, p.salt = s.ExpertCounts.Address(), s.Tokens.TopKIdx.Address(), uint64(c.rows.salt)
+		p.expertCounts, p.topkIdx, p.salt = s.ExpertCounts.Address(), s.Tokens.TopKIdx.Address(), uint64(c.rows.salt)
 	}
 	return p
 }
@@ -172,7 +186,7 @@ func (g *gpuPacker) seeHeaders(c *call) (h headers, seen bool, err error) {
 
 func (g *gpuPacker) watchTransfer(c *call, starts bool) error {
 	p := g.headerParams(c, false)
-	p.sends = starts
+	p.call.sends = starts
 	return g.run(c, "watch_transfer", 1, unsafe.Pointer(p))
 }
 
@@ -205,7 +219,8 @@ func (g *gpuPacker) packTokens(c *call, outbox *tensor.View) error {
 	}
 	parcel := c.parcel()
 	return g.run(c, "pack_"+c.format.family(), g.blocks, unsafe.Pointer(&packing[dispatchParams]{
-		dispatchParamsOf(c, g.sending(c)), outbox.Address(), parcel.bytes, parcel.rowsAt, g.islands.count(),
+		dispatch: dispatchParamsOf(c, g.sending(c)),
+		parcels:  outbox.Address(), parcelBytes: parcel.bytes, rowsAt: parcel.rowsAt, islands: g.islands.count(),
 	}))
 }
 
@@ -215,19 +230,19 @@ func (g *gpuPacker) relayTokens(c *call, inbox *tensor.View) error {
 	}
 	p := dispatchParamsOf(c, g.sending(c))
 	if c.format == FP8PackedExponents {
-		p.format = FP8PowersOfTwo // the receivers pack the scales
+		p.casting.format = FP8PowersOfTwo // the receivers pack the scales
 	}
-	return g.forGuests(c, inbox, &p.callParams, &p.x, &p.topKIdx, func() error {
+	return g.forGuests(c, inbox, &p.call, &p.x, &p.topkIdx, func() error {
 		return g.run(c, "relay_"+c.format.family(), g.blocks, unsafe.Pointer(&p))
 	})
 }
 
 // forGuests points a dispatch's parameters at each guest's parcel in turn, and sends it on.
-func (g *gpuPacker) forGuests(c *call, inbox *tensor.View, common *callParams, x, topKIdx *uint64, send func() error) (err error) {
+func (g *gpuPacker) forGuests(c *call, inbox *tensor.View, common *callParams, x, topkIdx *uint64, send func() error) (err error) {
 	parcel := c.parcel()
 	for i := 0; i < len(g.islands.guests) && err == nil; i++ {
-		common.rank, common.tokens, *topKIdx = int32(g.islands.guests[i]), common.capacity, inbox.Address()+uint64(i*parcel.bytes)
-		*x = *topKIdx + uint64(parcel.rowsAt)
+		common.rank, common.tokens, *topkIdx = int32(g.islands.guests[i]), common.capacity, inbox.Address()+uint64(i*parcel.bytes)
+		*x = *topkIdx + uint64(parcel.rowsAt)
 		err = send()
 	}
 	return err
@@ -235,7 +250,7 @@ func (g *gpuPacker) forGuests(c *call, inbox *tensor.View, common *callParams, x
 
 func (g *gpuPacker) returnParams(c *call, parcels uint64) *returnParams {
 	p := &returnParams{
-		combineParams: combineParamsOf(c, g.sending(c)), parcels: parcels, parcelBytes: c.shape.seatBytes(),
+		combine: combineParamsOf(c, g.sending(c)), parcels: parcels, parcelBytes: c.shape.seatBytes(),
 		guests: len(g.islands.guests) - 1, seats: tableOf(g.islands.seats),
 	}
 	order := g.islands.returningParcels()
@@ -247,7 +262,7 @@ func (g *gpuPacker) returnParams(c *call, parcels uint64) *returnParams {
 
 func (g *gpuPacker) seatRows(c *call) error {
 	p := g.returnParams(c, 0)
-	p.memories = g.tables.relays
+	p.combine.call.memories = g.tables.relays
 	return g.run(c, "seat_rows", g.blocks, unsafe.Pointer(p))
 }
 
@@ -262,8 +277,9 @@ func (g *gpuPacker) unpackRows(c *call, inbox *tensor.View) error {
 func (g *gpuPacker) numberForIslands(c *call) error {
 	s := &c.scatter
 	return g.run(c, "number_for_islands", 1, unsafe.Pointer(&numberingParams{
-		s.InRank.Address(), s.Routing.Positions.Address(), s.Sent.Address(),
-		int32(g.Ranks), int32(c.shape.Tokens), int32(g.Ranks), int32(g.islands.count()), tableOf(g.islands.of),
+		inRank: s.InRank.Address(), positions: s.Routing.Positions.Address(), sent: s.Sent.Address(),
+		pitch: int32(g.Ranks), tokens: int32(c.shape.Tokens), ranks: int32(g.Ranks), places: int32(g.islands.count()),
+		table: tableOf(g.islands.of),
 	}))
 }
 
@@ -278,7 +294,7 @@ func (g *gpuPacker) numberForNeighbours(c *call) error {
 // overIslands describes a job on stacks. These take as many SMs as the rings do, each with twice the blocks.
 func (g *gpuPacker) overIslands(c *call, s stacks) (shared streamParams, p stacksParams, blocks int) {
 	shared = g.streamParams(c, g.sending(c))
-	shared.ranks = int32(g.islands.count())
+	shared.call.ranks = int32(g.islands.count())
 	p.slots, p.slotBytes = s.slots.Address(), s.slotBytes
 	for island, start := range s.starts {
 		p.starts[island] = int32(start)
@@ -288,10 +304,12 @@ func (g *gpuPacker) overIslands(c *call, s stacks) (shared streamParams, p stack
 
 func (g *gpuPacker) stackTokens(c *call, s stacks) error {
 	shared, stacks, blocks := g.overIslands(c, s)
-	return g.run(c, "stack_tokens", blocks, unsafe.Pointer(&stackParams{scatterParamsOf(c, shared), stacks, c.scatter.InRank.Address()}))
+	return g.run(c, "stack_tokens", blocks, unsafe.Pointer(&stackParams{
+		scatter: scatterParamsOf(c, shared), stacks: stacks, inRank: c.scatter.InRank.Address(),
+	}))
 }
 
 func (g *gpuPacker) sumStacks(c *call, s stacks) error {
 	shared, stacks, blocks := g.overIslands(c, s)
-	return g.run(c, "sum_stacks", blocks, unsafe.Pointer(&sumParams{gatherParamsOf(c, shared), stacks}))
+	return g.run(c, "sum_stacks", blocks, unsafe.Pointer(&sumParams{gather: gatherParamsOf(c, shared), stacks: stacks}))
 }

@@ -90,7 +90,7 @@ func (a areas) start(call uint64, sender int) int {
 	return stateBytes + sender*a.bayBytes + int(call%2)*a.areaBytes
 }
 
-// layout places one call in an area. Its fields are those of Call in call.cuh; the announcements are at offset 0.
+// layout places one call in an area. Offsets are in bytes from the area's start, where the announcements are.
 type layout struct {
 	countsAt, expertsAt, positionsAt, flagsAt int
 	rowsAt, rowBytes                          int

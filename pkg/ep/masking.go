@@ -7,7 +7,7 @@ import (
 	"moego/pkg/tensor"
 )
 
-// maskEdit is the twin of MaskParams in masking.cuh.
+// maskEdit masks or unmasks a range of ranks, or reads the mask.
 type maskEdit struct {
 	status     tensor.View // if present, it gets a copy, and nothing changes
 	first, end int

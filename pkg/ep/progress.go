@@ -21,12 +21,14 @@ type TileProgress struct {
 	Runs, SourceTokens tensor.View // of the dispatch
 }
 
-// progressParams is the twin of ProgressParams in progress.cuh.
 type progressParams struct {
-	combineParams
-	signals, runs, sourceTokens uint64
-	tileRows, tiles, finished   int32
-	counts                      bool
+	combine         combineParams
+	signals         uint64 `cuda:"const int*"` // [local experts][tiles]
+	runs            uint64 `cuda:"const i64*"`
+	sourceTokens    uint64 `cuda:"const int*"`
+	tileRows, tiles int32
+	finished        int32 // a signal's value once its tile is finished
+	counts          bool  // a signal only rises, so a higher value is a mistake
 }
 
 func (p *TileProgress) tileRows(s Shape) int {
@@ -71,8 +73,8 @@ func (g *gpuBackend) sendAsFinished(c *call, sends bool) error {
 	common := g.callParams(c, sends, false)
 	common.admitsNextKernel, launch.Dependent, launch.Blocks = false, false, max(1, min(p.SMs, g.blocks/2))
 	return g.kernels["send_finished"].Launch(launch, unsafe.Pointer(&progressParams{
-		combineParamsOf(c, common), p.Signals.Address(), p.Runs.Address(), p.SourceTokens.Address(),
-		int32(p.tileRows(c.shape)), int32(p.tiles(c.shape)), int32(p.Finished), p.TileRows != 0,
+		combine: combineParamsOf(c, common), signals: p.Signals.Address(), runs: p.Runs.Address(), sourceTokens: p.SourceTokens.Address(),
+		tileRows: int32(p.tileRows(c.shape)), tiles: int32(p.tiles(c.shape)), finished: int32(p.Finished), counts: p.TileRows != 0,
 	}))
 }
 

@@ -13,7 +13,7 @@ const (
 	ringCountBytes = (MaxRanks + MaxExperts) * signalBytes
 )
 
-// ringLayout is the twin of RingLayout in rings.cuh, which describes the rings.
+// ringLayout has offsets from the start of a rank's memory. rings.cuh describes the rings.
 type ringLayout struct {
 	countsAt, filledAt, freedAt, slotsAt, slotBytes int
 	depth                                           int

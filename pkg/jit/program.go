@@ -47,12 +47,11 @@ func options(arch int) []string {
 func (p Program) source(arch int) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "#define ARCH %d\n", cmp.Or(p.Posing, arch))
-	macros, assertions := p.Structs.source()
-	text.WriteString(macros)
+	text.WriteString(p.Structs.source())
 	for _, name := range slices.Sorted(maps.Keys(p.Constants)) {
 		fmt.Fprintf(&text, "#define %s %v\n", name, p.Constants[name])
 	}
-	fmt.Fprintf(&text, "#include %q\n%s", p.File, assertions)
+	fmt.Fprintf(&text, "#include %q\n", p.File)
 	return text.String()
 }
 

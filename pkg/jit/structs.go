@@ -18,13 +18,14 @@ import (
 	"strings"
 )
 
-// Structs has a value of each Go struct that a program's kernels take, by its name in CUDA. Those that they contain come
-// with them.
+// Structs has a value of each Go struct that a program's sources may declare, by its name in CUDA. Those that they
+// contain come with them.
 type Structs map[string]any
 
 var (
 	basicTypes = map[string]string{
 		"bool": "bool", "uint8": "u8", "int32": "int", "uint32": "u32", "int": "i64", "int64": "i64", "uint64": "u64", "float32": "float",
+		"atomic.Uint32": "u32", "atomic.Uint64": "u64",
 	}
 	innerCapital = regexp.MustCompile(`\B[A-Z]`)
 )
@@ -60,8 +61,8 @@ func cudaFieldOf(goField reflect.StructField, offset uintptr) cudaField {
 	switch tag := goField.Tag.Get("cuda"); {
 	case tag != "":
 		field.typeName = tag
-	case basicTypes[goName] != "":
-		field.typeName = basicTypes[goName]
+	case basicTypes[field.element.String()] != "":
+		field.typeName = basicTypes[field.element.String()]
 	case field.element.PkgPath() != "":
 		field.typeName = strings.ToUpper(goName[:1]) + goName[1:]
 	default:
@@ -70,30 +71,32 @@ func cudaFieldOf(goField reflect.StructField, offset uintptr) cudaField {
 	return field
 }
 
-// source returns the macros that go before a program, and the assertions that go after it. Go and CUDA can disagree only
-// through a wrong tag, or where CUDA aligns a type more strictly, and then the program does not compile.
-func (s Structs) source() (macros, assertions string) {
+// source returns the macros that go before a program. Each has a struct's fields, and assertions about them. Go and CUDA
+// can disagree only through a wrong tag, or where CUDA aligns a type more strictly, and then the program does not compile.
+func (s Structs) source() string {
 	types := map[string]reflect.Type{}
 	for name, value := range s {
 		collectStructs(types, name, reflect.TypeOf(value))
 	}
+	var macros strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(types)) {
-		var declarations []string
+		// A struct has a size only once it is complete, as it is in the body of a method.
+		fmt.Fprintf(&macros, "#define FIELDS_OF_%[1]s static void assert_size() { static_assert(sizeof(%[1]s) == %[2]d); }", name, types[name].Size())
+		var members []string
 		for _, field := range cudaFields(types[name], 0) {
-			declarations = append(declarations, field.typeName+" "+field.name+field.lengths)
-			assertions += fmt.Sprintf("static_assert(sizeof(%[1]s) == %[2]d && %[3]d %% alignof(%[1]s) == 0, \"%[4]s::%[5]s\");\n",
+			assertion := fmt.Sprintf(`static_assert(sizeof(%[1]s) == %[2]d && %[3]d %% alignof(%[1]s) == 0, "%[4]s::%[5]s")`,
 				field.typeName, field.element.Size(), field.offset, name, field.name)
+			members = append(members, assertion, field.typeName+" "+field.name+field.lengths)
 		}
-		macros += fmt.Sprintf("#define FIELDS_OF_%s %s\n", name, strings.Join(declarations, "; "))
-		assertions += fmt.Sprintf("static_assert(sizeof(%s) == %d);\n", name, types[name].Size())
+		fmt.Fprintf(&macros, " %s\n", strings.Join(members, "; "))
 	}
-	return macros, assertions
+	return macros.String()
 }
 
 func collectStructs(types map[string]reflect.Type, name string, goStruct reflect.Type) {
 	types[name] = goStruct
 	for _, field := range cudaFields(goStruct, 0) {
-		if field.element.Kind() == reflect.Struct {
+		if field.element.Kind() == reflect.Struct && basicTypes[field.element.String()] == "" {
 			collectStructs(types, field.typeName, field.element)
 		}
 	}
