@@ -8,14 +8,16 @@ import (
 // BeginPass takes the layer's number, or None if the ranks do not number their layers.
 func BeginPass(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+		var caller ep.Caller
 		if f.SkipNone() {
-			return b.BeginPass(0)
+			f.Bool("whether the pass is backward") // which only a numbered layer tells its peers
+		} else {
+			caller = ep.CallerOf(f.Int("the layer"), f.Bool("whether the pass is backward"))
 		}
-		layer, backward := f.Int("the layer"), f.Bool("whether the pass is backward")
 		if f.Err() != nil {
 			return f.Err()
 		}
-		return b.BeginPass(ep.CallerOf(layer, backward))
+		return b.BeginPass(caller)
 	})
 }
 

@@ -19,7 +19,6 @@ import (
 // A reader returns a zero value for an argument of the wrong type, and Err reports the first such argument.
 type Frame struct {
 	shared *C.Frame
-	next   int
 	err    error
 }
 
@@ -34,11 +33,17 @@ func at(address int64) *C.Frame { return *(**C.Frame)(unsafe.Pointer(&address)) 
 // MustReleaseGIL says whether even an entry named Fast* has to let other Python threads run during this call.
 func MustReleaseGIL(address int64) bool { return at(address).must_release_gil != 0 }
 
-// Serve runs an entry point on the frame at address, and returns its status.
+// Serve runs an entry point on the frame at address, and returns its status. An entry that succeeds must have read every
+// argument: one that is left over means that Python and Go disagree about their order.
 func Serve(address int64, entry func(Frame) error) int64 {
 	shared := at(address)
+	shared.arguments_read = 0
 	if err := Guard(func() error { return entry(Frame{shared: shared}) }); err != nil {
 		return fail(shared, err)
+	}
+	if shared.arguments_read != shared.argument_count {
+		return fail(shared, fmt.Errorf("internal error in moego: an entry was given %d arguments, but takes %d",
+			shared.argument_count, shared.arguments_read))
 	}
 	return C.STATUS_OK
 }
@@ -74,12 +79,15 @@ func (f *Frame) Err() error { return f.err }
 func (f *Frame) Stream() cuda.Stream { return cuda.Stream(f.shared.stream) }
 
 func (f *Frame) peek() *C.Argument {
-	return &f.shared.arguments[:f.shared.argument_count][f.next]
+	if f.shared.arguments_read == f.shared.argument_count {
+		panic(fmt.Sprintf("an entry was given %d arguments, but takes more", f.shared.argument_count))
+	}
+	return &f.shared.arguments[f.shared.arguments_read]
 }
 
 func (f *Frame) take(name string, kind C.int32_t) *C.Argument {
 	argument := f.peek()
-	f.next++
+	f.shared.arguments_read++
 	if argument.kind == kind {
 		return argument
 	}
@@ -110,7 +118,7 @@ func (f *Frame) reject(err error) {
 func (f *Frame) SkipNone() bool {
 	none := f.peek().kind == C.ARGUMENT_NONE
 	if none {
-		f.next++
+		f.shared.arguments_read++
 	}
 	return none
 }

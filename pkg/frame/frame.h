@@ -33,6 +33,7 @@ typedef struct {
 
 typedef struct {
   int32_t argument_count, result_count;
+  int32_t arguments_read;    // by Go
   int32_t must_release_gil;  // even in an entry that usually keeps it
   uintptr_t stream;          // PyTorch's current stream on the device of the first CUDA tensor
   char* text;                // a result or an error message; Go allocates it and the shim frees it
