@@ -63,7 +63,7 @@ func NewBuffer(address int64) int64 {
 		}
 		const century = 3e9 // seconds, which still fit a Duration
 		config.Timeout = time.Duration(min(seconds, century) * float64(time.Second))
-		buffer, err := ep.NewBufferAcross(config, sites)
+		buffer, err := ep.NewBuffer(config, sites)
 		if err != nil {
 			return err
 		}

@@ -45,7 +45,7 @@ type Buffer struct {
 	Config
 	Transport peer.Transport
 
-	sites   []topology.Site // nil if the ranks are known to share a host
+	sites   []topology.Site
 	islands *islands
 	relay   *relayBackend // the backend, across islands
 	areas   areas

@@ -14,6 +14,7 @@ import (
 	"moego/pkg/jit"
 	"moego/pkg/jit/jittest"
 	"moego/pkg/tensor"
+	"moego/pkg/topology"
 )
 
 func TestKernelsCompileCleanly(t *testing.T) {
@@ -51,11 +52,13 @@ func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {
 var oneToken = Shape{Ranks: 2, Capacity: 1, Hidden: 128, Experts: 2, TopK: 1, Tokens: 1}
 
 func connect(t *testing.T, shrinks bool) (buffers []*Buffer) {
+	site, err := Locate(tensor.CPU)
+	require.NoError(t, err)
 	var offers []Offer
 	for rank := range oneToken.Ranks {
 		b, err := NewBuffer(Config{
 			Rank: rank, Ranks: oneToken.Ranks, Device: tensor.CPU, Bytes: oneToken.MemoryBytes(BF16), Timeout: time.Minute, Shrinks: shrinks,
-		})
+		}, slices.Repeat([]topology.Site{site}, oneToken.Ranks))
 		require.NoError(t, err)
 		t.Cleanup(func() { _ = b.Close() }) // some tests close it themselves
 		buffers, offers = append(buffers, b), append(offers, b.Offer())

@@ -32,7 +32,7 @@ func (c *Config) bytesName() string {
 	return "num_rdma_bytes"
 }
 
-// Locate describes this process as a rank on a device, for NewBufferAcross.
+// Locate describes this process as a rank on a device, for NewBuffer.
 func Locate(device tensor.Device) (topology.Site, error) {
 	if device == tensor.CPU {
 		return topology.Survey("")
@@ -44,12 +44,9 @@ func Locate(device tensor.Device) (topology.Site, error) {
 	return topology.Survey(gpu.UUID)
 }
 
-// NewBuffer allocates a rank's memory. The ranks then exchange their offers, and each calls Attach.
-// They must all be able to map each other's memory.
-func NewBuffer(config Config) (*Buffer, error) { return NewBufferAcross(config, nil) }
-
-// NewBufferAcross is NewBuffer for ranks that may be anywhere, given what Locate returned on each.
-func NewBufferAcross(config Config, sites []topology.Site) (*Buffer, error) {
+// NewBuffer allocates a rank's memory, given what Locate returned on each rank. The ranks then exchange their offers, and
+// each calls Attach.
+func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	c := tensor.CheckOn(config.Device, "the buffer")
 	c.Range("the number of ranks", config.Ranks, 1, MaxRanks)
 	c.Range("the rank", config.Rank, 0, config.Ranks-1)
@@ -59,7 +56,7 @@ func NewBufferAcross(config Config, sites []topology.Site) (*Buffer, error) {
 	if config.Timeout <= 0 {
 		c.Failf("the timeout is %v, but must be positive", config.Timeout)
 	}
-	if sites != nil && len(sites) != config.Ranks {
+	if len(sites) != config.Ranks {
 		c.Failf("%d ranks were located, but the group has %d", len(sites), config.Ranks)
 	}
 	for rank, site := range sites {
@@ -94,8 +91,7 @@ func NewBufferAcross(config Config, sites []topology.Site) (*Buffer, error) {
 }
 
 func islandsOf(config *Config, sites []topology.Site) *islands {
-	of := make([]int, config.Ranks)
-	copy(of, topology.Islands(sites))
+	of := topology.Islands(sites)
 	if config.Shrinks && slices.Max(of) > 0 { // a relay would take its guests with it
 		for rank := range of {
 			of[rank] = rank
@@ -129,7 +125,7 @@ func (b *Buffer) Offer() Offer {
 }
 
 // Attach connects to the ranks, given their offers in order. No rank may make a call until all have attached.
-func (b *Buffer) Attach(offers []Offer) (err error) {
+func (b *Buffer) Attach(offers []Offer) error {
 	if len(offers) != b.Ranks {
 		return fmt.Errorf("%d ranks made offers, but the group has %d", len(offers), b.Ranks)
 	}
@@ -149,16 +145,14 @@ func (b *Buffer) Attach(offers []Offer) (err error) {
 		if offer.Shrinks != offers[0].Shrinks {
 			return fmt.Errorf(differs, "enable_shrink", offer.Shrinks, rank, offers[0].Shrinks)
 		}
-		if rank != b.Rank && (b.sites == nil || b.sites[rank].Host == b.sites[b.Rank].Host) {
+		if rank != b.Rank && b.sites[rank].Host == b.sites[b.Rank].Host {
 			beacons[rank] = offer.Beacon
 		}
 		if b.islands.isNeighbour(rank) {
 			memories[rank], nearby = offer.Memory, append(nearby, offer.Memory)
 		}
 	}
-	if b.Transport, err = peer.ChooseTransport(nearby, topology.Between); err != nil {
-		return err
-	}
+	b.Transport = peer.TransportOf(nearby)
 	b.salt = offers[0].Salt
 	absences := &b.backend.faults().absences
 	b.watch = peer.NewWatch(beacons, func(rank int, why peer.Absence) { absences[rank].Store(uint64(why)) })

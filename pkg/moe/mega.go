@@ -17,7 +17,7 @@ type MegaSizes struct {
 // Plan checks the sizes. It returns the rows of the buffer's inputs, and how many of them a call can send.
 func (s *MegaSizes) Plan() (rows, capacity int, err error) {
 	c := tensor.CheckOn(tensor.CPU, "the sizes")
-	c.Range("the number of ranks", s.Ranks, 1, ep.MaxExperts)
+	c.Range("the number of ranks", s.Ranks, 1, ep.MaxRanks)
 	if c.Range("num_experts", s.Experts, 1, ep.MaxExperts); c.Err == nil && s.Experts%s.Ranks != 0 {
 		c.Failf("num_experts is %d, but must be a multiple of the number of ranks, %d", s.Experts, s.Ranks)
 	}

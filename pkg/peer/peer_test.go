@@ -9,35 +9,14 @@ import (
 	"moego/pkg/topology"
 )
 
-func at(host, process, gpu string) Offer {
-	return Offer{Place: topology.Place{Host: host, Process: process, GPU: gpu}}
+func at(process, gpu string) Offer {
+	return Offer{Place: topology.Place{Process: process, GPU: gpu}}
 }
 
-func TestChooseTransport(t *testing.T) {
-	between := func(_, to string) topology.Link {
-		return map[string]topology.Link{"near": topology.NVLink, "far": topology.NoAccess, "hidden": topology.Unknown}[to]
-	}
-	for _, example := range []struct {
-		first, second Offer
-		want          Transport
-		problem       string
-	}{
-		{at("h", "p", ""), at("h", "q", ""), SharedMemory, ""},
-		{at("h", "p", "gpu"), at("h", "p", "near"), Pointers, ""},
-		{at("h", "p", "gpu"), at("h", "q", "near"), CUDAIPC, ""},
-		{at("h", "p", "gpu"), at("h", "q", "hidden"), CUDAIPC, ""},
-		{at("h", "p", "gpu"), at("h", "q", "far"), "", "rank 0 (gpu) and rank 1 (far) have no peer access"},
-		{at("h", "p", "gpu"), at("h", "q", ""), "", "same kind of device"},
-		{at("h", "p", ""), at("i", "q", ""), "", "rank 1 is on host i and rank 0 on host h"},
-	} {
-		transport, err := ChooseTransport([]Offer{example.first, example.second}, between)
-		assert.Equal(t, example.want, transport)
-		if example.problem == "" {
-			require.NoError(t, err)
-		} else {
-			require.ErrorContains(t, err, example.problem)
-		}
-	}
+func TestTheTransportFollowsFromTheDeviceAndTheProcesses(t *testing.T) {
+	assert.Equal(t, SharedMemory, TransportOf([]Offer{at("p", ""), at("q", "")}))
+	assert.Equal(t, Pointers, TransportOf([]Offer{at("p", "gpu"), at("p", "other")}))
+	assert.Equal(t, CUDAIPC, TransportOf([]Offer{at("p", "gpu"), at("p", "gpu"), at("q", "gpu")}))
 }
 
 func TestHostMemoryOutlivesItsOwner(t *testing.T) {
