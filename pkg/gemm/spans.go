@@ -21,8 +21,12 @@ var badLayout = [Batched + 1]fault.Kind{
 	Labelled: entryRule("grouped_layout", "-1, or from 0 to the number of groups of b less one"),
 	RowEnds:  entryRule("grouped_layout", "from the previous group's end, rounded up to the alignment, to the number of rows of a"),
 	Offsets: fault.Define(func(group int, end uint32) error {
-		return fmt.Errorf("offsets[%d] is %d, but offsets must start at 0 and rise to at most the number of rows of lhs",
-			group+1, int32(end))
+		hint := ""
+		if group == 0 { // the record has no room for the group's start
+			hint = ". If that entry is in range, offsets[0] is not 0"
+		}
+		return fmt.Errorf("offsets[%d] is %d, but offsets must start at 0 and rise to at most the number of rows of lhs%s",
+			group+1, int32(end), hint)
 	}),
 	Depths:    entryRule("grouped_layout", "a multiple of 128 that keeps the group inside a, b and their scales"),
 	DepthEnds: entryRule("grouped_layout", depthEndRule),

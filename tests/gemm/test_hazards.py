@@ -92,6 +92,7 @@ def test_g4_misaligned_groups_give_right_values(device, ints, sevens):
         ("ends", [100, 129], [100, 128], "grouped_layout[1] is 129"),
         ("ends", [100, 50], [100, 128], "grouped_layout[1] is 50"),
         ("ends", [40, 100], [40, 40], "grouped_layout[1] is 100"),
+        ("offsets", [4, 90, 128], [0, 90, 128], "offsets[0] is not 0"),
         ("offsets", [0, 90, 80], [0, 90, 128], "offsets[2] is 80"),
         ("offsets", [0, 90, 129], [0, 90, 128], "offsets[2] is 129"),
         ("depths", [128, 128], [128, 0], "grouped_layout[1] is 128"),
