@@ -12,7 +12,7 @@
 #include "plain_tensor.h"
 
 // What start() was given. moego/_shim.pyi describes each.
-static PyObject *tensor_type, *resolve_tensor, *tracing_hints, *refuse_tracing, *open_wires, *raise_missing_ranks;
+static PyObject *tensor_type, *resolve_tensor, *tracing_hints, *refuse_tracing, *open_transports, *raise_missing_ranks;
 static TensorFields tensor_fields;
 static const DLPackExchangeAPI* exchange;
 static bool go_started, go_lost;
@@ -151,8 +151,8 @@ static int fill_frame(PyObject* const* objects, int count, Frame* frame, PyObjec
       has_stream = true;
     }
   }
-  // A launch blocks while the GPU's queue is full. If a stalled host is the cause, only a wire's thread can end that.
-  frame->must_release_gil = has_tensor && PySet_Size(open_wires) > 0;
+  // A launch blocks while the GPU's queue is full. If a stalled host is the cause, only a Python thread can end that.
+  frame->must_release_gil = has_tensor && PySet_Size(open_transports) > 0;
   return has_tensor ? check_not_traced() : 0;
 }
 
@@ -192,12 +192,12 @@ static PyObject* call(PyObject* module, PyObject* const* objects, Py_ssize_t cou
 
 static PyObject* start(PyObject* module, PyObject* arguments) {
   const char* core_path;
-  PyObject *type, *capsule, *resolver, *hints, *refuser, *wires, *raiser;
+  PyObject *type, *capsule, *resolver, *hints, *refuser, *transports, *raiser;
   TensorFields fields;
   if (go_lost) return refuse_after_fork();
   if (!PyArg_ParseTuple(arguments, "sO!O(Kiiiii)OO!OO!O", &core_path, &PyType_Type, &type, &capsule, &fields.plain_keys,
                         &fields.impl_offset, &fields.keys_offset, &fields.storage_offset, &fields.data_offset,
-                        &fields.bytes_offset, &resolver, &PyTuple_Type, &hints, &refuser, &PySet_Type, &wires,
+                        &fields.bytes_offset, &resolver, &PyTuple_Type, &hints, &refuser, &PySet_Type, &transports,
                         &raiser)) {
     return NULL;
   }
@@ -217,7 +217,7 @@ static PyObject* start(PyObject* module, PyObject* arguments) {
   resolve_tensor = Py_NewRef(resolver);
   tracing_hints = Py_NewRef(hints);
   refuse_tracing = Py_NewRef(refuser);
-  open_wires = Py_NewRef(wires);
+  open_transports = Py_NewRef(transports);
   raise_missing_ranks = Py_NewRef(raiser);
   go_started = true;
   Py_RETURN_NONE;

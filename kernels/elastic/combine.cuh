@@ -1,11 +1,13 @@
-// An elastic combine returns a token's rows in shares: one from each rank, which first sums its own, or one for each
-// top-k slot. A share's return slot holds a BF16 row, and then the weights of the top-k slots that it covers. The
-// token's rank adds its shares to its biases, in the order of the last slot that each covers.
+// An elastic combine returns a token's rows as partial sums, or partials: one from each rank, which first sums its own
+// rows, or one for each top-k slot. A partial's return slot holds a BF16 row, and then the weights of the top-k slots
+// that it covers. The token's rank adds its partials to its biases, in the order of the last top-k slot that each
+// covers.
 //
 // The one signal, in the receiver's memory:
 //   flags  [token][return slot][part]   the part is in its slot
-// Across islands the shares gather in seats, as in low-latency mode, and the headers take the place of the flags. A
-// relay then passes them on in a parcel for each guest, or sums them into one share from its island.
+//
+// Across islands the partials go to a forwarder's return regions, as in low-latency mode, and the headers take the
+// place of the flags. The forwarder then sends each forwarded rank a message with them, or with their sum.
 #pragma once
 
 #include "common/sums.cuh"
@@ -20,12 +22,12 @@ inline int return_slots(const ElasticCombineParams& p) {
   return p.by_slot ? p.call.topk : min(p.call.topk, p.call.ranks);
 }
 
-// The share that covers this lane's top-k slot, given the rank that has its expert, or -1.
-struct Share {
+// The partial that covers this lane's top-k slot, given the rank that has its expert, or -1.
+struct Partial {
   int key, slot;
   bool is_last;  // of the slots that it covers
 
-  Share(const ElasticCombineParams& p, int rank, bool by_island = false)
+  Partial(const ElasticCombineParams& p, int rank, bool by_island = false)
       : key(rank < 0    ? -1
             : p.by_slot ? lane_index()
             : by_island ? p.island_of[rank]
@@ -35,8 +37,8 @@ struct Share {
     is_last = key >= 0 && last == lane_index();
   }
 
-  // Given each lane's place, leaves one for each share in the order of their sum, and -1 in the other lanes.
-  int line_up(const ElasticCombineParams& p, int place) const {
+  // Given each lane's place, leaves one for each partial in the order of their sum, and -1 in the other lanes.
+  int sort_for_sum(const ElasticCombineParams& p, int place) const {
     if (!p.by_rank) return is_last ? place : -1;
     u32 unseen = is_last ? key : ~0u;
     for (int lane = 0, sorted = -1;; lane++) {
@@ -49,8 +51,8 @@ struct Share {
   }
 };
 
-inline int rank_of(const Call& call, i64 choice) {
-  return expert_of(call, choice) < 0 ? -1 : int(choice) / call.local_experts;
+inline int rank_of(const Call& call, i64 expert_id) {
+  return expert_of(call, expert_id) < 0 ? -1 : int(expert_id) / call.local_experts;
 }
 
 template <class Byte>
@@ -78,36 +80,37 @@ inline void send_sum(const Call& call, const u8* rows, u32 pitch, u32 lanes, int
   }
 }
 
-// The return slots that one part of a token's shares has been written to.
+// The return slots that one part of a token's partials has been written to.
 struct Returned {
-  u32 origin_slot = 0, slots = 0;
+  u32 source_slot = 0, slots = 0;
 };
 
-// The token's top-k slots are dealt out to `1 << hand_bits` warps, whose number is below its line in `hand`.
-inline Returned return_part(const ElasticCombineParams& p, const Link& link, int hand, int hand_bits, int part) {
+// A token's top-k slots are split among `1 << split_bits` warps. The low `split_bits` bits of `item` say which of them
+// this warp is, and the others which of the tokens that arrived it returns.
+inline Returned return_part(const ElasticCombineParams& p, const Link& link, int item, int split_bits, int part) {
   const Call& call = p.call;
-  const int line = hand >> hand_bits;
-  const int* source = p.handle.sources + i64(line) * (kRowColumns + call.topk);
-  const u32 origin_slot = source[kSlotColumn];
+  const int arrival_index = item >> split_bits;
+  const int* source = p.handle.sources + i64(arrival_index) * (kRowColumns + call.topk);
+  const u32 source_slot = source[kSlotColumn];
   int row = lane_index() < call.topk ? source[kRowColumns + lane_index()] : -1;
-  if (!p.expanded && row >= 0) row = line;
-  if (row >= p.rows || (hand ^ lane_index()) & ((1 << hand_bits) - 1)) row = -1;
-  const int rank = origin_slot / call.capacity;
+  if (!p.expanded && row >= 0) row = arrival_index;
+  if (row >= p.rows || (item ^ lane_index()) & ((1 << split_bits) - 1)) row = -1;
+  const int rank = source_slot / call.capacity;
   if (u32(rank) >= call.ranks || !link.reaches(rank)) return {};
   const int first_slot =
-      ((p.crosses ? p.table[rank] : 0) * call.capacity + origin_slot % call.capacity) * return_slots(p);
+      ((p.crosses ? p.table[rank] : 0) * call.capacity + source_slot % call.capacity) * return_slots(p);
   u8* const slots = link.at_rank(rank, call.rows_at + first_slot * call.row_bytes);
-  Returned returned{origin_slot};
+  Returned returned{source_slot};
 
-  const Share share(p, row < 0 ? -1 : call.rank);
+  const Partial partial(p, row < 0 ? -1 : call.rank);
   if (p.returns_weights && part == 0 && row >= 0) {
-    *weights_in(call, slots + share.slot * call.row_bytes) =
+    *weights_in(call, slots + partial.slot * call.row_bytes) =
         p.weights[p.expanded ? row : i64(row) * call.topk + lane_index()];
   }
   const u32 covered = __ballot_sync(kAllLanes, row >= 0);
 #pragma unroll 1
-  for (u32 lasts = __ballot_sync(kAllLanes, share.is_last); lasts; lasts &= lasts - 1) {
-    const int slot = __shfl_sync(kAllLanes, share.slot, lowest_lane(lasts));
+  for (u32 lasts = __ballot_sync(kAllLanes, partial.is_last); lasts; lasts &= lasts - 1) {
+    const int slot = __shfl_sync(kAllLanes, partial.slot, lowest_lane(lasts));
     send_sum(call, p.x, 2 * call.hidden, p.expanded && !p.by_slot ? covered : lasts & -lasts, row,
              p.weighs ? reinterpret_cast<const float*>(p.weights) : nullptr, part, slots + slot * call.row_bytes);
     returned.slots |= 1u << slot;
@@ -119,60 +122,62 @@ inline Returned return_part(const ElasticCombineParams& p, const Link& link, int
 inline void return_rows(const ElasticCombineParams& p, const Link& link) {
   const Call& call = p.call;
   const int parts = min(*p.handle.arrivals, p.handle.source_rows) * call.parts;
-  const int hand_bits = p.by_slot ? 31 - __clz(max(1, min(call.topk, worker_count() / max(1, parts)))) : 0;
-  const int units = parts << hand_bits;
+  const int split_bits = p.by_slot ? 31 - __clz(max(1, min(call.topk, worker_count() / max(1, parts)))) : 0;
+  const int units = parts << split_bits;
   for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
     Returned mine;
 #pragma unroll 1
     for (int lane = 0, unit = first; lane < kLanes && unit < units; lane++, unit += worker_count()) {
-      const Returned returned = return_part(p, link, unit / call.parts, hand_bits, unit % call.parts);
+      const Returned returned = return_part(p, link, unit / call.parts, split_bits, unit % call.parts);
       if (lane == lane_index()) mine = returned;
     }
     Link::release_rows();
     const int part = (first + lane_index() * worker_count()) % call.parts;
     for (; !p.crosses && mine.slots; mine.slots &= mine.slots - 1) {
-      const int slot = mine.origin_slot % call.capacity * return_slots(p) + lowest_lane(mine.slots);
-      link.post(mine.origin_slot / call.capacity, call.flags_at, slot * call.parts + part, 0);
+      const int slot = mine.source_slot % call.capacity * return_slots(p) + lowest_lane(mine.slots);
+      link.post(mine.source_slot / call.capacity, call.flags_at, slot * call.parts + part, 0);
     }
   }
 }
 
-// A relay's job, for each of its guests and itself.
-inline void pack_shares(const ElasticCombineParams& p, const Link& link) {
+// A forwarder's job, for each rank that it forwards for, itself included.
+inline void pack_partials(const ElasticCombineParams& p, const Link& link) {
   const Call& call = p.call;
-  const u8* seats = link.here(0, call.rows_at);
-  for (int unit = worker_index(); unit < p.guests * call.capacity * call.parts; unit += worker_count()) {
-    const int part = unit % call.parts, line = unit / call.parts;
-    const int seated = p.table[line / call.capacity] * call.capacity + line % call.capacity;
-    const int rank = rank_of(call, lane_index() < call.topk ? p.handle.seated[seated * call.topk + lane_index()] : -1);
-    const Share share(p, rank >= 0 && p.island_of[rank] == p.island_of[call.rank] ? rank : -1);
-    const int place = seated * return_slots(p) + share.slot;
-    u8* const to = p.parcels + (p.by_island ? line : line * return_slots(p) + share.slot) * call.row_bytes;
-    if (p.returns_weights && part == 0 && share.key >= 0) {
-      *weights_in(call, to) = __ldcg(weights_in(call, seats + place * call.row_bytes));
+  const u8* return_regions = link.here(0, call.rows_at);
+  for (int unit = worker_index(); unit < p.forwarded_ranks * call.capacity * call.parts; unit += worker_count()) {
+    const int part = unit % call.parts, message_token = unit / call.parts;
+    const int region_token = p.table[message_token / call.capacity] * call.capacity + message_token % call.capacity;
+    const int rank = rank_of(
+        call, lane_index() < call.topk ? p.handle.forwarded_expert_ids[region_token * call.topk + lane_index()] : -1);
+    const Partial partial(p, rank >= 0 && p.island_of[rank] == p.island_of[call.rank] ? rank : -1);
+    const int place = region_token * return_slots(p) + partial.slot;
+    u8* const to =
+        p.messages + (p.by_island ? message_token : message_token * return_slots(p) + partial.slot) * call.row_bytes;
+    if (p.returns_weights && part == 0 && partial.key >= 0) {
+      *weights_in(call, to) = __ldcg(weights_in(call, return_regions + place * call.row_bytes));
     }
-    const int lined_up = p.by_island ? share.line_up(p, place) : share.is_last ? place : -1;
+    const int sorted_place = p.by_island ? partial.sort_for_sum(p, place) : partial.is_last ? place : -1;
 #pragma unroll 1
-    for (u32 left = __ballot_sync(kAllLanes, lined_up >= 0), lanes; left; left &= ~lanes) {
+    for (u32 left = __ballot_sync(kAllLanes, sorted_place >= 0), lanes; left; left &= ~lanes) {
       lanes = p.by_island ? left : left & -left;
       u8* const slot = reinterpret_cast<u8*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(to), lowest_lane(lanes)));
-      send_sum(call, seats, call.row_bytes, lanes, lined_up, nullptr, part, slot);
+      send_sum(call, return_regions, call.row_bytes, lanes, sorted_place, nullptr, part, slot);
     }
   }
 }
 
-inline void sum_shares(const ElasticCombineParams& p, const Link& link, bool agreed) {
+inline void sum_partials(const ElasticCombineParams& p, const Link& link, bool agreed) {
   const Call& call = p.call;
   const int strips = ceil_div(call.hidden, kStripChannels), lane = lane_index();
-  const u8* const slots = p.crosses ? p.parcels : link.here(0, call.rows_at);
+  const u8* const slots = p.crosses ? p.messages : link.here(0, call.rows_at);
   for (int unit = worker_index(); unit < call.tokens * strips; unit += worker_count()) {
     const int token = unit / strips, first_channel = unit % strips * kStripChannels, channel = first_channel + 8 * lane;
-    const i64 choice = read_choice(call, p.handle.choices, token);
-    const int rank = agreed ? rank_of(call, choice) : -1;
-    const Share share(p, rank, p.by_island);
-    const int line = (p.crosses && rank >= 0 ? p.table[rank] * call.capacity : 0) + token;
-    const int place = p.by_island ? line : line * return_slots(p) + share.slot;
-    bool lost = !agreed || expert_of(call, choice) != choice;
+    const i64 expert_id = read_expert_id(call, p.handle.expert_ids, token);
+    const int rank = agreed ? rank_of(call, expert_id) : -1;
+    const Partial partial(p, rank, p.by_island);
+    const int message_token = (p.crosses && rank >= 0 ? p.table[rank] * call.capacity : 0) + token;
+    const int place = p.by_island ? message_token : message_token * return_slots(p) + partial.slot;
+    bool lost = !agreed || expert_of(call, expert_id) != expert_id;
     if (rank >= 0 && !p.crosses) {
       const u64* flag = link.signals(rank, call.flags_at) + place * call.parts + first_channel / kPartChannels;
       lost = link.await<true>(flag, Link::peek<true>(flag), rank) < 0;
@@ -191,35 +196,36 @@ inline void sum_shares(const ElasticCombineParams& p, const Link& link, bool agr
     for (const u8* bias : p.biases) {
       if (bias) sums.add(*reinterpret_cast<const uint4*>(bias + offset), 1);
     }
-    const int lined_up = share.line_up(p, place);
-    sums.add_rows(__ballot_sync(kAllLanes, lined_up >= 0), lined_up, 1,
+    const int sorted_place = partial.sort_for_sum(p, place);
+    sums.add_rows(__ballot_sync(kAllLanes, sorted_place >= 0), sorted_place, 1,
                   [&](u32 from) { return load_delivered(slots + byte + u64(from) * u32(call.row_bytes)); });
     if (channel < call.hidden) *reinterpret_cast<uint4*>(p.out + offset) = sums.rounded();
   }
 }
 
-// The last tokens' shares are sent last, so this waits for about as long as the next launch would have to.
-inline void await_last_shares(const ElasticCombineParams& p, const Link& link) {
+// The last tokens' partials are sent last, so this waits for about as long as the next launch would have to.
+inline void await_last_partials(const ElasticCombineParams& p, const Link& link) {
   const Call& call = p.call;
   const int token = call.tokens - 1 - worker_index();
   if (token < 0) return;
-  const int rank = rank_of(call, read_choice(call, p.handle.choices, token));
-  const int place = token * return_slots(p) + Share(p, rank).slot;
+  const int rank = rank_of(call, read_expert_id(call, p.handle.expert_ids, token));
+  const int place = token * return_slots(p) + Partial(p, rank).slot;
   const u64* flag = link.signals(0, call.flags_at) + place * call.parts;
   if (rank >= 0) link.await(flag, Link::peek(flag), rank);
 }
 
-inline void combine_shares(const ElasticCombineParams& p, const Link& link) {
-  const u16 origin = *p.handle.origin;
+inline void elastic_combine(const ElasticCombineParams& p, const Link& link) {
+  const u16 dispatch_id = *p.handle.dispatch_id;
   if (p.call.sends) {
-    link.announce(origin);
+    link.post_signature(dispatch_id);
     return_rows(p, link);
   }
   if (p.call.receives) {
-    link.hear_announcements(origin);
-    if (origin == kVoidOrigin && threadIdx.x == 0 && !p.call.continues) record_fault(&p.call.faults->void_handle, 1);
-    const bool agreed = link.agree() && origin != kVoidOrigin;
-    if (p.sums) return sum_shares(p, link, agreed);
-    if (agreed) await_last_shares(p, link);
+    link.await_signatures(dispatch_id);
+    if (dispatch_id == kInvalidDispatchId && threadIdx.x == 0 && !p.call.continues)
+      record_fault(&p.call.faults->invalid_handle, 1);
+    const bool agreed = link.agree() && dispatch_id != kInvalidDispatchId;
+    if (p.sums) return sum_partials(p, link, agreed);
+    if (agreed) await_last_partials(p, link);
   }
 }

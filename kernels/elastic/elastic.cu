@@ -12,24 +12,24 @@ struct BarrierParams {
 };
 
 ENTRY moego_elastic_dispatch(const __grid_constant__ ElasticDispatchParams p) {
-  dispatch_cargo(p, Link(p.call, shared, &failed));
+  elastic_dispatch(p, Link(p.call, shared, &failed));
 }
 
 ENTRY moego_elastic_combine(const __grid_constant__ ElasticCombineParams p) {
-  combine_shares(p, Link(p.call, shared, &failed));
+  elastic_combine(p, Link(p.call, shared, &failed));
 }
 
-// One block. Its total is the largest number that a rank has announced as its tokens.
+// One block. Its total is the largest number that a rank has posted as its tokens.
 ENTRY moego_barrier(const __grid_constant__ BarrierParams p) {
   const Link link(p.call, shared, &failed);
   if (p.call.sends) {
     __threadfence_system();  // orders this rank's earlier writes ahead of the peers' acquiring waits below
-    link.announce(p.call.caller());
+    link.post_signature(p.call.caller());
   }
-  link.hear_announcements<true>(p.call.caller());
+  link.await_signatures<true>(p.call.caller());
   const bool agreed = link.agree();
-  if (!p.tally.totals) return;
-  const int most = most_announced(link);
-  if (threadIdx.x == 0) p.tally.totals[0] = agreed ? most : -1;
-  p.tally.publish();
+  if (!p.host_counts.totals) return;
+  const int most = most_posted_tokens(link);
+  if (threadIdx.x == 0) p.host_counts.totals[0] = agreed ? most : -1;
+  p.host_counts.publish();
 }

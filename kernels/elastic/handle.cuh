@@ -3,8 +3,8 @@
 
 #include "exchange/link.cuh"
 
-// A line of `sources` is a token that arrived: its slot, its rank, and then the expanded row of each top-k slot, or -1
-// for another rank's.
+// `sources` has a row for each token that arrived: its slot, its rank, and then the expanded row of each top-k slot, or
+// -1 for another rank's.
 constexpr int kSlotColumn = 0, kRankColumn = 1, kRowColumns = 2;
 
 struct Handle {
@@ -12,8 +12,8 @@ struct Handle {
 };
 
 // In mapped host memory, or null if the host does not wait.
-struct Tally {
-  FIELDS(Tally);
+struct HostCounts {
+  FIELDS(HostCounts);
 
   // For a whole block, after it has written the totals.
   void publish() const {

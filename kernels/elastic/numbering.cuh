@@ -1,6 +1,6 @@
 // A sender's numbers, in the receiver's memory, which fix every row's place:
-//   counts     [sender][local experts + 2]   the slots that chose each expert; the tokens; whether an id is bad
-//   positions  [sender][token][topk + 1]     each slot's number among those of its expert; the token's number
+//   counts     [sender][local experts + 2]   the top-k slots that chose each expert; the tokens; whether an id is bad
+//   positions  [sender][token][topk + 1]     each top-k slot's number among those of its expert; the token's number
 // A block numbers up to 32 experts or ranks at a time. Each of its warps takes a span of the tokens, first to count and
 // then, starting from the earlier spans' counts, to number.
 #pragma once
@@ -9,7 +9,7 @@
 
 constexpr int kWarps = kThreads / kLanes;
 
-// Some experts, whose slots all count, or some ranks, which count each token once.
+// Some experts, whose top-k slots all count, or some ranks, which count each token once.
 struct Targets {
   int first, width;
   bool are_ranks;
@@ -20,44 +20,44 @@ template <bool kPosts>
 inline i64 number_span(const Link& link, const i64* topk_idx, Targets targets, int* counts) {
   constexpr int kInFlight = 4;
   const Call& call = link.call;
-  const int lane = lane_index(), slot_bits = 32 - __clz(call.topk - 1), slot = lane & ((1 << slot_bits) - 1);
-  const int stride = kLanes >> slot_bits, span = align_up(ceil_div(call.tokens, kWarps), stride);
+  const int lane = lane_index(), topk_bits = 32 - __clz(call.topk - 1), topk_slot = lane & ((1 << topk_bits) - 1);
+  const int stride = kLanes >> topk_bits, span = align_up(ceil_div(call.tokens, kWarps), stride);
   const int end = min(call.tokens, (warp_index() + 1) * span);
-  const u32 earlier_slots = targets.are_ranks ? lanes_below() >> (lane - slot) << (lane - slot) : 0;
+  const u32 earlier_topk_slots = targets.are_ranks ? lanes_below() >> (lane - topk_slot) << (lane - topk_slot) : 0;
   i64 bad = 0;
   for (int start = warp_index() * span; start < end; start += kInFlight * stride) {
-    i64 choices[kInFlight];
+    i64 expert_ids[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
-      const int token = start + i * stride + (lane >> slot_bits);
-      choices[i] = token < end && slot < call.topk ? topk_idx[token * call.topk + slot] : -1;
+      const int token = start + i * stride + (lane >> topk_bits);
+      expert_ids[i] = token < end && topk_slot < call.topk ? topk_idx[token * call.topk + topk_slot] : -1;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
-      const int expert = expert_of(call, choices[i]);
-      if (expert != choices[i]) bad = choices[i];
+      const int expert = expert_of(call, expert_ids[i]);
+      if (expert != expert_ids[i]) bad = expert_ids[i];
       const u32 key = (targets.are_ranks && expert >= 0 ? expert / call.local_experts : expert) - targets.first;
       const u32 hits = __ballot_sync(kAllLanes, key < targets.width);
       if (hits == 0) continue;
       const u32 alike = __match_any_sync(kAllLanes, key < targets.width ? key : kLanes) & hits;
-      const bool counted = alike && !(alike & earlier_slots);
+      const bool counted = alike && !(alike & earlier_topk_slots);
       const u32 peers = alike & __ballot_sync(kAllLanes, counted);
       const int position = counted ? counts[key] + __popc(peers & lanes_below()) : 0;
       __syncwarp();
       if (counted && peers >> lane == 1) counts[key] = position + 1;
       __syncwarp();
       if (kPosts && counted) {
-        const int token = call.rank * call.capacity + start + i * stride + (lane >> slot_bits);
+        const int token = call.rank * call.capacity + start + i * stride + (lane >> topk_bits);
         link.post_number(expert / call.local_experts, call.positions_at,
-                         token * (call.topk + 1) + (targets.are_ranks ? call.topk : slot), position);
+                         token * (call.topk + 1) + (targets.are_ranks ? call.topk : topk_slot), position);
       }
     }
   }
   return bad;
 }
 
-// Relayed ids have been checked by their own rank.
-template <bool kRelayed>
+// Forwarded ids have been checked by their own rank.
+template <bool kForwarded>
 inline void post_numbers(const Link& link, const i64* topk_idx) {
   __shared__ int counts[kWarps][kLanes];
   const Call& call = link.call;
@@ -72,8 +72,8 @@ inline void post_numbers(const Link& link, const i64* topk_idx) {
     counts[warp][lane] = 0;
     __syncwarp();
     const i64 bad = number_span<false>(link, topk_idx, targets, counts[warp]);
-    // The fence puts the record ahead of the Tally that its signal leads to.
-    if (!kRelayed && bad && are_ranks && call.rank / kLanes == round) {
+    // The fence puts the record ahead of the HostCounts that its signal leads to.
+    if (!kForwarded && bad && are_ranks && call.rank / kLanes == round) {
       record_fault(&call.faults->bad_expert, bad), __threadfence_system();
     }
     const bool any_bad = __syncthreads_or(bad != 0);
@@ -82,9 +82,10 @@ inline void post_numbers(const Link& link, const i64* topk_idx) {
     for (int other = 0; other < kWarps; other++) total += counts[other][lane], before = other < warp ? total : before;
     __syncthreads();
     if (warp == kWarps - 1 && lane < targets.width) {
-      const int target = first + lane, owner = are_ranks ? target : target / locals, line = call.rank * (locals + 2);
-      link.post_number(owner, call.counts_at, line + (are_ranks ? locals : target % locals), total);
-      if (are_ranks) link.post_number(owner, call.counts_at, line + locals + 1, any_bad);
+      const int target = first + lane, owner = are_ranks ? target : target / locals,
+                first_count = call.rank * (locals + 2);
+      link.post_number(owner, call.counts_at, first_count + (are_ranks ? locals : target % locals), total);
+      if (are_ranks) link.post_number(owner, call.counts_at, first_count + locals + 1, any_bad);
     }
     const bool has_hits = __any_sync(kAllLanes, counts[warp][lane]);
     counts[warp][lane] = before;

@@ -21,7 +21,7 @@ inline int return_slot(const Call& call, int token, int topk_slot, int expert) {
 struct Return {
   int row = -1, rank, slot, part;
 
-  Return(const CombineParams& p, u32 unit, const u8* seats) {
+  Return(const CombineParams& p, u32 unit, const u8* return_regions) {
     const Call& call = p.call;
     const u32 route = unit / call.parts, expert_rows = call.ranks * call.capacity;
     if (route >= expert_rows * call.topk) return;
@@ -29,18 +29,19 @@ struct Return {
     if (found >= call.local_experts * expert_rows) return;
     row = found;
     rank = token / call.capacity;
-    slot = return_slot(call, token % call.capacity + (seats ? seats[rank] * call.capacity : 0), route % call.topk,
-                       call.rank * call.local_experts + found / expert_rows);
+    slot = return_slot(call, token % call.capacity + (return_regions ? return_regions[rank] * call.capacity : 0),
+                       route % call.topk, call.rank * call.local_experts + found / expert_rows);
     part = unit % call.parts;
   }
 };
 
-// With `seats`, a rank's slots come after those of so many other ranks in the memory that stands for its own.
-inline void send_rows(const CombineParams& p, const Link& link, const u8* seats = nullptr) {
+// Across islands, rows go to a forwarder's memory, where `return_regions` says which region holds each rank's return
+// slots.
+inline void send_rows(const CombineParams& p, const Link& link, const u8* return_regions = nullptr) {
   const Call& call = p.call;
   const int units = call.ranks * call.capacity * call.topk * call.parts;
   for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
-    const Return mine(p, first + lane_index() * worker_count(), seats);
+    const Return mine(p, first + lane_index() * worker_count(), return_regions);
     u32 lanes = __ballot_sync(kAllLanes, mine.row >= 0 && link.reaches(mine.rank));
     if (lanes == 0) continue;
     auto fetch = [&](int from) {
@@ -73,8 +74,8 @@ inline void send_rows(const CombineParams& p, const Link& link, const u8* seats 
 
 static_assert(kPartChannels % kStripChannels == 0);
 
-// Waits for the row of this lane's top-k slot. Returns where it is, kSkipped or kLost. That is its return
-// slot, or among bays its offset from the first sender's rows.
+// Waits for the row of this lane's top-k slot. Returns kSkipped, kLost or where the row is: its return slot, or with
+// sender regions its offset from the first sender's rows.
 constexpr int kSkipped = -1, kLost = -2;
 #if MAY_MASK
 using Place = i64;
@@ -85,17 +86,17 @@ inline Place await_row(const CombineParams& p, const Link& link, int token, int 
   const Call& call = p.call;
   const bool has_slot = lane_index() < call.topk;
   const int index = token * call.topk + lane_index();
-  const int expert = has_slot ? p.routes.choices(call)[index] : -1;
-  const i64 choice = has_slot ? p.topk_idx[index] : -1;
+  const int expert = has_slot ? p.routes.expert_ids(call)[index] : -1;
+  const i64 expert_id = has_slot ? p.topk_idx[index] : -1;
   const int slot = return_slot(call, token, first_lane_with(expert), expert);
-  if (choice == -1) return kSkipped;
-  if (u64(choice) >= u64(call.experts)) return record_fault(&call.faults->bad_expert, choice), kLost;
-  if (choice != expert) return record_fault(&call.faults->rerouted_token, token + 1), kLost;
+  if (expert_id == -1) return kSkipped;
+  if (u64(expert_id) >= u64(call.experts)) return record_fault(&call.faults->bad_expert, expert_id), kLost;
+  if (expert_id != expert) return record_fault(&call.faults->rerouted_token, token + 1), kLost;
   const int sender = expert / call.local_experts;
   if (call.masks(sender)) return kSkipped;
   const u64* flag = link.signals(sender, call.flags_at) + slot * call.parts + part;
   if (link.await<true>(flag, Link::peek<true>(flag), sender) < 0) return kLost;
-  return kMayMask ? call.bay_of(sender) + slot * call.row_bytes : slot;
+  return kMayMask ? call.sender_region_of(sender) + slot * call.row_bytes : slot;
 }
 
 inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
@@ -117,14 +118,14 @@ inline void sum_rows(const CombineParams& p, const Link& link, bool agreed) {
 }
 
 inline void combine(const CombineParams& p, const Link& link) {
-  const u16 origin = origin_to_announce(p.call, *p.routes.origin(p.call));
+  const u16 dispatch_id = dispatch_id_to_post(p.call, *p.routes.dispatch_id(p.call));
   if (p.call.sends) {
-    if (!p.call.mask()) link.announce(origin);
+    if (!p.call.mask()) link.post_signature(dispatch_id);
     send_rows(p, link);
   }
   if (p.call.receives) {
-    link.hear_announcements(origin);
-    if (origin == kVoidOrigin && threadIdx.x == 0) record_fault(&p.call.faults->void_handle, 1);
-    sum_rows(p, link, link.agree() && origin != kVoidOrigin);
+    link.await_signatures(dispatch_id);
+    if (dispatch_id == kInvalidDispatchId && threadIdx.x == 0) record_fault(&p.call.faults->invalid_handle, 1);
+    sum_rows(p, link, link.agree() && dispatch_id != kInvalidDispatchId);
   }
 }

@@ -10,15 +10,15 @@
 #define COLD inline
 #endif
 
-enum Verdict { kPatience, kBlameless, kGone, kUnheard, kLate };
+enum WaitStatus { kKeepWaiting, kAbortedElsewhere, kGone, kNoHeader, kLate };
 
 // Notices, which a rank leaves in its peers' states: that it will send them nothing more, or that it is still waiting
 // for another rank in some call.
 constexpr u32 kLeft = 1;
 inline u32 held_up_in(u64 call_number) { return u32(call_number) << 2 | 2; }
 
-// A verdict reads host memory, so a wait asks for one only after this many polls: every few milliseconds.
-constexpr u32 kPollsPerVerdict = 4096;
+// status_of_wait reads host memory, so a wait calls it only after this many polls: every few milliseconds.
+constexpr u32 kPollsPerCheck = 4096;
 
 inline u64 now_ns() {
   u64 time;
@@ -36,13 +36,13 @@ inline void notify(const Call& call, int rank, u32 notice) {
   *static_cast<volatile u32*>(reinterpret_cast<State*>(call.group_memories[rank])->notices + call.group_rank) = notice;
 }
 
-// The signal may have come just before its writer went, so the caller polls once more after any verdict.
-COLD Verdict judge(const Call& call, int writer, i64 waited_ns, i64 limit_ns) {
+// The signal may have come just before its writer went, so the caller polls once more before it gives up.
+COLD WaitStatus status_of_wait(const Call& call, int writer, i64 waited_ns, i64 limit_ns) {
   if (waited_ns > limit_ns) return kLate;
   if (read_afresh(call.faults->absences[writer]) || read_afresh(call.state()->notices[writer]) == kLeft) return kGone;
-  if (!read_afresh(call.state()->broken)) return kPatience;
+  if (!read_afresh(call.state()->broken)) return kKeepWaiting;
   // Another wait has given up. If that was at its deadline, this one is about to reach its own.
-  return waited_ns > limit_ns - limit_ns / 4 ? kLate : kBlameless;
+  return waited_ns > limit_ns - limit_ns / 4 ? kLate : kAbortedElsewhere;
 }
 
 // A broken buffer is out of step with its peers, and could overwrite an area that they are reading. So it sends nothing
@@ -52,11 +52,11 @@ inline void break_buffer(const Call& call) {
 #pragma unroll 1
     for (int rank = 0; rank < call.group_size; rank++) notify(call, rank, kLeft);
   }
-  __threadfence_system();  // the host reads the verdicts after it has seen the flag
+  __threadfence_system();  // the host reads the statuses after it has seen the flag
   record_fault(&call.faults->timed_out, 1);
 }
 
-COLD void give_up_on(const Call& call, int sender, Verdict verdict) {
-  if (verdict != kBlameless) record_fault(call.faults->verdicts + call.writers[sender], verdict);
+COLD void give_up_on(const Call& call, int sender, WaitStatus wait_status) {
+  if (wait_status != kAbortedElsewhere) record_fault(call.faults->wait_statuses + call.writers[sender], wait_status);
   break_buffer(call);
 }

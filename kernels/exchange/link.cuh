@@ -1,10 +1,10 @@
-// How ranks signal each other. docs/exchange.md describes the protocol.
+// How ranks signal each other. docs/internals/exchange.md describes the protocol.
 #pragma once
 
 #include "exchange/deadline.cuh"
-#include "exchange/origin.cuh"
+#include "exchange/dispatch_id.cuh"
 
-// Work is dealt to warps across the blocks first, so that a few tokens still use many SMs.
+// Work goes to the first warp of every block before any second warp, so that a few tokens still use many SMs.
 inline int worker_index() { return warp_index() * gridDim.x + blockIdx.x; }
 inline int worker_count() { return kThreads / kLanes * gridDim.x; }
 
@@ -39,10 +39,14 @@ class Link {
     }
   }
 
-  u8* at_rank(int rank, i64 offset) const { return memories[rank] + area() + call.bay_of(call.rank) + offset; }
-  const u8* here(int sender, i64 offset) const { return call.own_memory + area() + call.bay_of(sender) + offset; }
+  u8* at_rank(int rank, i64 offset) const {
+    return memories[rank] + area() + call.sender_region_of(call.rank) + offset;
+  }
+  const u8* here(int sender, i64 offset) const {
+    return call.own_memory + area() + call.sender_region_of(sender) + offset;
+  }
   const u64* signals(int sender, i64 offset) const { return reinterpret_cast<const u64*>(here(sender, offset)); }
-  const u64* announcement(int sender) const { return signals(sender, 0) + sender * kSignatureFields; }
+  const u64* signature_of(int sender) const { return signals(sender, 0) + sender * kSignatureFields; }
   bool is_current(u64 word) const { return (word ^ tag()) >> 16 == 0; }
 
   bool may_send() const { return !broken; }
@@ -96,44 +100,43 @@ class Link {
     return spin<false, false>(signal, word, sender, number_tag(), kWideBits) ? int(word % (1 << kWideBits)) : -1;
   }
 
-  // Tells every rank which call this is. `origin` is the number of the dispatch that a combine answers, or else the
-  // caller.
-  void announce(u16 origin) const { announce(origin, call.signature[kTokensField]); }
-  void announce(u16 origin, int tokens) const {
+  // Tells every rank which call this is. A call that has no handle passes its caller as the `dispatch_id`.
+  void post_signature(u16 dispatch_id) const { post_signature(dispatch_id, call.signature[kTokensField]); }
+  void post_signature(u16 dispatch_id, int tokens) const {
     if (blockIdx.x != gridDim.x - 1) return;
     for (int i = threadIdx.x; i < call.ranks * kSignatureFields; i += kThreads) {
       const int field = i % kSignatureFields;
-      const int value = field == kTokensField ? tokens : own_field(field, origin);
+      const int value = field == kTokensField ? tokens : own_field(field, dispatch_id);
       post(i / kSignatureFields, 0, call.rank * kSignatureFields + field, value);
     }
   }
 
-  // Waits for every rank's announcement, whether or not it sends rows here, and even after a failure. That keeps any
-  // rank from getting two calls ahead, to where it would reuse an area that another still reads.
+  // Waits for every rank's signature, whether or not it sends rows here, and even after a failure. That keeps any rank
+  // from getting two calls ahead, to where it would reuse an area that another still reads.
   template <bool kAcquire = false>
-  void hear_announcements(u16 origin) const {
+  void await_signatures(u16 dispatch_id) const {
     const bool reports = blockIdx.x == 0 && call.signature[kKindField] != kRefusal && !call.continues;
     const i64 start = clock64();
     // From the last thread down, because the first warps are the likeliest to be still sending.
     for (int i = kThreads - 1 - threadIdx.x; i < call.ranks * kSignatureFields; i += kThreads) {
-      const int rank = i / kSignatureFields, field = i % kSignatureFields, ours = own_field(field, origin);
+      const int rank = i / kSignatureFields, field = i % kSignatureFields, ours = own_field(field, dispatch_id);
       if (call.masks(rank) && rank != call.rank) {
         rank_tokens[rank] = 0;
         continue;
       }
-      const u64* signal = announcement(rank) + field;
+      const u64* signal = signature_of(rank) + field;
       const int theirs = await<kAcquire, true>(signal, peek<kAcquire>(signal), rank);
       if (theirs >= 0 && field == kTokensField) {
         rank_tokens[rank] = theirs;
         if (reports && call.wait_cycles) call.wait_cycles[rank] += clock64() - start;
       } else if (theirs != ours) {
         *failed = true;
-        if (theirs >= 0 && reports) report_difference(rank, origin);
+        if (theirs >= 0 && reports) report_difference(rank, dispatch_id);
       }
     }
   }
 
-  // Ends the hearing for the whole block, and says whether the call can go on.
+  // For the whole block, after await_signatures. Counts the call, and says whether it can go on.
   bool agree() const {
     __syncthreads();
     // Not sooner: the next kernel would sit on room that another stream may need before a peer can get to this call.
@@ -178,31 +181,33 @@ class Link {
   bool spin(const u64* signal, u64& word, int sender, u64 expected, int free_bits) const {
     u64 start = 0;
     for (u32 polls = 1; (word ^ expected) >> free_bits; polls++) {
-      Verdict verdict = kPatience;
+      WaitStatus wait_status = kKeepWaiting;
       if (polls % 64 == 0) {
         if (broken || (!kOutlastsFailure && *failed)) return false;
         if (start == 0) start = now_ns();
-        if (polls % kPollsPerVerdict == 0) {
-          verdict = judge(call, call.writers[sender], now_ns() - start, call.timeout_ns);
+        if (polls % kPollsPerCheck == 0) {
+          wait_status = status_of_wait(call, call.writers[sender], now_ns() - start, call.timeout_ns);
         }
       }
       word = peek<kAcquire>(signal);
-      if (verdict != kPatience && (word ^ expected) >> free_bits) {
+      if (wait_status != kKeepWaiting && (word ^ expected) >> free_bits) {
         *failed = true;
-        return give_up_on(call, sender, verdict), false;
+        return give_up_on(call, sender, wait_status), false;
       }
     }
     return true;
   }
 
-  int own_field(int field, u16 origin) const { return field == kOriginField ? origin : call.signature[field]; }
+  int own_field(int field, u16 dispatch_id) const {
+    return field == kDispatchIdField ? dispatch_id : call.signature[field];
+  }
 
   // Names the first field that differs, since later ones may differ only because of it.
-  void report_difference(int rank, u16 origin) const {
+  void report_difference(int rank, u16 dispatch_id) const {
 #pragma unroll 1
     for (int field = 0; field < kTokensField; field++) {
-      const u64* signal = announcement(rank) + field;
-      const int theirs = await<false, true>(signal, peek(signal), rank), ours = own_field(field, origin);
+      const u64* signal = signature_of(rank) + field;
+      const int theirs = await<false, true>(signal, peek(signal), rank), ours = own_field(field, dispatch_id);
       if (theirs < 0) return;
       if (field == kKindField && theirs == kRefusal) return record_fault(&call.faults->refusing_rank, rank + 1);
       if (theirs != ours) {
@@ -221,7 +226,7 @@ class Link {
 inline int first_lane_with(int value) { return lowest_lane(__match_any_sync(kAllLanes, value)); }
 
 // For a whole warp.
-inline int most_announced(const Link& link) {
+inline int most_posted_tokens(const Link& link) {
   int most = 0;
   for (int rank = lane_index(); rank < link.call.ranks; rank += kLanes) most = max(most, link.rank_tokens[rank]);
   return __reduce_max_sync(kAllLanes, most);

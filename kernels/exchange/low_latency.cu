@@ -32,16 +32,18 @@ extern "C" __global__ __launch_bounds__(kThreads,
   send_finished_rows(p, Link(p.combine.call, shared, &failed));
 }
 
-// Takes the place of a call whose arguments this rank rejected, so that its peers hear of it and stay in step.
+// Takes the place of a call whose arguments this rank rejected, so that its peers fail too and stay in step.
 ENTRY moego_refuse(const __grid_constant__ Call call) {
   const Link link(call, shared, &failed);
-  link.announce(0);
-  link.hear_announcements(0);
+  link.post_signature(0);
+  link.await_signatures(0);
   link.agree();
 }
 
 #if MAY_MASK
-ENTRY moego_call_roll(const __grid_constant__ RollParams p) { call_roll(p, Link(p.call, shared, &failed)); }
+ENTRY moego_check_liveness(const __grid_constant__ LivenessParams p) {
+  check_liveness(p, Link(p.call, shared, &failed));
+}
 
 ENTRY moego_edit_mask(const __grid_constant__ MaskParams p) { edit_mask(p); }
 #endif

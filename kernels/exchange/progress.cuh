@@ -78,11 +78,11 @@ inline void copy_row(const Call& call, const u8* from, u8* to) {
   }
 }
 
-// Rows are dealt to the warps in the order that the GEMM takes them, and each lane looks one up beforehand. A launch
-// that does not send only waits.
+// Warps take rows in the order that the GEMM does, and each lane looks one up beforehand. A launch that does not send
+// only waits.
 inline void send_finished_rows(const ProgressParams& p, const Link& link) {
   const Call& call = p.combine.call;
-  if (call.sends && !call.mask()) link.announce(origin_to_announce(call, *p.combine.routes.origin(call)));
+  if (call.sends && !call.mask()) link.post_signature(dispatch_id_to_post(call, *p.combine.routes.dispatch_id(call)));
   int* const ends = link.scratch;
   const int expert_rows = call.ranks * call.capacity;
   for (int first = 0, start = 0; warp_index() == 0 && first < call.local_experts; first += kLanes) {

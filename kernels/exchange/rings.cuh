@@ -5,7 +5,7 @@
 //   counts  [sender][1 + local expert]   the sender's rows for this rank, and its tokens for each expert here
 //   filled  [sender][slot]               the lap whose row is in the slot
 //   freed   [receiver][slot]             the lap whose row has been read
-// There is only one set, so a rank writes none of it until it has heard every rank announce the call.
+// There is only one set, so a rank writes none of it until every rank's signature for the call has arrived.
 //
 // Half of a block's warps take the token side: a token at a time, with all the ranks that it visits. The other half
 // take the row side, each for one peer only. So the oldest token in flight can always move, and no wait forms a cycle.
@@ -18,8 +18,8 @@ struct RingLayout {
   FIELDS(RingLayout);
 };
 
-// What routing leaves for the calls that move rows. The call's ranks are those with rings, which are all the sources
-// unless they relay for others.
+// What routing leaves for the calls that move rows. The call's ranks are those with rings. Across islands they forward
+// for others, so there are more sources than ranks.
 struct Routing {
   FIELDS(Routing);
 
@@ -34,31 +34,32 @@ inline void clear_outdated_rings(const Call& call, const RingLayout& layout) {
     *reinterpret_cast<u64*>(call.own_memory + at) = 0;
   }
   __syncthreads();
-  __threadfence_system();  // pairs with the acquiring load of this rank's announcement
+  __threadfence_system();  // pairs with the acquiring load of this rank's signature
   current = 1;
 }
 
 // Begins a call, unless an earlier launch has, and says whether its rows can move.
 // In normal mode the lowest bit of the tokens field says whether the rank has an expert id out of range.
-inline bool greet(const Link& link, const RingLayout& layout, u16 origin, bool has_bad_expert = false) {
-  if (link.call.continues) return origin != kVoidOrigin && link.may_send();
+inline bool handshake(const Link& link, const RingLayout& layout, u16 dispatch_id, bool has_bad_expert = false) {
+  if (link.call.continues) return dispatch_id != kInvalidDispatchId && link.may_send();
   if (blockIdx.x == gridDim.x - 1) clear_outdated_rings(link.call, layout);
-  link.announce(origin, link.call.signature[kTokensField] | has_bad_expert);
-  link.hear_announcements<true>(origin);
-  return link.agree() && origin != kVoidOrigin;
+  link.post_signature(dispatch_id, link.call.signature[kTokensField] | has_bad_expert);
+  link.await_signatures<true>(dispatch_id);
+  return link.agree() && dispatch_id != kInvalidDispatchId;
 }
 
-// `greet` for a call with a routing. One that failed has been reported already, but an outdated one has not.
-inline bool greet(const Link& link, const RingLayout& layout, const Routing& routing) {
-  const u16 origin = origin_to_announce(link.call, *routing.origin);
-  if (origin != u16(*routing.origin) && threadIdx.x == 0) record_fault(&link.call.faults->void_handle, 1);
-  return greet(link, layout, origin);
+// The handshake of a call with a routing. A routing that failed has been reported already, but an outdated one has not.
+inline bool handshake(const Link& link, const RingLayout& layout, const Routing& routing) {
+  const u16 dispatch_id = dispatch_id_to_post(link.call, *routing.dispatch_id);
+  if (dispatch_id != u16(*routing.dispatch_id) && threadIdx.x == 0) record_fault(&link.call.faults->invalid_handle, 1);
+  return handshake(link, layout, dispatch_id);
 }
 
-// For one thread of a routing call. The origin has a word for each source, as DeepEP's tensor in its place does.
-inline void store_origin(const Routing& routing, int origin) {
+// For one thread of a routing call. The id is repeated for each source, to fill the shape of DeepEP's tensor in its
+// place.
+inline void store_dispatch_id(const Routing& routing, int dispatch_id) {
 #pragma unroll 1
-  for (int source = 0; source < routing.sources; source++) routing.origin[source] = origin;
+  for (int source = 0; source < routing.sources; source++) routing.dispatch_id[source] = dispatch_id;
 }
 
 constexpr int kSideWarps = kThreads / kLanes / 2;
@@ -107,7 +108,7 @@ class Rings {
     const int ranks = link.call.ranks, peer = side_worker() % ranks, sharers = side_workers() / ranks;
     if (side_worker() >= sharers * ranks) return;
     for (int source = 0, index = side_worker() / ranks, end = 0; source < routing.sources; source++) {
-      if (routing.relays[source] != peer) continue;
+      if (routing.forwarders[source] != peer) continue;
       const u32 shift = routing.rows_before(source) - end;
       for (end = routing.rows_before(source + 1) - shift; index < end; index += sharers) {
         if (!work(peer, index, index + shift)) return;
@@ -132,9 +133,9 @@ class Rings {
 inline int toggle_bad_expert_mark(int position) { return -3 - position; }
 
 // A token's positions. Lane l looks after ranks l, l + 32 and so on.
-class Visits {
+class Destinations {
  public:
-  Visits(const Call& call, const Routing& routing, int token)
+  Destinations(const Call& call, const Routing& routing, int token)
       : positions(routing.positions + i64(token) * call.ranks), ranks(call.ranks), cached(read(lane_index())) {}
 
   bool has_bad_expert() const { return __any_sync(kAllLanes, cached < -1); }
@@ -213,7 +214,7 @@ inline void copy_row_to(u8* target, const u8* source, int bytes) {
 }
 
 // All ones is NaN in every floating-point format.
-inline void spoil_row(u8* row, int bytes) {
+inline void fill_row_with_nan(u8* row, int bytes) {
 #pragma unroll 1
   for (int byte = 16 * lane_index(); byte < bytes; byte += 16 * kLanes)
     *reinterpret_cast<uint4*>(row + byte) = {~0u, ~0u, ~0u, ~0u};

@@ -7,36 +7,36 @@ struct LayoutParams {
   FIELDS(LayoutParams);
 };
 
-inline bool island_is_new(const LayoutParams& p, const i64* choices, int slot, int island) {
-  for (int earlier = 0; earlier < slot; earlier++) {
-    const i64 choice = choices[earlier];
-    if (u64(choice) < u64(p.experts) && p.island_of[int(choice) / (p.experts / p.ranks)] == island) return false;
+inline bool island_is_new(const LayoutParams& p, const i64* expert_ids, int topk_slot, int island) {
+  for (int earlier = 0; earlier < topk_slot; earlier++) {
+    const i64 expert_id = expert_ids[earlier];
+    if (u64(expert_id) < u64(p.experts) && p.island_of[int(expert_id) / (p.experts / p.ranks)] == island) return false;
   }
   return true;
 }
 
 // `counts` is shared memory with a word for each rank, expert and island.
-inline void count_choices(const LayoutParams& p, int* counts) {
+inline void count_destinations(const LayoutParams& p, int* counts) {
   const int local_experts = p.experts / p.ranks;
   int *const expert_counts = counts + p.ranks, *const island_counts = expert_counts + p.experts;
   for (int i = threadIdx.x; i < p.ranks + p.experts + p.islands; i += kThreads) counts[i] = 0;
   __syncthreads();
   for (i64 token = threadIdx.x; token < p.tokens; token += kThreads) {
-    const i64* choices = p.topk_idx + token * p.topk;
+    const i64* expert_ids = p.topk_idx + token * p.topk;
     bool* in_rank = p.in_rank + token * p.ranks;
     for (int rank = 0; rank < p.ranks; rank++) in_rank[rank] = false;
-    for (int slot = 0; slot < p.topk; slot++) {
-      const i64 choice = choices[slot];
-      if (u64(choice) >= u64(p.experts)) {
-        if (choice != -1) record_fault(&p.faults->bad_expert, choice);
+    for (int topk_slot = 0; topk_slot < p.topk; topk_slot++) {
+      const i64 expert_id = expert_ids[topk_slot];
+      if (u64(expert_id) >= u64(p.experts)) {
+        if (expert_id != -1) record_fault(&p.faults->bad_expert, expert_id);
         continue;
       }
-      const int rank = int(choice) / local_experts, island = p.island_of[rank];
-      atomicAdd(expert_counts + choice, 1);
+      const int rank = int(expert_id) / local_experts, island = p.island_of[rank];
+      atomicAdd(expert_counts + expert_id, 1);
       if (in_rank[rank]) continue;
       in_rank[rank] = true;
       atomicAdd(counts + rank, 1);
-      if (p.island_counts && island_is_new(p, choices, slot, island)) atomicAdd(island_counts + island, 1);
+      if (p.island_counts && island_is_new(p, expert_ids, topk_slot, island)) atomicAdd(island_counts + island, 1);
     }
   }
   __syncthreads();
@@ -82,15 +82,15 @@ inline void number_tokens(int tokens, int places, Goes goes, int* positions, int
   }
 }
 
-inline bool is_bad_expert(const Call& call, i64 choice) { return choice < -1 || choice >= call.experts; }
+inline bool is_bad_expert(const Call& call, i64 expert_id) { return expert_id < -1 || expert_id >= call.experts; }
 
 // For one whole block.
 inline bool finds_bad_expert(const Call& call, const i64* topk_idx) {
   i64 bad = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i < call.tokens * call.topk; i += kThreads) {
-    const i64 choice = topk_idx[i];
-    if (is_bad_expert(call, choice)) bad = choice;
+    const i64 expert_id = topk_idx[i];
+    if (is_bad_expert(call, expert_id)) bad = expert_id;
   }
   if (bad) record_fault(&call.faults->bad_expert, bad);
   return __syncthreads_or(bad != 0);
@@ -101,7 +101,8 @@ inline void mark_bad_experts(const RouteParams& p) {
   const Call& call = p.call;
   for (i64 token = threadIdx.x; token < call.tokens; token += kThreads) {
     bool bad = false;
-    for (int slot = 0; slot < call.topk; slot++) bad |= is_bad_expert(call, p.topk_idx[token * call.topk + slot]);
+    for (int topk_slot = 0; topk_slot < call.topk; topk_slot++)
+      bad |= is_bad_expert(call, p.topk_idx[token * call.topk + topk_slot]);
     int& position = p.routing.positions[token * call.ranks];
     if (bad) position = toggle_bad_expert_mark(position);
   }
@@ -115,34 +116,35 @@ inline void route(const RouteParams& p, const Link& link) {
   number_tokens(call.tokens, call.ranks, goes, p.routing.positions, p.sent);
   const bool has_bad_expert = finds_bad_expert(call, p.topk_idx);
   if (has_bad_expert) mark_bad_experts(p);
-  bool agreed = greet(link, p.rings, call.caller(), has_bad_expert);
-  const bool heard_of_bad_id = agreed && threadIdx.x < call.ranks && link.rank_tokens[threadIdx.x] & 1;
-  if (heard_of_bad_id) record_fault(&call.faults->bad_expert_rank, threadIdx.x + 1);
+  bool agreed = handshake(link, p.rings, call.caller(), has_bad_expert);
+  const bool peer_has_bad_id = agreed && threadIdx.x < call.ranks && link.rank_tokens[threadIdx.x] & 1;
+  if (peer_has_bad_id) record_fault(&call.faults->bad_expert_rank, threadIdx.x + 1);
   for (int i = threadIdx.x; agreed && i < call.ranks * words; i += kThreads) {
     const int rank = i / words, word = i % words;
     link.post_wide(counts_of(rank) + call.rank * words + word,
                    word ? p.expert_counts[rank * call.local_experts + word - 1] : p.sent[rank]);
   }
-  const bool has_fault = __syncthreads_or(heard_of_bad_id) || !agreed;
-  if (warp_index() == 0) *p.most_tokens = has_fault ? -1 : most_announced(link) >> 1;
+  const bool has_fault = __syncthreads_or(peer_has_bad_id) || !agreed;
+  if (warp_index() == 0) *p.most_tokens = has_fault ? -1 : most_posted_tokens(link) >> 1;
 
-  int* const heard = link.scratch;  // [sender][word]
+  int* const received_counts = link.scratch;  // [sender][word]
   bool lost = false;
   for (int i = threadIdx.x; i < call.ranks * words; i += kThreads) {
-    heard[i] = agreed ? link.await_wide(counts_of(call.rank) + i, i / words) : 0;
-    lost |= heard[i] < 0;
+    received_counts[i] = agreed ? link.await_wide(counts_of(call.rank) + i, i / words) : 0;
+    lost |= received_counts[i] < 0;
   }
   agreed = !__syncthreads_or(lost) && agreed;
   for (int word = threadIdx.x; word < words; word += kThreads) {
     int total = 0;
     for (int sender = 0; sender < call.ranks; sender++)
-      heard[sender * words + word] = total += agreed ? heard[sender * words + word] : 0;
+      received_counts[sender * words + word] = total += agreed ? received_counts[sender * words + word] : 0;
     p.totals[word] = total;
   }
   __syncthreads();
   for (int i = threadIdx.x; i < call.ranks * call.ranks; i += kThreads)
-    p.routing.ends[i] = heard[i / call.ranks * words];
-  if (threadIdx.x == kThreads - 1) store_origin(p.routing, agreed ? origin_to_store(call, link.number + p.salt) : -1);
+    p.routing.ends[i] = received_counts[i / call.ranks * words];
+  if (threadIdx.x == kThreads - 1)
+    store_dispatch_id(p.routing, agreed ? dispatch_id_to_store(call, link.number + p.nonce) : -1);
   if (threadIdx.x == 0) {
     __threadfence_system();  // the host reads the totals and the faults after it has seen the ticket
     *static_cast<volatile u64*>(p.done) = p.ticket;

@@ -96,7 +96,7 @@ func AttachBuffer(address int64) int64 {
 }
 
 // CloseBuffer starts to free a buffer, and returns a ticket for Await. Closing waits for the GPU, so until it has
-// ended FastCheckLines has to find the buffer.
+// ended FastCheckCommunicators has to find the buffer.
 func CloseBuffer(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		id := f.Int("the buffer")

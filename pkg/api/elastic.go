@@ -30,7 +30,7 @@ func FindDomain(address int64) int64 {
 			return err
 		}
 		d := ep.DomainOf(rank, sites)
-		f.Return(d.Islands, d.Neighbours, d.Island, d.Index)
+		f.Return(d.Islands, d.LocalPeers, d.Island, d.Index)
 		return nil
 	})
 }
@@ -55,10 +55,10 @@ func readSizes(f *frame.Frame) ep.Handle {
 }
 
 func readHandle(f *frame.Frame, h *ep.Handle) {
-	h.Choices, h.Record, h.Sources = f.Tensor("handle.topk_idx"), f.Tensor("the handle's record"), f.OptionalTensor("the handle's sources")
+	h.ExpertIDs, h.Record, h.Sources = f.Tensor("handle.topk_idx"), f.Tensor("the handle's record"), f.OptionalTensor("the handle's sources")
 }
 
-func readCargo(f *frame.Frame) *ep.ElasticDispatch {
+func readElasticDispatch(f *frame.Frame) *ep.ElasticDispatch {
 	flags, ids := f.Int("the flags"), "topk_idx"
 	if flags&repeats != 0 {
 		ids = "handle.topk_idx"
@@ -74,7 +74,7 @@ func readCargo(f *frame.Frame) *ep.ElasticDispatch {
 // FastPlanElastic checks an elastic dispatch's inputs, and returns the fields of ep.ElasticSizes.
 func FastPlanElastic(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		d := readCargo(&f)
+		d := readElasticDispatch(&f)
 		if f.Err() != nil {
 			return f.Err()
 		}
@@ -87,7 +87,7 @@ func FastPlanElastic(address int64) int64 {
 // DispatchElastic starts a phase of an elastic dispatch, and returns the fields of ep.Started.
 func DispatchElastic(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, split, d := readStream(&f), f.Bool("whether it only sends"), readCargo(&f)
+		stream, split, d := readStream(&f), f.Bool("whether it only sends"), readElasticDispatch(&f)
 		readHandle(&f, &d.Handle)
 		if d.Phase = ep.Phase(f.Int("the phase")); d.Phase != ep.Counting {
 			d.Received = readReceived(&f)
@@ -96,7 +96,7 @@ func DispatchElastic(address int64) int64 {
 	})
 }
 
-func readShares(f *frame.Frame) *ep.ElasticCombine {
+func readElasticCombine(f *frame.Frame) *ep.ElasticCombine {
 	flags := f.Int("the flags")
 	r := &ep.ElasticCombine{
 		Results:  ep.Rows{Values: f.Tensor("x"), TopKWeights: f.OptionalTensor("topk_weights")},
@@ -111,7 +111,7 @@ func readShares(f *frame.Frame) *ep.ElasticCombine {
 // FastCheckElasticCombine checks an elastic combine's inputs.
 func FastCheckElasticCombine(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		r, rows := readShares(&f), f.Int("the handle's number of rows")
+		r, rows := readElasticCombine(&f), f.Int("the handle's number of rows")
 		if f.Err() != nil {
 			return f.Err()
 		}
@@ -122,7 +122,7 @@ func FastCheckElasticCombine(address int64) int64 {
 // CombineElastic starts an elastic combine, and returns the fields of ep.Started.
 func CombineElastic(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, split, r := readStream(&f), f.Bool("whether it only sends"), readShares(&f)
+		stream, split, r := readStream(&f), f.Bool("whether it only sends"), readElasticCombine(&f)
 		r.Sums = readSums(&f)
 		return returnStarted(&f, func() (ep.Started, error) { return b.CombineElastic(r, stream, split) })
 	})
@@ -131,7 +131,7 @@ func CombineElastic(address int64) int64 {
 // Barrier starts one, and returns the fields of ep.Started.
 func Barrier(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, number, tallies := readStream(&f), f.Int("the number"), f.Bool("whether the host waits")
-		return returnStarted(&f, func() (ep.Started, error) { return b.Barrier(number, tallies, stream) })
+		stream, number, reportsCounts := readStream(&f), f.Int("the number"), f.Bool("whether the host waits")
+		return returnStarted(&f, func() (ep.Started, error) { return b.Barrier(number, reportsCounts, stream) })
 	})
 }

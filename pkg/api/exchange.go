@@ -48,7 +48,7 @@ func Dispatch(address int64) int64 {
 		d := ep.Delivery{Rows: f.Tensor("recv_x"), Scales: f.OptionalTensor("the scales of recv_x"), Counts: f.Tensor("recv_count")}
 		record := f.Tensor("the handle's record")
 		s, planErr := b.PlanDispatch(&t)
-		if err := cmp.Or(f.Err(), err, planErr, b.Cut(&record, s, &d)); err != nil {
+		if err := cmp.Or(f.Err(), err, planErr, b.SplitRecord(&record, s, &d)); err != nil {
 			return err
 		}
 		return returnStarted(&f, func() (ep.Started, error) { return b.Dispatch(&t, &d, stream, split) })
@@ -81,7 +81,7 @@ func Combine(address int64) int64 {
 			Tokens: f.Int("the handle's tokens"), TopK: f.Int("the handle's top-k"),
 		}
 		record, d := f.Tensor("the handle's record"), ep.Delivery{}
-		if err := cmp.Or(f.Err(), b.Cut(&record, s, &d)); err != nil {
+		if err := cmp.Or(f.Err(), b.SplitRecord(&record, s, &d)); err != nil {
 			return err
 		}
 		r := ep.Results{

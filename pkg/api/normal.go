@@ -5,22 +5,22 @@ import (
 	"moego/pkg/frame"
 )
 
-// CheckChoices checks the inputs of CountChoices.
-func CheckChoices(address int64) int64 {
+// CheckTopKIdx checks the inputs of CountDestinations.
+func CheckTopKIdx(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
 		topKIdx, experts := f.Tensor("topk_idx"), f.Int("num_experts")
 		if f.Err() != nil {
 			return f.Err()
 		}
-		return b.CheckChoices(&topKIdx, experts)
+		return b.CheckTopKIdx(&topKIdx, experts)
 	})
 }
 
-// CountChoices works out where this rank's tokens go.
-func CountChoices(address int64) int64 {
+// CountDestinations works out where this rank's tokens go.
+func CountDestinations(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
 		stream := readStream(&f)
-		choices := ep.Choices{
+		destinations := ep.Destinations{
 			TopKIdx: f.Tensor("topk_idx"), Experts: f.Int("num_experts"), RankCounts: f.Tensor("num_tokens_per_rank"),
 			ExpertCounts: f.Tensor("num_tokens_per_expert"), InRank: f.Tensor("is_token_in_rank"),
 			IslandCounts: f.OptionalTensor("num_tokens_per_rdma_rank"),
@@ -28,19 +28,19 @@ func CountChoices(address int64) int64 {
 		if f.Err() != nil {
 			return f.Err()
 		}
-		return b.CountChoices(&choices, stream)
+		return b.CountDestinations(&destinations, stream)
 	})
 }
 
 func readRouting(f *frame.Frame) ep.Routing {
 	return ep.Routing{
-		Ends: f.Tensor("the handle's ends"), Sent: f.Tensor("the handle's counts"), Origin: f.Tensor("the handle's origin"),
-		Positions: f.Tensor("the handle's positions"), Relayed: f.OptionalTensor("the handle's relayed positions"),
+		Ends: f.Tensor("the handle's ends"), Sent: f.Tensor("the handle's counts"), DispatchID: f.Tensor("the handle's dispatch id"),
+		Positions: f.Tensor("the handle's positions"), Forwarded: f.OptionalTensor("the handle's forwarded positions"),
 	}
 }
 
-func readScatter(f *frame.Frame) *ep.Scatter {
-	s := &ep.Scatter{
+func readNormalDispatch(f *frame.Frame) *ep.NormalDispatch {
+	s := &ep.NormalDispatch{
 		Tokens: ep.Rows{
 			Values: f.Tensor("x"), Scales: f.OptionalTensor("x[1]"),
 			TopKIdx: f.OptionalTensor("topk_idx"), TopKWeights: f.OptionalTensor("topk_weights"),
@@ -53,8 +53,8 @@ func readScatter(f *frame.Frame) *ep.Scatter {
 	return s
 }
 
-func readGather(f *frame.Frame) *ep.Gather {
-	g := &ep.Gather{Results: ep.Rows{Values: f.Tensor("x"), TopKWeights: f.OptionalTensor("topk_weights")}}
+func readNormalCombine(f *frame.Frame) *ep.NormalCombine {
+	g := &ep.NormalCombine{Results: ep.Rows{Values: f.Tensor("x"), TopKWeights: f.OptionalTensor("topk_weights")}}
 	g.Biases[0], g.Biases[1] = f.OptionalTensor("bias"), f.OptionalTensor("bias[1]")
 	g.SMs, g.Routing = f.Int("num_sms"), readRouting(f)
 	return g
@@ -82,21 +82,21 @@ func returnStarted(f *frame.Frame, call func() (ep.Started, error)) error {
 	return err
 }
 
-// FastCheckScatter checks a normal-mode dispatch's inputs.
-func FastCheckScatter(address int64) int64 {
+// FastCheckNormalDispatch checks a normal-mode dispatch's inputs.
+func FastCheckNormalDispatch(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		s := readScatter(&f)
+		s := readNormalDispatch(&f)
 		if f.Err() != nil {
 			return f.Err()
 		}
-		return b.CheckScatter(s)
+		return b.CheckNormalDispatch(s)
 	})
 }
 
 // Route starts a normal-mode dispatch that has no handle.
 func Route(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, s := readStream(&f), readScatter(&f)
+		stream, s := readStream(&f), readNormalDispatch(&f)
 		s.Routing = readRouting(&f)
 		s.Sent = s.Routing.Sent
 		return returnStarted(&f, func() (ep.Started, error) { return b.Route(s, stream) })
@@ -114,33 +114,33 @@ func RoutedTotals(address int64) int64 {
 	})
 }
 
-// Scatter moves a normal-mode dispatch's rows.
-func Scatter(address int64) int64 {
+// NormalDispatch moves a normal-mode dispatch's rows.
+func NormalDispatch(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, s := readStream(&f), readScatter(&f)
+		stream, s := readStream(&f), readNormalDispatch(&f)
 		s.Routing = readRouting(&f)
 		s.Received = readReceived(&f)
 		s.SourceTokens = f.OptionalTensor("the handle's source tokens")
-		return returnStarted(&f, func() (ep.Started, error) { return b.Scatter(s, stream) })
+		return returnStarted(&f, func() (ep.Started, error) { return b.NormalDispatch(s, stream) })
 	})
 }
 
-// FastCheckGather checks a normal-mode combine's inputs.
-func FastCheckGather(address int64) int64 {
+// FastCheckNormalCombine checks a normal-mode combine's inputs.
+func FastCheckNormalCombine(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		g, sourceTokens := readGather(&f), f.Tensor("the handle's source tokens")
+		g, sourceTokens := readNormalCombine(&f), f.Tensor("the handle's source tokens")
 		if f.Err() != nil {
 			return f.Err()
 		}
-		return b.CheckGather(g, sourceTokens.Size(-1))
+		return b.CheckNormalCombine(g, sourceTokens.Size(-1))
 	})
 }
 
-// Gather is a normal-mode combine.
-func Gather(address int64) int64 {
+// NormalCombine starts a normal-mode combine.
+func NormalCombine(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, g := readStream(&f), readGather(&f)
+		stream, g := readStream(&f), readNormalCombine(&f)
 		g.Sums = readSums(&f)
-		return returnStarted(&f, func() (ep.Started, error) { return b.Gather(g, stream) })
+		return returnStarted(&f, func() (ep.Started, error) { return b.NormalCombine(g, stream) })
 	})
 }

@@ -1,5 +1,5 @@
 // Package ep moves tokens to their experts' ranks and back: through memory that the ranks share, and where they share
-// none, through relays. docs/exchange.md and docs/hosts.md describe the two protocols.
+// none, through forwarders. docs/internals describes both protocols, and has a glossary.
 package ep
 
 import (
@@ -33,7 +33,7 @@ type backend interface {
 	abandoned(c *call) (bool, error)
 	// orderAfterLastCall makes a stream wait for the buffer's queued work.
 	orderAfterLastCall(stream cuda.Stream) error
-	countChoices(c *Choices, stream cuda.Stream) error
+	countDestinations(c *Destinations, stream cuda.Stream) error
 	totals(c *call) ([]int32, error)
 	mostTokens() int // on any rank, in the Route that the totals come from; -1 if it has a fault
 	synchronize() error
@@ -45,23 +45,23 @@ type Buffer struct {
 	Config
 	Transport peer.Transport
 
-	sites   []topology.Site
-	islands *islands
-	relay   *relayBackend // the backend, across islands
-	areas   areas
-	growth  int // its low-latency memory is this many times Bytes
-	ringsAt int
-	beacon  *peer.Beacon
-	watch   *peer.Watch // of the peers on this host
-	salt    uint16      // the same on all ranks; it keeps this buffer's handles apart from another's
-	mutex   sync.Mutex
-	backend backend // nil once closed
-	current call
-	earlier error // a fault that was found when a later call started
-	starts  int   // of calls and their second halves
-	halves  int
-	lost    error // why the buffer is broken, once that has been found
-	pending bool  // the current call has sent but not received
+	sites        []topology.Site
+	islands      *islands
+	internode    *internodeBackend // the backend, across islands
+	areas        areas
+	growth       int // its low-latency memory is this many times Bytes
+	ringsAt      int
+	livenessFile *peer.LivenessFile
+	watch        *peer.Watch // of the peers on this host
+	nonce        uint16      // the same on all ranks; it keeps this buffer's handles apart from another's
+	mutex        sync.Mutex
+	backend      backend // nil once closed
+	current      call
+	earlier      error // a fault that was found when a later call started
+	starts       int   // of calls and their second halves
+	halves       int
+	lost         error // why the buffer is broken, once that has been found
+	pending      bool  // the current call has sent but not received
 
 	pass       *pass // nil outside one
 	mostTokens int
@@ -236,6 +236,6 @@ func (b *Buffer) Close() error {
 		if b.watch != nil {
 			b.watch.Stop()
 		}
-		return errors.Join(err, b.beacon.Close(), b.backend.close())
+		return errors.Join(err, b.livenessFile.Close(), b.backend.close())
 	})
 }

@@ -18,7 +18,7 @@ import (
 )
 
 func TestKernelsCompileCleanly(t *testing.T) {
-	for _, program := range []jit.Program{program, maskingProgram, normalProgram, relayProgram, elasticProgram, elasticRelayProgram} {
+	for _, program := range []jit.Program{program, maskingProgram, normalProgram, internodeProgram, elasticProgram, elasticInternodeProgram} {
 		t.Run(program.File, func(t *testing.T) {
 			t.Parallel()
 			assert.True(t, program.Portable)

@@ -73,26 +73,26 @@ func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	if config.Device == tensor.CPU {
 		newBackend = newCPUBackend
 	}
-	if b.beacon, err = peer.NewBeacon(); err != nil {
+	if b.livenessFile, err = peer.NewLivenessFile(); err != nil {
 		return nil, err
 	}
 	if b.backend, err = newBackend(config, b.islands, b.areas, b.ringsAt+config.RingBytes); err != nil {
-		return nil, errors.Join(err, b.beacon.Close())
+		return nil, errors.Join(err, b.livenessFile.Close())
 	}
 	if b.islands.count() > 1 {
 		packer, err := b.backend.withPacking()
 		if err != nil {
 			return nil, errors.Join(err, b.Close())
 		}
-		b.relay = &relayBackend{packer: packer, config: &b.Config, islands: b.islands, onGPU: config.Device != tensor.CPU, pairwise: config.Shrinks, proven: map[signature]bool{}}
-		b.backend = b.relay
+		b.internode = &internodeBackend{packer: packer, config: &b.Config, islands: b.islands, onGPU: config.Device != tensor.CPU, pairwise: config.Shrinks, agreedBefore: map[signature]bool{}}
+		b.backend = b.internode
 	}
 	return b, nil
 }
 
 func islandsOf(config *Config, sites []topology.Site) *islands {
 	of := topology.Islands(sites)
-	if config.Shrinks && slices.Max(of) > 0 { // a relay would take its guests with it
+	if config.Shrinks && slices.Max(of) > 0 { // if a forwarder died, the ranks behind it would be cut off too
 		for rank := range of {
 			of[rank] = rank
 		}
@@ -103,9 +103,9 @@ func islandsOf(config *Config, sites []topology.Site) *islands {
 func (b *Buffer) layOut() {
 	b.growth = b.islands.growth(b.TopK)
 	// Even the smallest buffer has room to refuse a call.
-	bytes := max(b.Bytes*b.growth, needs{signalBytes: announcementBytes(b.Ranks)}.memoryBytes())
+	bytes := max(b.Bytes*b.growth, needs{signalBytes: signatureBytes(b.Ranks)}.memoryBytes())
 	if b.areas = areasOf(bytes); b.Shrinks && b.islands.count() == 1 {
-		b.areas.bayBytes, b.growth, bytes = 2*b.areas.areaBytes, b.Ranks, b.Ranks*bytes
+		b.areas.senderRegionBytes, b.growth, bytes = 2*b.areas.areaBytes, b.Ranks, b.Ranks*bytes
 	}
 	b.ringsAt = tensor.Align(bytes, alignment)
 }
@@ -114,14 +114,14 @@ func (b *Buffer) layOut() {
 type Offer struct {
 	Memory                 peer.Offer
 	Bytes, RingBytes, TopK int
-	Salt                   uint16
+	Nonce                  uint16
 	Shrinks                bool
-	Beacon                 peer.Sign
+	LivenessFile           peer.FileRef
 }
 
 // Offer returns this rank's.
 func (b *Buffer) Offer() Offer {
-	return Offer{b.backend.offer(), b.Bytes, b.RingBytes, b.TopK, uint16(rand.Uint32()), b.Shrinks, b.beacon.Sign}
+	return Offer{b.backend.offer(), b.Bytes, b.RingBytes, b.TopK, uint16(rand.Uint32()), b.Shrinks, b.livenessFile.FileRef}
 }
 
 // Attach connects to the ranks, given their offers in order. No rank may make a call until all have attached.
@@ -131,7 +131,7 @@ func (b *Buffer) Attach(offers []Offer) error {
 	}
 	const differs = "%s is %v on rank %d and %v on rank 0, but all ranks must agree"
 	var nearby []peer.Offer
-	memories, beacons := make([]peer.Offer, b.Ranks), map[int]peer.Sign{}
+	memories, livenessFiles := make([]peer.Offer, b.Ranks), map[int]peer.FileRef{}
 	for rank, offer := range offers {
 		if offer.Bytes != offers[0].Bytes {
 			return fmt.Errorf(differs, b.bytesName(), offer.Bytes, rank, offers[0].Bytes)
@@ -146,15 +146,15 @@ func (b *Buffer) Attach(offers []Offer) error {
 			return fmt.Errorf(differs, "enable_shrink", offer.Shrinks, rank, offers[0].Shrinks)
 		}
 		if rank != b.Rank && b.sites[rank].Host == b.sites[b.Rank].Host {
-			beacons[rank] = offer.Beacon
+			livenessFiles[rank] = offer.LivenessFile
 		}
-		if b.islands.isNeighbour(rank) {
+		if b.islands.isLocalPeer(rank) {
 			memories[rank], nearby = offer.Memory, append(nearby, offer.Memory)
 		}
 	}
 	b.Transport = peer.TransportOf(nearby)
-	b.salt = offers[0].Salt
+	b.nonce = offers[0].Nonce
 	absences := &b.backend.faults().absences
-	b.watch = peer.NewWatch(beacons, func(rank int, why peer.Absence) { absences[rank].Store(uint64(why)) })
+	b.watch = peer.NewWatch(livenessFiles, func(rank int, why peer.Absence) { absences[rank].Store(uint64(why)) })
 	return b.backend.attach(memories)
 }

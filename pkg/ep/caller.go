@@ -6,12 +6,12 @@ import (
 	"fmt"
 )
 
-// Caller says which of the layers that share a buffer a call is for, and which pass. Ranks announce it, so that tokens
-// never reach another layer's experts. Zero is a call that no layer makes.
+// Caller says which of the layers that share a buffer a call is for, and which pass. It is part of the signature, so
+// that tokens never reach another layer's experts. Zero is a call that no layer makes.
 type Caller uint16
 
-// maxLayers keeps a Caller below voidOrigin, in whose field it is announced.
-const maxLayers = voidOrigin/2 - 1
+// maxLayers keeps a Caller below invalidDispatchID, whose field of the signature it shares.
+const maxLayers = invalidDispatchID/2 - 1
 
 // CallerOf names a pass of a buffer's layer. Layers are numbered from 0, in the order in which they were built.
 func CallerOf(layer int, backward bool) Caller {
@@ -29,8 +29,8 @@ func (c Caller) describe() string {
 	return fmt.Sprintf("ran the %s pass of the group's layer %d", pass, c/2-1)
 }
 
-// BeginPass starts the calls of one pass through a layer. Until EndPass they announce the caller, and keep quiet about
-// earlier calls' faults. A pass that stopped for one would fail its peers' combine, which they learn of only in their next
+// BeginPass starts the calls of one pass through a layer. Until EndPass they post the caller, and do not report earlier
+// calls' faults. A pass that stopped for one would fail its peers' combine, which they learn of only in their next
 // pass, and so on for ever.
 func (b *Buffer) BeginPass(caller Caller) error {
 	return b.locked(func() error { b.pass = &pass{caller: caller}; return nil })

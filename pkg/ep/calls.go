@@ -26,8 +26,8 @@ type Delivery struct {
 	Routes       tensor.View
 }
 
-// Cut fills in a Delivery's Runs, SourceTokens and Routes from a record of RecordWords.
-func (b *Buffer) Cut(record *tensor.View, s Shape, d *Delivery) error {
+// SplitRecord fills in a Delivery's Runs, SourceTokens and Routes from a record of RecordWords.
+func (b *Buffer) SplitRecord(record *tensor.View, s Shape, d *Delivery) error {
 	s.Ranks = b.Ranks
 	c := tensor.CheckOn(b.Device, "the buffer")
 	s.check(&c)
@@ -72,43 +72,43 @@ type call struct {
 
 	refusesNormal bool // a refusal stands in for a normal-mode call
 
-	rows      streamed
-	continues bool // a Route, or a Counting phase, has begun this call
-	scatter   Scatter
-	gather    Gather
-	// If present, a scatter's tokens are these rows of bytes, each of which starts with a whole slot. An elastic
-	// combine's shares are in these parcels.
+	rows           rowSpec
+	continues      bool // a Route, or a Counting phase, has begun this call
+	normalDispatch NormalDispatch
+	normalCombine  NormalCombine
+	// Present only across islands. For a normal dispatch it has the tokens, as rows of bytes that each start with a
+	// whole slot. For an elastic combine it has the messages with the partial sums.
 	packed tensor.View
 
-	cargo   *ElasticDispatch
-	shares  *ElasticCombine
-	sharing sharing
-	tallies bool // the call ends with Totals
+	elasticDispatch *ElasticDispatch
+	elasticCombine  *ElasticCombine
+	reduction       reduction
+	reportsCounts   bool // the call ends with Totals
 }
 
 func (c *call) routing() *Routing {
-	if c.kind == gatherKind {
-		return &c.gather.Routing
+	if c.kind == normalCombineKind {
+		return &c.normalCombine.Routing
 	}
-	return &c.scatter.Routing
+	return &c.normalDispatch.Routing
 }
 
 func (c *call) handle() *Handle {
-	if c.shares != nil {
-		return &c.shares.Handle
+	if c.elasticCombine != nil {
+		return &c.elasticCombine.Handle
 	}
-	return &c.cargo.Handle
+	return &c.elasticDispatch.Handle
 }
 
-// originAddress is where the call's handle says which dispatch it comes from, or 0 if the call has no handle.
-func (c *call) originAddress(m *islands) uint64 {
+// dispatchIDAddress is where the call's handle says which dispatch it comes from, or 0 if the call has no handle.
+func (c *call) dispatchIDAddress(m *islands) uint64 {
 	switch c.kind {
 	case elasticRepeatKind, elasticCombineKind:
-		return c.handle().Record.Address() + uint64(4*m.recordOf(c.shape).originAt)
+		return c.handle().Record.Address() + uint64(4*m.recordOf(c.shape).dispatchIDAt)
 	case combineKind:
 		return c.results.Routes.Address() + uint64(4*(c.shape.RouteWords()-1))
-	case scatterKind, gatherKind:
-		return c.routing().Origin.Address()
+	case normalDispatchKind, normalCombineKind:
+		return c.routing().DispatchID.Address()
 	}
 	return 0
 }
@@ -127,17 +127,17 @@ func (c *call) waitTimes() *tensor.View {
 
 func (c *call) sms() int {
 	switch {
-	case c.cargo != nil:
-		return c.cargo.SMs
-	case c.shares != nil:
-		return c.shares.SMs
+	case c.elasticDispatch != nil:
+		return c.elasticDispatch.SMs
+	case c.elasticCombine != nil:
+		return c.elasticCombine.SMs
 	}
-	return max(c.scatter.SMs, c.gather.SMs)
+	return max(c.normalDispatch.SMs, c.normalCombine.SMs)
 }
 
-func (c *call) parcel() parcel { return c.shape.parcel(c.layout.rowBytes) }
+func (c *call) message() message { return c.shape.message(c.layout.rowBytes) }
 
-// usedSlotBytes is how much of a slot a scatter fills.
+// usedSlotBytes is how much of a slot a normal dispatch fills.
 func (c *call) usedSlotBytes() int {
 	return tensor.Align(c.rows.rowBytes+4*(c.rows.scaleWords+2*c.shape.TopK+1), tensor.VectorBytes)
 }
@@ -146,8 +146,8 @@ func (b *Buffer) checkFits(c *tensor.Check, s Shape, format Format) {
 	if c.Err != nil {
 		return
 	}
-	_, seated := areas{}.combineLayout(s, b.islands.mostSeats())
-	if needed := max(s.MemoryBytes(format), tensor.CeilDiv(seated.memoryBytes(), b.islands.growth(b.TopK))); needed > b.Bytes {
+	_, returning := areas{}.combineLayout(s, b.islands.mostReturnRegions())
+	if needed := max(s.MemoryBytes(format), tensor.CeilDiv(returning.memoryBytes(), b.islands.growth(b.TopK))); needed > b.Bytes {
 		c.Failf("num_rdma_bytes is %d, but must be at least %d for a capacity of %d tokens, hidden size %d, top-%d and "+
 			"%d experts on %d ranks: see get_low_latency_rdma_size_hint",
 			b.Bytes, needed, s.Capacity, s.Hidden, s.TopK, s.Experts, s.Ranks)

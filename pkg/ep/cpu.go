@@ -11,8 +11,8 @@ import (
 	"moego/pkg/tensor"
 )
 
-// cpuBackend runs the protocol in its plainest form: a rank writes everything, and its announcement comes last and
-// stands for it all. Go's atomics are sequentially consistent, which orders the rows before the announcement.
+// cpuBackend runs the protocol in its plainest form: a rank writes everything and then posts its signature, so it needs
+// no flags. Go's atomics are sequentially consistent, which orders the rows before the signature.
 type cpuBackend struct {
 	Config
 	islands *islands
@@ -25,10 +25,10 @@ type cpuBackend struct {
 	sentAs    uint64 // the call's number
 	heedsMask bool
 	holding   time.Time // since when a combine has waited for its rows; zero once it has sent
-	heard     []bool
+	arrived   []bool
 	waiting   time.Time // since when; zero before the first try to receive
 
-	// Of a normal-mode call, once the ranks have been heard.
+	// Of a normal-mode call, once every rank's signature has arrived.
 	streaming    bool
 	streamNumber uint64
 	steps        []step
@@ -41,7 +41,7 @@ func newCPUBackend(config Config, islands *islands, areas areas, bytes int) (bac
 	if err != nil {
 		return nil, err
 	}
-	return &cpuBackend{Config: config, islands: islands, areas: areas, memory: memory, heard: make([]bool, config.Ranks)}, nil
+	return &cpuBackend{Config: config, islands: islands, areas: areas, memory: memory, arrived: make([]bool, config.Ranks)}, nil
 }
 
 func (h *cpuBackend) offer() peer.Offer                    { return h.memory.Offer }
@@ -53,8 +53,9 @@ func (h *cpuBackend) abandoned(*call) (bool, error)        { return false, nil }
 func (h *cpuBackend) synchronize() error                   { return nil }
 func (h *cpuBackend) close() error                         { return h.memory.Close() }
 
-// settled leaves crowding to the next call, as on a GPU. Only this rank knows of it, and its peers wait for that call.
-func (h *cpuBackend) settled(*call) bool { return h.record.crowding.Load() == 0 }
+// settled leaves an elastic overflow to the next call, as on a GPU. Only this rank knows of it, and its peers wait for
+// that call.
+func (h *cpuBackend) settled(*call) bool { return h.record.elasticOverflow.Load() == 0 }
 
 func reinterpret[T any](bytes []byte) []T {
 	var element T
@@ -99,8 +100,8 @@ func (h *cpuBackend) read(sender, offset, index int) int {
 	return int(uint16(h.signal(sender, offset, index).Load()))
 }
 
-// announced has a rank that is left out agree, and send no tokens.
-func (h *cpuBackend) announced(rank, field int) int {
+// posted reads a field of a rank's signature. A rank that is left out seems to agree, and to send no tokens.
+func (h *cpuBackend) posted(rank, field int) int {
 	switch {
 	case !h.ignores(rank):
 		return h.read(rank, 0, rank*signatureFields+field)
@@ -111,10 +112,10 @@ func (h *cpuBackend) announced(rank, field int) int {
 }
 
 func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
-	if c.continues && c.cargo != nil { // whose slots are in the area of the call that has been counted
+	if c.continues && c.elasticDispatch != nil { // whose slots are in the area of the call that has been counted
 		h.stateOf(h.Rank).calls[0]--
 		defer h.countCall()
-		h.receiveCargo(c, true)
+		h.receiveElastic(c, true)
 		return true, nil
 	}
 	if h.streaming = c.continues; c.continues {
@@ -139,39 +140,39 @@ func (h *cpuBackend) send(c *call) {
 	case dispatchKind, elasticDispatchKind, elasticRepeatKind:
 		h.sendTokens(c)
 	case elasticCombineKind:
-		h.sendShares(c)
+		h.sendPartials(c)
 	case combineKind:
 		h.sendResults(c)
 	}
-	h.announce(h.Rank, h.sent)
+	h.postSignature(h.Rank, h.sent)
 }
 
-// prepare comes before this rank announces a call.
+// prepare comes before this rank posts a call's signature.
 func (h *cpuBackend) prepare(c *call) {
 	h.sent, h.waiting, h.streaming, h.heedsMask = c.signature(), time.Time{}, false, c.leavesOutRanks(&h.Config)
 	h.sentAs = h.number()
-	clear(h.heard)
+	clear(h.arrived)
 	switch c.kind {
 	case combineKind:
-		h.sent[originField] = h.originToAnnounce(*routesOf(&c.results.Routes, c.shape).origin)
+		h.sent[dispatchIDField] = h.dispatchIDToPost(*routesOf(&c.results.Routes, c.shape).dispatchID)
 	case elasticRepeatKind, elasticCombineKind:
-		h.sent[originField] = int32(uint16(tensor.Elements[int32](&c.handle().Record)[h.islands.recordOf(c.shape).originAt]))
+		h.sent[dispatchIDField] = int32(uint16(tensor.Elements[int32](&c.handle().Record)[h.islands.recordOf(c.shape).dispatchIDAt]))
 	case routeKind:
-		if !h.checkChoices(c.shape, &c.scatter.Tokens.TopKIdx) {
+		if !h.checkExpertIDs(c.shape, &c.normalDispatch.Tokens.TopKIdx) {
 			h.sent[tokensField] |= badExpertBit
 		}
-	case scatterKind, gatherKind:
-		h.sent[originField] = h.originToAnnounce(c.origin())
+	case normalDispatchKind, normalCombineKind:
+		h.sent[dispatchIDField] = h.dispatchIDToPost(c.dispatchID())
 	}
 	if c.kind.isNormal() {
 		h.clearOutdatedRings(c.rows.rings)
 	}
 }
 
-func (h *cpuBackend) announce(sender int, announced signature) {
-	for _, rank := range h.islands.neighbours {
+func (h *cpuBackend) postSignature(sender int, posted signature) {
+	for _, rank := range h.islands.localPeers {
 		for field := 0; field < signatureFields && !h.ignores(rank); field++ {
-			h.post(rank, 0, sender*signatureFields+field, int(announced[field]))
+			h.post(rank, 0, sender*signatureFields+field, int(posted[field]))
 		}
 	}
 }
@@ -191,13 +192,13 @@ func (h *cpuBackend) finish(c *call) (received bool, err error) {
 		h.receive(c, false)
 		return true, errErased
 	case h.streaming:
-		return h.pump(), nil
-	case !h.hear(tensor.Elements[int64](c.waitTimes())):
+		return h.runSteps(), nil
+	case !h.awaitSignatures(tensor.Elements[int64](c.waitTimes())):
 		return false, nil
 	}
-	h.receive(c, !h.broken() && c.kind != refusalKind && h.record.compare(h.sent, h.Ranks, h.announced))
+	h.receive(c, !h.broken() && c.kind != refusalKind && h.record.compare(h.sent, h.Ranks, h.posted))
 	h.countCall()
-	return !h.streaming || h.pump(), nil
+	return !h.streaming || h.runSteps(), nil
 }
 
 func (h *cpuBackend) receive(c *call, agreed bool) {
@@ -207,12 +208,12 @@ func (h *cpuBackend) receive(c *call, agreed bool) {
 	case combineKind:
 		h.sumResults(c, agreed)
 	case elasticDispatchKind, elasticRepeatKind:
-		h.receiveCargo(c, agreed)
+		h.receiveElastic(c, agreed)
 	case elasticCombineKind:
-		h.sumShares(c, agreed)
+		h.sumPartials(c, agreed)
 	case barrierKind:
-		h.tallyBarrier(agreed)
-	case routeKind, scatterKind, gatherKind:
+		h.reportBarrier(agreed)
+	case routeKind, normalDispatchKind, normalCombineKind:
 		h.streaming, h.streamNumber, h.waiting = true, h.number(), time.Now()
 		h.steps = h.normalSteps(c, agreed)
 	}
@@ -220,8 +221,8 @@ func (h *cpuBackend) receive(c *call, agreed bool) {
 
 // routes is the twin of Routes in call.cuh.
 type routes struct {
-	rows, choices []int32
-	origin        *int32
+	rows, expertIDs []int32
+	dispatchID      *int32
 }
 
 func routesOf(v *tensor.View, s Shape) routes {

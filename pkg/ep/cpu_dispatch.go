@@ -8,36 +8,36 @@ import (
 )
 
 func (h *cpuBackend) sendTokens(c *call) {
-	h.checkChoices(c.shape, &c.tokens.TopKIdx)
+	h.checkExpertIDs(c.shape, &c.tokens.TopKIdx)
 	s, scratch := c.shape, make([]byte, c.layout.rowBytes)
 	for token := range s.Tokens {
 		h.sendToken(c, h.Rank*s.Capacity+token, rowOf[int64](&c.tokens.TopKIdx, token, s.TopK), c.cast(token, scratch))
 	}
 }
 
-func (s Shape) isChoice(choice int64) bool { return choice >= -1 && choice < int64(s.Experts) }
+func (s Shape) isExpertID(expertID int64) bool { return expertID >= -1 && expertID < int64(s.Experts) }
 
-func (h *cpuBackend) checkChoices(s Shape, topKIdx *tensor.View) (valid bool) {
-	choices := tensor.Elements[int64](topKIdx)
-	bad := slices.IndexFunc(choices, func(choice int64) bool { return !s.isChoice(choice) })
+func (h *cpuBackend) checkExpertIDs(s Shape, topKIdx *tensor.View) (valid bool) {
+	expertIDs := tensor.Elements[int64](topKIdx)
+	bad := slices.IndexFunc(expertIDs, func(expertID int64) bool { return !s.isExpertID(expertID) })
 	if bad >= 0 {
-		h.record.badExpert.Store(uint64(choices[bad]))
+		h.record.badExpert.Store(uint64(expertIDs[bad]))
 	}
 	return bad < 0
 }
 
 // sendToken fills in a slot on this island's ranks.
-func (h *cpuBackend) sendToken(c *call, slot int, choices []int64, row []byte) {
+func (h *cpuBackend) sendToken(c *call, slot int, expertIDs []int64, row []byte) {
 	s, l := c.shape, c.layout
-	for _, rank := range h.islands.neighbours {
+	for _, rank := range h.islands.localPeers {
 		if h.ignores(rank) {
 			continue
 		}
 		wanted := false
-		for j, choice := range choices {
+		for j, expertID := range expertIDs {
 			signal := badExpertSignal
-			if s.isChoice(choice) {
-				signal, wanted = int(choice+1), wanted || choice >= 0 && int(choice)/s.LocalExperts() == rank
+			if s.isExpertID(expertID) {
+				signal, wanted = int(expertID+1), wanted || expertID >= 0 && int(expertID)/s.LocalExperts() == rank
 			}
 			h.post(rank, l.expertsAt, slot*s.TopK+j, signal)
 		}
@@ -49,8 +49,8 @@ func (h *cpuBackend) sendToken(c *call, slot int, choices []int64, row []byte) {
 
 // cast returns a token as it travels. Unless that is as BF16, it is written to scratch.
 func (c *call) cast(token int, scratch []byte) []byte {
-	if c.cargo != nil {
-		return c.packCargo(token, scratch)
+	if c.elasticDispatch != nil {
+		return c.packPayload(token, scratch)
 	}
 	row := rowOf[byte](&c.tokens.X, token, 2*c.shape.Hidden)
 	switch valueBytes, _ := c.format.bytes(c.shape.Hidden); {
@@ -81,8 +81,8 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 	counts, runs, routes := tensor.Elements[int32](&d.Counts), tensor.Elements[int64](&d.Runs), routesOf(&d.Routes, s)
 	clear(counts)
 	copy(tensor.Elements[int32](&d.Routes), slices.Repeat([]int32{-1}, s.RouteWords()))
-	if *routes.origin = voidOrigin; agreed {
-		*routes.origin = h.originToStore(h.number())
+	if *routes.dispatchID = invalidDispatchID; agreed {
+		*routes.dispatchID = h.dispatchIDToStore(h.number())
 	}
 
 	experts := make([]int32, s.TopK)
@@ -90,7 +90,7 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 		for local, count := range counts {
 			runs[local*s.Ranks+sender] = int64(count) << 32
 		}
-		for token := 0; agreed && token < h.announced(sender, tokensField); token++ {
+		for token := 0; agreed && token < h.posted(sender, tokensField); token++ {
 			slot := sender*s.Capacity + token
 			h.expertsOf(c, slot, experts)
 			for j := range experts {
@@ -106,7 +106,7 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 				runs[local*s.Ranks+sender]++
 			}
 			if sender == h.Rank {
-				copy(routes.choices[token*s.TopK:], experts)
+				copy(routes.expertIDs[token*s.TopK:], experts)
 			}
 		}
 	}

@@ -7,40 +7,41 @@ import (
 	"moego/pkg/tensor"
 )
 
-// share is some of a token's top-k slots, whose rows come back as one. It is the twin of Share in kernels/elastic.
-type share struct {
+// partial is some of a token's top-k slots, whose rows come back as one sum. It is the twin of Partial in
+// kernels/elastic.
+type partial struct {
 	key, rank int
 	slot      int   // among the token's return slots
 	covers    []int // the top-k slots
 }
 
-// sharesOf takes the rank of each top-k slot, or -1, and returns their shares in the order of a sum.
-func (h *cpuBackend) sharesOf(c *call, ranks []int, byIsland bool) (shares []share) {
+// partialsOf takes the rank of each top-k slot, or -1, and returns their partials in the order of a sum.
+func (h *cpuBackend) partialsOf(c *call, ranks []int, byIsland bool) (partials []partial) {
 	for j, rank := range ranks {
 		if rank < 0 {
 			continue
 		}
-		next := share{key: rank, rank: rank, slot: rank}
-		if c.sharing.bySlot {
+		next := partial{key: rank, rank: rank, slot: rank}
+		if c.reduction.bySlot {
 			next.key = j
 		}
-		if c.sharing.returnSlots(c.shape) == len(ranks) {
+		if c.reduction.returnSlots(c.shape) == len(ranks) {
 			next.slot = j
 		}
 		if byIsland {
 			next.key, next.slot = h.islands.of[rank], 0
 		}
-		if i := slices.IndexFunc(shares, func(earlier share) bool { return earlier.key == next.key }); i >= 0 {
-			next.covers = shares[i].covers
-			shares = slices.Delete(shares, i, i+1)
+		if i := slices.IndexFunc(partials, func(earlier partial) bool { return earlier.key == next.key }); i >= 0 {
+			next.covers = partials[i].covers
+			partials = slices.Delete(partials, i, i+1)
 		}
 		next.covers = append(next.covers, j)
-		shares = append(shares, next)
+		partials = append(partials, next)
 	}
-	if c.shares.ByRank {
-		slices.SortFunc(shares, func(a, b share) int { return a.key - b.key })
+	if c.elasticCombine.ByRank {
+		slices.SortFunc(partials, func(a, b partial) int { return a.key - b.key })
 	}
-	return shares
+	return partials
 }
 
 // ranksOf gives -1 for a slot that has no valid expert.
@@ -62,17 +63,17 @@ func (c *call) returnSlot(slots []byte, index int) []byte {
 
 func (c *call) weightsIn(slot []byte) []int32 { return reinterpret[int32](slot[2*c.shape.Hidden:]) }
 
-func (h *cpuBackend) sendShares(c *call) {
-	s, r := c.shape, c.shares
+func (h *cpuBackend) sendPartials(c *call) {
+	s, r := c.shape, c.elasticCombine
 	arrivals := int(tensor.Elements[int32](&r.Handle.Record)[h.islands.recordOf(s).arrivalsAt])
 	weights, ranks, rows := tensor.Elements[float32](&r.Results.TopKWeights), make([]int, s.TopK), make([]int, s.TopK)
-	for line := range min(arrivals, r.Handle.Sources.Size(-2)) {
-		source := rowOf[int32](&r.Handle.Sources, line, sourceColumns+s.TopK)
+	for arrivalIndex := range min(arrivals, r.Handle.Sources.Size(-2)) {
+		source := rowOf[int32](&r.Handle.Sources, arrivalIndex, sourceColumns+s.TopK)
 		if source[0] < 0 || int(source[0]) >= s.ExpertRows() {
 			continue
 		}
 		for j, row := range source[sourceColumns:] {
-			if ranks[j], rows[j] = -1, line; r.Expanded {
+			if ranks[j], rows[j] = -1, arrivalIndex; r.Expanded {
 				rows[j] = int(row)
 			}
 			if row >= 0 && rows[j] < r.Results.Values.Size(-2) {
@@ -80,20 +81,20 @@ func (h *cpuBackend) sendShares(c *call) {
 			}
 		}
 		rank, token := int(source[0])/s.Capacity, int(source[0])%s.Capacity
-		first := (h.islands.seats[rank]*s.Capacity + token) * c.sharing.returnSlots(s)
-		for _, part := range h.sharesOf(c, ranks, false) {
+		first := (h.islands.returnRegions[rank]*s.Capacity + token) * c.reduction.returnSlots(s)
+		for _, part := range h.partialsOf(c, ranks, false) {
 			slot := c.returnSlot(h.area(h.islands.writer(rank), c.layout.rowsAt), first+part.slot)
 			var offsets []int64
 			var factors []float32
 			for i, j := range part.covers {
-				factor, entry := float32(1), line*s.TopK+j
+				factor, entry := float32(1), arrivalIndex*s.TopK+j
 				if r.Expanded {
 					entry = rows[j]
 				}
 				if r.Weighs {
 					factor = weights[entry]
 				}
-				if c.sharing.weights {
+				if c.reduction.weights {
 					c.weightsIn(slot)[j] = tensor.Elements[int32](&r.Results.TopKWeights)[entry]
 				}
 				if r.Expanded || i == 0 {
@@ -105,9 +106,9 @@ func (h *cpuBackend) sendShares(c *call) {
 	}
 }
 
-// addShares adds some shares to the sums, and copies their weights if there is room for them.
-func (c *call) addShares(shares []share, slotOf func(share) []byte, sums []float32, weights []int32) {
-	for _, part := range shares {
+// addPartials adds some partials to the sums, and copies their weights if there is room for them.
+func (c *call) addPartials(partials []partial, slotOf func(partial) []byte, sums []float32, weights []int32) {
+	for _, part := range partials {
 		cpu.AddRow(sums, reinterpret[uint16](slotOf(part)))
 		for i := 0; i < len(part.covers) && weights != nil; i++ {
 			weights[part.covers[i]] = c.weightsIn(slotOf(part))[part.covers[i]]
@@ -115,65 +116,65 @@ func (c *call) addShares(shares []share, slotOf func(share) []byte, sums []float
 	}
 }
 
-func (h *cpuPacker) seatShares(c *call) error {
-	h.sendShares(c)
+func (h *cpuPacker) stagePartials(c *call) error {
+	h.sendPartials(c)
 	return nil
 }
 
-func (h *cpuPacker) packShares(c *call, outbox *tensor.View) error {
-	s, parcels := c.shape, tensor.Elements[byte](outbox)
-	seated := tensor.Elements[int32](&c.shares.Handle.Record)[h.islands.recordOf(s).seatedAt:]
+func (h *cpuPacker) packPartials(c *call, sendBuffer *tensor.View) error {
+	s, messages := c.shape, tensor.Elements[byte](sendBuffer)
+	forwardedExpertIDs := tensor.Elements[int32](&c.elasticCombine.Handle.Record)[h.islands.recordOf(s).forwardedExpertIDsAt:]
 	sums := make([]float32, s.Hidden)
-	for parcel, seat := range h.islands.parcelSeats() {
+	for message, returnRegion := range h.islands.messageRegions() {
 		for token := range s.Capacity {
-			ranks := ranksOf(s, seated[(seat*s.Capacity+token)*s.TopK:][:s.TopK])
+			ranks := ranksOf(s, forwardedExpertIDs[(returnRegion*s.Capacity+token)*s.TopK:][:s.TopK])
 			for j, rank := range ranks {
-				if rank >= 0 && !h.islands.isNeighbour(rank) {
+				if rank >= 0 && !h.islands.isLocalPeer(rank) {
 					ranks[j] = -1
 				}
 			}
-			shares, first := h.sharesOf(c, ranks, false), (parcel*s.Capacity+token)*c.sharing.parcelSlots(s)
-			slotOf := func(part share) []byte {
-				return c.returnSlot(h.area(h.Rank, c.layout.rowsAt), (seat*s.Capacity+token)*c.sharing.returnSlots(s)+part.slot)
+			partials, first := h.partialsOf(c, ranks, false), (message*s.Capacity+token)*c.reduction.messageSlots(s)
+			slotOf := func(part partial) []byte {
+				return c.returnSlot(h.area(h.Rank, c.layout.rowsAt), (returnRegion*s.Capacity+token)*c.reduction.returnSlots(s)+part.slot)
 			}
-			for i := 0; i < len(shares) && !c.sharing.byIsland; i++ {
-				copy(c.returnSlot(parcels, first+shares[i].slot), slotOf(shares[i]))
+			for i := 0; i < len(partials) && !c.reduction.byIsland; i++ {
+				copy(c.returnSlot(messages, first+partials[i].slot), slotOf(partials[i]))
 			}
-			if c.sharing.byIsland && shares != nil {
+			if c.reduction.byIsland && partials != nil {
 				clear(sums)
-				c.addShares(shares, slotOf, sums, c.weightsIn(c.returnSlot(parcels, first)))
-				cpu.RoundRow(sums, reinterpret[uint16](c.returnSlot(parcels, first)))
+				c.addPartials(partials, slotOf, sums, c.weightsIn(c.returnSlot(messages, first)))
+				cpu.RoundRow(sums, reinterpret[uint16](c.returnSlot(messages, first)))
 			}
 		}
 	}
 	return nil
 }
 
-// sumShares writes NaN for a token that has lost a row, so that it cannot be taken for a result.
-func (h *cpuBackend) sumShares(c *call, agreed bool) {
-	s, r := c.shape, c.shares
-	slots, parcels := h.delivered(0, c.layout.rowsAt), h.islands.parcelsOfRanks()
+// sumPartials writes NaN for a token that has lost a row, so that it cannot be taken for a result.
+func (h *cpuBackend) sumPartials(c *call, agreed bool) {
+	s, r := c.shape, c.elasticCombine
+	slots, messages := h.delivered(0, c.layout.rowsAt), h.islands.messagesOfRanks()
 	if h.islands.count() > 1 {
 		slots = tensor.Elements[byte](&c.packed)
 	}
 	sums, usable := make([]float32, s.Hidden), h.isUsable(agreed)
 	for token := range s.Tokens {
-		choices, out := rowOf[int64](&r.Handle.Choices, token, s.TopK), rowOf[byte](&r.Sums.Values, token, 2*s.Hidden)
+		expertIDs, out := rowOf[int64](&r.Handle.ExpertIDs, token, s.TopK), rowOf[byte](&r.Sums.Values, token, 2*s.Hidden)
 		weights := optionalRow[int32](&r.Sums.TopKWeights, token, s.TopK)
 		if !usable {
-			spoil(out)
+			fillWithNaN(out)
 			fill(weights, -1)
 			continue
 		}
 		clear(weights)
 		startFromBiases(sums, &r.Biases, token)
-		c.addShares(h.sharesOf(c, ranksOf(s, choices), c.sharing.byIsland), func(part share) []byte {
-			return c.returnSlot(slots, (parcels[part.rank]*s.Capacity+token)*c.sharing.parcelSlots(s)+part.slot)
+		c.addPartials(h.partialsOf(c, ranksOf(s, expertIDs), c.reduction.byIsland), func(part partial) []byte {
+			return c.returnSlot(slots, (messages[part.rank]*s.Capacity+token)*c.reduction.messageSlots(s)+part.slot)
 		}, sums, weights)
 		cpu.RoundRow(sums, reinterpret[uint16](out))
-		for j, choice := range choices {
-			if !s.isChoice(choice) {
-				spoil(out)
+		for j, expertID := range expertIDs {
+			if !s.isExpertID(expertID) {
+				fillWithNaN(out)
 				if weights != nil {
 					weights[j] = -1
 				}

@@ -8,10 +8,10 @@ import (
 
 func (h *cpuBackend) prepareElastic() error { return nil }
 
-// packCargo writes a token's slot as cargo.cuh describes it.
-func (c *call) packCargo(token int, slot []byte) []byte {
-	t := &c.cargo.Tokens
-	copy(c.rows.pack(t, c.cargo.CastFP8, token, slot), optionalRow[int32](&t.TopKWeights, token, c.shape.TopK))
+// packPayload writes a token's slot as payload.cuh describes it.
+func (c *call) packPayload(token int, slot []byte) []byte {
+	t := &c.elasticDispatch.Tokens
+	copy(c.rows.pack(t, c.elasticDispatch.CastFP8, token, slot), optionalRow[int32](&t.TopKWeights, token, c.shape.TopK))
 	return slot
 }
 
@@ -28,15 +28,15 @@ type arrival struct {
 	locals []int32 // each top-k slot's expert among this rank's, or -1
 }
 
-// arrivals also leaves the guests' experts in seated, if that has room for them.
-func (h *cpuBackend) arrivals(c *call, seated []int32) (found []arrival, counts []int32) {
+// arrivals also fills in forwardedExpertIDs, unless that is empty.
+func (h *cpuBackend) arrivals(c *call, forwardedExpertIDs []int32) (found []arrival, counts []int32) {
 	s, experts := c.shape, make([]int32, c.shape.TopK)
 	counts = make([]int32, s.LocalExperts())
 	for sender := range s.Ranks {
-		isGuest := len(seated) > 0 && h.islands.writer(sender) == h.Rank
-		for token := range h.announced(sender, tokensField) {
-			if h.expertsOf(c, sender*s.Capacity+token, experts); isGuest {
-				copy(seated[(h.islands.seats[sender]*s.Capacity+token)*s.TopK:], experts)
+		isForwardedRank := len(forwardedExpertIDs) > 0 && h.islands.writer(sender) == h.Rank
+		for token := range h.posted(sender, tokensField) {
+			if h.expertsOf(c, sender*s.Capacity+token, experts); isForwardedRank {
+				copy(forwardedExpertIDs[(h.islands.returnRegions[sender]*s.Capacity+token)*s.TopK:], experts)
 			}
 			for j, expert := range experts {
 				if experts[j] = expert - int32(h.Rank*len(counts)); experts[j] >= 0 && int(experts[j]) < len(counts) {
@@ -62,34 +62,34 @@ func firstRows(counts []int32, alignment int) []int {
 	return starts
 }
 
-// receiveCargo is the second half of dispatch_cargo in kernels/elastic.
-func (h *cpuBackend) receiveCargo(c *call, agreed bool) {
-	d, s := c.cargo, c.shape
-	var seated []int32
+// receiveElastic is the second half of elastic_dispatch in kernels/elastic.
+func (h *cpuBackend) receiveElastic(c *call, agreed bool) {
+	d, s := c.elasticDispatch, c.shape
+	var forwardedExpertIDs []int32
 	if !d.Repeats {
-		copy(tensor.Elements[int64](&d.Handle.Choices), tensor.Elements[int64](&d.Tokens.TopKIdx))
-		seated = tensor.Elements[int32](&d.Handle.Record)[h.islands.recordOf(s).seatedAt:]
-		fill(seated, -1)
+		copy(tensor.Elements[int64](&d.Handle.ExpertIDs), tensor.Elements[int64](&d.Tokens.TopKIdx))
+		forwardedExpertIDs = tensor.Elements[int32](&d.Handle.Record)[h.islands.recordOf(s).forwardedExpertIDsAt:]
+		fill(forwardedExpertIDs, -1)
 	}
 	delivers := h.isUsable(agreed)
 	found, counts := []arrival(nil), make([]int32, s.LocalExperts())
 	if delivers {
-		found, counts = h.arrivals(c, seated)
+		found, counts = h.arrivals(c, forwardedExpertIDs)
 	}
 	rows := len(found)
 	if d.Expands {
 		rows = firstRows(counts, d.Alignment)[len(counts)]
 	}
-	if room := d.Received.Values.Size(-2); !c.tallies && (rows > room || len(found) > d.Handle.Sources.Size(-2)) {
-		h.record.crowding.Store(uint64(rows)<<32 | uint64(room))
+	if room := d.Received.Values.Size(-2); !c.reportsCounts && (rows > room || len(found) > d.Handle.Sources.Size(-2)) {
+		h.record.elasticOverflow.Store(uint64(rows)<<32 | uint64(room))
 		delivers, found = false, nil
 		clear(counts)
 	}
 	if !c.continues {
 		h.describe(c, found, counts, delivers)
 	}
-	if !c.tallies {
-		h.placeCargo(c, found, counts, delivers)
+	if !c.reportsCounts {
+		h.placePayload(c, found, counts, delivers)
 	}
 }
 
@@ -100,7 +100,7 @@ func fill[T any](values []T, value T) {
 }
 
 func (h *cpuBackend) describe(c *call, found []arrival, counts []int32, delivers bool) {
-	d, at := c.cargo, h.islands.recordOf(c.shape)
+	d, at := c.elasticDispatch, h.islands.recordOf(c.shape)
 	h.routed = slices.Concat([]int32{int32(len(found))}, counts)
 	cumulative := tensor.Elements[int32](&d.CumulativeCounts)
 	for expert := range cumulative {
@@ -110,7 +110,7 @@ func (h *cpuBackend) describe(c *call, found []arrival, counts []int32, delivers
 		return
 	}
 	record, starts := tensor.Elements[int32](&d.Handle.Record), firstRows(counts, d.Alignment)
-	clear(record[:at.seatedAt])
+	clear(record[:at.forwardedExpertIDsAt])
 	copy(record[at.countsAt:], counts)
 	for expert, count := range counts {
 		if record[expert] = int32(starts[expert+1]); d.Expands {
@@ -125,13 +125,13 @@ func (h *cpuBackend) describe(c *call, found []arrival, counts []int32, delivers
 	for group := 1; group < groups; group++ {
 		ends[group] += ends[group-1]
 	}
-	if record[at.arrivalsAt], record[at.originAt] = int32(len(found)), voidOrigin; delivers {
-		record[at.originAt] = h.originToStore(h.number() + uint64(c.rows.salt))
+	if record[at.arrivalsAt], record[at.dispatchIDAt] = int32(len(found)), invalidDispatchID; delivers {
+		record[at.dispatchIDAt] = h.dispatchIDToStore(h.number() + uint64(c.rows.nonce))
 	}
 }
 
-func (h *cpuBackend) placeCargo(c *call, found []arrival, counts []int32, delivers bool) {
-	d, out, topK := c.cargo, &c.cargo.Received, c.shape.TopK
+func (h *cpuBackend) placePayload(c *call, found []arrival, counts []int32, delivers bool) {
+	d, out, topK := c.elasticDispatch, &c.elasticDispatch.Received, c.shape.TopK
 	next := firstRows(counts, d.Alignment)
 	if !d.Repeats {
 		fill(tensor.Elements[int32](&d.Handle.Sources), -1)
@@ -141,7 +141,7 @@ func (h *cpuBackend) placeCargo(c *call, found []arrival, counts []int32, delive
 		clear(tensor.Elements[int32](&out.TopKWeights))
 	}
 	rows := make([]int32, topK)
-	for line, token := range found {
+	for arrivalIndex, token := range found {
 		sender := token.slot / c.shape.Capacity
 		slot := h.delivered(sender, c.layout.rowsAt+token.slot*c.layout.rowBytes)
 		weights := reinterpret[int32](slot[c.rows.rowBytes:])[c.rows.scaleWords:]
@@ -151,16 +151,16 @@ func (h *cpuBackend) placeCargo(c *call, found []arrival, counts []int32, delive
 				next[local]++
 			}
 			if !d.Expands {
-				rowOf[int64](&out.TopKIdx, line, topK)[j] = int64(local)
+				rowOf[int64](&out.TopKIdx, arrivalIndex, topK)[j] = int64(local)
 			} else if local >= 0 {
 				c.placeRow(slot, int(rows[j]), weights[j:j+1])
 			}
 		}
 		if !d.Expands {
-			c.placeRow(slot, line, weights[:topK])
+			c.placeRow(slot, arrivalIndex, weights[:topK])
 		}
 		if !d.Repeats {
-			copy(rowOf[int32](&d.Handle.Sources, line, sourceColumns+topK), slices.Concat([]int32{int32(token.slot), int32(sender)}, rows))
+			copy(rowOf[int32](&d.Handle.Sources, arrivalIndex, sourceColumns+topK), slices.Concat([]int32{int32(token.slot), int32(sender)}, rows))
 		}
 	}
 
@@ -171,7 +171,7 @@ func (h *cpuBackend) placeCargo(c *call, found []arrival, counts []int32, delive
 		}
 	}
 	if d.Repeats && !delivers { // its handle still counts the rows
-		spoil(filler)
+		fillWithNaN(filler)
 		for row := range out.Values.Size(-2) {
 			c.placeRow(filler, row, nil)
 		}
@@ -179,7 +179,7 @@ func (h *cpuBackend) placeCargo(c *call, found []arrival, counts []int32, delive
 }
 
 func (c *call) placeRow(slot []byte, row int, weights []int32) {
-	out := &c.cargo.Received
+	out := &c.elasticDispatch.Received
 	copy(rowOf[byte](&out.Values, row, c.rows.rowBytes), slot)
 	for word, scale := range reinterpret[int32](slot[c.rows.rowBytes:])[:c.rows.scaleWords] {
 		*(*int32)(out.Scales.At(0, row, word)) = scale
@@ -187,10 +187,10 @@ func (c *call) placeRow(slot []byte, row int, weights []int32) {
 	copy(optionalRow[int32](&out.TopKWeights, row, len(weights)), weights)
 }
 
-// tallyBarrier finds the largest number that a rank has announced.
-func (h *cpuBackend) tallyBarrier(agreed bool) {
+// reportBarrier finds the largest number that a rank has posted.
+func (h *cpuBackend) reportBarrier(agreed bool) {
 	h.routed = []int32{0}
 	for rank := 0; agreed && rank < h.Ranks; rank++ {
-		h.routed[0] = max(h.routed[0], int32(h.announced(rank, tokensField)))
+		h.routed[0] = max(h.routed[0], int32(h.posted(rank, tokensField)))
 	}
 }

@@ -13,31 +13,31 @@ func (h *cpuBackend) normalSteps(c *call, agreed bool) []step {
 	if c.kind == routeKind {
 		return h.routeSteps(c, agreed)
 	}
-	origin := h.originToAnnounce(c.origin())
-	if uint16(origin) != uint16(c.origin()) { // a routing that failed has been reported already, but an outdated one has not
-		h.record.voidHandle.Store(1)
+	dispatchID := h.dispatchIDToPost(c.dispatchID())
+	if uint16(dispatchID) != uint16(c.dispatchID()) { // a routing that failed has been reported already, but an outdated one has not
+		h.record.invalidHandle.Store(1)
 	}
-	if c.kind == scatterKind {
-		return h.scatterSteps(c, agreed && origin != voidOrigin)
+	if c.kind == normalDispatchKind {
+		return h.normalDispatchSteps(c, agreed && dispatchID != invalidDispatchID)
 	}
-	return h.gatherSteps(c, agreed && origin != voidOrigin)
+	return h.normalCombineSteps(c, agreed && dispatchID != invalidDispatchID)
 }
 
-func (c *call) origin() int32 { return tensor.Elements[int32](&c.routing().Origin)[0] }
+func (c *call) dispatchID() int32 { return tensor.Elements[int32](&c.routing().DispatchID)[0] }
 
-// spoil makes every value NaN, or every integer -1.
-func spoil(memory []byte) { copy(memory, bytes.Repeat([]byte{0xFF}, len(memory))) }
+// fillWithNaN makes every value NaN, or every integer -1.
+func fillWithNaN(memory []byte) { copy(memory, bytes.Repeat([]byte{0xFF}, len(memory))) }
 
 func rowOf[T any](v *tensor.View, row, length int) []T {
 	return tensor.Elements[T](v)[row*length:][:length]
 }
 
-func (h *cpuBackend) scatterSteps(c *call, agreed bool) []step {
-	s, rings := &c.scatter, cpuRings{h, c.rows.rings}
+func (h *cpuBackend) normalDispatchSteps(c *call, agreed bool) []step {
+	s, rings := &c.normalDispatch, cpuRings{h, c.rows.rings}
 	capacity := s.Received.Values.Size(-2)
-	spoil(tensor.Elements[byte](&s.Received.TopKIdx))
+	fillWithNaN(tensor.Elements[byte](&s.Received.TopKIdx))
 	if !agreed {
-		spoil(tensor.Elements[byte](&s.Received.Values))
+		fillWithNaN(tensor.Elements[byte](&s.Received.Values))
 		return nil
 	}
 	if received := int(tensor.Elements[int32](&s.Routing.Ends)[h.Ranks*h.Ranks-1]); received > capacity && capacity > 0 { // no room at all is a request to drop them
@@ -72,7 +72,7 @@ func fillSlots(packed []byte, positions []int32, slot slots) {
 }
 
 // pack writes a token's values and scales to a slot, and returns the words after them.
-func (r streamed) pack(t *Rows, castsFP8 bool, token int, slot []byte) []int32 {
+func (r rowSpec) pack(t *Rows, castsFP8 bool, token int, slot []byte) []int32 {
 	words := reinterpret[int32](slot[r.rowBytes:])
 	if castsFP8 {
 		cpu.QuantiseRow(rowOf[uint16](&t.Values, token, r.rowBytes), slot, reinterpret[float32](slot[r.rowBytes:]), false)
@@ -85,12 +85,12 @@ func (r streamed) pack(t *Rows, castsFP8 bool, token int, slot []byte) []int32 {
 	return words[r.scaleWords:]
 }
 
-// packToken writes a slot as scatter.cuh describes it.
+// packToken writes a slot as normal_dispatch.cuh describes it.
 func (h *cpuBackend) packToken(c *call, token int, slot []byte) {
-	t, topK := &c.scatter.Tokens, c.shape.TopK
-	words := c.rows.pack(t, c.scatter.CastFP8, token, slot)
-	for j, choice := range rowOf[int64](&t.TopKIdx, token, topK) {
-		if words[j] = int32(choice); !c.shape.isChoice(choice) {
+	t, topK := &c.normalDispatch.Tokens, c.shape.TopK
+	words := c.rows.pack(t, c.normalDispatch.CastFP8, token, slot)
+	for j, expertID := range rowOf[int64](&t.TopKIdx, token, topK) {
+		if words[j] = int32(expertID); !c.shape.isExpertID(expertID) {
 			words[j] = -1 // routing has reported it
 		}
 	}
@@ -99,7 +99,7 @@ func (h *cpuBackend) packToken(c *call, token int, slot []byte) {
 }
 
 func (h *cpuBackend) unpackRow(c *call, slot []byte, row int) {
-	r, topK := &c.scatter.Received, c.shape.TopK
+	r, topK := &c.normalDispatch.Received, c.shape.TopK
 	words := reinterpret[int32](slot[c.rows.rowBytes:])
 	copy(rowOf[byte](&r.Values, row, c.rows.rowBytes), slot)
 	words = words[copy(rowOf[int32](&r.Scales, row, c.rows.scaleWords), words):]
@@ -110,16 +110,16 @@ func (h *cpuBackend) unpackRow(c *call, slot []byte, row int) {
 			experts[j], weights[j] = int64(local), words[topK+j]
 		}
 	}
-	if c.scatter.SourceTokens.Present() {
-		tensor.Elements[int32](&c.scatter.SourceTokens)[row] = words[2*topK]
+	if c.normalDispatch.SourceTokens.Present() {
+		tensor.Elements[int32](&c.normalDispatch.SourceTokens)[row] = words[2*topK]
 	}
 }
 
-func (h *cpuBackend) gatherSteps(c *call, agreed bool) []step {
-	g, rings, hidden, topK := &c.gather, cpuRings{h, c.rows.rings}, c.shape.Hidden, c.shape.TopK
+func (h *cpuBackend) normalCombineSteps(c *call, agreed bool) []step {
+	g, rings, hidden, topK := &c.normalCombine, cpuRings{h, c.rows.rings}, c.shape.Hidden, c.shape.TopK
 	if !agreed {
-		spoil(tensor.Elements[byte](&g.Sums.Values))
-		spoil(tensor.Elements[byte](&g.Sums.TopKWeights))
+		fillWithNaN(tensor.Elements[byte](&g.Sums.Values))
+		fillWithNaN(tensor.Elements[byte](&g.Sums.TopKWeights))
 		return nil
 	}
 	sums := make([]float32, hidden)
@@ -128,7 +128,7 @@ func (h *cpuBackend) gatherSteps(c *call, agreed bool) []step {
 		func(receiver, index, row int) {
 			slot := rings.outgoing(receiver, index)
 			if row >= g.Results.Values.Size(-2) { // the dispatch overflowed
-				spoil(slot)
+				fillWithNaN(slot)
 				return
 			}
 			copy(slot, rowOf[byte](&g.Results.Values, row, 2*hidden))
@@ -147,7 +147,7 @@ func startFromBiases(sums []float32, biases *[2]tensor.View, token int) {
 
 // sumSlots writes a token's sums, whose rows may have gaps between them. The scratch has a value for each channel.
 func (c *call) sumSlots(token int, positions []int32, slot slots, scratch []float32) {
-	g, hidden := &c.gather, c.shape.Hidden
+	g, hidden := &c.normalCombine, c.shape.Hidden
 	weights := unsafe.Slice((*float32)(g.Sums.TopKWeights.At(0, token, 0)), c.shape.TopK)
 	clear(weights)
 	startFromBiases(scratch, &g.Biases, token)

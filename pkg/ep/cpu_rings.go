@@ -46,14 +46,14 @@ func (h *cpuBackend) clearOutdatedRings(rings ringLayout) {
 	}
 }
 
-// cpuRings is the twin of Rings in rings.cuh. It knows ranks by their index among the neighbours.
+// cpuRings is the twin of Rings in rings.cuh. It knows ranks by their index among the local peers.
 type cpuRings struct {
 	*cpuBackend
 	ringLayout
 }
 
 func (r cpuRings) slot(owner, sender, row int) []byte {
-	return r.memory.Ranks[r.islands.neighbours[owner]][r.slotsAt+(sender*r.depth+row%r.depth)*r.slotBytes:][:r.slotBytes]
+	return r.memory.Ranks[r.islands.localPeers[owner]][r.slotsAt+(sender*r.depth+row%r.depth)*r.slotBytes:][:r.slotBytes]
 }
 
 func (r cpuRings) outgoing(receiver, row int) []byte { return r.slot(receiver, r.islands.index(), row) }
@@ -68,7 +68,7 @@ func (r cpuRings) hasRow(sender, row int) bool {
 }
 
 func (r cpuRings) mark(offset, peer, row int) {
-	r.postWide(r.islands.neighbours[peer], offset, r.islands.index()*r.depth+row%r.depth, row/r.depth)
+	r.postWide(r.islands.localPeers[peer], offset, r.islands.index()*r.depth+row%r.depth, row/r.depth)
 }
 
 // steps returns the token side and each peer's row side. Each waits until its ranks are ready, and then marks them.
@@ -78,7 +78,7 @@ func (r cpuRings) steps(routing *Routing, sendsTokens bool, token func(token int
 		tokenReady, tokenMark, rowReady, rowMark = rowReady, rowMark, tokenReady, tokenMark
 	}
 	steps := []step{{count: routing.Positions.Size(-2), try: func(item int) int {
-		positions := rowOf[int32](&routing.Positions, item, len(r.islands.neighbours))
+		positions := rowOf[int32](&routing.Positions, item, len(r.islands.localPeers))
 		for rank, position := range positions {
 			if position >= 0 && !tokenReady(rank, int(position)) {
 				return rank
@@ -92,9 +92,9 @@ func (r cpuRings) steps(routing *Routing, sendsTokens bool, token func(token int
 		}
 		return moved
 	}}}
-	rows := make([][]int, len(r.islands.neighbours)) // those that each peer sends, in its order
+	rows := make([][]int, len(r.islands.localPeers)) // those that each peer sends, in its order
 	for source, next := 0, 0; source < r.Ranks; source++ {
-		for peer := r.islands.relays[source]; next < int(tensor.Elements[int32](&routing.Ends)[source*r.Ranks]); next++ {
+		for peer := r.islands.forwarders[source]; next < int(tensor.Elements[int32](&routing.Ends)[source*r.Ranks]); next++ {
 			rows[peer] = append(rows[peer], next)
 		}
 	}
@@ -111,8 +111,8 @@ func (r cpuRings) steps(routing *Routing, sendsTokens bool, token func(token int
 	return steps
 }
 
-// pump works on the current call's steps for a short while, and says whether the call has ended.
-func (h *cpuBackend) pump() bool {
+// runSteps works on the current call's steps for a short while, and says whether the call has ended.
+func (h *cpuBackend) runSteps() bool {
 	for start := time.Now(); ; {
 		var awaited []int
 		if progressed := h.advance(&awaited); progressed {
@@ -120,7 +120,7 @@ func (h *cpuBackend) pump() bool {
 		} else if awaited == nil {
 			return true
 		} else if time.Since(h.waiting) > spinTime {
-			time.Sleep(napTime)
+			time.Sleep(pollInterval)
 		}
 		if time.Since(start) > min(sliceTime, h.Timeout) {
 			return h.giveUpOnRows(awaited)
@@ -128,33 +128,33 @@ func (h *cpuBackend) pump() bool {
 	}
 }
 
-// advance tries each step once, and lists the neighbours that hold steps up.
+// advance tries each step once, and lists the local peers that hold steps up.
 func (h *cpuBackend) advance(awaited *[]int) (progressed bool) {
 	for i := range h.steps {
 		if s := &h.steps[i]; s.next < s.count {
-			if neighbour := s.try(s.next); neighbour == moved {
+			if localPeer := s.try(s.next); localPeer == moved {
 				s.next, progressed = s.next+1, true
 			} else {
-				*awaited = append(*awaited, h.islands.neighbours[neighbour])
+				*awaited = append(*awaited, h.islands.localPeers[localPeer])
 			}
 		}
 	}
 	return progressed
 }
 
-// giveUpOnRows tries once more after its verdicts, since a mark may have come just before its rank went.
+// giveUpOnRows tries once more before it gives up, since a mark may have come just before its rank went.
 func (h *cpuBackend) giveUpOnRows(awaited []int) bool {
-	verdicts := make([]verdict, h.Ranks)
+	waitStatuses := make([]waitStatus, h.Ranks)
 	for _, rank := range awaited {
-		verdicts[rank] = h.judge(rank, time.Since(h.waiting), h.Timeout)
+		waitStatuses[rank] = h.statusOfWait(rank, time.Since(h.waiting), h.Timeout)
 	}
 	if awaited = nil; h.advance(&awaited) {
 		h.waiting = time.Now()
 		return false
 	}
 	for _, rank := range awaited {
-		if verdicts[rank] != patience {
-			h.giveUpOn(rank, verdicts[rank])
+		if waitStatuses[rank] != keepWaiting {
+			h.giveUpOn(rank, waitStatuses[rank])
 		}
 	}
 	return h.broken()

@@ -17,8 +17,8 @@ const (
 // Handle is what an elastic dispatch leaves for later calls. See Handle in handle.cuh.
 type Handle struct {
 	Capacity, Experts int
-	Choices           tensor.View // a copy of the dispatch's TopKIdx
-	Sources           tensor.View // a line for each token that arrived
+	ExpertIDs         tensor.View // a copy of the dispatch's TopKIdx
+	Sources           tensor.View // a row for each token that arrived
 	Record            tensor.View // the rest: first each local expert's end row, its count, and each group's end
 }
 
@@ -38,7 +38,7 @@ type ElasticDispatch struct {
 	Tokens           Rows
 	CastFP8          bool
 	Handle           Handle
-	Repeats          bool // the dispatch that filled in Handle; Tokens.TopKIdx is then its Choices
+	Repeats          bool // the dispatch that filled in Handle; Tokens.TopKIdx is then its ExpertIDs
 	Expands          bool // to a row for each top-k slot, by expert
 	Alignment        int  // of an expert's first row
 	ZeroesGaps       bool
@@ -59,7 +59,7 @@ type ElasticCombine struct {
 	Reduces       bool // ranks sum their own rows first, and with Hybrid so do islands
 	Hybrid        bool
 	Weighs        bool // expanded rows are multiplied by their weights, which do not go back
-	ByRank        bool // shares are added in the order that normal mode adds them
+	ByRank        bool // partial sums are added in the order that normal mode adds them
 	SMs           int
 }
 
@@ -96,7 +96,7 @@ func (b *Buffer) checkElasticFits(c *tensor.Check, s Shape, needed int) {
 }
 
 func (b *Buffer) checkHandle(c *tensor.Check, h *Handle, s Shape, hasSources bool) {
-	c.Dense(&h.Choices, tensor.Int64, s.Tokens, s.TopK)
+	c.Dense(&h.ExpertIDs, tensor.Int64, s.Tokens, s.TopK)
 	if hasSources {
 		c.Dense(&h.Sources, tensor.Int32, h.Sources.Size(-2), sourceColumns+s.TopK)
 		c.Range("the rows of the handle's sources", h.Sources.Size(-2), 0, s.ExpertRows())
@@ -125,11 +125,11 @@ func (b *Buffer) planElastic(c *tensor.Check, d *ElasticDispatch) *call {
 	if d.CumulativeCounts.Present() {
 		c.Dense(&d.CumulativeCounts, tensor.Int32, s.LocalExperts())
 	}
-	layout, needed := b.areas.cargoLayout(s, rows)
+	layout, needed := b.areas.elasticDispatchLayout(s, rows)
 	b.checkElasticFits(c, s, needed.memoryBytes())
 	planned := &call{
-		kind: elasticDispatchKind, shape: s, rows: rows, layout: layout, cargo: d, tokens: Tokens{X: t.Values, TopKIdx: t.TopKIdx},
-		tallies: d.Phase == Counting, continues: d.Phase == Placing,
+		kind: elasticDispatchKind, shape: s, rows: rows, layout: layout, elasticDispatch: d, tokens: Tokens{X: t.Values, TopKIdx: t.TopKIdx},
+		reportsCounts: d.Phase == Counting, continues: d.Phase == Placing,
 	}
 	if d.Repeats {
 		planned.kind = elasticRepeatKind
@@ -180,7 +180,7 @@ func (b *Buffer) DispatchElastic(d *ElasticDispatch, stream cuda.Stream, split b
 	if c.Err != nil {
 		return Started{}, c.Err
 	}
-	if b.checkHandle(&c, &d.Handle, planned.shape, !planned.tallies); !planned.tallies {
+	if b.checkHandle(&c, &d.Handle, planned.shape, !planned.reportsCounts); !planned.reportsCounts {
 		d.checkReceived(&c, planned)
 	}
 	return b.startPlanned(&c, planned, stream, split)
@@ -194,9 +194,9 @@ func (b *Buffer) startPlanned(c *tensor.Check, planned *call, stream cuda.Stream
 	return b.start(split, func() { b.current = *planned })
 }
 
-func (b *Buffer) planShares(c *tensor.Check, r *ElasticCombine, rows int) *call {
+func (b *Buffer) planElasticCombine(c *tensor.Check, r *ElasticCombine, rows int) *call {
 	x := &r.Results.Values
-	s := b.checkElasticShape(c, &r.Handle, &r.Handle.Choices, b.checkValues(c, x, tensor.BFloat16))
+	s := b.checkElasticShape(c, &r.Handle, &r.Handle.ExpertIDs, b.checkValues(c, x, tensor.BFloat16))
 	c.Shape(x, tensor.BFloat16, rows, s.Hidden)
 	b.checkHandle(c, &r.Handle, s, true)
 	if r.Results.TopKWeights.Present() || r.Weighs {
@@ -206,42 +206,42 @@ func (b *Buffer) planShares(c *tensor.Check, r *ElasticCombine, rows int) *call 
 	if c.Range("num_sms", r.SMs, 0, math.MaxInt32); c.Err != nil {
 		return nil
 	}
-	sharing := sharing{bySlot: r.Expanded && !r.Reduces, byIsland: r.Reduces && r.Hybrid && b.relay != nil, weights: r.Results.TopKWeights.Present() && !r.Weighs}
-	layout, needed := b.areas.sharesLayout(s, sharing, b.islands)
+	reduction := reduction{bySlot: r.Expanded && !r.Reduces, byIsland: r.Reduces && r.Hybrid && b.internode != nil, weights: r.Results.TopKWeights.Present() && !r.Weighs}
+	layout, needed := b.areas.elasticCombineLayout(s, reduction, b.islands)
 	b.checkElasticFits(c, s, tensor.CeilDiv(needed.memoryBytes(), b.growth))
-	return &call{kind: elasticCombineKind, shape: s, layout: layout, shares: r, sharing: sharing}
+	return &call{kind: elasticCombineKind, shape: s, layout: layout, elasticCombine: r, reduction: reduction}
 }
 
 // CheckElasticCombine checks a combine's inputs against the number of rows that its dispatch returned.
 func (b *Buffer) CheckElasticCombine(r *ElasticCombine, rows int) error {
 	c := tensor.CheckOn(b.Device, "the buffer")
-	b.planShares(&c, r, rows)
+	b.planElasticCombine(&c, r, rows)
 	return c.Err
 }
 
 // CombineElastic writes the Sums.
 func (b *Buffer) CombineElastic(r *ElasticCombine, stream cuda.Stream, split bool) (Started, error) {
 	c := tensor.CheckOn(b.Device, "the buffer")
-	planned := b.planShares(&c, r, r.Results.Values.Size(-2))
+	planned := b.planElasticCombine(&c, r, r.Results.Values.Size(-2))
 	if c.Err != nil {
 		return Started{}, c.Err
 	}
 	s := planned.shape
 	c.Dense(&r.Sums.Values, tensor.BFloat16, s.Tokens, s.Hidden)
-	if c.AlignedRows(&r.Sums.Values); planned.sharing.weights {
+	if c.AlignedRows(&r.Sums.Values); planned.reduction.weights {
 		c.Dense(&r.Sums.TopKWeights, tensor.Float32, s.Tokens, s.TopK)
 	}
 	return b.startPlanned(&c, planned, stream, split)
 }
 
-// Barrier ends once all ranks have begun it. If it tallies, its one total is the largest of their numbers, which stop
-// at 65,535.
-func (b *Buffer) Barrier(number int, tallies bool, stream cuda.Stream) (Started, error) {
+// Barrier ends once all ranks have begun it. With reportsCounts, Totals then gives the largest of their numbers, which
+// stop at 65,535.
+func (b *Buffer) Barrier(number int, reportsCounts bool, stream cuda.Stream) (Started, error) {
 	s := Shape{Ranks: b.Ranks, Tokens: min(max(number, 0), math.MaxUint16)}
-	return b.start(false, func() { b.current = call{kind: barrierKind, shape: s, tallies: tallies, stream: stream} })
+	return b.start(false, func() { b.current = call{kind: barrierKind, shape: s, reportsCounts: reportsCounts, stream: stream} })
 }
 
-// Speeds are in GB/s: of a GPU's links to its neighbours, and of one SM's loads and stores.
+// Speeds are in GB/s: of a GPU's links to its local peers, and of one SM's loads and stores.
 type Speeds struct{ Link, Read, Write float64 }
 
 // SuggestSMs is an even number of SMs for elastic calls: all of them, or if compute overlaps, enough to fill the links.

@@ -7,46 +7,46 @@ import (
 	"sync/atomic"
 )
 
-// badExpertSignal stands for an id out of range, so that every rank hears of it and fails the same call.
+// badExpertSignal stands for an id out of range, so that every rank sees it and fails the same call.
 const badExpertSignal = 0xFFFF
 
-const voidHandle = "the handle of a dispatch that failed, that came before a reset, or that left out ranks which have been unmasked since"
+const invalidHandle = "the handle of a dispatch that failed, that came before a reset, or that left out ranks which have been unmasked since"
 
 // faults is where a call records what only it could see. For a GPU it lies in mapped host memory.
 type faults struct {
-	timedOut      atomic.Uint64
-	refusingRank  atomic.Uint64 // plus one
-	disagreement  atomic.Uint64 // 16 bits each: rank + 1, our kind << 8 | field, its value, our value
-	badExpert     atomic.Uint64 // the id itself, never 0
-	badExpertRank atomic.Uint64 // plus one
-	overflow      atomic.Uint64 // rows received << 32 | rows that there was room for
-	reroutedToken atomic.Uint64 // plus one
-	voidHandle    atomic.Uint64
-	unfinished    atomic.Uint64 // local expert + 1 << 32 | the signal that a combine gave up on
-	crowding      atomic.Uint64 // like overflow, for the rows of an elastic dispatch
+	timedOut        atomic.Uint64
+	refusingRank    atomic.Uint64 // plus one
+	disagreement    atomic.Uint64 // 16 bits each: rank + 1, our kind << 8 | field, its value, our value
+	badExpert       atomic.Uint64 // the id itself, never 0
+	badExpertRank   atomic.Uint64 // plus one
+	overflow        atomic.Uint64 // rows received << 32 | rows that there was room for
+	reroutedToken   atomic.Uint64 // plus one
+	invalidHandle   atomic.Uint64
+	unfinished      atomic.Uint64 // local expert + 1 << 32 | the signal that a combine gave up on
+	elasticOverflow atomic.Uint64 // like overflow, for the rows of an elastic dispatch
 
 	lastGeneration atomic.Uint64 // no fault, but here it outlasts a reset
 
-	verdicts [MaxRanks]atomic.Uint64 // on the ranks that waits gave up on
-	absences [MaxRanks]atomic.Uint64 // each a peer.Absence, written by the host
+	waitStatuses [MaxRanks]atomic.Uint64 // on the ranks that waits gave up on
+	absences     [MaxRanks]atomic.Uint64 // each a peer.Absence, written by the host
 }
 
 // compare says whether every rank's signature agrees with ours, and records the first that does not.
-func (f *faults) compare(ours signature, ranks int, announced func(rank, field int) int) bool {
+func (f *faults) compare(ours signature, ranks int, posted func(rank, field int) int) bool {
 	for rank := range ranks {
-		if kind(announced(rank, kindField)) == refusalKind {
+		if kind(posted(rank, kindField)) == refusalKind {
 			f.refusingRank.Store(uint64(rank + 1))
 			return false
 		}
 		for field, value := range ours[:tokensField] {
-			if theirs := announced(rank, field); theirs != int(value) {
+			if theirs := posted(rank, field); theirs != int(value) {
 				f.disagreement.Store(uint64(rank+1)<<48 | uint64(ours[kindField])<<40 | uint64(field)<<32 | uint64(theirs)<<16 | uint64(value))
 				return false
 			}
 		}
 	}
 	for rank := 0; rank < ranks && kind(ours[kindField]) == routeKind; rank++ {
-		if announced(rank, tokensField)&badExpertBit != 0 {
+		if posted(rank, tokensField)&badExpertBit != 0 {
 			f.badExpertRank.Store(uint64(rank + 1))
 		}
 	}
@@ -56,12 +56,12 @@ func (f *faults) compare(ours signature, ranks int, announced func(rank, field i
 // take returns the likeliest root cause of what has been recorded, and forgets the rest. It leaves a timeout alone.
 func (f *faults) take() error {
 	if f.refusingRank.Load()|f.disagreement.Load()|f.badExpert.Load()|f.badExpertRank.Load()|f.overflow.Load()|
-		f.reroutedToken.Load()|f.voidHandle.Load()|f.crowding.Load() == 0 {
+		f.reroutedToken.Load()|f.invalidHandle.Load()|f.elasticOverflow.Load() == 0 {
 		return nil
 	}
 	refusing, overflow, disagreement := f.refusingRank.Swap(0), f.overflow.Swap(0), f.disagreement.Swap(0)
 	badExpert, badExpertRank, rerouted := f.badExpert.Swap(0), f.badExpertRank.Swap(0), f.reroutedToken.Swap(0)
-	void, crowding := f.voidHandle.Swap(0), f.crowding.Swap(0)
+	invalid, elasticOverflow := f.invalidHandle.Swap(0), f.elasticOverflow.Swap(0)
 	switch {
 	case refusing != 0:
 		return fmt.Errorf("rank %d rejected its own arguments or was interrupted, so the call delivered nothing", refusing-1)
@@ -75,11 +75,11 @@ func (f *faults) take() error {
 	case overflow != 0:
 		return fmt.Errorf("%d rows arrived, but num_worst_tokens left room for %d; the rest were dropped, and come back "+
 			"from a combine as NaN", overflow>>32, uint32(overflow))
-	case crowding != 0:
+	case elasticOverflow != 0:
 		return fmt.Errorf("%d rows arrived, but a call that does not wait for their count has room for %d: tokens name an "+
-			"expert more than once, or are more than a layer's graph_tokens; the call delivered nothing", crowding>>32, uint32(crowding))
-	case void != 0:
-		return errors.New("handle is " + voidHandle + ", so the call delivered nothing")
+			"expert more than once, or are more than a layer's graph_tokens; the call delivered nothing", elasticOverflow>>32, uint32(elasticOverflow))
+	case invalid != 0:
+		return errors.New("handle is " + invalidHandle + ", so the call delivered nothing")
 	case badExpertRank != 0:
 		return fmt.Errorf("topk_idx on rank %d holds an expert id out of range; that slot was not sent", badExpertRank-1)
 	}
@@ -89,8 +89,8 @@ func (f *faults) take() error {
 
 // forgetTimeout follows a reset. Ranks that had gone are still gone.
 func (f *faults) forgetTimeout() {
-	for rank := range f.verdicts {
-		f.verdicts[rank].Store(uint64(patience))
+	for rank := range f.waitStatuses {
+		f.waitStatuses[rank].Store(uint64(keepWaiting))
 	}
 	f.unfinished.Store(0)
 	f.timedOut.Store(0)
@@ -111,7 +111,7 @@ func (b *Buffer) fault() error {
 	}
 	var err error
 	if record := b.backend.faults(); record.lost() {
-		reset, readErr := b.backend.hasBeenReset(b.current.stream) // which also lets the other waits give their verdicts
+		reset, readErr := b.backend.hasBeenReset(b.current.stream) // which also lets the other waits end
 		if b.lost == nil {
 			err = b.takeFault()
 		}
@@ -162,10 +162,10 @@ func (b *Buffer) takeFault() error {
 	}
 	if b.lost == nil {
 		_ = record.take() // the rest follows from it
-		b.watch.Look()    // a peer may have seen a death first
+		b.watch.Poll()    // a peer may have seen a death first
 		missing := record.missing(&b.Config)
-		if b.lost = missing; b.relay != nil {
-			b.lost = b.relay.explain(missing)
+		if b.lost = missing; b.internode != nil {
+			b.lost = b.internode.explain(missing)
 		}
 		if unfinished := record.unfinished.Load(); unfinished != 0 {
 			b.lost = unfinishedError(unfinished)

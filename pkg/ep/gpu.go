@@ -18,9 +18,9 @@ type gpuBackend struct {
 	memory  *peer.GPUMemory
 	mask    cuda.Memory
 	table   cuda.Memory
-	// The addresses of the lists in it. The first three have memories: each rank's or 0, its relay's here, and each
-	// neighbour's. The others have ranks: each rank's relay here, and each neighbour.
-	tables          struct{ ranks, relays, neighbours, relayRanks, neighbourRanks uint64 }
+	// The addresses of the lists in the table. The first three list memories: each rank's or 0, that of its forwarder
+	// here, and each local peer's. The other two list ranks: each rank's forwarder here, and the local peers.
+	tables          struct{ ranks, forwarders, localPeers, forwarderRanks, localPeerRanks uint64 }
 	record          *faults
 	normal, elastic map[string]cuda.Kernel
 	routed          *totalsRecord
@@ -101,12 +101,12 @@ func (g *gpuBackend) attach(offers []peer.Offer) error {
 		if err := g.memory.Attach(offers); err != nil {
 			return err
 		}
-		var neighbours, relays, neighbourRanks, relayRanks []uint64
-		for _, rank := range g.islands.neighbours {
-			neighbours, neighbourRanks = append(neighbours, g.memory.Ranks[rank]), append(neighbourRanks, uint64(rank))
+		var localPeers, forwarders, localPeerRanks, forwarderRanks []uint64
+		for _, rank := range g.islands.localPeers {
+			localPeers, localPeerRanks = append(localPeers, g.memory.Ranks[rank]), append(localPeerRanks, uint64(rank))
 		}
-		for _, relay := range g.islands.relays {
-			relays, relayRanks = append(relays, neighbours[relay]), append(relayRanks, neighbourRanks[relay])
+		for _, forwarder := range g.islands.forwarders {
+			forwarders, forwarderRanks = append(forwarders, localPeers[forwarder]), append(forwarderRanks, localPeerRanks[forwarder])
 		}
 		var words []uint64
 		add := func(list []uint64) uint64 {
@@ -114,7 +114,7 @@ func (g *gpuBackend) attach(offers []peer.Offer) error {
 			return uint64(g.table) + uint64(8*(len(words)-len(list)))
 		}
 		t := &g.tables
-		t.ranks, t.relays, t.neighbours, t.relayRanks, t.neighbourRanks = add(g.memory.Ranks), add(relays), add(neighbours), add(relayRanks), add(neighbourRanks)
+		t.ranks, t.forwarders, t.localPeers, t.forwarderRanks, t.localPeerRanks = add(g.memory.Ranks), add(forwarders), add(localPeers), add(forwarderRanks), add(localPeerRanks)
 		return g.table.Write(words)
 	})
 }
@@ -177,8 +177,8 @@ func (g *gpuBackend) callParams(c *call, sends, receives bool) callParams {
 	}
 	return callParams{
 		memories: g.tables.ranks, ownMemory: g.address(), faults: addressOf(g.record), waitCycles: c.waitTimes().Address(), maskIfAny: mask,
-		groupMemories: g.tables.ranks, writers: g.tables.relayRanks, groupRank: int32(g.Rank), groupSize: int32(g.Ranks),
-		timeoutNs: g.Timeout.Nanoseconds(), firstArea: stateBytes, areaBytes: g.areas.areaBytes, bayBytes: g.areas.bayBytes, layout: c.layout,
+		groupMemories: g.tables.ranks, writers: g.tables.forwarderRanks, groupRank: int32(g.Rank), groupSize: int32(g.Ranks),
+		timeoutNs: g.Timeout.Nanoseconds(), firstArea: stateBytes, areaBytes: g.areas.areaBytes, senderRegionBytes: g.areas.senderRegionBytes, layout: c.layout,
 		rank: int32(g.Rank), ranks: int32(s.Ranks), capacity: int32(s.Capacity), hidden: int32(s.Hidden),
 		experts: int32(s.Experts), topk: int32(s.TopK), tokens: int32(s.Tokens),
 		localExperts: int32(s.LocalExperts()), parts: int32(s.parts()),
@@ -194,8 +194,8 @@ func (g *gpuBackend) launchShape(c *call) cuda.Launch {
 }
 
 func (g *gpuBackend) launch(c *call, sends, receives bool) error {
-	if c.leavesOutRanks(&g.Config) && g.islands.count() == 1 { // across islands the headers call the roll
-		return g.launchWithRoll(c, sends, receives)
+	if c.leavesOutRanks(&g.Config) && g.islands.count() == 1 { // across islands the headers show who is alive
+		return g.launchWithLivenessCheck(c, sends, receives)
 	}
 	if sends && receives && (c.overwritesItsInput() || c.awaitsTiles()) {
 		return cmp.Or(g.launchOne(c, true, false), g.launchOne(c, false, true))
@@ -206,7 +206,7 @@ func (g *gpuBackend) launch(c *call, sends, receives bool) error {
 func (g *gpuBackend) launchOne(c *call, sends, receives bool) error {
 	common, launch := g.callParams(c, sends, receives), g.launchShape(c)
 	switch c.kind {
-	case routeKind, scatterKind, gatherKind:
+	case routeKind, normalDispatchKind, normalCombineKind:
 		return g.launchNormal(c, common, launch)
 	case elasticDispatchKind, elasticRepeatKind, elasticCombineKind, barrierKind:
 		return g.launchElastic(c, common, launch)

@@ -14,30 +14,30 @@ import (
 // The parameters of the kernels in kernels/elastic.
 type (
 	handleParams struct {
-		choices      uint64 `cuda:"i64*"` // [tokens][topk]: a copy of this rank's topk_idx
-		sources      uint64 `cuda:"int*"` // see handle.cuh
-		ends, counts uint64 `cuda:"int*"` // [local experts]
-		sourceEnds   uint64 `cuda:"int*"` // [groups]: the tokens from the ranks of each group, and of those before it
-		arrivals     uint64 `cuda:"int*"` // how many rows of sources are in use
-		origin       uint64 `cuda:"int*"` // kVoidOrigin if the dispatch failed
-		seated       uint64 `cuda:"int*"` // across islands, [return region][capacity][topk]: the topk_idx of the forwarded ranks
-		sourceRows   int32
+		expertIDs          uint64 `cuda:"i64*"` // [tokens][topk]: a copy of this rank's topk_idx
+		sources            uint64 `cuda:"int*"` // see handle.cuh
+		ends, counts       uint64 `cuda:"int*"` // [local experts]
+		sourceEnds         uint64 `cuda:"int*"` // [groups]: the tokens from the ranks of each group, and of those before it
+		arrivals           uint64 `cuda:"int*"` // how many rows of sources are in use
+		dispatchID         uint64 `cuda:"int*"` // kInvalidDispatchID if the dispatch failed
+		forwardedExpertIDs uint64 `cuda:"int*"` // across islands, [return region][capacity][topk]: the topk_idx of the forwarded ranks
+		sourceRows         int32
 	}
 
-	tallyParams struct {
+	hostCountsParams struct {
 		totals uint64 `cuda:"int*"` // the first is -1 if the call has failed
 		done   uint64 `cuda:"u64*"`
 		ticket uint64
 	}
 
-	cargoParams struct {
+	payloadParams struct {
 		scales, weights                 uint64 `cuda:"const u32*"` // either may be null
 		scaleRowStride, scaleWordStride int
 		valueBytes, scaleWords, topk    int32 // of a row as it travels
 		casts                           bool  // from BF16 to FP8, which makes the scales
 	}
 
-	landingParams struct {
+	outputsParams struct {
 		values                          uint64 `cuda:"u8*"`
 		scales                          uint64 `cuda:"u32*"`
 		scaleRowStride, scaleWordStride int
@@ -47,20 +47,20 @@ type (
 	}
 
 	elasticDispatchParams struct {
-		call                    callParams    `cuda:"Call"`
-		x                       uint64        `cuda:"const u8*"`
-		topkIdx                 uint64        `cuda:"const i64*"`
-		casting                 cargoParams   `cuda:"Cargo"`
-		landing                 landingParams `cuda:"Landing"`
-		handle                  handleParams  `cuda:"Handle"`
-		tally                   tallyParams   `cuda:"Tally"`
-		cumulativeCounts        uint64        `cuda:"int*"`
-		alignment, groups, salt int32
-		expands, zeroesGaps     bool
-		places                  bool      // the rows, or else leaves that to the next launch
-		repeats                 bool      // an earlier dispatch, whose handle it only reads
-		groupOf                 rankTable // for the handle's sourceEnds
-		seatOf                  rankTable // of each rank that this one forwards for; 0 for the others
+		call                     callParams       `cuda:"Call"`
+		x                        uint64           `cuda:"const u8*"`
+		topkIdx                  uint64           `cuda:"const i64*"`
+		casting                  payloadParams    `cuda:"Payload"`
+		outputs                  outputsParams    `cuda:"Outputs"`
+		handle                   handleParams     `cuda:"Handle"`
+		hostCounts               hostCountsParams `cuda:"HostCounts"`
+		cumulativeCounts         uint64           `cuda:"int*"`
+		alignment, groups, nonce int32
+		expands, zeroesGaps      bool
+		places                   bool      // the rows, or else leaves that to the next launch
+		repeats                  bool      // an earlier dispatch, whose handle it only reads
+		groupOf                  rankTable // for the handle's sourceEnds
+		returnRegionOf           rankTable // of each rank that this one forwards for; 0 for the others
 	}
 
 	elasticCombineParams struct {
@@ -71,9 +71,9 @@ type (
 		out                              uint64       `cuda:"u8*"`
 		outWeights                       uint64       `cuda:"u32*"`
 		handle                           handleParams `cuda:"Handle"`
-		parcels                          uint64       `cuda:"u8*"` // null on one island
+		messages                         uint64       `cuda:"u8*"` // null on one island
 		rows                             int32        // of x
-		guests                           int32
+		forwardedRanks                   int32
 		expanded, weighs, returnsWeights bool
 		bySlot                           bool // a rank returns its rows unsummed
 		byIsland                         bool // a forwarder adds up its island's partial sums
@@ -87,16 +87,16 @@ type (
 	}
 
 	barrierParams struct {
-		call  callParams  `cuda:"Call"`
-		tally tallyParams `cuda:"Tally"`
+		call       callParams       `cuda:"Call"`
+		hostCounts hostCountsParams `cuda:"HostCounts"`
 	}
 )
 
 var (
-	elasticProgram      = programOf("elastic/elastic.cu", blockThreads, 2, false)
-	elasticRelayProgram = programOf("elastic/relay.cu", blockThreads, 2, false)
+	elasticProgram          = programOf("elastic/elastic.cu", blockThreads, 2, false)
+	elasticInternodeProgram = programOf("elastic/internode.cu", blockThreads, 2, false)
 
-	loadedElasticKernels, loadedElasticRelayKernels jit.Memo[int, map[string]cuda.Kernel]
+	loadedElasticKernels, loadedElasticInternodeKernels jit.Memo[int, map[string]cuda.Kernel]
 )
 
 func (g *gpuBackend) prepareElastic() (err error) {
@@ -105,7 +105,7 @@ func (g *gpuBackend) prepareElastic() (err error) {
 }
 
 func (g *gpuPacker) prepareElastic() error {
-	jobs, err := loadKernels(&loadedElasticRelayKernels, elasticRelayProgram, g.device, "pack_cargo", "relay_cargo", "seat_shares", "pack_shares")
+	jobs, err := loadKernels(&loadedElasticInternodeKernels, elasticInternodeProgram, g.device, "pack_payload", "forward_payload", "stage_partials", "pack_partials")
 	g.jobs = maps.Clone(g.jobs) // which other buffers share
 	maps.Copy(g.jobs, jobs)
 	return cmp.Or(err, g.gpuBackend.prepareElastic())
@@ -119,57 +119,57 @@ func (g *gpuBackend) handleParams(c *call) handleParams {
 	h, at := c.handle(), g.islands.recordOf(c.shape)
 	word := func(offset int) uint64 { return h.Record.Address() + uint64(4*offset) }
 	p := handleParams{
-		choices: h.Choices.Address(), ends: word(0), counts: word(at.countsAt), sourceEnds: word(at.sourceEndsAt),
-		arrivals: word(at.arrivalsAt), origin: word(at.originAt),
+		expertIDs: h.ExpertIDs.Address(), ends: word(0), counts: word(at.countsAt), sourceEnds: word(at.sourceEndsAt),
+		arrivals: word(at.arrivalsAt), dispatchID: word(at.dispatchIDAt),
 	}
 	if h.Sources.Present() {
 		p.sources, p.sourceRows = h.Sources.Address(), int32(h.Sources.Size(-2))
 	}
 	if g.islands.count() > 1 {
-		p.seated = word(at.seatedAt)
+		p.forwardedExpertIDs = word(at.forwardedExpertIDsAt)
 	}
 	return p
 }
 
-// tallyParams takes a new ticket if the host will wait for this launch.
-func (g *gpuBackend) tallyParams(c *call, receives bool) tallyParams {
-	if !c.tallies || !receives {
-		return tallyParams{}
+// hostCountsParams takes a new ticket if the host will wait for this launch.
+func (g *gpuBackend) hostCountsParams(c *call, receives bool) hostCountsParams {
+	if !c.reportsCounts || !receives {
+		return hostCountsParams{}
 	}
 	g.ticket++
-	return tallyParams{totals: addressOf(&g.routed.totals), done: addressOf(&g.routed.done), ticket: g.ticket}
+	return hostCountsParams{totals: addressOf(&g.routed.totals), done: addressOf(&g.routed.done), ticket: g.ticket}
 }
 
-func (g *gpuBackend) cargoParams(c *call, common callParams) elasticDispatchParams {
-	d, t, out := c.cargo, &c.cargo.Tokens, &c.cargo.Received
+func (g *gpuBackend) elasticDispatchParams(c *call, common callParams) elasticDispatchParams {
+	d, t, out := c.elasticDispatch, &c.elasticDispatch.Tokens, &c.elasticDispatch.Received
 	groupOf, groups := g.islands.groups(d.Hybrid)
 	common.parts = int32(c.rows.parts())
 	return elasticDispatchParams{
 		call: common, x: t.Values.Address(), topkIdx: t.TopKIdx.Address(),
-		casting: cargoParams{
+		casting: payloadParams{
 			scales: t.Scales.Address(), weights: t.TopKWeights.Address(),
 			scaleRowStride: t.Scales.Stride(-2), scaleWordStride: t.Scales.Stride(-1),
 			valueBytes: int32(c.rows.rowBytes), scaleWords: int32(c.rows.scaleWords), topk: int32(c.shape.TopK), casts: d.CastFP8,
 		},
-		landing: landingParams{
+		outputs: outputsParams{
 			values: out.Values.Address(), scales: out.Scales.Address(),
 			scaleRowStride: out.Scales.Stride(-2), scaleWordStride: out.Scales.Stride(-1),
 			topkIdx: out.TopKIdx.Address(), weights: out.TopKWeights.Address(), rows: int32(out.Values.Size(-2)),
 		},
-		handle: g.handleParams(c), tally: g.tallyParams(c, common.receives), cumulativeCounts: d.CumulativeCounts.Address(),
-		alignment: int32(d.Alignment), groups: int32(groups), salt: int32(c.rows.salt),
+		handle: g.handleParams(c), hostCounts: g.hostCountsParams(c, common.receives), cumulativeCounts: d.CumulativeCounts.Address(),
+		alignment: int32(d.Alignment), groups: int32(groups), nonce: int32(c.rows.nonce),
 		expands: d.Expands, zeroesGaps: d.ZeroesGaps && d.Expands, repeats: d.Repeats,
-		groupOf: tableOf(groupOf), seatOf: tableOf(g.islands.guestSeats()),
+		groupOf: tableOf(groupOf), returnRegionOf: tableOf(g.islands.forwardedRegions()),
 	}
 }
 
-func (g *gpuBackend) sharesParams(c *call, common callParams, parcels *tensor.View, table []int) *elasticCombineParams {
-	r := c.shares
+func (g *gpuBackend) elasticCombineParams(c *call, common callParams, messages *tensor.View, table []int) *elasticCombineParams {
+	r := c.elasticCombine
 	return &elasticCombineParams{
 		call: common, x: r.Results.Values.Address(), weights: r.Results.TopKWeights.Address(),
 		biases: [2]uint64{r.Biases[0].Address(), r.Biases[1].Address()}, out: r.Sums.Values.Address(), outWeights: r.Sums.TopKWeights.Address(),
-		handle: g.handleParams(c), parcels: parcels.Address(), rows: int32(r.Results.Values.Size(-2)), guests: int32(len(g.islands.guests)),
-		expanded: r.Expanded, weighs: r.Weighs, returnsWeights: c.sharing.weights, bySlot: c.sharing.bySlot, byIsland: c.sharing.byIsland,
+		handle: g.handleParams(c), messages: messages.Address(), rows: int32(r.Results.Values.Size(-2)), forwardedRanks: int32(len(g.islands.forwardedRanks)),
+		expanded: r.Expanded, weighs: r.Weighs, returnsWeights: c.reduction.weights, bySlot: c.reduction.bySlot, byIsland: c.reduction.byIsland,
 		byRank: r.ByRank, crosses: g.islands.count() > 1, islandOf: tableOf(g.islands.of), table: tableOf(table),
 	}
 }
@@ -183,14 +183,14 @@ func (g *gpuBackend) launchElastic(c *call, common callParams, launch cuda.Launc
 	}
 	if c.kind == barrierKind {
 		launch.Blocks = 1
-		return g.elastic["barrier"].Launch(launch, unsafe.Pointer(&barrierParams{call: common, tally: g.tallyParams(c, true)}))
+		return g.elastic["barrier"].Launch(launch, unsafe.Pointer(&barrierParams{call: common, hostCounts: g.hostCountsParams(c, true)}))
 	}
 	// The SMs that a call is given send and wait. It then takes all of them for a moment, to copy or sum what has come.
 	// The others are for other streams until then, so no later kernel should come early and sit on them.
-	if few := g.blocksFor(c); !c.continues && (c.tallies || few < g.blocks && g.islands.count() == 1) {
+	if few := g.blocksFor(c); !c.continues && (c.reportsCounts || few < g.blocks && g.islands.count() == 1) {
 		first, waiting := launch, common
 		first.Blocks, waiting.admitsNextKernel = few, common.admitsNextKernel && few == g.blocks
-		if err := g.launchElasticStep(c, waiting, first, false); err != nil || c.tallies || !common.receives {
+		if err := g.launchElasticStep(c, waiting, first, false); err != nil || c.reportsCounts || !common.receives {
 			return err
 		}
 		common.continues = true
@@ -202,36 +202,36 @@ func (g *gpuBackend) launchElastic(c *call, common callParams, launch cuda.Launc
 
 func (g *gpuBackend) launchElasticStep(c *call, common callParams, launch cuda.Launch, completes bool) error {
 	if c.kind == elasticCombineKind {
-		p := g.sharesParams(c, common, &c.packed, g.islands.parcelsOfRanks())
+		p := g.elasticCombineParams(c, common, &c.packed, g.islands.messagesOfRanks())
 		p.sums = completes
 		return g.elastic["elastic_combine"].Launch(launch, unsafe.Pointer(p))
 	}
-	p := g.cargoParams(c, common)
+	p := g.elasticDispatchParams(c, common)
 	p.places, launch.SharedBytes = completes, placesBytes(g.Ranks, c.shape.Experts)
 	return g.elastic["elastic_dispatch"].Launch(launch, unsafe.Pointer(&p))
 }
 
-func (g *gpuPacker) packCargo(c *call, outbox *tensor.View) error {
-	parcel := c.parcel()
-	return g.run(c, "pack_cargo", g.blocksFor(c), unsafe.Pointer(&packing[elasticDispatchParams]{
-		dispatch: g.cargoParams(c, g.sending(c)),
-		parcels:  outbox.Address(), parcelBytes: parcel.bytes, rowsAt: parcel.rowsAt, islands: g.islands.count(),
+func (g *gpuPacker) packPayload(c *call, sendBuffer *tensor.View) error {
+	message := c.message()
+	return g.run(c, "pack_payload", g.blocksFor(c), unsafe.Pointer(&packing[elasticDispatchParams]{
+		dispatch: g.elasticDispatchParams(c, g.sending(c)),
+		messages: sendBuffer.Address(), messageBytes: message.bytes, rowsAt: message.rowsAt, islands: g.islands.count(),
 	}))
 }
 
-func (g *gpuPacker) relayCargo(c *call, inbox *tensor.View) error {
-	p := g.cargoParams(c, g.sending(c))
-	return g.forGuests(c, inbox, &p.call, &p.x, &p.topkIdx, func() error {
-		return g.run(c, "relay_cargo", g.blocksFor(c), unsafe.Pointer(&p))
+func (g *gpuPacker) forwardPayload(c *call, receiveBuffer *tensor.View) error {
+	p := g.elasticDispatchParams(c, g.sending(c))
+	return g.forEachForwardedRank(c, receiveBuffer, &p.call, &p.x, &p.topkIdx, func() error {
+		return g.run(c, "forward_payload", g.blocksFor(c), unsafe.Pointer(&p))
 	})
 }
 
-func (g *gpuPacker) seatShares(c *call) error {
-	p := g.sharesParams(c, g.sending(c), &tensor.View{}, g.islands.seats)
-	p.call.memories = g.tables.relays
-	return g.run(c, "seat_shares", g.blocksFor(c), unsafe.Pointer(p))
+func (g *gpuPacker) stagePartials(c *call) error {
+	p := g.elasticCombineParams(c, g.sending(c), &tensor.View{}, g.islands.returnRegions)
+	p.call.memories = g.tables.forwarders
+	return g.run(c, "stage_partials", g.blocksFor(c), unsafe.Pointer(p))
 }
 
-func (g *gpuPacker) packShares(c *call, outbox *tensor.View) error {
-	return g.run(c, "pack_shares", g.blocksFor(c), unsafe.Pointer(g.sharesParams(c, g.sending(c), outbox, g.islands.parcelSeats())))
+func (g *gpuPacker) packPartials(c *call, sendBuffer *tensor.View) error {
+	return g.run(c, "pack_partials", g.blocksFor(c), unsafe.Pointer(g.elasticCombineParams(c, g.sending(c), sendBuffer, g.islands.messageRegions())))
 }

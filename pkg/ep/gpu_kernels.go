@@ -18,8 +18,8 @@ var (
 func programOf(file string, threads, blocksPerSM int, mayMask bool) jit.Program {
 	return jit.Program{File: file, Portable: true, Structs: kernelStructs, Constants: map[string]any{
 		"MAX_RANKS": MaxRanks, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "MAX_BLOCKS": maxBlocks, "PART_CHANNELS": partChannels,
-		"SIGNATURE_FIELDS": signatureFields, "ORIGIN_FIELD": originField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
-		"MAY_MASK": mayMask, "VOID_ORIGIN": voidOrigin, "ERAS": eras, "GENERATION_SHIFT": generationShift,
+		"SIGNATURE_FIELDS": signatureFields, "DISPATCH_ID_FIELD": dispatchIDField, "REFUSAL_KIND": refusalKind, "BAD_EXPERT_SIGNAL": badExpertSignal,
+		"MAY_MASK": mayMask, "INVALID_DISPATCH_ID": invalidDispatchID, "MASK_GENERATIONS": maskGenerations, "GENERATION_SHIFT": generationShift,
 		"PART_SCALES": partScales,
 	}}
 }
@@ -29,7 +29,7 @@ var loadedKernels, loadedMaskingKernels jit.Memo[int, map[string]cuda.Kernel]
 func loadLowLatencyKernels(device *cuda.Device, shrinks bool) (map[string]cuda.Kernel, error) {
 	names := []string{"dispatch_bf16", "dispatch_fp8", "dispatch_nvfp4", "combine", "send_finished", "refuse"}
 	if shrinks {
-		return loadKernels(&loadedMaskingKernels, maskingProgram, device, append(names, "call_roll", "edit_mask")...)
+		return loadKernels(&loadedMaskingKernels, maskingProgram, device, append(names, "check_liveness", "edit_mask")...)
 	}
 	return loadKernels(&loadedKernels, program, device, names...)
 }

@@ -8,9 +8,9 @@ import (
 
 // The parameters of the kernels in masking.cuh.
 type (
-	rollParams struct {
-		call   callParams `cuda:"Call"`
-		origin uint64     `cuda:"const int*"` // of a combine
+	livenessParams struct {
+		call       callParams `cuda:"Call"`
+		dispatchID uint64     `cuda:"const int*"` // of a combine
 	}
 
 	maskParams struct {
@@ -22,17 +22,17 @@ type (
 	}
 )
 
-// launchWithRoll is launch for a call that heeds the mask.
-func (g *gpuBackend) launchWithRoll(c *call, sends, receives bool) error {
+// launchWithLivenessCheck is launch for a call that heeds the mask.
+func (g *gpuBackend) launchWithLivenessCheck(c *call, sends, receives bool) error {
 	if sends && c.kind != refusalKind {
 		if err := g.launchOne(c, true, false); err != nil {
 			return err
 		}
 	}
-	p := rollParams{call: g.callParams(c, sends, receives), origin: c.originAddress(g.islands)}
+	p := livenessParams{call: g.callParams(c, sends, receives), dispatchID: c.dispatchIDAddress(g.islands)}
 	launch := g.launchShape(c)
 	launch.Blocks = 1
-	if err := g.kernels["call_roll"].Launch(launch, unsafe.Pointer(&p)); err != nil || !receives {
+	if err := g.kernels["check_liveness"].Launch(launch, unsafe.Pointer(&p)); err != nil || !receives {
 		return err
 	}
 	return g.launchOne(c, false, true)

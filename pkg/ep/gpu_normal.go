@@ -25,11 +25,11 @@ type (
 
 	routingParams struct {
 		ends        uint64 `cuda:"int*"` // [sources][sources]: in each column, the rows received from sources 0 to i
-		origin      uint64 `cuda:"int*"` // from origin_to_store, for the routing call's number plus the buffer's salt
-		positions   uint64 `cuda:"int*"` // [tokens][ranks]: the token's index among those that go to the rank, or -1; see Visits
+		dispatchID  uint64 `cuda:"int*"` // from dispatch_id_to_store, for the routing call's number plus the buffer's nonce
+		positions   uint64 `cuda:"int*"` // [tokens][ranks]: the token's index among those that go to the rank, or -1
 		sources     int32
 		firstExpert int32     // of this rank
-		relays      rankTable // the rank whose tokens include each source's
+		forwarders  rankTable // the rank whose tokens include each source's
 	}
 
 	streamParams struct {
@@ -40,17 +40,17 @@ type (
 
 	routeParams struct {
 		streamParams
-		inRank       uint64 `cuda:"const bool*"`
-		topkIdx      uint64 `cuda:"const i64*"`
-		expertCounts uint64 `cuda:"const int*"`
-		sent         uint64 `cuda:"int*"` // to each rank
-		totals       uint64 `cuda:"int*"` // in mapped host memory: the rows received, then each local expert's tokens
-		mostTokens   uint64 `cuda:"int*"` // also mapped: of any rank, or -1 if the call has a fault
-		done         uint64 `cuda:"u64*"` // also mapped; gets the ticket once the totals are there
-		ticket, salt uint64
+		inRank        uint64 `cuda:"const bool*"`
+		topkIdx       uint64 `cuda:"const i64*"`
+		expertCounts  uint64 `cuda:"const int*"`
+		sent          uint64 `cuda:"int*"` // to each rank
+		totals        uint64 `cuda:"int*"` // in mapped host memory: the rows received, then each local expert's tokens
+		mostTokens    uint64 `cuda:"int*"` // also mapped: of any rank, or -1 if the call has a fault
+		done          uint64 `cuda:"u64*"` // also mapped; gets the ticket once the totals are there
+		ticket, nonce uint64
 	}
 
-	scatterParams struct {
+	normalDispatchParams struct {
 		streamParams
 		x                               uint64 `cuda:"const u8*"`
 		xScales                         uint64 `cuda:"const u32*"`
@@ -67,7 +67,7 @@ type (
 		casts                           bool  // x is BF16 and travels as FP8
 	}
 
-	gatherParams struct {
+	normalCombineParams struct {
 		streamParams
 		rows                   uint64    `cuda:"const u8*"`
 		rowWeights             uint64    `cuda:"const float*"`
@@ -94,10 +94,10 @@ var (
 )
 
 func loadNormalKernels(device *cuda.Device) (map[string]cuda.Kernel, error) {
-	return loadKernels(&loadedNormalKernels, normalProgram, device, "layout", "route", "scatter", "scatter_packed", "gather")
+	return loadKernels(&loadedNormalKernels, normalProgram, device, "layout", "route", "normal_dispatch", "normal_dispatch_packed", "normal_combine")
 }
 
-func (g *gpuBackend) countChoices(c *Choices, stream cuda.Stream) error {
+func (g *gpuBackend) countDestinations(c *Destinations, stream cuda.Stream) error {
 	kernels, err := loadNormalKernels(g.device)
 	if err != nil {
 		return err
@@ -115,7 +115,7 @@ func (g *gpuBackend) countChoices(c *Choices, stream cuda.Stream) error {
 // streamBlocks follows the hint as far as every peer still has a warp and all the blocks can be resident.
 func (g *gpuBackend) streamBlocks(hint int) (int, error) {
 	const sideWarps = normalThreads / 32 / 2
-	ranks := len(g.islands.neighbours)
+	ranks := len(g.islands.localPeers)
 	least := tensor.CeilDiv(ranks, sideWarps)
 	if least > g.blocks {
 		return 0, fmt.Errorf("normal mode needs %d SMs for each of %d ranks, but so many share this GPU that each has %d", least, ranks, g.blocks)
@@ -129,15 +129,15 @@ func (g *gpuBackend) streamParams(c *call, common callParams) streamParams {
 	return streamParams{
 		call: common, rings: c.rows.rings,
 		routing: routingParams{
-			ends: routing.Ends.Address(), origin: routing.Origin.Address(), positions: routing.Positions.Address(),
-			sources: int32(g.Ranks), firstExpert: int32(g.Rank * c.shape.LocalExperts()), relays: tableOf(g.islands.relays),
+			ends: routing.Ends.Address(), dispatchID: routing.DispatchID.Address(), positions: routing.Positions.Address(),
+			sources: int32(g.Ranks), firstExpert: int32(g.Rank * c.shape.LocalExperts()), forwarders: tableOf(g.islands.forwarders),
 		},
 	}
 }
 
-func scatterParamsOf(c *call, shared streamParams) scatterParams {
-	s, t, r := &c.scatter, &c.scatter.Tokens, &c.scatter.Received
-	p := scatterParams{
+func normalDispatchParamsOf(c *call, shared streamParams) normalDispatchParams {
+	s, t, r := &c.normalDispatch, &c.normalDispatch.Tokens, &c.normalDispatch.Received
+	p := normalDispatchParams{
 		streamParams: shared, x: t.Values.Address(), xScales: t.Scales.Address(),
 		scaleRowStride: t.Scales.Stride(-2), scaleWordStride: t.Scales.Stride(-1),
 		topkIdx: t.TopKIdx.Address(), topkWeights: t.TopKWeights.Address(),
@@ -151,9 +151,9 @@ func scatterParamsOf(c *call, shared streamParams) scatterParams {
 	return p
 }
 
-func gatherParamsOf(c *call, shared streamParams) gatherParams {
-	r, sums := &c.gather, &c.gather.Sums
-	return gatherParams{
+func normalCombineParamsOf(c *call, shared streamParams) normalCombineParams {
+	r, sums := &c.normalCombine, &c.normalCombine.Sums
+	return normalCombineParams{
 		streamParams: shared, rows: r.Results.Values.Address(), rowWeights: r.Results.TopKWeights.Address(),
 		biases: [2]uint64{r.Biases[0].Address(), r.Biases[1].Address()}, out: sums.Values.Address(), outWeights: sums.TopKWeights.Address(),
 		outPitch: int32(2 * sums.Values.Stride(-2)), weightsPitch: int32(4 * sums.TopKWeights.Stride(-2)),
@@ -167,11 +167,11 @@ func (g *gpuBackend) launchNormal(c *call, common callParams, launch cuda.Launch
 	}
 	// These calls are long and leave most SMs to other streams, so no later kernel should come early and sit on those.
 	launch.Threads, launch.Dependent, common.admitsNextKernel = normalThreads, false, false
-	common.memories, common.writers = g.tables.neighbours, g.tables.neighbourRanks
-	common.rank, common.ranks = int32(g.islands.index()), int32(len(g.islands.neighbours))
+	common.memories, common.writers = g.tables.localPeers, g.tables.localPeerRanks
+	common.rank, common.ranks = int32(g.islands.index()), int32(len(g.islands.localPeers))
 	shared := g.streamParams(c, common)
 
-	switch s := &c.scatter; c.kind {
+	switch s := &c.normalDispatch; c.kind {
 	case routeKind:
 		launch.Blocks = 1
 		g.ticket++
@@ -179,17 +179,17 @@ func (g *gpuBackend) launchNormal(c *call, common callParams, launch cuda.Launch
 			streamParams: shared, inRank: s.InRank.Address(), topkIdx: s.Tokens.TopKIdx.Address(),
 			expertCounts: s.ExpertCounts.Address(), sent: s.Sent.Address(),
 			totals: addressOf(&g.routed.totals), mostTokens: addressOf(&g.routed.mostTokens), done: addressOf(&g.routed.done),
-			ticket: g.ticket, salt: uint64(c.rows.salt),
+			ticket: g.ticket, nonce: uint64(c.rows.nonce),
 		}))
-	case scatterKind:
-		p := scatterParamsOf(c, shared)
+	case normalDispatchKind:
+		p := normalDispatchParamsOf(c, shared)
 		if c.packed.Present() {
-			return g.normal["scatter_packed"].Launch(launch, unsafe.Pointer(&p))
+			return g.normal["normal_dispatch_packed"].Launch(launch, unsafe.Pointer(&p))
 		}
-		return g.normal["scatter"].Launch(launch, unsafe.Pointer(&p))
+		return g.normal["normal_dispatch"].Launch(launch, unsafe.Pointer(&p))
 	}
-	p := gatherParamsOf(c, shared)
-	return g.normal["gather"].Launch(launch, unsafe.Pointer(&p))
+	p := normalCombineParamsOf(c, shared)
+	return g.normal["normal_combine"].Launch(launch, unsafe.Pointer(&p))
 }
 
 func (g *gpuBackend) mostTokens() int { return int(g.routed.mostTokens) }

@@ -6,11 +6,11 @@ import "moego/pkg/jit"
 var kernelStructs = jit.Structs{
 	"State": state{}, "Mask": mask{}, "Faults": faults{}, "Watch": watch{},
 	"DispatchParams": dispatchParams{}, "CombineParams": combineParams{}, "ProgressParams": progressParams{},
-	"RollParams": rollParams{}, "MaskParams": maskParams{},
-	"LayoutParams": layoutParams{}, "RouteParams": routeParams{}, "ScatterParams": scatterParams{}, "GatherParams": gatherParams{},
+	"LivenessParams": livenessParams{}, "MaskParams": maskParams{},
+	"LayoutParams": layoutParams{}, "RouteParams": routeParams{}, "NormalDispatchParams": normalDispatchParams{}, "NormalCombineParams": normalCombineParams{},
 	"ElasticDispatchParams": elasticDispatchParams{}, "ElasticCombineParams": elasticCombineParams{}, "BarrierParams": barrierParams{},
 	"HeaderParams": headerParams{}, "PackParams": packing[dispatchParams]{}, "ElasticPackParams": packing[elasticDispatchParams]{},
-	"ReturnParams": returnParams{}, "NumberingParams": numberingParams{}, "StackParams": stackParams{}, "SumParams": sumParams{},
+	"ReturnParams": returnParams{}, "NumberingParams": numberingParams{}, "CompactParams": compactParams{}, "SumParams": sumParams{},
 }
 
 // callParams is what every kernel of a call is given.
@@ -29,7 +29,7 @@ type callParams struct {
 	timeoutNs            int64
 
 	firstArea, areaBytes int
-	bayBytes             int // between senders, where each has areas of its own; otherwise 0
+	senderRegionBytes    int // between senders, where each has areas of its own; otherwise 0
 	layout
 	rank, ranks                             int32
 	capacity, hidden, experts, topk, tokens int32

@@ -1,20 +1,20 @@
 package ep
 
 // A header is what one rank tells another at the start of a call across islands: its signature, and then these words.
-// kernels/relay/headers.cuh has their twins.
+// kernels/internode/headers.cuh has their twins.
 const (
-	stampWord   = signatureFields + iota
-	rowsWord    // the sender's tokens for the receiver
-	stackWord   // its tokens for the receiver's island
-	expertsWord // from here on, its tokens for each of the receiver's experts
+	stampWord      = signatureFields + iota
+	rowsWord       // the sender's tokens for the receiver
+	islandRowsWord // its tokens for the receiver's island
+	expertsWord    // from here on, its tokens for each of the receiver's experts
 )
 
 // The stamps.
 const (
-	absent   = iota
-	looks        // the sender's host reads the headers before it queues the call's rows
-	commits      // the transfer of the rows is already queued
-	excludes = 4 // added to one of the others: the sender has masked the receiver
+	absent     = iota
+	checked        // the sender's host reads the headers before it queues the call's rows
+	optimistic     // the transfer of the rows is already queued
+	excludes   = 4 // added to one of the others: the sender has masked the receiver
 )
 
 func headerWords(ranks int) int { return expertsWord + MaxExperts/ranks }
@@ -44,10 +44,10 @@ func (h headers) present() int {
 	return len(ranksWhere(func(rank int) bool { return rank < h.ranks && h.from(rank)[stampWord] != absent }))
 }
 
-// committed is the signature of the ranks that have committed to a transfer, if any have.
-func (h headers) committed() (signature, bool) {
+// queued is the signature of the ranks that have optimistically queued a transfer, if any have.
+func (h headers) queued() (signature, bool) {
 	for rank := range h.ranks {
-		if h.from(rank)[stampWord]&commits != 0 {
+		if h.from(rank)[stampWord]&optimistic != 0 {
 			return signature(h.from(rank)), true
 		}
 	}

@@ -17,7 +17,7 @@ func drawIslands(draw *rand.Rand) []int {
 	return of
 }
 
-func TestRanksAgreeOnTheirRelaysAndShareThemEvenly(t *testing.T) {
+func TestRanksAgreeOnTheirForwardersAndShareThemEvenly(t *testing.T) {
 	draw := rand.New(rand.NewPCG(5, 6))
 	for range 40 {
 		of := drawIslands(draw)
@@ -26,31 +26,31 @@ func TestRanksAgreeOnTheirRelaysAndShareThemEvenly(t *testing.T) {
 			maps = append(maps, mapIslands(rank, of))
 		}
 		for rank, m := range maps {
-			require.Equal(t, rank, m.gates[of[rank]])
-			require.InDelta(t, m.mostSeats(), len(m.guests), 1)
+			require.Equal(t, rank, m.ownForwarders[of[rank]])
+			require.InDelta(t, m.mostReturnRegions(), len(m.forwardedRanks), 1)
 			for other, theirs := range maps {
-				require.Equal(t, m.gates[of[other]] == other, slices.Contains(theirs.guests, rank))
+				require.Equal(t, m.ownForwarders[of[other]] == other, slices.Contains(theirs.forwardedRanks, rank))
 			}
-			others := slices.DeleteFunc(slices.Clone(m.guests), func(guest int) bool { return guest == rank })
-			for i, guest := range others {
-				require.Equal(t, i+1, m.seats[guest])
+			others := slices.DeleteFunc(slices.Clone(m.forwardedRanks), func(forwardedRank int) bool { return forwardedRank == rank })
+			for i, forwardedRank := range others {
+				require.Equal(t, i+1, m.returnRegions[forwardedRank])
 			}
 		}
 	}
 }
 
 func TestEqualHostsKeepToTheirRails(t *testing.T) {
-	assert.Equal(t, []int{1, 4, 7}, mapIslands(4, []int{0, 0, 0, 1, 1, 1, 2, 2, 2}).gates)
+	assert.Equal(t, []int{1, 4, 7}, mapIslands(4, []int{0, 0, 0, 1, 1, 1, 2, 2, 2}).ownForwarders)
 }
 
-func TestWhatIsEnoughForOneHostIsEnoughForRelays(t *testing.T) {
+func TestWhatIsEnoughForOneHostIsEnoughForForwarders(t *testing.T) {
 	draw := rand.New(rand.NewPCG(7, 8))
 	for range 2000 {
 		m := mapIslands(0, drawIslands(draw))
 		s := Shape{Ranks: len(m.of), Capacity: 1 + draw.IntN(500), Hidden: 128 * (1 + draw.IntN(64)), TopK: MaxTopK}
 		s.Experts = s.Ranks * (1 + draw.IntN(8))
 		a := areasOf(s.MemoryBytes(BF16) * m.growth(0))
-		l, needed := a.combineLayout(s, m.mostSeats())
+		l, needed := a.combineLayout(s, m.mostReturnRegions())
 		require.LessOrEqual(t, needed.signalBytes, l.rowsAt)
 		require.LessOrEqual(t, l.rowsAt+needed.rowBytes, a.areaBytes)
 	}

@@ -71,14 +71,15 @@ func (s Shape) check(c *tensor.Check) {
 	}
 }
 
-// areas divides a rank's memory: its own state, then two areas that calls use in turn. An area has signals, then rows.
-// The line between those depends only on the memory's size, so a row of one call can never pass for a signal of another.
+// areas divides a rank's memory: its own state, then two areas that calls use in turn, as a double buffer. An area has
+// signals, then rows. The boundary depends only on the memory's size, so a row of one call can never pass for a signal
+// of another.
 type areas struct {
 	areaBytes, signalBytes int
 
-	// Where ranks may be masked, each sender has a bay of two areas, so that one that wakes up late overwrites only its
-	// own rows. Otherwise this is 0.
-	bayBytes int
+	// Where ranks may be masked, each sender has a region with two areas of its own, so that one that wakes up late
+	// overwrites only its own rows. Otherwise this is 0.
+	senderRegionBytes int
 }
 
 func areasOf(memoryBytes int) areas {
@@ -87,10 +88,10 @@ func areasOf(memoryBytes int) areas {
 }
 
 func (a areas) start(call uint64, sender int) int {
-	return stateBytes + sender*a.bayBytes + int(call%2)*a.areaBytes
+	return stateBytes + sender*a.senderRegionBytes + int(call%2)*a.areaBytes
 }
 
-// layout places one call in an area. Offsets are in bytes from the area's start, where the announcements are.
+// layout places one call in an area. Offsets are in bytes from the area's start, where the signatures are.
 type layout struct {
 	countsAt, expertsAt, positionsAt, flagsAt int
 	rowsAt, rowBytes                          int
@@ -99,10 +100,10 @@ type layout struct {
 // needs is the room that a call takes in each half of an area.
 type needs struct{ signalBytes, rowBytes int }
 
-func announcementBytes(ranks int) int { return ranks * signatureFields * signalBytes }
+func signatureBytes(ranks int) int { return ranks * signatureFields * signalBytes }
 
 func (a areas) dispatchLayout(s Shape, format Format) (layout, needs) {
-	l := layout{countsAt: announcementBytes(s.Ranks), rowsAt: a.signalBytes}
+	l := layout{countsAt: signatureBytes(s.Ranks), rowsAt: a.signalBytes}
 	l.expertsAt = l.countsAt + s.Experts*signalBytes
 	l.positionsAt = l.expertsAt + s.ExpertRows()*s.TopK*signalBytes
 	l.flagsAt = l.positionsAt + s.ExpertRows()*s.TopK*signalBytes
@@ -111,22 +112,22 @@ func (a areas) dispatchLayout(s Shape, format Format) (layout, needs) {
 	return l, needs{l.flagsAt + s.ExpertRows()*s.parts()*signalBytes, s.ExpertRows() * l.rowBytes}
 }
 
-// combineLayout has return slots for some seats: the rank's own, and one for each other rank that it relays for.
-func (a areas) combineLayout(s Shape, seats int) (layout, needs) {
-	l := layout{flagsAt: announcementBytes(s.Ranks), rowsAt: a.signalBytes, rowBytes: 2 * s.Hidden}
-	return l, needs{l.flagsAt + seats*s.returnSlots()*s.parts()*signalBytes, seats * s.seatBytes()}
+// combineLayout has some regions of return slots: the rank's own, and one for each other rank that it forwards for.
+func (a areas) combineLayout(s Shape, returnRegions int) (layout, needs) {
+	l := layout{flagsAt: signatureBytes(s.Ranks), rowsAt: a.signalBytes, rowBytes: 2 * s.Hidden}
+	return l, needs{l.flagsAt + returnRegions*s.returnSlots()*s.parts()*signalBytes, returnRegions * s.returnRegionBytes()}
 }
 
 func (s Shape) returnSlots() int { return s.Capacity * min(s.TopK, s.Experts) }
 
-func (s Shape) seatBytes() int { return s.returnSlots() * 2 * s.Hidden }
+func (s Shape) returnRegionBytes() int { return s.returnSlots() * 2 * s.Hidden }
 
-// parcel is what a dispatch sends to an island: expert ids, and then slots.
-type parcel struct{ rowsAt, bytes int }
+// message is what a dispatch sends to an island: expert ids, and then slots.
+type message struct{ rowsAt, bytes int }
 
-func (s Shape) parcel(slotBytes int) parcel {
+func (s Shape) message(slotBytes int) message {
 	rowsAt := tensor.Align(8*s.Capacity*s.TopK, alignment)
-	return parcel{rowsAt, rowsAt + s.Capacity*slotBytes}
+	return message{rowsAt, rowsAt + s.Capacity*slotBytes}
 }
 
 // memoryBytes is the smallest memory whose areas meet the needs.

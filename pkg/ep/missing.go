@@ -8,14 +8,14 @@ import (
 	"moego/pkg/tensor"
 )
 
-// verdict is the twin of Verdict in deadline.cuh: why a wait ends without its signal.
-type verdict uint64
+// waitStatus is the twin of WaitStatus in deadline.cuh: why a wait ends without its signal.
+type waitStatus uint64
 
 const (
-	patience  verdict = iota
-	blameless         // another wait has given up
-	gone              // the rank's process or buffer has, or it has given up itself
-	unheard           // its header did not come, which may be another rank's fault
+	keepWaiting      waitStatus = iota
+	abortedElsewhere            // another wait has given up
+	gone                        // the rank's process or buffer has, or it has given up itself
+	noHeader                    // its header did not come, which may be another rank's fault
 	late
 )
 
@@ -87,12 +87,12 @@ func ranksWhere(holds func(rank int) bool) (ranks []int) {
 
 // missing blames the likeliest cause. Ranks that have given up did so because of another.
 func (f *faults) missing(config *Config) *MissingRanksError {
-	found := func(wanted verdict) func(int) bool {
-		return func(rank int) bool { return rank != config.Rank && verdict(f.verdicts[rank].Load()) == wanted }
+	found := func(wanted waitStatus) func(int) bool {
+		return func(rank int) bool { return rank != config.Rank && waitStatus(f.waitStatuses[rank].Load()) == wanted }
 	}
 	e := &MissingRanksError{Dead: ranksWhere(f.hasEnded), timeout: config.Timeout}
 	if e.Ranks = ranksWhere(func(rank int) bool { return f.hasEnded(rank) || found(late)(rank) }); e.Ranks == nil {
-		e.Ranks = ranksWhere(found(unheard))
+		e.Ranks = ranksWhere(found(noHeader))
 	}
 	if e.Ranks == nil {
 		e.Ranks = ranksWhere(found(gone))

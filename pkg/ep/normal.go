@@ -8,8 +8,8 @@ import (
 	"moego/pkg/tensor"
 )
 
-// Choices is what each rank works out alone before a dispatch: where its tokens go.
-type Choices struct {
+// Destinations is what each rank works out alone before a dispatch: where its tokens go.
+type Destinations struct {
 	TopKIdx                          tensor.View
 	Experts                          int
 	RankCounts, ExpertCounts, InRank tensor.View
@@ -18,17 +18,17 @@ type Choices struct {
 
 // Routing is what a dispatch leaves for later calls. See Routing in rings.cuh.
 type Routing struct {
-	Ends, Origin, Positions tensor.View
+	Ends, DispatchID, Positions tensor.View
 
-	// Across islands only: what Route wrote to Scatter.Sent, and the Kept box of the Scatter that followed.
-	Sent, Relayed tensor.View
+	// Across islands only: what Route wrote to NormalDispatch.Sent, and the Kept buffer of the dispatch that followed.
+	Sent, Forwarded tensor.View
 }
 
 // Rows is a matrix of rows and what goes with each. All but Values are optional.
 type Rows struct{ Values, Scales, TopKIdx, TopKWeights tensor.View }
 
-// Scatter is a normal-mode dispatch.
-type Scatter struct {
+// NormalDispatch sends each token once to each rank that has one of its experts, through the rings.
+type NormalDispatch struct {
 	Tokens  Rows
 	CastFP8 bool
 	Routing Routing
@@ -41,21 +41,21 @@ type Scatter struct {
 	SourceTokens tensor.View // optional
 }
 
-// Gather is a normal-mode combine.
-type Gather struct {
+// NormalCombine returns rows through the rings, and sums them.
+type NormalCombine struct {
 	Results, Sums Rows // values and weights only
 	Biases        [2]tensor.View
 	Routing       Routing
 	SMs           int
 }
 
-// streamed is what the ranks must agree on about the rows of a normal-mode call or an elastic dispatch.
-type streamed struct {
+// rowSpec is what the ranks must agree on about the rows of a normal-mode call or an elastic dispatch.
+type rowSpec struct {
 	rowBytes, scaleWords int
 	rings                ringLayout
 	dtype                tensor.DType
 	intScales            bool
-	salt                 uint16
+	nonce                uint16
 }
 
 func (b *Buffer) checkExperts(c *tensor.Check, name string, experts int) {
@@ -65,8 +65,8 @@ func (b *Buffer) checkExperts(c *tensor.Check, name string, experts int) {
 	}
 }
 
-// CheckChoices checks the inputs of CountChoices.
-func (b *Buffer) CheckChoices(topKIdx *tensor.View, experts int) error {
+// CheckTopKIdx checks the inputs of CountDestinations.
+func (b *Buffer) CheckTopKIdx(topKIdx *tensor.View, experts int) error {
 	c := tensor.CheckOn(b.Device, "the buffer")
 	c.Kind(topKIdx, tensor.Int64, 2)
 	c.Dense(topKIdx, tensor.Int64, topKIdx.Size(-2), topKIdx.Size(-1))
@@ -76,21 +76,21 @@ func (b *Buffer) CheckChoices(topKIdx *tensor.View, experts int) error {
 	return c.Err
 }
 
-// CountChoices fills in the counts and the mask. It is local, and so is no call.
-func (b *Buffer) CountChoices(choices *Choices, stream cuda.Stream) error {
-	if err := b.CheckChoices(&choices.TopKIdx, choices.Experts); err != nil {
+// CountDestinations fills in the counts and the mask. It is local, and so is no call.
+func (b *Buffer) CountDestinations(destinations *Destinations, stream cuda.Stream) error {
+	if err := b.CheckTopKIdx(&destinations.TopKIdx, destinations.Experts); err != nil {
 		return err
 	}
 	c := tensor.CheckOn(b.Device, "the buffer")
-	c.Dense(&choices.RankCounts, tensor.Int32, b.Ranks)
-	c.Dense(&choices.ExpertCounts, tensor.Int32, choices.Experts)
-	if choices.IslandCounts.Present() {
-		c.Dense(&choices.IslandCounts, tensor.Int32, b.Islands())
+	c.Dense(&destinations.RankCounts, tensor.Int32, b.Ranks)
+	c.Dense(&destinations.ExpertCounts, tensor.Int32, destinations.Experts)
+	if destinations.IslandCounts.Present() {
+		c.Dense(&destinations.IslandCounts, tensor.Int32, b.Islands())
 	}
-	if c.Dense(&choices.InRank, tensor.Bool, choices.TopKIdx.Size(-2), b.Ranks); c.Err != nil {
+	if c.Dense(&destinations.InRank, tensor.Bool, destinations.TopKIdx.Size(-2), b.Ranks); c.Err != nil {
 		return c.Err
 	}
-	return b.locked(func() error { return b.backend.countChoices(choices, stream) })
+	return b.locked(func() error { return b.backend.countDestinations(destinations, stream) })
 }
 
 func (b *Buffer) checkValues(c *tensor.Check, v *tensor.View, dtype tensor.DType) (rowBytes int) {
@@ -111,9 +111,9 @@ func checkScales(c *tensor.Check, scales *tensor.View, rows, words int) {
 }
 
 // checkTokens checks a dispatch's values and scales, and describes them as they travel.
-func (b *Buffer) checkTokens(c *tensor.Check, t *Rows, castsFP8 bool) streamed {
+func (b *Buffer) checkTokens(c *tensor.Check, t *Rows, castsFP8 bool) rowSpec {
 	hidden := t.Values.Size(-1)
-	rows := streamed{rowBytes: b.checkValues(c, &t.Values, t.Values.DType), dtype: t.Values.DType, salt: b.salt}
+	rows := rowSpec{rowBytes: b.checkValues(c, &t.Values, t.Values.DType), dtype: t.Values.DType, nonce: b.nonce}
 	switch {
 	case castsFP8 && t.Scales.Present():
 		c.Failf("x is a tuple, but with use_fp8 must be one bfloat16 tensor")
@@ -138,9 +138,9 @@ func checkBiases(c *tensor.Check, biases *[2]tensor.View, s Shape) {
 	}
 }
 
-// RoutingSizes returns the columns of Routing.Positions, which are ranks or else islands, and the rows of Scatter.Sent.
+// RoutingSizes returns the columns of Routing.Positions, which are ranks or else islands, and the rows of Routing.Sent.
 func (b *Buffer) RoutingSizes() (places, counts int) {
-	if b.relay == nil {
+	if b.internode == nil {
 		return b.Ranks, b.Ranks
 	}
 	return b.Islands(), b.Ranks + b.Islands()
@@ -148,15 +148,15 @@ func (b *Buffer) RoutingSizes() (places, counts int) {
 
 func (b *Buffer) checkRouting(c *tensor.Check, r *Routing, tokens int, complete bool) {
 	places, counts := b.RoutingSizes()
-	if complete && (b.relay != nil) != r.Relayed.Present() {
+	if complete && (b.internode != nil) != r.Forwarded.Present() {
 		c.Failf("handle comes from ranks that were on other hosts than this buffer's")
-	} else if complete && b.relay != nil {
+	} else if complete && b.internode != nil {
 		c.Dense(&r.Sent, tensor.Int32, counts, 1)
-		c.Dense(&r.Relayed, tensor.Uint8, r.Relayed.Count())
+		c.Dense(&r.Forwarded, tensor.Uint8, r.Forwarded.Count())
 	}
 	c.Range("the number of tokens", tokens, 0, MaxTokens)
 	c.Dense(&r.Ends, tensor.Int32, b.Ranks, b.Ranks)
-	c.Dense(&r.Origin, tensor.Int32, b.Ranks, 1)
+	c.Dense(&r.DispatchID, tensor.Int32, b.Ranks, 1)
 	c.Dense(&r.Positions, tensor.Int32, tokens, places)
 }
 
@@ -164,7 +164,7 @@ func (b *Buffer) fitRings(c *tensor.Check, rowBytes, words int) ringLayout {
 	if c.Err != nil {
 		return ringLayout{}
 	}
-	ranks := len(b.islands.neighbours)
+	ranks := len(b.islands.localPeers)
 	rings := ringsIn(b.ringsAt, b.RingBytes, ranks, rowBytes, words)
 	if rings.depth == 0 {
 		c.Failf("num_nvl_bytes is %d, but must be at least %d for rows of %d bytes on %d ranks: see "+
@@ -173,8 +173,8 @@ func (b *Buffer) fitRings(c *tensor.Check, rowBytes, words int) ringLayout {
 	return rings
 }
 
-// planScatter checks all of a dispatch's inputs that the user gives, apart from a handle.
-func (b *Buffer) planScatter(c *tensor.Check, s *Scatter) (shape Shape, rows streamed) {
+// planNormalDispatch checks all of a dispatch's inputs that the user gives, apart from a handle.
+func (b *Buffer) planNormalDispatch(c *tensor.Check, s *NormalDispatch) (shape Shape, rows rowSpec) {
 	t := &s.Tokens
 	shape = Shape{Ranks: b.Ranks, Tokens: t.Values.Size(-2), Hidden: t.Values.Size(-1)}
 	c.Range("the number of tokens", shape.Tokens, 0, MaxTokens)
@@ -200,18 +200,18 @@ func (b *Buffer) planScatter(c *tensor.Check, s *Scatter) (shape Shape, rows str
 	return shape, rows
 }
 
-// CheckScatter checks a dispatch's inputs, so that its outputs can be sized from them.
-func (b *Buffer) CheckScatter(s *Scatter) error {
+// CheckNormalDispatch checks a dispatch's inputs, so that its outputs can be sized from them.
+func (b *Buffer) CheckNormalDispatch(s *NormalDispatch) error {
 	c := tensor.CheckOn(b.Device, "the buffer")
-	b.planScatter(&c, s)
+	b.planNormalDispatch(&c, s)
 	return c.Err
 }
 
-// Route starts a dispatch that has no handle: the ranks fill in its Routing together. Scatter must follow, once
+// Route starts a dispatch that has no handle: the ranks fill in its Routing together. NormalDispatch must follow, once
 // Totals has said how many rows will come or with room for the worst case.
-func (b *Buffer) Route(s *Scatter, stream cuda.Stream) (Started, error) {
+func (b *Buffer) Route(s *NormalDispatch, stream cuda.Stream) (Started, error) {
 	c := tensor.CheckOn(b.Device, "the buffer")
-	shape, rows := b.planScatter(&c, s)
+	shape, rows := b.planNormalDispatch(&c, s)
 	b.checkRouting(&c, &s.Routing, shape.Tokens, false)
 	_, counts := b.RoutingSizes()
 	if c.Dense(&s.Sent, tensor.Int32, counts, 1); c.Err != nil {
@@ -219,16 +219,17 @@ func (b *Buffer) Route(s *Scatter, stream cuda.Stream) (Started, error) {
 	}
 	s.Routing.Sent = s.Sent
 	return b.start(false, func() {
-		b.current = call{kind: routeKind, shape: shape, rows: rows, stream: stream, scatter: *s}
+		b.current = call{kind: routeKind, shape: shape, rows: rows, stream: stream, normalDispatch: *s}
 		b.mostTokens = max(b.mostTokens, shape.Tokens)
 	})
 }
 
 // Totals returns the rows that the last Route or Counting phase will deliver, and then each local expert's tokens. It
-// waits for a moment at most, and returns nil if they are not known yet. A call that tallies has its fault reported here.
+// waits for a moment at most, and returns nil if they are not known yet. It also reports the fault of a Counting phase
+// or a Barrier.
 func (b *Buffer) Totals() (totals []int32, err error) {
 	err = b.locked(func() error {
-		if b.current.kind != routeKind && !b.current.tallies || b.pending {
+		if b.current.kind != routeKind && !b.current.reportsCounts || b.pending {
 			return errors.New("no dispatch has just been routed")
 		}
 		if totals, err = b.backend.totals(&b.current); totals == nil {
@@ -245,7 +246,7 @@ func (b *Buffer) Totals() (totals []int32, err error) {
 
 // noteRoute follows the totals. If they are those of a faultless Route, any fault by now is an earlier call's.
 func (b *Buffer) noteRoute() {
-	if b.current.kind != routeKind || b.relay != nil || b.backend.mostTokens() < 0 {
+	if b.current.kind != routeKind || b.internode != nil || b.backend.mostTokens() < 0 {
 		return
 	}
 	b.mostTokens = max(b.mostTokens, b.backend.mostTokens())
@@ -262,10 +263,11 @@ func (b *Buffer) MostTokens() (most int, err error) {
 	return most, err
 }
 
-// Scatter moves a dispatch's rows: as the second half of the call that Route began, or else as a call of its own.
-func (b *Buffer) Scatter(s *Scatter, stream cuda.Stream) (Started, error) {
+// NormalDispatch moves a dispatch's rows: as the second half of the call that Route began, or else as a call of its
+// own.
+func (b *Buffer) NormalDispatch(s *NormalDispatch, stream cuda.Stream) (Started, error) {
 	c := tensor.CheckOn(b.Device, "the buffer")
-	shape, rows := b.planScatter(&c, s)
+	shape, rows := b.planNormalDispatch(&c, s)
 	b.checkRouting(&c, &s.Routing, shape.Tokens, !s.InRank.Present())
 	out, capacity := &s.Received, s.Received.Values.Size(-2)
 	c.Dense(&out.Values, rows.dtype, capacity, shape.Hidden)
@@ -284,11 +286,11 @@ func (b *Buffer) Scatter(s *Scatter, stream cuda.Stream) (Started, error) {
 		return Started{}, c.Err
 	}
 	return b.start(false, func() {
-		b.current = call{kind: scatterKind, continues: s.InRank.Present(), shape: shape, rows: rows, stream: stream, scatter: *s}
+		b.current = call{kind: normalDispatchKind, continues: s.InRank.Present(), shape: shape, rows: rows, stream: stream, normalDispatch: *s}
 	})
 }
 
-func (b *Buffer) planGather(c *tensor.Check, g *Gather, receivedRows int) (shape Shape, rows streamed) {
+func (b *Buffer) planNormalCombine(c *tensor.Check, g *NormalCombine, receivedRows int) (shape Shape, rows rowSpec) {
 	x := &g.Results.Values
 	shape = Shape{Ranks: b.Ranks, Tokens: g.Routing.Positions.Size(-2), Hidden: x.Size(-1)}
 	rows.rowBytes = b.checkValues(c, x, tensor.BFloat16)
@@ -304,17 +306,17 @@ func (b *Buffer) planGather(c *tensor.Check, g *Gather, receivedRows int) (shape
 	return shape, rows
 }
 
-// CheckGather checks a combine's inputs against the number of rows that its dispatch returned.
-func (b *Buffer) CheckGather(g *Gather, receivedRows int) error {
+// CheckNormalCombine checks a combine's inputs against the number of rows that its dispatch returned.
+func (b *Buffer) CheckNormalCombine(g *NormalCombine, receivedRows int) error {
 	c := tensor.CheckOn(b.Device, "the buffer")
-	b.planGather(&c, g, receivedRows)
+	b.planNormalCombine(&c, g, receivedRows)
 	return c.Err
 }
 
-// Gather returns rows to their tokens, and sums them.
-func (b *Buffer) Gather(g *Gather, stream cuda.Stream) (Started, error) {
+// NormalCombine returns rows to their tokens, and sums them.
+func (b *Buffer) NormalCombine(g *NormalCombine, stream cuda.Stream) (Started, error) {
 	c := tensor.CheckOn(b.Device, "the buffer")
-	shape, rows := b.planGather(&c, g, g.Results.Values.Size(-2))
+	shape, rows := b.planNormalCombine(&c, g, g.Results.Values.Size(-2))
 	c.Dense(&g.Sums.Values, tensor.BFloat16, shape.Tokens, shape.Hidden)
 	if shape.TopK > 0 {
 		c.Dense(&g.Sums.TopKWeights, tensor.Float32, shape.Tokens, shape.TopK)
@@ -322,5 +324,7 @@ func (b *Buffer) Gather(g *Gather, stream cuda.Stream) (Started, error) {
 	if c.Err != nil {
 		return Started{}, c.Err
 	}
-	return b.start(false, func() { b.current = call{kind: gatherKind, shape: shape, rows: rows, stream: stream, gather: *g} })
+	return b.start(false, func() {
+		b.current = call{kind: normalCombineKind, shape: shape, rows: rows, stream: stream, normalCombine: *g}
+	})
 }

@@ -103,7 +103,7 @@ func (h *cpuBackend) pollTiles(c *call, since time.Time) (over bool) {
 			case time.Since(start) > sliceTime:
 				return false
 			default:
-				time.Sleep(napTime)
+				time.Sleep(pollInterval)
 			}
 		}
 	}

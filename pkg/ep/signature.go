@@ -18,23 +18,23 @@ const (
 	elasticCombineKind
 	barrierKind
 	routeKind // the first half of a normal-mode dispatch that has no handle
-	scatterKind
-	gatherKind
+	normalDispatchKind
+	normalCombineKind
 )
 
 func (k kind) isNormal() bool { return k >= routeKind }
 
 func (k kind) isElastic() bool { return k > refusalKind && k < routeKind }
 
-// announcesCaller holds for the calls without a handle that layers make.
-func (k kind) announcesCaller() bool {
+// postsCaller holds for the calls without a handle that layers make.
+func (k kind) postsCaller() bool {
 	return k == barrierKind || k == routeKind || k == elasticDispatchKind
 }
 
-// hasParcels says that across islands the call's transfer has a size that follows from its signature.
-func (k kind) hasParcels() bool { return k != refusalKind && !k.isNormal() }
+// hasFixedSize says that across islands the call's transfer has a size that follows from its signature.
+func (k kind) hasFixedSize() bool { return k != refusalKind && !k.isNormal() }
 
-// A signature is what a rank announces at the start of a call. All ranks must agree on all of it but the tokens.
+// A signature is what a rank posts to all ranks at the start of a call. They must agree on all of it but the tokens.
 type signature [signatureFields]int32
 
 const (
@@ -44,8 +44,8 @@ const (
 	hiddenField
 	expertsField
 	topKField
-	originField // of a combine: its dispatch's call number, which only the buffer's device knows; or else a Caller
-	tokensField // in normal mode, a routing call's tokens above badExpertBit
+	dispatchIDField // of a combine: its dispatch's call number, which only the buffer's device knows; or else a Caller
+	tokensField     // in normal mode, a routing call's tokens above badExpertBit
 	signatureFields
 )
 
@@ -59,38 +59,38 @@ const (
 
 func (c *call) signature() signature {
 	s := c.shape
-	announced := signature{kindField: int32(c.kind), expertsField: int32(s.Experts), topKField: int32(s.TopK)}
-	announced[formatField] = int32(c.rows.dtype>>16) | bit(c.rows.intScales, intScalesBit)
-	if c.kind.announcesCaller() {
-		announced[originField] = int32(c.caller)
+	posted := signature{kindField: int32(c.kind), expertsField: int32(s.Experts), topKField: int32(s.TopK)}
+	posted[formatField] = int32(c.rows.dtype>>16) | bit(c.rows.intScales, intScalesBit)
+	if c.kind.postsCaller() {
+		posted[dispatchIDField] = int32(c.caller)
 	}
 	if c.kind == routeKind {
-		announced[tokensField] = int32(min(s.Tokens, math.MaxInt16)) << 1
+		posted[tokensField] = int32(min(s.Tokens, math.MaxInt16)) << 1
 	}
 	if c.kind.isNormal() {
-		announced[scaleWordsField], announced[rowBytesField] = int32(c.rows.scaleWords), int32(c.rows.rowBytes/tensor.VectorBytes)
-		return announced
+		posted[scaleWordsField], posted[rowBytesField] = int32(c.rows.scaleWords), int32(c.rows.rowBytes/tensor.VectorBytes)
+		return posted
 	}
-	announced[capacityField], announced[hiddenField], announced[tokensField] = int32(s.Capacity), int32(s.Hidden/hiddenUnit), int32(s.Tokens)
+	posted[capacityField], posted[hiddenField], posted[tokensField] = int32(s.Capacity), int32(s.Hidden/hiddenUnit), int32(s.Tokens)
 	switch {
-	case c.cargo != nil:
-		announced[formatField] |= bit(c.cargo.Tokens.TopKWeights.Present(), weightsBit)
-		announced[rowBytesField], announced[topKField] = int32(c.rows.rowBytes/tensor.VectorBytes), int32((s.TopK-1)|c.rows.scaleWords<<topKBits)
-	case c.shares != nil:
-		announced[formatField], announced[topKField] = c.sharing.format(), int32(s.TopK-1)
+	case c.elasticDispatch != nil:
+		posted[formatField] |= bit(c.elasticDispatch.Tokens.TopKWeights.Present(), weightsBit)
+		posted[rowBytesField], posted[topKField] = int32(c.rows.rowBytes/tensor.VectorBytes), int32((s.TopK-1)|c.rows.scaleWords<<topKBits)
+	case c.elasticCombine != nil:
+		posted[formatField], posted[topKField] = c.reduction.format(), int32(s.TopK-1)
 	default:
-		announced[formatField] = int32(c.format)
+		posted[formatField] = int32(c.format)
 	}
-	return announced
+	return posted
 }
 
 // sizes leaves out what may differ between calls whose transfers are the same.
 func (s signature) sizes() signature {
-	s[originField], s[tokensField] = 0, 0
+	s[dispatchIDField], s[tokensField] = 0, 0
 	return s
 }
 
-// shape is that of a call that has parcels.
+// shape is that of a call that has a fixed size.
 func (s signature) shape(ranks int) Shape {
 	topK := int(s[topKField])
 	if kind(s[kindField]).isElastic() {
@@ -130,11 +130,11 @@ func describeField(kind kind, field, value int) string {
 	switch {
 	case kind.isNormal() && field == formatField:
 		return describeType(value)
-	case field == originField && kind.announcesCaller():
+	case field == dispatchIDField && kind.postsCaller():
 		return Caller(value).describe()
-	case field == originField && value == voidOrigin:
-		return "passed " + voidHandle
-	case kind > refusalKind && field == originField:
+	case field == dispatchIDField && value == invalidDispatchID:
+		return "passed " + invalidHandle
+	case kind > refusalKind && field == dispatchIDField:
 		return fmt.Sprintf("passed the handle of the dispatch marked %d", value)
 	case kind.isNormal() && field == scaleWordsField:
 		return fmt.Sprintf("passed %d scales a row", value)
@@ -145,7 +145,7 @@ func describeField(kind kind, field, value int) string {
 	case kindField:
 		return "called " + [...]string{
 			dispatchKind: "low_latency_dispatch", combineKind: "low_latency_combine",
-			routeKind: "dispatch", scatterKind: "dispatch with a handle", gatherKind: "combine",
+			routeKind: "dispatch", normalDispatchKind: "dispatch with a handle", normalCombineKind: "combine",
 			elasticDispatchKind: "an elastic dispatch", elasticRepeatKind: "an elastic dispatch with a handle",
 			elasticCombineKind: "an elastic combine", barrierKind: "barrier",
 		}[value]

@@ -48,8 +48,13 @@ func cudaFields(goStruct reflect.Type, offset uintptr) (fields []cudaField) {
 	return fields
 }
 
+// snakeCase starts a word at each capital, as in `readsBOnce`, but takes ID for one word.
+func snakeCase(name string) string {
+	return strings.ToLower(innerCapital.ReplaceAllString(strings.ReplaceAll(name, "ID", "Id"), "_$0"))
+}
+
 func cudaFieldOf(goField reflect.StructField, offset uintptr) cudaField {
-	field := cudaField{name: strings.ToLower(innerCapital.ReplaceAllString(goField.Name, "_$0")), offset: offset, element: goField.Type}
+	field := cudaField{name: snakeCase(goField.Name), offset: offset, element: goField.Type}
 	if goField.Name == "_" {
 		field.name = fmt.Sprintf("padding_at_%d", offset)
 	}

@@ -30,11 +30,11 @@ func NewHostMemory(bytes int) (*HostMemory, error) {
 	if total := int(system.Totalram+system.Totalswap) * int(system.Unit); bytes > total {
 		return nil, fmt.Errorf("allocating %d bytes on a host with %d bytes of memory, %d of them free", bytes, total, int(system.Freeram)*int(system.Unit))
 	}
-	file, sign, err := newAnonymousFile(bytes)
+	file, fileRef, err := newAnonymousFile(bytes)
 	if err != nil {
 		return nil, err
 	}
-	return &HostMemory{Offer: Offer{Place: place, Bytes: bytes, File: sign.File, Inode: sign.Inode}, file: file}, nil
+	return &HostMemory{Offer: Offer{Place: place, Bytes: bytes, File: fileRef.File, Inode: fileRef.Inode}, file: file}, nil
 }
 
 // Attach maps every rank's memory. A zero offer stands for a rank out of reach, whose memory is nil.
@@ -54,7 +54,7 @@ func mapFile(offer Offer) (memory []byte, err error) {
 	if offer == (Offer{}) {
 		return nil, nil
 	}
-	if err := (Sign{offer.File, offer.Inode}).verify(offer.Bytes); err != nil {
+	if err := (FileRef{offer.File, offer.Inode}).verify(offer.Bytes); err != nil {
 		return nil, err
 	}
 	file, err := os.OpenFile(offer.File, os.O_RDWR, 0)

@@ -13,7 +13,7 @@ type Offer struct {
 	topology.Place
 	Bytes int
 
-	File  string // on the CPU: the fields of a Sign
+	File  string // on the CPU: the fields of a FileRef
 	Inode uint64
 
 	Address cuda.Memory // on a GPU, for the same process

@@ -51,17 +51,17 @@ class Routing(NamedTuple):
 
     ends: torch.Tensor
     sent: torch.Tensor
-    origin: torch.Tensor
+    dispatch_id: torch.Tensor
     positions: torch.Tensor
-    relayed: torch.Tensor | None = None
+    forwarded: torch.Tensor | None = None
 
 
 def to_handle(routing: Routing, source_tokens: torch.Tensor, in_rank: torch.Tensor | None) -> Handle:
     """Packs a routing into the tuple that `Buffer.dispatch` returns, which has a longer form above 8 ranks."""
-    ends, sent, origin, positions, relayed = routing
+    ends, sent, dispatch_id, positions, forwarded = routing
     if len(ends) > MOST_RANKS_OF_SHORT_FORM:
-        return in_rank, ends, sent, origin, positions, relayed, ends[:, 0], source_tokens, None, None
-    return ends, sent, origin, source_tokens, in_rank, positions, *(() if relayed is None else (relayed,))
+        return in_rank, ends, sent, dispatch_id, positions, forwarded, ends[:, 0], source_tokens, None, None
+    return ends, sent, dispatch_id, source_tokens, in_rank, positions, *(() if forwarded is None else (forwarded,))
 
 
 def from_handle(handle: Handle) -> tuple[Routing, torch.Tensor]:

@@ -25,7 +25,7 @@ def _ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_str
 def _collective_ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_stream: bool) -> Ordering:
     """Refuses a capture before the communication stream has joined it, which would leave the graph unable to end."""
     order = _ordering(runtime, previous_event, on_comm_stream)
-    if runtime.wire and order.captured():
+    if runtime.internode and order.captured():
         raise RuntimeError("across hosts normal mode waits for the ranks' counts, so it cannot be captured in a graph")
     return order
 
@@ -96,16 +96,16 @@ class NormalMode(RuntimeOwner):
         """
         runtime = self._live()
         as_flag("async_finish", async_finish)
-        core.CheckChoices(runtime.id, topk_idx, num_experts)
+        core.CheckTopKIdx(runtime.id, topk_idx, num_experts)
         order = _ordering(runtime, previous_event, allocate_on_comm_stream)
         per_rank, per_expert = order.empty(torch.int32, self.group_size), order.empty(torch.int32, num_experts)
         in_rank = order.empty(torch.bool, len(topk_idx), self.group_size)
-        per_island = order.empty(torch.int32, runtime.islands) if runtime.wire else None
+        per_island = order.empty(torch.int32, runtime.islands) if runtime.internode else None
         arguments = topk_idx, num_experts, per_rank, per_expert, in_rank, per_island
         order.begin()
         if order.stream:
             follow_collectives(order.stream, arguments)
-        core.CountChoices(runtime.id, order.stream.cuda_stream if order.stream else None, *arguments)
+        core.CountDestinations(runtime.id, order.stream.cuda_stream if order.stream else None, *arguments)
         return per_rank, per_island, per_expert, in_rank, order.end(async_finish, arguments)
 
     @in_turn
@@ -185,7 +185,7 @@ class NormalMode(RuntimeOwner):
             )
             inputs = [values, scales, topk_idx, topk_weights, as_flag("use_fp8", use_fp8), sms, handle is not None]
             inputs += [is_token_in_rank, num_tokens_per_expert] if handle is None else []
-            core.FastCheckScatter(runtime.id, *inputs)
+            core.FastCheckNormalDispatch(runtime.id, *inputs)
             expert_alignment = _count("expert_alignment", expert_alignment, 1)
             num_worst_tokens = _count("num_worst_tokens", num_worst_tokens, 0)
             waits = handle is None and not num_worst_tokens
@@ -208,7 +208,7 @@ class NormalMode(RuntimeOwner):
                 routing, source_tokens = from_handle(handle)
                 received = outputs(len(source_tokens))
                 order.begin()
-                runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
+                runtime.launch(core.NormalDispatch, order.stream, (*inputs, *routing, *received))
             else:
                 ranks, received = self.group_size, outputs(num_worst_tokens)
                 routing = Routing(
@@ -224,12 +224,12 @@ class NormalMode(RuntimeOwner):
 
         if handle is None:
 
-            def scatter() -> None:
-                runtime.launch(core.Scatter, order.stream, (*inputs, *routing, *received))
+            def send_rows() -> None:
+                runtime.launch(core.NormalDispatch, order.stream, (*inputs, *routing, *received))
 
             def drain() -> None:
                 if runtime.calls == calls + 1:  # or else the rows are on their way already
-                    scatter()
+                    send_rows()
                 runtime.cross()
                 order.end(False, ())
 
@@ -240,19 +240,20 @@ class NormalMode(RuntimeOwner):
                     totals = runtime.await_totals()
                     received = outputs(totals[0])
                     order.begin()
-                scatter()
+                send_rows()
             except BaseException as error:
                 # Interrupted, or out of memory: the peers still need this rank to send its rows and drop theirs.
-                runtime.owed = drain if runtime.calls > calls else None
-                if isinstance(error, Exception) or (order.stream and not runtime.wire):  # no more waits after Ctrl-C
+                runtime.second_half = drain if runtime.calls > calls else None
+                # After Ctrl-C nothing may wait for a peer.
+                if isinstance(error, Exception) or (order.stream and not runtime.internode):
                     runtime.make_way()
                 if isinstance(error, Exception):
                     runtime.refuse(calls, normal=True)
                 raise
         runtime.cross()
         if handle is None:
-            relayed = runtime.wire.kept if runtime.wire else None
-            new_handle = to_handle(routing._replace(relayed=relayed), received[4], is_token_in_rank)
+            forwarded = runtime.internode.kept if runtime.internode else None
+            new_handle = to_handle(routing._replace(forwarded=forwarded), received[4], is_token_in_rank)
         event = order.end(async_finish, (*inputs, *routing, *received))
         runtime.complete(False)
         if waits:
@@ -301,11 +302,11 @@ class NormalMode(RuntimeOwner):
             order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
             routing, source_tokens = from_handle(handle)
             inputs = x, topk_weights, *pair("bias", bias), self._sms(config), *routing
-            core.FastCheckGather(runtime.id, *inputs, source_tokens)
+            core.FastCheckNormalCombine(runtime.id, *inputs, source_tokens)
             combined = order.empty(torch.bfloat16, len(routing.positions), x.shape[1])
             weights = None if topk_weights is None else order.empty(torch.float32, len(combined), topk_weights.shape[1])
             order.begin()
-            runtime.launch(core.Gather, order.stream, (*inputs, combined, weights))
+            runtime.launch(core.NormalCombine, order.stream, (*inputs, combined, weights))
         except Exception:
             runtime.refuse(calls, normal=True)
             raise

@@ -13,9 +13,9 @@ from moego._runtime.exchange.owner import membership
 from moego._runtime.exchange.runtime import together
 from moego._runtime.gemm import ROW_ENDS, SHUFFLED_B_SCALES, SPREAD, fp8_operands, run, sized
 from moego._runtime.layer.experts import ALIGNMENT, Routing
+from moego._runtime.layer.round_trip import RoundTrip
 from moego._runtime.layer.steps import in_step
 from moego._runtime.layer.swiglu import limit_of
-from moego._runtime.layer.trip import Trip
 from moego._runtime.outputs import Rows
 from moego._runtime.settings import overlaps_launches
 
@@ -123,13 +123,13 @@ class MegaTeam:
         multiply(SPREAD, activations, l2, results)
         trip.combine(0, results, None, y)
 
-    def _start(self, sent: int, counters: torch.Tensor | None) -> Trip:
+    def _start(self, sent: int, counters: torch.Tensor | None) -> RoundTrip:
         """A graph cannot know how many tokens its peers will have, so it has room for their capacity."""
         tokens = self.x[:sent], None if self.x_sf is None else self.x_sf[:sent]
         routing, sizes = Routing(self.topk_idx[:sent], self.topk_weights[:sent]), self.sizes
         room = self._capacity if self._is_captured() else 0
         runtime = self.exchange._live()
-        return Trip(runtime, sizes.ranks, 0, tokens, routing, (self._capacity, sizes.num_experts), room, counters)
+        return RoundTrip(runtime, sizes.ranks, 0, tokens, routing, (self._capacity, sizes.num_experts), room, counters)
 
     def _is_captured(self) -> bool:
         return self.x.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -11,7 +11,7 @@ def start(
     resolve_tensor: Callable[[torch.Tensor], torch.Tensor | str | None],  # for every other tensor
     tracing_hints: tuple[Callable[[], object], ...],  # asked in each call that has a tensor
     refuse_tracing: Callable[[], None],  # called if a hint is true
-    open_wires: set[object],  # while it has a member, each call that has a tensor releases the GIL
+    open_transports: set[object],  # while it has a member, each call that has a tensor releases the GIL
     raise_missing_ranks: Callable[[str], object],
     /,
 ) -> None: ...

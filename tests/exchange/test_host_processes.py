@@ -24,11 +24,11 @@ def test_survivors_name_a_dead_host_and_exit_cleanly(device):
 
 
 def test_a_death_on_the_same_host_does_not_wait_for_the_timeout(device):
-    run("dead_neighbour", "aab", device)
+    run("dead_local_peer", "aab", device)
 
 
-@pytest.mark.parametrize("scenario", ["neighbour_finishes_first", "neighbour_dies_in_rows"])
-def test_a_long_transfer_is_cut_short_only_for_a_neighbour_that_had_work_left(scenario):
+@pytest.mark.parametrize("scenario", ["local_peer_finishes_first", "local_peer_dies_in_rows"])
+def test_a_long_transfer_is_cut_short_only_for_a_local_peer_that_had_work_left(scenario):
     run(scenario, "aab", "cpu")
 
 

@@ -43,7 +43,7 @@ def test_normal_mode(device, hosts):
     world.check_combine(batches, dispatched)
 
 
-def test_tokens_stream_through_a_relay_s_tiny_rings(device):
+def test_tokens_stream_through_a_forwarder_s_tiny_rings(device):
     world = normal.World(on("abab"), device, num_nvl_bytes=34816 + 2 * 8192 + 2 * 3 * 640)
     world.round_trip(world.batches(300, 500, 1, 200), config=deep_ep.Config(2))
 
@@ -59,7 +59,8 @@ def test_the_layout_counts_each_host_s_tokens(device, hosts):
 
 def bytes_between_hosts(world, call):
     """What each rank sends to other hosts in a call, less its headers, and the call's results."""
-    hosts, backends = world.shape.hosts, [buffer.runtime.wire.lines[buffer.rank].backend for buffer in world.buffers]
+    hosts = world.shape.hosts
+    backends = [buffer.runtime.internode.communicators[buffer.rank].backend for buffer in world.buffers]
     for backend in backends:
         backend.sent.zero_()
     results, header = call(), 4 * (11 + 4096 // len(hosts))
@@ -88,7 +89,7 @@ def test_in_normal_mode_a_token_crosses_to_a_host_once(device, hosts):
     assert sum(crossed) == sum(once) * (2048 + 32)
 
 
-def test_low_latency_sends_one_parcel_to_each_other_host(device):
+def test_low_latency_sends_one_message_to_each_other_host(device):
     world = World(on("aabbcc", capacity=16, hidden=4096, topk=8), device)
     batches = world.shape.batches(device)
     crossed, dispatched = bytes_between_hosts(world, lambda: world.dispatch(batches))
@@ -151,17 +152,17 @@ def test_a_missing_host_is_named_at_the_deadline():
         world.buffers[0].low_latency_dispatch(batch.x, batch.topk_idx, 8, 9)
 
 
-def test_a_relay_that_times_out_fails_its_guests_too(device, monkeypatch):
+def test_a_forwarder_that_times_out_fails_the_ranks_behind_it_too(device, monkeypatch):
     world = normal.World(on("aab"), device, timeout_seconds=1.5)
-    batches, lend = world.batches(40, 40, 40), core.Lend
+    batches, set_staging = world.batches(40, 40, 40), core.SetStaging
     dispatched = world.dispatch(batches)
 
-    def late_on_rank_1(buffer_id, *boxes):
+    def late_on_rank_1(buffer_id, *buffers):
         time.sleep(2 * (buffer_id == world.buffers[1].runtime.id))
-        lend(buffer_id, *boxes)
+        set_staging(buffer_id, *buffers)
 
-    monkeypatch.setattr(core, "Lend", late_on_rank_1)
-    world.buffers[2].runtime.wire.lines[2].backend.gloo.set_timeout(timedelta(seconds=4))
+    monkeypatch.setattr(core, "SetStaging", late_on_rank_1)
+    world.buffers[2].runtime.internode.communicators[2].backend.gloo.set_timeout(timedelta(seconds=4))
     errors = world.errors(lambda rank, buffer: buffer.combine(dispatched[rank][0], dispatched[rank][4]))
     assert ("did not answer" in errors[0], "did not answer" in errors[2]) == (True, True), errors
 
@@ -197,8 +198,8 @@ def test_connecting_has_a_deadline(monkeypatch):
             raise RuntimeError("no such interface")
         time.sleep(2)
 
-    monkeypatch.setattr("moego._runtime.exchange.wire.LEAST_CONNECTING_SECONDS", 0)
-    monkeypatch.setattr("moego._runtime.exchange.lines.connect", connect)
+    monkeypatch.setattr("moego._runtime.exchange.internode.LEAST_CONNECTING_SECONDS", 0)
+    monkeypatch.setattr("moego._runtime.exchange.communicator.connect", connect)
     monkeypatch.setattr("moego._runtime.exchange.runtime.store_of", lambda group: torch.distributed.HashStore())
     comms = communicators(2, "ab")
 

@@ -46,7 +46,7 @@ def test_shared_memory_has_no_name_and_is_private():
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
-@pytest.mark.parametrize("entry", ["Dispatch", "Route", "Scatter"])
+@pytest.mark.parametrize("entry", ["Dispatch", "Route", "NormalDispatch"])
 def test_a_signal_that_lands_as_a_call_starts_leaves_the_ranks_in_step(device, monkeypatch, entry, interruption):
     world = normal.World(Shape(), device)
     batches, start, pending = world.batches(8, 8), getattr(core, entry), [interruption]

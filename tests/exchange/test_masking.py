@@ -65,7 +65,9 @@ def round_trip(world, masks, **flags):
 
 def skip_where_a_stall_spreads(device, hosts):
     if hosts and device == "cuda":
-        pytest.skip("the stand-in for NCCL runs its lines one after another; test_host_processes.py has NCCL itself")
+        pytest.skip(
+            "the stand-in for NCCL runs its communicators one after another; test_host_processes.py has NCCL itself"
+        )
 
 
 def test_with_no_rank_masked_nothing_changes(device, hosts):

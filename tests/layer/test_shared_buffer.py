@@ -176,7 +176,16 @@ def test_a_failure_between_dispatch_and_combine_does_not_pass_from_call_to_call(
 class Interruptions:
     """Raises KeyboardInterrupt after a thread's n-th call into the core, which is where Python delivers a signal."""
 
-    ENTRIES = ("Barrier", "RoutedTotals", "Receive", "Route", "Scatter", "Gather", "DispatchElastic", "CombineElastic")
+    ENTRIES = (
+        "Barrier",
+        "RoutedTotals",
+        "Receive",
+        "Route",
+        "NormalDispatch",
+        "NormalCombine",
+        "DispatchElastic",
+        "CombineElastic",
+    )
 
     def __init__(self, monkeypatch):
         self.state = threading.local()

@@ -14,13 +14,13 @@ import torch.distributed as dist
 import deep_ep
 import deep_gemm
 from moego._runtime.core import core
-from moego._runtime.exchange import gathering, runtime, wire
+from moego._runtime.exchange import gathering, internode, runtime
 from support.failures import interrupt
 from support.processes import main
 
 
 def shorten_waits():
-    gathering.LEAST_WAIT_SECONDS = runtime.LEAST_COMPILING_SECONDS = wire.LEAST_CONNECTING_SECONDS = 0
+    gathering.LEAST_WAIT_SECONDS = runtime.LEAST_COMPILING_SECONDS = internode.LEAST_CONNECTING_SECONDS = 0
 
 
 def expect_missing(ranks, build, seconds=10):
@@ -74,10 +74,10 @@ def peer_stalls_midway(me):
         time.sleep(4.5)
         raise RuntimeError("too late")
 
-    for owner, name in ((core, "AttachBuffer"), (wire.Wire, "_connect")):
+    for owner, name in ((core, "AttachBuffer"), (internode.InternodeTransport, "_connect")):
         if me.rank == 1:
             late = patch.object(owner, name, stall)
-            with late, patch.object(wire, "LEAST_CONNECTING_SECONDS", 60), pytest.raises(RuntimeError):
+            with late, patch.object(internode, "LEAST_CONNECTING_SECONDS", 60), pytest.raises(RuntimeError):
                 me.build(timeout_seconds=1.5)
         else:
             expect_missing((1,), lambda: me.build(timeout_seconds=1.5))

@@ -63,7 +63,7 @@ def dead_rank(me):
     assert torch.ones(3, device=me.device).sum() == 3
 
 
-def dead_neighbour(me):
+def dead_local_peer(me):
     """Rank 2 cannot see the death, and has to wait."""
     me.build(timeout_seconds=60 if me.rank < 2 else 3)
     me.low_latency()
@@ -82,9 +82,10 @@ def dead_neighbour(me):
 def ending_in_long_transfer(me, finishes):
     """Rank 1 ends while rank 0 is held up in normal mode's rows: after its own call, or in the middle of it."""
     me.build()
-    batches, line = normal.make_batches(me.shape, me.device, 9, 0, 9), me.buffer.runtime.wire.lines[me.rank]
+    batches = normal.make_batches(me.shape, me.device, 9, 0, 9)
+    communicator = me.buffer.runtime.internode.communicators[me.rank]
     batches[0].topk_idx.fill_(8), batches[2].topk_idx.fill_(-1)
-    start, finish, held_until = line.start, line.finish, []
+    start, finish, held_until = communicator.start, communicator.finish, []
 
     def start_and_hold(*arguments):
         start(*arguments)
@@ -95,11 +96,13 @@ def ending_in_long_transfer(me, finishes):
         if len(held_until) == 2:
             os._exit(0)
 
-    line.start = start_and_hold
+    communicator.start = start_and_hold
     if me.rank == 0:
-        line._is_busy = lambda busy=line._is_busy: busy() or time.monotonic() < max(held_until, default=0)
+        communicator._is_busy = lambda busy=communicator._is_busy: (
+            busy() or time.monotonic() < max(held_until, default=0)
+        )
     if me.rank == 1 and not finishes:
-        line.finish = finish_and_die
+        communicator.finish = finish_and_die
     if me.rank == 0 and not finishes:
         with pytest.raises(deep_ep.MissingRanksError, match=r"ranks \[1\]"):
             normal.send(me.shape, me.buffer, batches[0])
@@ -110,11 +113,11 @@ def ending_in_long_transfer(me, finishes):
         os._exit(0)
 
 
-def neighbour_finishes_first(me):
+def local_peer_finishes_first(me):
     ending_in_long_transfer(me, True)
 
 
-def neighbour_dies_in_rows(me):
+def local_peer_dies_in_rows(me):
     ending_in_long_transfer(me, False)
 
 

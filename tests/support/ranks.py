@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
-from moego._runtime.exchange.lines import connect, gloo_lock
+from moego._runtime.exchange.communicator import connect, gloo_lock
 from moego.bench.ranks import communicators as thread_communicators
 from moego.bench.ranks import in_threads
 from support.reference import dispatch_cast, pack_exponents, same_bits
@@ -63,7 +63,7 @@ def build_buffers(shape, build=build_buffer, **options):
     comms, store = communicators(shape.ranks, shape.hosts), dist.HashStore()
     with (
         patch("moego._runtime.exchange.runtime.store_of", lambda group: store),
-        patch("moego._runtime.exchange.lines.connect", ThreadBackend),
+        patch("moego._runtime.exchange.communicator.connect", ThreadBackend),
     ):
         return in_threads(shape.ranks, lambda rank: build(shape, comms[rank], **options))
 

@@ -460,8 +460,8 @@ class ElasticBuffer(RuntimeOwner):
     def _order(self, previous_event: EventHandle | None, is_async: bool, allocate_on_comm_stream: bool) -> Ordering:
         if not type(is_async) is type(allocate_on_comm_stream) is bool:
             as_flags(async_with_compute_stream=is_async, allocate_on_comm_stream=allocate_on_comm_stream)
-        aside = bool(is_async or allocate_on_comm_stream)
-        return Ordering(self._live(), _event("previous_event", previous_event), allocate_on_comm_stream, aside)
+        on_comm_stream = bool(is_async or allocate_on_comm_stream)
+        return Ordering(self._live(), _event("previous_event", previous_event), allocate_on_comm_stream, on_comm_stream)
 
     def _sms(self, num_sms: int, topk: int, is_async: bool) -> int:
         """Left to choose, a call takes all the SMs unless its caller has other work for them meanwhile."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moego._runtime.checks import as_flag, attribute_of
-from moego._runtime.exchange.lines import connect
+from moego._runtime.exchange.communicator import connect
 
 __all__ = ["NCCLCommHandle", "destroy_all_managed_nccl_comm", "get_nccl_comm_handle"]
 

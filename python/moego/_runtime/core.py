@@ -17,7 +17,7 @@ from moego.errors import MissingRanksError
 
 # The connections to other hosts. Each has a Python thread that aborts stalled transfers, so while there are any,
 # nothing may wait for the GPU with the GIL held.
-open_wires: set[object] = set()
+open_transports: set[object] = set()
 
 
 def find_nvrtc() -> str | None:
@@ -48,7 +48,7 @@ def _start() -> ModuleType:
         tracing.never_compiled(tensors.resolve),
         tracing.HINTS,
         tracing.never_compiled(tracing.refuse_tracing),
-        open_wires,
+        open_transports,
         _raise_missing_ranks,
     )
     module = importlib.import_module("moego._core")

@@ -38,7 +38,7 @@ def _end_unanswered_call(buffer: deep_ep.Buffer, fewest_calls: int) -> None:
     if (
         runtime.finish_layer
         and runtime.comm_stream
-        and not runtime.wire
+        and not runtime.internode
         and core.BufferCalls(runtime.id) > fewest_calls
     ):
         core.StopWaiting(runtime.id)

@@ -14,8 +14,8 @@ from moego._runtime.exchange import elastic
 from moego._runtime.exchange.size_hints import MAX_ELASTIC_HIDDEN, elastic_bytes
 from moego._runtime.layer import experts as local
 from moego._runtime.layer.experts import Experts, Routing
+from moego._runtime.layer.round_trip import RoundTrip
 from moego._runtime.layer.steps import in_step
-from moego._runtime.layer.trip import Trip
 from moego.moe.exchange import Dispatched, send
 
 Tensor = torch.Tensor
@@ -93,7 +93,7 @@ class Team:
         """The dispatch casts and packs the rows, and the combine weighs and sums them as the other path would."""
         runtime, ranks = self.buffer._live(), self.buffer.group_size
         flags, sizes = elastic.CASTS_FP8 * (experts.down_scales is not None), (DECODE_TOKENS, ranks * len(experts.down))
-        trip = Trip(runtime, ranks, flags, (x, None), routing, sizes, self._room_in_graph(x))
+        trip = RoundTrip(runtime, ranks, flags, (x, None), routing, sizes, self._room_in_graph(x))
         results, rows = local.empty_room(trip.count, x, experts)
         weights = trip.deliver(rows)
         local.multiply(rows, trip.ends, trip.likely_slots, experts, results)

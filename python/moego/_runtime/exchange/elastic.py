@@ -21,7 +21,7 @@ def run(
     before_receiving: EventHandle | None = None,
 ) -> None:
     """Queues all of a call on its stream, or on the CPU makes it."""
-    splits = before_receiving is not None and not runtime.wire
+    splits = before_receiving is not None and not runtime.internode
     order.begin()
     if not splits:
         order.wait_for(before_receiving)

@@ -18,11 +18,11 @@ import torch
 import torch.distributed as dist
 
 from moego import _shim
-from moego._runtime.core import core, open_wires
+from moego._runtime.core import core, open_transports
+from moego._runtime.exchange.communicator import store_of
 from moego._runtime.exchange.events import CallEvent, EventOverlap
 from moego._runtime.exchange.gathering import Gather
-from moego._runtime.exchange.lines import store_of
-from moego._runtime.exchange.wire import PairWire, Wire
+from moego._runtime.exchange.internode import InternodeTransport, PairwiseTransport
 from moego._runtime.tensors import collective_result_type
 
 Hook = Callable[[], None]
@@ -72,12 +72,12 @@ def await_ticket(ticket: int, seconds: float = math.inf) -> bool:
     return True
 
 
-def _close(buffer_id: int, wires: list[Wire], seconds: float) -> None:
+def _close(buffer_id: int, transports: list[InternodeTransport], seconds: float) -> None:
     if _shim.lost_in_fork():  # a forked child leaves its parent's buffer alone
         return
-    if await_ticket(core.CloseBuffer(buffer_id), seconds):  # or else the wires find out for themselves
-        for wire in wires:
-            wire.close()
+    if await_ticket(core.CloseBuffer(buffer_id), seconds):  # or else the transports find out for themselves
+        for transport in transports:
+            transport.close()
 
 
 _runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
@@ -93,12 +93,12 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 @atexit.register
-def _say_farewell() -> None:
-    """Neighbours that are still in a long transfer can then tell a rank that has finished from one that has crashed."""
+def _mark_clean_exit() -> None:
+    """Local peers that are still in a long transfer can then tell that this rank has finished, and not crashed."""
     for runtime in [] if hasattr(sys, "last_value") else list(_runtimes):  # which an uncaught exception sets
-        if runtime.wire and runtime.comm_stream:
+        if runtime.internode and runtime.comm_stream:
             with contextlib.suppress(RuntimeError):  # destroyed, or lost in a fork
-                core.Farewell(runtime.id)
+                core.MarkCleanExit(runtime.id)
 
 
 def _resolve(device: torch.device | str | int | None) -> torch.device:
@@ -143,19 +143,19 @@ class Runtime:
         device: torch.device | str | int | None,
         configure: Callable[[], Settings],
     ) -> None:
-        """`configure` is called once the ranks are listening, so that all of them hear of a mistake."""
+        """`configure` is called once the ranks are in contact, so that a mistake on one fails all."""
         self.turn = threading.RLock()  # held throughout a call
         _runtimes.add(self)
         self._finalizer: weakref.finalize[..., Runtime] | None = None
-        self._wires: list[Wire] = []
+        self._transports: list[InternodeTransport] = []
         self._unreceived: Sequence[object] | None = None  # the tensors of a call that has only sent
         self._open_hooks: set[int] = set()
         self._abandoned: set[int] = set()
         self.calls = 0  # that have started, a normal-mode dispatch's second half among them
         self._faulted = 0
-        self.owed: Callable[[], None] | None = None  # starts the second half of a call that was cut short
+        self.second_half: Callable[[], None] | None = None  # starts the second half of a call that was cut short
         self.finish_layer: Callable[[], None] | None = None  # refuses the remaining calls of an interrupted layer
-        self.wire: Wire | None = None  # unless all the ranks can map each other's memory
+        self.internode: InternodeTransport | None = None  # unless all the ranks can map each other's memory
         self.borrowers: weakref.WeakSet[object] = weakref.WeakSet()  # of its memory
 
         def allocate() -> str:
@@ -164,7 +164,7 @@ class Runtime:
             described = core.NewBuffer(rank, ranks, _ordinal(self.device), *self.settings, sites)
             self.id, self.islands, self._header_bytes, self.routing_places, self.routing_counts = described
             # Closing waits for the GPU, which may be waiting for a peer. A program may be on its way out.
-            self._finalizer = weakref.finalize(self, _close, self.id, self._wires, COLLECTING_SECONDS)
+            self._finalizer = weakref.finalize(self, _close, self.id, self._transports, COLLECTING_SECONDS)
             self._finalizer.atexit = False
             if self.settings.topk:
                 core.PrepareElastic(self.id)
@@ -172,11 +172,11 @@ class Runtime:
 
         def connect(name: str) -> str:
             store = dist.PrefixStore(f"moego/{name}", store_of(group))
-            kind = PairWire if self.settings.shrinks else Wire
+            kind = PairwiseTransport if self.settings.shrinks else InternodeTransport
             timeouts = gather.step_seconds, self.settings.timeout_seconds
-            self.wire = kind(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, *timeouts)
-            self._wires.append(self.wire)
-            return self.wire.name
+            self.internode = kind(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, *timeouts)
+            self._transports.append(self.internode)
+            return self.internode.name
 
         self.device, sites = locate_ranks(gather, device)
         self.domain: tuple[int, int, int, int] = core.FindDomain(rank, sites)  # ep.Domain
@@ -196,7 +196,7 @@ class Runtime:
 
     def close(self) -> None:
         if self._finalizer and self._finalizer.detach():
-            _close(self.id, self._wires, math.inf)
+            _close(self.id, self._transports, math.inf)
 
     def await_device(self) -> None:
         await_ticket(core.SynchronizeBuffer(self.id))
@@ -209,8 +209,8 @@ class Runtime:
 
     def allocator(self) -> Allocate:
         """For the outputs of short calls, which would otherwise cost the host more than their launches."""
-        # The quick allocator keeps the GIL even if it has to wait, which would stop any wire from aborting NCCL.
-        if _allocate_on_current_gpu and not open_wires and self._ordinal >= 0 and _current_gpu() == self._ordinal:
+        # The quick allocator keeps the GIL even if it has to wait, which would stop any transport from aborting NCCL.
+        if _allocate_on_current_gpu and not open_transports and self._ordinal >= 0 and _current_gpu() == self._ordinal:
             return _allocate_on_current_gpu
         return self.allocate
 
@@ -241,12 +241,12 @@ class Runtime:
 
     def cross(self) -> None:
         """Makes the transfers of the call that has only sent. On a GPU all of the call is then queued."""
-        if self.wire and self._unreceived is not None:
-            self.wire.serve(may_wait=True)
+        if self.internode and self._unreceived is not None:
+            self.internode.serve(may_wait=True)
 
     def make_way(self) -> int:
         """Completes what earlier calls have left, and returns `calls`."""
-        if self._unreceived is not None or self.owed:
+        if self._unreceived is not None or self.second_half:
             self.complete_last_call()
         if self.finish_layer:
             self.finish_layer()
@@ -256,13 +256,13 @@ class Runtime:
     def complete_last_call(self) -> int:
         """Returns `calls`."""
         self._receive(core.MakeWay)
-        if self.owed:
+        if self.second_half:
             try:
-                self.owed()
+                self.second_half()
             except Exception:  # after Ctrl-C it is tried again
-                self.owed = None
+                self.second_half = None
                 raise
-            self.owed = None
+            self.second_half = None
             self._receive(core.MakeWay)
         return self.calls
 
@@ -296,15 +296,15 @@ class Runtime:
         if stream:
             stream.wait_stream(torch.cuda.current_stream(self.device))
         self.launch(entry, stream, (return_recv_hook, *arguments))
-        if self.wire:
-            self.wire.serve(may_wait=not return_recv_hook)
+        if self.internode:
+            self.internode.serve(may_wait=not return_recv_hook)
         return EventOverlap(CallEvent(stream, arguments) if async_finish else None)
 
     def launch(
         self, entry: Callable[..., tuple[int, int]], stream: torch.cuda.Stream | None, arguments: Sequence[object]
     ) -> None:
-        if self.wire:
-            self.wire.stream = stream or self.current_stream()
+        if self.internode:
+            self.internode.stream = stream or self.current_stream()
         if stream:
             follow_collectives(stream, arguments)
         try:

@@ -25,7 +25,7 @@ def _in_backward_pass() -> bool:
 class Ordering:
     """Puts one call on the communication stream, between the caller's work before it and after it.
 
-    A call that does not step `aside` stays on the caller's stream, which spares it two waits between streams.
+    Without `on_comm_stream` a call stays on the caller's stream, which spares it two waits between streams.
     """
 
     def __init__(
@@ -33,12 +33,12 @@ class Ordering:
         runtime: Runtime,
         previous_event: EventHandle | None = None,
         allocate_on_comm_stream: bool = False,
-        aside: bool = True,
+        on_comm_stream: bool = True,
     ) -> None:
         self._runtime, self._event = runtime, previous_event
-        self.stream, self._caller = (runtime.comm_stream, runtime.current_stream()) if aside else (None, None)
+        self.stream, self._caller = (runtime.comm_stream, runtime.current_stream()) if on_comm_stream else (None, None)
         self._pool = self.stream if allocate_on_comm_stream else None
-        self._allocate = runtime.allocate if aside else runtime.allocator()
+        self._allocate = runtime.allocate if on_comm_stream else runtime.allocator()
         self._outputs: list[torch.Tensor] = []
 
     def captured(self) -> bool:

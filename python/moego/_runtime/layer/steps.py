@@ -40,7 +40,7 @@ def in_step(
         except BaseException:
             # Nothing may wait for a peer after Ctrl-C, so what would is left to the buffer's next call.
             runtime.finish_layer = finish
-            if runtime.comm_stream and not runtime.wire:  # where refusals are only queued
+            if runtime.comm_stream and not runtime.internode:  # where refusals are only queued
                 _refuse_until(runtime, end, normal)
             raise
         if earlier_fault:

@@ -5,62 +5,63 @@
 #include "exchange/formats.cuh"
 #include "exchange/rings.cuh"
 
-struct ScatterParams {
-  FIELDS(ScatterParams);
+struct NormalDispatchParams {
+  FIELDS(NormalDispatchParams);
 };
 
-inline int used_slot_bytes(const ScatterParams& p) {
+inline int used_slot_bytes(const NormalDispatchParams& p) {
   return align_up(p.call.row_bytes + 4 * (p.scale_words + 2 * p.call.topk + 1), 16);
 }
 
 // `Slots` is Rings, or another place for rows that answers the same calls.
 template <class Slots>
-inline void copy_to_slots(const Slots& slots, const Visits& visits, const u8* source, int bytes) {
-  copy_row<kIntoSlot>(
-      source, bytes, [&](auto store) { visits.in_turn([&](int rank, int row) { store(slots.outgoing(rank, row)); }); });
+inline void copy_to_slots(const Slots& slots, const Destinations& destinations, const u8* source, int bytes) {
+  copy_row<kIntoSlot>(source, bytes, [&](auto store) {
+    destinations.in_turn([&](int rank, int row) { store(slots.outgoing(rank, row)); });
+  });
 }
 
 template <class Slots>
-inline void fill_slots(const ScatterParams& p, const Slots& slots, const Visits& visits, i64 token) {
+inline void fill_slots(const NormalDispatchParams& p, const Slots& slots, const Destinations& destinations, i64 token) {
   const Call& call = p.call;
   const int lane = lane_index();
-  const i64 choice = lane < call.topk ? p.topk_idx[token * call.topk + lane] : -1;
+  const i64 expert_id = lane < call.topk ? p.topk_idx[token * call.topk + lane] : -1;
   const float weight = lane < call.topk ? p.topk_weights[token * call.topk + lane] : 0;
   if (p.casts) {
     for (int part = 0; part < call.parts; part++) {
       Fp8Part piece(part, call.hidden, {nullptr, Format::kFp8});
       piece.read(p.x, token, call.hidden);
-      visits.in_turn([&](int rank, int row) { piece.send(slots.outgoing(rank, row)); });
+      destinations.in_turn([&](int rank, int row) { piece.send(slots.outgoing(rank, row)); });
     }
   } else {
-    copy_to_slots(slots, visits, p.x + token * call.row_bytes, call.row_bytes);
+    copy_to_slots(slots, destinations, p.x + token * call.row_bytes, call.row_bytes);
   }
-  const bool valid = choice >= -1 && choice < call.experts;  // routing has reported the others
-  visits.in_turn([&](int rank, int row) {
+  const bool valid = expert_id >= -1 && expert_id < call.experts;  // routing has reported the others
+  destinations.in_turn([&](int rank, int row) {
     u32* words = reinterpret_cast<u32*>(slots.outgoing(rank, row) + call.row_bytes);
     for (int i = lane; !p.casts && i < p.scale_words; i += kLanes) {
       words[i] = p.x_scales[token * p.scale_row_stride + i * p.scale_word_stride];
     }
     words += p.scale_words;
-    if (lane < call.topk) words[lane] = valid ? choice : -1, words[call.topk + lane] = __float_as_uint(weight);
+    if (lane < call.topk) words[lane] = valid ? expert_id : -1, words[call.topk + lane] = __float_as_uint(weight);
     if (lane == 0) words[2 * call.topk] = token;
   });
 }
 
 template <bool kPacked>
-inline bool send_token(const ScatterParams& p, const Rings& rings, i64 token) {
-  const Visits visits(p.call, p.routing, token);
-  if (!visits.in_lanes([&](int rank, int row) { return rings.await_room(rank, row); })) return false;
+inline bool send_token(const NormalDispatchParams& p, const Rings& rings, i64 token) {
+  const Destinations destinations(p.call, p.routing, token);
+  if (!destinations.in_lanes([&](int rank, int row) { return rings.await_room(rank, row); })) return false;
   if constexpr (kPacked) {
-    copy_to_slots(rings, visits, p.x + token * p.packed_bytes, used_slot_bytes(p));
+    copy_to_slots(rings, destinations, p.x + token * p.packed_bytes, used_slot_bytes(p));
   } else {
-    fill_slots(p, rings, visits, token);
+    fill_slots(p, rings, destinations, token);
   }
   Rings::release();
-  return visits.in_lanes([&](int rank, int row) { return rings.mark_filled(rank, row), true; });
+  return destinations.in_lanes([&](int rank, int row) { return rings.mark_filled(rank, row), true; });
 }
 
-inline void place_row(const ScatterParams& p, const u8* slot, i64 row) {
+inline void place_row(const NormalDispatchParams& p, const u8* slot, i64 row) {
   const Call& call = p.call;
   const int lane = lane_index();
   const u32 *scales = reinterpret_cast<const u32*>(slot + call.row_bytes), *words = scales + p.scale_words;
@@ -77,9 +78,9 @@ inline void place_row(const ScatterParams& p, const u8* slot, i64 row) {
 }
 
 template <bool kPacked>
-inline void scatter(const ScatterParams& p, const Link& link) {
+inline void normal_dispatch(const NormalDispatchParams& p, const Link& link) {
   const Call& call = p.call;
-  const bool agreed = greet(link, p.rings, p.routing);
+  const bool agreed = handshake(link, p.rings, p.routing);
   const Rings rings(link, p.rings);
   const int received = agreed ? p.routing.rows_before(p.routing.sources) : 0;
   // No room at all is a request to drop the rows.
@@ -89,7 +90,7 @@ inline void scatter(const ScatterParams& p, const Link& link) {
   // Rows that get no token have no experts. After a failure they are also NaN.
   auto leave_empty = [&](i64 row, bool lost) {
     if (lane_index() < call.topk) p.row_experts[row * call.topk + lane_index()] = -1;
-    if (lost) spoil_row(p.rows + row * call.row_bytes, call.row_bytes);
+    if (lost) fill_row_with_nan(p.rows + row * call.row_bytes, call.row_bytes);
   };
   for (i64 row = max(0, received) + worker_index(); row < p.row_capacity; row += worker_count())
     leave_empty(row, !agreed);

@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moego._runtime.core import core, open_wires
-from moego._runtime.exchange import lines
+from moego._runtime.core import core, open_transports
+from moego._runtime.exchange import communicator
 from support.programs import run_ranks
 from support.ranks import Shape, World
 
@@ -44,9 +44,9 @@ def other_threads_run_during(call):
         thread.join()
 
 
-def test_nothing_keeps_the_gil_while_any_buffer_has_a_wire(monkeypatch):
-    x, others = torch.ones(1, 8, 64).bfloat16(), set(open_wires)  # of earlier tests' buffers
-    open_wires.clear()
+def test_nothing_keeps_the_gil_while_any_buffer_is_connected_to_other_hosts(monkeypatch):
+    x, others = torch.ones(1, 8, 64).bfloat16(), set(open_transports)  # of earlier tests' buffers
+    open_transports.clear()
     runtime, quick = World(Shape(ranks=1), "cpu").buffers[0].runtime, object()
     monkeypatch.setattr("moego._runtime.exchange.runtime._allocate_on_current_gpu", quick)
     monkeypatch.setattr("moego._runtime.exchange.runtime._current_gpu", lambda: 0)
@@ -61,7 +61,7 @@ def test_nothing_keeps_the_gil_while_any_buffer_has_a_wire(monkeypatch):
     for buffer in world.buffers:
         buffer.destroy()
     assert keeps_gil() == (True, True)
-    open_wires.update(others)
+    open_transports.update(others)
 
 
 class Backend:
@@ -70,7 +70,7 @@ class Backend:
     Options = SimpleNamespace
 
     def __init__(self, *arguments):
-        self.arguments, self.blocking_wait, self.calls = arguments, os.environ.get(lines.BLOCKING_WAIT), []
+        self.arguments, self.blocking_wait, self.calls = arguments, os.environ.get(communicator.BLOCKING_WAIT), []
 
     def alltoall_base(self, *_):
         self.calls.append("alltoall_base")
@@ -87,13 +87,13 @@ def test_nccl_is_opened_on_the_buffer_s_gpu_whatever_the_rank(monkeypatch, is_ne
     monkeypatch.setattr(dist, "ProcessGroupNCCL2", NewBackend, raising=False)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 5)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.delenv(lines.BLOCKING_WAIT, raising=False)
-    line = lines.Line("store", 13, [2, 13], True, 3600)
-    line.start(None, None, [], [])
+    monkeypatch.delenv(communicator.BLOCKING_WAIT, raising=False)
+    connection = communicator.Communicator("store", 13, [2, 13], True, 3600)
+    connection.start(None, None, [], [])
 
-    store, rank, ranks, options, *device = line.backend.arguments
+    store, rank, ranks, options, *device = connection.backend.arguments
     assert (store, rank, ranks, device) == ("store", 1, 2, [torch.device("cuda", 5)] * is_new)
     assert options._timeout > timedelta(hours=2)
     assert getattr(options, "lazy_init", False) == is_new
-    assert (line.backend.blocking_wait, os.environ.get(lines.BLOCKING_WAIT)) == ("1", None)
-    assert line.backend.calls == ["all_to_all_single" if is_new else "alltoall_base"]
+    assert (connection.backend.blocking_wait, os.environ.get(communicator.BLOCKING_WAIT)) == ("1", None)
+    assert connection.backend.calls == ["all_to_all_single" if is_new else "alltoall_base"]

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moego._runtime.core import core, open_wires
-from moego._runtime.exchange.lines import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Line
+from moego._runtime.core import core, open_transports
+from moego._runtime.exchange.communicator import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Communicator
 
 WATCH_SECONDS = 0.1
 POLL_SECONDS = 1e-4
@@ -23,8 +23,8 @@ def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[o
     return torch.cuda.stream(stream) if stream else contextlib.nullcontext()
 
 
-class Wire:
-    """Has one line for all the ranks."""
+class InternodeTransport:
+    """Has one communicator for all the ranks."""
 
     GLOO_TIMEOUTS = 1
 
@@ -41,10 +41,10 @@ class Wire:
         self.name = "NCCL" if side else "gloo"
         self.stream = side  # of the current call
         self.kept: torch.Tensor | None = None  # by the last dispatch, for its handle
-        self.lines: dict[int, Line] = {}  # by peer; one for all the ranks goes by this one's
+        self.communicators: dict[int, Communicator] = {}  # by peer; one for all the ranks goes by this one's
         (self._rank, self._ranks), self._store = membership, store
         self._id, self._side, self._device = buffer_id, side, side.device if side else torch.device("cpu")
-        self._boxes: list[torch.Tensor] = []
+        self._staging: list[torch.Tensor] = []
         self._served: int | None = 0  # the last request's number, or None while one is being served
         self._interrupted, self._next_watch = False, 0.0
         self._closing, self._closed = threading.Event(), threading.Event()
@@ -55,16 +55,16 @@ class Wire:
         least_seconds = LEAST_NCCL_CONNECTING_SECONDS if side else LEAST_CONNECTING_SECONDS
         seconds = min(max(connecting_seconds, least_seconds), LONGEST_TIMEOUT_SECONDS)
         try:
-            open_wires.add(buffer_id)
-            threading.Thread(target=self._keep, args=arguments, name="moego-wire", daemon=True).start()
+            open_transports.add(buffer_id)
+            threading.Thread(target=self._run_watchdog, args=arguments, name="moego-transport", daemon=True).start()
             if not wait([connected], seconds).done:
                 raise RuntimeError(f"{self.name} has not connected the ranks within {seconds:g} s")
             connected.result()
         except BaseException:
             self._closing.set()
-            for line in list(self.lines.values()):
-                line.abort()
-            open_wires.discard(buffer_id)
+            for communicator in list(self.communicators.values()):
+                communicator.abort()
+            open_transports.discard(buffer_id)
             raise
 
     def serve(self, may_wait: bool) -> None:
@@ -76,17 +76,17 @@ class Wire:
             self._finish_transfer()
             while (request := json.loads(core.NextRequest(self._id, may_wait, self._served))) is not None:
                 if request:
-                    with _on(self._side if request.get("Aside") else self.stream):
+                    with _on(self._side if request.get("OnSideStream") else self.stream):
                         self._served = None
-                        self._grant(request)
+                        self._serve_request(request)
                         self._served = request["Number"]
                     self._finish_transfer()
         except (RuntimeError, MemoryError) as error:
-            core.Sever(self._id, str(error))
+            core.Abort(self._id, str(error))
         if resumed and self.stream:  # the call has lost its event, and its tensors are about to be dropped
             torch.cuda.current_stream(self._device).wait_stream(self.stream)
         if may_wait:
-            self._boxes = []
+            self._staging = []
         self._interrupted = False
 
     def close(self) -> None:
@@ -94,27 +94,27 @@ class Wire:
         self._closing.set()
         self._closed.wait(SHUTDOWN_SECONDS)
 
-    def _grant(self, request: dict[str, Any]) -> None:
-        if "Lend" in request:
-            self._boxes = [torch.empty(size, dtype=torch.uint8, device=self._device) for size in request["Lend"]]
-            self.kept = self._boxes[2]
-            core.Lend(self._id, *self._boxes)
+    def _serve_request(self, request: dict[str, Any]) -> None:
+        if "Staging" in request:
+            self._staging = [torch.empty(size, dtype=torch.uint8, device=self._device) for size in request["Staging"]]
+            self.kept = self._staging[2]
+            core.SetStaging(self._id, *self._staging)
         else:
-            outbox, inbox, *_ = self._headers if request.get("Headers") else self._boxes
-            self._start_transfer(outbox, inbox, request)
+            send_buffer, receive_buffer, *_ = self._headers if request.get("Headers") else self._staging
+            self._start_transfer(send_buffer, receive_buffer, request)
 
     def _members(self) -> dict[int, list[int]]:
         return {self._rank: list(range(self._ranks))}
 
-    def _start_transfer(self, outbox: torch.Tensor, inbox: torch.Tensor, request: dict[str, Any]) -> None:
-        self.lines[self._rank].start(outbox, inbox, request["Send"], request["Receive"])
+    def _start_transfer(self, send_buffer: torch.Tensor, receive_buffer: torch.Tensor, request: dict[str, Any]) -> None:
+        self.communicators[self._rank].start(send_buffer, receive_buffer, request["Send"], request["Receive"])
 
     def _finish_transfer(self) -> None:
         """Polls, so that Ctrl-C is answered. The transfer then carries on, and the next call finishes it."""
-        line = self.lines[self._rank]
-        while line.is_awaited():
+        communicator = self.communicators[self._rank]
+        while communicator.is_awaited():
             self._pause()
-        line.finish()
+        communicator.finish()
 
     def _pause(self) -> None:
         """Gloo's transfers are watched only while they are waited for, since only then is their end seen."""
@@ -135,15 +135,17 @@ class Wire:
             self._headers = list(headers)
             for peer, members in self._members().items():
                 place = dist.PrefixStore(f"{members[0]}-{members[-1]}", self._store)
-                self.lines[peer] = line = Line(place, self._rank, members, bool(self._side), seconds)
+                communicator = Communicator(place, self._rank, members, bool(self._side), seconds)
+                self.communicators[peer] = communicator
                 sizes = [header_bytes] * len(members)
-                line.start(headers[0, : sum(sizes)], headers[1, : sum(sizes)], sizes, sizes)  # makes the connections
-                line.finish()
+                # A first transfer makes the connections.
+                communicator.start(headers[0, : sum(sizes)], headers[1, : sum(sizes)], sizes, sizes)
+                communicator.finish()
         if self._side:
             self._side.synchronize()
 
-    def _keep(self, connected: Future[None], header_bytes: int, timeout_seconds: float) -> None:
-        """Owns the lines, so that neither exit nor `close` has to wait for them to end."""
+    def _run_watchdog(self, connected: Future[None], header_bytes: int, timeout_seconds: float) -> None:
+        """Owns the communicators, so that neither exit nor `close` has to wait for them to end."""
         try:
             self._connect(header_bytes, timeout_seconds)
         except Exception as error:
@@ -152,56 +154,57 @@ class Wire:
         connected.set_result(None)
         while not self._closing.wait(WATCH_SECONDS) and (not self._side or self._watch()):
             pass
-        open_wires.discard(self._id)
-        if any(line.lingers() for line in self.lines.values()):
+        open_transports.discard(self._id)
+        if any(communicator.lingers() for communicator in self.communicators.values()):
             self._closed.set()
-        for line in self.lines.values():
-            line.shut_down()
+        for communicator in self.communicators.values():
+            communicator.shut_down()
         self._closed.set()
 
     def _watch(self) -> bool:
-        """Aborts the lines that have stalled, and says whether the buffer is still open."""
-        if (report := json.loads(core.FastCheckLines(self._id))) is None:
+        """Aborts the communicators that have stalled, and says whether the buffer is still open."""
+        if (report := json.loads(core.FastCheckCommunicators(self._id))) is None:
             return False
         aborts_all, dropped, slow = report
-        for peer, line in self.lines.items():
+        for peer, communicator in self.communicators.items():
             if aborts_all or peer in dropped:
-                line.abort()
-        self._note_slow_lines(slow)
+                communicator.abort()
+        self._note_slow_peers(slow)
         return True
 
-    def _note_slow_lines(self, peers: list[int]) -> None:
+    def _note_slow_peers(self, peers: list[int]) -> None:
         pass
 
 
-class PairWire(Wire):
-    """Has a line to each peer, so that the others carry on when one fails."""
+class PairwiseTransport(InternodeTransport):
+    """Has a communicator to each peer, so that the others carry on when one fails."""
 
     GLOO_TIMEOUTS = 3  # the core gives up first
-    _asking: threading.Thread | None = None
+    _checking: threading.Thread | None = None
 
     def _members(self) -> dict[int, list[int]]:
         peers = [peer for peer in range(self._ranks) if peer != self._rank]
         self._streams = {peer: torch.cuda.Stream(self._device, priority=-1) for peer in peers if self._side}
-        self._beats: dict[int, int] = {}
+        self._heartbeats: dict[int, int] = {}
         self._running: list[int] = []  # the peers of gloo's transfers
         return {peer: sorted((peer, self._rank)) for peer in peers}  # in this order no two ranks wait for each other
 
-    def _start_transfer(self, outbox: torch.Tensor, inbox: torch.Tensor, request: dict[str, Any]) -> None:
-        leaving, landing = outbox.split(request["Send"]), inbox.split(request["Receive"])
-        landing[self._rank].copy_(leaving[self._rank])
-        for stream in self._streams.values():  # one each, or a stalled line would hold up those behind it
+    def _start_transfer(self, send_buffer: torch.Tensor, receive_buffer: torch.Tensor, request: dict[str, Any]) -> None:
+        outgoing, incoming = send_buffer.split(request["Send"]), receive_buffer.split(request["Receive"])
+        incoming[self._rank].copy_(outgoing[self._rank])
+        for stream in self._streams.values():  # one each, or a stalled communicator would hold up those behind it
             stream.wait_stream(torch.cuda.current_stream(self._device))
-        for peer, line in self.lines.items():
+        for peer, communicator in self.communicators.items():
             send, receive = (
-                [len(box[peer]) * (end == peer) for end in sorted((peer, self._rank))] for box in (leaving, landing)
+                [len(parts[peer]) * (end == peer) for end in sorted((peer, self._rank))]
+                for parts in (outgoing, incoming)
             )
             try:
                 with _on(self._streams.get(peer)):
                     if peer not in request.get("Skip", ()):
-                        line.start(leaving[peer], landing[peer], send, receive)
+                        communicator.start(outgoing[peer], incoming[peer], send, receive)
             except RuntimeError:
-                core.DropLine(self._id, peer)
+                core.DropCommunicator(self._id, peer)
             if self._side:
                 core.EndTransfer(self._id, peer, self._streams[peer].cuda_stream)
             else:
@@ -211,29 +214,32 @@ class PairWire(Wire):
 
     def _finish_transfer(self) -> None:
         while self._running:
-            ended = [peer for peer in self._running if not self.lines[peer].is_awaited()]
+            ended = [peer for peer in self._running if not self.communicators[peer].is_awaited()]
             for peer in ended:
                 try:
-                    self.lines[peer].finish()
+                    self.communicators[peer].finish()
                 except RuntimeError:
-                    core.DropLine(self._id, peer)
+                    core.DropCommunicator(self._id, peer)
                 core.EndTransfer(self._id, peer, None)
                 self._running.remove(peer)
             if not ended:
                 self._pause()
 
-    def _note_slow_lines(self, peers: list[int]) -> None:
+    def _note_slow_peers(self, peers: list[int]) -> None:
         if not peers:
-            self._beats = {}
-        elif not (self._asking and self._asking.is_alive()):  # a thread, since the store's host may be the silent one
-            self._asking = threading.Thread(target=self._ask_after, args=(peers,), name="moego-asking", daemon=True)
-            self._asking.start()
+            self._heartbeats = {}
+        elif not (self._checking and self._checking.is_alive()):
+            # A thread, since the store's host may be the silent one.
+            self._checking = threading.Thread(
+                target=self._check_heartbeats, args=(peers,), name="moego-heartbeats", daemon=True
+            )
+            self._checking.start()
 
-    def _ask_after(self, peers: list[int]) -> None:
+    def _check_heartbeats(self, peers: list[int]) -> None:
         """A rank that is kept waiting keeps counting in the store, so that others do not mask it for being late."""
         with contextlib.suppress(RuntimeError):
-            self._store.add(f"beats-{self._rank}", 1)
+            self._store.add(f"heartbeats-{self._rank}", 1)
             for peer in peers:
-                beats = self._store.add(f"beats-{peer}", 0)
-                if self._beats.setdefault(peer, beats) != beats:
-                    core.FastExcuse(self._id, peer)
+                heartbeats = self._store.add(f"heartbeats-{peer}", 0)
+                if self._heartbeats.setdefault(peer, heartbeats) != heartbeats:
+                    core.FastExtendTimeout(self._id, peer)

@@ -102,7 +102,7 @@ def _open_nccl(store: dist.Store, rank: int, ranks: int, timeout_seconds: float)
             os.environ.update({} if setting is None else {BLOCKING_WAIT: setting})
 
 
-class Line:
+class Communicator:
     """One backend, among `members`. On a GPU its transfers are queued, and on the CPU they run in gloo's threads."""
 
     def __init__(self, store: dist.Store, rank: int, members: list[int], on_gpu: bool, timeout_seconds: float) -> None:
@@ -116,11 +116,14 @@ class Line:
         self._options = dist.AllToAllOptions()
         self._options.asyncOp = False  # so NCCL runs on the current stream
 
-    def start(self, outbox: torch.Tensor, inbox: torch.Tensor, send: list[int], receive: list[int]) -> None:
+    def start(
+        self, send_buffer: torch.Tensor, receive_buffer: torch.Tensor, send: list[int], receive: list[int]
+    ) -> None:
         """An all-to-all, given the bytes for each member."""
         if self.aborted:
             raise RuntimeError("the connection has been aborted")
-        all_to_all, arguments = getattr(self.backend, self._all_to_all), (inbox, outbox, receive, send, self._options)
+        all_to_all = getattr(self.backend, self._all_to_all)
+        arguments = receive_buffer, send_buffer, receive, send, self._options
         if self._on_gpu:
             all_to_all(*arguments)
             self._captured |= torch.cuda.is_current_stream_capturing()

@@ -9,30 +9,30 @@ import (
 )
 
 const (
-	spinTime  = 50 * time.Microsecond // before a wait starts to sleep, since ranks may outnumber cores
-	napTime   = 50 * time.Microsecond
-	sliceTime = 50 * time.Millisecond // before a wait returns to the caller
+	spinTime     = 50 * time.Microsecond // before a wait starts to sleep, since ranks may outnumber cores
+	pollInterval = 50 * time.Microsecond
+	sliceTime    = 50 * time.Millisecond // before a wait returns to the caller
 )
 
 func (h *cpuBackend) stateOf(rank int) *state { return &reinterpret[state](h.memory.Ranks[rank])[0] }
 
 func (h *cpuBackend) masks(rank int) bool { return h.heedsMask && h.mask.masked[rank] != 0 }
 
-// ignores leaves out the masked ranks but this one, whose own announcement and choices it still needs.
+// ignores leaves out the masked ranks but this one, whose own signature and expert ids it still needs.
 func (h *cpuBackend) ignores(rank int) bool { return h.masks(rank) && rank != h.Rank }
 
-// hear waits a short while for every rank's announcement, and says whether the waiting is over.
-func (h *cpuBackend) hear(waitTimes []int64) bool {
+// awaitSignatures waits a short while for every rank's, and says whether the waiting is over.
+func (h *cpuBackend) awaitSignatures(waitTimes []int64) bool {
 	start := time.Now()
 	if h.waiting.IsZero() {
 		h.waiting = start
 	}
-	for !h.listen(waitTimes) {
+	for !h.pollSignatures(waitTimes) {
 		switch elapsed := time.Since(start); {
 		case elapsed > min(sliceTime, h.Timeout):
 			return h.giveUpOnSome(waitTimes)
 		case elapsed > spinTime:
-			time.Sleep(napTime)
+			time.Sleep(pollInterval)
 		default:
 			runtime.Gosched()
 		}
@@ -40,37 +40,37 @@ func (h *cpuBackend) hear(waitTimes []int64) bool {
 	return true
 }
 
-// listen notes the announcements that have come, and adds the nanoseconds that each took to waitTimes.
-func (h *cpuBackend) listen(waitTimes []int64) (all bool) {
+// pollSignatures notes those that have arrived, and adds the nanoseconds that each took to waitTimes.
+func (h *cpuBackend) pollSignatures(waitTimes []int64) (all bool) {
 	all = true
-	for rank := range h.heard {
-		if h.heard[rank] || h.ignores(rank) {
+	for rank := range h.arrived {
+		if h.arrived[rank] || h.ignores(rank) {
 			continue
 		}
-		h.heard[rank] = (h.signal(rank, 0, rank*signatureFields+tokensField).Load()^h.tag())>>16 == 0
-		all = all && h.heard[rank]
-		if h.heard[rank] && waitTimes != nil {
+		h.arrived[rank] = (h.signal(rank, 0, rank*signatureFields+tokensField).Load()^h.tag())>>16 == 0
+		all = all && h.arrived[rank]
+		if h.arrived[rank] && waitTimes != nil {
 			waitTimes[rank] += time.Since(h.waiting).Nanoseconds()
 		}
 	}
 	return all
 }
 
-// giveUpOnSome is the twin of answers in masking.cuh, and of the end of a spin in link.cuh.
+// giveUpOnSome is the twin of arrives_in_time in masking.cuh, and of the end of a spin in link.cuh.
 func (h *cpuBackend) giveUpOnSome(waitTimes []int64) (over bool) {
-	waited, verdicts := time.Since(h.waiting), make([]verdict, h.Ranks)
-	for rank := range verdicts {
+	waited, waitStatuses := time.Since(h.waiting), make([]waitStatus, h.Ranks)
+	for rank := range waitStatuses {
 		limit := h.Timeout
 		if h.heedsMask && h.stateOf(h.Rank).notices[rank].Load() == heldUpIn(h.number()-1) {
 			limit *= 2
 		}
-		verdicts[rank] = h.judge(h.islands.writer(rank), waited, limit)
+		waitStatuses[rank] = h.statusOfWait(h.islands.writer(rank), waited, limit)
 	}
-	h.listen(waitTimes)
-	for rank, found := range verdicts {
+	h.pollSignatures(waitTimes)
+	for rank, found := range waitStatuses {
 		switch {
 		case h.ignores(rank):
-		case h.heard[rank] || found == patience:
+		case h.arrived[rank] || found == keepWaiting:
 			if h.heedsMask && waited > h.Timeout/2 {
 				h.notify(rank, heldUpIn(h.number()))
 			}
@@ -81,28 +81,28 @@ func (h *cpuBackend) giveUpOnSome(waitTimes []int64) (over bool) {
 			h.giveUpOn(h.islands.writer(rank), found)
 		}
 	}
-	return h.broken() || h.listen(waitTimes)
+	return h.broken() || h.pollSignatures(waitTimes)
 }
 
-// judge and the three below have their twins in deadline.cuh.
-func (h *cpuBackend) judge(writer int, waited, limit time.Duration) verdict {
+// statusOfWait and the three below have their twins in deadline.cuh.
+func (h *cpuBackend) statusOfWait(writer int, waited, limit time.Duration) waitStatus {
 	switch {
 	case waited > limit:
 		return late
 	case h.record.absences[writer].Load() != 0 || h.stateOf(h.Rank).notices[writer].Load() == left:
 		return gone
 	}
-	return patience
+	return keepWaiting
 }
 
 func (h *cpuBackend) notify(rank int, notice uint32) {
-	if rank != h.Rank && h.islands.isNeighbour(rank) {
+	if rank != h.Rank && h.islands.isLocalPeer(rank) {
 		h.stateOf(rank).notices[h.Rank].Store(notice)
 	}
 }
 
-func (h *cpuBackend) giveUpOn(writer int, found verdict) {
-	h.record.verdicts[writer].Store(uint64(found))
+func (h *cpuBackend) giveUpOn(writer int, found waitStatus) {
+	h.record.waitStatuses[writer].Store(uint64(found))
 	h.breakBuffer()
 }
 

@@ -1,7 +1,7 @@
 // The entry points that pack and unpack what crosses between islands. None of them waits for another rank.
-#include "relay/headers.cuh"
-#include "relay/parcels.cuh"
-#include "relay/stacks.cuh"
+#include "internode/compacted.cuh"
+#include "internode/headers.cuh"
+#include "internode/messages.cuh"
 
 extern __shared__ __align__(8) u8 shared[];
 __shared__ bool failed;
@@ -14,11 +14,11 @@ ENTRY moego_read_headers(const __grid_constant__ HeaderParams p) { read_headers(
 
 ENTRY moego_watch_transfer(const __grid_constant__ HeaderParams p) { watch_transfer(p, Link(p.call, shared, &failed)); }
 
-ENTRY moego_end_pulse(u64* pulse) { record_fault(pulse, 0); }
+ENTRY moego_end_transfer(u64* transfer_id) { record_fault(transfer_id, 0); }
 
 #define DISPATCH_ENTRIES(format, Part)                                                      \
   ENTRY moego_pack_##format(const __grid_constant__ PackParams p) { pack_tokens<Part>(p); } \
-  ENTRY moego_relay_##format(const __grid_constant__ DispatchParams p) {                    \
+  ENTRY moego_forward_##format(const __grid_constant__ DispatchParams p) {                  \
     send<Part, true>(p, Link(p.call, shared, &failed));                                     \
   }
 
@@ -26,11 +26,13 @@ DISPATCH_ENTRIES(bf16, Bf16Part)
 DISPATCH_ENTRIES(fp8, Fp8Part)
 DISPATCH_ENTRIES(nvfp4, Nvfp4Part)
 
-ENTRY moego_seat_rows(const __grid_constant__ ReturnParams p) {
-  send_rows(p.combine, Link(p.combine.call, shared, &failed), p.seats);
+ENTRY moego_stage_rows(const __grid_constant__ ReturnParams p) {
+  send_rows(p.combine, Link(p.combine.call, shared, &failed), p.return_regions);
 }
 
-ENTRY moego_pack_seats(const __grid_constant__ ReturnParams p) { pack_seats(p, Link(p.combine.call, shared, &failed)); }
+ENTRY moego_pack_return_regions(const __grid_constant__ ReturnParams p) {
+  pack_return_regions(p, Link(p.combine.call, shared, &failed));
+}
 
 ENTRY moego_unpack_rows(const __grid_constant__ ReturnParams p) {
   unpack_rows(p, Link(p.combine.call, shared, &failed));
@@ -38,8 +40,10 @@ ENTRY moego_unpack_rows(const __grid_constant__ ReturnParams p) {
 
 ENTRY moego_number_for_islands(const __grid_constant__ NumberingParams p) { number_for_islands(p); }
 
-ENTRY moego_number_for_neighbours(const __grid_constant__ NumberingParams p) { number_for_neighbours(p); }
+ENTRY moego_number_for_local_peers(const __grid_constant__ NumberingParams p) { number_for_local_peers(p); }
 
-ENTRY moego_stack_tokens(const __grid_constant__ StackParams p) { stack_tokens(p); }
+ENTRY moego_compact_tokens(const __grid_constant__ CompactParams p) { compact_tokens(p); }
 
-ENTRY moego_sum_stacks(const __grid_constant__ SumParams p) { sum_stacks(p, Link(p.gather.call, shared, &failed)); }
+ENTRY moego_sum_compacted(const __grid_constant__ SumParams p) {
+  sum_compacted(p, Link(p.normal_combine.call, shared, &failed));
+}

@@ -4,17 +4,17 @@
 
 #include "exchange/rings.cuh"
 
-struct GatherParams {
-  FIELDS(GatherParams);
+struct NormalCombineParams {
+  FIELDS(NormalCombineParams);
 };
 
-inline float* weights_of(const GatherParams& p, i64 token) {
+inline float* weights_of(const NormalCombineParams& p, i64 token) {
   return reinterpret_cast<float*>(p.out_weights + token * p.weights_pitch);
 }
 
 // `Slots` is Rings, or another place for rows that answers the same calls.
 template <class Slots>
-inline void sum_slots(const GatherParams& p, const Slots& slots, const Visits& visits, i64 token) {
+inline void sum_slots(const NormalCombineParams& p, const Slots& slots, const Destinations& destinations, i64 token) {
   constexpr int kInFlight = 3, kStep = 16 * kLanes;
   const Call& call = p.call;
   const int lane = lane_index(), bytes = call.row_bytes;
@@ -38,7 +38,7 @@ inline void sum_slots(const GatherParams& p, const Slots& slots, const Visits& v
     for (const u8* bias : p.biases) {
       if (bias) add(bias + token * bytes);
     }
-    visits.in_turn([&](int rank, int row) { add(slots.incoming(rank, row)); });
+    destinations.in_turn([&](int rank, int row) { add(slots.incoming(rank, row)); });
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
       const float* s = sums[i];
@@ -47,38 +47,38 @@ inline void sum_slots(const GatherParams& p, const Slots& slots, const Visits& v
     }
   }
   float weight = 0;
-  visits.in_turn([&](int rank, int row) {
+  destinations.in_turn([&](int rank, int row) {
     if (lane < call.topk) weight += __ldcg(reinterpret_cast<const float*>(slots.incoming(rank, row) + bytes) + lane);
   });
   if (lane < call.topk) weights_of(p, token)[lane] = weight;
 }
 
 // Tokens that cannot be summed become NaN, so that they cannot be taken for results.
-inline void spoil_token(const GatherParams& p, i64 token) {
-  spoil_row(p.out + token * p.out_pitch, p.call.row_bytes);
+inline void fill_token_with_nan(const NormalCombineParams& p, i64 token) {
+  fill_row_with_nan(p.out + token * p.out_pitch, p.call.row_bytes);
   if (lane_index() < p.call.topk) weights_of(p, token)[lane_index()] = __uint_as_float(~0u);
 }
 
-inline bool sum_token(const GatherParams& p, const Rings& rings, i64 token) {
-  const Visits visits(p.call, p.routing, token);
-  if (!visits.in_lanes([&](int rank, int row) { return rings.await_row(rank, row); })) return false;
-  visits.has_bad_expert() ? spoil_token(p, token) : sum_slots(p, rings, visits, token);
-  visits.in_turn([&](int rank, int row) { rings.forget(rank, row); });
+inline bool sum_token(const NormalCombineParams& p, const Rings& rings, i64 token) {
+  const Destinations destinations(p.call, p.routing, token);
+  if (!destinations.in_lanes([&](int rank, int row) { return rings.await_row(rank, row); })) return false;
+  destinations.has_bad_expert() ? fill_token_with_nan(p, token) : sum_slots(p, rings, destinations, token);
+  destinations.in_turn([&](int rank, int row) { rings.forget(rank, row); });
   Rings::release();
-  return visits.in_lanes([&](int rank, int row) { return rings.mark_freed(rank, row), true; });
+  return destinations.in_lanes([&](int rank, int row) { return rings.mark_freed(rank, row), true; });
 }
 
-inline void gather(const GatherParams& p, const Link& link) {
+inline void normal_combine(const NormalCombineParams& p, const Link& link) {
   const Call& call = p.call;
   const int lane = lane_index();
-  const bool agreed = greet(link, p.rings, p.routing);
+  const bool agreed = handshake(link, p.rings, p.routing);
   const Rings rings(link, p.rings);
 
   if (on_token_side()) {
     bool healthy = agreed;
     for (i64 token = side_worker(); token < call.tokens; token += side_workers()) {
       healthy = healthy && sum_token(p, rings, token);
-      if (!healthy) spoil_token(p, token);
+      if (!healthy) fill_token_with_nan(p, token);
     }
   } else if (agreed) {
     rings.for_each_row(p.routing, [&](int receiver, int index, u32 row) {
@@ -87,7 +87,7 @@ inline void gather(const GatherParams& p, const Link& link) {
       const bool exists = row < u32(p.row_capacity);  // unless the dispatch overflowed
       const float weight = exists && lane < call.topk ? p.row_weights[i64(row) * call.topk + lane] : 0;
       exists ? copy_row_to<kIntoSlot>(slot, p.rows + row * call.row_bytes, call.row_bytes)
-             : spoil_row(slot, call.row_bytes);
+             : fill_row_with_nan(slot, call.row_bytes);
       if (lane < call.topk) reinterpret_cast<float*>(slot + call.row_bytes)[lane] = weight;
       Rings::release();
       if (lane == 0) rings.mark_filled(receiver, index);

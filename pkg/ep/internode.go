@@ -17,61 +17,63 @@ type Request struct {
 	// Number goes to the next Buffer.Next once the request has been served. Until then the request is repeated.
 	Number int `json:",omitempty"`
 
-	// Lend has the sizes in bytes of the Boxes to pass to Buffer.Lend.
-	Lend []int `json:",omitempty"`
+	// Staging has the sizes in bytes of the StagingBuffers to pass to Buffer.SetStaging.
+	Staging []int `json:",omitempty"`
 
-	// Send and Receive ask for an all-to-all from the outbox to the inbox, and have its bytes for each rank.
+	// Send and Receive ask for an all-to-all from the send buffer to the receive buffer, and have its bytes for each
+	// rank.
 	Send, Receive []int `json:",omitempty"`
 	Headers       bool  `json:",omitempty"` // between the halves of the headers' memory instead
-	Aside         bool  `json:",omitempty"` // on the side stream instead
-	Skip          []int `json:",omitempty"` // where each peer has a line of its own: those to leave out
+	OnSideStream  bool  `json:",omitempty"` // on the side stream instead
+	Skip          []int `json:",omitempty"` // where each peer has a communicator of its own: those to leave out
 }
 
-// Boxes is memory that the caller lends to a call until the call has received. Kept goes into a dispatch's handle.
-type Boxes struct{ Outbox, Inbox, Kept tensor.View }
+// StagingBuffers is memory that the caller keeps for a call until the call has received. Kept goes into a dispatch's
+// handle.
+type StagingBuffers struct{ SendBuffer, ReceiveBuffer, Kept tensor.View }
 
-// packer is a backend that can also work on what crosses between islands. kernels/relay describes each job.
+// packer is a backend that can also work on what crosses between islands. kernels/internode describes each job.
 type packer interface {
 	backend
 	join(headers *tensor.View, side cuda.Stream)
 	// begin orders a call after the last one, and says whether it is being captured.
 	begin(c *call) (captured bool, err error)
-	// moveAside puts the following jobs on the side stream, or back on the call's.
-	moveAside(c *call, aside bool) error
+	// switchStream puts the following jobs on the side stream, or back on the call's.
+	switchStream(c *call, onSideStream bool) error
 
-	writeHeaders(c *call, commits bool) error
-	readHeaders(c *call, commits bool) error
+	writeHeaders(c *call, optimistic bool) error
+	readHeaders(c *call, optimistic bool) error
 	// seeHeaders waits a short while for the headers to reach the host.
 	seeHeaders(c *call) (h headers, seen bool, err error)
 	watchTransfer(c *call, starts bool) error
 	watchHeaders()
 
-	packTokens(c *call, outbox *tensor.View) error
-	relayTokens(c *call, inbox *tensor.View) error
+	packTokens(c *call, sendBuffer *tensor.View) error
+	forwardTokens(c *call, receiveBuffer *tensor.View) error
 	awaitTiles(c *call, since time.Time) (over bool, err error)
-	seatRows(c *call) error
-	packSeats(c *call, outbox *tensor.View) error
-	unpackRows(c *call, inbox *tensor.View) error
-	seatShares(c *call) error
-	packShares(c *call, outbox *tensor.View) error
+	stageRows(c *call) error
+	packReturnRegions(c *call, sendBuffer *tensor.View) error
+	unpackRows(c *call, receiveBuffer *tensor.View) error
+	stagePartials(c *call) error
+	packPartials(c *call, sendBuffer *tensor.View) error
 
 	numberForIslands(c *call) error
-	stackTokens(c *call, s stacks) error
-	numberForNeighbours(c *call) error
-	sumStacks(c *call, s stacks) error
+	compactTokens(c *call, s compacted) error
+	numberForLocalPeers(c *call) error
+	sumCompacted(c *call, s compacted) error
 
 	endTransfer(rank int, stream cuda.Stream) error
 	breakBuffer() // on the host's word
 
-	// sever gives up on the transfers. It and those below may be called during any other method but close.
-	sever()
-	// drop gives up on the line to one peer.
+	// abort gives up on the transfers. It and those below may be called during any other method but close.
+	abort()
+	// drop gives up on the communicator to one peer.
 	drop(rank int)
 	isDropped(rank int) bool
-	// pulse differs for each transfer on a line, and is 0 between them.
-	pulse(line int) uint64
-	// torn returns the headers, if ranks have committed to transfers that do not match.
-	torn() *headers
+	// transferID differs for each transfer on a communicator, and is 0 between them.
+	transferID(communicator int) uint64
+	// mismatched returns the headers, if ranks have optimistically queued transfers that do not match.
+	mismatched() *headers
 }
 
 // stage is one step of a call across islands.
@@ -84,44 +86,44 @@ func job(work func() error) stage {
 	return stage{try: func() (bool, error) { return true, work() }}
 }
 
-// relayBackend runs calls across islands. It has no network of its own: a call stops at each transfer, and hands its
-// caller a Request. relay_calls.go has each call's stages, and docs/hosts.md the protocol.
-type relayBackend struct {
+// internodeBackend runs calls across islands. It has no network of its own: a call stops at each transfer, and hands its
+// caller a Request. internode_calls.go has each call's stages, and docs/internals/hosts.md the protocol.
+type internodeBackend struct {
 	packer
 	config  *Config
 	islands *islands
 	onGPU   bool
 
-	pairwise     bool // each peer has a line of its own
+	pairwise     bool // each peer has a communicator of its own
 	maskedByHand [MaxRanks]bool
 	heedsMask    bool    // in the current call
-	pairing      pairing // of the current call, if it has looked
+	pairing      pairing // of the current call, if it has checked the headers
 
-	stages  []stage
-	request *Request
-	asked   int
-	boxes   Boxes
-	aside   bool
-	heard   *headers           // of the last call that looked, if the ranks agreed
-	proven  map[signature]bool // the low-latency calls that they have agreed on before
+	stages        []stage
+	request       *Request
+	asked         int
+	staging       StagingBuffers
+	onSideStream  bool
+	agreedHeaders *headers           // of the last call that checked them, if the ranks agreed
+	agreedBefore  map[signature]bool // the low-latency calls that they have agreed on before
 
 	watching sync.Mutex // guards what follows, and keeps the packer open
-	clocks   [MaxRanks]lineClock
+	clocks   [MaxRanks]transferClock
 	closed   bool
-	severed  bool
+	aborted  bool
 	cause    error // nil if it was a deadline
 }
 
 // next runs the call up to its next request. It returns nil at the call's end, or before a wait that is not allowed.
 // A failure is left for Receive to report.
-func (r *relayBackend) next(c *call, mayWait bool, served int) *Request {
+func (r *internodeBackend) next(c *call, mayWait bool, served int) *Request {
 	if r.request != nil && r.request.Number == served {
 		r.request = nil
 	}
 	for r.request == nil && len(r.stages) > 0 && (mayWait || !r.stages[0].waits) {
 		current, done, err := r.stages[0], false, error(nil)
 		if r.stages = r.stages[1:]; current.waits {
-			err = r.goAside(c, false)
+			err = r.useSideStream(c, false)
 		}
 		if err == nil {
 			done, err = current.try()
@@ -137,17 +139,17 @@ func (r *relayBackend) next(c *call, mayWait bool, served int) *Request {
 	return r.request
 }
 
-func (r *relayBackend) insert(stages ...stage) { r.stages = slices.Concat(stages, r.stages) }
+func (r *internodeBackend) insert(stages ...stage) { r.stages = slices.Concat(stages, r.stages) }
 
-func (r *relayBackend) goAside(c *call, aside bool) error {
-	if aside == r.aside || !r.onGPU {
+func (r *internodeBackend) useSideStream(c *call, onSideStream bool) error {
+	if onSideStream == r.onSideStream || !r.onGPU {
 		return nil
 	}
-	r.aside = aside
-	return r.moveAside(c, aside)
+	r.onSideStream = onSideStream
+	return r.switchStream(c, onSideStream)
 }
 
-func (r *relayBackend) finish(*call) (received bool, err error) {
+func (r *internodeBackend) finish(*call) (received bool, err error) {
 	if len(r.stages) > 0 {
 		r.stages = nil
 		return true, errors.New("a call across hosts that is captured in a graph must have its hook captured too")
@@ -156,66 +158,66 @@ func (r *relayBackend) finish(*call) (received bool, err error) {
 }
 
 // settled holds for normal mode, whose calls wait for the headers.
-func (r *relayBackend) settled(c *call) bool {
+func (r *internodeBackend) settled(c *call) bool {
 	return r.packer.settled(c) || c.kind.isNormal() || r.lost()
 }
 
-func (r *relayBackend) totals(c *call) ([]int32, error) {
-	if c.tallies {
+func (r *internodeBackend) totals(c *call) ([]int32, error) {
+	if c.reportsCounts {
 		return r.packer.totals(c)
 	}
-	if r.heard == nil {
+	if r.agreedHeaders == nil {
 		return make([]int32, 1+c.shape.LocalExperts()), nil
 	}
-	return r.heard.totals(c.shape.LocalExperts()), nil
+	return r.agreedHeaders.totals(c.shape.LocalExperts()), nil
 }
 
-func (r *relayBackend) lost() bool { return r.faults().lost() }
+func (r *internodeBackend) lost() bool { return r.faults().lost() }
 
-// fail ends the call, and the buffer with it: the peers' transfers would no longer be met.
-func (r *relayBackend) fail(cause error) {
+// fail ends the call, and the buffer with it: the peers' transfers would no longer have a match.
+func (r *internodeBackend) fail(cause error) {
 	r.watching.Lock()
 	defer r.watching.Unlock()
-	if !r.severed {
-		r.severed, r.cause = true, cause
+	if !r.aborted {
+		r.aborted, r.cause = true, cause
 	}
-	r.stages, r.request, r.heard = nil, nil, nil
-	r.sever()
+	r.stages, r.request, r.agreedHeaders = nil, nil, nil
+	r.abort()
 	r.breakBuffer()
 }
 
-func (r *relayBackend) mustAbort() bool {
+func (r *internodeBackend) mustAbort() bool {
 	r.watching.Lock()
 	defer r.watching.Unlock()
-	if !r.closed && !r.severed {
-		if r.severed = r.torn() != nil || r.lost() || r.checkLines(); r.severed {
-			r.sever()
+	if !r.closed && !r.aborted {
+		if r.aborted = r.mismatched() != nil || r.lost() || r.checkCommunicators(); r.aborted {
+			r.abort()
 		}
 	}
-	return r.severed
+	return r.aborted
 }
 
 // explain adds what the transfers have shown to the error of a broken buffer.
-func (r *relayBackend) explain(missing *MissingRanksError) error {
+func (r *internodeBackend) explain(missing *MissingRanksError) error {
 	r.watching.Lock()
 	defer r.watching.Unlock()
-	if torn := r.torn(); torn != nil {
+	if mismatched := r.mismatched(); mismatched != nil {
 		var record faults
-		torn.agree(&record)
+		mismatched.agree(&record)
 		return fmt.Errorf("%w, and its transfer between hosts was already queued: build a new buffer", record.take())
 	}
 	missing.Cause = r.cause
 	return missing
 }
 
-// hasBeenReset is false because zeroing memory does not bring back an aborted line. It still waits for the stream, whose
-// jobs find out which headers are missing.
-func (r *relayBackend) hasBeenReset(stream cuda.Stream) (bool, error) {
+// hasBeenReset is false because zeroing memory does not bring back an aborted communicator. It still waits for the
+// stream, whose jobs find out which headers are missing.
+func (r *internodeBackend) hasBeenReset(stream cuda.Stream) (bool, error) {
 	_, err := r.packer.hasBeenReset(stream)
 	return false, err
 }
 
-func (r *relayBackend) editMask(edit *maskEdit, stream cuda.Stream) error {
+func (r *internodeBackend) editMask(edit *maskEdit, stream cuda.Stream) error {
 	if edit.status.Present() {
 		return r.packer.editMask(edit, stream)
 	}
@@ -230,7 +232,7 @@ func (r *relayBackend) editMask(edit *maskEdit, stream cuda.Stream) error {
 	return r.packer.editMask(edit, stream)
 }
 
-func (r *relayBackend) close() error {
+func (r *internodeBackend) close() error {
 	r.watching.Lock()
 	r.closed = true
 	r.watching.Unlock()
@@ -250,11 +252,11 @@ func (b *Buffer) Join(headers *tensor.View, side cuda.Stream) error {
 	if c.Dense(headers, tensor.Uint8, 2, b.Ranks*b.HeaderBytes()); c.Err != nil {
 		return c.Err
 	}
-	return b.relayed(func() error { b.relay.join(headers, side); return nil })
+	return b.acrossIslands(func() error { b.internode.join(headers, side); return nil })
 }
 
-func (b *Buffer) relayed(work func() error) error {
-	if b.relay == nil {
+func (b *Buffer) acrossIslands(work func() error) error {
+	if b.internode == nil {
 		return errors.New("the buffer's ranks are all on one island")
 	}
 	return b.locked(work)
@@ -263,26 +265,26 @@ func (b *Buffer) relayed(work func() error) error {
 // Next runs the current call up to its next request, or returns nil if there is none. Then, if it was allowed to wait
 // for peers, Receive ends the call.
 func (b *Buffer) Next(mayWait bool, served int) (request *Request, err error) {
-	err = b.relayed(func() error {
+	err = b.acrossIslands(func() error {
 		if abandoned, err := b.backend.abandoned(&b.current); abandoned || err != nil {
 			return err
 		}
-		request = b.relay.next(&b.current, mayWait, served)
+		request = b.internode.next(&b.current, mayWait, served)
 		return nil
 	})
 	return request, err
 }
 
-// Lend answers a request for memory.
-func (b *Buffer) Lend(boxes *Boxes) error {
-	return b.relayed(func() error { b.relay.boxes = *boxes; return nil })
+// SetStaging answers a request for memory.
+func (b *Buffer) SetStaging(staging *StagingBuffers) error {
+	return b.acrossIslands(func() error { b.internode.staging = *staging; return nil })
 }
 
-// Sever says that a request could not be served. The call and all later ones fail.
-func (b *Buffer) Sever(cause error) error {
-	return b.relayed(func() error { b.relay.fail(cause); return nil })
+// Abort says that a request could not be served. The call and all later ones fail.
+func (b *Buffer) Abort(cause error) error {
+	return b.acrossIslands(func() error { b.internode.fail(cause); return nil })
 }
 
 // MustAbort says that the caller must abort the transfers that it has queued on a GPU, since they may never end.
 // A thread of its own should ask now and then; it never waits.
-func (b *Buffer) MustAbort() bool { return b.relay != nil && b.relay.mustAbort() }
+func (b *Buffer) MustAbort() bool { return b.internode != nil && b.internode.mustAbort() }

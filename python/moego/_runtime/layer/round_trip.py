@@ -10,7 +10,7 @@ from moego._runtime.layer.experts import ALIGNMENT, Routing
 from moego._runtime.outputs import Rows
 
 
-class Trip:
+class RoundTrip:
     """A dispatch that packs a row for each slot by expert, and its combine. `sizes` are the capacity and the experts.
 
     Building it waits for the counts, so that memory follows the tokens; but a graph has room for `graph_tokens` from
@@ -29,7 +29,7 @@ class Trip:
         counters: torch.Tensor | None = None,
     ) -> None:
         self._runtime, self._flags, self._sizes = runtime, flags | elastic.EXPANDS | elastic.HYBRID, sizes
-        self._order = order = Ordering(runtime, aside=False)
+        self._order = order = Ordering(runtime, on_comm_stream=False)
         inputs = self._flags, *tokens, routing.topk_idx, routing.topk_weights, *sizes, ALIGNMENT, 0, counters
         record_words = core.FastPlanElastic(runtime.id, *inputs)[2]
         (sent, topk), local_experts = routing.topk_idx.shape, sizes[1] // ranks
