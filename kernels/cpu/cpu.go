@@ -20,7 +20,7 @@ var avx2 = C.cpu_has_avx2()
 type Operand struct {
 	Values, Scales                                             unsafe.Pointer
 	RowStride, ScaleRowStride, ScaleWordStride, ShuffledStride int
-	FirstScaleRow, ScaleRows, ScaleDepth                       int
+	FirstScaleRow, ScaleRows, ScaleK                           int
 	FP4, Packed, E4M3Scales                                    bool
 }
 
@@ -28,7 +28,7 @@ func (o Operand) toC() C.Operand {
 	return C.Operand{
 		values: o.Values, scales: (*C.uint32_t)(o.Scales), row_stride: C.int64_t(o.RowStride),
 		scale_row_stride: C.int64_t(o.ScaleRowStride), scale_word_stride: C.int64_t(o.ScaleWordStride), shuffled_stride: C.int64_t(o.ShuffledStride),
-		first_scale_row: C.int(o.FirstScaleRow), scale_rows: C.int(o.ScaleRows), scale_depth: C.int(o.ScaleDepth),
+		first_scale_row: C.int(o.FirstScaleRow), scale_rows: C.int(o.ScaleRows), scale_k: C.int(o.ScaleK),
 		fp4: C.bool(o.FP4), packed: C.bool(o.Packed), e4m3_scales: C.bool(o.E4M3Scales),
 	}
 }

@@ -12,7 +12,7 @@ typedef struct {
   const uint32_t* scales;  // of row 0, which is `first_scale_row` rows before the values'
   int64_t row_stride, scale_row_stride, scale_word_stride;
   int64_t shuffled_stride;  // if not 0, rows' scales are shuffled within each 128, and those lie so far apart
-  int first_scale_row, scale_rows, scale_depth;
+  int first_scale_row, scale_rows, scale_k;
   bool fp4;
   bool packed, e4m3_scales;  // a word holds four scales instead of one FP32: exponents, or else E4M3
 } Operand;

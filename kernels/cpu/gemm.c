@@ -24,7 +24,7 @@ typedef float Totals[GEMM_TILE_COLUMNS];
 typedef struct {
   const uint8_t* bytes;
   int64_t row_bytes;
-  int depth;
+  int k_size;
   bool fp8;
 } Block;
 
@@ -34,19 +34,19 @@ INLINE float value_at(Block block, int row, int k) {
 }
 
 static void widen_row(Block a, int row, Row* wide) {
-  for (int k = 0; k < a.depth; k++) wide->values[k] = value_at(a, row, k);
+  for (int k = 0; k < a.k_size; k++) wide->values[k] = value_at(a, row, k);
 }
 
 static void widen_panel(Block b, int first, int columns, Panel* panel) {
   for (int column = 0; column < PANEL_COLUMNS; column++) {
-    for (int k = 0; k < b.depth; k++) panel->values[k][column] = column < columns ? value_at(b, first + column, k) : 0;
+    for (int k = 0; k < b.k_size; k++) panel->values[k][column] = column < columns ? value_at(b, first + column, k) : 0;
   }
 }
 
-static void multiply(const Row* a, const Panel* b, int rows, int depth, Totals* totals, int first_column) {
+static void multiply(const Row* a, const Panel* b, int rows, int k_size, Totals* totals, int first_column) {
   for (int row = 0; row < rows; row++) {
     float sums[PANEL_COLUMNS] = {0}, *total = totals[row] + first_column;
-    for (int k = 0; k < depth; k++) {
+    for (int k = 0; k < k_size; k++) {
       for (int i = 0; i < PANEL_COLUMNS; i++) sums[i] += a[row].values[k] * b->values[k][i];
     }
     for (int i = 0; i < PANEL_COLUMNS; i++) total[i] = fmaf(a[row].scale * b->scales[i], sums[i], total[i]);
@@ -61,26 +61,26 @@ static void multiply(const Row* a, const Panel* b, int rows, int depth, Totals* 
 #endif
 
 static Block block_of(Operand operand, int64_t first, int64_t k) {
-  const int size = operand.scales ? 1 : 2, depth = k - first < SCALE_BLOCK ? k - first : SCALE_BLOCK;
-  return (Block){(const uint8_t*)operand.values + first * size, operand.row_stride * size, depth, size == 1};
+  const int size = operand.scales ? 1 : 2, k_size = k - first < SCALE_BLOCK ? k - first : SCALE_BLOCK;
+  return (Block){(const uint8_t*)operand.values + first * size, operand.row_stride * size, k_size, size == 1};
 }
 
 // Every E2M1 value is an E4M3 one.
 static Block unpack_fp4(Operand operand, int rows, int64_t first, int64_t k, uint8_t (*codes)[SCALE_BLOCK]) {
   static const uint8_t e4m3[16] = {0x00, 0x30, 0x38, 0x3C, 0x40, 0x44, 0x48, 0x4C,
                                    0x80, 0xB0, 0xB8, 0xBC, 0xC0, 0xC4, 0xC8, 0xCC};
-  const int depth = k - first < SCALE_BLOCK ? k - first : SCALE_BLOCK;
+  const int k_size = k - first < SCALE_BLOCK ? k - first : SCALE_BLOCK;
   for (int row = 0; row < rows; row++) {
     const uint8_t* pairs = (const uint8_t*)operand.values + row * operand.row_stride + first / 2;
-    for (int i = 0; i < depth / 2; i++)
+    for (int i = 0; i < k_size / 2; i++)
       codes[row][2 * i] = e4m3[pairs[i] & 0xF], codes[row][2 * i + 1] = e4m3[pairs[i] >> 4];
   }
-  return (Block){codes[0], SCALE_BLOCK, depth, true};
+  return (Block){codes[0], SCALE_BLOCK, k_size, true};
 }
 
 // Only blocks that have scales are ever cut, so a value is a byte.
-static Block part_of(Block block, int first, int depth) {
-  block.bytes += first, block.depth = block.depth - first < depth ? block.depth - first : depth;
+static Block part_of(Block block, int first, int k_size) {
+  block.bytes += first, block.k_size = block.k_size - first < k_size ? block.k_size - first : k_size;
   return block;
 }
 
@@ -122,19 +122,19 @@ void gemm_tile(bool avx2, Operand a, Operand b, Output d, int rows, int columns,
   Panel panel;
   uint8_t a_codes[GEMM_TILE_ROWS][SCALE_BLOCK], b_codes[GEMM_TILE_COLUMNS][SCALE_BLOCK];
   const uint32_t *a_words[GEMM_TILE_ROWS], *b_words[GEMM_TILE_COLUMNS];
-  const int sum_depth = a.scale_depth < b.scale_depth ? a.scale_depth : b.scale_depth;
+  const int accum_k = a.scale_k < b.scale_k ? a.scale_k : b.scale_k;
   memset(totals, 0, rows * sizeof(Totals));
   find_scales(a, rows, a_words), find_scales(b, columns, b_words);
 
   Block a_block, b_block;
-  for (int64_t first = 0; first < k; first += sum_depth) {
+  for (int64_t first = 0; first < k; first += accum_k) {
     if (first % SCALE_BLOCK == 0) {
       a_block = a.fp4 ? unpack_fp4(a, rows, first, k, a_codes) : block_of(a, first, k);
       b_block = b.fp4 ? unpack_fp4(b, columns, first, k, b_codes) : block_of(b, first, k);
     }
-    const Block a_part = part_of(a_block, first % SCALE_BLOCK, sum_depth),
-                b_part = part_of(b_block, first % SCALE_BLOCK, sum_depth);
-    const int64_t a_index = first / a.scale_depth, b_index = first / b.scale_depth;
+    const Block a_part = part_of(a_block, first % SCALE_BLOCK, accum_k),
+                b_part = part_of(b_block, first % SCALE_BLOCK, accum_k);
+    const int64_t a_index = first / a.scale_k, b_index = first / b.scale_k;
     for (int row = 0; row < rows; row++) {
       CHOOSE(widen_row)(a_part, row, &a_rows[row]);
       a_rows[row].scale = scale_of(&a, a_words, row, a_index);
@@ -147,7 +147,7 @@ void gemm_tile(bool avx2, Operand a, Operand b, Output d, int rows, int columns,
         const uint8_t* next = b_part.bytes + (column + i) * b_part.row_bytes + (b_part.fp8 ? 1 : 2) * SCALE_BLOCK;
         for (int line = 0; line < (b_part.fp8 ? 2 : 4); line++) __builtin_prefetch(next + 64 * line, 0, 2);
       }
-      CHOOSE(multiply)(a_rows, &panel, rows, b_part.depth, totals, column);
+      CHOOSE(multiply)(a_rows, &panel, rows, b_part.k_size, totals, column);
     }
   }
   for (int row = 0; row < rows; row++) write_row(d, row, totals[row], columns);

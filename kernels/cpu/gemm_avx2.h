@@ -23,9 +23,9 @@ AVX2 INLINE __m128i load_16_bytes(Block block, int row, int byte) {
 }
 
 AVX2 static void widen_row_avx2(Block a, int row, Row* wide) {
-  if (a.depth % 16) return widen_row(a, row, wide);
-  for (int k = 0; a.fp8 && k < a.depth; k += 16) widen_16_fp8(load_16_bytes(a, row, k), wide->values + k);
-  for (int k = 0; !a.fp8 && k < a.depth; k += 8) widen_8_bf16(load_16_bytes(a, row, 2 * k), wide->values + k);
+  if (a.k_size % 16) return widen_row(a, row, wide);
+  for (int k = 0; a.fp8 && k < a.k_size; k += 16) widen_16_fp8(load_16_bytes(a, row, k), wide->values + k);
+  for (int k = 0; !a.fp8 && k < a.k_size; k += 8) widen_8_bf16(load_16_bytes(a, row, 2 * k), wide->values + k);
 }
 
 // Loads a square of 16 bytes a side and transposes it, by one perfect shuffle for each bit of the side.
@@ -45,13 +45,13 @@ AVX2 INLINE void load_transposed(Block b, int first, int byte, bool fp8, __m128i
 }
 
 AVX2 static void widen_panel_avx2(Block b, int first, int columns, Panel* panel) {
-  if (b.depth % 16 || columns < PANEL_COLUMNS) return widen_panel(b, first, columns, panel);
+  if (b.k_size % 16 || columns < PANEL_COLUMNS) return widen_panel(b, first, columns, panel);
   __m128i lines[16];
-  for (int k = 0; b.fp8 && k < b.depth; k += 16) {
+  for (int k = 0; b.fp8 && k < b.k_size; k += 16) {
     load_transposed(b, first, k, true, lines);
     for (int i = 0; i < 16; i++) widen_16_fp8(lines[i], panel->values[k + i]);
   }
-  for (int k = 0; !b.fp8 && k < b.depth; k += 8) {
+  for (int k = 0; !b.fp8 && k < b.k_size; k += 8) {
     for (int half = 0; half < PANEL_COLUMNS; half += 8) {
       load_transposed(b, first + half, 2 * k, false, lines);
       for (int i = 0; i < 8; i++) widen_8_bf16(lines[i], panel->values[k + i] + half);
@@ -60,11 +60,11 @@ AVX2 static void widen_panel_avx2(Block b, int first, int columns, Panel* panel)
 }
 
 // `rows` is a constant at every call, so the sums stay in registers.
-AVX2 INLINE void multiply_in_registers(const Row* a, const Panel* b, int rows, int depth, Totals* totals, int column) {
+AVX2 INLINE void multiply_in_registers(const Row* a, const Panel* b, int rows, int k_size, Totals* totals, int column) {
   __m256 left[PANEL_ROWS], right[PANEL_ROWS];
   for (int row = 0; row < rows; row++) left[row] = right[row] = _mm256_setzero_ps();
 #pragma GCC unroll 4
-  for (int k = 0; k < depth; k++) {
+  for (int k = 0; k < k_size; k++) {
     const __m256 b_left = _mm256_load_ps(b->values[k]), b_right = _mm256_load_ps(b->values[k] + 8);
     for (int row = 0; row < rows; row++) {
       const __m256 value = _mm256_set1_ps(a[row].values[k]);
@@ -80,10 +80,10 @@ AVX2 INLINE void multiply_in_registers(const Row* a, const Panel* b, int rows, i
   }
 }
 
-AVX2 static void multiply_avx2(const Row* a, const Panel* b, int rows, int depth, Totals* totals, int column) {
+AVX2 static void multiply_avx2(const Row* a, const Panel* b, int rows, int k_size, Totals* totals, int column) {
   int row = 0;
 #define TAKE_ROWS(count) \
-  for (; rows - row >= count; row += count) multiply_in_registers(a + row, b, count, depth, totals + row, column)
+  for (; rows - row >= count; row += count) multiply_in_registers(a + row, b, count, k_size, totals + row, column)
   TAKE_ROWS(PANEL_ROWS);
   TAKE_ROWS(4);
   TAKE_ROWS(2);

@@ -4,10 +4,10 @@
 
 #include "formats.h"
 
-enum { LANES = 8, STEP_DEPTH = 256, COLUMNS_AT_ONCE = 8 };
+enum { LANES = 8, STEP_K = 256, COLUMNS_AT_ONCE = 8 };
 
 typedef float Lanes __attribute__((vector_size(4 * LANES), may_alias));
-typedef Lanes Line[STEP_DEPTH / LANES];
+typedef Lanes Line[STEP_K / LANES];
 
 // Rounds to nearest, and ties away from zero.
 INLINE float to_tf32(float value) { return value != value ? value : from_bits((to_bits(value) + 0x1000) & ~0x1FFFu); }
@@ -19,9 +19,9 @@ INLINE float sum_of(const Lanes* lanes) {
 }
 
 // Several columns at once keep as many additions in flight.
-INLINE void multiply(const Line a, const Line* b, int depth, Lanes* totals) {
+INLINE void multiply(const Line a, const Line* b, int k_size, Lanes* totals) {
   Lanes sums[COLUMNS_AT_ONCE] = {0};
-  for (int k = 0; k < depth / LANES; k++) {
+  for (int k = 0; k < k_size / LANES; k++) {
     for (int i = 0; i < COLUMNS_AT_ONCE; i++) sums[i] += a[k] * b[i][k];
   }
   for (int i = 0; i < COLUMNS_AT_ONCE; i++) totals[i] += sums[i];
@@ -34,18 +34,18 @@ INLINE void compute(const PrenormTile t) {
   for (int row = 0; row < t.rows; row++) memset(totals[row], 0, columns * sizeof(Lanes));
   memset(b + t.columns, 0, (columns - t.columns) * sizeof(Line));
 
-  for (int64_t first = 0; first < t.depth; first += STEP_DEPTH) {
-    const int depth = t.depth - first < STEP_DEPTH ? t.depth - first : STEP_DEPTH;
+  for (int64_t first = 0; first < t.k_size; first += STEP_K) {
+    const int k_size = t.k_size - first < STEP_K ? t.k_size - first : STEP_K;
     for (int column = 0; column < t.columns; column++) {
-      for (int k = 0; k < depth; k++) ((float*)b[column])[k] = to_tf32(t.b[column * t.b_row_stride + first + k]);
+      for (int k = 0; k < k_size; k++) ((float*)b[column])[k] = to_tf32(t.b[column * t.b_row_stride + first + k]);
     }
     for (int row = 0; row < t.rows; row++) {
-      for (int k = 0; k < depth; k++) ((float*)a)[k] = from_bf16(t.a[row * t.a_row_stride + first + k]);
+      for (int k = 0; k < k_size; k++) ((float*)a)[k] = from_bf16(t.a[row * t.a_row_stride + first + k]);
       Lanes sum = {0};
-      for (int k = 0; k < depth / LANES; k++) sum += a[k] * a[k];
+      for (int k = 0; k < k_size / LANES; k++) sum += a[k] * a[k];
       squares[row] += sum;
       for (int column = 0; column < columns; column += COLUMNS_AT_ONCE) {
-        multiply(a, b + column, depth, totals[row] + column);
+        multiply(a, b + column, k_size, totals[row] + column);
       }
     }
   }

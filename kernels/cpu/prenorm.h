@@ -11,7 +11,7 @@ typedef struct {
   const float* b;
   float *d, *squares;
   int64_t a_row_stride, b_row_stride, d_row_stride, squares_stride;
-  int64_t rows, columns, depth;  // the depth is a multiple of 8
+  int64_t rows, columns, k_size;  // the last is a multiple of 8
 } PrenormTile;
 
 // Writes a * b^T, with b rounded to TF32, and the sum of the squares of each row of a.

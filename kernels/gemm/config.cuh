@@ -16,8 +16,8 @@ constexpr int kWarpgroups = WARPGROUPS;  // consumers only
 constexpr bool kStagedStore = STAGED_STORE;
 constexpr bool kSwapped = SWAPPED;
 constexpr Multicast kMulticast = Multicast(MULTICAST);
-constexpr bool kSplitsColumns = SPLITS_COLUMNS;  // see kSlabs
-constexpr int kGroupMaps = GROUP_MAPS;           // see pkg/gemm/packed_depths.go
+constexpr bool kSplitsColumns = SPLITS_COLUMNS;  // see kSubtiles
+constexpr int kGroupMaps = GROUP_MAPS;           // see pkg/gemm/packed_k_grouped.go
 
 constexpr bool kFp8 = FP8;  // or BF16, which has no scales
 constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
@@ -29,20 +29,21 @@ constexpr bool kHasAlpha = HAS_ALPHA;
 
 // A block is 128 bytes of each row along K: one swizzle wide, and in FP8 what one scale covers.
 constexpr int kBlockBytes = 128;
-constexpr int kBlockDepth = kFp8 ? kBlockBytes : kBlockBytes / 2;
+constexpr int kBlockK = kFp8 ? kBlockBytes : kBlockBytes / 2;
 
-// wgmma multiplies a slab of 64 rows of its left operand by all of its right one. A is on the left unless the tile is
-// swapped, which suits few rows. Slab s belongs to warpgroup s % kWarpgroups, so a half-empty tile is shared evenly.
-// A tile lower than a slab multiplies whatever follows it in shared memory, and drops those rows.
-// Warpgroups that split the columns each take every slab instead, by their own half.
+// wgmma multiplies a subtile of 64 rows of its left operand by all of its right one. A is on the left unless the tile
+// is swapped, which suits few rows. Subtile s belongs to warpgroup s % kWarpgroups, so a half-empty tile is shared
+// evenly. A tile lower than a subtile multiplies whatever follows it in shared memory, and drops those rows. Warpgroups
+// that split the columns each take every subtile instead, by their own half.
 constexpr int kLeftRows = kSwapped ? kTileColumns : kTileRows;
 constexpr int kRightRows = kSwapped ? kTileRows : kTileColumns;
-constexpr int kSlabRows = 64;
+constexpr int kSubtileRows = 64;
 constexpr int kWarpRows = 16;
-constexpr int kSlabStep = kSplitsColumns ? kSlabRows : kWarpgroups * kSlabRows;  // from a warpgroup's slab to its next
-constexpr int kSlabs = ceil_div(kLeftRows, kSlabStep);                           // per warpgroup
-constexpr int kWidth = kSplitsColumns ? kRightRows / kWarpgroups : kRightRows;   // of a warpgroup's sums
-constexpr int kSums = kWidth / 2;                                                // per thread and slab
+// The rows from a warpgroup's subtile to its next, and how many it has.
+constexpr int kSubtileStep = kSplitsColumns ? kSubtileRows : kWarpgroups * kSubtileRows;
+constexpr int kSubtiles = ceil_div(kLeftRows, kSubtileStep);
+constexpr int kWidth = kSplitsColumns ? kRightRows / kWarpgroups : kRightRows;  // of a warpgroup's accumulators
+constexpr int kAccumulators = kWidth / 2;                                       // per thread and subtile
 constexpr int kConsumerWarps = 4 * kWarpgroups;
 constexpr int kThreads = (kConsumerWarps + 4) * kLanes;
 constexpr int kClusterBlocks = kMulticast == Multicast::kNone ? 1 : 2;
@@ -57,11 +58,11 @@ constexpr int kBScales = kBRowScales ? kTileColumns : kScaleBlock % kTileColumns
 constexpr int kStoreColumns = lowest_bit(kTileColumns | 128 / kOutputBytes);
 
 // It is staged in strips of one warp's rows.
-constexpr int kStrips = kSlabs * kSlabStep / kWarpRows;
+constexpr int kStrips = kSubtiles * kSubtileStep / kWarpRows;
 constexpr int kStripBytes = kWarpRows * kTileColumns * kOutputBytes;
 
 static_assert(kLeftRows % kWarpRows == 0 && kRightRows % 8 == 0, "whole warps, and whole 8-row swizzle atoms");
-static_assert(kLeftRows == kSlabs * kSlabStep || (kLeftRows < kSlabRows && !kSwapped), "whole slabs");
+static_assert(kLeftRows == kSubtiles * kSubtileStep || (kLeftRows < kSubtileRows && !kSwapped), "whole subtiles");
 static_assert(!kFp8 || kBRowScales || kTileColumns - kSegmentColumns <= kScaleBlock, "at most two block scales");
 static_assert(!kStagedStore || (kTileColumns % 16 == 0 && !kSwapped), "stmatrix moves 16 columns");
 static_assert(!kSwapped || (kFp8 && !kBRowScales && kOutputBytes == 2), "only the decode format can be swapped");
@@ -79,7 +80,7 @@ struct Params {
 // One block's share of the output.
 struct alignas(16) Tile {
   int group, first_row, first_column;
-  int rows;  // that exist; none if the block only helps its twin with the loads
+  int rows;  // that exist; none if the block only helps its cluster with the loads
   int multiplied_rows;
   int k_stages;     // none once the work has ended
   int loaded_rows;  // of A, on which the blocks of a cluster agree if they have it in common
@@ -89,13 +90,13 @@ struct alignas(16) Tile {
 #endif
 
   // Roughly in proportion to the tile's time.
-  int work() const { return k_stages * max(1, ceil_div(multiplied_rows, kSlabRows)); }
+  int work() const { return k_stages * max(1, ceil_div(multiplied_rows, kSubtileRows)); }
 };
 
 constexpr int kQueuedTiles = 2;
 
-// Where a stage keeps the scale of B's row `row`. Of 16 columns, a thread's sums have two adjacent ones and the two
-// that are 8 further on. Their scales are kept together, so that one read fetches all four.
+// Where a stage keeps the scale of B's row `row`. Of 16 columns, a thread's accumulators have two adjacent ones and the
+// two that are 8 further on. Their scales are kept together, so that one read fetches all four.
 inline int place_of_b_scale(int row) { return kBRowScales ? (row & ~14) | (row & 6) << 1 | (row & 8) >> 2 : row; }
 static_assert(!kBRowScales || kTileColumns % 16 == 0);
 
@@ -112,7 +113,7 @@ struct alignas(1024) Shared {
   u8 d[kStrips][kStripBytes];
 #endif
 #if GATED
-  uint4 gates[kConsumerWarps * kSlabs][kSums / 8][kLanes];
+  uint4 gates[kConsumerWarps * kSubtiles][kAccumulators / 8][kLanes];
 #endif
   Tile tiles[kQueuedTiles];
   u64 tile_ready[kQueuedTiles], tile_taken[kQueuedTiles];
@@ -123,7 +124,7 @@ struct alignas(1024) Shared {
 #endif
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
-static_assert(sizeof(Shared::b) >= kSlabRows * kBlockBytes, "a low tile's slab stays inside the operands");
+static_assert(sizeof(Shared::b) >= kSubtileRows * kBlockBytes, "a low tile's subtile stays inside the operands");
 
 // A position in a ring of slots, each with a barrier whose phase flips at every lap.
 template <int kSlots>

@@ -14,35 +14,35 @@ class Consumer {
   void run() {
     TileQueue(p, shared).for_each([&](const Tile& tile) {
       const int left_rows = !kSwapped ? tile.multiplied_rows : tile.rows > 0 ? p.n - tile.first_column : 0;
-      Totals totals;
-      compute_live_slabs<kSlabs>(tile, left_rows, totals);
+      FinalAccum final_accum;
+      compute_live_subtiles<kSubtiles>(tile, left_rows, final_accum);
 #if GATED
-      gate(tile, totals);
+      gate(tile, final_accum);
 #endif
     });
   }
 
  private:
-  // Skips the slabs that hold no rows, by choosing a main loop outside the loop.
-  template <int kLiveSlabs>
-  void compute_live_slabs(const Tile& tile, int left_rows, Totals& totals) {
-    if constexpr (kLiveSlabs == 0) {
+  // Skips the subtiles that hold no rows, by choosing a main loop outside the loop.
+  template <int kLiveSubtiles>
+  void compute_live_subtiles(const Tile& tile, int left_rows, FinalAccum& final_accum) {
+    if constexpr (kLiveSubtiles == 0) {
       loop.skip(tile);
       if constexpr (kStagedStore) stage([] {});
-    } else if (loop.slab_row(kLiveSlabs - 1) < left_rows) {
-      loop.sum<kLiveSlabs>(tile, totals);
-      finish<kLiveSlabs>(totals);
-      if constexpr (!kGated) store<kLiveSlabs>(tile, totals);
+    } else if (loop.subtile_row(kLiveSubtiles - 1) < left_rows) {
+      loop.sum<kLiveSubtiles>(tile, final_accum);
+      finish<kLiveSubtiles>(final_accum);
+      if constexpr (!kGated) store<kLiveSubtiles>(tile, final_accum);
     } else {
-      compute_live_slabs<kLiveSlabs - 1>(tile, left_rows, totals);
+      compute_live_subtiles<kLiveSubtiles - 1>(tile, left_rows, final_accum);
     }
   }
 
-  template <int kLiveSlabs>
-  void finish(Totals& totals) const {
+  template <int kLiveSubtiles>
+  void finish(FinalAccum& final_accum) const {
 #pragma unroll
-    for (int i = 0; i < kLiveSlabs * kSums; i++) {
-      float& total = totals[i / kSums][i % kSums];
+    for (int i = 0; i < kLiveSubtiles * kAccumulators; i++) {
+      float& total = final_accum[i / kAccumulators][i % kAccumulators];
       if constexpr (kAPacked || kBPacked) total = nan_if_infinite(total);
       if constexpr (kHasAlpha) total *= p.alpha;
     }
@@ -57,41 +57,42 @@ class Consumer {
     if (one_lane()) barrier_arrive(shared_address(shared.output_staged));
   }
 
-  template <int kLiveSlabs>
-  void store(const Tile& tile, const Totals& totals) {
+  template <int kLiveSubtiles>
+  void store(const Tile& tile, const FinalAccum& final_accum) {
 #if STAGED_STORE
     stage([&] {
 #pragma unroll
-      for (int slab = 0; slab < kLiveSlabs; slab++) {
-        const u32 strip = shared_address(shared.d[loop.warp_row(slab) / kWarpRows]);
-        stage_strip(strip + loop.own_half() * kWidth / kStoreColumns * kBoxBytes, totals[slab]);
+      for (int subtile = 0; subtile < kLiveSubtiles; subtile++) {
+        const u32 strip = shared_address(shared.d[loop.warp_row(subtile) / kWarpRows]);
+        stage_strip(strip + loop.own_half() * kWidth / kStoreColumns * kBoxBytes, final_accum[subtile]);
       }
     });
 #else
 #pragma unroll
-    for (int slab = 0; slab < kLiveSlabs; slab++) {
+    for (int subtile = 0; subtile < kLiveSubtiles; subtile++) {
       if constexpr (kSwapped) {
-        store_swapped(p, tile, loop.warp_row(slab), totals[slab]);
-      } else if (loop.warp_row(slab) < tile.rows) {
-        store_directly(p, tile, loop.warp_row(slab), totals[slab]);
+        store_swapped(p, tile, loop.warp_row(subtile), final_accum[subtile]);
+      } else if (loop.warp_row(subtile) < tile.rows) {
+        store_directly(p, tile, loop.warp_row(subtile), final_accum[subtile]);
       }
     }
 #endif
   }
 
 #if GATED
-  // The slabs take turns in the first one's registers. A copy of this long code for each would be slow to compile.
-  void gate(const Tile& tile, Totals& totals) {
+  // The subtiles take turns in the first one's registers. A copy of this long code for each would be slow to compile.
+  void gate(const Tile& tile, FinalAccum& final_accum) {
 #pragma unroll 1
-    for (int slab = 0; slab < kSlabs && loop.warp_row(slab) < tile.rows; slab++) {
-      Parking& parking = shared.gates[loop.warp_row(slab) / kWarpRows];
+    for (int subtile = 0; subtile < kSubtiles && loop.warp_row(subtile) < tile.rows; subtile++) {
+      SavedGates& saved_gates = shared.gates[loop.warp_row(subtile) / kWarpRows];
       if (tile.first_column < p.n) {
-        park_gates(parking, totals[0]);
+        save_gates(saved_gates, final_accum[0]);
       } else {
-        store_gated(p, tile, loop.warp_row(slab), parking, totals[0]);
+        store_gated(p, tile, loop.warp_row(subtile), saved_gates, final_accum[0]);
       }
 #pragma unroll
-      for (int i = 0; i < (kSlabs - 1) * kSums; i++) totals[i / kSums][i % kSums] = totals[i / kSums + 1][i % kSums];
+      for (int i = 0; i < (kSubtiles - 1) * kAccumulators; i++)
+        final_accum[i / kAccumulators][i % kAccumulators] = final_accum[i / kAccumulators + 1][i % kAccumulators];
     }
   }
 #endif

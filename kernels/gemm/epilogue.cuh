@@ -1,5 +1,5 @@
-// Writes a warp's 16 rows of a slab, or adds them to what is there. Warps store on their own, so none waits for
-// another. promotion.cuh says where each sum lies.
+// Writes a warp's 16 rows of a subtile, or adds them to what is there. Warps store on their own, so none waits for
+// another. promotion.cuh says where each accumulator lies.
 #pragma once
 
 #include "gemm/config.cuh"
@@ -30,24 +30,24 @@ inline u8* output_at(const Params& p, const Tile& tile, int row, int column) {
 }
 
 // Straight from registers, and exact to the row: rows past a group's end stay as they were.
-inline void store_directly(const Params& p, const Tile& tile, int first_row, const float (&sums)[kSums]) {
+inline void store_directly(const Params& p, const Tile& tile, int first_row, const float (&accum)[kAccumulators]) {
   const int row = first_row + lane_index() / 4, column = tile.first_column + lane_index() % 4 * 2;
   u8 *upper = output_at(p, tile, row, column), *lower = upper + 8 * p.d_row_stride;
 #pragma unroll
-  for (int i = 0; i < kSums; i += 4) {
+  for (int i = 0; i < kAccumulators; i += 4) {
     const bool inside = column + 2 * i < p.n;
-    store_pair(inside && row < tile.rows, p.accumulates, upper + 2 * i * kOutputBytes, sums[i], sums[i + 1]);
-    store_pair(inside && row + 8 < tile.rows, p.accumulates, lower + 2 * i * kOutputBytes, sums[i + 2], sums[i + 3]);
+    store_pair(inside && row < tile.rows, p.accumulates, upper + 2 * i * kOutputBytes, accum[i], accum[i + 1]);
+    store_pair(inside && row + 8 < tile.rows, p.accumulates, lower + 2 * i * kOutputBytes, accum[i + 2], accum[i + 3]);
   }
 }
 
 // A swapped tile holds d transposed: the warp's 16 rows are columns of d. Each 8x8 square is turned back in registers.
-inline void store_swapped(const Params& p, const Tile& tile, int first_column, const float (&sums)[kSums]) {
+inline void store_swapped(const Params& p, const Tile& tile, int first_column, const float (&accum)[kAccumulators]) {
 #pragma unroll
-  for (int i = 0; i < kSums; i += 2) {
+  for (int i = 0; i < kAccumulators; i += 2) {
     const int row = i / 4 * 8 + lane_index() / 4;
     const int column = tile.first_column + first_column + i / 2 % 2 * 8 + lane_index() % 4 * 2;
-    u32 pair = pack_bf16(sums[i], sums[i + 1]);
+    u32 pair = pack_bf16(accum[i], accum[i + 1]);
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     store_bf16_pair(row < tile.rows && column < p.n, p.accumulates, output_at(p, tile, row, column), pair);
   }

@@ -5,13 +5,13 @@
 
 // What `layout` holds. The forms differ in the scheduler and nowhere else.
 enum class Form {
-  kDense,     // nothing
-  kMasked,    // each group's number of rows
-  kLabelled,  // each row's group, or -1
-  kRowEnds,   // each group's end row; the next starts at a multiple of `alignment`
-  kOffsets,   // each group's first row, in 64 bits, and then the last one's end
-  kDepths,    // each group's share of K
-  kDepthEnds  // each group's end along K; the next starts at a multiple of `alignment`
+  kDense,        // nothing
+  kMasked,       // each group's number of rows
+  kContiguous,   // each row's group, or -1
+  kPsum,         // each group's end row; the next starts at a multiple of `alignment`
+  kOffsets,      // each group's first row, in 64 bits, and then the last one's end
+  kKGrouped,     // each group's share of K
+  kKGroupedPsum  // each group's end along K; the next starts at a multiple of `alignment`
 };
 
 struct Scales {

@@ -1,6 +1,6 @@
 // The epilogue of a gated GEMM, whose B has n rows of gate weights and then n of up weights. A block takes two tiles in
-// turn. It parks the gates' sums as BF16, and with the ups' it stores SwiGLU: as BF16, or from FP8 operands as FP8.
-// A thread reads back only what it has parked, so nothing is synchronised. promotion.cuh says where each sum lies.
+// turn. It saves the gates as BF16, and with the ups it stores SwiGLU: as BF16, or from FP8 operands as FP8.
+// A thread reads back only what it has saved, so nothing is synchronised. promotion.cuh says where each value lies.
 #pragma once
 
 #include "common/fp8.cuh"
@@ -8,14 +8,14 @@
 #include "gemm/epilogue.cuh"
 
 #if GATED
-using Parking = uint4[kSums / 8][kLanes];
+using SavedGates = uint4[kAccumulators / 8][kLanes];
 
-inline void park_gates(Parking& parking, const float (&sums)[kSums]) {
+inline void save_gates(SavedGates& saved_gates, const float (&accum)[kAccumulators]) {
 #pragma unroll
-  for (int i = 0; i < kSums; i += 8) {
-    const float* s = sums + i;
-    parking[i / 8][lane_index()] = {pack_bf16(s[0], s[1]), pack_bf16(s[2], s[3]), pack_bf16(s[4], s[5]),
-                                    pack_bf16(s[6], s[7])};
+  for (int i = 0; i < kAccumulators; i += 8) {
+    const float* s = accum + i;
+    saved_gates[i / 8][lane_index()] = {pack_bf16(s[0], s[1]), pack_bf16(s[2], s[3]), pack_bf16(s[4], s[5]),
+                                        pack_bf16(s[6], s[7])};
   }
 }
 
@@ -31,16 +31,16 @@ inline uint2 gather_runs(u32 first_two, u32 last_two) {
 
 // Stores one of the thread's two rows, whose pairs are every other one from `half` on. Like store_pair, it has no
 // branch.
-inline void store_fp8_row(const Params& p, const Tile& tile, int row, int half, const u32 (&pairs)[kSums / 2]) {
+inline void store_fp8_row(const Params& p, const Tile& tile, int row, int half, const u32 (&pairs)[kAccumulators / 2]) {
   u32 largest = 0;
 #pragma unroll
-  for (int i = half; i < kSums / 2; i += 2) keep_larger_magnitudes(largest, pairs[i]);
+  for (int i = half; i < kAccumulators / 2; i += 2) keep_larger_magnitudes(largest, pairs[i]);
   const Fp8Scale<4> scale(largest, p.rounds_scales);
   const int column = tile.first_column - p.n;
   const u32 wanted = row < tile.rows;
   u8* values = output_at(p, tile, row, 0) + column + lane_index() % 4 * 8;
 #pragma unroll
-  for (int i = half; i < kSums / 2; i += 8) {
+  for (int i = half; i < kAccumulators / 2; i += 8) {
     const uint2 run = gather_runs(scale.cast(pairs[i], pairs[i + 2]), scale.cast(pairs[i + 4], pairs[i + 6]));
     asm volatile(
         "{ .reg .pred stores; setp.ne.u32 stores, %0, 0; @stores st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(wanted),
@@ -53,16 +53,16 @@ inline void store_fp8_row(const Params& p, const Tile& tile, int row, int half, 
   store_bf16_pair(wanted && lane_index() % 4 == 0, false, (u8*)word, scale.bits);
 }
 
-inline void store_gated(const Params& p, const Tile& tile, int first_row, const Parking& parking,
-                        const float (&sums)[kSums]) {
-  u32 pairs[kSums / 2];
+inline void store_gated(const Params& p, const Tile& tile, int first_row, const SavedGates& saved_gates,
+                        const float (&accum)[kAccumulators]) {
+  u32 pairs[kAccumulators / 2];
 #pragma unroll
-  for (int i = 0; i < kSums / 2; i += 4) {
-    const uint4 parked = parking[i / 4][lane_index()];
-    const u32 gates[4] = {parked.x, parked.y, parked.z, parked.w};
+  for (int i = 0; i < kAccumulators / 2; i += 4) {
+    const uint4 saved = saved_gates[i / 4][lane_index()];
+    const u32 gates[4] = {saved.x, saved.y, saved.z, saved.w};
 #pragma unroll
     for (int j = 0; j < 4; j++) {
-      pairs[i + j] = swiglu(gates[j], pack_bf16(sums[2 * (i + j)], sums[2 * (i + j) + 1]), p.limit);
+      pairs[i + j] = swiglu(gates[j], pack_bf16(accum[2 * (i + j)], accum[2 * (i + j) + 1]), p.limit);
     }
   }
   const int row = first_row + lane_index() / 4, column = tile.first_column - p.n + lane_index() % 4 * 2;
@@ -71,7 +71,7 @@ inline void store_gated(const Params& p, const Tile& tile, int first_row, const 
   } else {
     u8* const rows[2] = {output_at(p, tile, row, column), output_at(p, tile, row + 8, column)};
 #pragma unroll
-    for (int i = 0; i < kSums / 2; i++) {
+    for (int i = 0; i < kAccumulators / 2; i++) {
       store_bf16_pair(column + i / 2 * 8 < p.n && row + i % 2 * 8 < tile.rows, false, rows[i % 2] + i / 2 * 16,
                       pairs[i]);
     }

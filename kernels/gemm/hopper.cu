@@ -1,4 +1,5 @@
 // d = A * B^T, for FP8 operands with a scale for each 128 values along K, or for BF16 ones.
+// docs/internals/gemm.md draws the pipeline.
 //
 // Blocks are persistent. Their warps have five roles:
 //   scheduler     reads the groups' layout, and queues the block's tiles for the others
@@ -66,7 +67,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
     Consumer(p, *shared, warp).run();
   }
 
-  // A block must outlive its twin's arrivals on its barriers.
+  // A block must outlive the other block's arrivals on its barriers.
   if constexpr (kClusterBlocks > 1) {
     __syncwarp();
     arrive_in_cluster();

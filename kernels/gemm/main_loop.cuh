@@ -4,14 +4,16 @@
 #include "gemm/promotion.cuh"
 #include "gemm/wgmma.cuh"
 
-using Totals = float[kSlabs][kSums];
+using FinalAccum = float[kSubtiles][kAccumulators];
 
 class MainLoop {
  public:
   MainLoop(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp) {}
 
-  int slab_row(int slab) const { return (kSplitsColumns ? slab : slab * kWarpgroups + warp / 4) * kSlabRows; }
-  int warp_row(int slab) const { return slab_row(slab) + warp % 4 * kWarpRows; }
+  int subtile_row(int subtile) const {
+    return (kSplitsColumns ? subtile : subtile * kWarpgroups + warp / 4) * kSubtileRows;
+  }
+  int warp_row(int subtile) const { return subtile_row(subtile) + warp % 4 * kWarpRows; }
   int own_half() const { return kSplitsColumns ? warp / 4 : 0; }
 
   // For a warpgroup that has no rows in the tile.
@@ -22,13 +24,13 @@ class MainLoop {
     }
   }
 
-  template <int kLiveSlabs>
-  void sum(const Tile& tile, Totals& totals) {
+  template <int kLiveSubtiles>
+  void sum(const Tile& tile, FinalAccum& final_accum) {
 #pragma unroll
-    for (int i = 0; i < kSlabs * kSums; i++) totals[i / kSums][i % kSums] = 0;
-    left = descriptor_of((kSwapped ? shared.b[0][0] : shared.a[0][0]) + slab_row(0) * kBlockBytes);
+    for (int i = 0; i < kSubtiles * kAccumulators; i++) final_accum[i / kAccumulators][i % kAccumulators] = 0;
+    left = descriptor_of((kSwapped ? shared.b[0][0] : shared.a[0][0]) + subtile_row(0) * kBlockBytes);
     right = descriptor_of((kSwapped ? shared.a[0][0] : shared.b[0][0]) + own_half() * kWidth * kBlockBytes);
-    sum_along_k<kLiveSlabs>(tile, totals);
+    sum_along_k<kLiveSubtiles>(tile, final_accum);
   }
 
  private:
@@ -42,49 +44,50 @@ class MainLoop {
     }
   }
 
-  void multiply(float (&sums)[kSums], int stage, int slab, int block, bool keep) const {
+  void multiply(float (&accum)[kAccumulators], int stage, int subtile, int block, bool keep) const {
     const int slot = stage * kStageBlocks + block;
-    multiply_block(sums, left + (slot * kLeftRows + slab * kSlabStep) * kDescriptorRow,
+    multiply_block(accum, left + (slot * kLeftRows + subtile * kSubtileStep) * kDescriptorRow,
                    right + slot * kRightRows * kDescriptorRow, keep);
   }
 
 #if FP8
-  // The tensor core's own FP8 sums are too coarse to go on for long, so each block starts from zero and is promoted.
-  template <int kLiveSlabs>
-  void sum_along_k(const Tile& tile, Totals& totals) {
+  // The tensor core accumulates FP8 too coarsely to go on for long, so each block starts from zero and is promoted.
+  template <int kLiveSubtiles>
+  void sum_along_k(const Tile& tile, FinalAccum& final_accum) {
     __builtin_assume(tile.k_stages > 0);
     if constexpr (kStageBlocks == 1) {
-      sum_block_by_block<kLiveSlabs>(tile, totals);
+      sum_block_by_block<kLiveSubtiles>(tile, final_accum);
     } else {
-      sum_stage_by_stage<kLiveSlabs>(tile, totals);
+      sum_stage_by_stage<kLiveSubtiles>(tile, final_accum);
     }
   }
 
-  Factors read_factors(const Tile& tile, int stage, int step, int block, int slab) const {
+  Factors read_factors(const Tile& tile, int stage, int step, int block, int subtile) const {
     const int first_width = kScaleBlock - u32(tile.first_column) % kScaleBlock;
     if constexpr (kStageBlocks == 1)
-      return Factors(shared.scales[stage][0], warp_row(slab), step, first_width, own_half());
-    return Factors(shared.scales[stage][block], u32(warp_row(slab)), step * kStageBlocks + block, first_width,
+      return Factors(shared.scales[stage][0], warp_row(subtile), step, first_width, own_half());
+    return Factors(shared.scales[stage][block], u32(warp_row(subtile)), step * kStageBlocks + block, first_width,
                    own_half());
   }
 
-  void start_batch(float (&sums)[kSums], int stage, int slab) const {
-    pin(sums);
+  void start_batch(float (&accum)[kAccumulators], int stage, int subtile) const {
+    pin(accum);
     begin_multiplying();
-    multiply(sums, stage, slab, 0, false);
+    multiply(accum, stage, subtile, 0, false);
     commit_batch();
   }
 
   // For large tiles, where one warpgroup promotes while the other multiplies. It must be done by the time that the
-  // other is, so it waits for its next stage and reads that stage's scales beforehand, while its own sums are on their
-  // way. Scales read for the present batch would not do: ptxas moves the wait for them in between its instructions.
-  template <int kLiveSlabs>
-  void sum_block_by_block(const Tile& tile, Totals& totals) {
-    float sums[kSums];
-    Factors factors[kLiveSlabs];
+  // other is, so it waits for its next stage and reads that stage's scales beforehand, while its own batch runs.
+  // Scales read for the present batch would not do: ptxas moves the wait for them in between its instructions.
+  template <int kLiveSubtiles>
+  void sum_block_by_block(const Tile& tile, FinalAccum& final_accum) {
+    float accum[kAccumulators];
+    Factors factors[kLiveSubtiles];
     auto read_stage_factors = [&](int stage, int step) {
 #pragma unroll
-      for (int slab = 0; slab < kLiveSlabs; slab++) factors[slab] = read_factors(tile, stage, step, 0, slab);
+      for (int subtile = 0; subtile < kLiveSubtiles; subtile++)
+        factors[subtile] = read_factors(tile, stage, step, 0, subtile);
     };
     ring.wait_for_filling(p, shared.full);
     read_stage_factors(ring.slot, 0);
@@ -95,79 +98,79 @@ class MainLoop {
 #pragma unroll 1
     for (int step = 0; step < tile.k_stages; step++) {
 #pragma unroll
-      for (int slab = 0; slab < kLiveSlabs; slab++) {
-        const bool last_slab = slab == kLiveSlabs - 1;
-        start_batch(sums, stage, slab);
+      for (int subtile = 0; subtile < kLiveSubtiles; subtile++) {
+        const bool last_subtile = subtile == kLiveSubtiles - 1;
+        start_batch(accum, stage, subtile);
         // Each order is the one that measured faster, by 1 to 3%.
-        if (last_slab && kBRowScales) ring.wait_for_filling<true>(p, shared.full);
-        const Products products(factors[slab]);
-        if (last_slab && !kBRowScales) ring.wait_for_filling<true>(p, shared.full);
-        if (last_slab) read_stage_factors(ring.slot, step + 1);
+        if (last_subtile && kBRowScales) ring.wait_for_filling<true>(p, shared.full);
+        const Products products(factors[subtile]);
+        if (last_subtile && !kBRowScales) ring.wait_for_filling<true>(p, shared.full);
+        if (last_subtile) read_stage_factors(ring.slot, step + 1);
         wait_for_batches<0>();
-        pin(sums);
-        if (last_slab) {
+        pin(accum);
+        if (last_subtile) {
           release_stage(stage);
           stage = ring.slot;
           ring.advance_if(step + 2 < tile.k_stages);
         }
-        products.promote(totals[slab], sums);
+        products.promote(final_accum[subtile], accum);
       }
     }
     ring.advance();
   }
 
   // For small tiles, which hide the tensor core's latency by queuing several blocks at once.
-  template <int kLiveSlabs>
-  void sum_stage_by_stage(const Tile& tile, Totals& totals) {
-    float sums[kStageBlocks][kSums];
+  template <int kLiveSubtiles>
+  void sum_stage_by_stage(const Tile& tile, FinalAccum& final_accum) {
+    float accum[kStageBlocks][kAccumulators];
 #pragma unroll 1
     for (int step = 0; step < tile.k_stages; step++, ring.advance()) {
       ring.wait_for_filling(p, shared.full);
 #pragma unroll
-      for (int slab = 0; slab < kLiveSlabs; slab++) {
+      for (int subtile = 0; subtile < kLiveSubtiles; subtile++) {
         Factors factors[kStageBlocks];
 #pragma unroll
         for (int block = 0; block < kStageBlocks; block++) {
-          factors[block] = read_factors(tile, ring.slot, step, block, slab);
-          pin(sums[block]);
+          factors[block] = read_factors(tile, ring.slot, step, block, subtile);
+          pin(accum[block]);
         }
         begin_multiplying();
 #pragma unroll
         for (int block = 0; block < kStageBlocks; block++) {
-          multiply(sums[block], ring.slot, slab, block, false);
+          multiply(accum[block], ring.slot, subtile, block, false);
           commit_batch();
         }
-        promote_from<0>(totals[slab], sums, factors, slab == kLiveSlabs - 1);
+        promote_from<0>(final_accum[subtile], accum, factors, subtile == kLiveSubtiles - 1);
       }
     }
   }
 
   // Promotes each block as soon as it is ready, while the later ones are still multiplied.
   template <int kBlock>
-  void promote_from(float (&totals)[kSums], float (&sums)[kStageBlocks][kSums], const Factors (&factors)[kStageBlocks],
-                    bool last_slab) const {
+  void promote_from(float (&final_accum)[kAccumulators], float (&accum)[kStageBlocks][kAccumulators],
+                    const Factors (&factors)[kStageBlocks], bool last_subtile) const {
     constexpr int kLaterBlocks = kStageBlocks - 1 - kBlock;
     wait_for_batches<kLaterBlocks>();
-    pin(sums[kBlock]);
-    if (kLaterBlocks == 0 && last_slab) release_stage(ring.slot);
-    Products(factors[kBlock]).promote(totals, sums[kBlock]);
-    if constexpr (kLaterBlocks > 0) promote_from<kBlock + 1>(totals, sums, factors, last_slab);
+    pin(accum[kBlock]);
+    if (kLaterBlocks == 0 && last_subtile) release_stage(ring.slot);
+    Products(factors[kBlock]).promote(final_accum, accum[kBlock]);
+    if constexpr (kLaterBlocks > 0) promote_from<kBlock + 1>(final_accum, accum, factors, last_subtile);
   }
 #else
-  // BF16 sums stay in the tensor core, so one stage is queued before the previous one is waited for.
-  template <int kLiveSlabs>
-  void sum_along_k(const Tile& tile, Totals& totals) {
+  // BF16 accumulates in the tensor core, so one stage is queued before the previous one is waited for.
+  template <int kLiveSubtiles>
+  void sum_along_k(const Tile& tile, FinalAccum& final_accum) {
     int previous_stage = 0;
 #pragma unroll
-    for (int slab = 0; slab < kLiveSlabs; slab++) pin(totals[slab]);
+    for (int subtile = 0; subtile < kLiveSubtiles; subtile++) pin(final_accum[subtile]);
     __builtin_assume(tile.k_stages > 0);
 #pragma unroll 1
     for (int step = 0; step < tile.k_stages; step++, ring.advance()) {
       ring.wait_for_filling<true>(p, shared.full);
       begin_multiplying();
 #pragma unroll
-      for (int i = 0; i < kStageBlocks * kLiveSlabs; i++)
-        multiply(totals[i % kLiveSlabs], ring.slot, i % kLiveSlabs, i / kLiveSlabs, true);
+      for (int i = 0; i < kStageBlocks * kLiveSubtiles; i++)
+        multiply(final_accum[i % kLiveSubtiles], ring.slot, i % kLiveSubtiles, i / kLiveSubtiles, true);
       commit_batch();
       wait_for_batches<1>();
       if (step > 0) release_stage(previous_stage);
@@ -175,7 +178,7 @@ class MainLoop {
     }
     wait_for_batches<0>();
 #pragma unroll
-    for (int slab = 0; slab < kLiveSlabs; slab++) pin(totals[slab]);
+    for (int subtile = 0; subtile < kLiveSubtiles; subtile++) pin(final_accum[subtile]);
     release_stage(previous_stage);
   }
 #endif

@@ -30,7 +30,7 @@ struct NanFill {
   static void groups(const Params& p, int first_bad_group) {
     const int* entries = static_cast<const int*>(p.layout);
     int first_row = 0, first_matrix = first_bad_group, end_matrix = p.groups;
-    if (p.form == Form::kOffsets || p.form == Form::kRowEnds) {
+    if (p.form == Form::kOffsets || p.form == Form::kPsum) {
       first_matrix = 0, end_matrix = 1;
       if (first_bad_group > 0) {
         const i64* offsets = static_cast<const i64*>(p.layout);

@@ -7,7 +7,7 @@
 // Loads one block of some rows. The blocks of a cluster take turns to fetch the boxes of their common operand.
 template <bool kCommon, bool kMnMajor>
 inline void fetch(u32 target, const TensorMap& map, int block, int row, int matrix, u32 full, int turn, u64 policy) {
-  const int inner = kMnMajor ? row : block * kBlockDepth, outer = kMnMajor ? block * kBlockDepth : row;
+  const int inner = kMnMajor ? row : block * kBlockK, outer = kMnMajor ? block * kBlockK : row;
   if constexpr (!kCommon) {
     if (one_lane()) load_box(target, map, inner, outer, matrix, full, policy);
   } else if ((turn ^ blockIdx.x) % 2 == 0) {
@@ -29,7 +29,7 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
   AScaleColumn a_scales = a_scales_of(p, tile);
   int scale_block = tile.first_scale_block;
 #endif
-  constexpr int kBBoxRows = kBMnMajor ? kBlockDepth : kTileColumns;
+  constexpr int kBBoxRows = kBMnMajor ? kBlockK : kTileColumns;
   const int scale_bytes = bulk_scale_bytes(p, tile);
   const int a_matrix = tile.group & p.a_groups, b_matrix = tile.group & p.b_groups;
   const int end_block = tile.first_block + tile.k_stages * kStageBlocks;

@@ -1,16 +1,17 @@
-// Adds a block's FP8 sums to the FP32 totals, times their two scales.
+// Promotion: adds the tensor core's accumulators for one block, times their two scales, to the final FP32 ones.
 //
-// Sum i of lane l is at row l / 4 + 8 * (i / 2 % 2) of the warp's 16, and column 8 * (i / 4) + 2 * (l % 4) + i % 2.
+// Accumulator i of lane l is at row l / 4 + 8 * (i / 2 % 2) of the warp's 16,
+// and at column 8 * (i / 4) + 2 * (l % 4) + i % 2.
 #pragma once
 
 #include "gemm/wgmma.cuh"
 
-// The scales of one thread's sums, for one slab and block.
+// The scales of one thread's accumulators, for one subtile and block.
 struct Factors {
   static constexpr bool kPerColumn = kSwapped || kBRowScales;
   static constexpr bool kTwoScales = kBScales == 2 && !kSplitsColumns;
   // The columns that may differ in their scale: the thread's own, or else the tile's segments.
-  static constexpr int kColumns = kPerColumn ? kSums / 2 : kTwoScales ? kTileColumns / kSegmentColumns : 1;
+  static constexpr int kColumns = kPerColumn ? kAccumulators / 2 : kTwoScales ? kTileColumns / kSegmentColumns : 1;
 
   float upper, lower, columns[kColumns];
 
@@ -25,7 +26,7 @@ struct Factors {
       upper = lower = __uint_as_float(scales.b[row / kScaleBlock]);
     } else {
       row += lane_index() / 4;
-      if constexpr (kLeftRows < kSlabRows) row %= kLeftRows;  // a low tile's spare rows read any scale
+      if constexpr (kLeftRows < kSubtileRows) row %= kLeftRows;  // a low tile's spare rows read any scale
       upper = decode<kAPacked>(scales.a[row], block), lower = decode<kAPacked>(scales.a[row + 8], block);
     }
     if constexpr (kBRowScales) {  // see place_of_b_scale
@@ -56,7 +57,7 @@ struct Factors {
   }
 };
 
-// Each row's scale times each column's, which can be worked out before the sums are there.
+// Each row's scale times each column's, which can be worked out before the accumulators are ready.
 class Products {
  public:
   explicit Products(const Factors& factors) {
@@ -66,13 +67,13 @@ class Products {
     if constexpr (kStageBlocks == 1) pin(values);
   }
 
-  void promote(float (&totals)[kSums], const float (&sums)[kSums]) const {
+  void promote(float (&final_accum)[kAccumulators], const float (&accum)[kAccumulators]) const {
 #pragma unroll
-    for (int i = 0; i < kSums; i++) {
+    for (int i = 0; i < kAccumulators; i++) {
       const int column = Factors::kPerColumn   ? i / 4 * 2 + i % 2
                          : Factors::kTwoScales ? i / 4 * 8 / kSegmentColumns
                                                : 0;
-      totals[i] = fmaf(values[2 * column + i / 2 % 2], sums[i], totals[i]);
+      final_accum[i] = fmaf(values[2 * column + i / 2 % 2], accum[i], final_accum[i]);
     }
   }
 

@@ -52,7 +52,7 @@ inline AScaleColumn a_scales_of(const Params& p, const Tile& tile) {
 
 // Tall tiles have A's scales come by one bulk copy, if they are adjacent and aligned. The operand warp starts it, since
 // TMA takes its work in order, and a copy from another warp would queue behind the operands of later stages.
-constexpr bool kMayLoadScalesInBulk = kFp8 && kTileRows > kSlabRows && (kStageBlocks == 1 || kBRowScales);
+constexpr bool kMayLoadScalesInBulk = kFp8 && kTileRows > kSubtileRows && (kStageBlocks == 1 || kBRowScales);
 
 // The size of that copy, or 0 if the scale warp must load them.
 inline int bulk_scale_bytes(const Params& p, const Tile& tile) {

@@ -20,15 +20,15 @@ class Scheduler {
   Scheduler(const Params& p, Shared& shared) : p(p), queue(p, shared), column_units(ceil_div(p.n, kUnitColumns)) {}
 
   void run() {
-    if (p.form == Form::kDense) return deal_dense_rows();
+    if (p.form == Form::kDense) return assign_dense_rows();
     wait_for_setup();
     wait_for_previous_kernel();
-    if (p.form == Form::kLabelled) {
-      deal_labelled_rows();
+    if (p.form == Form::kContiguous) {
+      assign_contiguous_rows();
       queue.put({});
     } else {
       Reader reader(p);
-      deal_groups(reader);
+      assign_groups(reader);
       queue.put({});  // first, so that no other warp waits for the fill
       if (reader.found_bad_group()) Nan::groups(p, reader.first_bad_group());
     }
@@ -37,13 +37,13 @@ class Scheduler {
  private:
 #if GROUP_MAPS
   static_assert(kGroupMaps <= kLanes);
-  using Reader = HostDepthReader<Params>;
+  using Reader = HostKSizeReader<Params>;
 #else
   using Reader = SpanReader<Params, kFp8, kAPacked>;
 #endif
   using Nan = NanFill<Params, kOutputBytes, kGated && kFp8, kTileRows, kTileColumns>;
 
-  static int twin() { return blockIdx.x % kClusterBlocks; }
+  static int rank_in_cluster() { return blockIdx.x % kClusterBlocks; }
 
   static u32 clusters() { return gridDim.x / kClusterBlocks; }
 
@@ -69,18 +69,19 @@ class Scheduler {
     }
     waves++;
     first_row = (band_start + in_column) * kUnitRows;
-    first_column = in_band / height * kUnitColumns + twin() * (kUnitColumns - kTileColumns);
+    first_column = in_band / height * kUnitColumns + rank_in_cluster() * (kUnitColumns - kTileColumns);
   }
 
   // Two units of adjacent rows cover the same four tiles as two stacked ones, which share B and so load fewer bytes.
   // They are left as they are unless the lower tiles are more than half full, since a block with a low tile would only
-  // wait for its twin. Returns whether the unit is stacked, which at the right edge may leave it without columns.
+  // wait for the other block. Returns whether the unit is stacked, which at the right edge may leave it without
+  // columns.
   static bool stack_unit(int rows, int& first_row, int& first_column) {
     if constexpr (!kMayStack) return kMulticast == Multicast::kB;
     const int lower = first_row / kTileRows % 2;
     if (rows - (first_row - lower * kTileRows) <= kTileRows + kTileRows / 2) return false;
     first_row -= lower * kTileRows;
-    first_column += (lower - twin()) * kTileColumns;
+    first_column += (lower - rank_in_cluster()) * kTileColumns;
     return true;
   }
 
@@ -89,23 +90,23 @@ class Scheduler {
   // Queues this block's tile of a unit, which has `unit_rows` rows from `tile.first_row` on.
   //
   // Blocks find each other's operands in L2 only while they keep pace. Among many whole tiles that is worth more than
-  // the time that a low one could save, so there it multiplies all its slabs.
-  void put(Tile tile, bool stacked, int unit_rows, int depth, int group_rows) {
+  // the time that a low one could save, so there it multiplies all its subtiles.
+  void put(Tile tile, bool stacked, int unit_rows, int k_size, int group_rows) {
 #if MULTICAST_EITHER
     tile.stacked = stacked;
 #endif
-    const int skipped = twin() * (unit_height(stacked) - kTileRows);
+    const int skipped = rank_in_cluster() * (unit_height(stacked) - kTileRows);
     tile.first_row += skipped, tile.first_scale_row += skipped;
     tile.loaded_rows = max(0, min(kTileRows, unit_rows - skipped));
     tile.rows = tile.first_column < p.n ? tile.loaded_rows : 0;
     tile.multiplied_rows = group_rows >= kPacedUnits * kUnitRows ? kTileRows : tile.rows;
-    tile.k_stages = ceil_div(depth, kBlockDepth * kStageBlocks);
+    tile.k_stages = ceil_div(k_size, kBlockK * kStageBlocks);
     queue.put(tile);
     if constexpr (kGated) tile.first_column += p.n, queue.put(tile);
   }
 
   // The first tile needs nothing from memory, so it is placed during the set-up and while the previous kernel ends.
-  void deal_dense_rows() {
+  void assign_dense_rows() {
     const u32 units = ceil_div(p.m, kUnitRows) * column_units;  // of each group
     u32 unit = blockIdx.x / kClusterBlocks;
     do {
@@ -123,8 +124,8 @@ class Scheduler {
     queue.put({});
   }
 
-  // Units are numbered group by group and dealt to the clusters in turn. Empty groups cost next to nothing.
-  void deal_groups(Reader& reader) {
+  // Units are numbered group by group and assigned to the clusters in turn. Empty groups cost next to nothing.
+  void assign_groups(Reader& reader) {
     u32 unit = blockIdx.x / kClusterBlocks;  // counted from the start of the window
     for (int first_group = 0; first_group < p.groups; first_group += kLanes) {
       int first_scale_block;
@@ -142,9 +143,9 @@ class Scheduler {
         tile.first_row = group_row + row;
         tile.first_scale_row =
             p.form == Form::kOffsets ? offset_scale_row(group_row, tile.group) + row : tile.first_row;
-        tile.first_block = owners(span.first_k) / kBlockDepth;
+        tile.first_block = owners(span.first_k) / kBlockK;
         tile.first_scale_block = owners(first_scale_block);
-        put(tile, stacked, rows - row, owners(span.depth), rows);
+        put(tile, stacked, rows - row, owners(span.k_size), rows);
         if (!kGated && p.zeroes_gaps && rows - row <= unit_height(stacked)) {
           zero_rows(group_row + rows, min(align_up(group_row + rows, p.alignment), p.m), tile.first_column, stacked);
         }
@@ -153,8 +154,8 @@ class Scheduler {
     }
   }
 
-  // Deals each stretch of rows that looks like a group as if it were one.
-  void deal_labelled_rows() {
+  // Assigns each stretch of rows that looks like a group as if it were one.
+  void assign_contiguous_rows() {
     StretchReader reader(p);
     u32 unit = blockIdx.x / kClusterBlocks;
     for (int first = 0, end; first < p.m; first = end) {
@@ -192,7 +193,7 @@ class Scheduler {
 
   void zero_rows(int first_row, int end_row, int first_column, bool stacked) const {
     constexpr int kVectorColumns = 16 / kOutputBytes, kRowVectors = kTileColumns / kVectorColumns;
-    if (stacked && twin() == 1) return;
+    if (stacked && rank_in_cluster() == 1) return;
 #pragma unroll 2
     for (u64 i = lane_index(); i < u64(end_row - first_row) * kRowVectors; i += kLanes) {
       const int row = first_row + i / kRowVectors, column = first_column + i % kRowVectors * kVectorColumns;

@@ -5,7 +5,7 @@
 
 struct Span {
   int first_row, rows;
-  int first_k, depth;
+  int first_k, k_size;
 };
 
 // Sums a count over the groups, a window of 32 at a time. It sticks at 2^26, which is more scales than any K has.
@@ -25,7 +25,7 @@ class RunningSum {
 // For the forms that describe their groups one by one. A lane reads a group. The first group whose entry is out of
 // range is reported. It counts as empty, and so does every later one, whose place depends on it. Only masked groups
 // have places of their own, so the good ones among them remain.
-template <class Params, bool kScaled, bool kPacked, int kScaleDepth = kScaleBlock>
+template <class Params, bool kScaled, bool kPacked, int kScaleK = kScaleBlock>
 class SpanReader {
  public:
   explicit SpanReader(const Params& p) : p(p) {}
@@ -47,26 +47,26 @@ class SpanReader {
     } else if (p.form == Form::kMasked) {
       span.rows = entry = exists ? entries[group] : 0;
       valid = u32(entry) <= u32(p.m);
-    } else if (p.form == Form::kRowEnds) {
+    } else if (p.form == Form::kPsum) {
       valid = read_end(exists, group, p.m, entry, span.first_row, span.rows);
     } else {
-      if (p.form == Form::kDepthEnds) {
-        valid = read_end(exists, group, p.k, entry, span.first_k, span.depth);
+      if (p.form == Form::kKGroupedPsum) {
+        valid = read_end(exists, group, p.k, entry, span.first_k, span.k_size);
       } else {
-        span.depth = entry = exists ? entries[group] : 0;
+        span.k_size = entry = exists ? entries[group] : 0;
         valid = u32(entry) <= u32(p.k) && entry % kScaleBlock == 0;
         const u32 first_block = earlier_blocks.before_this_lane(valid ? entry / kScaleBlock : 0);
         valid = valid && (entry == 0 || first_block + entry / kScaleBlock <= p.k / kScaleBlock);
         span.first_k = first_block * kScaleBlock;
       }
-      const int blocks = valid ? scale_count(span.depth) : 0;
+      const int blocks = valid ? scale_count(span.k_size) : 0;
       first_scale = earlier_scale_blocks.before_this_lane(blocks);
       valid = valid && (!kScaled || blocks == 0 || first_scale + blocks <= p.scale_blocks);
-      if (kScaled && p.scales_may_be_padded) valid = valid && blocks == scale_count(align_up(span.depth, p.alignment));
+      if (kScaled && p.scales_may_be_padded) valid = valid && blocks == scale_count(align_up(span.k_size, p.alignment));
     }
     first_bad = min(first_bad, __reduce_min_sync(kAllLanes, valid ? kNoGroup : group));
     if (group == first_bad && blockIdx.x == 0) record_fault(p.bad_layout, group, entry);
-    if (!valid || span.depth == 0 || (group > first_bad && p.form != Form::kMasked)) span.rows = 0;
+    if (!valid || span.k_size == 0 || (group > first_bad && p.form != Form::kMasked)) span.rows = 0;
     return span;
   }
 
@@ -76,7 +76,7 @@ class SpanReader {
  private:
   static constexpr int kNoGroup = 0x7FFFFFFF;
 
-  static u32 scale_count(u32 depth) { return align_up((depth + kScaleDepth - 1) / kScaleDepth, kPacked ? 4 : 1); }
+  static u32 scale_count(u32 k_size) { return align_up((k_size + kScaleK - 1) / kScaleK, kPacked ? 4 : 1); }
 
   // An empty group may end where the previous one did, or at the multiple after that.
   bool read_end(bool exists, int group, int limit, int& end, int& first, int& size) const {
@@ -93,17 +93,17 @@ class SpanReader {
   int first_bad = kNoGroup;
 };
 
-// For at most 32 groups along K that have tensor maps of their own. The host has checked their depths.
+// For at most 32 groups along K that have tensor maps of their own. The host has checked their sizes.
 template <class Params>
-class HostDepthReader {
+class HostKSizeReader {
  public:
-  explicit HostDepthReader(const Params& p) : p(p) {}
+  explicit HostKSizeReader(const Params& p) : p(p) {}
 
   Span read(int group, int& first_scale) const {
-    const int depth = group < p.groups ? p.depths[group] : 0;
-    const int blocks = depth / kScaleBlock;  // since the depths themselves can add up to more than an int holds
+    const int k_size = group < p.groups ? p.k_sizes[group] : 0;
+    const int blocks = k_size / kScaleBlock;  // since the sizes themselves can add up to more than an int holds
     first_scale = sum_through_this_lane(blocks) - blocks;
-    return {0, depth > 0 ? p.m : 0, 0, depth};
+    return {0, k_size > 0 ? p.m : 0, 0, k_size};
   }
 
   bool found_bad_group() const { return false; }
@@ -113,7 +113,7 @@ class HostDepthReader {
   const Params& p;
 };
 
-// Finds the groups among labelled rows by reading only the rows where one may start, 32 of them at a time. It is a
+// Finds the groups of the contiguous layout by reading only the rows where one may start, 32 of them at a time. It is a
 // guess that decides the speed and not the result.
 template <class Params>
 class StretchReader {

@@ -1,4 +1,4 @@
-// Output through shared memory. The consumers only put their sums there; a warp of its own stores them, so that
+// Output through shared memory. The consumers only put their accumulators there; a warp of its own stores them, so that
 // the fence and the TMA instructions do not keep them from the tensor cores.
 #pragma once
 
@@ -16,12 +16,12 @@ inline u32 staged_at(u32 strip, int row, int column, int lane_bytes) {
   return strip + column / kStoreColumns * kBoxBytes + (offset ^ offset / 128 % (kBoxRowBytes / 16) * 16);
 }
 
-inline void stage_strip(u32 strip, const float (&sums)[kSums]) {
+inline void stage_strip(u32 strip, const float (&accum)[kAccumulators]) {
   const int lane = lane_index();
   if constexpr (kOutputBytes == 2) {
 #pragma unroll
-    for (int i = 0; i < kSums; i += 8) {
-      const float* s = sums + i;
+    for (int i = 0; i < kAccumulators; i += 8) {
+      const float* s = accum + i;
       asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                        staged_at(strip, lane % kWarpRows, 2 * i, lane / kWarpRows * 16)),
                    "r"(pack_bf16(s[0], s[1])), "r"(pack_bf16(s[2], s[3])), "r"(pack_bf16(s[4], s[5])),
@@ -30,10 +30,10 @@ inline void stage_strip(u32 strip, const float (&sums)[kSums]) {
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < kSums; i += 2) {
+    for (int i = 0; i < kAccumulators; i += 2) {
       asm volatile(
           "st.shared.v2.f32 [%0], {%1, %2};" ::"r"(staged_at(strip, lane / 4 + i / 2 % 2 * 8, i / 4 * 8, lane % 4 * 8)),
-          "f"(sums[i]), "f"(sums[i + 1])
+          "f"(accum[i]), "f"(accum[i + 1])
           : "memory");
     }
   }

@@ -14,10 +14,10 @@ inline u32 descriptor_of(const void* shared) {
   return uniform(shared_address(shared) / 16 % (1 << 14) | 8192 / 16 << 16);
 }
 
-// Queues left * right^T for one slab and one block, on top of the sums if `keep`. Every form and tile sums a block in
-// this one way.
-inline void multiply_block(float (&sums)[kSums], u32 left_descriptor, u32 right_descriptor, bool keep) {
-  constexpr int kSteps = 4, kAlongLine = kDescriptorRow / kSteps, kAcrossLines = kBlockDepth / kSteps * kDescriptorRow;
+// Queues left * right^T for one subtile and one block, on top of the accumulators if `keep`. Every form and tile sums a
+// block in this one way.
+inline void multiply_block(float (&accum)[kAccumulators], u32 left_descriptor, u32 right_descriptor, bool keep) {
+  constexpr int kSteps = 4, kAlongLine = kDescriptorRow / kSteps, kAcrossLines = kBlockK / kSteps * kDescriptorRow;
 #pragma unroll
   for (int step = 0; step < kSteps; step++) {
     u64 left = kDescriptorLayout | (left_descriptor + step * (kAMnMajor ? kAcrossLines : kAlongLine));
@@ -26,18 +26,18 @@ inline void multiply_block(float (&sums)[kSums], u32 left_descriptor, u32 right_
     // The three inputs pose as outputs so that their numbers do not depend on the width.
     asm volatile("{ .reg .pred adds; setp.ne.s32 adds, %2, 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE_AND_TYPES
                  " {" WGMMA_REGISTERS "}, %0, %1, adds, 1, 1" WGMMA_TRANSPOSES "; }"
-                 : "+l"(left), "+l"(right), "+r"(adds), WGMMA_OPERANDS(sums));
+                 : "+l"(left), "+l"(right), "+r"(adds), WGMMA_OPERANDS(accum));
   }
 }
 
-// Stops the compiler from moving a use of the sums across the instructions before and after.
+// Stops the compiler from moving a use of the accumulators across the instructions before and after.
 template <int kCount>
-inline void pin(float (&sums)[kCount]) {
+inline void pin(float (&accum)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; i++) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < kCount; i++) asm volatile("" : "+f"(accum[i])::"memory");
 }
 
-// Orders earlier reads of the sums before the multiplications that overwrite them.
+// Orders earlier reads of the accumulators before the multiplications that overwrite them.
 inline void begin_multiplying() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Closes a batch of multiplications, which can then be waited for.

@@ -16,13 +16,13 @@ constexpr int kSquares = kTileColumns / kMmaColumns / kWarpsAcross;  // of a str
 constexpr int kLaneColumns = 2 * kSquares;
 
 // A step is 32 values along K. A block is four steps, or two of BF16.
-constexpr int kStepDepth = 32;
+constexpr int kStepK = 32;
 constexpr bool kScaled = A_BITS < 16;
-constexpr int kBlockSteps = kScaled ? 4 : 2, kBlockDepth = kBlockSteps * kStepDepth;
-constexpr int kStageDepth = kStageBlocks * kBlockDepth;
+constexpr int kBlockSteps = kScaled ? 4 : 2, kBlockK = kBlockSteps * kStepK;
+constexpr int kStageK = kStageBlocks * kBlockK;
 
 // The values that are summed before their scales are applied.
-constexpr int kSumDepth = !kScaled ? kBlockDepth : A_DEPTH < B_DEPTH ? A_DEPTH : B_DEPTH;
+constexpr int kAccumK = !kScaled ? kBlockK : A_SCALE_K < B_SCALE_K ? A_SCALE_K : B_SCALE_K;
 
 constexpr bool kMultipliesFp8 = FP8_MMA && ARCH >= 89;  // or else widens it to FP16
 
@@ -46,7 +46,7 @@ constexpr int kBadGroup = -1;
 // A block's share of the output.
 struct Tile {
   int group, first_row, first_column, rows;
-  int first_k, depth;  // 0 for rows that become zeros, or NaN if the group is kBadGroup
+  int first_k, k_size;  // 0 for rows that become zeros, or NaN if the group is kBadGroup
   int first_scale_row, first_scale;
   int gap_rows;  // that follow it and become zeros
 };

@@ -14,10 +14,10 @@ inline u8* row_of_d(const Params& p, const Tile& tile, int row) {
   return p.d_data + tile.group * p.d_group_stride + (tile.first_row + row) * p.d_row_stride;
 }
 
-inline void round_to_pairs(const Totals& totals, Pairs& pairs) {
+inline void round_to_pairs(const FinalAccum& final_accum, Pairs& pairs) {
 #pragma unroll
   for (int i = 0; i < kLaneRows * kSquares; i++) {
-    const float* two = totals[i / kSquares / 2][i % kSquares] + i / kSquares % 2 * 2;
+    const float* two = final_accum[i / kSquares / 2][i % kSquares] + i / kSquares % 2 * 2;
     pairs[i / kSquares][i % kSquares] = pack_bf16(two[0], two[1]);
   }
 }
@@ -42,10 +42,10 @@ inline void store_words(const Params& p, const Tile& tile, int row, int column, 
   target = vector;
 }
 
-inline void store(const Params& p, const Tile& tile, const Totals& totals) {
+inline void store(const Params& p, const Tile& tile, const FinalAccum& final_accum) {
   constexpr int kFloats = kLaneColumns < 4 ? kLaneColumns : 4;
   Pairs pairs;
-  round_to_pairs(totals, pairs);
+  round_to_pairs(final_accum, pairs);
 #pragma unroll
   for (int i = 0; i < kLaneRows; i++) {
     if constexpr (kOutputBytes == 2) store_words(p, tile, lane_row(i), lane_column(), pairs[i]);
@@ -53,16 +53,18 @@ inline void store(const Params& p, const Tile& tile, const Totals& totals) {
     for (int first = 0; kOutputBytes == 4 && first < kLaneColumns; first += kFloats) {
       u32 words[kFloats];
 #pragma unroll
-      for (int j = 0; j < kFloats; j++) words[j] = __float_as_uint(totals[i / 2][(first + j) / 2][i % 2 * 2 + j % 2]);
+      for (int j = 0; j < kFloats; j++)
+        words[j] = __float_as_uint(final_accum[i / 2][(first + j) / 2][i % 2 * 2 + j % 2]);
       store_words(p, tile, lane_row(i), lane_column() + first, words);
     }
   }
 }
 
 // Stores SwiGLU as gemm/gating.cuh does. In FP8 the warps across a row first pool its largest magnitudes.
-inline void store_gated(const Params& p, Shared& shared, const Tile& tile, const Pairs& gates, const Totals& totals) {
+inline void store_gated(const Params& p, Shared& shared, const Tile& tile, const Pairs& gates,
+                        const FinalAccum& final_accum) {
   Pairs pairs;
-  round_to_pairs(totals, pairs);
+  round_to_pairs(final_accum, pairs);
 #pragma unroll
   for (int i = 0; i < kLaneRows; i++) {
     u32 largest = 0;

@@ -17,7 +17,7 @@ extern "C" __global__ __launch_bounds__(kThreads,
   wait_for_previous_kernel();
   Tiles tiles(p);
   for (Tile tile; tiles.next(tile);) {
-    if (tile.depth == 0) {
+    if (tile.k_size == 0) {
       if (tile.group != kBadGroup) {
         if constexpr (!kGated) zero_rows(p, tile, 0, tile.rows);
       } else if (tile.first_column == 0 && warp_index() == 0) {
@@ -25,18 +25,18 @@ extern "C" __global__ __launch_bounds__(kThreads,
       }
       continue;
     }
-    Totals totals;
+    FinalAccum final_accum;
     if constexpr (kGated) {
       Pairs gates;
 #pragma unroll 1
       for (int pass = 0; pass < 2; pass++) {
-        multiply(p, *shared, tile, tile.first_column + pass * p.n, totals);
-        if (pass == 0) round_to_pairs(totals, gates);
+        multiply(p, *shared, tile, tile.first_column + pass * p.n, final_accum);
+        if (pass == 0) round_to_pairs(final_accum, gates);
       }
-      store_gated(p, *shared, tile, gates, totals);
+      store_gated(p, *shared, tile, gates, final_accum);
     } else {
-      multiply(p, *shared, tile, tile.first_column, totals);
-      store(p, tile, totals);
+      multiply(p, *shared, tile, tile.first_column, final_accum);
+      store(p, tile, final_accum);
       zero_rows(p, tile, tile.rows, tile.gap_rows);
       if (p.signals) report_tile(p, tile);
     }

@@ -5,7 +5,7 @@ struct Params {
   FIELDS(Params);  // nibblesParams in pkg/gemm/nibbles.go
 };
 
-extern "C" __global__ void moego_turn_nibbles(const __grid_constant__ Params p) {
+extern "C" __global__ void moego_transpose_nibbles(const __grid_constant__ Params p) {
   for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < p.groups * p.pairs * p.bytes;
        i += i64(gridDim.x) * blockDim.x) {
     const i64 byte = i % p.bytes, line = i / p.bytes;

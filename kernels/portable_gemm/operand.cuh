@@ -46,7 +46,7 @@ inline void widen_fp8(u32 codes, u32& first, u32& second) {
 // Orders a lane's FP8 so that widening pairs the same values as it does in the other operand's FP4.
 inline uint2 in_fp4_order(uint2 codes) {
   const auto [x, y] = codes;
-  if (kSumDepth == 16) return kShiftsFp8 ? codes : uint2{__byte_perm(x, 0, 0x3120), __byte_perm(y, 0, 0x3120)};
+  if (kAccumK == 16) return kShiftsFp8 ? codes : uint2{__byte_perm(x, 0, 0x3120), __byte_perm(y, 0, 0x3120)};
   return {__byte_perm(x, y, kShiftsFp8 ? 0x5410 : 0x5140), __byte_perm(x, y, kShiftsFp8 ? 0x7632 : 0x7362)};
 }
 
@@ -66,7 +66,7 @@ inline void copy_word(u32 target, const u32* source) {
 // The block of K that is being multiplied.
 struct Block {
   u32 in_stage, in_tile;
-  int depth_left;
+  int k_left;
 };
 
 constexpr int kLineBytes = 128;
@@ -74,14 +74,14 @@ constexpr int kLineBytes = 128;
 // Where a byte of a row's line lies in it. Every width of read then finds its rows in different banks.
 inline u32 swizzled(u32 row, u32 byte) { return byte ^ (row << 6 & 64 | row << 4 & 32 | row << 2 & 16); }
 
-// Rows are dealt to a warp's `kSpread` squares two at a time, so that a lane's sums are neighbours in d. With
+// Rows go to a warp's `kInterleave` squares two at a time, so that a lane's accumulators are neighbours in d. With
 // `kUniform` all the rows have the same scales.
-template <int kRows, int kBits, int kDepth, ScaleKind kKind, int kSpread, bool kUniform>
+template <int kRows, int kBits, int kScaleK, ScaleKind kKind, int kInterleave, bool kUniform>
 struct Side {
-  static constexpr int kStepBytes = kStepDepth * kBits / 8, kRowBytes = kStageDepth * kBits / 8;
+  static constexpr int kStepBytes = kStepK * kBits / 8, kRowBytes = kStageK * kBits / 8;
   static constexpr int kLines = ceil_div(kRowBytes, kLineBytes), kScaleRows = kUniform || !kScaled ? 1 : kRows;
   static constexpr bool kPacked = kKind != ScaleKind::kFloat;
-  static constexpr int kBlockWords = kPacked ? ceil_div(kScaleBlock / kDepth, 4) : kScaleBlock / kDepth;
+  static constexpr int kBlockWords = kPacked ? ceil_div(kScaleBlock / kScaleK, 4) : kScaleBlock / kScaleK;
   static constexpr float kGain = kBits == 4 ? kFp4Gain : kBits == 8 && !kMultipliesFp8 ? kFp8Gain : 1;
 
   struct alignas(kLineBytes) Stage {
@@ -91,14 +91,14 @@ struct Side {
 
   // The row of the tile that a row of a stage holds.
   static constexpr u32 row_at(u32 place) {
-    return place & ~(8 * kSpread - 2) | (place & 6) * kSpread | place >> 2 & (2 * kSpread - 2);
+    return place & ~(8 * kInterleave - 2) | (place & 6) * kInterleave | place >> 2 & (2 * kInterleave - 2);
   }
 
   // Its addresses are stepped, since working them out afresh would cost as much as the multiplying.
   class Loader {
    public:
     Loader(const Operand& o, const Tile& tile, int first_row, int first_scale_row, int rows)
-        : o(o), depth_left(tile.depth), rows_left(rows - row_at(own_place())) {
+        : o(o), k_left(tile.k_size), rows_left(rows - row_at(own_place())) {
       values = o.values + tile.group * o.group_stride + i64(first_row + row_at(own_place())) * o.pitch +
                i64(tile.first_k) * kBits / 8 + own_byte();
       const u32 row = (first_scale_row + threadIdx.x % kScaleRows) / o.scale_rows;
@@ -110,7 +110,7 @@ struct Side {
       has_scales = kScaled && threadIdx.x % kScaleRows < rows;
     }
 
-    // Rows that do not exist are left as they were, and reach only sums that are not stored.
+    // Rows that do not exist are left as they were, and reach only accumulators that are not stored.
     template <bool kWhole>
     void load_next(Stage& stage) {
       const u32 start = __cvta_generic_to_shared(&stage);
@@ -121,21 +121,21 @@ struct Side {
         const u8* from = values + u64(row_at(place)) * o.pitch;
         if (int(row_at(place)) >= rows_left) continue;
         if constexpr (kWhole) copy_chunk(to, from);
-        if constexpr (!kWhole) copy_chunk(to, from, max(0, min(16, depth_left * kBits / 8 - int(own_byte()))));
+        if constexpr (!kWhole) copy_chunk(to, from, max(0, min(16, k_left * kBits / 8 - int(own_byte()))));
       }
 #pragma unroll
       for (u32 first = 0; first < kStageBlocks * kBlockWords; first += kThreads / kScaleRows) {
         const u32 word = first + (kThreads == kScaleRows ? 0 : threadIdx.x / kScaleRows);
-        const u32 column = kPacked && kDepth == kScaleBlock ? (block + word) / 4 : block * kBlockWords + word;
+        const u32 column = kPacked && kScaleK == kScaleBlock ? (block + word) / 4 : block * kBlockWords + word;
         const u32 index = first * kScaleRows + threadIdx.x;
         if (!has_scales || word >= kStageBlocks * kBlockWords) continue;
-        if (kWhole || int(word * (kScaleBlock / kBlockWords)) < depth_left) {
+        if (kWhole || int(word * (kScaleBlock / kBlockWords)) < k_left) {
           copy_word(start + sizeof(stage.values) + 4 * index, scales + column * o.scale_word_stride);
         } else {
           stage.scales[0][0][index] = 0;
         }
       }
-      values += kRowBytes, block += kStageBlocks, depth_left -= kStageDepth;
+      values += kRowBytes, block += kStageBlocks, k_left -= kStageK;
     }
 
    private:
@@ -145,7 +145,7 @@ struct Side {
 
     const Operand& o;
     u32 block = 0;
-    int depth_left, rows_left;
+    int k_left, rows_left;
     bool has_scales;
     const u8* values;
     const u32* scales;
@@ -166,12 +166,12 @@ struct Side {
       const uint4 vector = word_at<uint4>(stage, step, first_place, 16 * quarter);
       return {vector.x, vector.y, vector.z, vector.w};
     } else if constexpr (kBits == 4) {
-      return widen_fp4(kSumDepth > 16
+      return widen_fp4(kAccumK > 16
                            ? word(quarter)
                            : __byte_perm(word(quarter / 2), word(2 + quarter / 2), quarter % 2 ? 0x7362 : 0x5140));
     } else {
-      uint2 codes = kSumDepth > 16 ? word_at<uint2>(stage, step, first_place, 8 * quarter)
-                                   : uint2{word(quarter), word(4 + quarter)};
+      uint2 codes = kAccumK > 16 ? word_at<uint2>(stage, step, first_place, 8 * quarter)
+                                 : uint2{word(quarter), word(4 + quarter)};
       if constexpr (A_BITS == 4 || B_BITS == 4) codes = in_fp4_order(codes);
       Fragment fragment = {codes.x, codes.y};
       if constexpr (!kMultipliesFp8) {
@@ -186,12 +186,12 @@ struct Side {
   // hold anything.
   template <int kCount>
   static void read_scales(const Stage& stage, const Block& block, int k, int row, float (&scales)[kCount]) {
-    const int index = k / kDepth;
+    const int index = k / kScaleK;
     const u32* words = stage.scales[block.in_stage][kPacked ? index / 4 : index] + (kUniform ? 0 : row);
     if constexpr (!kUniform)
       words = static_cast<const u32*>(__builtin_assume_aligned(words, kCount < 4 ? 4 * kCount : 16));
-    const u32 byte = (kDepth == kScaleBlock ? block.in_tile : index) % 4;
-    const u32 exponent = index * kDepth < block.depth_left ? 0x7F800000 : 0;
+    const u32 byte = (kScaleK == kScaleBlock ? block.in_tile : index) % 4;
+    const u32 exponent = index * kScaleK < block.k_left ? 0x7F800000 : 0;
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
       const u32 word = words[kUniform ? 0 : i];
@@ -204,8 +204,8 @@ struct Side {
   }
 };
 
-using Left = Side<kTileRows, A_BITS, A_DEPTH, ScaleKind(A_SCALES), 1, false>;
-using Right = Side<kTileColumns, B_BITS, B_DEPTH, ScaleKind(B_SCALES), kSquares, B_UNIFORM>;
+using Left = Side<kTileRows, A_BITS, A_SCALE_K, ScaleKind(A_SCALES), 1, false>;
+using Right = Side<kTileColumns, B_BITS, B_SCALE_K, ScaleKind(B_SCALES), kSquares, B_UNIFORM>;
 
 struct Shared {
   Left::Stage a[kStages];

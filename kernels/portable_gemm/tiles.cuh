@@ -8,7 +8,7 @@ class Tiles {
  public:
   explicit Tiles(const Params& p) : p(p), reader(p) {}
 
-  bool next(Tile& tile) { return p.form == Form::kLabelled ? next_run(tile) : next_of_groups(tile); }
+  bool next(Tile& tile) { return p.form == Form::kContiguous ? next_run(tile) : next_of_groups(tile); }
 
   // These hold once there is no next tile.
   bool found_bad_group() const { return reader.found_bad_group(); }
@@ -41,7 +41,7 @@ class Tiles {
     place(unit + ceil_div(rows, kTileRows) * column_units() - owners(units_end), rows, row, tile.first_column);
     tile.group = first_group + lowest_lane(later), tile.first_row = group_row + row,
     tile.rows = min(kTileRows, rows - row);
-    tile.first_k = owners(span.first_k), tile.depth = owners(span.depth), tile.first_scale = owners(first_scale);
+    tile.first_k = owners(span.first_k), tile.k_size = owners(span.k_size), tile.first_scale = owners(first_scale);
     tile.first_scale_row = p.form == Form::kOffsets ? offset_scale_row(group_row, tile.group) + row : tile.first_row;
     const int end = group_row + rows;
     tile.gap_rows = p.zeroes_gaps && rows - row <= kTileRows ? min(align_up(end, p.alignment), p.m) - end : 0;
@@ -68,7 +68,7 @@ class Tiles {
   }
 
   const Params& p;
-  SpanReader<Params, kScaled, A_SCALES != 0, A_DEPTH> reader;
+  SpanReader<Params, kScaled, A_SCALES != 0, A_SCALE_K> reader;
   Span span = {};
   int first_group = -kLanes, first_scale = 0;
   u32 unit = blockIdx.x, units_end = 0;  // counted from the start of the window

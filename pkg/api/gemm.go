@@ -78,7 +78,7 @@ const (
 	transposesBScales
 	zeroesGaps
 	gated
-	spreads
+	oneBlockPerSM
 	signals
 	shuffledBScales
 	nvfp4A
@@ -86,7 +86,7 @@ const (
 	knownCompact
 )
 
-// readMatrices reads a tensor, and turns it if the caller holds it the other way round.
+// readMatrices reads a tensor, and transposes it if the caller holds it the other way round.
 func readMatrices(f *frame.Frame, name string, transposed bool) tensor.View {
 	view := f.Tensor(name)
 	if transposed && view.Dims >= 2 {
@@ -96,10 +96,10 @@ func readMatrices(f *frame.Frame, name string, transposed bool) tensor.View {
 	return view
 }
 
-// readNVFP4 takes what has been read as A for a dispatch's NVFP4 rows, and B too unless it is FP8. It then reads the
-// gains, which come in place of a recipe.
+// readNVFP4 takes what has been read as A for a dispatch's NVFP4 rows, and B too unless it is FP8. It then reads
+// alpha, which comes in place of a recipe.
 func readNVFP4(f *frame.Frame, p *gemm.Problem) (err error) {
-	if p.Gains = f.OptionalTensor("alpha"); f.Err() != nil {
+	if p.DeviceAlpha = f.OptionalTensor("alpha"); f.Err() != nil {
 		return f.Err()
 	}
 	if p.A, err = gemm.NVFP4Operand(&p.A.Values, &p.A.Scales); err == nil && p.B.Values.DType == tensor.Uint8 {
@@ -128,18 +128,18 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 	p.D, p.C = f.Tensor("d"), f.OptionalTensor("c")
 
 	if p.Form = gemm.Form(f.Int("the form")); p.Form.HasLayout() {
-		name := cmp.Or([gemm.PackedDepths + 1]string{gemm.Masked: "masked_m", gemm.Offsets: "offsets"}[p.Form], "grouped_layout")
-		if p.Form != gemm.PackedDepths || !f.SkipNone() {
+		name := cmp.Or([gemm.PackedKGrouped + 1]string{gemm.Masked: "masked_m", gemm.Offsets: "offsets"}[p.Form], "grouped_layout")
+		if p.Form != gemm.PackedKGrouped || !f.SkipNone() {
 			p.Layout = f.Tensor(name)
 		}
 		p.ExpectedM, p.ZeroesGaps = f.Int("expected_m"), flags&zeroesGaps != 0
 	}
-	if p.Form >= gemm.Depths && p.Form.HasLayout() {
-		var depths []int
-		if text := f.Text("ks_cpu"); json.Unmarshal([]byte(text), &depths) != nil {
+	if p.Form >= gemm.KGrouped && p.Form.HasLayout() {
+		var kSizes []int
+		if text := f.Text("ks_cpu"); json.Unmarshal([]byte(text), &kSizes) != nil {
 			err = fmt.Errorf("ks_cpu is %s, but must be a list of 64-bit ints", text)
 		}
-		p.HostDepths, p.KnownCompact = depths, flags&knownCompact != 0
+		p.HostKSizes, p.KnownCompact = kSizes, flags&knownCompact != 0
 	}
 
 	if flags&hasAlpha != 0 {
@@ -158,7 +158,7 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 		p.Signals, maxColumns = f.Tensor("signal"), f.Int("max_block_n")
 	}
 
-	p.Alignment, o.Spreads = f.Int("the alignment"), flags&spreads != 0
+	p.Alignment, o.OneBlockPerSM = f.Int("the alignment"), flags&oneBlockPerSM != 0
 	o.Limits = gemm.Limits{SMs: f.Int("num_sms"), RowMultiple: f.Int("a block multiple"), ColumnMultiple: f.Int("a block multiple"), MaxColumns: maxColumns}
 	o.Dependent, o.CompileOnly, o.Stream = f.Bool("pdl"), f.Bool("the compile mode"), f.Stream()
 	return cmp.Or(f.Err(), err)

@@ -23,7 +23,7 @@ func FastMNMajorStrides(address int64) int64 {
 func FastTransformStep(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		t := scale.Transform{Scales: f.Tensor("sf"), MN: f.Int("mn"), K: f.Int("k")}
-		t.Block = scale.Block{Rows: f.Int("an entry of the recipe"), Depth: f.Int("an entry of the recipe")}
+		t.Block = scale.Block{Rows: f.Int("an entry of the recipe"), KSize: f.Int("an entry of the recipe")}
 		if t.Stacked = !f.SkipNone(); t.Stacked {
 			t.Groups = f.Int("num_groups")
 		}
@@ -98,7 +98,7 @@ func readKGrouped(f *frame.Frame) scale.KGrouped {
 	k := scale.KGrouped{Scales: f.Tensor("sf"), Groups: f.Tensor("grouped_layout")}
 	sizes := f.Tensor("ks_cpu") // a frame holds no lists, so Python makes a contiguous int64 CPU tensor of it
 	k.Sizes = tensor.Elements[int64](&sizes)
-	k.DepthPerScale, k.Alignment, k.HasEnds = f.Int("gran_k"), f.Int("k_alignment"), f.Bool("use_psum_layout")
+	k.KPerScale, k.Alignment, k.HasEnds = f.Int("gran_k"), f.Int("k_alignment"), f.Bool("use_psum_layout")
 	k.KnownCompact = f.Bool("whether the scales are known to be compact")
 	return k
 }

@@ -54,20 +54,20 @@ func (a *Arguments) checkKinds(operandDims, outputDims int) tensor.Check {
 func (a *Arguments) vectorElements() int { return tensor.VectorBytes / a.D.DType.Bytes() }
 
 // checkScales takes the letters of the operand's dimensions, and the extent of a scale along those of its rows and of K.
-func checkScales(c *tensor.Check, o *gemm.Operand, letters string, rowLetter, depthLetter byte, rows, depth int) {
-	if c.Range("an entry of the recipe", max(rows, depth), 1, maxSize); c.Err != nil {
+func checkScales(c *tensor.Check, o *gemm.Operand, letters string, rowLetter, kLetter byte, rows, kSize int) {
+	if c.Range("an entry of the recipe", max(rows, kSize), 1, maxSize); c.Err != nil {
 		return
 	}
 	dtype := tensor.Float32
 	if o.Scales.DType == tensor.Int32 {
-		dtype, depth = tensor.Int32, 4*depth
+		dtype, kSize = tensor.Int32, 4*kSize
 		if rows != 1 {
 			c.Failf("%s has dtype int32 and the recipe gives a scale %d rows, but packed scales must have one", o.Scales.Name, rows)
 		}
 	}
 	shape := o.Values.Shape
-	rowDim, depthDim := strings.IndexByte(letters, rowLetter), strings.IndexByte(letters, depthLetter)
-	shape[rowDim], shape[depthDim] = tensor.CeilDiv(shape[rowDim], rows), tensor.CeilDiv(shape[depthDim], depth)
+	rowDim, kDim := strings.IndexByte(letters, rowLetter), strings.IndexByte(letters, kLetter)
+	shape[rowDim], shape[kDim] = tensor.CeilDiv(shape[rowDim], rows), tensor.CeilDiv(shape[kDim], kSize)
 	c.Shape(&o.Scales, dtype, shape[:len(letters)]...)
 }
 

@@ -46,7 +46,7 @@ func (e *Einsum) check() error {
 		checkScales(&c, &e.B, x.b, x.gemmsB[1], x.gemmsB[2], r[2], r[3])
 	}
 	if e.Expression == batchSum {
-		c.Range("the product of the first and last sizes of a", e.summedDepth(), 0, maxSize)
+		c.Range("the product of the first and last sizes of a", e.summedK(), 0, maxSize)
 	}
 	return c.Err
 }

@@ -36,6 +36,6 @@ func TestALongSumIntoASmallMatrixIsCutIntoParts(t *testing.T) {
 		e.A.Values, e.D = tensor.Of[byte]("a", nil, tensor.BFloat16, c.batches, c.m, 128), tensor.Of[byte]("d", nil, tensor.Float32, c.m, c.n)
 		l := e.sumLayout()
 		assert.Equal(t, c.parts, l.parts, "%+v", c)
-		assert.GreaterOrEqual(t, l.parts*l.partDepth, c.batches*128)
+		assert.GreaterOrEqual(t, l.parts*l.partK, c.batches*128)
 	}
 }

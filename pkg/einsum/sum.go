@@ -14,41 +14,41 @@ const batchSum = "bmk,bnk->mn"
 
 // The parts follow from the shapes alone, so that the bits do not depend on the SMs in use.
 const (
-	wantedTiles    = 128
-	tileSide       = 128
-	leastPartDepth = 1024 // for a part's loads to outweigh its output
-	partUnit       = 64
+	wantedTiles = 128
+	tileSide    = 128
+	leastPartK  = 1024 // for a part's loads to outweigh its output
+	partUnit    = 64
 )
 
 // sumLayout is the scratch: a's rows, b's rows and the parts' products. Rows end in zeros, up to a whole part.
 type sumLayout struct {
-	parts, partDepth               int
+	parts, partK                   int
 	bOffset, partialsOffset, bytes int
 }
 
-func (e *Einsum) summedDepth() int { return e.A.Values.Size(-3) * e.A.Values.Size(-1) }
+func (e *Einsum) summedK() int { return e.A.Values.Size(-3) * e.A.Values.Size(-1) }
 
 func (e *Einsum) sumLayout() (l sumLayout) {
-	m, n, depth := e.D.Size(-2), e.D.Size(-1), e.summedDepth()
-	parts := max(1, min(wantedTiles/(tensor.CeilDiv(m, tileSide)*tensor.CeilDiv(n, tileSide)), depth/leastPartDepth))
-	l.partDepth = tensor.Align(tensor.CeilDiv(depth, parts), partUnit)
-	l.parts = tensor.CeilDiv(depth, l.partDepth)
-	rowBytes := l.parts * l.partDepth * tensor.BFloat16.Bytes()
+	m, n, kSize := e.D.Size(-2), e.D.Size(-1), e.summedK()
+	parts := max(1, min(wantedTiles/(tensor.CeilDiv(m, tileSide)*tensor.CeilDiv(n, tileSide)), kSize/leastPartK))
+	l.partK = tensor.Align(tensor.CeilDiv(kSize, parts), partUnit)
+	l.parts = tensor.CeilDiv(kSize, l.partK)
+	rowBytes := l.parts * l.partK * tensor.BFloat16.Bytes()
 	l.bOffset, l.partialsOffset = m*rowBytes, (m+n)*rowBytes
 	l.bytes = l.partialsOffset + l.parts*m*n*tensor.Float32.Bytes()
 	return l
 }
 
 func (e *Einsum) planSum(scratch unsafe.Pointer) (p plan) {
-	l, depth := e.sumLayout(), e.summedDepth()
-	pitch := l.parts * l.partDepth
+	l, kSize := e.sumLayout(), e.summedK()
+	pitch := l.parts * l.partK
 	sideBySide := func(v tensor.View, offset int) gemm.Operand {
 		rows, k := v.Matrix(unsafe.Add(scratch, offset), v.Size(-2), pitch, pitch), v.Size(-1)
 		p.before = append(p.before, copying(v, cut(rows, 1, v.Size(-3), 0, k, k)))
-		if depth < pitch {
-			p.before = append(p.before, zeroing(cut(rows, 1, 1, depth, pitch-depth, 0)))
+		if kSize < pitch {
+			p.before = append(p.before, zeroing(cut(rows, 1, 1, kSize, pitch-kSize, 0)))
 		}
-		return gemm.Operand{Values: cut(rows, 1, l.parts, 0, l.partDepth, l.partDepth)}
+		return gemm.Operand{Values: cut(rows, 1, l.parts, 0, l.partK, l.partK)}
 	}
 	a, b := sideBySide(e.A.Values, 0), sideBySide(e.B.Values, l.bOffset)
 

@@ -36,7 +36,7 @@ func dimsOf(grouped bool) int {
 func (p *Problem) checkKinds(c *tensor.Check) {
 	groupedA, groupedB, groupedD := p.Form.grouped()
 	aDims, bDims := dimsOf(groupedA), dimsOf(groupedB)
-	if p.Form == PackedDepths {
+	if p.Form == PackedKGrouped {
 		aDims, bDims = p.A.Values.Dims, p.B.Values.Dims
 	}
 	p.checkOperands(c, aDims, bDims)
@@ -50,11 +50,11 @@ func (p *Problem) checkKinds(c *tensor.Check) {
 
 func (p *Problem) checkSizes(c *tensor.Check) {
 	a, b := &p.A.Values, &p.B.Values
-	if p.Form == PackedDepths {
+	if p.Form == PackedKGrouped {
 		p.checkPackedSizes(c)
 		return
 	}
-	if groupedA, _, _ := p.Form.grouped(); p.A.depth() != p.k() || groupedA && a.Size(-3) != b.Size(-3) {
+	if groupedA, _, _ := p.Form.grouped(); p.A.kSize() != p.k() || groupedA && a.Size(-3) != b.Size(-3) {
 		c.Failf("%s has shape %s and %s has shape %s, but they must agree in all but their rows%s",
 			a.Name, tensor.List(a.Shape[:a.Dims]), b.Name, tensor.List(b.Shape[:b.Dims]),
 			map[bool]string{true: ", where an int8 counts as two values"}[p.A.fp4() || p.B.fp4()])
@@ -77,8 +77,8 @@ func (p *Problem) checkPackedSizes(c *tensor.Check) {
 	}{{&p.A.Values, p.m()}, {&p.B.Values, p.n()}} {
 		v, shape := operand.values, operand.values.Shape
 		c.Dense(v, v.DType, shape[:v.Dims]...)
-		if v.Count() != operand.rows*p.hostDepth() {
-			c.Failf("%s has %d elements, but must have %d rows of sum(ks_cpu) = %d", v.Name, v.Count(), operand.rows, p.hostDepth())
+		if v.Count() != operand.rows*p.hostKSize() {
+			c.Failf("%s has %d elements, but must have %d rows of sum(ks_cpu) = %d", v.Name, v.Count(), operand.rows, p.hostKSize())
 		}
 		if v.Address()%tensor.VectorBytes != 0 {
 			c.Failf("%s starts at address %#x, but must start at a multiple of %d bytes", v.Name, v.Address(), tensor.VectorBytes)
@@ -86,9 +86,9 @@ func (p *Problem) checkPackedSizes(c *tensor.Check) {
 	}
 }
 
-func (p *Problem) hostDepth() (sum int) {
-	for _, depth := range p.HostDepths {
-		sum += depth
+func (p *Problem) hostKSize() (sum int) {
+	for _, kSize := range p.HostKSizes {
+		sum += kSize
 	}
 	return sum
 }
@@ -98,12 +98,12 @@ func (p *Problem) checkLayout(c *tensor.Check) {
 	switch p.Form {
 	case Dense, Batched:
 		return
-	case Labelled:
+	case Contiguous:
 		c.Dense(&p.Layout, tensor.Int32, p.m())
 	case Offsets:
 		c.Dense(&p.Layout, tensor.Int64, p.groups()+1)
 		c.Range("in b, the number of groups", p.groups(), 0, maxSize/32)
-	case PackedDepths: // only the host's depths are read
+	case PackedKGrouped: // only the host's sizes are read
 		if p.Layout.Present() {
 			c.Dense(&p.Layout, tensor.Int32, p.groups())
 		}
@@ -116,27 +116,27 @@ func (p *Problem) checkLayout(c *tensor.Check) {
 	c.Range("expected_m", p.ExpectedM, lowestHint, maxSize)
 	c.Range("the alignment", p.Alignment, 1, maxSize)
 	if p.Form.groupsAlongK() {
-		p.checkHostDepths(c)
+		p.checkHostKSizes(c)
 	}
 }
 
-// checkHostDepths keeps groups apart along K: a block of 128 that held two groups would mix them.
-func (p *Problem) checkHostDepths(c *tensor.Check) {
-	if p.Form == DepthEnds {
+// checkHostKSizes keeps groups apart along K: a block of 128 that held two groups would mix them.
+func (p *Problem) checkHostKSizes(c *tensor.Check) {
+	if p.Form == KGroupedPsum {
 		c.Multiple("with use_psum_layout, the alignment for contiguous layouts", p.Alignment, scaleBlock)
-		if len(p.HostDepths) == 0 {
+		if len(p.HostKSizes) == 0 {
 			return
 		}
 	}
-	if len(p.HostDepths) != p.groups() {
-		c.Failf("ks_cpu has %d entries, but must have one for each of the %d groups of d", len(p.HostDepths), p.groups())
+	if len(p.HostKSizes) != p.groups() {
+		c.Failf("ks_cpu has %d entries, but must have one for each of the %d groups of d", len(p.HostKSizes), p.groups())
 	}
-	for _, depth := range p.HostDepths {
-		c.Range("an entry of ks_cpu", depth, 0, maxSize)
-		c.Multiple("an entry of ks_cpu", depth, scaleBlock)
+	for _, kSize := range p.HostKSizes {
+		c.Range("an entry of ks_cpu", kSize, 0, maxSize)
+		c.Multiple("an entry of ks_cpu", kSize, scaleBlock)
 	}
-	if p.Form == Depths && p.hostDepth() > p.k() {
-		c.Failf("ks_cpu adds up to %d, but a and b have only %d rows", p.hostDepth(), p.k())
+	if p.Form == KGrouped && p.hostKSize() > p.k() {
+		c.Failf("ks_cpu adds up to %d, but a and b have only %d rows", p.hostKSize(), p.k())
 	}
 }
 
@@ -180,9 +180,9 @@ func (p *Problem) checkAliasing(c *tensor.Check) {
 	apart(&p.A.Scales, true)
 	apart(&p.B.Scales, true)
 	apart(&p.Layout, true)
-	apart(&p.Gains, true)
-	apart(&p.A.Values, p.Form == PackedDepths)
-	apart(&p.B.Values, p.Form == PackedDepths)
+	apart(&p.DeviceAlpha, true)
+	apart(&p.A.Values, p.Form == PackedKGrouped)
+	apart(&p.B.Values, p.Form == PackedKGrouped)
 }
 
 func (p *Problem) checkScales(c *tensor.Check) {
@@ -195,7 +195,7 @@ func (p *Problem) checkScales(c *tensor.Check) {
 		c.Failf("%s has dtype %v and %s has dtype %v, but groups along K need the same for both",
 			p.A.Scales.Name, p.A.Scales.DType, p.B.Scales.Name, p.B.Scales.DType)
 	}
-	if p.Form == PackedDepths {
+	if p.Form == PackedKGrouped {
 		c.Kind(&p.A.Scales, tensor.Float32, 2)
 	}
 	matrices := func(o *Operand, grouped bool, rows int) {
@@ -211,24 +211,24 @@ func (p *Problem) checkScales(c *tensor.Check) {
 	matrices(&p.B, groupedB, p.bRows())
 }
 
-// wordDepth is the number of values along K that one word of an operand's scales covers.
-func (p *Problem) wordDepth(o *Operand) int {
-	_, depth := p.extent(o)
+// wordK is the number of values along K that one word of an operand's scales covers.
+func (p *Problem) wordK(o *Operand) int {
+	_, kSize := p.extent(o)
 	if o.packed() {
-		return 4 * depth
+		return 4 * kSize
 	}
-	return depth
+	return kSize
 }
 
 // scaleWords is the length along K that an operand's scales must have.
 func (p *Problem) scaleWords(o *Operand) (words int) {
-	depth := p.wordDepth(o)
+	kSize := p.wordK(o)
 	if !p.Form.groupsAlongK() {
-		return tensor.CeilDiv(p.k(), depth)
+		return tensor.CeilDiv(p.k(), kSize)
 	}
-	// Each group starts a new word, and there may be more than are used. Under DepthEnds only the device can tell.
-	for i := 0; i < len(p.HostDepths) && p.Form != DepthEnds; i++ {
-		words += tensor.CeilDiv(p.HostDepths[i], depth)
+	// Each group starts a new word, and there may be more than are used. Under KGroupedPsum only the device can tell.
+	for i := 0; i < len(p.HostKSizes) && p.Form != KGroupedPsum; i++ {
+		words += tensor.CeilDiv(p.HostKSizes[i], kSize)
 	}
 	return max(words, p.A.Scales.Size(-1))
 }
@@ -236,15 +236,15 @@ func (p *Problem) scaleWords(o *Operand) (words int) {
 // scalesMayBePadded says that the scales have room for the layout of newer DeepGEMMs, in which they cover each group's
 // padding along K too. Nothing in a call tells the two layouts apart, so a group that they differ on is then a fault.
 func (p *Problem) scalesMayBePadded() bool {
-	if p.Form != DepthEnds || !p.fp8() || p.KnownCompact {
+	if p.Form != KGroupedPsum || !p.fp8() || p.KnownCompact {
 		return false
 	}
-	depths, words := p.HostDepths, 0
-	if len(depths) == 0 {
-		depths = []int{p.k()}
+	kSizes, words := p.HostKSizes, 0
+	if len(kSizes) == 0 {
+		kSizes = []int{p.k()}
 	}
-	for _, depth := range depths {
-		words += tensor.CeilDiv(tensor.Align(depth, p.Alignment), p.wordDepth(&p.A))
+	for _, kSize := range kSizes {
+		words += tensor.CeilDiv(tensor.Align(kSize, p.Alignment), p.wordK(&p.A))
 	}
 	return p.A.Scales.Size(-1) >= words
 }

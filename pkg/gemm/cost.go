@@ -24,7 +24,7 @@ type CostModel struct {
 	MemoryByte      float64
 	StreamedByte    float64 // instead, in the opening of a kernel that streams its weights
 	TileStart       float64
-	StagedColumn    float64 // to store one column of a slab
+	StagedColumn    float64 // to store one column of a subtile
 	DirectColumn    float64
 	SwappedRow      float64
 	Cluster         float64 // to keep a cluster's blocks in step, per tile
@@ -64,7 +64,7 @@ func (c *CostModel) Cost(k Kernel, w Workload, rows int) float64 {
 		return timeFor(rows)
 	}
 	cost := math.Sqrt(timeFor(rows) * timeFor(tensor.CeilDiv(rows, allocatedPerUsedRow)))
-	if k.Rows > 2*slabRows && !k.Gated {
+	if k.Rows > 2*subtileRows && !k.Gated {
 		cost *= sparseTallTileDrag
 	}
 	return cost
@@ -100,10 +100,10 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 
 	// In the first wave the SMs ask for each line at the same moment, which costs L2 next to nothing.
 	memory, l2 := c.unitTraffic(k, w, rows, g, units)
-	meanTile := c.tileTime(k, w.K, g.rows/g.rowTiles, g.slabs/g.rowTiles, idleSMs)
+	meanTile := c.tileTime(k, w.K, g.rows/g.rowTiles, g.subtiles/g.rowTiles, idleSMs)
 	firstWave, laterWave := slowest(meanTile, clusters*memory), slowest(meanTile, clusters*memory, clusters*l2)
 	tallest := min(g.mostRows, k.Rows)
-	lastTile := c.tileTime(k, w.K, float64(tallest), float64(tensor.CeilDiv(tallest, slabRows)), idleSMs)
+	lastTile := c.tileTime(k, w.K, float64(tallest), float64(tensor.CeilDiv(tallest, subtileRows)), idleSMs)
 
 	// With few groups, chance decides whether there is one more wave.
 	time, deviation := c.Launch, g.rowUnitsDeviation*math.Sqrt(groups)
@@ -131,7 +131,7 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 // unitTraffic is the time for which one unit keeps memory busy, and L2.
 func (c *CostModel) unitTraffic(k Kernel, w Workload, rows int, g grouping, units float64) (memory, l2 float64) {
 	_, unitColumns := k.unit()
-	groups, n, rowBytes := float64(w.Groups), float64(w.N), float64(w.K*blockBytes/k.blockDepth())
+	groups, n, rowBytes := float64(w.Groups), float64(w.N), float64(w.K*blockBytes/k.blockK())
 	perByte, opening := c.MemoryByte, min(1, openingBytes/(groups*n*rowBytes))
 	if k.streams(w.Form, rows) {
 		perByte += opening * (c.StreamedByte - c.MemoryByte)
@@ -150,27 +150,27 @@ func (c *CostModel) unitTraffic(k Kernel, w Workload, rows int, g grouping, unit
 }
 
 // tileTime is the time that an SM takes over one tile if the other SMs leave it the memory system.
-func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs, idleSMs float64) float64 {
+func (c *CostModel) tileTime(k Kernel, kSize int, rows, subtiles, idleSMs float64) float64 {
 	columns, stageBlocks := float64(k.Columns), float64(k.StageBlocks)
 	if k.Swapped {
-		slabs = columns / slabRows
+		subtiles = columns / subtileRows
 	}
 	if k.SplitsColumns {
-		slabs *= 2 // each half counts as one
+		subtiles *= 2 // each half counts as one
 	}
-	ownSlabs := max(1, slabs/float64(k.warpgroups()))
-	multiply, between := c.slabTime(k, idleSMs), 0.0
+	ownSubtiles := max(1, subtiles/float64(k.warpgroups()))
+	multiply, between := c.subtileTime(k, idleSMs), 0.0
 	if k.FP8 {
 		between = c.Handover / stageBlocks
 	}
 	load := c.SMByte * (rows + columns) * blockBytes
 	latency := (c.LoadLatency/stageBlocks + c.LatencyPerLoad*load) / float64(k.Stages-1)
-	block := slowest(slabs*multiply+c.LoadDrag*load, ownSlabs*(multiply+between), load, latency)
+	block := slowest(subtiles*multiply+c.LoadDrag*load, ownSubtiles*(multiply+between), load, latency)
 	if k.OutputBytes == 4 && k.Stages*k.StageBlocks <= 3 {
 		block *= c.ShortRingDrag
 	}
 
-	store, fixed := c.DirectColumn*min(1, rows/slabRows), c.TileStart
+	store, fixed := c.DirectColumn*min(1, rows/subtileRows), c.TileStart
 	if k.StagedStore && rows >= warpRows {
 		store = c.StagedColumn
 	}
@@ -180,14 +180,14 @@ func (c *CostModel) tileTime(k Kernel, depth int, rows, slabs, idleSMs float64) 
 	if k.Swapped {
 		store = c.SwappedRow
 	}
-	return float64(tensor.CeilDiv(depth, k.blockDepth()))*block + fixed + store*float64(k.width()*k.OutputBytes/2)*ownSlabs
+	return float64(tensor.CeilDiv(kSize, k.blockK()))*block + fixed + store*float64(k.width()*k.OutputBytes/2)*ownSubtiles
 }
 
-// slabTime is the tensor core's time for one slab and block.
-func (c *CostModel) slabTime(k Kernel, idleSMs float64) float64 {
+// subtileTime is the tensor core's time for one subtile and block.
+func (c *CostModel) subtileTime(k Kernel, idleSMs float64) float64 {
 	width := k.width()
 	// A narrow wgmma waits for shared memory rather than for its multipliers.
-	time := c.Tensor * (1 - c.IdleSMGain*idleSMs) * float64(max(2*width, slabRows+width))
+	time := c.Tensor * (1 - c.IdleSMGain*idleSMs) * float64(max(2*width, subtileRows+width))
 	switch {
 	case !k.FP8:
 		return time

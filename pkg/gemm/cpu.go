@@ -28,7 +28,7 @@ func (p *Problem) computeOnCPU(spans []span) {
 				Data: p.D.At(tile.group, tile.firstRow, column), RowStride: p.D.Stride(-2),
 				FP32: p.D.DType == tensor.Float32, Accumulates: p.accumulates(),
 			})
-		case tile.depth > 0:
+		case tile.kSize > 0:
 			p.computeGatedTile(tile, column, columns)
 		}
 	})
@@ -57,16 +57,16 @@ func (p *Problem) fillWithNaN(s span) {
 // multiplyTile takes as many rows of B as the tile has columns.
 func (p *Problem) multiplyTile(tile span, firstBRow, columns int, d cpu.Output) {
 	d.Gain = p.Alpha.factor()
-	if p.Gains.Present() {
-		d.Gain = tensor.Elements[float32](&p.Gains)[tile.group*p.gainStride()]
+	if p.DeviceAlpha.Present() {
+		d.Gain = tensor.Elements[float32](&p.DeviceAlpha)[tile.group*p.alphaStride()]
 	}
 	a, b := p.onCPU(&p.A, tile, tile.firstRow, tile.firstScaleRow), p.onCPU(&p.B, tile, firstBRow, firstBRow)
-	cpu.GemmTile(a, b, d, tile.rows, columns, tile.depth)
+	cpu.GemmTile(a, b, d, tile.rows, columns, tile.kSize)
 }
 
 func (p *Problem) onCPU(o *Operand, s span, row, scaleRow int) cpu.Operand {
 	e := p.encoding(o)
-	operand := cpu.Operand{Values: o.Values.At(s.group, row, s.firstK), RowStride: o.Values.Stride(-2), FP4: o.fp4(), ScaleDepth: int(e.Depth)}
+	operand := cpu.Operand{Values: o.Values.At(s.group, row, s.firstK), RowStride: o.Values.Stride(-2), FP4: o.fp4(), ScaleK: int(e.KSize)}
 	if word := s.firstScaleBlock; o.Scales.Present() {
 		if o.packed() {
 			word /= 4

@@ -32,7 +32,7 @@ func (p *Problem) gatedOutput() tensor.DType {
 }
 
 func (p *Problem) checkGating(c *tensor.Check) {
-	if p.C.Present() || p.Form != Masked && p.Form != Labelled && p.Form != RowEnds {
+	if p.C.Present() || p.Form != Masked && p.Form != Contiguous && p.Form != Psum {
 		c.Failf("a gated GEMM must be masked or contiguous, and have no c")
 	}
 	c.Range("the number of rows of each matrix of b", p.B.Values.Size(-2), 0, maxSize)

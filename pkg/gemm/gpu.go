@@ -75,7 +75,7 @@ func (j gpuJob) load() (cuda.Kernel, error) {
 func (j gpuJob) units(p *Problem) int {
 	unitRows, unitColumns := j.unit()
 	rowUnits := p.D.Size(-3) * tensor.CeilDiv(p.m(), unitRows)
-	if p.Form == Labelled || p.Form == RowEnds || p.Form == Offsets {
+	if p.Form == Contiguous || p.Form == Psum || p.Form == Offsets {
 		rowUnits += p.groups()
 	}
 	return rowUnits * tensor.CeilDiv(p.n(), unitColumns)

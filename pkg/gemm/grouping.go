@@ -8,9 +8,9 @@ import (
 
 // grouping is what the rows of a workload's groups amount to under a tile. Its fractions are means over the groups.
 type grouping struct {
-	rows, rowUnits, rowTiles, slabs float64
-	rowUnitsDeviation               float64
-	mostRows                        int
+	rows, rowUnits, rowTiles, subtiles float64
+	rowUnitsDeviation                  float64
+	mostRows                           int
 }
 
 // Groups' sizes are known only roughly, so a tile must not be chosen for fitting one size exactly.
@@ -26,7 +26,7 @@ func groupingOf(t Tile, sizes []int) (g grouping) {
 		g.rows += share * float64(size)
 		g.rowUnits += share * units
 		g.rowTiles += share * float64(tensor.CeilDiv(size, t.Rows))
-		g.slabs += share * float64(tensor.CeilDiv(size, min(t.Rows, slabRows)))
+		g.subtiles += share * float64(tensor.CeilDiv(size, min(t.Rows, subtileRows)))
 		g.mostRows = max(g.mostRows, size)
 		squares += share * units * units
 	}

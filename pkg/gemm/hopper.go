@@ -85,13 +85,13 @@ func (k Kernel) aBoxRows(p *Problem) int {
 	divisor := k.Rows & -k.Rows
 	switch rows := p.likelyRows(); {
 	case k.AMNMajor:
-		return slabRows
+		return subtileRows
 	case p.Form.hasWholeRows() || rows >= 4*k.Rows:
 		return min(k.Rows, p.m())
 	case rows <= 2*warpRows:
 		return min(divisor, warpRows)
 	}
-	return min(divisor, slabRows)
+	return min(divisor, subtileRows)
 }
 
 // aEndRow is where a last, low tile starts, which gets a box of its own height. TMA is slow to fill the rows that lie
@@ -126,9 +126,9 @@ func groupMask(grouped bool) int32 {
 func (k Kernel) encode(m *cuda.TensorMap, v *tensor.View, mnMajor bool, boxRows int) error {
 	if mnMajor {
 		transposed := v.Transposed()
-		return m.Encode(&transposed, k.blockDepth(), k.blockDepth())
+		return m.Encode(&transposed, k.blockK(), k.blockK())
 	}
-	return m.Encode(v, boxRows, k.blockDepth())
+	return m.Encode(v, boxRows, k.blockK())
 }
 
 func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
@@ -161,7 +161,7 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		}
 		launch := cuda.Launch{
 			Blocks: j.blocks(p), ClusterBlocks: j.clusterBlocks(),
-			Threads: j.threads(), SharedBytes: j.reservedBytes(options.Spreads), Dependent: options.Dependent, Stream: options.Stream,
+			Threads: j.threads(), SharedBytes: j.reservedBytes(options.OneBlockPerSM), Dependent: options.Dependent, Stream: options.Stream,
 		}
 		if j.GroupMaps {
 			return j.launchWithGroupMaps(p, launch, &arguments)

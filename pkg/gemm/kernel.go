@@ -34,11 +34,11 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	wholeStages := true
 	switch {
 	case w.Form.groupsAlongK():
-		wholeStages = t.StageBlocks*k.blockDepth() <= scaleBlock
+		wholeStages = t.StageBlocks*k.blockK() <= scaleBlock
 	case k.APacked || k.BPacked:
 		wholeStages = tensor.CeilDiv(w.K, scaleBlock)%t.StageBlocks == 0
 	}
-	wholeSquares := (!k.AMNMajor || t.Rows%slabRows == 0) && (!k.BMNMajor || t.Columns%slabRows == 0)
+	wholeSquares := (!k.AMNMajor || t.Rows%subtileRows == 0) && (!k.BMNMajor || t.Columns%subtileRows == 0)
 	return k, k.Stages >= 3 && wholeStages && wholeSquares && w.Limits.SMs >= t.clusterBlocks() &&
 		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows)
 }
@@ -57,7 +57,7 @@ func (k Kernel) storeColumns() int { return min(128/k.OutputBytes, k.Columns&-k.
 
 // readsScalesAhead chooses between the two scale warps: see scales_ahead.cuh.
 func (k Kernel) readsScalesAhead() bool {
-	return k.FP8 && !k.BRowScales && k.Rows > slabRows && k.StageBlocks == 1
+	return k.FP8 && !k.BRowScales && k.Rows > subtileRows && k.StageBlocks == 1
 }
 
 // sharedBytes is the size of the kernel's Shared, which asserts that the two agree.
@@ -75,14 +75,14 @@ func (k Kernel) sharedBytes() int {
 	}
 	bytes := queueAndStaging + k.Stages*(k.StageBlocks*block+stageBarriers)
 	if k.StagedStore || k.Gated {
-		bytes += max(k.Rows, slabRows) * k.Columns * k.OutputBytes
+		bytes += max(k.Rows, subtileRows) * k.Columns * k.OutputBytes
 	}
 	return tensor.Align(bytes, 1024)
 }
 
 // reservedBytes is the shared memory that a launch asks for.
-func (k Kernel) reservedBytes(spreads bool) int {
-	if spreads {
+func (k Kernel) reservedBytes(oneBlockPerSM bool) int {
+	if oneBlockPerSM {
 		return max(k.sharedBytes(), halfSharedBytes+2048)
 	}
 	return k.sharedBytes()
@@ -115,7 +115,7 @@ func (k Kernel) Program() jit.Program {
 	return jit.Program{File: "gemm/hopper.cu", Constants: constants, Structs: structs}
 }
 
-// spellWgmma adds the macros for a wgmma of this width, whose sums follow three other operands of its asm statement.
+// spellWgmma adds the macros for a wgmma of this width, whose accumulators follow three other operands of its asm statement.
 func spellWgmma(constants map[string]any, width int, types string) {
 	registers, operands := make([]string, width/2), make([]string, width/2)
 	for i := range registers {

@@ -22,8 +22,8 @@ var (
 	loadedNibbles  jit.Memo[int, []cuda.Kernel]
 )
 
-// turnNibbles copies FP4 values that are paired across rows to matrices, one after another, where they are paired along K.
-func turnNibbles(source, target tensor.View, stream cuda.Stream) error {
+// transposeNibbles copies FP4 values that are paired across rows to matrices, one after another, where they are paired along K.
+func transposeNibbles(source, target tensor.View, stream cuda.Stream) error {
 	groups, pairs, bytes := source.Size(-3), source.Size(-2), target.Size(-1)
 	if source.Device == tensor.CPU {
 		cpu.Parallel(groups*pairs, func(line int) {
@@ -39,7 +39,7 @@ func turnNibbles(source, target tensor.View, stream cuda.Stream) error {
 	if err != nil {
 		return err
 	}
-	kernels, err := loadedNibbles.Get(device.Ordinal, func() ([]cuda.Kernel, error) { return nibblesProgram.Load(device, 0, "moego_turn_nibbles") })
+	kernels, err := loadedNibbles.Get(device.Ordinal, func() ([]cuda.Kernel, error) { return nibblesProgram.Load(device, 0, "moego_transpose_nibbles") })
 	if err != nil {
 		return err
 	}

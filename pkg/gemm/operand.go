@@ -53,7 +53,7 @@ func (o *Operand) rows() int {
 	return o.Values.Size(-2)
 }
 
-func (o *Operand) depth() int {
+func (o *Operand) kSize() int {
 	if o.fp4() && !o.pairsRows() {
 		return 2 * o.Values.Size(-1)
 	}
@@ -84,13 +84,13 @@ const (
 // Encoding is what the portable kernel must know of an operand.
 type Encoding struct {
 	Bits    int8  // of a value
-	Depth   int16 // the values along K that share a scale
+	KSize   int16 // the values along K that share a scale
 	Scales  ScaleKind
 	Uniform bool // all the rows of a tile of B have the same scales
 }
 
 // extent is that of one of an operand's scales.
-func (p *Problem) extent(o *Operand) (rows, depth int) {
+func (p *Problem) extent(o *Operand) (rows, kSize int) {
 	r := p.recipe()
 	switch {
 	case o.nvfp4 != nil:
@@ -103,10 +103,10 @@ func (p *Problem) extent(o *Operand) (rows, depth int) {
 
 func (p *Problem) encoding(o *Operand) Encoding {
 	if !p.fp8() {
-		return Encoding{Bits: 16, Depth: scaleBlock}
+		return Encoding{Bits: 16, KSize: scaleBlock}
 	}
-	rows, depth := p.extent(o)
-	e := Encoding{Bits: 8, Depth: int16(depth), Uniform: o == &p.B && rows%scaleBlock == 0}
+	rows, kSize := p.extent(o)
+	e := Encoding{Bits: 8, KSize: int16(kSize), Uniform: o == &p.B && rows%scaleBlock == 0}
 	if o.fp4() {
 		e.Bits = 4
 	}
@@ -122,7 +122,7 @@ func (p *Problem) encoding(o *Operand) Encoding {
 // isNarrow says that the problem has FP4 values, or scales that Hopper's own kernel cannot take.
 func (p *Problem) isNarrow() bool {
 	r := p.recipe()
-	return p.fp8() && (p.A.fp4() || p.B.fp4() || p.B.Shuffled || p.Gains.Present() || r != BlockRecipe && r != RowRecipe)
+	return p.fp8() && (p.A.fp4() || p.B.fp4() || p.B.Shuffled || p.DeviceAlpha.Present() || r != BlockRecipe && r != RowRecipe)
 }
 
 func (p *Problem) checkOperands(c *tensor.Check, aDims, bDims int) {
@@ -144,11 +144,11 @@ func (p *Problem) checkOperands(c *tensor.Check, aDims, bDims int) {
 			c.Multiple("with shuffled scales, the number of rows of "+o.Values.Name, o.rows(), nvfp4.TileRows)
 		}
 		if o.pairsRows() {
-			c.Multiple("K, since "+o.Values.Name+" is FP4,", o.depth(), 2)
+			c.Multiple("K, since "+o.Values.Name+" is FP4,", o.kSize(), 2)
 		}
 	}
 	p.checkNarrowForm(c)
-	if g := &p.Gains; g.Present() {
+	if g := &p.DeviceAlpha; g.Present() {
 		if c.Dense(g, tensor.Float32, g.Shape[:g.Dims]...); g.Count() != 1 && g.Count() != p.groups() {
 			c.Failf("%s has %d elements, but must have 1, or one for each of the %d groups", g.Name, g.Count(), p.groups())
 		}
@@ -161,7 +161,7 @@ func (p *Problem) checkNarrowForm(c *tensor.Check) {
 		return
 	}
 	r, also := p.recipe(), ""
-	if p.Form == Depths || p.Form == DepthEnds {
+	if p.Form == KGrouped || p.Form == KGroupedPsum {
 		if also = ", or (1, 1, 32)"; r == (Recipe{1, 32, 1, 32}) && !p.A.fp4() && !p.B.fp4() {
 			return
 		}
@@ -170,5 +170,5 @@ func (p *Problem) checkNarrowForm(c *tensor.Check) {
 		p.A.Values.Name, p.A.Values.DType, p.B.Values.Name, p.B.Values.DType, r[0], r[1], r[2], r[3], also)
 }
 
-// gainStride is the distance between the groups' Gains.
-func (p *Problem) gainStride() int { return min(cmp.Or(p.Gains.Count(), 1)-1, 1) }
+// alphaStride is the distance between the groups' entries in DeviceAlpha.
+func (p *Problem) alphaStride() int { return min(cmp.Or(p.DeviceAlpha.Count(), 1)-1, 1) }

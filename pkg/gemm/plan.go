@@ -36,9 +36,9 @@ func (p *Problem) workload(device cuda.Properties, limits Limits) (w Workload, r
 	switch {
 	case p.Form.groupsAlongK():
 		w.K = tensor.CeilDiv(w.K, w.Groups)
-	case p.Form == Labelled:
+	case p.Form == Contiguous:
 		w.Groups = min(w.Groups, tensor.CeilDiv(p.m(), rows))
-	case p.Form == RowEnds:
+	case p.Form == Psum:
 		w.MayHaveSpareRows = p.ExpectedM <= 0
 	}
 	return w, rows

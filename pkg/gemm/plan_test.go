@@ -57,11 +57,11 @@ func TestAlphaCompilesCleanly(t *testing.T) {
 func randomWorkload(draw *rand.Rand) (w Workload, rows int) {
 	size := func(bits int) int { return 1 + draw.IntN(1<<draw.IntN(bits+1)) }
 	w = Workload{
-		Form: Form(draw.IntN(int(PackedDepths) + 1)), Format: formats[draw.IntN(len(formats))],
+		Form: Form(draw.IntN(int(PackedKGrouped) + 1)), Format: formats[draw.IntN(len(formats))],
 		Groups: size(9), N: 8 * size(14), K: size(16),
 		Limits: Limits{SMs: 1 + draw.IntN(132), RowMultiple: size(3) - 1, ColumnMultiple: size(9) - 1},
 	}
-	w.MayHaveSpareRows = w.Form == RowEnds && draw.IntN(2) == 0
+	w.MayHaveSpareRows = w.Form == Psum && draw.IntN(2) == 0
 	return w, size(16)
 }
 
@@ -76,7 +76,7 @@ func TestEveryPlanIsLegalAndEveryTileIsPlanned(t *testing.T) {
 		require.LessOrEqual(t, k.clusterBlocks(), w.Limits.SMs)
 		require.Zero(t, k.Rows%k.aBoxRows(&Problem{Form: Masked, ExpectedM: rows, D: tensor.View{Dims: 2, Shape: [6]int{1 << 20}}}))
 		if w.Form.groupsAlongK() {
-			require.Zero(t, scaleBlock%(k.StageBlocks*k.blockDepth()), "a stage would straddle groups along K")
+			require.Zero(t, scaleBlock%(k.StageBlocks*k.blockK()), "a stage would straddle groups along K")
 		}
 		if planned[w.Format] == nil {
 			planned[w.Format] = map[Tile]bool{}
@@ -129,7 +129,7 @@ func TestPlansFollowTheProblem(t *testing.T) {
 }
 
 func TestAPlanWithoutAHintSuitsASparseAllocationToo(t *testing.T) {
-	w := Workload{Form: RowEnds, Format: decode, Groups: 32, N: 4096, K: 7168, Limits: hopper}
+	w := Workload{Form: Psum, Format: decode, Groups: 32, N: 4096, K: 7168, Limits: hopper}
 	assert.Equal(t, 256, plan(w, 192).Rows)
 	w.MayHaveSpareRows = true
 	assert.Equal(t, 128, plan(w, 192).Rows)
@@ -144,7 +144,7 @@ func TestOnlyALowLastTileOfWholeRowsHasItsOwnBox(t *testing.T) {
 	assert.Equal(t, 256, endRow(Dense, 300))
 	assert.Greater(t, endRow(Dense, 256), 256)
 	assert.Greater(t, endRow(Dense, 100), 100, "the only box is as low already")
-	assert.Greater(t, endRow(RowEnds, 300), 300, "a group's tiles can start anywhere")
+	assert.Greater(t, endRow(Psum, 300), 300, "a group's tiles can start anywhere")
 }
 
 func TestOnlyLongKernelsWithManyRowsLeaveTheSmallTiles(t *testing.T) {

@@ -23,22 +23,22 @@ type (
 	}
 
 	portableParams struct {
-		a, b                               operandParams `cuda:"Operand"`
-		dData                              uint64        `cuda:"u8*"`
-		dGroupStride, dRowStride           int           // in bytes
-		layout                             uint64        `cuda:"const void*"`
-		badLayout                          uint64        `cuda:"u64*"`
-		signals                            uint64        `cuda:"int*"`         // optional: each finished tile adds 1 to that of its rows
-		gains                              uint64        `cuda:"const float*"` // optional: what each group's product is multiplied by
-		dScales                            scales        // this and the next two are for a gated GEMM
-		limit                              float32
-		roundsScales                       bool
-		accumulates, zeroesGaps            bool
-		scalesMayBePadded                  bool // so a group along K is bad if padding would give it more scales
-		form                               Form
-		groups, m, n, k                    int32
-		alignment, scaleBlocks, gainStride int32
-		alpha                              float32 // what the product is multiplied by if there are no gains
+		a, b                                operandParams `cuda:"Operand"`
+		dData                               uint64        `cuda:"u8*"`
+		dGroupStride, dRowStride            int           // in bytes
+		layout                              uint64        `cuda:"const void*"`
+		badLayout                           uint64        `cuda:"u64*"`
+		signals                             uint64        `cuda:"int*"`         // optional: each finished tile adds 1 to that of its rows
+		deviceAlpha                         uint64        `cuda:"const float*"` // optional: what each group's product is multiplied by
+		dScales                             scales        // this and the next two are for a gated GEMM
+		limit                               float32
+		roundsScales                        bool
+		accumulates, zeroesGaps             bool
+		scalesMayBePadded                   bool // so a group along K is bad if padding would give it more scales
+		form                                Form
+		groups, m, n, k                     int32
+		alignment, scaleBlocks, alphaStride int32
+		alpha                               float32 // what the product is multiplied by if deviceAlpha is null
 	}
 )
 
@@ -104,7 +104,7 @@ func (k Kernel) warpsDown() int { return tensor.CeilDiv(k.Rows, 64) }
 
 // stageBytes is the size of one operand's Stage.
 func (k Kernel) stageBytes(e Encoding, rows int) int {
-	depth, words, scaleRows := scaleBlock, scaleBlock/int(e.Depth), rows
+	kSize, words, scaleRows := scaleBlock, scaleBlock/int(e.KSize), rows
 	if e.Scales != FloatScales {
 		words = tensor.CeilDiv(words, 4)
 	}
@@ -112,9 +112,9 @@ func (k Kernel) stageBytes(e Encoding, rows int) int {
 		scaleRows = 1
 	}
 	if !k.FP8 {
-		depth /= 2
+		kSize /= 2
 	}
-	return rows*tensor.Align(k.StageBlocks*depth*int(e.Bits)/8, blockBytes) + tensor.Align(4*k.StageBlocks*words*scaleRows, blockBytes)
+	return rows*tensor.Align(k.StageBlocks*kSize*int(e.Bits)/8, blockBytes) + tensor.Align(4*k.StageBlocks*words*scaleRows, blockBytes)
 }
 
 func (k Kernel) portableSharedBytes() int {
@@ -125,7 +125,7 @@ func (k Kernel) portableProgram() jit.Program {
 	return jit.Program{File: "portable_gemm/gemm.cu", Portable: true, Constants: map[string]any{
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
 		"WARPS_DOWN": k.warpsDown(), "BLOCKS_PER_SM": k.Blocks, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated,
-		"A_BITS": k.A.Bits, "A_DEPTH": k.A.Depth, "A_SCALES": k.A.Scales, "B_BITS": k.B.Bits, "B_DEPTH": k.B.Depth, "B_SCALES": k.B.Scales,
+		"A_BITS": k.A.Bits, "A_SCALE_K": k.A.KSize, "A_SCALES": k.A.Scales, "B_BITS": k.B.Bits, "B_SCALE_K": k.B.KSize, "B_SCALES": k.B.Scales,
 		"B_UNIFORM": k.B.Uniform, "FP8_MMA": k.FP8MMA, "SHARED_BYTES": k.sharedBytes(),
 	}, Structs: jit.Structs{"Params": portableParams{}}}
 }
@@ -144,11 +144,11 @@ func (j gpuJob) launchPortable(p *Problem, options *Options) error {
 	arguments := portableParams{
 		a: p.operandParams(&p.A), b: p.operandParams(&p.B),
 		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
-		layout: p.Layout.Address(), badLayout: j.faults.Address(p.layoutFault()), signals: p.Signals.Address(), gains: p.Gains.Address(),
+		layout: p.Layout.Address(), badLayout: j.faults.Address(p.layoutFault()), signals: p.Signals.Address(), deviceAlpha: p.DeviceAlpha.Address(),
 		dScales: scalesOf(&p.Gating.Scales), limit: p.Gating.Limit, roundsScales: p.Gating.RoundsScales,
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps, form: p.Form.inKernels(),
 		groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
-		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()), gainStride: int32(p.gainStride()),
+		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()), alphaStride: int32(p.alphaStride()),
 		scalesMayBePadded: p.scalesMayBePadded(), alpha: p.Alpha.factor(),
 	}
 	// More blocks than SMs would spread over all of them, so a limit on SMs leaves one block for each.

@@ -18,19 +18,19 @@ type Form int32
 
 // The forms. A is [M,K], B is [N,K] and D is [M,N]; those in brackets have a leading dimension of groups.
 const (
-	Dense     Form = iota
-	Masked         // [A B D] each group's number of rows
-	Labelled       // [B] each row's group, or -1
-	RowEnds        // [B] each group's end row; the next starts at a multiple of Alignment
-	Offsets        // [B] each group's first row, and then the last one's end
-	Depths         // [D] each group's share of K
-	DepthEnds      // [D] each group's end along K; the next starts at a multiple of Alignment
-	// PackedDepths is Depths for operands that hold each group's own K-major matrix, one after another.
-	PackedDepths
+	Dense        Form = iota
+	Masked            // [A B D] each group's number of rows
+	Contiguous        // [B] each row's group, or -1
+	Psum              // [B] each group's end row; the next starts at a multiple of Alignment
+	Offsets           // [B] each group's first row, and then the last one's end
+	KGrouped          // [D] each group's share of K
+	KGroupedPsum      // [D] each group's end along K; the next starts at a multiple of Alignment
+	// PackedKGrouped is KGrouped for operands that hold each group's own K-major matrix, one after another.
+	PackedKGrouped
 	Batched // [A B D] nothing: every group is a dense problem. Kernels know it as Dense
 )
 
-func (f Form) groupsAlongK() bool { return f >= Depths && f <= PackedDepths }
+func (f Form) groupsAlongK() bool { return f >= KGrouped && f <= PackedKGrouped }
 
 // HasLayout says whether the groups' extents are given by a Layout.
 func (f Form) HasLayout() bool { return f != Dense && f != Batched }
@@ -42,8 +42,8 @@ func (f Form) inKernels() Form {
 	switch f {
 	case Batched:
 		return Dense
-	case PackedDepths:
-		return Depths
+	case PackedKGrouped:
+		return KGrouped
 	}
 	return f
 }
@@ -66,20 +66,20 @@ var (
 
 // Problem is D = C + Alpha * A * B^T.
 type Problem struct {
-	Form    Form
-	Recipe  Recipe
-	A, B    Operand
-	C, D    tensor.View // C may be absent, or be D. Under Dense it may be one row, a bias
-	Gains   tensor.View // optional: what the product is multiplied by, for all groups or for each
-	Alpha   Alpha       // in place of Gains
-	Gating  Gating
-	Signals tensor.View // optional: see SignalGrid
+	Form        Form
+	Recipe      Recipe
+	A, B        Operand
+	C, D        tensor.View // C may be absent, or be D. Under Dense it may be one row, a bias
+	DeviceAlpha tensor.View // optional: what the product is multiplied by, for all groups or for each
+	Alpha       Alpha       // in place of DeviceAlpha
+	Gating      Gating
+	Signals     tensor.View // optional: see SignalGrid
 
 	Layout     tensor.View // read on its own device only
 	Alignment  int
-	ZeroesGaps bool  // under RowEnds: the rows between a group's end and the next multiple become zeros
+	ZeroesGaps bool  // under Psum: the rows between a group's end and the next multiple become zeros
 	ExpectedM  int   // a hint of a group's rows; 0 for none, where the form allows that
-	HostDepths []int // the host's copy of the groups' shares of K
+	HostKSizes []int // the host's copy of the groups' shares of K
 	// KnownCompact says that the caller has ruled out scales for the padding between groups: see scalesMayBePadded.
 	KnownCompact bool
 }
@@ -101,7 +101,7 @@ func (p *Problem) hasBias() bool { return p.Form == Dense && p.C.Dims == 2 && p.
 
 func (p *Problem) m() int { return p.D.Size(-2) }
 func (p *Problem) n() int { return p.D.Size(-1) }
-func (p *Problem) k() int { return p.B.depth() }
+func (p *Problem) k() int { return p.B.kSize() }
 
 func (p *Problem) bRows() int {
 	if p.Gating.On {
@@ -142,7 +142,7 @@ type Format struct {
 	OutputBytes        int // before any cast to FP8
 	Gated              bool
 	HasAlpha           bool
-	GroupMaps          bool // each group has tensor maps of its own: see packed_depths.go
+	GroupMaps          bool // each group has tensor maps of its own: see packed_k_grouped.go
 
 	Portable bool // only then do the next three count, and of those above FP8, OutputBytes and Gated
 	A, B     Encoding
@@ -161,12 +161,12 @@ func (p *Problem) format(device cuda.Properties) Format {
 		FP8: p.fp8(), AMNMajor: !p.A.Values.HasAlignedRows(), BMNMajor: !p.B.Values.HasAlignedRows(),
 		APacked: p.A.packed(), BPacked: p.B.packed(), BRowScales: p.fp8() && p.recipe() == RowRecipe,
 		OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On, HasAlpha: p.Alpha.On,
-		GroupMaps: p.Form == PackedDepths,
+		GroupMaps: p.Form == PackedKGrouped,
 	}
 }
 
-// blockDepth is the number of values along K in one block of 128 bytes.
-func (f Format) blockDepth() int {
+// blockK is the number of values along K in one block of 128 bytes.
+func (f Format) blockK() int {
 	if f.FP8 {
 		return blockBytes
 	}

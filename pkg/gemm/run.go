@@ -15,12 +15,12 @@ type Options struct {
 	Stream    cuda.Stream
 	Limits    Limits
 	Dependent bool // overlap the set-up with the previous kernel
-	// Spreads keeps to one block for each SM. Blocks that start early, beside a kernel that fills most SMs, would
+	// OneBlockPerSM limits the grid. Blocks that start early, beside a kernel that fills most SMs, would
 	// otherwise crowd onto the few that are free.
-	Spreads     bool
-	CompileOnly bool        // check the problem and prepare its kernel, but compute nothing
-	Tile        *Tile       // overrides the planner
-	Workspace   tensor.View // bytes on the problem's device, as many as TryRun asks for
+	OneBlockPerSM bool
+	CompileOnly   bool        // check the problem and prepare its kernel, but compute nothing
+	Tile          *Tile       // overrides the planner
+	Workspace     tensor.View // bytes on the problem's device, as many as TryRun asks for
 }
 
 // TryRun is Run if that is only a launch. Where Run would compile, copy or compute it does nothing, and says how much
@@ -30,7 +30,7 @@ func TryRun(p *Problem, options *Options) (done bool, workspaceBytes int, err er
 		return true, 0, err
 	}
 	workspaceBytes = p.copyBytes(&p.A) + p.copyBytes(&p.B)
-	if workspaceBytes > 0 || p.D.Device == tensor.CPU || p.needsStartValues() || p.Form == PackedDepths {
+	if workspaceBytes > 0 || p.D.Device == tensor.CPU || p.needsStartValues() || p.Form == PackedKGrouped {
 		return false, workspaceBytes, nil
 	}
 	job, ready, err := prepareOnGPU(p, options, false)
@@ -65,7 +65,7 @@ func Run(problem *Problem, options *Options) error {
 	for _, pair := range [][2]*Operand{{&problem.A, &p.A}, {&problem.B, &p.B}} {
 		move := restride.Copy
 		if pair[0].pairsRows() {
-			move = turnNibbles
+			move = transposeNibbles
 		}
 		if pair[0].Values.Data != pair[1].Values.Data {
 			if err := move(pair[0].Values, pair[1].Values, options.Stream); err != nil {
@@ -108,21 +108,21 @@ var isHopper = func(device tensor.Device) bool {
 	return err == nil && gpu.Arch == jit.Hopper
 }
 
-// lines is the operand turned so that its rows are what the kernel wants contiguous.
+// lines is the operand, transposed if need be so that its rows are what the kernel wants contiguous.
 func (p *Problem) lines(o *Operand) tensor.View {
 	if p.staysMNMajor(o) {
 		return o.Values.Transposed()
 	}
 	v := o.Values
 	if o.pairsRows() {
-		v.Shape[v.Dims-2], v.Shape[v.Dims-1] = o.rows(), o.depth()/2
+		v.Shape[v.Dims-2], v.Shape[v.Dims-1] = o.rows(), o.kSize()/2
 	}
 	return v
 }
 
 // copyBytes is the room for a copy of an operand that the kernels cannot read where it is, or else 0.
 func (p *Problem) copyBytes(o *Operand) int {
-	if p.Form == PackedDepths {
+	if p.Form == PackedKGrouped {
 		return 0
 	}
 	// One that overlaps D could be overwritten before it has been read.

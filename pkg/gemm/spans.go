@@ -13,13 +13,13 @@ func entryRule(name, rule string) fault.Kind {
 	})
 }
 
-const depthEndRule = "at least the previous group's aligned end, and keep the group inside a, b and their scales"
+const kEndRule = "at least the previous group's aligned end, and keep the group inside a, b and their scales"
 
 // badLayout is each form's fault for an entry of Layout that is out of range.
 var badLayout = [Batched + 1]fault.Kind{
-	Masked:   entryRule("masked_m", "from 0 to the number of rows of each group of a"),
-	Labelled: entryRule("grouped_layout", "-1, or from 0 to the number of groups of b less one"),
-	RowEnds:  entryRule("grouped_layout", "from the previous group's end, rounded up to the alignment, to the number of rows of a"),
+	Masked:     entryRule("masked_m", "from 0 to the number of rows of each group of a"),
+	Contiguous: entryRule("grouped_layout", "-1, or from 0 to the number of groups of b less one"),
+	Psum:       entryRule("grouped_layout", "from the previous group's end, rounded up to the alignment, to the number of rows of a"),
 	Offsets: fault.Define(func(group int, end uint32) error {
 		hint := ""
 		if group == 0 { // the record has no room for the group's start
@@ -28,53 +28,53 @@ var badLayout = [Batched + 1]fault.Kind{
 		return fmt.Errorf("offsets[%d] is %d, but offsets must start at 0 and rise to at most the number of rows of lhs%s",
 			group+1, int32(end), hint)
 	}),
-	Depths:    entryRule("grouped_layout", "a multiple of 128 that keeps the group inside a, b and their scales"),
-	DepthEnds: entryRule("grouped_layout", depthEndRule),
+	KGrouped:     entryRule("grouped_layout", "a multiple of 128 that keeps the group inside a, b and their scales"),
+	KGroupedPsum: entryRule("grouped_layout", kEndRule),
 }
 
-var badOrPaddedDepthEnd = entryRule("grouped_layout", depthEndRule+". Scales that cover each group's padding are not "+
+var badOrPaddedKEnd = entryRule("grouped_layout", kEndRule+". Scales that cover each group's padding are not "+
 	"supported; if these only have spare rows at their end, pass use_padded_sf_layout=False")
 
 func (p *Problem) layoutFault() fault.Kind {
 	if p.scalesMayBePadded() {
-		return badOrPaddedDepthEnd
+		return badOrPaddedKEnd
 	}
 	return badLayout[p.Form]
 }
 
-// span is a part of the output that has one group's operands; padding has no depth, and so becomes zeros.
+// span is a part of the output that has one group's operands; padding has no K, and so becomes zeros.
 // This file is the CPU's twin of spans.cuh.
 type span struct {
 	group, firstRow, rows          int
-	firstK, depth                  int
+	firstK, kSize                  int
 	firstScaleRow, firstScaleBlock int
 	bad                            bool // its rows cannot be computed, and become NaN
 }
 
 // spans reads a Layout that is on the CPU. The error is for its first bad entry, and the spans hold even then.
 func (p *Problem) spans() (spans []span, err error) {
-	if p.Form == Labelled {
-		return p.labelledSpans()
+	if p.Form == Contiguous {
+		return p.contiguousSpans()
 	}
 	nextK, nextScale, mayBePadded := 0, 0, p.scalesMayBePadded()
 	for group := range p.groups() {
 		s, entry, valid := p.readSpan(group, nextK)
 		if p.Form.groupsAlongK() {
-			scales := p.scaleCount(s.depth)
-			s.firstScaleBlock, nextK, nextScale = nextScale, s.firstK+s.depth, nextScale+scales
+			scales := p.scaleCount(s.kSize)
+			s.firstScaleBlock, nextK, nextScale = nextScale, s.firstK+s.kSize, nextScale+scales
 			valid = valid && (!p.fp8() || nextScale <= p.scaleBlocks())
-			valid = valid && (!mayBePadded || scales == p.scaleCount(tensor.Align(s.depth, p.Alignment)))
+			valid = valid && (!mayBePadded || scales == p.scaleCount(tensor.Align(s.kSize, p.Alignment)))
 		}
 		if !valid && err == nil {
 			err = p.layoutFault().Err(group, uint32(entry))
 		}
 		switch {
-		case !valid && (p.Form == RowEnds || p.Form == Offsets):
+		case !valid && (p.Form == Psum || p.Form == Offsets):
 			first := p.previousEnd(group)
 			return append(spans, span{firstRow: first, rows: p.m() - first, bad: true}), err
 		case !valid, err != nil && p.Form.groupsAlongK():
 			spans = append(spans, span{group: group, rows: p.m(), bad: true})
-		case s.depth > 0:
+		case s.kSize > 0:
 			spans = append(spans, s)
 		}
 		if end := s.firstRow + s.rows; p.ZeroesGaps && s.rows > 0 {
@@ -85,15 +85,15 @@ func (p *Problem) spans() (spans []span, err error) {
 }
 
 // scaleCount is the number of scales along K that a group takes up: packed ones fill whole words.
-func (p *Problem) scaleCount(depth int) int {
-	count := tensor.CeilDiv(depth, int(p.encoding(&p.A).Depth))
+func (p *Problem) scaleCount(kSize int) int {
+	count := tensor.CeilDiv(kSize, int(p.encoding(&p.A).KSize))
 	if p.A.packed() {
 		return tensor.Align(count, 4)
 	}
 	return count
 }
 
-// previousEnd is the row where the good groups before this one end, under RowEnds or Offsets.
+// previousEnd is the row where the good groups before this one end, under Psum or Offsets.
 func (p *Problem) previousEnd(group int) int {
 	switch {
 	case group == 0:
@@ -105,7 +105,7 @@ func (p *Problem) previousEnd(group int) int {
 }
 
 func (p *Problem) readSpan(group, nextK int) (s span, entry int, valid bool) {
-	s = span{group: group, rows: p.m(), depth: p.k()}
+	s = span{group: group, rows: p.m(), kSize: p.k()}
 	switch p.Form {
 	case Dense, Batched:
 		return s, 0, true
@@ -123,20 +123,20 @@ func (p *Problem) readSpan(group, nextK int) (s span, entry int, valid bool) {
 	switch p.Form {
 	case Masked:
 		s.rows, valid = entry, 0 <= entry && entry <= p.m()
-	case RowEnds:
+	case Psum:
 		s.firstRow, s.firstScaleRow, s.rows = start, start, max(0, entry-start)
 		valid = (entry == previous || entry >= start) && (s.rows == 0 || entry <= p.m())
-	case Depths:
-		s.firstK, s.depth = nextK, entry
+	case KGrouped:
+		s.firstK, s.kSize = nextK, entry
 		valid = entry >= 0 && entry%scaleBlock == 0 && nextK+entry <= p.k()
 	default:
-		s.firstK, s.depth = start, max(0, entry-start)
-		valid = (entry == previous || entry >= start) && (s.depth == 0 || entry <= p.k())
+		s.firstK, s.kSize = start, max(0, entry-start)
+		valid = (entry == previous || entry >= start) && (s.kSize == 0 || entry <= p.k())
 	}
 	return s, entry, valid
 }
 
-func (p *Problem) labelledSpans() (spans []span, err error) {
+func (p *Problem) contiguousSpans() (spans []span, err error) {
 	labels := tensor.Elements[int32](&p.Layout)
 	for row, label := range labels {
 		switch {
@@ -144,13 +144,13 @@ func (p *Problem) labelledSpans() (spans []span, err error) {
 			spans[len(spans)-1].rows++
 		case label < -1 || int(label) >= p.groups():
 			if err == nil {
-				err = badLayout[Labelled].Err(row, uint32(label))
+				err = badLayout[Contiguous].Err(row, uint32(label))
 			}
 			spans = append(spans, span{firstRow: row, rows: 1, bad: true})
 		case label == -1:
 			spans = append(spans, span{firstRow: row, rows: 1})
 		default:
-			spans = append(spans, span{group: int(label), firstRow: row, firstScaleRow: row, rows: 1, depth: p.k()})
+			spans = append(spans, span{group: int(label), firstRow: row, firstScaleRow: row, rows: 1, kSize: p.k()})
 		}
 	}
 	return spans, err

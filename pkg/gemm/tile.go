@@ -14,9 +14,9 @@ const (
 )
 
 const (
-	blockBytes = 128 // of each row along K, in one step of the main loop
-	slabRows   = 64  // of one wgmma
-	warpRows   = 16
+	blockBytes  = 128 // of each row along K, in one step of the main loop
+	subtileRows = 64  // of one wgmma
+	warpRows    = 16
 )
 
 // Tile is the part of the output that a block computes at a time, and how. kernels/gemm explains the fields.
@@ -39,7 +39,7 @@ func (t Tile) sides() (left, right int) {
 	return t.Rows, t.Columns
 }
 
-// width is the extent of a warpgroup's sums on the tensor core's other side.
+// width is the extent of a warpgroup's accumulators on the tensor core's other side.
 func (t Tile) width() int {
 	_, right := t.sides()
 	if t.SplitsColumns {
@@ -53,7 +53,7 @@ func (t Tile) warpgroups() int {
 		return 2
 	}
 	left, _ := t.sides()
-	return min(2, tensor.CeilDiv(left, slabRows))
+	return min(2, tensor.CeilDiv(left, subtileRows))
 }
 
 func (t Tile) clusterBlocks() int {

@@ -18,7 +18,7 @@ const (
 	maxColumns     = 32       // a wider b takes several tiles, which share a in L2
 	warps          = 8
 	threads        = 32 * warps
-	stepDepth      = 16 * warps
+	stepK          = 16 * warps
 )
 
 // kernel is everything that is compiled in. M, K and the splits are not.
@@ -49,7 +49,7 @@ func (k kernel) blocks(m, n, splits int) int {
 	return splits * tensor.CeilDiv(m, k.Rows) * tensor.CeilDiv(n, k.columns)
 }
 
-func (k kernel) stageBytes() int { return stepDepth * (2*k.Rows + 4*k.columns) }
+func (k kernel) stageBytes() int { return stepK * (2*k.Rows + 4*k.columns) }
 
 // sharedBytes is the size of the kernel's Shared, which asserts that the two agree.
 func (k kernel) sharedBytes() int {
@@ -59,7 +59,7 @@ func (k kernel) sharedBytes() int {
 func (k kernel) program() jit.Program {
 	return jit.Program{File: "hyper/prenorm.cu", Portable: true, Constants: map[string]any{
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.columns, "STAGES": k.Stages,
-		"THREADS": threads, "STEP_DEPTH": stepDepth, "SPLIT_UNIT": splitUnit,
+		"THREADS": threads, "STEP_K": stepK, "SPLIT_UNIT": splitUnit,
 		"SHARED_BYTES": k.sharedBytes(),
 	}, Structs: jit.Structs{"Params": params{}}}
 }

@@ -113,14 +113,14 @@ func (p *Problem) runOnCPU() {
 	cpu.Parallel(p.splits()*rowTiles, func(index int) {
 		split, row := index/rowTiles, index%rowTiles*cpu.PrenormTileRows
 		var a, b unsafe.Pointer
-		depth := start(split+1) - start(split)
-		if depth > 0 {
+		kSize := start(split+1) - start(split)
+		if kSize > 0 {
 			a, b = p.A.At(0, row, start(split)), p.B.At(0, 0, start(split))
 		}
 		cpu.PrenormTile{
 			A: a, B: b, D: p.D.At(split, row, 0), Squares: p.Squares.At(0, split, row),
 			ARowStride: p.A.Stride(-2), BRowStride: p.B.Stride(-2), DRowStride: p.D.Stride(-2), SquaresStride: p.Squares.Stride(-1),
-			Rows: min(cpu.PrenormTileRows, p.m()-row), Columns: p.n(), Depth: depth,
+			Rows: min(cpu.PrenormTileRows, p.m()-row), Columns: p.n(), KSize: kSize,
 		}.Run()
 	})
 }

@@ -66,14 +66,14 @@ func (m *MegaCall) Check() error {
 	return c.Err
 }
 
-func (m *MegaCall) checkWeights(c *tensor.Check, w *Weights, rows, depth int) {
+func (m *MegaCall) checkWeights(c *tensor.Check, w *Weights, rows, kSize int) {
 	experts, v := m.Sizes.Experts/m.Sizes.Ranks, &w.Values
 	if !m.Sizes.FP8 {
-		c.Shape(v, tensor.BFloat16, experts, rows, depth)
+		c.Shape(v, tensor.BFloat16, experts, rows, kSize)
 		return
 	}
-	if c.Shape(v, tensor.Int8, experts, rows, depth/2); v.Stride(-1) != 1 {
+	if c.Shape(v, tensor.Int8, experts, rows, kSize/2); v.Stride(-1) != 1 {
 		c.Failf("%s has strides %s, but the last must be 1, since FP4 values are paired along it", v.Name, tensor.List(v.Strides[:v.Dims]))
 	}
-	c.Shape(&w.Scales, tensor.Int32, experts, rows, depth/scaleBlock)
+	c.Shape(&w.Scales, tensor.Int32, experts, rows, kSize/scaleBlock)
 }

@@ -34,10 +34,10 @@ type (
 	}
 
 	kGroupedParams struct {
-		source                                                         source
-		groups                                                         groups
-		packed                                                         uint64 `cuda:"u32*"`
-		rows, columns, packedRows, depthPerScale, hasEnds, mayBePadded int
+		source                                                     source
+		groups                                                     groups
+		packed                                                     uint64 `cuda:"u32*"`
+		rows, columns, packedRows, kPerScale, hasEnds, mayBePadded int
 	}
 )
 
@@ -134,7 +134,7 @@ func (k *KGrouped) runOnGPU(packed *tensor.View, stream cuda.Stream) error {
 	params := kGroupedParams{
 		source: g.source(&k.Scales), groups: g.groups(&k.Groups, k.Alignment, k.groupFault()), packed: packed.Address(),
 		rows: k.Scales.Size(-2), columns: packed.Size(-1), packedRows: packed.Size(-2),
-		depthPerScale: k.DepthPerScale, hasEnds: flag(k.HasEnds), mayBePadded: flag(k.mayBePadded()),
+		kPerScale: k.KPerScale, hasEnds: flag(k.HasEnds), mayBePadded: flag(k.mayBePadded()),
 	}
 	blocks := params.packedRows * tensor.CeilDiv(params.columns, stripColumns)
 	return g.launch(kGroupedKernel, blocks, stream, unsafe.Pointer(&params))

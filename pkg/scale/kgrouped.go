@@ -26,12 +26,12 @@ var (
 
 // KGrouped packs FP32 scales [rows, mn] into UE8M0 words down the columns. Each group starts a new word.
 type KGrouped struct {
-	Scales        tensor.View
-	Groups        tensor.View // each group's size along K, or its end offset; read on its own device only
-	HasEnds       bool
-	Alignment     int     // of each group's start, if HasEnds
-	Sizes         []int64 // the host's copy; with HasEnds they are upper bounds, and may be left out
-	DepthPerScale int
+	Scales    tensor.View
+	Groups    tensor.View // each group's size along K, or its end offset; read on its own device only
+	HasEnds   bool
+	Alignment int     // of each group's start, if HasEnds
+	Sizes     []int64 // the host's copy; with HasEnds they are upper bounds, and may be left out
+	KPerScale int
 	// KnownCompact says that the caller has ruled out the layout of newer DeepGEMMs, which has scales for each group's
 	// padding too. Otherwise spare rows of Scales are refused wherever they could be those.
 	KnownCompact bool
@@ -55,8 +55,8 @@ func (k *KGrouped) Shape() ([]int, error) {
 	c.Range("the last size of sf", sf.Size(-1), 0, maxSize)
 	checkGroups(&c, &k.Groups)
 	c.Range("k_alignment", k.Alignment, 1, maxSize)
-	if !packable(k.DepthPerScale) {
-		c.Failf("gran_k is %d, but must be 32 or 128", k.DepthPerScale)
+	if !packable(k.KPerScale) {
+		c.Failf("gran_k is %d, but must be 32 or 128", k.KPerScale)
 	}
 	if k.HasEnds && len(k.Sizes) == 0 {
 		return []int{(sf.Size(-2) + (scalesPerWord-1)*groups) / scalesPerWord, sf.Size(-1)}, c.Err
@@ -72,7 +72,7 @@ func (k *KGrouped) Shape() ([]int, error) {
 		if size < 0 || size > math.MaxInt32 {
 			return nil, fmt.Errorf("ks_cpu[%d] is %d, but must be from 0 to %d", group, size, math.MaxInt32)
 		}
-		owned := tensor.CeilDiv(int(size), k.DepthPerScale)
+		owned := tensor.CeilDiv(int(size), k.KPerScale)
 		rows, packedRows = rows+owned, packedRows+words(owned)
 	}
 	if !k.HasEnds {
@@ -110,9 +110,9 @@ func (k *KGrouped) quartets(packedRows int) ([]quartet, error) {
 		if k.HasEnds {
 			_, size = spanOf(entries, group, k.Alignment)
 		}
-		end := row + tensor.CeilDiv(size, k.DepthPerScale)
+		end := row + tensor.CeilDiv(size, k.KPerScale)
 		overruns := end > k.Scales.Size(-2) || word+words(end-row) > packedRows
-		if k.mayBePadded() && tensor.CeilDiv(tensor.Align(size, k.Alignment), k.DepthPerScale) != end-row {
+		if k.mayBePadded() && tensor.CeilDiv(tensor.Align(size, k.Alignment), k.KPerScale) != end-row {
 			paddingAddsRows = true
 		}
 		fallsShort := (!k.HasEnds || paddingAddsRows) && group == len(entries)-1 && end < k.Scales.Size(-2)

@@ -35,7 +35,7 @@ func TestPackingSkipsPadding(t *testing.T) {
 func TestEachKGroupStartsAWord(t *testing.T) {
 	packing := KGrouped{
 		Scales: tensor.Of("sf", []float32{1, 2, 4, 8, 16, 32}, tensor.Float32, 6, 1),
-		Groups: entries("grouped_layout", 130, 0, 1), Sizes: []int64{130, 0, 1}, DepthPerScale: 32, Alignment: 128,
+		Groups: entries("grouped_layout", 130, 0, 1), Sizes: []int64{130, 0, 1}, KPerScale: 32, Alignment: 128,
 	}
 	result := make([]uint32, 3)
 	packed := tensor.Of("packed", result, tensor.Int32, 3, 1)

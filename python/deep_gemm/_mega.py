@@ -11,7 +11,7 @@ from moego._runtime.checks import as_int, attribute_of
 from moego._runtime.core import core
 from moego._runtime.exchange.owner import membership
 from moego._runtime.exchange.runtime import together
-from moego._runtime.gemm import ROW_ENDS, SHUFFLED_B_SCALES, SPREAD, fp8_operands, run, sized
+from moego._runtime.gemm import ONE_BLOCK_PER_SM, PSUM, SHUFFLED_B_SCALES, fp8_operands, run, sized
 from moego._runtime.layer.experts import ALIGNMENT, Routing
 from moego._runtime.layer.round_trip import RoundTrip
 from moego._runtime.layer.steps import in_step
@@ -108,7 +108,7 @@ class MegaTeam:
         )
         core.FastCheckMega(*sizes, self.x, *first, *second, limit, y)
         trip = self._start(len(y), counters)
-        grouping = ROW_ENDS, trip.ends, -(-trip.likely_slots // len(trip.ends))
+        grouping = PSUM, trip.ends, -(-trip.likely_slots // len(trip.ends))
 
         def multiply(flags: int, a: Rows, b: Any, d: torch.Tensor) -> None:
             operands = fp8_operands(flags | SHUFFLED_B_SCALES, a, b, RECIPE) if sizes.fp8 else (flags, a[0], b)
@@ -120,7 +120,7 @@ class MegaTeam:
         weights = trip.deliver(rows)
         multiply(0, rows, l1, gate_up)
         core.ActivateInterleaved(gate_up, *activations, weights, trip.ends, limit, overlaps_launches())
-        multiply(SPREAD, activations, l2, results)
+        multiply(ONE_BLOCK_PER_SM, activations, l2, results)
         trip.combine(0, results, None, y)
 
     def _start(self, sent: int, counters: torch.Tensor | None) -> RoundTrip:

@@ -27,8 +27,8 @@ FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 ones = partial(torch.ones, device="cuda")
 
 
-def fp8(*shape, scale_rows=1, scale_depth=128):
-    return ones(shape, dtype=FP8), ones(*shape[:-2], shape[-2] // scale_rows, shape[-1] // scale_depth)
+def fp8(*shape, scale_rows=1, scale_k=128):
+    return ones(shape, dtype=FP8), ones(*shape[:-2], shape[-2] // scale_rows, shape[-1] // scale_k)
 
 
 def counts(length, value):

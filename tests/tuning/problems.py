@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, product
 from typing import NamedTuple
 
-from moego._runtime.gemm import DENSE, DEPTHS, LABELLED, MASKED, PACKED_DEPTHS, ROW_ENDS
+from moego._runtime.gemm import CONTIGUOUS, DENSE, K_GROUPED, MASKED, PACKED_K_GROUPED, PSUM
 from moego.bench.gemms import dense, m_grouped, weight_gradients
 from moego.bench.gemms.draws import draw_groups, draw_size
 from moego.bench.gemms.problem import Problem
@@ -25,8 +25,8 @@ BF16_TRANSPOSED = {"FP8": False, "AMNMajor": True, "BMNMajor": True, "OutputByte
 
 ROW_GROUPED_FORMS = {
     "masked": (MASKED, m_grouped.masked),
-    "contiguous": (LABELLED, m_grouped.contiguous),
-    "psum": (ROW_ENDS, m_grouped.psum),
+    "contiguous": (CONTIGUOUS, m_grouped.contiguous),
+    "psum": (PSUM, m_grouped.psum),
 }
 
 
@@ -55,7 +55,7 @@ def _row_grouped(family, layout, count, m, n, k, skewed=False):
     groups = draw_groups(count, m, skewed)
     random.Random(m).shuffle(groups.sizes)
     case = _case(family, BLOCK_SCALES, form, (count, m, n, k), partial(build, groups, n, k), groups.sizes)
-    if form == ROW_ENDS:  # with no hint, the planner goes by the rows that are allocated
+    if form == PSUM:  # with no hint, the planner goes by the rows that are allocated
         padded_rows = sum(size + -size % ALIGNMENT for size in groups.sizes)
         case.workload["AssumedM"] = m_grouped.ALLOCATED_PER_USED_ROW * padded_rows // count - ALIGNMENT // 2
     return case
@@ -85,11 +85,11 @@ def _training():
     for count, tokens, n, k in TRAINING:
         groups, gradient = draw_groups(count, tokens), (count, n, k, tokens)
         forward = partial(m_grouped.bf16, groups, n, k, layout="nt")
-        yield _case("bf16-grouped", BF16, LABELLED, (count, tokens, n, k), forward, groups.sizes)
+        yield _case("bf16-grouped", BF16, CONTIGUOUS, (count, tokens, n, k), forward, groups.sizes)
         in_bf16 = partial(weight_gradients.k_grouped_bf16, groups, n, k)
-        yield _case("k-grouped-bf16", BF16_TRANSPOSED, DEPTHS, gradient, in_bf16)
+        yield _case("k-grouped-bf16", BF16_TRANSPOSED, K_GROUPED, gradient, in_bf16)
         in_fp8 = partial(weight_gradients.k_grouped_fp8, groups, n, k)
-        yield _case("k-grouped-fp8", ROW_SCALES, PACKED_DEPTHS, gradient, in_fp8)
+        yield _case("k-grouped-fp8", ROW_SCALES, PACKED_K_GROUPED, gradient, in_fp8)
 
 
 def _random():

@@ -10,7 +10,7 @@ import torch
 
 from deep_gemm._gemms.options import begin_gemm
 from moego._runtime.checks import as_float
-from moego._runtime.gemm import DENSE, HAS_ALPHA, TURN_A, TURN_B, Quantised, Recipe, fp8_operands, run
+from moego._runtime.gemm import DENSE, HAS_ALPHA, TRANSPOSE_A, TRANSPOSE_B, Quantised, Recipe, fp8_operands, run
 
 __all__ = [
     "bf16_gemm_nn",
@@ -149,10 +149,10 @@ def _bf16_gemm(layout: str, flags: int, default_dims: str) -> Callable[..., None
 
 
 fp8_gemm_nt = fp8_fp4_gemm_nt = fp4_gemm_nt = _fp8_gemm("nt", 0, "nk")
-fp8_gemm_nn = fp8_fp4_gemm_nn = _fp8_gemm("nn", TURN_B, "nk")
-fp8_gemm_tn = fp8_fp4_gemm_tn = _fp8_gemm("tn", TURN_A | TURN_B, "mn")
-fp8_gemm_tt = fp8_fp4_gemm_tt = _fp8_gemm("tt", TURN_A, "mn")
+fp8_gemm_nn = fp8_fp4_gemm_nn = _fp8_gemm("nn", TRANSPOSE_B, "nk")
+fp8_gemm_tn = fp8_fp4_gemm_tn = _fp8_gemm("tn", TRANSPOSE_A | TRANSPOSE_B, "mn")
+fp8_gemm_tt = fp8_fp4_gemm_tt = _fp8_gemm("tt", TRANSPOSE_A, "mn")
 bf16_gemm_nt = _bf16_gemm("nt", 0, "nk")
-bf16_gemm_nn = _bf16_gemm("nn", TURN_B, "nk")
-bf16_gemm_tn = _bf16_gemm("tn", TURN_A | TURN_B, "mn")
-bf16_gemm_tt = _bf16_gemm("tt", TURN_A, "mn")
+bf16_gemm_nn = _bf16_gemm("nn", TRANSPOSE_B, "nk")
+bf16_gemm_tn = _bf16_gemm("tn", TRANSPOSE_A | TRANSPOSE_B, "mn")
+bf16_gemm_tt = _bf16_gemm("tt", TRANSPOSE_A, "mn")

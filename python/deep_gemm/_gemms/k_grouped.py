@@ -1,6 +1,6 @@
 """GEMMs grouped along K, for experts' weight gradients: `d[g] = c[g] + A_g.T @ B_g`.
 
-`ks_cpu` lists the groups' depths, each a multiple of 128, and `grouped_layout` holds the same on the device. `ks` and
+`ks_cpu` lists the groups' K, each a multiple of 128, and `grouped_layout` holds the same on the device. `ks` and
 `ks_tensor` are other names for them.
 """
 
@@ -9,15 +9,15 @@ from collections.abc import Sequence
 
 import torch
 
-from deep_gemm._gemms.options import as_depths, begin_gemm, is_known_compact
+from deep_gemm._gemms.options import as_k_sizes, begin_gemm, is_known_compact
 from moego._runtime.checks import as_flag
 from moego._runtime.gemm import (
-    DEPTH_ENDS,
-    DEPTHS,
+    K_GROUPED,
+    K_GROUPED_PSUM,
     KNOWN_COMPACT,
-    PACKED_DEPTHS,
-    TURN_A,
-    TURN_B,
+    PACKED_K_GROUPED,
+    TRANSPOSE_A,
+    TRANSPOSE_B,
     Arguments,
     Quantised,
     Recipe,
@@ -31,18 +31,18 @@ __all__ = [
     "k_grouped_fp8_gemm_tn_contiguous",
 ]
 
-Depths = Sequence[int] | None
+KSizes = Sequence[int] | None
 Layout = torch.Tensor | None
 
 
 def along_k(
-    form: int, ks_cpu: Depths, grouped_layout: Layout, ks: Depths = None, ks_tensor: Layout = None
+    form: int, ks_cpu: KSizes, grouped_layout: Layout, ks: KSizes = None, ks_tensor: Layout = None
 ) -> Arguments:
     if (ks is not None and ks_cpu is not None) or (ks_tensor is not None and grouped_layout is not None):
         raise TypeError(
             "ks and ks_tensor are older names of ks_cpu and grouped_layout, so a call takes one of each pair"
         )
-    text = json.dumps(as_depths(ks if ks_cpu is None else ks_cpu))
+    text = json.dumps(as_k_sizes(ks if ks_cpu is None else ks_cpu))
     return form, ks_tensor if grouped_layout is None else grouped_layout, 0, text
 
 
@@ -50,7 +50,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     a: Quantised,
     b: Quantised,
     d: torch.Tensor,
-    ks_cpu: Depths = None,
+    ks_cpu: KSizes = None,
     grouped_layout: Layout = None,
     c: torch.Tensor | None = None,
     recipe: Recipe = (1, 1, 128),
@@ -59,7 +59,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     use_padded_sf_layout: bool | None = None,
     epilogue: None = None,
     *,
-    ks: Depths = None,
+    ks: KSizes = None,
     ks_tensor: Layout = None,
 ) -> None:
     """Writes `c[g] + A_g.T @ B_g` to `d[g]` in place, where `A_g` and `B_g` are group `g`'s rows of `a` and `b`.
@@ -89,8 +89,8 @@ def k_grouped_fp8_gemm_tn_contiguous(
         ks, ks_tensor: Other names for `ks_cpu` and `grouped_layout`.
     """
     begin_gemm(d, compiled_dims, False, epilogue)
-    form = DEPTH_ENDS if as_flag("use_psum_layout", use_psum_layout) else DEPTHS
-    flags = TURN_A | TURN_B | (KNOWN_COMPACT if is_known_compact(use_padded_sf_layout) else 0)
+    form = K_GROUPED_PSUM if as_flag("use_psum_layout", use_psum_layout) else K_GROUPED
+    flags = TRANSPOSE_A | TRANSPOSE_B | (KNOWN_COMPACT if is_known_compact(use_padded_sf_layout) else 0)
     run(fp8_operands(flags, a, b, recipe), c, d, *along_k(form, ks_cpu, grouped_layout, ks, ks_tensor))
 
 
@@ -98,7 +98,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     a: Quantised,
     b: Quantised,
     d: torch.Tensor,
-    ks_cpu: Depths = None,
+    ks_cpu: KSizes = None,
     grouped_layout: Layout = None,
     c: torch.Tensor | None = None,
     recipe: Recipe = (1, 1, 128),
@@ -107,7 +107,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     use_padded_sf_layout: bool | None = None,
     epilogue: None = None,
     *,
-    ks: Depths = None,
+    ks: KSizes = None,
     ks_tensor: Layout = None,
 ) -> None:
     """Writes `c[g] + A_g @ B_g.T` to `d[g]` in place, where `A_g` is `[M, ks_cpu[g]]` and `B_g` is `[N, ks_cpu[g]]`.
@@ -129,21 +129,21 @@ def k_grouped_fp8_gemm_nt_contiguous(
     is_known_compact(use_padded_sf_layout)
     if as_flag("use_psum_layout", use_psum_layout):
         raise RuntimeError("use_psum_layout is True, but only the tn forms have that layout")
-    run(fp8_operands(0, a, b, recipe), c, d, *along_k(PACKED_DEPTHS, ks_cpu, grouped_layout, ks, ks_tensor))
+    run(fp8_operands(0, a, b, recipe), c, d, *along_k(PACKED_K_GROUPED, ks_cpu, grouped_layout, ks, ks_tensor))
 
 
 def k_grouped_bf16_gemm_tn_contiguous(
     a: torch.Tensor,
     b: torch.Tensor,
     d: torch.Tensor,
-    ks_cpu: Depths = None,
+    ks_cpu: KSizes = None,
     grouped_layout: Layout = None,
     c: torch.Tensor | None = None,
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
     epilogue: None = None,
     *,
-    ks: Depths = None,
+    ks: KSizes = None,
     ks_tensor: Layout = None,
 ) -> None:
     """Writes `c[g] + A_g.T @ B_g` to `d[g]` in place, where `A_g` and `B_g` are group `g`'s rows of `a` and `b`.
@@ -152,5 +152,5 @@ def k_grouped_bf16_gemm_tn_contiguous(
     as in `k_grouped_fp8_gemm_tn_contiguous`, so each size in `ks_cpu` is a multiple of 128 here too.
     """
     begin_gemm(d, compiled_dims, False, epilogue)
-    form = DEPTH_ENDS if as_flag("use_psum_layout", use_psum_layout) else DEPTHS
-    run((TURN_A | TURN_B, a, b), c, d, *along_k(form, ks_cpu, grouped_layout, ks, ks_tensor))
+    form = K_GROUPED_PSUM if as_flag("use_psum_layout", use_psum_layout) else K_GROUPED
+    run((TRANSPOSE_A | TRANSPOSE_B, a, b), c, d, *along_k(form, ks_cpu, grouped_layout, ks, ks_tensor))

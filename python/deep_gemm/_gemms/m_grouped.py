@@ -5,13 +5,13 @@ import torch
 from deep_gemm._gemms.options import as_flag_or_epilogue, begin_gemm
 from moego._runtime.checks import as_flag, as_int, check_tensor
 from moego._runtime.gemm import (
-    LABELLED,
+    CONTIGUOUS,
     MASKED,
     OFFSETS,
-    ROW_ENDS,
+    PSUM,
     SIGNALS,
-    TURN_A_SCALES,
-    TURN_B,
+    TRANSPOSE_A_SCALES,
+    TRANSPOSE_B,
     ZERO_GAPS,
     Arguments,
     Quantised,
@@ -53,7 +53,7 @@ def _contiguous(
         raise TypeError("a call takes grouped_layout, or the same under its older name m_indices, but not both")
     layout = m_indices if grouped_layout is None else grouped_layout
     hint = 0 if expected_m is None else as_int("expected_m_for_psum_layout", expected_m)
-    return ROW_ENDS if use_psum_layout else LABELLED, layout, hint
+    return PSUM if use_psum_layout else CONTIGUOUS, layout, hint
 
 
 def m_grouped_fp8_gemm_nt_contiguous(
@@ -122,7 +122,9 @@ def m_grouped_fp8_gemm_nn_contiguous(
     arguments are as in `m_grouped_fp8_gemm_nt_contiguous`.
     """
     begin_gemm(d, compiled_dims, disable_ue8m0_cast, epilogue)
-    operands = fp8_operands(TURN_B | _gap_flag(use_psum_layout, ensure_zero_padding), a, b, recipe, recipe_a, recipe_b)
+    operands = fp8_operands(
+        TRANSPOSE_B | _gap_flag(use_psum_layout, ensure_zero_padding), a, b, recipe, recipe_a, recipe_b
+    )
     run(operands, None, d, *_contiguous(grouped_layout, m_indices, use_psum_layout))
 
 
@@ -167,7 +169,7 @@ def m_grouped_bf16_gemm_nn_contiguous(
     other arguments are as in `m_grouped_fp8_gemm_nt_contiguous`.
     """
     begin_gemm(d, compiled_dims, False, epilogue)
-    operands = TURN_B | _gap_flag(use_psum_layout, ensure_zero_padding), a, b
+    operands = TRANSPOSE_B | _gap_flag(use_psum_layout, ensure_zero_padding), a, b
     run(operands, None, d, *_contiguous(grouped_layout, m_indices, use_psum_layout))
 
 
@@ -262,7 +264,7 @@ def m_grouped_gemm_fp8_fp8_bf16_nt_offset(
         expected_m: The typical number of rows in a group, at least 1. It affects only speed.
     """
     begin_gemm(out)
-    run(fp8_operands(TURN_A_SCALES, lhs, rhs), None, out, OFFSETS, offsets, expected_m)
+    run(fp8_operands(TRANSPOSE_A_SCALES, lhs, rhs), None, out, OFFSETS, offsets, expected_m)
 
 
 m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous

@@ -8,7 +8,7 @@ from deep_gemm._gemms.dense import fp8_gemm_nt
 from deep_gemm._gemms.k_grouped import along_k
 from deep_gemm._gemms.m_grouped import m_grouped_fp8_gemm_nt_contiguous, m_grouped_fp8_gemm_nt_masked
 from deep_gemm._gemms.options import begin_gemm
-from moego._runtime.gemm import PACKED_DEPTHS, TURN_A_SCALES, TURN_B_SCALES, Quantised, fp8_operands, run
+from moego._runtime.gemm import PACKED_K_GROUPED, TRANSPOSE_A_SCALES, TRANSPOSE_B_SCALES, Quantised, fp8_operands, run
 
 __all__ = [
     "gemm_fp8_fp8_bf16_nt",
@@ -74,5 +74,5 @@ def k_grouped_wgrad_gemm_fp8_fp8_fp32_nt(
         batch_sizes: A list of each group's size along K, each a multiple of 128.
     """
     begin_gemm(out)
-    operands = fp8_operands(TURN_A_SCALES | TURN_B_SCALES, lhs, rhs, (1, 1, 128))
-    run(operands, out, out, *along_k(PACKED_DEPTHS, batch_sizes, None))
+    operands = fp8_operands(TRANSPOSE_A_SCALES | TRANSPOSE_B_SCALES, lhs, rhs, (1, 1, 128))
+    run(operands, out, out, *along_k(PACKED_K_GROUPED, batch_sizes, None))

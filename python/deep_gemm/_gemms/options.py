@@ -22,7 +22,7 @@ def as_flag_or_epilogue(name: str, value: bool | None) -> bool:
     return value is not None and as_flag(name, value)
 
 
-def as_depths(ks_cpu: Sequence[int] | None) -> list[int]:
+def as_k_sizes(ks_cpu: Sequence[int] | None) -> list[int]:
     try:
         return [] if ks_cpu is None else [k if type(k) is int else as_int("an entry", k) for k in ks_cpu]
     except TypeError:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from deep_gemm._gemms.options import as_depths, is_known_compact
+from deep_gemm._gemms.options import as_k_sizes, is_known_compact
 from deep_gemm._settings import checked
 from deep_gemm.utils.math import align
 from moego._runtime.checks import as_flag, as_int, check_tensor
@@ -124,7 +124,7 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
 
 def _sizes_on_cpu(ks_cpu: Sequence[int] | None) -> torch.Tensor:
     try:
-        return torch.tensor(as_depths(ks_cpu), dtype=torch.int64, device="cpu")
+        return torch.tensor(as_k_sizes(ks_cpu), dtype=torch.int64, device="cpu")
     except ValueError as error:
         raise TypeError(f"ks_cpu is {ks_cpu!r}, but must be a list of 64-bit ints") from error
 
@@ -208,11 +208,11 @@ def transform_sf_into_required_layout(
         blocks become MN-major, and those of 128x128 blocks, which must be dense, are returned as they are. All others
         must be powers of two, and are packed into MN-major int32 `[mn, ceil(k/(4*gran_k))]`, after any group dimension.
     """
-    rows_per_scale, depth = _block_of(recipe, None if is_sfa is None else as_flag("is_sfa", is_sfa))
+    rows_per_scale, k_size = _block_of(recipe, None if is_sfa is None else as_flag("is_sfa", is_sfa))
     disable_ue8m0_cast = as_flag("disable_ue8m0_cast", disable_ue8m0_cast)
     if psum_layout is not None:  # which only a packing would look at
         check_tensor("psum_layout", psum_layout)
-    step = core.FastTransformStep(sf, mn, k, rows_per_scale, depth, num_groups, disable_ue8m0_cast)
+    step = core.FastTransformStep(sf, mn, k, rows_per_scale, k_size, num_groups, disable_ue8m0_cast)
     if step == PACK:
         return _pack(sf, mn, rows_per_scale, psum_layout)
     return sf if step == KEEP else get_mn_major_tma_aligned_tensor(sf)

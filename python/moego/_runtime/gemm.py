@@ -13,12 +13,14 @@ Recipe = Sequence[int] | None
 Arguments = tuple[object, ...]
 
 # The twins of gemm.Form, and of the flags in pkg/api/gemm.go.
-DENSE, MASKED, LABELLED, ROW_ENDS, OFFSETS, DEPTHS, DEPTH_ENDS, PACKED_DEPTHS = range(8)
-QUANTISED, TURN_A_VALUES, TURN_A_SCALES, TURN_B_VALUES, TURN_B_SCALES = (1 << bit for bit in range(5))
-ZERO_GAPS, GATED, SPREAD, SIGNALS, SHUFFLED_B_SCALES, NVFP4, HAS_ALPHA, KNOWN_COMPACT = (
+DENSE, MASKED, CONTIGUOUS, PSUM, OFFSETS, K_GROUPED, K_GROUPED_PSUM, PACKED_K_GROUPED = range(8)
+QUANTISED, TRANSPOSE_A_VALUES, TRANSPOSE_A_SCALES, TRANSPOSE_B_VALUES, TRANSPOSE_B_SCALES = (
+    1 << bit for bit in range(5)
+)
+ZERO_GAPS, GATED, ONE_BLOCK_PER_SM, SIGNALS, SHUFFLED_B_SCALES, NVFP4, HAS_ALPHA, KNOWN_COMPACT = (
     1 << bit for bit in range(5, 13)
 )
-TURN_A, TURN_B = TURN_A_VALUES | TURN_A_SCALES, TURN_B_VALUES | TURN_B_SCALES
+TRANSPOSE_A, TRANSPOSE_B = TRANSPOSE_A_VALUES | TRANSPOSE_A_SCALES, TRANSPOSE_B_VALUES | TRANSPOSE_B_SCALES
 
 
 def sized(name: str, value: object, length: int, content: str) -> Sequence[object]:
@@ -32,8 +34,8 @@ def _granularities(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> Argume
     if recipe_a is None and recipe_b is None:
         if recipe is None:
             return (None,)
-        a_rows, b_rows, depth = sized("recipe", recipe, 3, "(gran_m, gran_n, gran_k)")
-        entries: Arguments = a_rows, depth, b_rows, depth
+        a_rows, b_rows, k_size = sized("recipe", recipe, 3, "(gran_m, gran_n, gran_k)")
+        entries: Arguments = a_rows, k_size, b_rows, k_size
     elif recipe is not None or recipe_a is None or recipe_b is None:
         raise RuntimeError(
             f"{recipe=}, {recipe_a=} and {recipe_b=}, but a call takes either recipe, or both recipe_a and recipe_b"
@@ -62,7 +64,7 @@ def fp8_operands(
 def run(
     operands: Arguments, c: torch.Tensor | None, d: Any, *grouping: object, alignment: int = 0, signals: bool = False
 ) -> Any:
-    """`grouping` is the form; then, if there are groups, their layout, a hint of their rows, and their depths,
+    """`grouping` is the form; then, if there are groups, their layout, a hint of their rows, and their sizes along K,
     gating or signals; or else alpha. A caller with an `alignment` of its own is outside the settings that change a
     result. With `signals` it returns `gemm.SignalGrid`.
     """

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moego._runtime.checks import as_flag, check_tensor
 from moego._runtime.core import core
-from moego._runtime.gemm import LABELLED, MASKED, ROW_ENDS
+from moego._runtime.gemm import CONTIGUOUS, MASKED, PSUM
 from moego._runtime.layer.swiglu import Operand, as_limit, run_gated
 from moego._runtime.outputs import Rows, empty_rows
 from moego._runtime.settings import overlaps_launches
@@ -179,5 +179,5 @@ def swiglu_gemm_contiguous(
         clamp: A positive number or None, as in `moego.swiglu`.
         round_scale: Rounds the scales of an FP8 `d` up to powers of two.
     """
-    form = ROW_ENDS if as_flag("use_psum_layout", use_psum_layout) else LABELLED
+    form = PSUM if as_flag("use_psum_layout", use_psum_layout) else CONTIGUOUS
     _run_fused("moego.swiglu_gemm_contiguous", a, b, d, (form, grouped_layout, expected_m), clamp, round_scale)

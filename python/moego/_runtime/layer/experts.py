@@ -5,13 +5,22 @@ from typing import NamedTuple
 import torch
 
 from moego._runtime.core import core
-from moego._runtime.gemm import DEPTH_ENDS, ROW_ENDS, SPREAD, TURN_A, TURN_B, ZERO_GAPS, fp8_operands, run
+from moego._runtime.gemm import (
+    K_GROUPED_PSUM,
+    ONE_BLOCK_PER_SM,
+    PSUM,
+    TRANSPOSE_A,
+    TRANSPOSE_B,
+    ZERO_GAPS,
+    fp8_operands,
+    run,
+)
 from moego._runtime.layer.swiglu import Operand, run_gated
 from moego._runtime.outputs import Rows, empty_rows, empty_scales
 from moego._runtime.settings import overlaps_launches
 
 ALIGNMENT = 4  # of an expert's first row, so that its scales start on 16 bytes
-DEPTH_ALIGNMENT = 128  # where rows are the K of a weight gradient
+K_ALIGNMENT = 128  # where rows are the K of a weight gradient
 
 
 class Experts(NamedTuple):
@@ -57,7 +66,7 @@ def _pack(
         for shape in (routing.topk_idx.shape, (len(experts.down),), (routing.topk_idx.numel() + len(experts.down),))
     )
     outputs = *rows, positions, ends, scratch
-    core.PackRows(*inputs, alignment == DEPTH_ALIGNMENT, *outputs, routing.arrived, overlaps_launches())
+    core.PackRows(*inputs, alignment == K_ALIGNMENT, *outputs, routing.arrived, overlaps_launches())
     return room, rows, positions, ends
 
 
@@ -70,7 +79,7 @@ def _sum(
 
 
 def _grouping(slots: int, ends: torch.Tensor) -> tuple[object, ...]:
-    return ROW_ENDS, ends, -(-slots // len(ends))
+    return PSUM, ends, -(-slots // len(ends))
 
 
 def multiply(rows: Rows, ends: torch.Tensor, likely_slots: int, experts: Experts, results: torch.Tensor) -> None:
@@ -80,9 +89,9 @@ def multiply(rows: Rows, ends: torch.Tensor, likely_slots: int, experts: Experts
     gate_up = _operand(experts.gate_up, experts.gate_up_scales)
     run_gated(_operand(*rows), gate_up, _operand(*activations), grouping, experts.limit, False, ALIGNMENT)
     if experts.down_scales is None:
-        operands: tuple[object, ...] = SPREAD, activations[0], experts.down
+        operands: tuple[object, ...] = ONE_BLOCK_PER_SM, activations[0], experts.down
     else:
-        operands = fp8_operands(SPREAD, activations, (experts.down, experts.down_scales))
+        operands = fp8_operands(ONE_BLOCK_PER_SM, activations, (experts.down, experts.down_scales))
     run(operands, None, results, *grouping, alignment=ALIGNMENT)
 
 
@@ -96,25 +105,25 @@ def backward(
     tokens: torch.Tensor, gradients: torch.Tensor, routing: Routing, experts: Experts, trains_experts: bool
 ) -> list[torch.Tensor]:
     """The gradients of BF16 tokens, of their weights and, if asked, of the experts. It recomputes the first GEMM."""
-    rows, _, positions, ends = _pack((tokens, None), routing, experts, DEPTH_ALIGNMENT)
-    row_gradients, *_ = _pack((gradients, None), routing, experts, DEPTH_ALIGNMENT)
+    rows, _, positions, ends = _pack((tokens, None), routing, experts, K_ALIGNMENT)
+    row_gradients, *_ = _pack((gradients, None), routing, experts, K_ALIGNMENT)
 
     def by_rows(flags: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         d = a.new_empty(len(a), b.shape[2 if flags else 1])
-        run((flags | ZERO_GAPS, a, b), None, d, *_grouping(routing.likely_slots(), ends), alignment=DEPTH_ALIGNMENT)
+        run((flags | ZERO_GAPS, a, b), None, d, *_grouping(routing.likely_slots(), ends), alignment=K_ALIGNMENT)
         return d
 
-    def by_depth(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    def along_k(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         d = a.new_empty(len(ends), a.shape[1], b.shape[1])
-        run((TURN_A | TURN_B, a, b), None, d, DEPTH_ENDS, ends, 0, "[]", alignment=DEPTH_ALIGNMENT)
+        run((TRANSPOSE_A | TRANSPOSE_B, a, b), None, d, K_GROUPED_PSUM, ends, 0, "[]", alignment=K_ALIGNMENT)
         return d
 
-    gate_up, activations = by_rows(0, rows, experts.gate_up), by_rows(TURN_B, row_gradients, experts.down)
+    gate_up, activations = by_rows(0, rows, experts.gate_up), by_rows(TRANSPOSE_B, row_gradients, experts.down)
     weight_gradients = torch.empty_like(routing.topk_weights)
     # The first becomes its own gradient, and the second the weighted activations.
     rewritten = gate_up, activations
     core.ActivateBackward(
         *rewritten, positions, routing.topk_weights, weight_gradients, experts.limit, overlaps_launches()
     )
-    results = [_sum(by_rows(TURN_B, gate_up, experts.gate_up), positions, None), weight_gradients]
-    return results + ([by_depth(gate_up, rows), by_depth(row_gradients, activations)] if trains_experts else [])
+    results = [_sum(by_rows(TRANSPOSE_B, gate_up, experts.gate_up), positions, None), weight_gradients]
+    return results + ([along_k(gate_up, rows), along_k(row_gradients, activations)] if trains_experts else [])

@@ -19,9 +19,9 @@ from moego.bench.gemms.problem import (
 GRADIENT_BYTES = 8  # each sum is read and written
 
 
-def _depths(groups: Groups, device: str) -> tuple[list[int], torch.Tensor]:
-    depths = [deep_gemm.align(size, 128) for size in groups.sizes]
-    return depths, torch.tensor(depths, dtype=torch.int32, device=device)
+def _k_sizes(groups: Groups, device: str) -> tuple[list[int], torch.Tensor]:
+    k_sizes = [deep_gemm.align(size, 128) for size in groups.sizes]
+    return k_sizes, torch.tensor(k_sizes, dtype=torch.int32, device=device)
 
 
 def _joined(parts: Sequence[Quantised]) -> Quantised:
@@ -42,11 +42,11 @@ def dense_fp8(m: int, n: int, k: int, device: str) -> Problem:
 
 
 def k_grouped_fp8(groups: Groups, m: int, n: int, device: str) -> Problem:
-    (depths, layout), d = _depths(groups, device), torch.zeros(len(groups.sizes), m, n, device=device)
-    a_groups, b_groups = ([fp8_operand(device, (rows, depth), 1) for depth in depths] for rows in (m, n))
-    a, (b, b_scales), k = _joined(a_groups), _joined(b_groups), sum(depths)
+    (k_sizes, layout), d = _k_sizes(groups, device), torch.zeros(len(groups.sizes), m, n, device=device)
+    a_groups, b_groups = ([fp8_operand(device, (rows, k_size), 1) for k_size in k_sizes] for rows in (m, n))
+    a, (b, b_scales), k = _joined(a_groups), _joined(b_groups), sum(k_sizes)
     return Problem(
-        lambda library, b: library.k_grouped_fp8_gemm_nt_contiguous(a, (b, b_scales), d, depths, layout, d),
+        lambda library, b: library.k_grouped_fp8_gemm_nt_contiguous(a, (b, b_scales), d, k_sizes, layout, d),
         b,
         d[-1],
         last_rows_of_product(widen(*a_groups[-1]), widen(*b_groups[-1])),
@@ -56,14 +56,14 @@ def k_grouped_fp8(groups: Groups, m: int, n: int, device: str) -> Problem:
 
 
 def k_grouped_bf16(groups: Groups, m: int, n: int, device: str) -> Problem:
-    (depths, layout), d = _depths(groups, device), torch.zeros(len(groups.sizes), m, n, device=device)
-    k = sum(depths)
+    (k_sizes, layout), d = _k_sizes(groups, device), torch.zeros(len(groups.sizes), m, n, device=device)
+    k = sum(k_sizes)
     a, b = bf16_operand(device, k, m), bf16_operand(device, k, n)
     return Problem(
-        lambda library, b: library.k_grouped_bf16_gemm_tn_contiguous(a, b, d, depths, layout, d),
+        lambda library, b: library.k_grouped_bf16_gemm_tn_contiguous(a, b, d, k_sizes, layout, d),
         b,
         d[-1],
-        last_rows_of_product(a[-depths[-1] :].T, b[-depths[-1] :].T),
+        last_rows_of_product(a[-k_sizes[-1] :].T, b[-k_sizes[-1] :].T),
         Work(moved_bytes=2 * (m + n) * k + GRADIENT_BYTES * d.numel(), bf16_flops=2 * m * n * k),
         is_weight_gradient=True,
     )

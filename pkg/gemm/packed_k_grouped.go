@@ -1,6 +1,6 @@
 package gemm
 
-// TMA has one row stride for a whole tensor, so each matrix of PackedDepths needs a tensor map of its own. A launch on
+// TMA has one row stride for a whole tensor, so each matrix of PackedKGrouped needs a tensor map of its own. A launch on
 // Hopper takes several groups' maps. Elsewhere each group is a dense problem.
 
 import (
@@ -18,7 +18,7 @@ func (p *Problem) parts() (parts []Problem) {
 	if p.A.Values.Count() == 0 {
 		return nil
 	}
-	if p.Form != PackedDepths {
+	if p.Form != PackedKGrouped {
 		return []Problem{*p}
 	}
 	hasGroupMaps := isHopper(p.D.Device) && !p.isNarrow()
@@ -26,31 +26,31 @@ func (p *Problem) parts() (parts []Problem) {
 	if hasGroupMaps {
 		step = groupsPerLaunch
 	}
-	for group := 0; group < len(p.HostDepths); group += step {
-		part := Problem{Recipe: p.Recipe, HostDepths: p.HostDepths[group:min(group+step, len(p.HostDepths))]}
-		depth := part.hostDepth()
-		if depth == 0 {
+	for group := 0; group < len(p.HostKSizes); group += step {
+		part := Problem{Recipe: p.Recipe, HostKSizes: p.HostKSizes[group:min(group+step, len(p.HostKSizes))]}
+		kSize := part.hostKSize()
+		if kSize == 0 {
 			continue
 		}
-		part.A, part.B = p.A.packedPart(p.m(), firstK, depth), p.B.packedPart(p.n(), firstK, depth)
+		part.A, part.B = p.A.packedPart(p.m(), firstK, kSize), p.B.packedPart(p.n(), firstK, kSize)
 		if hasGroupMaps {
-			part.Form, part.D = PackedDepths, p.D
-			part.D.Data, part.D.Shape[0] = p.D.At(group, 0, 0), len(part.HostDepths)
+			part.Form, part.D = PackedKGrouped, p.D
+			part.D.Data, part.D.Shape[0] = p.D.At(group, 0, 0), len(part.HostKSizes)
 		} else {
 			part.D = p.D.Matrix(p.D.At(group, 0, 0), p.m(), p.n(), p.n())
 		}
 		part.C = part.D
 		parts = append(parts, part)
-		firstK += depth
+		firstK += kSize
 	}
 	return parts
 }
 
 // packedPart is the operand of the groups that have this range of K. Its values are a true matrix only for one group.
-func (o *Operand) packedPart(rows, firstK, depth int) Operand {
+func (o *Operand) packedPart(rows, firstK, kSize int) Operand {
 	part := *o
-	part.Values = o.Values.Matrix(unsafe.Add(o.Values.Data, firstK*rows), rows, depth, depth)
-	part.Scales.Data, part.Scales.Shape[1] = o.Scales.At(0, 0, firstK/scaleBlock), depth/scaleBlock
+	part.Values = o.Values.Matrix(unsafe.Add(o.Values.Data, firstK*rows), rows, kSize, kSize)
+	part.Scales.Data, part.Scales.Shape[1] = o.Scales.At(0, 0, firstK/scaleBlock), kSize/scaleBlock
 	return part
 }
 
@@ -65,26 +65,26 @@ func (f Format) groupMaps() int {
 type groupMapsParams struct {
 	params
 	aOfGroup, bOfGroup [groupsPerLaunch]cuda.TensorMap
-	depths             [groupsPerLaunch]int32
+	kSizes             [groupsPerLaunch]int32
 	_                  [16]byte // to the alignment of the tensor maps
 }
 
 func (j gpuJob) launchWithGroupMaps(p *Problem, launch cuda.Launch, common *params) error {
 	arguments := groupMapsParams{params: *common}
 	firstK := 0
-	for group, depth := range p.HostDepths {
-		if depth == 0 {
+	for group, kSize := range p.HostKSizes {
+		if kSize == 0 {
 			continue
 		}
-		a, b := p.A.packedPart(p.m(), firstK, depth), p.B.packedPart(p.n(), firstK, depth)
+		a, b := p.A.packedPart(p.m(), firstK, kSize), p.B.packedPart(p.n(), firstK, kSize)
 		err := errors.Join(
 			j.encode(&arguments.aOfGroup[group], &a.Values, false, int(common.aBoxRows)),
 			j.encode(&arguments.bOfGroup[group], &b.Values, false, j.Columns))
 		if err != nil {
 			return err
 		}
-		arguments.depths[group] = int32(depth)
-		firstK += depth
+		arguments.kSizes[group] = int32(kSize)
+		firstK += kSize
 	}
 	return j.loaded.Launch(launch, unsafe.Pointer(&arguments))
 }
