@@ -89,7 +89,8 @@ func DispatchElastic(address int64) int64 {
 	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
 		stream, split, d := readStream(&f), f.Bool("whether it only sends"), readElasticDispatch(&f)
 		readHandle(&f, &d.Handle)
-		if d.Phase = ep.Phase(f.Int("the phase")); d.Phase != ep.Counting {
+		d.Phase = ep.Phase(f.Int("the phase"))
+		if d.Phase != ep.Counting {
 			d.Received = readReceived(&f)
 		}
 		return returnStarted(&f, func() (ep.Started, error) { return b.DispatchElastic(d, stream, split) })

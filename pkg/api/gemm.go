@@ -99,7 +99,8 @@ func readMatrices(f *frame.Frame, name string, transposed bool) tensor.View {
 // readNVFP4 takes what has been read as A for a dispatch's NVFP4 rows, and B too unless it is FP8. It then reads
 // alpha, which comes in place of a recipe.
 func readNVFP4(f *frame.Frame, p *gemm.Problem) (err error) {
-	if p.DeviceAlpha = f.OptionalTensor("alpha"); f.Err() != nil {
+	p.DeviceAlpha = f.OptionalTensor("alpha")
+	if f.Err() != nil {
 		return f.Err()
 	}
 	if p.A, err = gemm.NVFP4Operand(&p.A.Values, &p.A.Scales); err == nil && p.B.Values.DType == tensor.Uint8 {
@@ -113,11 +114,13 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 	if flags&quantised != 0 {
 		p.A = gemm.Operand{Values: readMatrices(f, "a[0]", flags&transposesA != 0), Scales: readMatrices(f, "a[1]", flags&transposesAScales != 0)}
 		p.B = gemm.Operand{Values: readMatrices(f, "b[0]", flags&transposesB != 0), Scales: readMatrices(f, "b[1]", flags&transposesBScales != 0)}
-		if p.B.Shuffled = flags&shuffledBScales != 0; flags&nvfp4A != 0 {
+		p.B.Shuffled = flags&shuffledBScales != 0
+		if flags&nvfp4A != 0 {
 			err = readNVFP4(f, p)
 		} else if !f.SkipNone() {
 			for i := range p.Recipe {
-				if p.Recipe[i] = f.Int("an entry of the recipe"); p.Recipe[i] < 1 {
+				p.Recipe[i] = f.Int("an entry of the recipe")
+				if p.Recipe[i] < 1 {
 					err = fmt.Errorf("an entry of the recipe is %d, but must be positive", p.Recipe[i])
 				}
 			}
@@ -127,7 +130,8 @@ func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
 	}
 	p.D, p.C = f.Tensor("d"), f.OptionalTensor("c")
 
-	if p.Form = gemm.Form(f.Int("the form")); p.Form.HasLayout() {
+	p.Form = gemm.Form(f.Int("the form"))
+	if p.Form.HasLayout() {
 		name := cmp.Or([gemm.PackedKGrouped + 1]string{gemm.Masked: "masked_m", gemm.Offsets: "offsets"}[p.Form], "grouped_layout")
 		if p.Form != gemm.PackedKGrouped || !f.SkipNone() {
 			p.Layout = f.Tensor(name)

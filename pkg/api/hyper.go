@@ -9,7 +9,8 @@ import (
 
 func readPrenorm(f *frame.Frame) (p hyper.Problem, o hyper.Options) {
 	p = hyper.Problem{A: f.Tensor("a"), B: f.Tensor("b"), D: f.Tensor("d"), Squares: f.Tensor("sqr_sum")}
-	if p.IsSplit = !f.SkipNone(); p.IsSplit {
+	p.IsSplit = !f.SkipNone()
+	if p.IsSplit {
 		p.Splits = f.Int("num_splits")
 	}
 	return p, hyper.Options{SMs: f.Int("num_sms"), Dependent: f.Bool("pdl"), CompileOnly: f.Bool("the compile mode"), Stream: f.Stream()}

@@ -79,7 +79,8 @@ func FastCheckLogitsSchedule(address int64) int64 {
 func ScheduleLogits(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		s, options := readLogitsSchedule(&f), readIndexerOptions(&f)
-		if s.Positions = f.Tensor("the schedule"); f.Err() != nil {
+		s.Positions = f.Tensor("the schedule")
+		if f.Err() != nil {
 			return f.Err()
 		}
 		return s.Write(options)
@@ -110,7 +111,8 @@ func FastPlanPrefillSchedule(address int64) int64 {
 func SchedulePrefill(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		s, options := readPrefillSchedule(&f)
-		if s.Positions = f.Tensor("the schedule"); f.Err() != nil {
+		s.Positions = f.Tensor("the schedule")
+		if f.Err() != nil {
 			return f.Err()
 		}
 		return s.Write(options)

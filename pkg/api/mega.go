@@ -36,7 +36,8 @@ func FastCheckMega(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		call := moe.MegaCall{Sizes: readMegaSizes(&f), Device: f.Tensor("sym_buffer.x").Device}
 		call.GateUp, call.Down = readMegaWeights(&f, "l1_weights", call.Sizes.FP8), readMegaWeights(&f, "l2_weights", call.Sizes.FP8)
-		if call.Limit, call.Sums = float32(f.Float("activation_clamp")), f.Tensor("y"); f.Err() != nil {
+		call.Limit, call.Sums = float32(f.Float("activation_clamp")), f.Tensor("y")
+		if f.Err() != nil {
 			return f.Err()
 		}
 		return call.Check()

@@ -24,10 +24,12 @@ func FastTransformStep(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		t := scale.Transform{Scales: f.Tensor("sf"), MN: f.Int("mn"), K: f.Int("k")}
 		t.Block = scale.Block{Rows: f.Int("an entry of the recipe"), KSize: f.Int("an entry of the recipe")}
-		if t.Stacked = !f.SkipNone(); t.Stacked {
+		t.Stacked = !f.SkipNone()
+		if t.Stacked {
 			t.Groups = f.Int("num_groups")
 		}
-		if t.DisableCast = f.Bool("disable_ue8m0_cast"); f.Err() != nil {
+		t.DisableCast = f.Bool("disable_ue8m0_cast")
+		if f.Err() != nil {
 			return f.Err()
 		}
 		step, err := t.Step()
@@ -63,7 +65,8 @@ func PackScales(address int64) int64 {
 
 func readPacking(f *frame.Frame) scale.Packing {
 	p := scale.Packing{Scales: f.Tensor("sf")}
-	if p.Rows = p.Scales.Size(-2); !f.SkipNone() {
+	p.Rows = p.Scales.Size(-2)
+	if !f.SkipNone() {
 		p.Rows = f.Int("mn")
 	}
 	p.RowsPerScale, p.Ends, p.Alignment = f.Int("an entry of the recipe"), f.OptionalTensor("psum_layout"), f.Int("the alignment")

@@ -55,7 +55,8 @@ func (a *Arguments) vectorElements() int { return tensor.VectorBytes / a.D.DType
 
 // checkScales takes the letters of the operand's dimensions, and the extent of a scale along those of its rows and of K.
 func checkScales(c *tensor.Check, o *gemm.Operand, letters string, rowLetter, kLetter byte, rows, kSize int) {
-	if c.Range("an entry of the recipe", max(rows, kSize), 1, maxSize); c.Err != nil {
+	c.Range("an entry of the recipe", max(rows, kSize), 1, maxSize)
+	if c.Err != nil {
 		return
 	}
 	dtype := tensor.Float32

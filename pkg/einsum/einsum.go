@@ -37,7 +37,8 @@ func (e *Einsum) check() error {
 	if c.Err != nil {
 		return c.Err
 	}
-	if e.checkSizes(&c, x); c.Err != nil || e.D.Count() == 0 {
+	e.checkSizes(&c, x)
+	if c.Err != nil || e.D.Count() == 0 {
 		return c.Err
 	}
 	e.checkOutput(&c)

@@ -33,7 +33,8 @@ func (s *SkipHeadMid) check() error {
 	if c.Err != nil {
 		return c.Err
 	}
-	if c.Shape(&s.D, s.D.DType, s.m(), s.n()+s.heads()*s.Gap); c.Err != nil || s.D.Count() == 0 {
+	c.Shape(&s.D, s.D.DType, s.m(), s.n()+s.heads()*s.Gap)
+	if c.Err != nil || s.D.Count() == 0 {
 		return c.Err
 	}
 	c.Multiple("N, the number of rows of b[0],", s.n(), s.vectorElements())

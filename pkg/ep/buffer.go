@@ -110,8 +110,10 @@ func (b *Buffer) start(split bool, prepare func()) (started Started, err error) 
 		default:
 			err, b.earlier = cmp.Or(b.earlier, b.lost), nil
 		}
-		if b.pending = err == nil && !started.Received; err == nil {
-			if b.starts++; b.current.continues {
+		b.pending = err == nil && !started.Received
+		if err == nil {
+			b.starts++
+			if b.current.continues {
 				b.halves++
 			}
 			return b.showIdle()
@@ -164,7 +166,8 @@ func (b *Buffer) MakeWay() (progress Progress, err error) {
 			b.pending, progress = false, Abandoned
 			return err
 		}
-		if progress, err = b.receive(); errors.Is(err, errErased) {
+		progress, err = b.receive()
+		if errors.Is(err, errErased) {
 			progress, err = Received, nil
 		}
 		return err
@@ -175,7 +178,8 @@ func (b *Buffer) MakeWay() (progress Progress, err error) {
 func (b *Buffer) receive() (Progress, error) {
 	if b.pending {
 		received, err := b.backend.finish(&b.current)
-		if b.pending = !received; b.pending || err != nil {
+		b.pending = !received
+		if b.pending || err != nil {
 			return Waiting, err
 		}
 		return Received, b.showIdle()
@@ -203,7 +207,8 @@ func (b *Buffer) OrderAfterLastCall(stream cuda.Stream) error {
 // Memory is the address and size of this rank's memory for one mode. It lasts until Close.
 func (b *Buffer) Memory(lowLatency bool) (address uint64, bytes int, err error) {
 	err = b.locked(func() error {
-		if address, bytes = b.backend.address(), b.Bytes*b.growth; !lowLatency {
+		address, bytes = b.backend.address(), b.Bytes*b.growth
+		if !lowLatency {
 			address, bytes = address+uint64(b.ringsAt), b.RingBytes
 		}
 		return nil

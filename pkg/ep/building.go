@@ -104,7 +104,8 @@ func (b *Buffer) layOut() {
 	b.growth = b.islands.growth(b.TopK)
 	// Even the smallest buffer has room to refuse a call.
 	bytes := max(b.Bytes*b.growth, needs{signalBytes: signatureBytes(b.Ranks)}.memoryBytes())
-	if b.areas = areasOf(bytes); b.Shrinks && b.islands.count() == 1 {
+	b.areas = areasOf(bytes)
+	if b.Shrinks && b.islands.count() == 1 {
 		b.areas.senderRegionBytes, b.growth, bytes = 2*b.areas.areaBytes, b.Ranks, b.Ranks*bytes
 	}
 	b.ringsAt = tensor.Align(bytes, alignment)

@@ -31,7 +31,8 @@ func (b *Buffer) SplitRecord(record *tensor.View, s Shape, d *Delivery) error {
 	s.Ranks = b.Ranks
 	c := tensor.CheckOn(b.Device, "the buffer")
 	s.check(&c)
-	if c.Dense(record, tensor.Int32, s.RecordWords()); c.Err != nil {
+	c.Dense(record, tensor.Int32, s.RecordWords())
+	if c.Err != nil {
 		return c.Err
 	}
 	d.Runs = record.Matrix(record.Data, s.LocalExperts(), s.Ranks, s.Ranks)

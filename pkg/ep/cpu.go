@@ -118,11 +118,13 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 		h.receiveElastic(c, true)
 		return true, nil
 	}
-	if h.streaming = c.continues; c.continues {
+	h.streaming = c.continues
+	if c.continues {
 		h.steps, h.waiting = h.normalSteps(c, true), time.Now()
 		return false, nil
 	}
-	if h.prepare(c); c.awaitsTiles() {
+	h.prepare(c)
+	if c.awaitsTiles() {
 		h.holding = time.Now()
 		if !h.pollTiles(c, h.holding) {
 			return false, nil
@@ -133,7 +135,8 @@ func (h *cpuBackend) start(c *call, _ bool) (received bool, err error) {
 }
 
 func (h *cpuBackend) send(c *call) {
-	if h.holding = (time.Time{}); h.broken() {
+	h.holding = (time.Time{})
+	if h.broken() {
 		return
 	}
 	switch c.kind {

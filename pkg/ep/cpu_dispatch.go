@@ -68,7 +68,8 @@ func (c *call) cast(token int, scratch []byte) []byte {
 func (h *cpuBackend) expertsOf(c *call, slot int, experts []int32) {
 	sender := slot / c.shape.Capacity
 	for j := range experts {
-		if experts[j] = int32(h.read(sender, c.layout.expertsAt, slot*c.shape.TopK+j) - 1); experts[j] == badExpertSignal-1 {
+		experts[j] = int32(h.read(sender, c.layout.expertsAt, slot*c.shape.TopK+j) - 1)
+		if experts[j] == badExpertSignal-1 {
 			h.record.badExpertRank.Store(uint64(sender + 1))
 			experts[j] = -1
 		}
@@ -81,7 +82,8 @@ func (h *cpuBackend) placeTokens(c *call, agreed bool) {
 	counts, runs, routes := tensor.Elements[int32](&d.Counts), tensor.Elements[int64](&d.Runs), routesOf(&d.Routes, s)
 	clear(counts)
 	copy(tensor.Elements[int32](&d.Routes), slices.Repeat([]int32{-1}, s.RouteWords()))
-	if *routes.dispatchID = invalidDispatchID; agreed {
+	*routes.dispatchID = invalidDispatchID
+	if agreed {
 		*routes.dispatchID = h.dispatchIDToStore(h.number())
 	}
 

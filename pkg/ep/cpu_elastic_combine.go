@@ -73,7 +73,8 @@ func (h *cpuBackend) sendPartials(c *call) {
 			continue
 		}
 		for j, row := range source[sourceColumns:] {
-			if ranks[j], rows[j] = -1, arrivalIndex; r.Expanded {
+			ranks[j], rows[j] = -1, arrivalIndex
+			if r.Expanded {
 				rows[j] = int(row)
 			}
 			if row >= 0 && rows[j] < r.Results.Values.Size(-2) {

@@ -35,11 +35,13 @@ func (h *cpuBackend) arrivals(c *call, forwardedExpertIDs []int32) (found []arri
 	for sender := range s.Ranks {
 		isForwardedRank := len(forwardedExpertIDs) > 0 && h.islands.writer(sender) == h.Rank
 		for token := range h.posted(sender, tokensField) {
-			if h.expertsOf(c, sender*s.Capacity+token, experts); isForwardedRank {
+			h.expertsOf(c, sender*s.Capacity+token, experts)
+			if isForwardedRank {
 				copy(forwardedExpertIDs[(h.islands.returnRegions[sender]*s.Capacity+token)*s.TopK:], experts)
 			}
 			for j, expert := range experts {
-				if experts[j] = expert - int32(h.Rank*len(counts)); experts[j] >= 0 && int(experts[j]) < len(counts) {
+				experts[j] = expert - int32(h.Rank*len(counts))
+				if experts[j] >= 0 && int(experts[j]) < len(counts) {
 					counts[experts[j]]++
 				} else {
 					experts[j] = -1
@@ -113,7 +115,8 @@ func (h *cpuBackend) describe(c *call, found []arrival, counts []int32, delivers
 	clear(record[:at.forwardedExpertIDsAt])
 	copy(record[at.countsAt:], counts)
 	for expert, count := range counts {
-		if record[expert] = int32(starts[expert+1]); d.Expands {
+		record[expert] = int32(starts[expert+1])
+		if d.Expands {
 			record[expert] = int32(starts[expert]) + count
 		}
 	}
@@ -125,7 +128,8 @@ func (h *cpuBackend) describe(c *call, found []arrival, counts []int32, delivers
 	for group := 1; group < groups; group++ {
 		ends[group] += ends[group-1]
 	}
-	if record[at.arrivalsAt], record[at.dispatchIDAt] = int32(len(found)), invalidDispatchID; delivers {
+	record[at.arrivalsAt], record[at.dispatchIDAt] = int32(len(found)), invalidDispatchID
+	if delivers {
 		record[at.dispatchIDAt] = h.dispatchIDToStore(h.number() + uint64(c.rows.nonce))
 	}
 }
@@ -146,7 +150,8 @@ func (h *cpuBackend) placePayload(c *call, found []arrival, counts []int32, deli
 		slot := h.delivered(sender, c.layout.rowsAt+token.slot*c.layout.rowBytes)
 		weights := reinterpret[int32](slot[c.rows.rowBytes:])[c.rows.scaleWords:]
 		for j, local := range token.locals {
-			if rows[j] = -1; local >= 0 {
+			rows[j] = -1
+			if local >= 0 {
 				rows[j] = int32(next[local])
 				next[local]++
 			}

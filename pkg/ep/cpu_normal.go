@@ -90,7 +90,8 @@ func (h *cpuBackend) packToken(c *call, token int, slot []byte) {
 	t, topK := &c.normalDispatch.Tokens, c.shape.TopK
 	words := c.rows.pack(t, c.normalDispatch.CastFP8, token, slot)
 	for j, expertID := range rowOf[int64](&t.TopKIdx, token, topK) {
-		if words[j] = int32(expertID); !c.shape.isExpertID(expertID) {
+		words[j] = int32(expertID)
+		if !c.shape.isExpertID(expertID) {
 			words[j] = -1 // routing has reported it
 		}
 	}

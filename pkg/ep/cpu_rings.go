@@ -148,7 +148,8 @@ func (h *cpuBackend) giveUpOnRows(awaited []int) bool {
 	for _, rank := range awaited {
 		waitStatuses[rank] = h.statusOfWait(rank, time.Since(h.waiting), h.Timeout)
 	}
-	if awaited = nil; h.advance(&awaited) {
+	awaited = nil
+	if h.advance(&awaited) {
 		h.waiting = time.Now()
 		return false
 	}

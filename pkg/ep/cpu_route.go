@@ -89,7 +89,8 @@ func numberTokens(positions *tensor.View, counts []int32, goes func(token, place
 	numbers := tensor.Elements[int32](positions)
 	for i := range numbers {
 		place := i % len(counts)
-		if numbers[i] = -1; goes(i/len(counts), place) {
+		numbers[i] = -1
+		if goes(i/len(counts), place) {
 			numbers[i] = counts[place]
 			counts[place]++
 		}

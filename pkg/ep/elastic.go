@@ -119,7 +119,8 @@ func (b *Buffer) planElastic(c *tensor.Check, d *ElasticDispatch) *call {
 		c.Dense(&t.TopKWeights, tensor.Float32, s.Tokens, s.TopK)
 	}
 	c.Range("expert_alignment", d.Alignment, 1, MaxAlignment)
-	if c.Range("num_sms", d.SMs, 0, math.MaxInt32); c.Err != nil {
+	c.Range("num_sms", d.SMs, 0, math.MaxInt32)
+	if c.Err != nil {
 		return nil
 	}
 	if d.CumulativeCounts.Present() {
@@ -180,7 +181,8 @@ func (b *Buffer) DispatchElastic(d *ElasticDispatch, stream cuda.Stream, split b
 	if c.Err != nil {
 		return Started{}, c.Err
 	}
-	if b.checkHandle(&c, &d.Handle, planned.shape, !planned.reportsCounts); !planned.reportsCounts {
+	b.checkHandle(&c, &d.Handle, planned.shape, !planned.reportsCounts)
+	if !planned.reportsCounts {
 		d.checkReceived(&c, planned)
 	}
 	return b.startPlanned(&c, planned, stream, split)
@@ -203,7 +205,8 @@ func (b *Buffer) planElasticCombine(c *tensor.Check, r *ElasticCombine, rows int
 		checkRowWeights(c, &r.Results.TopKWeights, r.Expanded || r.Weighs, rows, s.TopK)
 	}
 	checkBiases(c, &r.Biases, s)
-	if c.Range("num_sms", r.SMs, 0, math.MaxInt32); c.Err != nil {
+	c.Range("num_sms", r.SMs, 0, math.MaxInt32)
+	if c.Err != nil {
 		return nil
 	}
 	reduction := reduction{bySlot: r.Expanded && !r.Reduces, byIsland: r.Reduces && r.Hybrid && b.internode != nil, weights: r.Results.TopKWeights.Present() && !r.Weighs}
@@ -228,7 +231,8 @@ func (b *Buffer) CombineElastic(r *ElasticCombine, stream cuda.Stream, split boo
 	}
 	s := planned.shape
 	c.Dense(&r.Sums.Values, tensor.BFloat16, s.Tokens, s.Hidden)
-	if c.AlignedRows(&r.Sums.Values); planned.reduction.weights {
+	c.AlignedRows(&r.Sums.Values)
+	if planned.reduction.weights {
 		c.Dense(&r.Sums.TopKWeights, tensor.Float32, s.Tokens, s.TopK)
 	}
 	return b.startPlanned(&c, planned, stream, split)
@@ -248,7 +252,8 @@ type Speeds struct{ Link, Read, Write float64 }
 func (b *Buffer) SuggestSMs(topK int, overlaps bool, speeds Speeds) (int, error) {
 	const fewest, onCPU = 4, 64
 	c := tensor.CheckOn(b.Device, "the buffer")
-	if c.Range("num_topk", topK, 1, MaxTopK); !(min(speeds.Link, speeds.Read, speeds.Write) > 0) {
+	c.Range("num_topk", topK, 1, MaxTopK)
+	if !(min(speeds.Link, speeds.Read, speeds.Write) > 0) {
 		c.Failf("nvlink_gbs, sm_read_gbs and sm_write_gbs are %v, but must be positive", speeds)
 	}
 	most := onCPU

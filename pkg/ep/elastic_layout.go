@@ -81,7 +81,8 @@ type record struct{ countsAt, sourceEndsAt, arrivalsAt, dispatchIDAt, forwardedE
 func (m *islands) recordOf(s Shape) record {
 	r := record{countsAt: s.LocalExperts(), sourceEndsAt: 2 * s.LocalExperts(), arrivalsAt: 2*s.LocalExperts() + s.Ranks}
 	r.dispatchIDAt, r.forwardedExpertIDsAt = r.arrivalsAt+1, r.arrivalsAt+2
-	if r.words = r.forwardedExpertIDsAt; m.count() > 1 {
+	r.words = r.forwardedExpertIDsAt
+	if m.count() > 1 {
 		r.words += len(m.forwardedRanks) * s.Capacity * s.TopK
 	}
 	return r

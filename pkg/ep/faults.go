@@ -164,7 +164,8 @@ func (b *Buffer) takeFault() error {
 		_ = record.take() // the rest follows from it
 		b.watch.Poll()    // a peer may have seen a death first
 		missing := record.missing(&b.Config)
-		if b.lost = missing; b.internode != nil {
+		b.lost = missing
+		if b.internode != nil {
 			b.lost = b.internode.explain(missing)
 		}
 		if unfinished := record.unfinished.Load(); unfinished != 0 {

@@ -130,7 +130,8 @@ func (g *gpuPacker) begin(c *call) (captured bool, err error) {
 
 func (g *gpuPacker) switchStream(c *call, onSideStream bool) error {
 	earlier := g.jobStream
-	if g.jobStream = c.stream; onSideStream {
+	g.jobStream = c.stream
+	if onSideStream {
 		g.jobStream = g.side
 	}
 	return g.device.Do(func() error { return g.jobStream.Wait(earlier) })
@@ -178,7 +179,8 @@ func (g *gpuPacker) published() headers {
 }
 
 func (g *gpuPacker) seeHeaders(c *call) (h headers, seen bool, err error) {
-	if seen, err = g.awaitTicket(&g.watch.ticket, c.stream); seen {
+	seen, err = g.awaitTicket(&g.watch.ticket, c.stream)
+	if seen {
 		h = g.published()
 	}
 	return h, seen, err

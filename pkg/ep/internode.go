@@ -122,7 +122,8 @@ func (r *internodeBackend) next(c *call, mayWait bool, served int) *Request {
 	}
 	for r.request == nil && len(r.stages) > 0 && (mayWait || !r.stages[0].waits) {
 		current, done, err := r.stages[0], false, error(nil)
-		if r.stages = r.stages[1:]; current.waits {
+		r.stages = r.stages[1:]
+		if current.waits {
 			err = r.useSideStream(c, false)
 		}
 		if err == nil {
@@ -190,7 +191,8 @@ func (r *internodeBackend) mustAbort() bool {
 	r.watching.Lock()
 	defer r.watching.Unlock()
 	if !r.closed && !r.aborted {
-		if r.aborted = r.mismatched() != nil || r.lost() || r.checkCommunicators(); r.aborted {
+		r.aborted = r.mismatched() != nil || r.lost() || r.checkCommunicators()
+		if r.aborted {
 			r.abort()
 		}
 	}
@@ -249,7 +251,8 @@ func (b *Buffer) HeaderBytes() int { return 4 * headerWords(b.Ranks) }
 // Join takes memory for the headers, and a stream for the transfers of calls that only send. Both must last until Close.
 func (b *Buffer) Join(headers *tensor.View, side cuda.Stream) error {
 	c := tensor.CheckOn(b.Device, "the buffer")
-	if c.Dense(headers, tensor.Uint8, 2, b.Ranks*b.HeaderBytes()); c.Err != nil {
+	c.Dense(headers, tensor.Uint8, 2, b.Ranks*b.HeaderBytes())
+	if c.Err != nil {
 		return c.Err
 	}
 	return b.acrossIslands(func() error { b.internode.join(headers, side); return nil })

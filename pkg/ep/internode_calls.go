@@ -86,7 +86,8 @@ func (r *internodeBackend) sequence(stages ...stage) stage {
 // ask hands a request to the caller. A transfer on the CPU ends before the caller comes back, so it waits.
 func (r *internodeBackend) ask(request Request, partners []int) stage {
 	return stage{waits: !r.onGPU && request.Staging == nil, try: func() (bool, error) {
-		if r.asked++; r.pairwise {
+		r.asked++
+		if r.pairwise {
 			request.Skip = r.skipped(partners)
 		}
 		request.Number, request.OnSideStream, r.request = r.asked, r.onSideStream, &request
@@ -135,7 +136,8 @@ func (r *internodeBackend) open(c *call, optimistic bool, body func() []stage) s
 
 func (r *internodeBackend) checkHeaders(c *call) (done bool, err error) {
 	h, seen, err := r.seeHeaders(c)
-	if r.agreedHeaders = nil; !seen || r.lost() {
+	r.agreedHeaders = nil
+	if !seen || r.lost() {
 		return false, err
 	}
 	record := new(faults) // a refusal has its own error, and a low-latency call's receive finds the same difference
@@ -146,7 +148,8 @@ func (r *internodeBackend) checkHeaders(c *call) (done bool, err error) {
 		r.pairing = h.pair()
 	}
 	if h.agree(record) || len(r.pairing.partners) == h.present() && !c.kind.isNormal() {
-		if r.agreedHeaders = &h; c.kind.hasFixedSize() {
+		r.agreedHeaders = &h
+		if c.kind.hasFixedSize() {
 			r.agreedBefore[c.signature().sizes()] = true
 		}
 	} else if theirs, queued := h.queued(); queued && !r.pairwise {
@@ -255,7 +258,8 @@ func (r *internodeBackend) normalDispatch(c *call) []stage {
 		r.requestStaging(t, keptBytes), job(func() error { return r.compactTokens(c, compacted{&r.staging.SendBuffer, slotBytes, starts}) }),
 		r.cross(c, t, false, nil),
 		r.onIsland(c, forwarded, func(part *call) error {
-			if part.packed = r.staging.ReceiveBuffer.Matrix(r.staging.ReceiveBuffer.Data, forwarded, slotBytes, slotBytes); routes {
+			part.packed = r.staging.ReceiveBuffer.Matrix(r.staging.ReceiveBuffer.Data, forwarded, slotBytes, slotBytes)
+			if routes {
 				return r.numberForLocalPeers(part)
 			}
 			return nil

@@ -91,7 +91,8 @@ func (f *faults) missing(config *Config) *MissingRanksError {
 		return func(rank int) bool { return rank != config.Rank && waitStatus(f.waitStatuses[rank].Load()) == wanted }
 	}
 	e := &MissingRanksError{Dead: ranksWhere(f.hasEnded), timeout: config.Timeout}
-	if e.Ranks = ranksWhere(func(rank int) bool { return f.hasEnded(rank) || found(late)(rank) }); e.Ranks == nil {
+	e.Ranks = ranksWhere(func(rank int) bool { return f.hasEnded(rank) || found(late)(rank) })
+	if e.Ranks == nil {
 		e.Ranks = ranksWhere(found(noHeader))
 	}
 	if e.Ranks == nil {

@@ -87,7 +87,8 @@ func (b *Buffer) CountDestinations(destinations *Destinations, stream cuda.Strea
 	if destinations.IslandCounts.Present() {
 		c.Dense(&destinations.IslandCounts, tensor.Int32, b.Islands())
 	}
-	if c.Dense(&destinations.InRank, tensor.Bool, destinations.TopKIdx.Size(-2), b.Ranks); c.Err != nil {
+	c.Dense(&destinations.InRank, tensor.Bool, destinations.TopKIdx.Size(-2), b.Ranks)
+	if c.Err != nil {
 		return c.Err
 	}
 	return b.locked(func() error { return b.backend.countDestinations(destinations, stream) })
@@ -214,7 +215,8 @@ func (b *Buffer) Route(s *NormalDispatch, stream cuda.Stream) (Started, error) {
 	shape, rows := b.planNormalDispatch(&c, s)
 	b.checkRouting(&c, &s.Routing, shape.Tokens, false)
 	_, counts := b.RoutingSizes()
-	if c.Dense(&s.Sent, tensor.Int32, counts, 1); c.Err != nil {
+	c.Dense(&s.Sent, tensor.Int32, counts, 1)
+	if c.Err != nil {
 		return Started{}, c.Err
 	}
 	s.Routing.Sent = s.Sent
@@ -232,7 +234,8 @@ func (b *Buffer) Totals() (totals []int32, err error) {
 		if b.current.kind != routeKind && !b.current.reportsCounts || b.pending {
 			return errors.New("no dispatch has just been routed")
 		}
-		if totals, err = b.backend.totals(&b.current); totals == nil {
+		totals, err = b.backend.totals(&b.current)
+		if totals == nil {
 			return err
 		}
 		if totals[0] >= 0 {

@@ -44,7 +44,8 @@ func (p *TileProgress) check(c *tensor.Check, s Shape) {
 		c.Range("block_m", p.TileRows, 1, math.MaxInt32)
 		c.Range("threshold", p.Finished, 1, math.MaxInt32)
 	}
-	if c.Range("num_sms", p.SMs, 0, math.MaxInt32); c.Err != nil {
+	c.Range("num_sms", p.SMs, 0, math.MaxInt32)
+	if c.Err != nil {
 		return
 	}
 	dtype := tensor.Int32

@@ -5,11 +5,13 @@ import "moego/pkg/tensor"
 // check applies the same rules on every device, so that what runs on the CPU also runs on a GPU.
 func (p *Problem) check() error {
 	c := tensor.CheckOn(p.A.Values.Device, p.A.Values.Name)
-	if p.checkKinds(&c); c.Err != nil {
+	p.checkKinds(&c)
+	if c.Err != nil {
 		return c.Err
 	}
 	p.checkSizes(&c)
-	if p.checkLayout(&c); p.Gating.On && c.Err == nil {
+	p.checkLayout(&c)
+	if p.Gating.On && c.Err == nil {
 		p.checkGating(&c)
 	}
 	if p.Signals.Present() && c.Err == nil {

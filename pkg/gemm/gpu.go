@@ -36,13 +36,15 @@ func prepareOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, re
 	kernel := plan(w, rows)
 	if options.Tile != nil {
 		var legal bool
-		if kernel, legal = KernelFor(*options.Tile, w); !legal {
+		kernel, legal = KernelFor(*options.Tile, w)
+		if !legal {
 			return job, true, fmt.Errorf("tile %+v does not fit %+v", *options.Tile, w)
 		}
 	}
 	job = gpuJob{Kernel: kernel, device: device, sms: w.Limits.SMs}
 	key := kernelKey{device.Ordinal, kernel}
-	if job.loaded, ready = loadedKernels.Peek(key); !ready {
+	job.loaded, ready = loadedKernels.Peek(key)
+	if !ready {
 		if !mayCompile {
 			return job, false, nil
 		}

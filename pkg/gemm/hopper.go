@@ -147,8 +147,9 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 	if j.Gated {
 		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
 	}
+	arguments.readsBOnce = j.readsBOnce(p)
 	// A dense problem has no sizes to read first, so its loads start at once.
-	if arguments.readsBOnce = j.readsBOnce(p); arguments.readsBOnce && p.Form.HasLayout() {
+	if arguments.readsBOnce && p.Form.HasLayout() {
 		b, element := &p.B.Values, p.B.Values.DType.Bytes()
 		arguments.bData, arguments.bGroupStride, arguments.bRowStride = b.Address(), b.Stride(-3)*element, b.Stride(-2)*element
 		arguments.prefetchedBytes = int32(min(prefetchBlocks*blockBytes, p.k()*element) &^ (tensor.VectorBytes - 1))

@@ -132,7 +132,8 @@ func (p *Problem) checkOperands(c *tensor.Check, aDims, bDims int) {
 			c.Kind(&o.Values, dtype, dims)
 			continue
 		}
-		if dtype = o.Values.DType; dtype != tensor.E4M3 && dtype != tensor.Int8 {
+		dtype = o.Values.DType
+		if dtype != tensor.E4M3 && dtype != tensor.Int8 {
 			c.Failf("%s has dtype %v, but must have dtype float8_e4m3fn, or int8 for FP4", o.Values.Name, dtype)
 		}
 		c.Kind(&o.Values, dtype, dims)
@@ -149,7 +150,8 @@ func (p *Problem) checkOperands(c *tensor.Check, aDims, bDims int) {
 	}
 	p.checkNarrowForm(c)
 	if g := &p.DeviceAlpha; g.Present() {
-		if c.Dense(g, tensor.Float32, g.Shape[:g.Dims]...); g.Count() != 1 && g.Count() != p.groups() {
+		c.Dense(g, tensor.Float32, g.Shape[:g.Dims]...)
+		if g.Count() != 1 && g.Count() != p.groups() {
 			c.Failf("%s has %d elements, but must have 1, or one for each of the %d groups", g.Name, g.Count(), p.groups())
 		}
 	}
@@ -162,7 +164,8 @@ func (p *Problem) checkNarrowForm(c *tensor.Check) {
 	}
 	r, also := p.recipe(), ""
 	if p.Form == KGrouped || p.Form == KGroupedPsum {
-		if also = ", or (1, 1, 32)"; r == (Recipe{1, 32, 1, 32}) && !p.A.fp4() && !p.B.fp4() {
+		also = ", or (1, 1, 32)"
+		if r == (Recipe{1, 32, 1, 32}) && !p.A.fp4() && !p.B.fp4() {
 			return
 		}
 	}

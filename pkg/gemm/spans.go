@@ -116,7 +116,8 @@ func (p *Problem) readSpan(group, nextK int) (s span, entry int, valid bool) {
 		return s, end, offsets[0] == 0 && first <= end && end <= p.m()
 	}
 	entries, previous := tensor.Elements[int32](&p.Layout), 0
-	if entry = int(entries[group]); group > 0 {
+	entry = int(entries[group])
+	if group > 0 {
 		previous = int(entries[group-1])
 	}
 	start := tensor.Align(previous, p.Alignment)

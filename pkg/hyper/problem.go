@@ -63,7 +63,8 @@ func (p *Problem) check() error {
 		shape = shape[1:]
 	}
 	c.Shape(&p.D, tensor.Float32, shape...)
-	if c.Shape(&p.Squares, tensor.Float32, shape[:len(shape)-1]...); c.Err != nil || p.m() == 0 {
+	c.Shape(&p.Squares, tensor.Float32, shape[:len(shape)-1]...)
+	if c.Err != nil || p.m() == 0 {
 		return c.Err
 	}
 

@@ -53,7 +53,8 @@ func (s *PrefillSchedule) Write(options Options) error {
 		return err
 	}
 	c := s.check()
-	if c.Dense(&s.Positions, tensor.Int32, size); c.Err != nil {
+	c.Dense(&s.Positions, tensor.Int32, size)
+	if c.Err != nil {
 		return c.Err
 	}
 	r := rowsOfBounds(&s.Starts, &s.Ends, groupTokens, s.Keys, s.Keys)

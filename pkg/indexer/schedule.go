@@ -40,7 +40,8 @@ func (s *Schedule) Check() error { return s.check().Err }
 // Write fills Positions.
 func (s *Schedule) Write(options Options) error {
 	c := s.check()
-	if c.Dense(&s.Positions, tensor.Int32, s.Shares+1, 2); c.Err != nil {
+	c.Dense(&s.Positions, tensor.Int32, s.Shares+1, 2)
+	if c.Err != nil {
 		return c.Err
 	}
 	r := rowsOfLengths(&s.Lengths, s.tokens(), maxKeys, maxKeys)

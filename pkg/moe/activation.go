@@ -36,7 +36,8 @@ func (a *Activation) Run(options Options) error {
 	if a.Out.fp8() {
 		c.Multiple("with use_fp8, the size of a row of x", 2*width, 2*tensor.VectorBytes)
 	}
-	if a.Out.check(&c, count, width); c.Err != nil || count == 0 {
+	a.Out.check(&c, count, width)
+	if c.Err != nil || count == 0 {
 		return c.Err
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
@@ -68,7 +69,8 @@ func (a *ActivationBackward) Run(options Options) error {
 	a.Gradients.check(&c, count, width)
 	c.Dense(&a.Positions, tensor.Int32, tokens, topK)
 	c.Dense(&a.Weights, tensor.Float32, tokens, topK)
-	if c.Dense(&a.WeightGradients, tensor.Float32, tokens, topK); c.Err != nil || tokens == 0 {
+	c.Dense(&a.WeightGradients, tensor.Float32, tokens, topK)
+	if c.Err != nil || tokens == 0 {
 		return c.Err
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {

@@ -31,7 +31,8 @@ func (a *InterleavedActivation) Run(options Options) error {
 	c.Range("the number of rows", count, 0, MaxSlots)
 	c.Range("the number of experts", experts, 1, MaxExperts)
 	c.Dense(&a.Ends, tensor.Int32, experts)
-	if c.Dense(&a.Weights, tensor.Float32, count); c.Err != nil || count == 0 {
+	c.Dense(&a.Weights, tensor.Float32, count)
+	if c.Err != nil || count == 0 {
 		return c.Err
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {

@@ -18,7 +18,8 @@ type MegaSizes struct {
 func (s *MegaSizes) Plan() (rows, capacity int, err error) {
 	c := tensor.CheckOn(tensor.CPU, "the sizes")
 	c.Range("the number of ranks", s.Ranks, 1, ep.MaxRanks)
-	if c.Range("num_experts", s.Experts, 1, ep.MaxExperts); c.Err == nil && s.Experts%s.Ranks != 0 {
+	c.Range("num_experts", s.Experts, 1, ep.MaxExperts)
+	if c.Err == nil && s.Experts%s.Ranks != 0 {
 		c.Failf("num_experts is %d, but must be a multiple of the number of ranks, %d", s.Experts, s.Ranks)
 	}
 	c.Range("num_max_tokens_per_rank", s.Tokens, 1, ep.MaxCapacity)
@@ -72,7 +73,8 @@ func (m *MegaCall) checkWeights(c *tensor.Check, w *Weights, rows, kSize int) {
 		c.Shape(v, tensor.BFloat16, experts, rows, kSize)
 		return
 	}
-	if c.Shape(v, tensor.Int8, experts, rows, kSize/2); v.Stride(-1) != 1 {
+	c.Shape(v, tensor.Int8, experts, rows, kSize/2)
+	if v.Stride(-1) != 1 {
 		c.Failf("%s has strides %s, but the last must be 1, since FP4 values are paired along it", v.Name, tensor.List(v.Strides[:v.Dims]))
 	}
 	c.Shape(&w.Scales, tensor.Int32, experts, rows, kSize/scaleBlock)

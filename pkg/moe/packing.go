@@ -49,7 +49,8 @@ func (p *Packing) Capacity() (int, error) {
 	c.Range("the alignment", p.Alignment, 1, 1<<10)
 	slots := p.TopKIdx.Count()
 	c.Range("the number of entries of topk_idx", slots, 0, MaxSlots-p.Experts*p.Alignment)
-	if c.Range("the slots that have an expert", p.Slots, 0, slots); c.Err != nil {
+	c.Range("the slots that have an expert", p.Slots, 0, slots)
+	if c.Err != nil {
 		return 0, c.Err
 	}
 	slots = cmp.Or(p.Slots, slots)
@@ -71,7 +72,8 @@ func (p *Packing) Run(options Options) error {
 	c.Dense(&p.Positions, tensor.Int32, x.Size(-2), topK)
 	c.Dense(&p.Ends, tensor.Int32, p.Experts)
 	checkArrived(&c, &p.Arrived)
-	if c.Dense(&p.Scratch, tensor.Int32, p.TopKIdx.Count()+p.Experts); c.Err != nil {
+	c.Dense(&p.Scratch, tensor.Int32, p.TopKIdx.Count()+p.Experts)
+	if c.Err != nil {
 		return c.Err
 	}
 	if x.Device == tensor.CPU {
@@ -134,7 +136,8 @@ func (p *Packing) runOnCPU() error {
 		}
 	}
 	for slot, choice := range choices {
-		if positions[slot] = noExpert; choice >= 0 {
+		positions[slot] = noExpert
+		if choice >= 0 {
 			positions[slot] = ends[choice]
 			ends[choice]++
 		}

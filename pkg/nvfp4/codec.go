@@ -72,7 +72,8 @@ func (t *Cast) Run(direction Direction, stream cuda.Stream) error {
 	}
 	c := tensor.CheckOn(t.Wide.Device, t.Wide.Name)
 	l.Check(&c, &t.Codes, &t.Scales)
-	if CheckGlobalScale(&c, &t.GlobalScale); c.Err != nil || t.Wide.Count() == 0 {
+	CheckGlobalScale(&c, &t.GlobalScale)
+	if c.Err != nil || t.Wide.Count() == 0 {
 		return c.Err
 	}
 	if t.Wide.Device == tensor.CPU {

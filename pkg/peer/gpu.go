@@ -97,7 +97,8 @@ func (m *GPUMemory) Close() (err error) {
 	defer allocations.Unlock()
 	for _, address := range m.borrowed {
 		theirs := allocations.live[address]
-		if theirs.users--; theirs.users == 0 {
+		theirs.users--
+		if theirs.users == 0 {
 			delete(allocations.live, address)
 			err = errors.Join(err, theirs.device.Do(address.Free))
 		}

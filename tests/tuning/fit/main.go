@@ -100,7 +100,8 @@ func main() {
 	_, regrets := score(&model, problems)
 	logSum := 0.0
 	for i, regret := range regrets {
-		if logSum += math.Log(regret); regret > 1.07 {
+		logSum += math.Log(regret)
+		if regret > 1.07 {
 			fmt.Printf("%.2fx the best: M %d of %v\n", regret, problems[i].M, problems[i].Workload)
 		}
 	}
