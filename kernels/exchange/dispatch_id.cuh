@@ -1,9 +1,9 @@
 // A handle's dispatch id says which dispatch it comes from, so that ranks which pass different handles fail the call.
 // pkg/ep/dispatch_id.go has the twins of these functions.
 //
-//   bits 0 to 15    the dispatch's call number, which is all that ranks compare; kInvalidDispatchId if the dispatch
-//   failed bits 16 to 24   the mask generation if the dispatch left a rank out, or else 0 bits 25 to 31   the buffer's
-//   generation, since a reset numbers the calls afresh
+//   bits 0 to 15    the dispatch's call number, or kInvalidDispatchId if it failed. Ranks compare only these
+//   bits 16 to 24   the mask generation if the dispatch left a rank out, or else 0
+//   bits 25 to 31   the buffer's generation, since a reset numbers the calls afresh
 #pragma once
 
 #include "exchange/call.cuh"

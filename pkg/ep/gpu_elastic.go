@@ -19,7 +19,7 @@ type (
 		ends, counts       uint64 `cuda:"int*"` // [local experts]
 		sourceEnds         uint64 `cuda:"int*"` // [groups]: the tokens from the ranks of each group, and of those before it
 		arrivals           uint64 `cuda:"int*"` // how many rows of sources are in use
-		dispatchID         uint64 `cuda:"int*"` // kInvalidDispatchID if the dispatch failed
+		dispatchID         uint64 `cuda:"int*"` // invalidDispatchID if the dispatch failed
 		forwardedExpertIDs uint64 `cuda:"int*"` // across islands, [return region][capacity][topk]: the topk_idx of the forwarded ranks
 		sourceRows         int32
 	}

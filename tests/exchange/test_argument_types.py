@@ -62,7 +62,7 @@ def test_every_public_flag_and_size_is_checked():
     }
     unchecked, count = [], 0
     for function in public_callables((buffer, elastic, deep_ep.Config(), deep_ep.Buffer.capture())):
-        if not callable(function) or not function.__module__.startswith("deep_ep"):
+        if not callable(function) or not function.__module__.startswith(("deep_ep", "moego._runtime.exchange")):
             continue
         parameters = inspect.signature(function).parameters
         arguments = {name: usual[name] for name in parameters if name in usual} | special.get(function, {})
