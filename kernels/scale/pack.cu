@@ -106,14 +106,14 @@ inline bool find_quartet(const KGroupedParams& p, int packed_row, Quartet& found
     const int group = base + lane_index();
     const bool exists = group < p.groups.count;
     const i64 size = !exists ? 0 : p.has_ends ? span_of(p.groups, group).size : p.groups.entries[group];
-    const u32 k_size = p.k_per_scale, rows = (u32(max(size, i64(0))) + k_size - 1) / k_size;
+    const u32 scale_k = p.k_per_scale, rows = (u32(max(size, i64(0))) + scale_k - 1) / scale_k;
     const u32 words = (rows + kScalesPerWord - 1) / kScalesPerWord;
     const i64 row_end = rows_before + sum_through_this_lane<i64>(rows),
               word_end = words_before + sum_through_this_lane<i64>(words);
     const bool overruns = rows > 0 && (row_end > p.rows || word_end > p.packed_rows);
     if (p.may_be_padded) {
       const u32 padded_size = align_up(max(size, i64(0)), p.groups.alignment);
-      padding_adds_rows |= __any_sync(kAllLanes, (padded_size + k_size - 1) / k_size != rows);
+      padding_adds_rows |= __any_sync(kAllLanes, (padded_size + scale_k - 1) / scale_k != rows);
     }
     const bool falls_short = (!p.has_ends || padding_adds_rows) && group == p.groups.count - 1 && row_end < p.rows;
     if (size < 0 || overruns || falls_short) {

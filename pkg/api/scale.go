@@ -23,7 +23,7 @@ func FastMNMajorStrides(address int64) int64 {
 func FastTransformStep(address int64) int64 {
 	return frame.Serve(address, func(f frame.Frame) error {
 		t := scale.Transform{Scales: f.Tensor("sf"), MN: f.Int("mn"), K: f.Int("k")}
-		t.Block = scale.Block{Rows: f.Int("an entry of the recipe"), KSize: f.Int("an entry of the recipe")}
+		t.Block = scale.Block{Rows: f.Int("an entry of the recipe"), ScaleK: f.Int("an entry of the recipe")}
 		t.Stacked = !f.SkipNone()
 		if t.Stacked {
 			t.Groups = f.Int("num_groups")

@@ -94,7 +94,7 @@ type gpuPacker struct {
 	watch     *watch
 	headers   uint64
 	side      cuda.Stream
-	jobStream cuda.Stream // that jobs go on
+	jobStream cuda.Stream // the call's stream, or the side stream
 }
 
 func (g *gpuBackend) withPacking() (packer, error) {

@@ -165,12 +165,12 @@ func (r *internodeBackend) dummyTransfer(c *call, theirs signature, ranks []int)
 	r.insert(r.requestStaging(t, 0), r.cross(c, t, false, ranks))
 }
 
-func (r *internodeBackend) cross(c *call, t transfer, queued bool, partners []int) stage {
+func (r *internodeBackend) cross(c *call, t transfer, optimistic bool, partners []int) stage {
 	stages := []stage{
 		job(func() error { return r.watchTransfer(c, true) }), r.ask(Request{Send: t.send, Receive: t.receive}, partners),
 		job(func() error { return r.watchTransfer(c, false) }),
 	}
-	if queued { // so reading the headers has started the watch
+	if optimistic { // so reading the headers has started the watch
 		stages = stages[1:]
 	}
 	return r.sequence(stages...)

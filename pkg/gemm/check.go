@@ -215,22 +215,22 @@ func (p *Problem) checkScales(c *tensor.Check) {
 
 // wordK is the number of values along K that one word of an operand's scales covers.
 func (p *Problem) wordK(o *Operand) int {
-	_, kSize := p.extent(o)
+	_, scaleK := p.extent(o)
 	if o.packed() {
-		return 4 * kSize
+		return 4 * scaleK
 	}
-	return kSize
+	return scaleK
 }
 
 // scaleWords is the length along K that an operand's scales must have.
 func (p *Problem) scaleWords(o *Operand) (words int) {
-	kSize := p.wordK(o)
+	wordK := p.wordK(o)
 	if !p.Form.groupsAlongK() {
-		return tensor.CeilDiv(p.k(), kSize)
+		return tensor.CeilDiv(p.k(), wordK)
 	}
 	// Each group starts a new word, and there may be more than are used. Under KGroupedPsum only the device can tell.
 	for i := 0; i < len(p.HostKSizes) && p.Form != KGroupedPsum; i++ {
-		words += tensor.CeilDiv(p.HostKSizes[i], kSize)
+		words += tensor.CeilDiv(p.HostKSizes[i], wordK)
 	}
 	return max(words, p.A.Scales.Size(-1))
 }

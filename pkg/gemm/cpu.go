@@ -66,7 +66,7 @@ func (p *Problem) multiplyTile(tile span, firstBRow, columns int, d cpu.Output) 
 
 func (p *Problem) onCPU(o *Operand, s span, row, scaleRow int) cpu.Operand {
 	e := p.encoding(o)
-	operand := cpu.Operand{Values: o.Values.At(s.group, row, s.firstK), RowStride: o.Values.Stride(-2), FP4: o.fp4(), ScaleK: int(e.KSize)}
+	operand := cpu.Operand{Values: o.Values.At(s.group, row, s.firstK), RowStride: o.Values.Stride(-2), FP4: o.fp4(), ScaleK: int(e.ScaleK)}
 	if word := s.firstScaleBlock; o.Scales.Present() {
 		if o.packed() {
 			word /= 4

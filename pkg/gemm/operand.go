@@ -84,13 +84,13 @@ const (
 // Encoding is what the portable kernel must know of an operand.
 type Encoding struct {
 	Bits    int8  // of a value
-	KSize   int16 // the values along K that share a scale
+	ScaleK  int16 // the values along K that share a scale
 	Scales  ScaleKind
 	Uniform bool // all the rows of a tile of B have the same scales
 }
 
 // extent is that of one of an operand's scales.
-func (p *Problem) extent(o *Operand) (rows, kSize int) {
+func (p *Problem) extent(o *Operand) (rows, scaleK int) {
 	r := p.recipe()
 	switch {
 	case o.nvfp4 != nil:
@@ -103,10 +103,10 @@ func (p *Problem) extent(o *Operand) (rows, kSize int) {
 
 func (p *Problem) encoding(o *Operand) Encoding {
 	if !p.fp8() {
-		return Encoding{Bits: 16, KSize: scaleBlock}
+		return Encoding{Bits: 16, ScaleK: scaleBlock}
 	}
-	rows, kSize := p.extent(o)
-	e := Encoding{Bits: 8, KSize: int16(kSize), Uniform: o == &p.B && rows%scaleBlock == 0}
+	rows, scaleK := p.extent(o)
+	e := Encoding{Bits: 8, ScaleK: int16(scaleK), Uniform: o == &p.B && rows%scaleBlock == 0}
 	if o.fp4() {
 		e.Bits = 4
 	}

@@ -104,7 +104,7 @@ func (k Kernel) warpsDown() int { return tensor.CeilDiv(k.Rows, 64) }
 
 // stageBytes is the size of one operand's Stage.
 func (k Kernel) stageBytes(e Encoding, rows int) int {
-	kSize, words, scaleRows := scaleBlock, scaleBlock/int(e.KSize), rows
+	blockK, words, scaleRows := scaleBlock, scaleBlock/int(e.ScaleK), rows
 	if e.Scales != FloatScales {
 		words = tensor.CeilDiv(words, 4)
 	}
@@ -112,9 +112,9 @@ func (k Kernel) stageBytes(e Encoding, rows int) int {
 		scaleRows = 1
 	}
 	if !k.FP8 {
-		kSize /= 2
+		blockK /= 2
 	}
-	return rows*tensor.Align(k.StageBlocks*kSize*int(e.Bits)/8, blockBytes) + tensor.Align(4*k.StageBlocks*words*scaleRows, blockBytes)
+	return rows*tensor.Align(k.StageBlocks*blockK*int(e.Bits)/8, blockBytes) + tensor.Align(4*k.StageBlocks*words*scaleRows, blockBytes)
 }
 
 func (k Kernel) portableSharedBytes() int {
@@ -125,7 +125,7 @@ func (k Kernel) portableProgram() jit.Program {
 	return jit.Program{File: "portable_gemm/gemm.cu", Portable: true, Constants: map[string]any{
 		"TILE_ROWS": k.Rows, "TILE_COLUMNS": k.Columns, "STAGES": k.Stages, "STAGE_BLOCKS": k.StageBlocks,
 		"WARPS_DOWN": k.warpsDown(), "BLOCKS_PER_SM": k.Blocks, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated,
-		"A_BITS": k.A.Bits, "A_SCALE_K": k.A.KSize, "A_SCALES": k.A.Scales, "B_BITS": k.B.Bits, "B_SCALE_K": k.B.KSize, "B_SCALES": k.B.Scales,
+		"A_BITS": k.A.Bits, "A_SCALE_K": k.A.ScaleK, "A_SCALES": k.A.Scales, "B_BITS": k.B.Bits, "B_SCALE_K": k.B.ScaleK, "B_SCALES": k.B.Scales,
 		"B_UNIFORM": k.B.Uniform, "FP8_MMA": k.FP8MMA, "SHARED_BYTES": k.sharedBytes(),
 	}, Structs: jit.Structs{"Params": portableParams{}}}
 }

@@ -86,7 +86,7 @@ func (p *Problem) spans() (spans []span, err error) {
 
 // scaleCount is the number of scales along K that a group takes up: packed ones fill whole words.
 func (p *Problem) scaleCount(kSize int) int {
-	count := tensor.CeilDiv(kSize, int(p.encoding(&p.A).KSize))
+	count := tensor.CeilDiv(kSize, int(p.encoding(&p.A).ScaleK))
 	if p.A.packed() {
 		return tensor.Align(count, 4)
 	}

@@ -1,6 +1,7 @@
 package jit_test
 
 import (
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -40,6 +41,14 @@ func TestAKernelSeesTheFieldsOfAGoStruct(t *testing.T) {
 	}
 	require.NoError(t, compileWith(t, params{}, "p.out[p.row_stride] = p.table[2] * p.nested.rows; static_assert(sizeof(p.table) == 12);"))
 	assert.ErrorContains(t, compileWith(t, params{}, "*p.out = p.column_stride;"), "column_stride")
+}
+
+func TestNamesWithInitialsAndAtomicFieldsAreTranslated(t *testing.T) {
+	type params struct {
+		ReadsBOnce  int
+		TransferIDs [2]atomic.Uint64
+	}
+	require.NoError(t, compileWith(t, params{}, "static_assert(sizeof(p.reads_b_once) == 8 && sizeof(p.transfer_ids[1]) == 8);"))
 }
 
 func TestALayoutThatCUDAWouldChangeDoesNotCompile(t *testing.T) {

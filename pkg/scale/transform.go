@@ -22,7 +22,7 @@ const (
 const blackwell = 100
 
 // Block is the extent of one scale: rows, and values along K.
-type Block struct{ Rows, KSize int }
+type Block struct{ Rows, ScaleK int }
 
 // StepFor is the rule. Before Blackwell, the two recipes that Hopper has in FP32 stay so. All others are packed.
 func StepFor(arch int, dtype tensor.DType, block Block, disableCast bool) (Step, error) {
@@ -35,7 +35,7 @@ func StepFor(arch int, dtype tensor.DType, block Block, disableCast bool) (Step,
 		return Keep, nil
 	case dtype != tensor.Float32 && dtype != tensor.Int32:
 		rule = "must have dtype float32 or int32"
-	case !packable(block.KSize):
+	case !packable(block.ScaleK):
 		rule = "a scale must cover 32 or 128 values along K"
 	case dtype == tensor.Int32 && block.Rows == 1:
 		return Keep, nil
@@ -46,7 +46,7 @@ func StepFor(arch int, dtype tensor.DType, block Block, disableCast bool) (Step,
 	default:
 		return Pack, nil
 	}
-	return Keep, fmt.Errorf("%s: sf has dtype %v with a recipe of %dx%d blocks, but %s", unknown, dtype, block.Rows, block.KSize, rule)
+	return Keep, fmt.Errorf("%s: sf has dtype %v with a recipe of %dx%d blocks, but %s", unknown, dtype, block.Rows, block.ScaleK, rule)
 }
 
 // unknown is DeepGEMM's wording, which callers match.
@@ -90,7 +90,7 @@ func (t *Transform) Step() (Step, error) {
 
 func (t *Transform) checkLayout(c *tensor.Check, step Step) {
 	sf := &t.Scales
-	rows, columns := tensor.CeilDiv(t.MN, t.Block.Rows), tensor.CeilDiv(t.K, t.Block.KSize)
+	rows, columns := tensor.CeilDiv(t.MN, t.Block.Rows), tensor.CeilDiv(t.K, t.Block.ScaleK)
 	if sf.DType == tensor.Int32 {
 		columns = words(columns)
 	}

@@ -23,7 +23,7 @@ var lossyScale = fault.Define(func(row int, bits uint32) error {
 
 func words(scales int) int { return tensor.CeilDiv(scales, scalesPerWord) }
 
-func packable(kSize int) bool { return kSize == 32 || kSize == 128 }
+func packable(scaleK int) bool { return scaleK == 32 || scaleK == 128 }
 
 // packWord packs up to four scales, from first on. They run down a column of sf if down, and else along a row.
 func packWord(sf *tensor.View, first unsafe.Pointer, row, count int, down bool) (word uint32, err error) {

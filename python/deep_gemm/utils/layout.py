@@ -208,11 +208,11 @@ def transform_sf_into_required_layout(
         blocks become MN-major, and those of 128x128 blocks, which must be dense, are returned as they are. All others
         must be powers of two, and are packed into MN-major int32 `[mn, ceil(k/(4*gran_k))]`, after any group dimension.
     """
-    rows_per_scale, k_size = _block_of(recipe, None if is_sfa is None else as_flag("is_sfa", is_sfa))
+    rows_per_scale, k_per_scale = _block_of(recipe, None if is_sfa is None else as_flag("is_sfa", is_sfa))
     disable_ue8m0_cast = as_flag("disable_ue8m0_cast", disable_ue8m0_cast)
     if psum_layout is not None:  # which only a packing would look at
         check_tensor("psum_layout", psum_layout)
-    step = core.FastTransformStep(sf, mn, k, rows_per_scale, k_size, num_groups, disable_ue8m0_cast)
+    step = core.FastTransformStep(sf, mn, k, rows_per_scale, k_per_scale, num_groups, disable_ue8m0_cast)
     if step == PACK:
         return _pack(sf, mn, rows_per_scale, psum_layout)
     return sf if step == KEEP else get_mn_major_tma_aligned_tensor(sf)

@@ -261,8 +261,8 @@ def _apply_scales(
     if sf.device != values.device:
         raise RuntimeError(f"sf is on {sf.device}, but must be on {values.device} like {name}")
     is_packed = as_flag("use_packed_ue8m0", use_packed_ue8m0)
-    dtype, k_size = (torch.int32, 4 * gran_k) if is_packed else (torch.float32, gran_k)
-    shape = [rows, ceil_div(columns, k_size)]
+    dtype, k_per_entry = (torch.int32, 4 * gran_k) if is_packed else (torch.float32, gran_k)
+    shape = [rows, ceil_div(columns, k_per_entry)]
     if sf.dtype != dtype or list(sf.shape) != shape:
         raise RuntimeError(f"sf is {sf.dtype} of shape {list(sf.shape)}, but must be {dtype} of shape {shape}")
     scales = unpack_ue8m0_from_int(sf) if is_packed else sf

@@ -34,8 +34,8 @@ def _granularities(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> Argume
     if recipe_a is None and recipe_b is None:
         if recipe is None:
             return (None,)
-        a_rows, b_rows, k_size = sized("recipe", recipe, 3, "(gran_m, gran_n, gran_k)")
-        entries: Arguments = a_rows, k_size, b_rows, k_size
+        a_rows, b_rows, gran_k = sized("recipe", recipe, 3, "(gran_m, gran_n, gran_k)")
+        entries: Arguments = a_rows, gran_k, b_rows, gran_k
     elif recipe is not None or recipe_a is None or recipe_b is None:
         raise RuntimeError(
             f"{recipe=}, {recipe_a=} and {recipe_b=}, but a call takes either recipe, or both recipe_a and recipe_b"

@@ -6,7 +6,7 @@ Rows = tuple[torch.Tensor, torch.Tensor | None]  # BF16 values and None, or FP8 
 
 
 def empty_scales(count: int, width: int, device: torch.device) -> torch.Tensor:
-    """They lie as the GEMMs load them fastest."""
+    """Column-major FP32 scales whose columns start on 16 bytes, which the GEMMs load fastest."""
     return torch.empty_strided((count, -(-width // 128)), (1, count + -count % 4), dtype=torch.float32, device=device)
 
 

@@ -130,9 +130,9 @@ def _has_ended(group: dist.ProcessGroup, peer: int) -> bool:
 
 
 class _Round:
-    """One gather in a store. Each rank sets a key. The first to see them all, or to give up, sets the verdict."""
+    """One gather in a store. Each rank sets a key. The first to see them all, or to give up, sets the decision."""
 
-    MET = b"met"  # any other verdict is the arguments of `Absent`, in JSON
+    COMPLETE = b"complete"  # any other decision is the arguments of `Absent`, in JSON
 
     def __init__(self, group: dist.ProcessGroup, rank: int, ranks: int) -> None:
         self._group, self._group_store, self._rank, self._ranks = group, group.get_group_store(), rank, ranks
@@ -143,9 +143,9 @@ class _Round:
     def run(self, own: Entry) -> list[Entry]:
         store = self._join(skips_failed=own.step == 0)
         store.set(str(self._rank), pickle.dumps(own))  # type: ignore[arg-type]
-        verdict = self._await_verdict(store)
-        if verdict != self.MET:
-            ranks, why = json.loads(verdict)
+        decision = self._await_decision(store)
+        if decision != self.COMPLETE:
+            ranks, why = json.loads(decision)
             raise Absent(ranks, why)
         entries = [pickle.loads(entry) for entry in store.multi_get(self._keys)]
         with contextlib.suppress(dist.DistError):
@@ -157,25 +157,25 @@ class _Round:
         while True:
             number = self._group_store.add(f"moego/gathers/count/{self._rank}", 1)
             store = dist.PrefixStore(f"moego/gathers/{number}", self._group_store)
-            if not (skips_failed and store.check(["verdict"])):
+            if not (skips_failed and store.check(["decision"])):
                 return store
 
-    def _await_verdict(self, store: dist.Store) -> bytes:
+    def _await_decision(self, store: dist.Store) -> bytes:
         next_count, pauses = time.monotonic() + COUNTING_SECONDS, _pauses()
-        while not store.check(["verdict"]):
+        while not store.check(["decision"]):
             if store.check(self._keys):
-                return store.compare_set("verdict", "", self.MET.decode())
+                return store.compare_set("decision", "", self.COMPLETE.decode())
             reason = self.reason_to_stop
             if reason or time.monotonic() > next_count:  # seldom, so that a large group does not swamp the store
                 self.absent = [peer for peer in self.absent if not store.check([str(peer)])]
                 next_count = time.monotonic() + COUNTING_SECONDS
                 if ended := [peer for peer in self.absent if _has_ended(self._group, peer)]:
                     why = "did not answer, because their processes have ended or have left the group"
-                    return store.compare_set("verdict", "", json.dumps([ended, why]))
+                    return store.compare_set("decision", "", json.dumps([ended, why]))
             if reason and self.absent:
-                return store.compare_set("verdict", "", json.dumps([self.absent, reason]))
+                return store.compare_set("decision", "", json.dumps([self.absent, reason]))
             time.sleep(next(pauses))
-        return store.get("verdict")
+        return store.get("decision")
 
     def _part(self, store: dist.Store) -> None:
         """Rank 0 usually hosts the store, and may be about to exit, so it lets the others finish reading."""

@@ -19,7 +19,7 @@ def in_step(
 ) -> Iterator[None]:
     """If the block fails or is interrupted, refusals take the place of the calls that it has not made.
 
-    The calls announce their `layer` and pass, and fail unless the peers' calls announce the same. An earlier
+    The calls' signatures name their `layer` and pass, and they fail unless the peers' name the same. An earlier
     call's fault is raised only after the block, so that the peers' calls succeed.
     """
     with runtime.turn:
