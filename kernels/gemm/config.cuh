@@ -57,9 +57,10 @@ constexpr int kBScales = kBRowScales ? kTileColumns : kScaleBlock % kTileColumns
 // The output goes to TMA in boxes of one warp's rows, as wide as a swizzle can be.
 constexpr int kStoreColumns = lowest_bit(kTileColumns | 128 / kOutputBytes);
 
-// It is staged in strips of one warp's rows.
+// It is staged in strips of one warp's rows, each of which is a row of boxes.
 constexpr int kStrips = kSubtiles * kSubtileStep / kWarpRows;
-constexpr int kStripBytes = kWarpRows * kTileColumns * kOutputBytes;
+constexpr int kStripBoxes = kTileColumns / kStoreColumns;
+constexpr int kBoxRowBytes = kOutputBytes * kStoreColumns, kBoxBytes = kWarpRows * kBoxRowBytes;
 
 static_assert(kLeftRows % kWarpRows == 0 && kRightRows % 8 == 0, "whole warps, and whole 8-row swizzle atoms");
 static_assert(kLeftRows == kSubtiles * kSubtileStep || (kLeftRows < kSubtileRows && !kSwapped), "whole subtiles");
@@ -110,7 +111,7 @@ struct alignas(1024) Shared {
   u8 a[kStages][kStageBlocks][kTileRows * kBlockBytes];
   u8 b[kStages][kStageBlocks][kTileColumns * kBlockBytes];
 #if STAGED_STORE
-  u8 d[kStrips][kStripBytes];
+  u8 d[kStripBoxes][kStrips][kBoxBytes];
 #endif
 #if GATED
   uint4 gates[kConsumerWarps * kSubtiles][kAccumulators / 8][kLanes];

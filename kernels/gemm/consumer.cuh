@@ -9,10 +9,10 @@
 
 class Consumer {
  public:
-  Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), loop(p, shared, warp) {}
+  Consumer(const Params& p, Shared& shared, int warp) : p(p), shared(shared), loop(p, shared, warp), queue(p, shared) {}
 
   void run() {
-    TileQueue(p, shared).for_each([&](const Tile& tile) {
+    queue.for_each([&](const Tile& tile) {
       const int left_rows = !kSwapped ? tile.multiplied_rows : tile.rows > 0 ? p.n - tile.first_column : 0;
       FinalAccum final_accum;
       compute_live_subtiles<kSubtiles>(tile, left_rows, final_accum);
@@ -62,11 +62,10 @@ class Consumer {
 #if STAGED_STORE
     stage([&] {
 #pragma unroll
-      for (int subtile = 0; subtile < kLiveSubtiles; subtile++) {
-        const u32 strip = shared_address(shared.d[loop.warp_row(subtile) / kWarpRows]);
-        stage_strip(strip + loop.own_half() * kWidth / kStoreColumns * kBoxBytes, final_accum[subtile]);
-      }
+      for (int subtile = 0; subtile < kLiveSubtiles; subtile++)
+        stage_strip(shared_address(shared.d[first_own_box()][own_strip(subtile)]), final_accum[subtile]);
     });
+    if (consumers_store(p, queue)) store_own_strips<kLiveSubtiles>(tile);
 #else
 #pragma unroll
     for (int subtile = 0; subtile < kLiveSubtiles; subtile++) {
@@ -78,6 +77,27 @@ class Consumer {
     }
 #endif
   }
+
+#if STAGED_STORE
+  int own_strip(int subtile) const { return loop.warp_row(subtile) / kWarpRows; }
+  int first_own_box() const { return loop.own_half() * kWidth / kStoreColumns; }
+
+  template <int kLiveSubtiles>
+  void store_own_strips(const Tile& tile) const {
+    publish_to_tma();
+    __syncwarp();
+#pragma unroll
+    for (int subtile = 0; subtile < kLiveSubtiles; subtile++) {
+      if (own_strip(subtile) < whole_strips(p, tile) && one_lane()) {
+#pragma unroll
+        for (int box = 0; box < kWidth / kStoreColumns; box++)
+          store_staged_box(p, shared, tile, own_strip(subtile), first_own_box() + box);
+      }
+    }
+    commit_stores();
+    wait_until_stores_have_read();  // the block's shared memory must outlast them
+  }
+#endif
 
 #if GATED
   // The subtiles take turns in the first one's registers. A copy of this long code for each would be slow to compile.
@@ -100,5 +120,6 @@ class Consumer {
   const Params& p;
   Shared& shared;
   MainLoop loop;
+  TileQueue queue;
   Ring<1> staging;
 };

@@ -24,6 +24,32 @@ inline void store_pair(bool wanted, bool adds, u8* address, float first, float s
       : "memory");
 }
 
+inline void store_vector(bool wanted, bool adds, u8* address, uint4 v) {
+  asm volatile(
+      "{ .reg .pred stores, adds; setp.ne.u32 stores, %0, 0; setp.ne.u32 adds, %1, 0;"
+      "  @stores st.global.v4.b32 [%2], {%3, %4, %5, %6};"
+#if OUTPUT_BYTES == 2
+      "  @adds red.global.add.noftz.v4.bf16x2 [%2], {%3, %4, %5, %6}; }"
+#else
+      "  @adds red.global.add.v4.f32 [%2], {%3, %4, %5, %6}; }"
+#endif
+      ::"r"(u32(wanted && !adds)),
+      "r"(u32(wanted && adds)), "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+      : "memory");
+}
+
+// How a warp covers a few of a tile's rows at a time, with 16 bytes in each lane. A lane keeps its column, so that
+// its address is stepped and not computed afresh: a warp beside busy consumers takes several cycles for each
+// instruction.
+struct RowLanes {
+  static constexpr int kVectorColumns = 16 / kOutputBytes, kRowVectors = kTileColumns / kVectorColumns;
+  static constexpr int kRows = kRowVectors <= 4 ? 8 : kRowVectors <= 8 ? 4 : kRowVectors <= 16 ? 2 : 1;
+  static constexpr int kColumns = kLanes / kRows * kVectorColumns;
+
+  static int row() { return u32(lane_index()) / (kLanes / kRows); }
+  static int column() { return u32(lane_index()) % (kLanes / kRows) * kVectorColumns; }
+};
+
 inline u8* output_at(const Params& p, const Tile& tile, int row, int column) {
   return p.d_data + tile.group * p.d_group_stride + (tile.first_row + row) * p.d_row_stride +
          i64(column) * kOutputBytes;

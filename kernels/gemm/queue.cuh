@@ -35,6 +35,12 @@ class TileQueue {
     return is_queued ? uniform(shared.tiles[ring.slot].work()) : 0;
   }
 
+  // Waits for what comes after the tile in hand, and says whether that is the end.
+  bool has_ended() const {
+    ring.wait_for_filling(p, shared.tile_ready);
+    return __all_sync(kAllLanes, shared.tiles[ring.slot].k_stages == 0);
+  }
+
  private:
   Tile take() {
     ring.wait_for_filling(p, shared.tile_ready);

@@ -2,6 +2,7 @@
 // tensor cores nothing, and the NaN of rows that a bad layout leaves uncomputed.
 #pragma once
 
+#include "gemm/epilogue.cuh"
 #include "gemm/nan_fill.cuh"
 #include "gemm/queue.cuh"
 #include "gemm/spans.cuh"
@@ -156,19 +157,21 @@ class Scheduler {
 
   // Assigns each stretch of rows that looks like a group as if it were one.
   void assign_contiguous_rows() {
-    StretchReader reader(p);
-    u32 unit = blockIdx.x / kClusterBlocks;
-    for (int first = 0, end; first < p.m; first = end) {
-      end = reader.next_end();
-      const u32 units = ceil_div(end - first, kUnitRows) * column_units;
-      for (; unit < units; unit += clusters()) {
+    u32 unit = blockIdx.x / kClusterBlocks;  // counted from the start of the window
+    for (StretchReader reader(p); !reader.has_ended();) {
+      const Span span = reader.read();
+      const u32 units = ceil_div(span.rows, kUnitRows) * column_units;
+      const u32 units_end = sum_through_this_lane(units);
+      for (u32 later; (later = __ballot_sync(kAllLanes, unit < units_end)); unit += clusters()) {
+        auto owners = [&](int value) { return __shfl_sync(kAllLanes, value, lowest_lane(later)); };
+        const int rows = owners(span.rows), first = owners(span.first_row);
         int row, column;
-        place_unit(unit, end - first, row, column);
-        const bool stacked = stack_unit(end - first, row, column);
+        place_unit(unit - owners(units_end - units), rows, row, column);
+        const bool stacked = stack_unit(rows, row, column);
         if (kMayStack && stacked && column >= p.n) continue;
-        put_runs(first + row, first + min(row + unit_height(stacked), end - first), column, stacked, end - first);
+        put_runs(first + row, first + min(row + unit_height(stacked), rows), column, stacked, rows);
       }
-      unit -= units;
+      unit -= __shfl_sync(kAllLanes, units_end, kLanes - 1);
     }
   }
 
@@ -192,12 +195,18 @@ class Scheduler {
   }
 
   void zero_rows(int first_row, int end_row, int first_column, bool stacked) const {
-    constexpr int kVectorColumns = 16 / kOutputBytes, kRowVectors = kTileColumns / kVectorColumns;
     if (stacked && rank_in_cluster() == 1) return;
-#pragma unroll 2
-    for (u64 i = lane_index(); i < u64(end_row - first_row) * kRowVectors; i += kLanes) {
-      const int row = first_row + i / kRowVectors, column = first_column + i % kRowVectors * kVectorColumns;
-      if (column < p.n) *reinterpret_cast<uint4*>(p.d_data + row * p.d_row_stride + i64(column) * kOutputBytes) = {};
+#pragma unroll
+    for (int ahead = 0; ahead < kTileColumns; ahead += RowLanes::kColumns) {
+      const int column = ahead + RowLanes::column(), own_row = first_row + RowLanes::row();
+      const int rows = column < min(kTileColumns, p.n - first_column) ? end_row - own_row : 0;
+      u8* target = p.d_data + own_row * p.d_row_stride + i64(first_column + column) * kOutputBytes;
+#pragma unroll 1
+      for (int first = 0; first < end_row - first_row; first += 4 * RowLanes::kRows) {
+#pragma unroll
+        for (int i = 0; i < 4; i++, target += RowLanes::kRows * p.d_row_stride)
+          store_vector(first + i * RowLanes::kRows < rows, false, target, {});
+      }
     }
     __syncwarp();
   }

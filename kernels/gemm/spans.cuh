@@ -120,22 +120,30 @@ class StretchReader {
  public:
   explicit StretchReader(const Params& p) : p(p) {}
 
-  int next_end() {
+  bool has_ended() const { return __all_sync(kAllLanes, first_row >= p.m); }
+
+  // Gives each lane the stretch that ends at its multiple of the alignment, which has no rows if none ends there.
+  Span read() {
     const int* labels = static_cast<const int*>(p.layout);
-    while (!__any_sync(kAllLanes, ends_here)) {
-      window += kLanes;
-      const i64 row = i64(window + lane_index()) * p.alignment;
-      ends_here = row >= p.m || labels[row] != labels[row - p.alignment];
-    }
-    const int lane = lowest_lane(__ballot_sync(kAllLanes, ends_here));
-    ends_here &= lane_index() != lane;
-    return min(i64(window + lane) * p.alignment, i64(p.m));
+    const i64 row = i64(window + lane_index()) * p.alignment, last = p.m - 1;
+    const bool differs = labels[min(row, last)] != labels[min(row - p.alignment, last)];
+    const bool ends_here = differs | row >= p.m;
+    const u32 ends = __ballot_sync(kAllLanes, ends_here);
+    const int first = after(ends & lanes_below());
+    const int rows = ends_here ? min(row, i64(p.m)) - first : 0;
+    first_row = after(ends), window += kLanes;
+    return {first, rows};
   }
 
  private:
+  // Where the next stretch starts, if these lanes have an end.
+  int after(u32 ends) const {
+    return ends ? min(i64(window + kLanes - 1 - __clz(ends)) * p.alignment, i64(p.m)) : first_row;
+  }
+
   const Params& p;
-  int window = 1 - kLanes;  // the first lane's multiple of the alignment
-  bool ends_here = false;
+  int window = 1;     // the first lane's multiple of the alignment
+  int first_row = 0;  // of the stretch that has not ended yet
 };
 
 // Where the rows that have this one's label end, at most `kMostRows` on. For a whole warp.

@@ -1,5 +1,5 @@
 // Output through shared memory. The consumers only put their accumulators there; a warp of its own stores them, so that
-// the fence and the TMA instructions do not keep them from the tensor cores.
+// the fence and the TMA instructions do not keep them from the tensor cores. A block's last tile is the exception.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -7,13 +7,10 @@
 #include "gemm/queue.cuh"
 
 #if STAGED_STORE
-// A strip of 16 rows is a row of TMA's boxes.
-constexpr int kBoxRowBytes = kOutputBytes * kStoreColumns, kBoxBytes = kWarpRows * kBoxRowBytes;
-
 // TMA's swizzle, which also keeps the rows in different banks.
 inline u32 staged_at(u32 strip, int row, int column, int lane_bytes) {
   const u32 offset = row * kBoxRowBytes + column % kStoreColumns * kOutputBytes + lane_bytes;
-  return strip + column / kStoreColumns * kBoxBytes + (offset ^ offset / 128 % (kBoxRowBytes / 16) * 16);
+  return strip + column / kStoreColumns * (kStrips * kBoxBytes) + (offset ^ offset / 128 % (kBoxRowBytes / 16) * 16);
 }
 
 inline void stage_strip(u32 strip, const float (&accum)[kAccumulators]) {
@@ -39,31 +36,52 @@ inline void stage_strip(u32 strip, const float (&accum)[kAccumulators]) {
   }
 }
 
+inline uint4 read_staged(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+// After a block's last tile the consumers have nothing else to do, and all their warps start the stores much sooner
+// than one. The output warp is left with the rows of a partial strip, and with all of a tile that it must report.
+inline bool consumers_store(const Params& p, const TileQueue& queue) { return !p.signals && queue.has_ended(); }
+
+// TMA stops at the tensor's last row, but not at a group's.
+inline int whole_strips(const Params& p, const Tile& tile) {
+  return u32(tile.rows + (tile.first_row + tile.rows == p.m ? kWarpRows - 1 : 0)) / kWarpRows;
+}
+
+inline void store_staged_box(const Params& p, const Shared& shared, const Tile& tile, int strip, int box) {
+  const int column = tile.first_column + box * kStoreColumns, row = tile.first_row + strip * kWarpRows;
+  const int matrix = tile.group & p.d_groups;
+  const u32 source = shared_address(shared.d[box][strip]);
+  p.accumulates ? add_box(p.d, column, row, matrix, source) : store_box(p.d, column, row, matrix, source);
+}
+
 // Exact to the row, which TMA cannot be: rows past a group's end stay as they were.
 inline void store_last_rows(const Params& p, const Tile& tile, int first_row, u32 strip) {
-  constexpr int kVectorColumns = 16 / kOutputBytes, kRowVectors = kTileColumns / kVectorColumns;
+  constexpr int kRowsAtOnce = 2;
+#pragma unroll
+  for (int first_column = 0; first_column < kTileColumns; first_column += RowLanes::kColumns) {
+    const int column = first_column + RowLanes::column();
+    const int rows = column < min(kTileColumns, p.n - tile.first_column) ? tile.rows - first_row : 0;
+    u8* target = output_at(p, tile, first_row + RowLanes::row(), tile.first_column + column);
 #pragma unroll 1
-  for (int first = 0; first < (tile.rows - first_row) * kRowVectors; first += kLanes) {
-    const int row = (first + lane_index()) / kRowVectors,
-              column = (first + lane_index()) % kRowVectors * kVectorColumns;
-    uint4 v;
-    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "r"(staged_at(strip, row % kWarpRows, column, 0))
-                 : "memory");
-    const bool wanted = first_row + row < tile.rows && tile.first_column + column < p.n;
-    asm volatile(
-        "{ .reg .pred stores, adds; setp.ne.u32 stores, %0, 0; setp.ne.u32 adds, %1, 0;"
-        "  @stores st.global.v4.b32 [%2], {%3, %4, %5, %6};"
-#if OUTPUT_BYTES == 2
-        "  @adds red.global.add.noftz.v4.bf16x2 [%2], {%3, %4, %5, %6}; }"
-#else
-        "  @adds red.global.add.v4.f32 [%2], {%3, %4, %5, %6}; }"
-#endif
-        ::"r"(u32(wanted && !p.accumulates)),
-        "r"(u32(wanted && p.accumulates)), "l"(output_at(p, tile, first_row + row, tile.first_column + column)),
-        "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
-        : "memory");
+    for (int first = 0; first < tile.rows - first_row; first += kRowsAtOnce * RowLanes::kRows) {
+      uint4 vectors[kRowsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kRowsAtOnce; i++) {
+        const int row = (first + i * RowLanes::kRows + RowLanes::row()) % u32(kWarpRows);
+        vectors[i] = read_staged(staged_at(strip, row, column % u32(kTileColumns), 0));
+      }
+#pragma unroll
+      for (int i = 0; i < kRowsAtOnce; i++, target += RowLanes::kRows * p.d_row_stride) {
+        store_vector(first + i * RowLanes::kRows + RowLanes::row() < rows, p.accumulates, target, vectors[i]);
+      }
+    }
   }
 }
 
@@ -78,16 +96,13 @@ inline void report_tile(const Params& p, const Tile& tile) {
 
 // Calls `move` on each box of a tile's whole strips, spread over so many cycles.
 template <class Move>
-inline void for_each_box(const Params& p, const Tile& tile, u32 cycles, Move move) {
+inline void for_each_box(int strips, u32 cycles, Move move) {
   const u32 start = sm_cycles();
 #pragma unroll 1
-  for (int strip = 0; strip < tile.rows / kWarpRows; strip++) {
+  for (int strip = 0; strip < strips; strip++) {
     sleep_until(start, strip * (cycles / kStrips));
 #pragma unroll
-    for (int box = 0; box < kTileColumns / kStoreColumns; box++) {
-      move(tile.first_column + box * kStoreColumns, tile.first_row + strip * kWarpRows, tile.group & p.d_groups,
-           strip * kStripBytes + box * kBoxBytes);
-    }
+    for (int box = 0; box < kStripBoxes; box++) move(strip, box);
   }
 }
 
@@ -96,27 +111,31 @@ inline void store_tiles(const Params& p, Shared& shared) {
   Pace pace;
   TileQueue queue(p, shared);
   queue.for_each([&](const Tile& tile) {
-    const int strips = tile.rows / kWarpRows;
+    const int strips = whole_strips(p, tile);
     // An add that misses L2 holds up the ones behind it.
     if (p.accumulates && one_lane()) {
-      for_each_box(p, tile, pace.cycles_for_prefetch(tile.k_stages),
-                   [&](int column, int row, int matrix, int) { prefetch_box(p.d, column, row, matrix); });
+      for_each_box(strips, pace.cycles_for_prefetch(tile.k_stages), [&](int strip, int box) {
+        prefetch_box(p.d, tile.first_column + box * kStoreColumns, tile.first_row + strip * kWarpRows,
+                     tile.group & p.d_groups);
+      });
     }
     __syncwarp();
+    const bool stores_strips = !consumers_store(p, queue);
     ring.wait_for_filling(p, shared.output_staged);
     ring.advance();
-    // Another stream waits for a tile that is reported, so that one is stored at once.
-    pace.measure(tile.work(), p.signals ? 0 : queue.next_work());
-    publish_to_tma();
-    if (one_lane()) {
-      for_each_box(p, tile, pace.cycles_for_stores(), [&](int column, int row, int matrix, int offset) {
-        const u32 source = shared_address(shared.d) + offset;
-        p.accumulates ? add_box(p.d, column, row, matrix, source) : store_box(p.d, column, row, matrix, source);
-      });
-      commit_stores();
+    if (stores_strips) {
+      // Another stream waits for a tile that is reported, so that one is stored at once.
+      pace.measure(tile.work(), p.signals ? 0 : queue.next_work());
+      publish_to_tma();
+      if (one_lane()) {
+        for_each_box(strips, pace.cycles_for_stores(),
+                     [&](int strip, int box) { store_staged_box(p, shared, tile, strip, box); });
+        commit_stores();
+      }
+      __syncwarp();
     }
-    __syncwarp();
-    store_last_rows(p, tile, strips * kWarpRows, shared_address(shared.d) + strips * kStripBytes);
+    if (strips * kWarpRows < tile.rows)
+      store_last_rows(p, tile, strips * kWarpRows, shared_address(shared.d[0][strips]));
     wait_until_stores_have_read();
     __syncwarp();
     if (one_lane()) barrier_arrive(shared_address(shared.output_taken));
