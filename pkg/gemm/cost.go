@@ -28,16 +28,19 @@ type CostModel struct {
 	DirectColumn    float64
 	SwappedRow      float64
 	Cluster         float64 // to keep a cluster's blocks in step, per tile
+	ClusterLaunch   float64 // to start and end a cluster's blocks together
+	EdgeByte        float64 // per byte of the first stage and of the last tile's output, which nothing overlaps
 	Imbalance       float64 // the share of the tiles' differences in time that does not even out between SMs
 	SharedSMSaved   float64 // when the next kernel fits beside this one
 }
 
 // H100 was fitted to that card's times by tests/tuning.
 var H100 = CostModel{
-	Launch: 2700, Tensor: 0.557, IdleSMGain: 0.223, LoadDrag: 0.16, BatchGap: 15.1, Handover: 71, Segment: 3.9,
-	ColumnScaleDrag: 1.47, LoadLatency: 540, LatencyPerLoad: 0.385, ShortRingDrag: 1.2, SMByte: 0.00896,
-	L2Byte: 0.0000958, MemoryByte: 0.000365, StreamedByte: 0.000319, TileStart: 247, StagedColumn: 8.19,
-	DirectColumn: 4.51, SwappedRow: 0.622, Cluster: 65.1, Imbalance: 0.342, SharedSMSaved: 597,
+	Launch: 2080, Tensor: 0.552, IdleSMGain: 0.271, LoadDrag: 0.171, BatchGap: 11.6, Handover: 86.4, Segment: 4.16,
+	ColumnScaleDrag: 1.47, LoadLatency: 540, LatencyPerLoad: 0.439, ShortRingDrag: 1.2, SMByte: 0.00896,
+	L2Byte: 0.000095, MemoryByte: 0.000365, StreamedByte: 0.000319, TileStart: 282, StagedColumn: 7.48,
+	DirectColumn: 5.14, SwappedRow: 0.622, Cluster: 30, ClusterLaunch: 28.3, EdgeByte: 0.0139, Imbalance: 0.342,
+	SharedSMSaved: 459,
 }
 
 // Streaming saves no more time in a long kernel than in a short one, and there small tiles lose a few percent by reading
@@ -59,7 +62,7 @@ var heavyLoad = []float64{0, 0.4, 0.8}
 // Cost is the time for groups of about this many rows. Where that is only a bound, it is the mean of the times for a
 // full allocation and for a sparse one.
 func (c *CostModel) Cost(k Kernel, w Workload, rows int) float64 {
-	timeFor := func(rows int) float64 { return c.time(k, w, rows, likelyGrouping(k.Tile, w.Form, rows)) }
+	timeFor := func(rows int) float64 { return c.time(k, w, rows, likelyGrouping(k.Tile, w, rows)) }
 	if !w.MayHaveSpareRows {
 		return timeFor(rows)
 	}
@@ -122,6 +125,10 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 		time += all / float64(len(loads))
 	}
 	time += c.Imbalance * max(0, lastTile-laterWave) * math.Sqrt(waves-1)
+	time += c.EdgeByte * float64((tallest+k.Columns)*k.StageBlocks*blockBytes+tallest*k.Columns*k.OutputBytes)
+	if k.Multicast != NoMulticast {
+		time += c.ClusterLaunch
+	}
 	if k.sharedBytes() <= halfSharedBytes {
 		time -= c.SharedSMSaved
 	}

@@ -35,8 +35,8 @@ func groupingOf(t Tile, sizes []int) (g grouping) {
 }
 
 // likelyGrouping describes groups of about this many rows.
-func likelyGrouping(t Tile, form Form, rows int) grouping {
-	if form.hasWholeRows() {
+func likelyGrouping(t Tile, w Workload, rows int) grouping {
+	if w.Form.hasWholeRows() {
 		return groupingOf(t, []int{rows})
 	}
 	var sizes [len(roughSize)]int
@@ -44,5 +44,11 @@ func likelyGrouping(t Tile, form Form, rows int) grouping {
 	for i, deviations := range roughSize {
 		sizes[i] = max(1, rows+int(deviations*deviation))
 	}
-	return groupingOf(t, sizes[:])
+	g := groupingOf(t, sizes[:])
+	// Rows that are padded to a unit's height give away the number of units, whatever the groups' sizes are.
+	if unitRows, _ := t.unit(); unitRows == w.PaddedTo {
+		units := math.Round(float64(w.Groups*(rows+w.PaddedTo/2))/float64(unitRows)) / float64(w.Groups)
+		g.rowUnits, g.rowTiles, g.rowUnitsDeviation = units, units*g.rowTiles/g.rowUnits, 0
+	}
+	return g
 }

@@ -24,6 +24,7 @@ type Workload struct {
 	SharedBytes  int  // the most that a block of the portable kernel can have
 	Signals      bool // finished tiles are reported
 
+	PaddedTo         int  // if the groups' rows are worked out from a total in which each is padded to a multiple of this
 	MayHaveSpareRows bool // the groups' rows are guessed from an allocation that they may not fill
 }
 
@@ -37,7 +38,10 @@ func (p *Problem) workload(device cuda.Properties, limits Limits) (w Workload, r
 	case p.Form.groupsAlongK():
 		w.K = tensor.CeilDiv(w.K, w.Groups)
 	case p.Form == Contiguous:
-		w.Groups = min(w.Groups, tensor.CeilDiv(p.m(), rows))
+		w.Groups = min(w.Groups, tensor.CeilDiv(p.m(), p.Alignment))
+		if p.ExpectedM <= 0 {
+			w.PaddedTo = p.Alignment
+		}
 	case p.Form == Psum:
 		w.MayHaveSpareRows = p.ExpectedM <= 0
 	}

@@ -43,6 +43,12 @@ class Case(NamedTuple):
 def _case(family, format, form, sizes, build, group_rows=None):
     groups, m, n, k = sizes
     workload = {**format, "Form": form, "Groups": groups, "M": m, "N": n, "K": k, "Sizes": group_rows or [m]}
+    if form in (CONTIGUOUS, PSUM):  # with no hint, the planner goes by the rows that are allocated
+        allocated = sum(size + -size % ALIGNMENT for size in group_rows)
+        if form == PSUM:
+            allocated *= m_grouped.ALLOCATED_PER_USED_ROW
+        workload |= {"MayHaveSpareRows": True} if form == PSUM else {"PaddedTo": ALIGNMENT}
+        workload["AssumedM"] = allocated // groups - ALIGNMENT // 2
     return Case(family, workload, build)
 
 
@@ -54,11 +60,7 @@ def _row_grouped(family, layout, count, m, n, k, skewed=False):
     form, build = ROW_GROUPED_FORMS[layout]
     groups = draw_groups(count, m, skewed)
     random.Random(m).shuffle(groups.sizes)
-    case = _case(family, BLOCK_SCALES, form, (count, m, n, k), partial(build, groups, n, k), groups.sizes)
-    if form == PSUM:  # with no hint, the planner goes by the rows that are allocated
-        padded_rows = sum(size + -size % ALIGNMENT for size in groups.sizes)
-        case.workload["AssumedM"] = m_grouped.ALLOCATED_PER_USED_ROW * padded_rows // count - ALIGNMENT // 2
-    return case
+    return _case(family, BLOCK_SCALES, form, (count, m, n, k), partial(build, groups, n, k), groups.sizes)
 
 
 def _inference():

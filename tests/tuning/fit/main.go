@@ -92,7 +92,7 @@ func main() {
 	}
 	for i := range problems {
 		p := &problems[i]
-		p.Limits.SMs, p.MayHaveSpareRows = sweptSMs, p.AssumedM > 0
+		p.Limits.SMs = sweptSMs
 		p.Times = slices.DeleteFunc(p.Times, func(t timing) bool { return !slices.Contains(p.Tiles(), t.Tile) })
 	}
 	model := gemm.H100
