@@ -47,7 +47,10 @@ inline uint4 read_staged(u32 address) {
 
 // After a block's last tile the consumers have nothing else to do, and all their warps start the stores much sooner
 // than one. The output warp is left with the rows of a partial strip, and with all of a tile that it must report.
-inline bool consumers_store(const Params& p, const TileQueue& queue) { return !p.signals && queue.has_ended(); }
+// Consumers with row scales or several subtiles have no registers to spare for this.
+inline bool consumers_store(const Params& p, const TileQueue& queue) {
+  return !kBRowScales && kSubtiles == 1 && !p.signals && queue.has_ended();
+}
 
 // TMA stops at the tensor's last row, but not at a group's.
 inline int whole_strips(const Params& p, const Tile& tile) {
