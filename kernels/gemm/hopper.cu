@@ -5,7 +5,7 @@
 //   scheduler     reads the groups' layout, and queues the block's tiles for the others
 //   operand warp  has TMA load each tile's A and B into a ring of stages, and A's scales if they lie well for it
 //   scale warp    loads the other scales
-//   consumers     one or two warpgroups that multiply, and store or stage the tiles
+//   consumers     one or two warpgroups that multiply, and store or stage the tiles, or both for a block's last
 //   output warp   has TMA store the staged tiles, after prefetching the first weights
 // Each stage has a `full` barrier that the consumers wait on, and an `empty` one that the loading warps wait on.
 // With multicast a stage is empty only when the consumers of both blocks have released it.

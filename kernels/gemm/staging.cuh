@@ -1,5 +1,5 @@
 // Output through shared memory. The consumers only put their accumulators there; a warp of its own stores them, so that
-// the fence and the TMA instructions do not keep them from the tensor cores. A block's last tile is the exception.
+// the fence and the TMA instructions do not keep them from the tensor cores. But see consumers_store.
 #pragma once
 
 #include "gemm/epilogue.cuh"

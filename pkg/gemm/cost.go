@@ -21,6 +21,7 @@ type CostModel struct {
 	ShortRingDrag   float64 // the factor by which FP32 stores slow a ring of three blocks, whose loads they hold up
 	SMByte          float64 // per byte into one SM
 	L2Byte          float64 // per byte out of L2, which all SMs share
+	L2StoredByte    float64 // per byte of output into it
 	MemoryByte      float64
 	StreamedByte    float64 // instead, in the opening of a kernel that streams its weights
 	TileStart       float64
@@ -28,7 +29,6 @@ type CostModel struct {
 	DirectColumn    float64
 	SwappedRow      float64
 	Cluster         float64 // to keep a cluster's blocks in step, per tile
-	ClusterLaunch   float64 // to start and end a cluster's blocks together
 	EdgeByte        float64 // per byte of the first stage and of the last tile's output, which nothing overlaps
 	Imbalance       float64 // the share of the tiles' differences in time that does not even out between SMs
 	SharedSMSaved   float64 // when the next kernel fits beside this one
@@ -36,11 +36,11 @@ type CostModel struct {
 
 // H100 was fitted to that card's times by tests/tuning.
 var H100 = CostModel{
-	Launch: 2080, Tensor: 0.552, IdleSMGain: 0.271, LoadDrag: 0.171, BatchGap: 11.6, Handover: 86.4, Segment: 4.16,
-	ColumnScaleDrag: 1.47, LoadLatency: 540, LatencyPerLoad: 0.439, ShortRingDrag: 1.2, SMByte: 0.00896,
-	L2Byte: 0.000095, MemoryByte: 0.000365, StreamedByte: 0.000319, TileStart: 282, StagedColumn: 7.48,
-	DirectColumn: 5.14, SwappedRow: 0.622, Cluster: 30, ClusterLaunch: 28.3, EdgeByte: 0.0139, Imbalance: 0.342,
-	SharedSMSaved: 459,
+	Launch: 1980, Tensor: 0.547, IdleSMGain: 0.254, LoadDrag: 0.165, BatchGap: 18.3, Handover: 72.8, Segment: 4.03,
+	ColumnScaleDrag: 1.43, LoadLatency: 549, LatencyPerLoad: 0.469, ShortRingDrag: 1.18, SMByte: 0.00888,
+	L2Byte: 0.0000861, L2StoredByte: 0.00032, MemoryByte: 0.000377, StreamedByte: 0.000319, TileStart: 273,
+	StagedColumn: 5.76, DirectColumn: 3.95, SwappedRow: 0.622, Cluster: 165, EdgeByte: 0.0153, Imbalance: 0.507,
+	SharedSMSaved: 353,
 }
 
 // Streaming saves no more time in a long kernel than in a short one, and there small tiles lose a few percent by reading
@@ -126,9 +126,6 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 	}
 	time += c.Imbalance * max(0, lastTile-laterWave) * math.Sqrt(waves-1)
 	time += c.EdgeByte * float64((tallest+k.Columns)*k.StageBlocks*blockBytes+tallest*k.Columns*k.OutputBytes)
-	if k.Multicast != NoMulticast {
-		time += c.ClusterLaunch
-	}
 	if k.sharedBytes() <= halfSharedBytes {
 		time -= c.SharedSMSaved
 	}
@@ -150,6 +147,7 @@ func (c *CostModel) unitTraffic(k Kernel, w Workload, rows int, g grouping, unit
 		stacked := max(0, 1-1/g.rowUnits)
 		l2 += stacked * (l2OfA - c.L2Byte*float64(k.Columns)*rowBytes)
 	}
+	l2 += c.L2StoredByte * g.rows / g.rowUnits * float64(unitColumns*k.OutputBytes)
 	if k.StageBlocks > 1 { // only the small tiles have several blocks in a stage
 		memory += (1 - opening) * smallTileDrag * l2OfA
 	}

@@ -46,6 +46,7 @@ func likelyGrouping(t Tile, w Workload, rows int) grouping {
 	}
 	g := groupingOf(t, sizes[:])
 	// Rows that are padded to a unit's height give away the number of units, whatever the groups' sizes are.
+	// It is exact up to 64 groups, and then a little low, since `rows` has been rounded down.
 	if unitRows, _ := t.unit(); unitRows == w.PaddedTo {
 		units := math.Round(float64(w.Groups*(rows+w.PaddedTo/2))/float64(unitRows)) / float64(w.Groups)
 		g.rowUnits, g.rowTiles, g.rowUnitsDeviation = units, units*g.rowTiles/g.rowUnits, 0

@@ -37,11 +37,10 @@ func (p *Problem) workload(device cuda.Properties, limits Limits) (w Workload, r
 	switch {
 	case p.Form.groupsAlongK():
 		w.K = tensor.CeilDiv(w.K, w.Groups)
+	case p.Form == Contiguous && p.ExpectedM > 0:
+		w.Groups = min(w.Groups, tensor.CeilDiv(p.m(), rows))
 	case p.Form == Contiguous:
-		w.Groups = min(w.Groups, tensor.CeilDiv(p.m(), p.Alignment))
-		if p.ExpectedM <= 0 {
-			w.PaddedTo = p.Alignment
-		}
+		w.Groups, w.PaddedTo = min(w.Groups, tensor.CeilDiv(p.m(), p.Alignment)), p.Alignment
 	case p.Form == Psum:
 		w.MayHaveSpareRows = p.ExpectedM <= 0
 	}

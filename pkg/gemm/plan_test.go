@@ -62,6 +62,9 @@ func randomWorkload(draw *rand.Rand) (w Workload, rows int) {
 		Limits: Limits{SMs: 1 + draw.IntN(132), RowMultiple: size(3) - 1, ColumnMultiple: size(9) - 1},
 	}
 	w.MayHaveSpareRows = w.Form == Psum && draw.IntN(2) == 0
+	if w.Form == Contiguous {
+		w.PaddedTo = 64 * draw.IntN(5)
+	}
 	return w, size(16)
 }
 
@@ -135,6 +138,17 @@ func TestAPlanWithoutAHintSuitsASparseAllocationToo(t *testing.T) {
 	assert.Equal(t, 128, plan(w, 192).Rows)
 	w.Limits.RowMultiple = 256
 	assert.Equal(t, 256, plan(w, 192).Rows, "the user's limit still holds")
+}
+
+func TestPaddedRowsGiveTheNumberOfRowTiles(t *testing.T) {
+	const groups, rowTiles = 8, 45
+	w := Workload{Form: Contiguous, Groups: groups, PaddedTo: 128}
+	g := likelyGrouping(Tile{Rows: 128, Columns: 128}, w, rowTiles*128/groups-64)
+	assert.InDelta(t, rowTiles, groups*g.rowUnits, 1e-9)
+	assert.Zero(t, g.rowUnitsDeviation)
+
+	taller := likelyGrouping(Tile{Rows: 256, Columns: 128}, w, rowTiles*128/groups-64)
+	assert.Positive(t, taller.rowUnitsDeviation, "how many groups have an odd number of tiles is unknown")
 }
 
 func TestOnlyALowLastTileOfWholeRowsHasItsOwnBox(t *testing.T) {

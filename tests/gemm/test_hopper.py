@@ -50,6 +50,36 @@ def test_a_new_thread_needs_no_context():
     assert torch.equal(d, product(a, b).bfloat16())
 
 
+@pytest.mark.parametrize("m", [1, 9, 137])
+def test_no_tile_writes_outside_a_view(m):
+    a, b = integer_operand((m, 512), 1, "cuda"), integer_operand((200, 512), 128, "cuda")
+    whole = torch.empty(m + 32, 512, dtype=torch.bfloat16, device="cuda")
+    want = torch.full_like(whole, 7)
+    want[8 : 8 + m, 64:264] = product(a, b)
+    gemm = partial(deep_gemm.fp8_gemm_nt, a, b, whole[8 : 8 + m, 64:264])
+    with forcing_tiles() as attempt:
+        for tile in fitting(attempt, catalogue(), gemm):
+            whole.fill_(7)
+            attempt(tile, gemm)
+            assert torch.equal(whole, want), tile
+
+
+def test_contiguous_groups_may_end_anywhere_among_the_scheduler_s_windows():
+    """A window is 32 alignments. One group ends with the first window, and the next spans all of the second."""
+    sizes = [100, 31 * 128, 40 * 128 - 3, 1, 300]
+    labels = [label for group, size in enumerate(sizes) for label in [group] * size + [-1] * (-size % 128)]
+    labels = torch.tensor(labels, dtype=torch.int32, device="cuda")
+    a, b = integer_operand((len(labels), 256), 1, "cuda"), integer_operand((len(sizes), 264, 256), 128, "cuda")
+    want = sum(product(a, (b[0][g], b[1][g])) * (labels == g)[:, None] for g in range(len(sizes))).bfloat16()
+    d = torch.empty_like(want)
+    gemm = partial(deep_gemm.m_grouped_fp8_gemm_nt_contiguous, a, b, d, labels)
+    with forcing_tiles() as attempt:
+        for tile in fitting(attempt, catalogue(), gemm):
+            d.fill_(7)
+            attempt(tile, gemm)
+            assert torch.equal(d, want), tile
+
+
 def test_no_tile_reads_a_stage_early_when_the_loads_are_late():
     """Weights far larger than L2 keep the consumers waiting, which is when a missing wait shows."""
     a, b = random_operand((24, 320, 2048), 1, "cuda"), random_operand((24, 4096, 2048), 128, "cuda")

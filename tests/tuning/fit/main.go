@@ -16,7 +16,10 @@ import (
 	"moego/pkg/gemm"
 )
 
-const sweptSMs = 132
+const (
+	sweptSMs     = 132
+	regretWeight = 0.2 // settles coefficients that the times alone leave loose, but that decide between close tiles
+)
 
 type timing struct {
 	Tile gemm.Tile
@@ -31,9 +34,9 @@ type problem struct {
 	Times    []timing
 }
 
-// score is the squared error of the logarithms, which counts most for the tiles that are nearly the best.
-// Regret is how much slower than the best measured tile the model's choice is, for each problem.
-func score(model *gemm.CostModel, problems []problem) (squares float64, regrets []float64) {
+// score adds up the squared error of the logarithms, which counts most for the tiles that are nearly the best, and a
+// little of the regret. That is how much slower than the best measured tile the model's choice is, for each problem.
+func score(model *gemm.CostModel, problems []problem) (loss float64, regrets []float64) {
 	for _, p := range problems {
 		best, chosen, lowest := math.Inf(1), 0.0, math.Inf(1)
 		for _, measured := range p.Times {
@@ -50,10 +53,11 @@ func score(model *gemm.CostModel, problems []problem) (squares float64, regrets 
 			weights, sum, sumOfSquares = weights+weight, sum+weight*miss, sumOfSquares+weight*miss*miss
 		}
 		// A miss that all of a problem's tiles share does not change the choice, so it counts for little.
-		squares += sumOfSquares/weights - 0.9*(sum/weights)*(sum/weights)
+		loss += sumOfSquares/weights - 0.9*(sum/weights)*(sum/weights)
+		loss += regretWeight * math.Log(chosen/best)
 		regrets = append(regrets, chosen/best)
 	}
-	return squares, regrets
+	return loss, regrets
 }
 
 func fit(model *gemm.CostModel, problems []problem) {
@@ -65,8 +69,8 @@ func fit(model *gemm.CostModel, problems []problem) {
 			for _, factor := range []float64{step, 1 / step} {
 				before := coefficients.Field(i).Float()
 				coefficients.Field(i).SetFloat(before * factor)
-				if squares, _ := score(model, problems); squares < best*0.9999 {
-					best, improved = squares, true
+				if loss, _ := score(model, problems); loss < best*0.9999 {
+					best, improved = loss, true
 				} else {
 					coefficients.Field(i).SetFloat(before)
 				}
