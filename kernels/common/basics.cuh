@@ -58,7 +58,8 @@ inline u32 pack_bf16(float low, float high) {
 inline float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 inline float high_bf16(u32 pair) { return __uint_as_float(pair & 0xFFFF0000); }
 
-// Dependent launch: a kernel may start while the previous one runs, and touches no tensor before this returns.
+// Dependent launch: a kernel may start while the previous one runs. Until this returns it may prefetch a tensor into
+// L2, but not read or write one.
 inline void wait_for_previous_kernel() {
   if constexpr (ARCH >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }

@@ -48,6 +48,11 @@ inline void prefetch_box(const TensorMap& map, int column, int row, int matrix) 
                "r"(matrix));
 }
 
+// Brings the bytes around an address into L2. It has no branch, so the warp keeps its uniform registers.
+inline void prefetch_address(bool wanted, const void* source) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(u32(wanted)), "l"(source));
+}
+
 // Brings bytes into L2. Both the address and the size are multiples of 16.
 inline void prefetch_bytes(const void* source, int bytes, u64 policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes), "l"(policy));

@@ -39,7 +39,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
       Scheduler(p, *shared).run();
     } else if (warp == kOutputWarp) {
       wait_for_setup();
-      const WeightPrefetch prefetch(p);
+      prefetch_first_wave(p);
+      const FirstTilePrefetch prefetch(p);
       wait_for_previous_kernel();
       prefetch.start();
       store_tiles(p, *shared);

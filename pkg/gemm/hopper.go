@@ -39,6 +39,8 @@ type (
 		aEndRow                   int32 // where a last tile starts that has fewer rows than a box, or else past all rows
 		bandUnits                 int32 // about: see place_unit
 		prefetchedBytes           int32 // of each row of B: see prefetch.cuh
+		firstWaveRows             int32 // for each block to prefetch
+		prefetchesFirstTile       bool
 		accumulates, zeroesGaps   bool
 		readsBOnce                bool
 		roundsScales              bool // this and the next two are for a gated GEMM
@@ -47,7 +49,7 @@ type (
 		alpha                     float32  // what the product is multiplied by, if kHasAlpha
 		scalesMayBePadded         bool     // so a group along K is bad if padding would give it more scales
 		aScaleRowsAligned         bool     // a row's scales are adjacent, and start at a multiple of 16 bytes
-		_                         [46]byte // to the alignment of the tensor maps
+		_                         [38]byte // to the alignment of the tensor maps
 	}
 )
 
@@ -55,7 +57,6 @@ const (
 	bandRows        = 2048 // of A, which stay in L2 while a band's columns pass
 	maxBandUnits    = 8    // with 16 columns, that makes a wave about square
 	bandUnitColumns = 256  // wider units need a band that is higher in proportion
-	prefetchBlocks  = 4    // about what memory delivers to one block of a narrow tile while it starts up
 )
 
 var stalled = fault.Define(func(int, uint32) error {
@@ -148,12 +149,7 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
 	}
 	arguments.readsBOnce = j.readsBOnce(p)
-	// A dense problem has no sizes to read first, so its loads start at once.
-	if arguments.readsBOnce && p.Form.HasLayout() {
-		b, element := &p.B.Values, p.B.Values.DType.Bytes()
-		arguments.bData, arguments.bGroupStride, arguments.bRowStride = b.Address(), b.Stride(-3)*element, b.Stride(-2)*element
-		arguments.prefetchedBytes = int32(min(prefetchBlocks*blockBytes, p.k()*element) &^ (tensor.VectorBytes - 1))
-	}
+	j.planPrefetch(p, &arguments)
 	return j.device.Do(func() error {
 		if j.StagedStore {
 			if err := arguments.d.Encode(&p.D, warpRows, j.storeColumns()); err != nil {
