@@ -86,3 +86,10 @@ def test_info_says_that_deep_gemm_is_off(site):
 
 def test_the_demo_runs_with_deep_gemm_off():
     assert run_python("-m", "moego", "demo", "--device", "cpu", MOEGO_DEEP_GEMM="0").stdout.endswith("PASSED\n")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/switching.md"])
+def test_the_documented_uninstall_covers_the_originals_and_sglang_s_builds(page):
+    lines = (Path(__file__).parents[2] / page).read_text().splitlines()
+    [command] = [line for line in lines if line.startswith("pip uninstall")]
+    assert {"deep_ep", "deep_gemm", "sgl-deep-ep", "sgl-deep-gemm"} <= set(command.split())
