@@ -19,7 +19,7 @@ func (j gpuJob) planPrefetch(p *Problem, arguments *params) {
 
 // firstWaveRows is each block's share of the rows of B that the first wave is likely to multiply.
 func (j gpuJob) firstWaveRows(p *Problem) int {
-	if j.StageBlocks > 1 || j.sharedBytes() <= halfSharedBytes || j.BMNMajor || p.Form.groupsAlongK() {
+	if j.sharedBytes() <= halfSharedBytes || j.BMNMajor || p.Form.groupsAlongK() {
 		return 0
 	}
 	unitRows, unitColumns := j.unit()
