@@ -149,6 +149,12 @@ def test_the_examples_report_only_fp8_s_own_error(example):
     assert max(float(line.split()[-1]) for line in lines) < 0.05
 
 
+def test_the_training_example_learns():
+    lines = run(str(Path(__file__).parents[2] / "examples" / "train_layer.py")).splitlines()
+    losses = [float(line.split()[-1]) for line in lines if line.startswith("step")]
+    assert losses[-1] < losses[0] / 2
+
+
 def test_the_readme_s_layer_runs():
     code = (Path(__file__).parents[2] / "README.md").read_text().split("```python\n")[1].split("```")[0]
     exec(code, names := {})
