@@ -1,5 +1,5 @@
-// Fetches the start of the weights into L2 while memory would otherwise idle. Both ways guess which rows the first
-// tiles need, and a wrong guess wastes only that idle bandwidth. pkg/gemm/prefetch.go chooses between them.
+// Fetches the start of the weights into L2 while memory would otherwise idle. The two prefetches below guess which rows
+// the first tiles need, and a wrong guess wastes only that idle bandwidth. pkg/gemm/prefetch.go picks one or neither.
 #pragma once
 
 #include "gemm/scheduler.cuh"
@@ -8,7 +8,7 @@
 // end, and reads little. The blocks share out the rows that the first wave is likely to multiply, counted through all
 // the groups. It does no harm if that kernel still writes them, since its writes go to L2 too.
 inline void prefetch_first_wave(const Params& p) {
-  constexpr int kPieceBytes = 64, kRowLanes = PREFETCHED_BYTES / kPieceBytes, kRowsAtOnce = kLanes / kRowLanes;
+  constexpr int kPieceBytes = 64, kRowLanes = MAX_PREFETCHED_BYTES / kPieceBytes, kRowsAtOnce = kLanes / kRowLanes;
   const u32 first = blockIdx.x * p.first_wave_rows, group = first / p.n, first_row = first - group * p.n;
   const int rows = group < p.groups ? min(p.first_wave_rows, int(p.n - first_row)) : 0;
   const int own_row = u32(lane_index()) / kRowLanes, offset = u32(lane_index()) % kRowLanes * kPieceBytes;

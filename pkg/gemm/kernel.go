@@ -100,7 +100,7 @@ func (k Kernel) Program() jit.Program {
 		"SPLITS_COLUMNS": k.SplitsColumns, "SCALES_AHEAD": k.readsScalesAhead(), "GROUP_MAPS": k.groupMaps(),
 		"FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
 		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
-		"SHARED_BYTES": k.sharedBytes(), "PREFETCHED_BYTES": prefetchedBytes, "WGMMA_TRANSPOSES": `""`,
+		"SHARED_BYTES": k.sharedBytes(), "MAX_PREFETCHED_BYTES": maxPrefetchedBytes, "WGMMA_TRANSPOSES": `""`,
 	}
 	types := "k32.f32.e4m3.e4m3"
 	if !k.FP8 {

@@ -2,14 +2,14 @@ package gemm
 
 import "moego/pkg/tensor"
 
-// prefetchedBytes of each row of B are about what memory delivers to one block of a narrow tile while it starts up.
-const prefetchedBytes = 4 * blockBytes
+// maxPrefetchedBytes of each row of B are about what memory delivers to one block of a narrow tile while it starts up.
+const maxPrefetchedBytes = 4 * blockBytes
 
 // planPrefetch fills in what kernels/gemm/prefetch.cuh reads.
 func (j gpuJob) planPrefetch(p *Problem, arguments *params) {
 	b, element := &p.B.Values, p.B.Values.DType.Bytes()
 	arguments.bData, arguments.bGroupStride, arguments.bRowStride = b.Address(), b.Stride(-3)*element, b.Stride(-2)*element
-	arguments.prefetchedBytes = int32(min(prefetchedBytes, p.k()*element) &^ (tensor.VectorBytes - 1))
+	arguments.prefetchedBytes = int32(min(maxPrefetchedBytes, p.k()*element) &^ (tensor.VectorBytes - 1))
 	// A dense problem has no sizes to read first, so its loads start at once.
 	arguments.prefetchesFirstTile = arguments.readsBOnce && p.Form.HasLayout() && arguments.prefetchedBytes > 0
 	if !arguments.prefetchesFirstTile {
@@ -19,7 +19,12 @@ func (j gpuJob) planPrefetch(p *Problem, arguments *params) {
 
 // firstWaveRows is each block's share of the rows of B that the first wave is likely to multiply.
 func (j gpuJob) firstWaveRows(p *Problem) int {
-	if j.sharedBytes() <= halfSharedBytes || j.BMNMajor || p.Form.groupsAlongK() {
+	// A small block can start while the previous kernel still needs the bandwidth.
+	if j.sharedBytes() <= halfSharedBytes {
+		return 0
+	}
+	// The kernel fetches from the start of B's rows, which is not where these problems' tiles start to read.
+	if j.BMNMajor || p.Form.groupsAlongK() {
 		return 0
 	}
 	unitRows, unitColumns := j.unit()

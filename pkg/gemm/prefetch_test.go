@@ -20,6 +20,6 @@ func TestBlocksShareOutTheWeightsOfTheFirstWave(t *testing.T) {
 	assert.Equal(t, 32*128, rowsOfAllBlocks(large, Dense, 1, 512, 8192), "a wave is 4 tiles high and 32 wide")
 	assert.Equal(t, 32*128, rowsOfAllBlocks(large, Batched, 8, 512, 1024), "and goes on into the next groups")
 	assert.Equal(t, 1024, rowsOfAllBlocks(large, Batched, 8, 4096, 1024), "unless the first has more bands")
-	assert.Zero(t, rowsOfAllBlocks(large, KGrouped, 8, 512, 1024), "B's rows are not a group's")
+	assert.Zero(t, rowsOfAllBlocks(large, KGrouped, 8, 512, 1024), "a group starts partway along B's rows")
 	assert.Zero(t, rowsOfAllBlocks(Tile{Rows: 64, Columns: 64, Stages: 3, StageBlocks: 2}, Dense, 1, 64, 8192), "it starts beside the previous kernel")
 }
