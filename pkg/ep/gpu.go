@@ -26,9 +26,9 @@ type gpuBackend struct {
 	routed          *totalsRecord
 	ticket          uint64 // of the last launch that the host waits for
 
-	blocks     int
-	ownsGPU    bool
-	lastStream cuda.Stream
+	blocks  int
+	ownsGPU bool
+	order   callOrder
 }
 
 // newGPUBackend loads and allocates everything now: later, either could have to wait for a kernel that waits for us.
@@ -134,25 +134,16 @@ func (g *gpuBackend) start(c *call, split bool) (received bool, err error) {
 	})
 }
 
-// follow is needed because calls count on running one after another, whichever streams they come on.
-func (g *gpuBackend) follow(stream cuda.Stream) error {
-	err := stream.Follow(g.lastStream)
-	if err == nil {
-		g.lastStream = stream
-	}
-	return err
-}
-
 func (g *gpuBackend) followFor(c *call) error {
 	if c.ordered {
-		g.lastStream = c.stream
+		return g.order.record(c.stream)
 	}
-	return g.follow(c.stream)
+	return g.order.follow(c.stream)
 }
 
 func (g *gpuBackend) finish(c *call) (received bool, err error) {
 	return true, g.device.Do(func() error {
-		if err := g.follow(c.stream); err != nil { // the mask may have been read on another stream meanwhile
+		if err := g.order.follow(c.stream); err != nil { // the mask may have been read on another stream meanwhile
 			return err
 		}
 		return g.launch(c, false, true)
@@ -224,7 +215,7 @@ func (g *gpuBackend) launchOne(c *call, sends, receives bool) error {
 }
 
 func (g *gpuBackend) orderAfterLastCall(stream cuda.Stream) error {
-	return g.device.Do(func() error { return stream.Follow(g.lastStream) })
+	return g.device.Do(func() error { return g.order.wait(stream) })
 }
 
 func (g *gpuBackend) synchronize() error { return g.device.Do(cuda.Synchronize) }

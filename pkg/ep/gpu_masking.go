@@ -44,7 +44,7 @@ func (g *gpuBackend) editMask(edit *maskEdit, stream cuda.Stream) error {
 		first: int32(edit.first), end: int32(edit.end), masks: edit.masks,
 	}
 	return g.device.Do(func() error {
-		if err := g.follow(stream); err != nil {
+		if err := g.order.follow(stream); err != nil {
 			return err
 		}
 		return g.kernels["edit_mask"].Launch(cuda.Launch{Blocks: 1, Threads: MaxRanks, Stream: stream}, unsafe.Pointer(&p))

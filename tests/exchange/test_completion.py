@@ -97,6 +97,15 @@ def test_a_capture_that_ends_before_its_hook_does_no_harm():
 
 
 @pytest.mark.gpu
+def test_a_rank_may_run_on_the_stream_where_its_peer_has_captured():
+    world = World(Shape(ranks=2), "cuda", timeout_seconds=5)
+    batch, graph = world.shape.batch("cuda", 8), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=world.streams[0]):
+        world.buffers[1].low_latency_dispatch(batch.x, batch.topk_idx, 8, 8)
+    world.round_trip()
+
+
+@pytest.mark.gpu
 def test_calls_on_unrelated_streams_keep_their_order():
     world = World(Shape(ranks=1), "cuda")
     [batch], [buffer] = world.shape.batches("cuda", 8), world.buffers

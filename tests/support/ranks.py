@@ -164,13 +164,6 @@ def masked_ranks(buffer):
     return status.cpu().nonzero().flatten().tolist()
 
 
-def rank_stream():
-    """PyTorch hands out 32 streams in turn, and captures on one of them. A buffer's next call waits for the stream of
-    its last, so a rank that ran on that one would hold up its peers after a capture."""
-    stream = torch.cuda.Stream()
-    return torch.cuda.Stream() if stream == torch.cuda.graph.default_capture_stream else stream
-
-
 class Ranks:
     """What the worlds of all modes share."""
 
@@ -179,7 +172,7 @@ class Ranks:
     def __init__(self, shape, device, timeout_seconds=20, **options):
         self.shape, self.device = shape, device
         self.buffers = build_buffers(shape, self.build, device=device, timeout_seconds=timeout_seconds, **options)
-        self.streams = [rank_stream() if device == "cuda" else None for _ in self.buffers]
+        self.streams = [torch.cuda.Stream() if device == "cuda" else None for _ in self.buffers]
 
     def together(self, call, threads=True):
         """Runs `call(rank, buffer)` for all ranks at once. On a GPU it must not load a PyTorch kernel."""
