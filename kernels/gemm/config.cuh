@@ -17,7 +17,12 @@ constexpr bool kStagedStore = STAGED_STORE;
 constexpr bool kSwapped = SWAPPED;
 constexpr Multicast kMulticast = Multicast(MULTICAST);
 constexpr bool kSplitsColumns = SPLITS_COLUMNS;  // see kSubtiles
+constexpr bool kMayHalve = MAY_HALVE;            // see units.cuh
 constexpr int kGroupMaps = GROUP_MAPS;           // see pkg/gemm/packed_k_grouped.go
+
+// One form's code compiles in a fraction of the time that all would take, and the first call waits for that.
+constexpr Form kForm = Form(FORM);
+constexpr bool kGroupsAlongK = kForm == Form::kKGrouped || kForm == Form::kKGroupedPsum;
 
 constexpr bool kFp8 = FP8;  // or BF16, which has no scales
 constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
@@ -76,6 +81,10 @@ static_assert(!kSplitsColumns || (kFp8 && !kBRowScales && kStagedStore && kWidth
 
 struct Params {
   FIELDS(Params);  // params in pkg/gemm/hopper.go
+
+  static constexpr Form form = kForm;  // for the code shared with the portable kernel, which gets it at run time
+
+  bool reports_tiles() const { return kForm == Form::kMasked && signals; }
 };
 
 // One block's share of the output.
@@ -83,9 +92,10 @@ struct alignas(16) Tile {
   int group, first_row, first_column;
   int rows;  // that exist; none if the block only helps its cluster with the loads
   int multiplied_rows;
-  int k_stages;     // none once the work has ended
-  int loaded_rows;  // of A, on which the blocks of a cluster agree if they have it in common
-  int first_block, first_scale_block, first_scale_row;
+  int k_stages;                        // none once the work has ended
+  int loaded_rows;                     // of A, on which the blocks of a cluster agree if they have it in common
+  int first_block, first_scale_block;  // not 0 only for groups along K
+  int first_scale_row;                 // not `first_row` only in the offset form
 #if MULTICAST_EITHER
   bool stacked;  // the cluster's two tiles lie one above the other, and have B in common
 #endif

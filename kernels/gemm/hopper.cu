@@ -47,7 +47,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
     } else {
       wait_for_setup();
       // A dense problem's first tile comes at once, so the loading warps get ready for it before they wait.
-      if (p.form != Form::kDense) wait_for_previous_kernel();
+      if constexpr (kForm != Form::kDense) wait_for_previous_kernel();
 #if SCALES_AHEAD
       // Without the `else`, ptxas can take the scale warp's uniform registers from it, and the warp then spills.
       if (warp == kOperandWarp) {

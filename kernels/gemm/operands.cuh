@@ -21,9 +21,9 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
   const TensorMap &a = p.a_of_group[tile.group], &b = p.b_of_group[tile.group];
   const int a_box_rows = p.a_box_rows;
 #else
-  const bool is_at_end = tile.first_row >= p.a_end_row;
-  const TensorMap &a = is_at_end ? p.a_end : p.a, &b = p.b;
-  const int a_box_rows = is_at_end ? p.m - p.a_end_row : p.a_box_rows;
+  const bool is_low = tile.loaded_rows <= p.a_low_box_rows;
+  const TensorMap &a = is_low ? p.a_low : p.a, &b = p.b;
+  const int a_box_rows = is_low ? p.a_low_box_rows : p.a_box_rows;
 #endif
 #if FP8
   AScaleColumn a_scales = a_scales_of(p, tile);

@@ -2,7 +2,7 @@
 // the first tiles need, and a wrong guess wastes only that idle bandwidth. pkg/gemm/prefetch.go picks one or neither.
 #pragma once
 
-#include "gemm/scheduler.cuh"
+#include "gemm/units.cuh"
 
 // A block that needs a whole SM starts only when the previous kernel's block has left it. So that kernel is about to
 // end, and reads little. The blocks share out the rows that the first wave is likely to multiply, counted through all
@@ -24,9 +24,8 @@ inline void prefetch_first_wave(const Params& p) {
 class FirstTilePrefetch {
  public:
   explicit FirstTilePrefetch(const Params& p) : p(p) {
-    const int column_units = ceil_div(p.n, kUnitColumns), unit = blockIdx.x / kClusterBlocks,
-              group = unit / column_units;
-    const int first_column = unit % column_units * kUnitColumns + blockIdx.x % kClusterBlocks * kRows;
+    const int column_units = ceil_div(p.n, kUnitColumns), unit = cluster_index(), group = unit / column_units;
+    const int first_column = unit % column_units * kUnitColumns + rank_in_cluster() * kRows;
     first = p.b_data + group * p.b_group_stride + (first_column + lane_index()) * p.b_row_stride;
     rows = group < p.groups && p.prefetches_first_tile ? min(kRows, p.n - first_column) : 0;
   }

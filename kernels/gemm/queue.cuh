@@ -48,10 +48,12 @@ class TileQueue {
     __syncwarp();
     if (one_lane()) barrier_arrive(shared_address(&shared.tile_taken[ring.slot]));
     ring.advance();
-    Tile tile = {uniform(t.group),          uniform(t.first_row),       uniform(t.first_column),
-                 uniform(t.rows),           uniform(t.multiplied_rows), uniform(t.k_stages),
-                 uniform(t.loaded_rows),    uniform(t.first_block),     uniform(t.first_scale_block),
-                 uniform(t.first_scale_row)};
+    Tile tile = {uniform(t.group),           uniform(t.first_row), uniform(t.first_column), uniform(t.rows),
+                 uniform(t.multiplied_rows), uniform(t.k_stages),  uniform(t.loaded_rows)};
+    if constexpr (kGroupsAlongK) {
+      tile.first_block = uniform(t.first_block), tile.first_scale_block = uniform(t.first_scale_block);
+    }
+    tile.first_scale_row = kForm == Form::kOffsets ? uniform(t.first_scale_row) : tile.first_row;
 #if MULTICAST_EITHER
     tile.stacked = uniform(t.stacked);
 #endif

@@ -27,7 +27,7 @@ inline void start_setup(const Params& p, Shared& shared, int warp) {
   }
   if (warp == 1 && one_lane()) {
     if constexpr (kGroupMaps == 0) prefetch_map(p.a), prefetch_map(p.b);
-    if (p.a_end_row < p.m) prefetch_map(p.a_end);
+    if (p.a_low_box_rows > 0) prefetch_map(p.a_low);
     if constexpr (kStagedStore) prefetch_map(p.d);
   }
   __syncwarp();

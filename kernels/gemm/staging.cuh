@@ -49,7 +49,7 @@ inline uint4 read_staged(u32 address) {
 // than one. The output warp is left with the rows of a partial strip, and with all of a tile that it must report.
 // Consumers with row scales or several subtiles have no registers to spare for this.
 inline bool consumers_store(const Params& p, const TileQueue& queue) {
-  return !kBRowScales && kSubtiles == 1 && !p.signals && queue.has_ended();
+  return !kBRowScales && kSubtiles == 1 && !p.reports_tiles() && queue.has_ended();
 }
 
 // TMA stops at the tensor's last row, but not at a group's.
@@ -128,7 +128,7 @@ inline void store_tiles(const Params& p, Shared& shared) {
     ring.advance();
     if (stores_strips) {
       // Another stream waits for a tile that is reported, so that one is stored at once.
-      pace.measure(tile.work(), p.signals ? 0 : queue.next_work());
+      pace.measure(tile.work(), p.reports_tiles() ? 0 : queue.next_work());
       publish_to_tma();
       if (one_lane()) {
         for_each_box(strips, pace.cycles_for_stores(),
@@ -142,7 +142,7 @@ inline void store_tiles(const Params& p, Shared& shared) {
     wait_until_stores_have_read();
     __syncwarp();
     if (one_lane()) barrier_arrive(shared_address(shared.output_taken));
-    if (p.signals && tile.rows > 0) report_tile(p, tile);
+    if (p.reports_tiles() && tile.rows > 0) report_tile(p, tile);
   });
 }
 #else

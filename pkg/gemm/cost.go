@@ -105,8 +105,12 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 	memory, l2 := c.unitTraffic(k, w, rows, g, units)
 	meanTile := c.tileTime(k, w.K, g.rows/g.rowTiles, g.subtiles/g.rowTiles, idleSMs)
 	firstWave, laterWave := slowest(meanTile, clusters*memory), slowest(meanTile, clusters*memory, clusters*l2)
+	timeOfTile := func(rows int) float64 {
+		return c.tileTime(k, w.K, float64(rows), float64(tensor.CeilDiv(rows, subtileRows)), idleSMs)
+	}
 	tallest := min(g.mostRows, k.Rows)
-	lastTile := c.tileTime(k, w.K, float64(tallest), float64(tensor.CeilDiv(tallest, subtileRows)), idleSMs)
+	lastTile := timeOfTile(tallest)
+	halves := k.halvesLastWave(w.Signals) && tallest > k.Rows/2
 
 	// With few groups, chance decides whether there is one more wave.
 	time, deviation := c.Launch, g.rowUnitsDeviation*math.Sqrt(groups)
@@ -118,9 +122,13 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 		likelyUnits := math.Round(groups*g.rowUnits+deviations*deviation) * columnUnits
 		earlierWaves := wavesOf(likelyUnits) - 1
 		lastUnits := likelyUnits - earlierWaves*clusters
-		all := slowest(lastTile, lastUnits*memory)
+		lastWave := lastTile
+		if halves && 2*lastUnits <= clusters {
+			lastWave = timeOfTile(k.Rows / 2)
+		}
+		all := slowest(lastWave, lastUnits*memory)
 		if earlierWaves > 0 {
-			all = firstWave + (earlierWaves-1)*laterWave + slowest(lastTile, lastUnits*memory, lastUnits*l2)
+			all = firstWave + (earlierWaves-1)*laterWave + slowest(lastWave, lastUnits*memory, lastUnits*l2)
 		}
 		time += all / float64(len(loads))
 	}

@@ -21,7 +21,7 @@ type (
 
 	params struct {
 		a, b, d                   cuda.TensorMap
-		aEnd                      cuda.TensorMap // has one box for all the rows from aEndRow on
+		aLow                      cuda.TensorMap // has a box of aLowBoxRows, for the tiles that fit one
 		aScales, bScales          scales
 		dData                     uint64 `cuda:"u8*"`
 		dGroupStride, dRowStride  int    // in bytes
@@ -30,26 +30,26 @@ type (
 		layout                    uint64 `cuda:"const void*"`
 		badLayout, stalled        uint64 `cuda:"u64*"` // fault records
 		signals                   uint64 `cuda:"int*"` // optional: see report_tile
-		form                      Form
 		groups, m, n, k           int32
 		alignment                 int32
 		scaleBlocks               int32 // that the scales have room for
 		aGroups, bGroups, dGroups int32 // all ones if the tensor has a matrix for each group, else 0
 		aBoxRows                  int32 // A is loaded in as many boxes as the tile has rows to fill
-		aEndRow                   int32 // where a last tile starts that has fewer rows than a box, or else past all rows
-		bandUnits                 int32 // about: see place_unit
+		aLowBoxRows               int32 // or noLowBox
+		bandUnits                 int32 // about: see UnitDealer::place
 		prefetchedBytes           int32 // of each row of B: see prefetch.cuh
 		firstWaveRows             int32 // for each block to prefetch
 		prefetchesFirstTile       bool
 		accumulates, zeroesGaps   bool
 		readsBOnce                bool
+		halvesLastWave            bool // see UnitDealer::deal_window
 		roundsScales              bool // this and the next two are for a gated GEMM
 		dScales                   scales
 		limit                     float32
 		alpha                     float32  // what the product is multiplied by, if kHasAlpha
 		scalesMayBePadded         bool     // so a group along K is bad if padding would give it more scales
 		aScaleRowsAligned         bool     // a row's scales are adjacent, and start at a multiple of 16 bytes
-		_                         [38]byte // to the alignment of the tensor maps
+		_                         [42]byte // to the alignment of the tensor maps
 	}
 )
 
@@ -95,14 +95,21 @@ func (k Kernel) aBoxRows(p *Problem) int {
 	return min(divisor, subtileRows)
 }
 
-// aEndRow is where a last, low tile starts, which gets a box of its own height. TMA is slow to fill the rows that lie
-// outside a tensor, and more so the more SMs ask for them.
-func (k Kernel) aEndRow(p *Problem) int {
+const noLowBox = -1
+
+// aLowBoxRows is the height of a second box, for low tiles. With whole rows that is the last tile: TMA is slow to fill
+// the rows that lie outside a tensor, and more so the more SMs ask for them. Otherwise it is for halved tiles.
+func (k Kernel) aLowBoxRows(p *Problem) int {
 	lastRows := p.m() % k.Rows
-	if !p.Form.hasWholeRows() || k.AMNMajor || k.GroupMaps || lastRows == 0 || lastRows == p.m() {
-		return math.MaxInt32
+	switch {
+	case k.AMNMajor || k.GroupMaps:
+		return noLowBox
+	case p.Form.hasWholeRows() && lastRows != 0 && lastRows != p.m():
+		return lastRows
+	case k.mayHalve() && k.aBoxRows(p) == k.Rows:
+		return k.Rows / 2
 	}
-	return p.m() - lastRows
+	return noLowBox
 }
 
 func scalesOf(v *tensor.View) scales {
@@ -138,17 +145,17 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		aScales: scalesOf(&p.A.Scales), bScales: scalesOf(&p.B.Scales),
 		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
 		layout: p.Layout.Address(), badLayout: j.faults.Address(p.layoutFault()), stalled: j.faults.Address(stalled), signals: p.Signals.Address(),
-		form: p.Form.inKernels(), groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
+		groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()),
 		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),
-		aBoxRows: int32(j.aBoxRows(p)), aEndRow: int32(j.aEndRow(p)), bandUnits: int32(j.bandUnits(p)),
+		aBoxRows: int32(j.aBoxRows(p)), aLowBoxRows: int32(j.aLowBoxRows(p)), bandUnits: int32(j.bandUnits(p)),
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps, scalesMayBePadded: p.scalesMayBePadded(), alpha: p.Alpha.factor(),
 	}
 	arguments.aScaleRowsAligned = arguments.aScales.isRowMajorAndAligned()
 	if j.Gated {
 		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
 	}
-	arguments.readsBOnce = j.readsBOnce(p)
+	arguments.readsBOnce, arguments.halvesLastWave = j.readsBOnce(p), j.halvesLastWave(p.Signals.Present())
 	j.planPrefetch(p, &arguments)
 	return j.device.Do(func() error {
 		if j.StagedStore {
@@ -163,8 +170,8 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		if j.GroupMaps {
 			return j.launchWithGroupMaps(p, launch, &arguments)
 		}
-		if lastRows := p.m() - int(arguments.aEndRow); lastRows > 0 {
-			if err := j.encode(&arguments.aEnd, &p.A.Values, false, lastRows); err != nil {
+		if arguments.aLowBoxRows != noLowBox {
+			if err := j.encode(&arguments.aLow, &p.A.Values, false, int(arguments.aLowBoxRows)); err != nil {
 				return err
 			}
 		}

@@ -13,19 +13,20 @@ const (
 	halfSharedBytes = 113 << 10 // two such blocks fit an SM
 )
 
-// Kernel is everything that is compiled in. A problem's sizes and form are not.
+// Kernel is everything that is compiled in. A problem's sizes are not.
 type Kernel struct {
 	Tile
 	Format
+	Form Form // not for the portable kernel, which computes them all
 }
 
 // KernelFor gives the tile as many of its stages as fit, and says whether it can compute the workload.
-// Any M and N will do, and with multicast so will any number of tiles: see scheduler.cuh.
+// Any M and N will do, and with multicast so will any number of tiles: see units.cuh.
 func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	if w.Portable {
 		return portableKernelFor(t, w)
 	}
-	k = Kernel{t, w.Format}
+	k = Kernel{t, w.Format, w.Form.inKernels()}
 	k.Stages = min(t.Stages, maxSharedBytes/((t.Rows+t.Columns)*t.StageBlocks*blockBytes)) // were there only operands
 	for k.Stages > 0 && k.sharedBytes() > maxSharedBytes {
 		k.Stages--
@@ -49,6 +50,15 @@ func (k Kernel) streams(form Form, rows int) bool {
 	unitRows, _ := k.unit()
 	return k.StageBlocks > 1 && rows <= unitRows && !k.BMNMajor && !form.groupsAlongK()
 }
+
+// mayHalve says that the kernel has the code to halve the tiles of a last wave: see kernels/gemm/units.cuh. Small tiles
+// wait for B, and would be no quicker. With whole rows the planner knows the waves, and picks a tile that fills them.
+func (k Kernel) mayHalve() bool {
+	return !k.Form.hasWholeRows() && k.Rows > subtileRows && k.StageBlocks == 1
+}
+
+// halvesLastWave is false for a GEMM with signals, since whoever waits for them counts whole tiles.
+func (k Kernel) halvesLastWave(hasSignals bool) bool { return k.mayHalve() && !hasSignals }
 
 func (k Kernel) threads() int { return (k.warpgroups() + 1) * 128 }
 
@@ -98,7 +108,7 @@ func (k Kernel) Program() jit.Program {
 		"WARPGROUPS": k.warpgroups(), "STAGED_STORE": k.StagedStore, "SWAPPED": k.Swapped,
 		"MULTICAST": int(k.Multicast), "MULTICAST_EITHER": k.Multicast == MulticastEither,
 		"SPLITS_COLUMNS": k.SplitsColumns, "SCALES_AHEAD": k.readsScalesAhead(), "GROUP_MAPS": k.groupMaps(),
-		"FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
+		"FORM": int(k.Form), "MAY_HALVE": k.mayHalve(), "FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
 		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
 		"SHARED_BYTES": k.sharedBytes(), "MAX_PREFETCHED_BYTES": maxPrefetchedBytes, "WGMMA_TRANSPOSES": `""`,
 	}

@@ -3,6 +3,7 @@ package gemm
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -30,14 +31,35 @@ var (
 	}
 )
 
+// usualForms are those in which engines run a format. Tiles take the other forms in turn.
+func usualForms(format Format) []Form {
+	switch {
+	case format == decode:
+		return []Form{Dense, Masked, Contiguous, Psum, Offsets}
+	case format.GroupMaps:
+		return []Form{PackedKGrouped}
+	case format.Gated:
+		return []Form{Masked, Psum}
+	case format.AMNMajor:
+		return []Form{KGrouped}
+	}
+	return []Form{Dense}
+}
+
 func TestEveryTileCompilesCleanly(t *testing.T) {
 	for _, format := range formats {
-		for _, tile := range format.Tiles() {
-			if kernel, legal := KernelFor(tile, Workload{Format: format, K: 512, Limits: hopper}); legal {
-				t.Run(fmt.Sprint(kernel), func(t *testing.T) {
-					t.Parallel()
-					jittest.CompilesCleanly(t, kernel.Program())
-				})
+		for i, tile := range format.Tiles() {
+			forms := usualForms(format)
+			if other := Masked + Form(i)%KGroupedPsum; forms[0] == Dense && !slices.Contains(forms, other) {
+				forms = append(forms, other)
+			}
+			for _, form := range forms {
+				if kernel, legal := KernelFor(tile, Workload{Form: form, Format: format, K: 512, Limits: hopper}); legal {
+					t.Run(fmt.Sprint(kernel), func(t *testing.T) {
+						t.Parallel()
+						jittest.CompilesCleanly(t, kernel.Program())
+					})
+				}
 			}
 		}
 	}
@@ -100,7 +122,7 @@ func TestAGridHasWholeClustersAndFitsItsSMs(t *testing.T) {
 	for _, tile := range decode.Tiles() {
 		for range 30 {
 			problem := Problem{Form: Masked, D: tensor.View{Dims: 3, Shape: [6]int{1 + draw.IntN(4), 1 + draw.IntN(700), 8 * (1 + draw.IntN(150))}}}
-			job := gpuJob{Kernel: Kernel{tile, decode}, sms: 2 + draw.IntN(131)}
+			job := gpuJob{Kernel: Kernel{tile, decode, Masked}, sms: 2 + draw.IntN(131)}
 			blocks := job.blocks(&problem)
 			require.Positive(t, blocks)
 			require.LessOrEqual(t, blocks, job.sms)
@@ -151,14 +173,28 @@ func TestPaddedRowsGiveTheNumberOfRowTiles(t *testing.T) {
 	assert.Positive(t, taller.rowUnitsDeviation, "how many groups have an odd number of tiles is unknown")
 }
 
-func TestOnlyALowLastTileOfWholeRowsHasItsOwnBox(t *testing.T) {
-	endRow := func(form Form, m int) int {
-		return Kernel{Tile{Rows: 128}, decode}.aEndRow(&Problem{Form: form, D: tensor.View{Dims: 2, Shape: [6]int{m, 64}}})
+func TestLowTilesHaveABoxOfTheirOwn(t *testing.T) {
+	lowBoxRows := func(form Form, m int) int {
+		kernel := Kernel{Tile{Rows: 128, StageBlocks: 1}, decode, form}
+		return kernel.aLowBoxRows(&Problem{Form: form, ExpectedM: m, D: tensor.View{Dims: 2, Shape: [6]int{m, 64}}})
 	}
-	assert.Equal(t, 256, endRow(Dense, 300))
-	assert.Greater(t, endRow(Dense, 256), 256)
-	assert.Greater(t, endRow(Dense, 100), 100, "the only box is as low already")
-	assert.Greater(t, endRow(Psum, 300), 300, "a group's tiles can start anywhere")
+	assert.Equal(t, 44, lowBoxRows(Dense, 300))
+	assert.Equal(t, noLowBox, lowBoxRows(Dense, 256))
+	assert.Equal(t, noLowBox, lowBoxRows(Dense, 100), "the only box is as low already")
+	assert.Equal(t, 64, lowBoxRows(Masked, 1000), "for a halved tile")
+	assert.Equal(t, noLowBox, lowBoxRows(Masked, 300), "small groups are loaded by halves already")
+}
+
+func TestOnlyALastWaveThatIsAtMostHalfFullIsHalved(t *testing.T) {
+	kernel := Kernel{Tile{Rows: 256, Columns: 128, Stages: 3, StageBlocks: 1}, decode, Masked}
+	shareOfWholeTime := func(columnTiles int) float64 {
+		w := Workload{Form: Masked, Format: decode, Groups: 1, N: 128 * columnTiles, K: 8192, Limits: hopper}
+		halved := H100.TimeOfSizes(kernel, w, 1024, []int{1024})
+		w.Signals = true
+		return halved / H100.TimeOfSizes(kernel, w, 1024, []int{1024})
+	}
+	assert.Less(t, shareOfWholeTime(49), 0.9, "196 tiles are a wave and 64")
+	assert.InDelta(t, 1, shareOfWholeTime(50), 1e-9)
 }
 
 func TestOnlyLongKernelsWithManyRowsLeaveTheSmallTiles(t *testing.T) {

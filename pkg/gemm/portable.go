@@ -56,7 +56,7 @@ const reservedPerBlock = 1 << 10 // of an SM's shared memory, which has that muc
 // portableKernelFor fits a tile into the workload's shared memory: as many blocks as can have two stages, and then as
 // many stages as those can have.
 func portableKernelFor(t Tile, w Workload) (k Kernel, legal bool) {
-	k = Kernel{t, w.Format}
+	k = Kernel{Tile: t, Format: w.Format}
 	fits := func(stages int) bool {
 		trial := k
 		trial.Stages = stages

@@ -14,7 +14,7 @@ func TestBlocksShareOutTheWeightsOfTheFirstWave(t *testing.T) {
 	rowsOfAllBlocks := func(tile Tile, form Form, groups, m, n int) int {
 		problem := Problem{Form: form, D: tensor.View{Dims: 3, Shape: [6]int{groups, m, n}}}
 		problem.B.Values = tensor.View{Dims: 3, Shape: [6]int{groups, n, 1024}}
-		job := gpuJob{Kernel: Kernel{tile, decode}, sms: sms}
+		job := gpuJob{Kernel: Kernel{tile, decode, form.inKernels()}, sms: sms}
 		return job.firstWaveRows(&problem) * job.blocks(&problem)
 	}
 	assert.Equal(t, 32*128, rowsOfAllBlocks(large, Dense, 1, 512, 8192), "a wave is 4 tiles high and 32 wide")

@@ -51,16 +51,9 @@ func Run(problem *Problem, options *Options) error {
 	}
 
 	// Everything that can fail, but for the entries of a layout, comes before the first write.
-	var steps []func() error
-	for _, part := range p.parts() {
-		step, err := prepare(part, *options)
-		if err != nil {
-			return err
-		}
-		steps = append(steps, step)
-	}
-	if options.CompileOnly {
-		return nil
+	steps, err := p.prepareParts(options, problem.copiesFirst())
+	if err != nil || options.CompileOnly {
+		return err
 	}
 	for _, pair := range [][2]*Operand{{&problem.A, &p.A}, {&problem.B, &p.B}} {
 		move := restride.Copy
@@ -73,11 +66,31 @@ func Run(problem *Problem, options *Options) error {
 			}
 		}
 	}
-	err := p.writeStartValues(options.Stream)
+	err = p.writeStartValues(options.Stream)
 	for i := 0; i < len(steps) && err == nil; i++ {
 		err = steps[i]()
 	}
 	return err
+}
+
+// copiesFirst says that an operand or C is copied before the kernel runs.
+func (p *Problem) copiesFirst() bool {
+	return p.copyBytes(&p.A)+p.copyBytes(&p.B) > 0 || p.C.Present() && p.C.Data != p.D.Data
+}
+
+func (p *Problem) prepareParts(options *Options, copies bool) (steps []func() error, err error) {
+	if copies {
+		wait := restride.StartLoading(p.D.Device)
+		defer wait()
+	}
+	for _, part := range p.parts() {
+		step, err := prepare(part, *options)
+		if err != nil {
+			return nil, err
+		}
+		steps = append(steps, step)
+	}
+	return steps, nil
 }
 
 func prepare(p Problem, options Options) (step func() error, err error) {

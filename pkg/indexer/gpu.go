@@ -2,7 +2,6 @@ package indexer
 
 import (
 	"math/bits"
-	"sync"
 	"unsafe"
 
 	"moego/pkg/cuda"
@@ -143,12 +142,8 @@ func (p *Problem) runOnGPU(options Options, mayCompile bool) (done bool, err err
 	_, sharedBytes := k.ring(device.Properties)
 	kernels, err := loadedKernels.Get(key, func() ([]cuda.Kernel, error) {
 		// A first call needs both programs, so they compile side by side.
-		var preparer sync.WaitGroup
-		defer preparer.Wait()
-		preparer.Go(func() {
-			defer func() { _ = recover() }() // prepare meets any failure again, where it can be reported
-			_, _ = loadPreparer(device)
-		})
+		wait := jit.Beside(func() { _, _ = loadPreparer(device) })
+		defer wait()
 		return k.program(device.Properties).Load(device, sharedBytes, k.name())
 	})
 	if err != nil {

@@ -71,14 +71,30 @@ func (p *params) transposesInPatches() bool {
 	return s.rowStride == 1 && t.columnStride == 1 && offsets%patch == 0
 }
 
+func load(device *cuda.Device) ([]cuda.Kernel, error) {
+	return loadedKernels.Get(device.Ordinal, func() ([]cuda.Kernel, error) {
+		return program.Load(device, 0, kernelNames...)
+	})
+}
+
+// StartLoading gets Copy's kernels ready while the caller compiles its own.
+func StartLoading(device tensor.Device) (wait func()) {
+	if _, loaded := loadedKernels.Peek(int(device)); loaded || device == tensor.CPU {
+		return func() {}
+	}
+	return jit.Beside(func() {
+		if gpu, err := cuda.Get(int(device)); err == nil {
+			_, _ = load(gpu)
+		}
+	})
+}
+
 func copyOnGPU(source, target *tensor.View, stream cuda.Stream) error {
 	device, err := cuda.Get(int(source.Device))
 	if err != nil {
 		return err
 	}
-	kernels, err := loadedKernels.Get(device.Ordinal, func() ([]cuda.Kernel, error) {
-		return program.Load(device, 0, kernelNames...)
-	})
+	kernels, err := load(device)
 	if err != nil {
 		return err
 	}

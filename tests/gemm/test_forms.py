@@ -1,11 +1,13 @@
 """Every form and format, element by element."""
 
 import random
+from itertools import product
 
 import pytest
+import torch
 
 import deep_gemm
-from support.cases import FORMS, Maker
+from support.cases import FORMS, Format, Maker
 from support.reference import same_bits
 from support.tiles import catalogue, fitting, forcing_tiles
 
@@ -49,3 +51,21 @@ def test_every_tile_gives_the_same_bits(form, format):
                 attempt(tile, lambda case=case, d=d: case.run(d))
                 assert same_bits(d, want), (tile, m)
         assert usable == tiles if format.layout == "nt" and format.output.itemsize == 2 else usable
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "fp8"), [*product(("masked", "labelled", "row_ends"), (True, False)), ("offsets", True)]
+)
+def test_a_last_wave_of_any_fullness_covers_every_row(form, fp8):
+    """The number of SMs decides whether that wave's tiles are halved, and in which window of groups it starts."""
+    draw, tiles = random.Random(form), [tile for tile in catalogue(fp8) if tile["Rows"] > 64]
+    for groups, m in (3, 1100), (34, 200):
+        case = getattr(Maker(Format(fp8), "cuda", draw, exact=True, n=392, k=512), form)(groups, m)
+        want = case.want.to(case.start.dtype)
+        with forcing_tiles() as attempt:
+            for tile, sms in product(fitting(attempt, tiles, case.result), (4, 7, 12, 22, 38, 61, 96, 0)):
+                deep_gemm.set_num_sms(sms)
+                d = case.start.clone()
+                attempt(tile, lambda case=case, d=d: case.run(d))
+                assert torch.equal(d, want), (tile, groups, sms)
