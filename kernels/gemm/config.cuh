@@ -57,7 +57,8 @@ constexpr int lowest_bit(int x) { return x & -x; }
 
 // Tiles start at multiples of their width, so a block scale of B can change only between segments of this many columns.
 constexpr int kSegmentColumns = lowest_bit(kTileColumns | kScaleBlock);
-constexpr int kBScales = kBRowScales ? kTileColumns : kScaleBlock % kTileColumns ? 2 : 1;
+constexpr int kSegments = kTileColumns / kSegmentColumns;
+constexpr int kBScales = kBRowScales ? kTileColumns : kSegments > 1 ? 2 : 1;  // that a tile can have in one block
 
 // The output goes to TMA in boxes of one warp's rows, as wide as a swizzle can be.
 constexpr int kStoreColumns = lowest_bit(kTileColumns | 128 / kOutputBytes);
@@ -113,7 +114,7 @@ static_assert(!kBRowScales || kTileColumns % 16 == 0);
 
 struct alignas(16) StageScales {
   u32 a[kTileRows];
-  u32 b[kBScales];
+  u32 b[kBRowScales ? kTileColumns : kSegments];  // a copy for each segment spares the consumers the choice
 };
 
 struct alignas(1024) Shared {

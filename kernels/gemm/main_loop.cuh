@@ -62,12 +62,9 @@ class MainLoop {
     }
   }
 
-  Factors read_factors(const Tile& tile, int stage, int step, int block, int subtile) const {
-    const int first_width = kScaleBlock - u32(tile.first_column) % kScaleBlock;
-    if constexpr (kStageBlocks == 1)
-      return Factors(shared.scales[stage][0], warp_row(subtile), step, first_width, own_half());
-    return Factors(shared.scales[stage][block], u32(warp_row(subtile)), step * kStageBlocks + block, first_width,
-                   own_half());
+  Factors read_factors(int stage, int step, int block, int subtile) const {
+    if constexpr (kStageBlocks == 1) return Factors(shared.scales[stage][0], warp_row(subtile), step, own_half());
+    return Factors(shared.scales[stage][block], u32(warp_row(subtile)), step * kStageBlocks + block, own_half());
   }
 
   void start_batch(float (&accum)[kAccumulators], int stage, int subtile) const {
@@ -87,7 +84,7 @@ class MainLoop {
     auto read_stage_factors = [&](int stage, int step) {
 #pragma unroll
       for (int subtile = 0; subtile < kLiveSubtiles; subtile++)
-        factors[subtile] = read_factors(tile, stage, step, 0, subtile);
+        factors[subtile] = read_factors(stage, step, 0, subtile);
     };
     ring.wait_for_filling(p, shared.full);
     read_stage_factors(ring.slot, 0);
@@ -131,7 +128,7 @@ class MainLoop {
         Factors factors[kStageBlocks];
 #pragma unroll
         for (int block = 0; block < kStageBlocks; block++) {
-          factors[block] = read_factors(tile, ring.slot, step, block, subtile);
+          factors[block] = read_factors(ring.slot, step, block, subtile);
           pin(accum[block]);
         }
         begin_multiplying();

@@ -9,19 +9,18 @@
 // The scales of one thread's accumulators, for one subtile and block.
 struct Factors {
   static constexpr bool kPerColumn = kSwapped || kBRowScales;
-  static constexpr bool kTwoScales = kBScales == 2 && !kSplitsColumns;
-  // The columns that may differ in their scale: the thread's own, or else the tile's segments.
-  static constexpr int kColumns = kPerColumn ? kAccumulators / 2 : kTwoScales ? kTileColumns / kSegmentColumns : 1;
+  // The columns that may differ in their scale: the thread's own, or else the warpgroup's segments.
+  static constexpr int kColumns = kPerColumn ? kAccumulators / 2 : kWidth / kSegmentColumns;
 
   float upper, lower, columns[kColumns];
 
   Factors() = default;
 
-  // `row` is the warp's first, in the left operand. `block` is counted from a multiple of 4. `first_width` is the
-  // number of the tile's columns under its first block scale. `half` is of the columns, if the warpgroups split them.
+  // `row` is the warp's first, in the left operand. `block` is counted from a multiple of 4. `half` is of the
+  // columns, if the warpgroups split them.
   // `Row` is u32 or int. With int, the compiler gives all of a stage's loads one address register.
   template <class Row>
-  Factors(const StageScales& scales, Row row, int block, int first_width, int half = 0) {
+  Factors(const StageScales& scales, Row row, int block, int half) {
     if constexpr (kSwapped) {
       upper = lower = __uint_as_float(scales.b[row / kScaleBlock]);
     } else {
@@ -45,9 +44,8 @@ struct Factors {
         columns[i] = decode<kAPacked>(pair.x, block), columns[i + 1] = decode<kAPacked>(pair.y, block);
       }
     } else {
-      const float first = __uint_as_float(scales.b[half]), second = __uint_as_float(scales.b[kBScales - 1]);
 #pragma unroll
-      for (int i = 0; i < kColumns; i++) columns[i] = i > 0 && i * kSegmentColumns >= first_width ? second : first;
+      for (int i = 0; i < kColumns; i++) columns[i] = __uint_as_float(scales.b[half + i]);
     }
   }
 
@@ -70,9 +68,7 @@ class Products {
   void promote(float (&final_accum)[kAccumulators], const float (&accum)[kAccumulators]) const {
 #pragma unroll
     for (int i = 0; i < kAccumulators; i++) {
-      const int column = Factors::kPerColumn   ? i / 4 * 2 + i % 2
-                         : Factors::kTwoScales ? i / 4 * 8 / kSegmentColumns
-                                               : 0;
+      const int column = Factors::kPerColumn ? i / 4 * 2 + i % 2 : i / 4 * 8 / kSegmentColumns;
       final_accum[i] = fmaf(values[2 * column + i / 2 % 2], accum[i], final_accum[i]);
     }
   }

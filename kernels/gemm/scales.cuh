@@ -5,6 +5,8 @@
 #include "gemm/scale_column.cuh"
 
 #if FP8
+static_assert(SCALES_AHEAD || kBRowScales || kSegments == 1, "only scales_ahead.cuh copies a scale to its segments");
+
 template <bool kLoadsA>
 inline void load_tile_scales(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile) {
   const int first_b = tile.first_column / (kBRowScales ? 1 : kScaleBlock);

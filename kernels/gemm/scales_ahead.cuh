@@ -41,7 +41,8 @@ class BScalesAhead {
  public:
   static constexpr int kSteps = kLanes / kBScales;
 
-  BScalesAhead(const Params& p, const Tile& tile, int first_step) {
+  BScalesAhead(const Params& p, const Tile& tile, int first_step)
+      : segment_scale(u32(tile.first_column) % kScaleBlock + lane_index() * kSegmentColumns >= kScaleBlock) {
     const Scales& scales = p.b_scales;
     const int step = first_step + lane_index() / kBScales;
     const int row = tile.first_column / kScaleBlock + lane_index() % kBScales, block = tile.first_scale_block + step;
@@ -50,12 +51,19 @@ class BScalesAhead {
     read_words(row < scales.rows & step < tile.k_stages, source, word);
   }
 
+  // Gives each of the tile's segments its scale.
   void write(int step, StageScales& target) const {
-    write_word(u32(step) % kSteps == lane_index() / kBScales, shared_address(&target.b[lane_index() % kBScales]),
-               word[0]);
+    if constexpr (kSegments == kBScales) {
+      write_word(u32(step) % kSteps == lane_index() / kBScales, shared_address(&target.b[lane_index() % kBScales]),
+                 word[0]);
+    } else {
+      const u32 scale = __shfl_sync(kAllLanes, word[0], step * kBScales + segment_scale);
+      write_word(lane_index() < kSegments, shared_address(&target.b[lane_index()]), scale);
+    }
   }
 
  private:
+  const int segment_scale;  // which of a stage's two the lane writes, for the segment that has its index
   u32 word[1] = {};
 };
 

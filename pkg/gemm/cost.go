@@ -15,6 +15,7 @@ type CostModel struct {
 	BatchGap        float64 // for which the tensor core idles before each FP8 batch
 	Handover        float64 // from one stage's last sum to the next one's first product
 	Segment         float64 // to promote each run of columns that may have a block scale of its own
+	HalvedTileDrag  float64 // the factor by which a halved tile is slower than a low one among others
 	ColumnScaleDrag float64 // the factor by which a scale for each column slows the multiplying
 	LoadLatency     float64 // of a stage
 	LatencyPerLoad  float64 // the share of its loads' time that adds to that
@@ -40,7 +41,7 @@ var H100 = CostModel{
 	ColumnScaleDrag: 1.43, LoadLatency: 549, LatencyPerLoad: 0.469, ShortRingDrag: 1.18, SMByte: 0.00888,
 	L2Byte: 0.0000861, L2StoredByte: 0.00032, MemoryByte: 0.000377, StreamedByte: 0.000319, TileStart: 273,
 	StagedColumn: 5.76, DirectColumn: 3.95, SwappedRow: 0.622, Cluster: 165, EdgeByte: 0.0153, Imbalance: 0.507,
-	SharedSMSaved: 353,
+	SharedSMSaved: 353, HalvedTileDrag: 1,
 }
 
 // Streaming saves no more time in a long kernel than in a short one, and there small tiles lose a few percent by reading
@@ -124,7 +125,7 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 		lastUnits := likelyUnits - earlierWaves*clusters
 		lastWave := lastTile
 		if halves && 2*lastUnits <= clusters {
-			lastWave = timeOfTile(k.Rows / 2)
+			lastWave = c.HalvedTileDrag * timeOfTile(k.Rows/2)
 		}
 		all := slowest(lastWave, lastUnits*memory)
 		if earlierWaves > 0 {
@@ -207,7 +208,7 @@ func (c *CostModel) subtileTime(k Kernel, idleSMs float64) float64 {
 	case k.BRowScales || k.Swapped:
 		time *= c.ColumnScaleDrag
 	case scaleBlock%width != 0:
-		time += c.Segment * float64(width/(width&-width))
+		time += c.Segment * float64(k.segments())
 	}
 	return time + c.BatchGap/float64(k.StageBlocks)
 }

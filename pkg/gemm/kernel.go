@@ -81,7 +81,7 @@ func (k Kernel) sharedBytes() int {
 	case k.BRowScales:
 		block += 4 * (k.Rows + k.Columns)
 	case k.FP8:
-		block += 4 * (k.Rows + 4)
+		block += 4 * (k.Rows + tensor.Align(k.segments(), 4))
 	}
 	bytes := queueAndStaging + k.Stages*(k.StageBlocks*block+stageBarriers)
 	if k.StagedStore || k.Gated {

@@ -48,6 +48,9 @@ func (t Tile) width() int {
 	return right
 }
 
+// segments is the number of runs of columns that may each have a block scale of their own.
+func (t Tile) segments() int { return t.Columns / min(scaleBlock, t.Columns&-t.Columns) }
+
 func (t Tile) warpgroups() int {
 	if t.SplitsColumns {
 		return 2

@@ -103,6 +103,10 @@ def _random():
     for layout, skewed in product(ROW_GROUPED_FORMS, (False, True) * (DRAWS // 2)):
         sizes = size(4, 32), size(64, 1024), size(1024, 8192, 128), size(512, 8192, 128)
         yield _row_grouped(f"random-{layout}", layout, *sizes, skewed)
+    # With a few waves, the time depends most on sizes that the planner does not know.
+    for layout, skewed in product(("masked", "masked", "contiguous", "psum"), (False, False, True) * (DRAWS // 2)):
+        sizes = size(1, 12), size(128, 1024), size(1024, 8192, 128), size(1024, 8192, 128)
+        yield _row_grouped(f"few-waves-{layout}", layout, *sizes, skewed)
 
 
 def cases():
