@@ -3,7 +3,7 @@
 
 #include "common/basics.cuh"
 
-// What `layout` holds. The forms differ in the scheduler and nowhere else.
+// What `layout` holds. The forms differ mainly in which tiles they have.
 enum class Form {
   kDense,        // nothing
   kMasked,       // each group's number of rows

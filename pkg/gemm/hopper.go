@@ -65,7 +65,11 @@ var stalled = fault.Define(func(int, uint32) error {
 
 // blocks is the grid's size. With multicast and an odd number of SMs, one stays idle.
 func (j gpuJob) blocks(p *Problem) int {
-	return min(j.units(p), j.sms/j.clusterBlocks()) * j.clusterBlocks()
+	clusters := j.units(p)
+	if j.halvesLastWave(p.Signals.Present()) {
+		clusters *= 2
+	}
+	return min(clusters, j.sms/j.clusterBlocks()) * j.clusterBlocks()
 }
 
 // readsBOnce says that B should leave L2 first, which keeps A there. In a dense problem of one wave, all the blocks

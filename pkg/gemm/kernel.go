@@ -40,7 +40,8 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 		wholeStages = tensor.CeilDiv(w.K, scaleBlock)%t.StageBlocks == 0
 	}
 	wholeSquares := (!k.AMNMajor || t.Rows%subtileRows == 0) && (!k.BMNMajor || t.Columns%subtileRows == 0)
-	return k, k.Stages >= 3 && wholeStages && wholeSquares && w.Limits.SMs >= t.clusterBlocks() &&
+	loadsScales := !k.FP8 || k.BRowScales || t.segments() == 1 || k.readsScalesAhead()
+	return k, k.Stages >= 3 && wholeStages && wholeSquares && loadsScales && w.Limits.SMs >= t.clusterBlocks() &&
 		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows)
 }
 

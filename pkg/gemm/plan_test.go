@@ -131,6 +131,15 @@ func TestAGridHasWholeClustersAndFitsItsSMs(t *testing.T) {
 	}
 }
 
+func TestAGridHasBlocksForTheLowerHalvesOfASingleWave(t *testing.T) {
+	blocks := func(form Form) int {
+		job := gpuJob{Kernel: Kernel{Tile{Rows: 128, Columns: 128, StageBlocks: 1}, decode, form}, sms: 132}
+		return job.blocks(&Problem{Form: form, D: tensor.View{Dims: 3, Shape: [6]int{1, 512, 1024}}})
+	}
+	assert.Equal(t, 64, blocks(Masked))
+	assert.Equal(t, 32, blocks(Dense))
+}
+
 // Engines warm up with every M. A kernel takes about a second to compile, and the whole sweep may take 20.
 func TestASweepOfMCompilesFewKernels(t *testing.T) {
 	for _, format := range formats {

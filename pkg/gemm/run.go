@@ -73,9 +73,10 @@ func Run(problem *Problem, options *Options) error {
 	return err
 }
 
-// copiesFirst says that an operand or C is copied before the kernel runs.
+// copiesFirst says that restride copies an operand or C before the kernel runs.
 func (p *Problem) copiesFirst() bool {
-	return p.copyBytes(&p.A)+p.copyBytes(&p.B) > 0 || p.C.Present() && p.C.Data != p.D.Data
+	isCopied := func(o *Operand) bool { return p.copyBytes(o) > 0 && !o.pairsRows() }
+	return isCopied(&p.A) || isCopied(&p.B) || p.C.Present() && p.C.Data != p.D.Data
 }
 
 func (p *Problem) prepareParts(options *Options, copies bool) (steps []func() error, err error) {
