@@ -7,7 +7,7 @@ import moego
 from support.elastic import World, send
 from support.elastic_layer import ASYNCHRONOUS, Step, refill
 from support.layers import assert_near, plain_layer, random_experts
-from support.programs import run_ranks
+from support.programs import run_python, run_ranks
 from support.ranks import Shape
 from support.reference import same_bits
 
@@ -17,8 +17,7 @@ def test_a_layer_without_a_host_wait_replays_from_one_graph_with_new_routing(dev
     shape, weights = Shape(ranks, 48, 256, 4 * ranks, 4), random_experts(4 * ranks, 256, 128, device)
     experts = [moego.MoELayer(*(w[4 * rank :][:4] for w in weights), quantize=True) for rank in range(ranks)]
     world, steps = World(shape, device), {}
-    # Asynchronous ranks that are threads can block each other's hardware queues. The next test has them as processes.
-    for tokens, streams in (3, {}), (48, ASYNCHRONOUS if ranks == 1 else {}):
+    for tokens, streams in (3, {}), (48, ASYNCHRONOUS):
         batches = shape.batches(device, tokens)
         steps[tokens] = (
             batches,
@@ -34,6 +33,11 @@ def test_a_layer_without_a_host_wait_replays_from_one_graph_with_new_routing(dev
             buffer.synchronize()
             assert same_bits(got, want)
             assert_near(got, plain_layer(batch.x, batch.topk_idx, batch.weights, *weights), 0.08)
+
+
+@pytest.mark.gpu
+def test_asynchronous_threads_do_not_stall_with_one_hardware_queue_each():
+    run_python("-m", "support.elastic_threads", CUDA_DEVICE_MAX_CONNECTIONS="4")
 
 
 @pytest.mark.gpu

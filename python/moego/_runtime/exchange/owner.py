@@ -100,8 +100,11 @@ class RuntimeOwner:
     runtime: Runtime | None
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
-        """The stream that asynchronous calls run on. A CPU buffer has none."""
-        return self._live().comm_stream
+        """The stream that asynchronous calls run on. A CPU buffer has none.
+
+        For a rank that shares its process and its GPU with a peer, it is the current stream.
+        """
+        return self._live().asynchronous_stream()
 
     def synchronize(self) -> None:
         """Waits for the buffer's device, and raises any fault that its calls have found there."""

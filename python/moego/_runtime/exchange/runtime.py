@@ -123,6 +123,11 @@ def locate_ranks(gather: Gather, device: torch.device | str | int | None) -> tup
     return _resolve(device), f"[{','.join(sites)}]"
 
 
+def _shares_process_and_gpu(rank: int, sites: str) -> bool:
+    places = [(site["Host"], site["Process"], site["GPU"]) for site in json.loads(sites)]
+    return places.count(places[rank]) > 1
+
+
 class Settings(NamedTuple):
     """Those of `ep.Config`."""
 
@@ -179,6 +184,7 @@ class Runtime:
             return self.internode.name
 
         self.device, sites = locate_ranks(gather, device)
+        self._shares_queues = _shares_process_and_gpu(rank, sites)
         self.domain: tuple[int, int, int, int] = core.FindDomain(rank, sites)  # ep.Domain
         try:
             compiling_seconds = LEAST_COMPILING_SECONDS if self.device.type == "cuda" else 0
@@ -219,6 +225,11 @@ class Runtime:
 
     def current_stream(self) -> torch.cuda.Stream | None:
         return torch.cuda.current_stream(self.device) if self.comm_stream else None
+
+    def asynchronous_stream(self) -> torch.cuda.Stream | None:
+        """Ranks in one process share a GPU's few hardware queues. Once more streams are busy than there are queues, a
+        rank's wait can stand in front of the peer's send that it waits for. So they get no second stream."""
+        return self.current_stream() if self._shares_queues else self.comm_stream
 
     def current_stream_handle(self) -> int | None:
         return torch.cuda.current_stream(self.device).cuda_stream if self.comm_stream else None
@@ -292,7 +303,7 @@ class Runtime:
                 f"{len(self._open_hooks)} earlier calls have hooks that have not been called, but at most "
                 f"{MAX_OPEN_HOOKS} calls may be in flight: call a hook, or clean_low_latency_buffer, first"
             )
-        stream = self.comm_stream if async_finish else None
+        stream = self.asynchronous_stream() if async_finish else None
         if stream:
             stream.wait_stream(torch.cuda.current_stream(self.device))
         self.launch(entry, stream, (return_recv_hook, *arguments))

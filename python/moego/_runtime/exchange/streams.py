@@ -36,7 +36,8 @@ class Ordering:
         on_comm_stream: bool = True,
     ) -> None:
         self._runtime, self._event = runtime, previous_event
-        self.stream, self._caller = (runtime.comm_stream, runtime.current_stream()) if on_comm_stream else (None, None)
+        self.stream = runtime.asynchronous_stream() if on_comm_stream else None
+        self._caller = runtime.current_stream() if on_comm_stream else None
         self._pool = self.stream if allocate_on_comm_stream else None
         self._allocate = runtime.allocate if on_comm_stream else runtime.allocator()
         self._outputs: list[torch.Tensor] = []
