@@ -35,13 +35,13 @@ type CostModel struct {
 	SharedSMSaved   float64 // when the next kernel fits beside this one
 }
 
-// H100 was fitted to that card's times by tests/tuning.
+// H100 was fitted to that card's times by tests/tuning, but Segment and HalvedTileDrag to an H200's, whose SMs are alike.
 var H100 = CostModel{
-	Launch: 1980, Tensor: 0.547, IdleSMGain: 0.254, LoadDrag: 0.165, BatchGap: 18.3, Handover: 72.8, Segment: 4.03,
+	Launch: 1980, Tensor: 0.547, IdleSMGain: 0.254, LoadDrag: 0.165, BatchGap: 18.3, Handover: 72.8, Segment: 2.5,
 	ColumnScaleDrag: 1.43, LoadLatency: 549, LatencyPerLoad: 0.469, ShortRingDrag: 1.18, SMByte: 0.00888,
 	L2Byte: 0.0000861, L2StoredByte: 0.00032, MemoryByte: 0.000377, StreamedByte: 0.000319, TileStart: 273,
 	StagedColumn: 5.76, DirectColumn: 3.95, SwappedRow: 0.622, Cluster: 165, EdgeByte: 0.0153, Imbalance: 0.507,
-	SharedSMSaved: 353, HalvedTileDrag: 1,
+	SharedSMSaved: 353, HalvedTileDrag: 1.25,
 }
 
 // Streaming saves no more time in a long kernel than in a short one, and there small tiles lose a few percent by reading
