@@ -60,3 +60,5 @@ def load_kernels(layer, inputs, with_gradients):
             gradients(layer, x, topk_idx % 2, topk_weights, [layer.down], x)
         else:
             layer(x, topk_idx % 2, topk_weights)
+    # A dropped buffer may still be freeing its memory after a second, which would hold up those ranks too.
+    alone.runtime.close()
