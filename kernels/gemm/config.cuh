@@ -20,7 +20,7 @@ constexpr bool kSplitsColumns = SPLITS_COLUMNS;  // see kSubtiles
 constexpr bool kMayHalve = MAY_HALVE;            // see units.cuh
 constexpr int kGroupMaps = GROUP_MAPS;           // see pkg/gemm/packed_k_grouped.go
 
-// One form's code compiles in a fraction of the time that all would take, and the first call waits for that.
+// The form is a constant so that only its code is compiled, which shortens the first call.
 constexpr Form kForm = Form(FORM);
 constexpr bool kGroupsAlongK = kForm == Form::kKGrouped || kForm == Form::kKGroupedPsum;
 
@@ -58,7 +58,7 @@ constexpr int lowest_bit(int x) { return x & -x; }
 // Tiles start at multiples of their width, so a block scale of B can change only between segments of this many columns.
 constexpr int kSegmentColumns = lowest_bit(kTileColumns | kScaleBlock);
 constexpr int kSegments = kTileColumns / kSegmentColumns;
-constexpr int kBScales = kBRowScales ? kTileColumns : kSegments > 1 ? 2 : 1;  // that a tile can have in one block
+constexpr int kBScales = kBRowScales ? kTileColumns : kSegments > 1 ? 2 : 1;  // of B, in a block of a tile
 
 // The output goes to TMA in boxes of one warp's rows, as wide as a swizzle can be.
 constexpr int kStoreColumns = lowest_bit(kTileColumns | 128 / kOutputBytes);
@@ -95,8 +95,8 @@ struct alignas(16) Tile {
   int multiplied_rows;
   int k_stages;                        // none once the work has ended
   int loaded_rows;                     // of A, on which the blocks of a cluster agree if they have it in common
-  int first_block, first_scale_block;  // not 0 only for groups along K
-  int first_scale_row;                 // not `first_row` only in the offset form
+  int first_block, first_scale_block;  // 0 unless the groups lie along K
+  int first_scale_row;                 // queued only in the offset form; otherwise `take` sets it to `first_row`
 #if MULTICAST_EITHER
   bool stacked;  // the cluster's two tiles lie one above the other, and have B in common
 #endif
@@ -114,7 +114,7 @@ static_assert(!kBRowScales || kTileColumns % 16 == 0);
 
 struct alignas(16) StageScales {
   u32 a[kTileRows];
-  u32 b[kBRowScales ? kTileColumns : kSegments];  // a copy for each segment spares the consumers the choice
+  u32 b[kBRowScales ? kTileColumns : kSegments];  // each segment's block scale, so consumers need not pick it
 };
 
 struct alignas(1024) Shared {

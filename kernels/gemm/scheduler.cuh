@@ -12,7 +12,7 @@ constexpr int kPacedUnits = 8;  // see put
 
 class Scheduler {
  public:
-  Scheduler(const Params& p, Shared& shared) : p(p), queue(p, shared), dealer(p) {}
+  Scheduler(const Params& p, Shared& shared) : p(p), queue(p, shared), assigner(p) {}
 
   void run() {
     if constexpr (kForm == Form::kDense) {
@@ -53,13 +53,13 @@ class Scheduler {
 
   // The first tile needs nothing from memory, so it is placed during the set-up and while the previous kernel ends.
   void assign_dense_rows() {
-    const u32 units = dealer.units_of(p.m);  // of each group
+    const u32 units = assigner.units_of(p.m);  // of each group
     u32 number = cluster_index();
     do {
       const int group = number >= units ? number / units : 0;  // of a batched GEMM
-      const Unit unit = dealer.place(number - group * units, p.m, cluster_index());
-      if (dealer.is_first_wave()) wait_for_setup();
-      if (!dealer.has_columns(unit)) continue;
+      const Unit unit = assigner.place(number - group * units, p.m, cluster_index());
+      if (assigner.is_first_wave()) wait_for_setup();
+      if (!assigner.has_columns(unit)) continue;
       put({group, unit.first_row}, unit, p.m - unit.first_row, p.k, p.m);
       // No later `put` may wait for the other warps, with its deadline running, while they wait for that kernel.
       wait_for_previous_kernel();
@@ -72,7 +72,7 @@ class Scheduler {
     for (int first_group = 0; first_group < p.groups; first_group += kLanes) {
       int first_scale_block;
       const Span span = reader.read(first_group + lane_index(), first_scale_block);
-      dealer.deal_window(span.rows, first_group + kLanes >= p.groups, [&](const Unit& unit, int owner, int rows) {
+      assigner.assign_window(span.rows, first_group + kLanes >= p.groups, [&](const Unit& unit, int owner, int rows) {
         auto owners = [&](int value) { return __shfl_sync(kAllLanes, value, owner); };
         const int group_row = kForm == Form::kPsum || kForm == Form::kOffsets ? owners(span.first_row) : 0;
         Tile tile = {first_group + owner, group_row + unit.first_row};
@@ -96,7 +96,7 @@ class Scheduler {
   void assign_contiguous_rows() {
     for (StretchReader reader(p); !reader.has_ended();) {
       const Span span = reader.read();
-      dealer.deal_window(span.rows, reader.has_ended(), [&](const Unit& unit, int owner, int rows) {
+      assigner.assign_window(span.rows, reader.has_ended(), [&](const Unit& unit, int owner, int rows) {
         const int first = __shfl_sync(kAllLanes, span.first_row, owner);
         put_runs(first + unit.first_row, first + min(unit.first_row + unit.height(), rows), unit, rows);
       });
@@ -140,5 +140,5 @@ class Scheduler {
 
   const Params& p;
   TileQueue queue;
-  UnitDealer dealer;
+  UnitAssigner assigner;
 };

@@ -1,6 +1,6 @@
-// Deals out the output to the clusters, a unit at a time: one tile, or two neighbours that have an operand in common. A
+// Assigns the output to the clusters, a unit at a time: one tile, or two neighbours that have an operand in common. A
 // unit is cut from one group's rows, so a pair never straddles groups; where the second tile falls outside them it has
-// no rows. Units are numbered group by group, and the clusters take them in turn. One for each makes a wave.
+// no rows. Units are numbered group by group, and the clusters take them in turn. A wave is one unit for each cluster.
 #pragma once
 
 #include "gemm/config.cuh"
@@ -23,9 +23,9 @@ struct Unit {
   int height() const { return stacked ? 2 * tile_rows : tile_rows; }
 };
 
-class UnitDealer {
+class UnitAssigner {
  public:
-  explicit UnitDealer(const Params& p) : p(p), column_units(ceil_div(p.n, kUnitColumns)) {}
+  explicit UnitAssigner(const Params& p) : p(p), column_units(ceil_div(p.n, kUnitColumns)) {}
 
   u32 units_of(int rows) const { return ceil_div(rows, kUnitRows) * column_units; }
 
@@ -62,13 +62,13 @@ class UnitDealer {
   // Stacking may leave a unit at the right edge without columns.
   bool has_columns(const Unit& unit) const { return !(kMayStack && unit.stacked && unit.first_column >= p.n); }
 
-  // Calls `work` on each of this cluster's units in the next window of groups, with the lane that has the unit's group.
-  // Each lane gives the rows of one group. Empty groups cost next to nothing.
+  // Takes the next window of 32 groups, of which each lane gives one's rows. Calls `work` on each of this cluster's
+  // units in it, with the lane and the rows of the unit's group. Empty groups cost next to nothing.
   //
   // The host cannot know how full the last wave will be. If it would leave half of the clusters idle, its units are
   // halved in height, and the idle clusters take the lower halves.
   template <class Work>
-  void deal_window(int lane_rows, bool is_last_window, Work work) {
+  void assign_window(int lane_rows, bool is_last_window, Work work) {
     const u32 units = units_of(lane_rows), units_end = sum_through_this_lane(units);
     const u32 window_units = __shfl_sync(kAllLanes, units_end, kLanes - 1);
     const bool may_halve = kMayHalve && is_last_window && p.halves_last_wave;

@@ -12,7 +12,7 @@ type callOrder struct {
 
 // wait makes a stream wait for the earlier calls.
 func (o *callOrder) wait(stream cuda.Stream) error {
-	if o.isOnly(stream) {
+	if o.isLastOfBoth(stream) {
 		return nil
 	}
 	capture, err := stream.Capture()
@@ -27,7 +27,7 @@ func (o *callOrder) wait(stream cuda.Stream) error {
 
 // record notes the stream of a call that already follows the earlier ones.
 func (o *callOrder) record(stream cuda.Stream) error {
-	if o.isOnly(stream) {
+	if o.isLastOfBoth(stream) {
 		return nil
 	}
 	capture, err := stream.Capture()
@@ -49,5 +49,8 @@ func (o *callOrder) follow(stream cuda.Stream) error {
 	return o.record(stream)
 }
 
-// isOnly spares the usual call any query of the driver.
-func (o *callOrder) isOnly(stream cuda.Stream) bool { return stream == o.last && stream == o.lastEager }
+// isLastOfBoth says that the last call and the last eager call were on this stream. That is usual, and needs no wait
+// and no query of the driver.
+func (o *callOrder) isLastOfBoth(stream cuda.Stream) bool {
+	return stream == o.last && stream == o.lastEager
+}

@@ -35,7 +35,8 @@ type CostModel struct {
 	SharedSMSaved   float64 // when the next kernel fits beside this one
 }
 
-// H100 was fitted to that card's times by tests/tuning, but Segment and HalvedTileDrag to an H200's, whose SMs are alike.
+// H100 was fitted to that card's times by tests/tuning. Segment and HalvedTileDrag were set by hand, from the times of an
+// H200, whose SMs are alike.
 var H100 = CostModel{
 	Launch: 1980, Tensor: 0.547, IdleSMGain: 0.254, LoadDrag: 0.165, BatchGap: 18.3, Handover: 72.8, Segment: 2.5,
 	ColumnScaleDrag: 1.43, LoadLatency: 549, LatencyPerLoad: 0.469, ShortRingDrag: 1.18, SMByte: 0.00888,

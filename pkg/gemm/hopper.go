@@ -36,13 +36,13 @@ type (
 		aGroups, bGroups, dGroups int32 // all ones if the tensor has a matrix for each group, else 0
 		aBoxRows                  int32 // A is loaded in as many boxes as the tile has rows to fill
 		aLowBoxRows               int32 // or noLowBox
-		bandUnits                 int32 // about: see UnitDealer::place
+		bandUnits                 int32 // about: see UnitAssigner::place
 		prefetchedBytes           int32 // of each row of B: see prefetch.cuh
 		firstWaveRows             int32 // for each block to prefetch
 		prefetchesFirstTile       bool
 		accumulates, zeroesGaps   bool
 		readsBOnce                bool
-		halvesLastWave            bool // see UnitDealer::deal_window
+		halvesLastWave            bool // see UnitAssigner::assign_window
 		roundsScales              bool // this and the next two are for a gated GEMM
 		dScales                   scales
 		limit                     float32
@@ -99,7 +99,7 @@ func (k Kernel) aBoxRows(p *Problem) int {
 	return min(divisor, subtileRows)
 }
 
-const noLowBox = -1
+const noLowBox = -1 // fewer rows than any tile has, even an empty one
 
 // aLowBoxRows is the height of a second box, for low tiles. With whole rows that is the last tile: TMA is slow to fill
 // the rows that lie outside a tensor, and more so the more SMs ask for them. Otherwise it is for halved tiles.
