@@ -10,6 +10,7 @@
 #include "../pkg/frame/frame.h"
 #include "dlpack.h"
 #include "plain_tensor.h"
+#include "results.h"
 
 // What start() was given. moego/_shim.pyi describes each.
 static PyObject *tensor_type, *resolve_tensor, *tracing_hints, *refuse_tracing, *open_transports, *raise_missing_ranks;
@@ -98,7 +99,8 @@ static int read_argument(PyObject* object, Argument* argument, PyObject** kept) 
   } else if (PyBool_Check(object)) {
     argument->kind = ARGUMENT_BOOL;
     argument->integer = object == Py_True;
-  } else if (PyObject_TypeCheck(object, (PyTypeObject*)tensor_type)) {
+  } else if (!PyLong_CheckExact(object) && PyObject_TypeCheck(object, (PyTypeObject*)tensor_type)) {
+    // The first test spares each int a search of its base classes.
     return read_tensor(object, argument, kept);
   } else if (PyIndex_Check(object)) {
     argument->kind = ARGUMENT_INT;
@@ -135,9 +137,9 @@ static int check_not_traced(void) {
 
 static int fill_frame(PyObject* const* objects, int count, Frame* frame, PyObject** kept) {
   frame->argument_count = count;
-  frame->result_count = 0;
   frame->stream = 0;
-  frame->text = NULL;
+  frame->message = NULL;
+  frame->long_result = NULL;
   bool has_tensor = false, has_stream = false;
   for (int i = 0; i < count; i++) {
     Argument* argument = &frame->arguments[i];
@@ -157,19 +159,12 @@ static int fill_frame(PyObject* const* objects, int count, Frame* frame, PyObjec
 }
 
 static PyObject* outcome(long status, const Frame* frame) {
-  if (status == STATUS_MISSING_RANKS) return PyObject_CallFunction(raise_missing_ranks, "s", frame->text);
+  if (status == STATUS_MISSING_RANKS) return PyObject_CallFunction(raise_missing_ranks, "s", frame->message);
   if (status != STATUS_OK) {
-    return PyErr_Format(status == STATUS_TYPE_ERROR ? PyExc_TypeError : PyExc_RuntimeError, "%s", frame->text);
+    return PyErr_Format(status == STATUS_TYPE_ERROR ? PyExc_TypeError : PyExc_RuntimeError, "%s", frame->message);
   }
-  if (frame->text) return PyUnicode_FromString(frame->text);
-  if (frame->result_count == 0) Py_RETURN_NONE;
-  if (frame->result_count == 1) return PyLong_FromLongLong(frame->results[0]);
-  PyObject* results = PyTuple_New(frame->result_count);
-  for (int i = 0; results && i < frame->result_count; i++) {
-    PyObject* result = PyLong_FromLongLong(frame->results[i]);
-    if (!result || PyTuple_SetItem(results, i, result)) Py_CLEAR(results);
-  }
-  return results;
+  const int64_t* words = frame->long_result ? frame->long_result : frame->result;
+  return take_result(&words);
 }
 
 static PyObject* call(PyObject* module, PyObject* const* objects, Py_ssize_t count) {
@@ -186,7 +181,8 @@ static PyObject* call(PyObject* module, PyObject* const* objects, Py_ssize_t cou
   PyObject* result = status ? outcome(PyLong_AsLong(status), &frame) : NULL;
   Py_XDECREF(status);
   Py_XDECREF(kept);
-  free(frame.text);
+  free(frame.message);
+  free(frame.long_result);
   return result;
 }
 

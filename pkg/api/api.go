@@ -3,6 +3,8 @@
 // queue is full, so while a buffer is connected to other hosts, Fast* entries that are given a tensor release it too.
 package api
 
+//go:generate go run moego/tools/stubgen
+
 import (
 	"encoding/json"
 
@@ -14,7 +16,7 @@ import (
 
 // SuggestCompiler names the NVRTC library that Python found.
 func SuggestCompiler(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		jit.SuggestCompiler(f.Text("path"))
 		return f.Err()
 	})
@@ -22,7 +24,7 @@ func SuggestCompiler(address int64) int64 {
 
 // Copy copies a matrix, or a stack of them, to one with other strides.
 func Copy(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		source, target := f.Tensor("the source"), f.Tensor("the target")
 		if f.Err() != nil {
 			return f.Err()
@@ -33,7 +35,7 @@ func Copy(address int64) int64 {
 
 // Survey describes this machine, in JSON.
 func Survey(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error { return returnJSON(&f, survey.Take()) })
+	return frame.ServeInOrder(address, func(f frame.Frame) error { return returnJSON(&f, survey.Take()) })
 }
 
 func returnJSON(f *frame.Frame, value any) error {

@@ -24,7 +24,7 @@ func inBackground(work func() error) (ticket int) {
 
 // Await waits a moment for a ticket's work, and says whether it has ended.
 func Await(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		ticket := f.Int("the ticket")
 		outcome, ok := outcomes.Load(ticket)
 		if !ok {

@@ -24,7 +24,7 @@ var (
 
 // serveBuffer is frame.Serve for an entry whose first argument is a buffer's id.
 func serveBuffer(address int64, entry func(frame.Frame, *ep.Buffer) error) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		buffer, ok := buffers.Load(f.Int("the buffer"))
 		if !ok {
 			return ep.ErrClosed
@@ -35,7 +35,7 @@ func serveBuffer(address int64, entry func(frame.Frame, *ep.Buffer) error) int64
 
 // Locate returns, in JSON, where this process is as a rank on a device.
 func Locate(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		site, err := ep.Locate(tensor.Device(f.Int("device")))
 		if err != nil {
 			return err
@@ -47,7 +47,7 @@ func Locate(address int64) int64 {
 // NewBuffer allocates a rank's buffer, given a JSON list of where all the ranks are. It returns the buffer's id, the
 // number of islands, the size of a header and ep.Buffer.RoutingSizes.
 func NewBuffer(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		config := ep.Config{
 			Rank: f.Int("the rank"), Ranks: f.Int("the number of ranks"),
 			Device: tensor.Device(f.Int("device")), Bytes: f.Int("num_rdma_bytes"), RingBytes: f.Int("num_nvl_bytes"),
@@ -98,7 +98,7 @@ func AttachBuffer(address int64) int64 {
 // CloseBuffer starts to free a buffer, and returns a ticket for Await. Closing waits for the GPU, so until it has
 // ended FastCheckCommunicators has to find the buffer.
 func CloseBuffer(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		id := f.Int("the buffer")
 		buffer, ok := buffers.Load(id)
 		if !ok {

@@ -24,7 +24,7 @@ func readEinsum(f *frame.Frame, options *gemm.Options) (einsum.Call, error) {
 
 // FastEinsum queues an einsum if that takes no time. If not, it returns the bytes of workspace to offer Einsum.
 func FastEinsum(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		var options gemm.Options
 		call, err := readEinsum(&f, &options)
 		if err != nil {
@@ -40,7 +40,7 @@ func FastEinsum(address int64) int64 {
 
 // Einsum takes a workspace after FastEinsum's arguments. If that is too small, it returns the bytes to offer next.
 func Einsum(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		var options gemm.Options
 		call, err := readEinsum(&f, &options)
 		if err != nil {

@@ -23,7 +23,7 @@ const (
 
 // FindDomain takes a rank and a JSON list of where all the ranks are, and returns the fields of ep.Domain.
 func FindDomain(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		var sites []topology.Site
 		rank, located := f.Int("the rank"), f.Text("the sites")
 		if err := cmp.Or(f.Err(), json.Unmarshal([]byte(located), &sites)); err != nil {

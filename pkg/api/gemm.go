@@ -12,7 +12,7 @@ import (
 
 // FastGemm queues a GEMM if that takes no time. If not, it returns the bytes of workspace that Gemm needs.
 func FastGemm(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		var problem gemm.Problem
 		var options gemm.Options
 		if err := readGemm(&f, &problem, &options); err != nil {
@@ -28,7 +28,7 @@ func FastGemm(address int64) int64 {
 
 // Gemm runs a GEMM. After FastGemm's arguments it takes a workspace, and a tile in JSON that overrides the planner.
 func Gemm(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		var problem gemm.Problem
 		var options gemm.Options
 		if err := readGemm(&f, &problem, &options); err != nil {
@@ -46,7 +46,7 @@ func Gemm(address int64) int64 {
 
 // FastSignalGrid takes FastGemm's arguments, and returns gemm.SignalGrid.
 func FastSignalGrid(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		var problem gemm.Problem
 		var options gemm.Options
 		if err := readGemm(&f, &problem, &options); err != nil {
@@ -60,7 +60,7 @@ func FastSignalGrid(address int64) int64 {
 
 // GemmTiles takes a format in JSON, and returns every tile that the planner can choose for it.
 func GemmTiles(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		var format gemm.Format
 		if err := json.Unmarshal([]byte(f.Text("the format")), &format); err != nil {
 			return err

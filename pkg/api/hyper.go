@@ -18,7 +18,7 @@ func readPrenorm(f *frame.Frame) (p hyper.Problem, o hyper.Options) {
 
 // FastPrenormGemm queues the hyper-connection's GEMM if that takes no time, and says whether it did.
 func FastPrenormGemm(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		problem, options := readPrenorm(&f)
 		if f.Err() != nil {
 			return f.Err()
@@ -31,7 +31,7 @@ func FastPrenormGemm(address int64) int64 {
 
 // PrenormGemm runs it. After FastPrenormGemm's arguments it takes a tile in JSON that overrides the planner.
 func PrenormGemm(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		problem, options := readPrenorm(&f)
 		if !f.SkipNone() {
 			if err := json.Unmarshal([]byte(f.Text("the tile")), &options.Tile); err != nil {

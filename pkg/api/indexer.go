@@ -25,7 +25,7 @@ func readLogitsProblem(f *frame.Frame) (p indexer.Problem, options indexer.Optio
 
 // FastPlanLogits checks the inputs of Logits, and returns an indexer.Plan.
 func FastPlanLogits(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		p, options := readLogitsProblem(&f)
 		if f.Err() != nil {
 			return f.Err()
@@ -37,7 +37,7 @@ func FastPlanLogits(address int64) int64 {
 }
 
 func serveLogits(address int64, mayBlock bool) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		p, options := readLogitsProblem(&f)
 		p.Logits = f.Tensor("the logits")
 		if !f.SkipNone() {
@@ -66,7 +66,7 @@ func readLogitsSchedule(f *frame.Frame) indexer.Schedule {
 
 // FastCheckLogitsSchedule checks the inputs of ScheduleLogits.
 func FastCheckLogitsSchedule(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		s := readLogitsSchedule(&f)
 		if f.Err() != nil {
 			return f.Err()
@@ -77,7 +77,7 @@ func FastCheckLogitsSchedule(address int64) int64 {
 
 // ScheduleLogits shares out the work of paged logits.
 func ScheduleLogits(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		s, options := readLogitsSchedule(&f), readIndexerOptions(&f)
 		s.Positions = f.Tensor("the schedule")
 		if f.Err() != nil {
@@ -96,7 +96,7 @@ func readPrefillSchedule(f *frame.Frame) (indexer.PrefillSchedule, indexer.Optio
 
 // FastPlanPrefillSchedule checks the inputs of SchedulePrefill, and returns the size of its output.
 func FastPlanPrefillSchedule(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		s, options := readPrefillSchedule(&f)
 		if f.Err() != nil {
 			return f.Err()
@@ -109,7 +109,7 @@ func FastPlanPrefillSchedule(address int64) int64 {
 
 // SchedulePrefill shares out the work of unpaged logits.
 func SchedulePrefill(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		s, options := readPrefillSchedule(&f)
 		s.Positions = f.Tensor("the schedule")
 		if f.Err() != nil {

@@ -60,7 +60,7 @@ func EndTransfer(address int64) int64 {
 // FastCheckCommunicators returns ep.Buffer's MustAbort and Communicators in JSON, or null once the buffer is closed.
 // Daemon threads call it and the next, which could not take the GIL back while the interpreter exits.
 func FastCheckCommunicators(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		buffer, ok := buffers.Load(f.Int("the buffer"))
 		if !ok {
 			return returnJSON(&f, nil)

@@ -23,7 +23,7 @@ func readMegaWeights(f *frame.Frame, name string, fp4 bool) moe.Weights {
 
 // FastPlanMega returns moe.MegaSizes.Plan.
 func FastPlanMega(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		sizes := readMegaSizes(&f)
 		rows, capacity, err := sizes.Plan()
 		f.Return(rows, capacity)
@@ -33,7 +33,7 @@ func FastPlanMega(address int64) int64 {
 
 // FastCheckMega checks a call of Mega MoE.
 func FastCheckMega(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		call := moe.MegaCall{Sizes: readMegaSizes(&f), Device: f.Tensor("sym_buffer.x").Device}
 		call.GateUp, call.Down = readMegaWeights(&f, "l1_weights", call.Sizes.FP8), readMegaWeights(&f, "l2_weights", call.Sizes.FP8)
 		call.Limit, call.Sums = float32(f.Float("activation_clamp")), f.Tensor("y")
@@ -46,7 +46,7 @@ func FastCheckMega(address int64) int64 {
 
 // ActivateInterleaved is Mega MoE's activation.
 func ActivateInterleaved(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		a := moe.InterleavedActivation{
 			GateUp: readWideRows(&f, "the gates and ups"), Out: readRows(&f, "the activations"), Weights: f.Tensor("the rows' weights"),
 			Ends: f.Tensor("the ends"), Limit: float32(f.Float("activation_clamp")),

@@ -30,7 +30,7 @@ func readExperts(f *frame.Frame) moe.Experts {
 
 // FastCheckLayer checks a call of a layer.
 func FastCheckLayer(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		call := moe.Call{Experts: readExperts(&f), Tokens: f.Tensor("x"), TopKIdx: f.Tensor("topk_idx"), TopKWeights: f.Tensor("topk_weights")}
 		if f.Err() != nil {
 			return f.Err()
@@ -48,7 +48,7 @@ func readPackedTokens(f *frame.Frame) *moe.Packing {
 
 // FastPlanPacking checks the inputs of PackRows, and returns the rows that it needs room for.
 func FastPlanPacking(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		p := readPackedTokens(&f)
 		if f.Err() != nil {
 			return f.Err()
@@ -61,7 +61,7 @@ func FastPlanPacking(address int64) int64 {
 
 // PackRows packs tokens by expert.
 func PackRows(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		p := readPackedTokens(&f)
 		p.ZeroesGaps, p.Rows = f.Bool("whether gaps become zeros"), readRows(&f, "the rows")
 		p.Positions, p.Ends, p.Scratch = f.Tensor("the positions"), f.Tensor("the ends"), f.Tensor("the scratch")
@@ -72,7 +72,7 @@ func PackRows(address int64) int64 {
 
 // SumRows sums packed rows back to their tokens.
 func SumRows(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		s := moe.Sum{
 			Rows: readWideRows(&f, "the rows"), Positions: f.Tensor("the positions"), Weights: f.OptionalTensor("topk_weights"),
 			Sums: readWideRows(&f, "the sums"), Arrived: f.OptionalTensor("the tokens that have arrived"),
@@ -83,7 +83,7 @@ func SumRows(address int64) int64 {
 
 // Activate is SwiGLU.
 func Activate(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		a := moe.Activation{
 			GateUp: readWideRows(&f, "x"), Out: readRows(&f, "the result"), Limit: float32(f.Float("clamp")), RoundsScales: f.Bool("round_scale"),
 		}
@@ -93,7 +93,7 @@ func Activate(address int64) int64 {
 
 // ActivateBackward is the backward pass of SwiGLU and of the slots' weights.
 func ActivateBackward(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		a := moe.ActivationBackward{
 			GateUp: readWideRows(&f, "the gates and ups"), Gradients: readWideRows(&f, "the gradients"), Positions: f.Tensor("the positions"),
 			Weights: f.Tensor("topk_weights"), WeightGradients: f.Tensor("their gradients"), Limit: float32(f.Float("clamp")),

@@ -7,7 +7,7 @@ import (
 
 // FastCheckForNVFP4 checks the BF16 matrices that are to be cast.
 func FastCheckForNVFP4(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		wide := f.Tensor("x")
 		if f.Err() != nil {
 			return f.Err()
@@ -19,7 +19,7 @@ func FastCheckForNVFP4(address int64) int64 {
 
 // FastCheckNVFP4 checks the data and scales that are to be cast back.
 func FastCheckNVFP4(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		codes, scales := f.Tensor("data"), f.Tensor("scales")
 		if f.Err() != nil {
 			return f.Err()
@@ -30,7 +30,7 @@ func FastCheckNVFP4(address int64) int64 {
 
 // CastNVFP4 quantises or dequantises.
 func CastNVFP4(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		direction := nvfp4.Direction(f.Int("the direction"))
 		cast := nvfp4.Cast{
 			Wide:  f.Tensor([...]string{nvfp4.Quantise: "x", nvfp4.Dequantise: "the result"}[direction]),

@@ -8,7 +8,7 @@ import (
 
 // FastMNMajorStrides returns the strides that scales have in the MN-major TMA-aligned layout.
 func FastMNMajorStrides(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		sf := f.Tensor("sf")
 		if f.Err() != nil {
 			return f.Err()
@@ -21,7 +21,7 @@ func FastMNMajorStrides(address int64) int64 {
 
 // FastTransformStep checks scales, and returns the scale.Step that brings them into the layout their device requires.
 func FastTransformStep(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		t := scale.Transform{Scales: f.Tensor("sf"), MN: f.Int("mn"), K: f.Int("k")}
 		t.Block = scale.Block{Rows: f.Int("an entry of the recipe"), ScaleK: f.Int("an entry of the recipe")}
 		t.Stacked = !f.SkipNone()
@@ -40,7 +40,7 @@ func FastTransformStep(address int64) int64 {
 
 // FastPackedLayout returns the shape, and then the strides, of the tensor that PackScales fills.
 func FastPackedLayout(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		packing := readPacking(&f)
 		if f.Err() != nil {
 			return f.Err()
@@ -54,7 +54,7 @@ func FastPackedLayout(address int64) int64 {
 
 // PackScales packs scales into MN-major UE8M0 words.
 func PackScales(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		packing, packed := readPacking(&f), f.Tensor("the result")
 		if f.Err() != nil {
 			return f.Err()
@@ -75,7 +75,7 @@ func readPacking(f *frame.Frame) scale.Packing {
 
 // FastKGroupedShape returns the shape of the tensor that PackKGroupedScales fills.
 func FastKGroupedShape(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		packing := readKGrouped(&f)
 		if f.Err() != nil {
 			return f.Err()
@@ -88,7 +88,7 @@ func FastKGroupedShape(address int64) int64 {
 
 // PackKGroupedScales packs each group's scales into UE8M0 words of its own.
 func PackKGroupedScales(address int64) int64 {
-	return frame.Serve(address, func(f frame.Frame) error {
+	return frame.ServeInOrder(address, func(f frame.Frame) error {
 		packing, packed := readKGrouped(&f), f.Tensor("the result")
 		if f.Err() != nil {
 			return f.Err()

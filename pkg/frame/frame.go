@@ -1,4 +1,5 @@
-// Package frame is Go's side of the call frame that the C shim fills.
+// Package frame is Go's side of the call frame that the C shim fills. Serve hands an entry point the frame's arguments
+// as a struct, and hands its result back.
 package frame
 
 // #include "frame.h"
@@ -8,45 +9,134 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"runtime/debug"
+	"sync"
 	"unsafe"
 
 	"moego/pkg/cuda"
 	"moego/pkg/tensor"
 )
 
-// Frame is one call from Python. Its arguments are read in order, each under the name that the user knows it by.
-// A reader returns a zero value for an argument of the wrong type, and Err reports the first such argument.
-type Frame struct {
-	shared *C.Frame
-	err    error
+// None is the result of an entry that returns nothing.
+type None struct{}
+
+// Optional is an argument or a result that may be None. T is an integer, a bool, a float64 or a string.
+type Optional[T any] struct {
+	Value   T
+	Present bool
 }
 
-// typeError becomes a TypeError in Python, missingRanks a MissingRanksError, and every other error a RuntimeError.
-type (
-	typeError    struct{ error }
-	missingRanks interface{ Missing() (ranks, dead []int) }
-)
+// Some is the Optional that holds value.
+func Some[T any](value T) Optional[T] { return Optional[T]{Value: value, Present: true} }
+
+// CurrentStream is a field that takes no argument: PyTorch's current stream on the device of the first CUDA tensor.
+type CurrentStream cuda.Stream
+
+// Renamer is an argument struct in which the user's name for an argument depends on earlier ones. Serve asks it only
+// to word an error, when just those earlier fields are filled.
+type Renamer interface{ Rename(name string) string }
+
+// Serve runs an entry point on the frame at address, and returns its status.
+//
+// The fields of the struct A are the positional arguments, with embedded structs flattened in place:
+//
+//	int, or any integer type   an int, which a bool is not: it may be a flag that has moved to this place
+//	bool                       a bool, 0 or 1
+//	float64                    a float or an int
+//	string                     a str
+//	Optional[T]                one of the above, or None
+//	tensor.View                a tensor; with the tag `optional:"true"` also None, for the absent view
+//	cuda.Stream                a stream's handle, or None for the CurrentStream
+//	CurrentStream              no argument
+//	[]tensor.View              all further arguments, so it comes last
+//
+// Errors and views carry the name in the tag `name:"x[1]"`, or else the field's in snake case. If an argument does not
+// fit, entry is not run. Later calls reuse the struct and its slice, so entry must keep no pointer into them, though
+// its result may.
+//
+// R is one of:
+//
+//	None                              None
+//	any integer type, bool, string    an int, a bool, a str
+//	Optional[T]                       one of those, or None
+//	[]int                             a list
+//	[]*tensor.View                    a list of (name, shape, strides, dtype), for Python to allocate
+//	a struct of these                 a tuple
+func Serve[A, R any](address int64, entry func(*A) (R, error)) int64 {
+	shared := at(address)
+	return statusOf(shared, Guard(func() error {
+		s := signatureOf[A, R]()
+		c := s.calls.Get().(*call[A, R])
+		err := c.run(s, shared, entry)
+		c.forget()
+		s.calls.Put(c)
+		return err
+	}))
+}
+
+// signature is what reflection finds out, once, about an entry's types.
+type signature struct {
+	parameters parameters
+	result     resultType
+	calls      sync.Pool // of *call[A, R], which would otherwise escape to the heap each time
+}
+
+var signatures sync.Map // by the type of the call
+
+func signatureOf[A, R any]() *signature {
+	key := reflect.TypeFor[*call[A, R]]()
+	if known, ok := signatures.Load(key); ok {
+		return known.(*signature)
+	}
+	s := &signature{parameters: parametersOf(reflect.TypeFor[A]()), result: resultTypeOf(reflect.TypeFor[R](), 0)}
+	s.calls.New = func() any { return new(call[A, R]) }
+	signatures.Store(key, s)
+	return s
+}
+
+// call is the memory that serving one call needs.
+type call[A, R any] struct {
+	arguments A
+	result    R
+	reader    reader
+	words     []int64 // the result, as the shim reads it
+}
+
+func (c *call[A, R]) run(s *signature, shared *C.Frame, entry func(*A) (R, error)) (err error) {
+	if err := c.reader.read(&s.parameters, shared, unsafe.Pointer(&c.arguments)); err != nil {
+		return renamed(err, &c.arguments)
+	}
+	if c.result, err = entry(&c.arguments); err != nil {
+		return err
+	}
+	c.words = s.result.appendValue(c.words[:0], unsafe.Pointer(&c.result))
+	deliver(shared, c.words)
+	return nil
+}
+
+// forget drops the pointers to Python's memory, and leaves the zeros that stand for None in the next call.
+func (c *call[A, R]) forget() {
+	var (
+		noArguments A
+		noResult    R
+	)
+	c.arguments, c.result = noArguments, noResult
+	clear(c.reader.further)
+}
+
+func renamed(err error, arguments any) error {
+	var bad *argumentError
+	if renamer, ok := arguments.(Renamer); ok && errors.As(err, &bad) {
+		bad.name = renamer.Rename(bad.name)
+	}
+	return err
+}
 
 func at(address int64) *C.Frame { return *(**C.Frame)(unsafe.Pointer(&address)) }
 
 // MustReleaseGIL says whether even an entry named Fast* has to let other Python threads run during this call.
 func MustReleaseGIL(address int64) bool { return at(address).must_release_gil != 0 }
-
-// Serve runs an entry point on the frame at address, and returns its status. An entry that succeeds must have read every
-// argument: one that is left over means that Python and Go disagree about their order.
-func Serve(address int64, entry func(Frame) error) int64 {
-	shared := at(address)
-	shared.arguments_read = 0
-	if err := Guard(func() error { return entry(Frame{shared: shared}) }); err != nil {
-		return fail(shared, err)
-	}
-	if shared.arguments_read != shared.argument_count {
-		return fail(shared, fmt.Errorf("internal error in moego: an entry was given %d arguments, but takes %d",
-			shared.argument_count, shared.arguments_read))
-	}
-	return C.STATUS_OK
-}
 
 // Guard turns a panic into an error, since it would end the interpreter's process.
 func Guard(work func() error) (err error) {
@@ -58,162 +148,39 @@ func Guard(work func() error) (err error) {
 	return work()
 }
 
-func fail(shared *C.Frame, err error) int64 {
+// missingRanks becomes a MissingRanksError in Python.
+type missingRanks interface{ Missing() (ranks, dead []int) }
+
+const (
+	statusOK           = C.STATUS_OK
+	statusRuntimeError = C.STATUS_RUNTIME_ERROR
+	statusTypeError    = C.STATUS_TYPE_ERROR
+	statusMissingRanks = C.STATUS_MISSING_RANKS
+)
+
+// statusOf also leaves the error's message in the frame.
+func statusOf(shared *C.Frame, err error) int64 {
+	if err == nil {
+		return statusOK
+	}
 	if missing := missingRanks(nil); errors.As(err, &missing) {
 		ranks, dead := missing.Missing()
 		text, _ := json.Marshal([]any{err.Error(), ranks, dead}) // which cannot fail for these types
-		shared.text = C.CString(string(text))
-		return C.STATUS_MISSING_RANKS
+		shared.message = C.CString(string(text))
+		return statusMissingRanks
 	}
-	shared.text = C.CString(err.Error())
-	if errors.As(err, new(typeError)) {
-		return C.STATUS_TYPE_ERROR
+	shared.message = C.CString(err.Error())
+	if bad := (*argumentError)(nil); errors.As(err, &bad) && bad.isTypeError {
+		return statusTypeError
 	}
-	return C.STATUS_RUNTIME_ERROR
+	return statusRuntimeError
 }
 
-// Err reports the first argument that could not be read.
-func (f *Frame) Err() error { return f.err }
-
-// Stream is PyTorch's current stream on the device of the first CUDA tensor.
-func (f *Frame) Stream() cuda.Stream { return cuda.Stream(f.shared.stream) }
-
-func (f *Frame) peek() *C.Argument {
-	if f.shared.arguments_read == f.shared.argument_count {
-		panic(fmt.Sprintf("an entry was given %d arguments, but takes more", f.shared.argument_count))
-	}
-	return &f.shared.arguments[f.shared.arguments_read]
-}
-
-func (f *Frame) take(name string, kind C.int32_t) *C.Argument {
-	argument := f.peek()
-	f.shared.arguments_read++
-	if argument.kind == kind {
-		return argument
-	}
-	if argument.kind == C.ARGUMENT_REFUSED_TENSOR && kind == C.ARGUMENT_TENSOR {
-		f.reject(typeError{fmt.Errorf("%s %s", name, textOf(argument))})
+// Require is for tensors that only some calls of an entry may leave out. It returns the error that Serve would have
+// given for an absent view, had its field not been optional.
+func Require(view *tensor.View, name string) error {
+	if view.Present() {
 		return nil
 	}
-	kinds := [...]string{
-		C.ARGUMENT_NONE: "None", C.ARGUMENT_BOOL: "bool", C.ARGUMENT_INT: "int", C.ARGUMENT_FLOAT: "float",
-		C.ARGUMENT_TEXT: "str", C.ARGUMENT_TENSOR: "torch.Tensor", C.ARGUMENT_REFUSED_TENSOR: "torch.Tensor",
-		C.ARGUMENT_OTHER: "",
-	}
-	got := kinds[argument.kind]
-	if argument.kind == C.ARGUMENT_OTHER {
-		got = C.GoString(&argument.type_name[0])
-	}
-	f.reject(typeError{fmt.Errorf("%s has type %s, but must be of type %s", name, got, kinds[kind])})
-	return nil
+	return WrongType(name, "None", "torch.Tensor")
 }
-
-func (f *Frame) reject(err error) {
-	if f.err == nil {
-		f.err = err
-	}
-}
-
-// SkipNone moves past the next argument if it is None, and says whether it did.
-func (f *Frame) SkipNone() bool {
-	none := f.peek().kind == C.ARGUMENT_NONE
-	if none {
-		f.shared.arguments_read++
-	}
-	return none
-}
-
-// Int reads an integer, which a bool is not: it may be a flag that has moved to this place.
-func (f *Frame) Int(name string) int {
-	if argument := f.take(name, C.ARGUMENT_INT); argument != nil {
-		return int(argument.integer)
-	}
-	return 0
-}
-
-// Bool reads a flag, which may also arrive as 0 or 1.
-func (f *Frame) Bool(name string) bool {
-	if f.peek().kind != C.ARGUMENT_INT {
-		argument := f.take(name, C.ARGUMENT_BOOL)
-		return argument != nil && argument.integer != 0
-	}
-	value := f.Int(name)
-	if value != 0 && value != 1 {
-		f.reject(typeError{fmt.Errorf("%s is %d, but must be a bool, 0 or 1", name, value)})
-	}
-	return value == 1
-}
-
-// Float reads a float or an integer.
-func (f *Frame) Float(name string) float64 {
-	if f.peek().kind == C.ARGUMENT_INT {
-		return float64(f.Int(name))
-	}
-	if argument := f.take(name, C.ARGUMENT_FLOAT); argument != nil {
-		return float64(argument.real)
-	}
-	return 0
-}
-
-// Text reads a string.
-func (f *Frame) Text(name string) string {
-	if argument := f.take(name, C.ARGUMENT_TEXT); argument != nil {
-		return textOf(argument)
-	}
-	return ""
-}
-
-func textOf(argument *C.Argument) string {
-	return C.GoStringN((*C.char)(argument.data), C.int(argument.integer))
-}
-
-// Tensor reads a tensor.
-func (f *Frame) Tensor(name string) tensor.View {
-	argument := f.take(name, C.ARGUMENT_TENSOR)
-	if argument == nil {
-		return tensor.View{}
-	}
-	if argument.dims > tensor.MaxDims {
-		f.reject(fmt.Errorf("%s has %d dimensions, but may have at most %d", name, argument.dims, tensor.MaxDims))
-		return tensor.View{}
-	}
-	view := tensor.View{
-		Name:   name,
-		Data:   argument.data,
-		Dims:   int(argument.dims),
-		DType:  tensor.DTypeOf(uint8(argument.dtype_code), uint8(argument.dtype_bits), uint16(argument.dtype_lanes)),
-		Device: tensor.DeviceOf(int(argument.device_type), int(argument.device_index)),
-	}
-	for i := range view.Dims {
-		view.Shape[i], view.Strides[i] = int(argument.shape[i]), int(argument.strides[i])
-	}
-	return view
-}
-
-// OptionalTensor reads a tensor, or None as the absent view.
-func (f *Frame) OptionalTensor(name string) tensor.View {
-	if f.SkipNone() {
-		return tensor.View{}
-	}
-	return f.Tensor(name)
-}
-
-// Return appends integers to the call's result.
-func (f *Frame) Return(values ...int) {
-	for _, value := range values {
-		f.shared.results[f.shared.result_count] = C.int64_t(value)
-		f.shared.result_count++
-	}
-}
-
-// ReturnBool appends a flag to the call's result.
-func (f *Frame) ReturnBool(value bool) {
-	if value {
-		f.Return(1)
-	} else {
-		f.Return(0)
-	}
-}
-
-// ReturnText makes a string the call's result.
-func (f *Frame) ReturnText(text string) { f.shared.text = C.CString(text) }

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-enum { FRAME_MAX_ARGUMENTS = 24, FRAME_MAX_RESULTS = 8, FRAME_MAX_DIMS = 6, FRAME_TYPE_NAME_BYTES = 32 };
+enum { FRAME_MAX_ARGUMENTS = 40, FRAME_RESULT_WORDS = 256, FRAME_MAX_DIMS = 6, FRAME_TYPE_NAME_BYTES = 32 };
 
 enum {
   ARGUMENT_NONE,
@@ -14,6 +14,17 @@ enum {
   ARGUMENT_TENSOR,
   ARGUMENT_REFUSED_TENSOR,  // whose values are not plainly in its storage; its text says why
   ARGUMENT_OTHER,
+};
+
+// A result is a run of 64-bit words: one of these kinds, and then what its comment lists.
+enum {
+  RESULT_NONE,
+  RESULT_BOOL,     // 0 or 1
+  RESULT_INT,      // the value
+  RESULT_TEXT,     // a length in bytes, and the UTF-8, padded with zeros to whole words
+  RESULT_INTS,     // a count, and the values
+  RESULT_TENSORS,  // a count, and for each tensor: its dtype, its dims, its shape, its strides, and its name as a text
+  RESULT_TUPLE,    // a count, and the results
 };
 
 enum { STATUS_OK, STATUS_RUNTIME_ERROR, STATUS_TYPE_ERROR, STATUS_MISSING_RANKS };
@@ -31,12 +42,13 @@ typedef struct {
   char type_name[FRAME_TYPE_NAME_BYTES];  // of an ARGUMENT_OTHER
 } Argument;
 
+// Go allocates `message` and `long_result`, and the shim frees them.
 typedef struct {
-  int32_t argument_count, result_count;
-  int32_t arguments_read;    // by Go
+  int32_t argument_count;
   int32_t must_release_gil;  // even in an entry that usually keeps it
   uintptr_t stream;          // PyTorch's current stream on the device of the first CUDA tensor
-  char* text;                // a result or an error message; Go allocates it and the shim frees it
-  int64_t results[FRAME_MAX_RESULTS];
+  char* message;             // of an error
+  int64_t* long_result;      // in place of `result`, if that is too short
+  int64_t result[FRAME_RESULT_WORDS];
   Argument arguments[FRAME_MAX_ARGUMENTS];
 } Frame;

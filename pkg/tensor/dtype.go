@@ -6,6 +6,8 @@ import "fmt"
 type DType uint32
 
 // The element types that operations ask for.
+//
+//python:export DTYPE_
 const (
 	Int8     DType = 0<<24 | 8<<16 | 1
 	Int32    DType = 0<<24 | 32<<16 | 1

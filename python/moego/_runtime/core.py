@@ -7,13 +7,16 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import torch
 
 from moego import _shim
 from moego._runtime import tensors, tracing
 from moego.errors import MissingRanksError
+
+if TYPE_CHECKING:
+    from moego._runtime.entries import Entries
 
 # The connections to other hosts. Each has a Python thread that aborts stalled transfers, so while there are any,
 # nothing may wait for the GPU with the GIL held.
@@ -69,4 +72,4 @@ class _Core:
         return entry
 
 
-core = _Core()
+core = cast("Entries", _Core())
