@@ -176,7 +176,9 @@ static PyObject* call(PyObject* module, PyObject* const* objects, Py_ssize_t cou
   Frame frame;
   PyObject *kept = NULL, *status = NULL;
   if (!fill_frame(objects + 1, count - 1, &frame, &kept)) {
-    status = PyObject_CallFunction(objects[0], "L", (long long)(intptr_t)&frame);
+    PyObject* address = PyLong_FromVoidPtr(&frame);
+    status = address ? PyObject_CallFunctionObjArgs(objects[0], address, NULL) : NULL;
+    Py_XDECREF(address);
   }
   PyObject* result = status ? outcome(PyLong_AsLong(status), &frame) : NULL;
   Py_XDECREF(status);
