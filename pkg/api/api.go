@@ -8,34 +8,51 @@ package api
 import (
 	"encoding/json"
 
+	"moego/pkg/cuda"
 	"moego/pkg/frame"
 	"moego/pkg/jit"
 	"moego/pkg/restride"
 	"moego/pkg/survey"
+	"moego/pkg/tensor"
 )
 
 // SuggestCompiler names the NVRTC library that Python found.
 func SuggestCompiler(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		jit.SuggestCompiler(f.Text("path"))
-		return f.Err()
+	return frame.Serve(address, func(a *struct{ Path string }) (frame.None, error) {
+		jit.SuggestCompiler(a.Path)
+		return frame.None{}, nil
 	})
+}
+
+type copyArguments struct {
+	Source tensor.View `name:"the source"`
+	Target tensor.View `name:"the target"`
+	Stream frame.CurrentStream
 }
 
 // Copy copies a matrix, or a stack of them, to one with other strides.
 func Copy(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		source, target := f.Tensor("the source"), f.Tensor("the target")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return restride.Copy(source, target, f.Stream())
+	return frame.Serve(address, func(a *copyArguments) (frame.None, error) {
+		return frame.None{}, restride.Copy(a.Source, a.Target, cuda.Stream(a.Stream))
 	})
 }
 
 // Survey describes this machine, in JSON.
 func Survey(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error { return returnJSON(&f, survey.Take()) })
+	return frame.Serve(address, func(*struct{}) (string, error) { return asJSON(survey.Take()) })
+}
+
+func asJSON(value any) (string, error) {
+	text, err := json.Marshal(value)
+	return string(text), err
+}
+
+// fromOptionalJSON leaves the target as it is if there is no text.
+func fromOptionalJSON(text frame.Optional[string], target any) error {
+	if !text.Present {
+		return nil
+	}
+	return json.Unmarshal([]byte(text.Value), target)
 }
 
 func returnJSON(f *frame.Frame, value any) error {

@@ -24,20 +24,17 @@ func inBackground(work func() error) (ticket int) {
 
 // Await waits a moment for a ticket's work, and says whether it has ended.
 func Await(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		ticket := f.Int("the ticket")
-		outcome, ok := outcomes.Load(ticket)
+	return frame.Serve(address, func(a *struct{ Ticket int }) (bool, error) {
+		outcome, ok := outcomes.Load(a.Ticket)
 		if !ok {
-			return errors.New("the ticket has been used")
+			return false, errors.New("the ticket has been used")
 		}
 		select {
 		case err := <-outcome.(chan error):
-			outcomes.Delete(ticket)
-			f.ReturnBool(true)
-			return err
+			outcomes.Delete(a.Ticket)
+			return true, err
 		case <-time.After(50 * time.Millisecond):
-			f.ReturnBool(false)
-			return nil
+			return false, nil
 		}
 	})
 }

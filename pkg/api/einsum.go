@@ -4,53 +4,55 @@ import (
 	"moego/pkg/einsum"
 	"moego/pkg/frame"
 	"moego/pkg/gemm"
+	"moego/pkg/tensor"
 )
 
-// readEinsum reads a dense GEMM's arguments, and then false and an expression, or true and the splits of a head.
-func readEinsum(f *frame.Frame, options *gemm.Options) (einsum.Call, error) {
+type einsumArguments struct {
+	operandArguments
+	gemmSettings
+	Expr             string
+	SkipsHeadMid     bool // in place of the expression
+	Left, Mid, Right int  `name:"an entry of head_splits"`
+}
+
+// call also fills zero options.
+func (a *einsumArguments) call(options *gemm.Options) (einsum.Call, error) {
 	var p gemm.Problem
-	if err := readGemm(f, &p, options); err != nil {
+	if err := a.setOperands(&p); err != nil {
 		return nil, err
 	}
+	a.setOptions(options)
 	arguments := einsum.Arguments{A: p.A, B: p.B, Recipe: p.Recipe, C: p.C, D: p.D}
-	if hasGaps := f.Bool("whether heads have gaps"); !hasGaps {
-		call := &einsum.Einsum{Arguments: arguments, Expression: f.Text("expr")}
-		return call, f.Err()
+	if a.SkipsHeadMid {
+		return &einsum.SkipHeadMid{Arguments: arguments, Left: a.Left, Gap: a.Mid, Right: a.Right}, nil
 	}
-	const split = "an entry of head_splits"
-	call := &einsum.SkipHeadMid{Arguments: arguments, Left: f.Int(split), Gap: f.Int(split), Right: f.Int(split)}
-	return call, f.Err()
+	return &einsum.Einsum{Arguments: arguments, Expression: a.Expr}, nil
 }
 
 // FastEinsum queues an einsum if that takes no time. If not, it returns the bytes of workspace to offer Einsum.
 func FastEinsum(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
+	return frame.Serve(address, func(a *einsumArguments) (frame.Optional[int], error) {
 		var options gemm.Options
-		call, err := readEinsum(&f, &options)
+		call, err := a.call(&options)
 		if err != nil {
-			return err
+			return frame.Optional[int]{}, err
 		}
-		done, workspaceBytes, err := einsum.TryRun(call, &options)
-		if !done {
-			f.Return(workspaceBytes)
-		}
-		return err
+		return workspaceUnless(einsum.TryRun(call, &options))
 	})
 }
 
-// Einsum takes a workspace after FastEinsum's arguments. If that is too small, it returns the bytes to offer next.
+// Einsum runs an einsum. If the workspace is too small, it returns the bytes to offer next.
 func Einsum(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		var options gemm.Options
-		call, err := readEinsum(&f, &options)
+	type arguments struct {
+		einsumArguments
+		Workspace tensor.View `name:"the workspace" optional:"true"`
+	}
+	return frame.Serve(address, func(a *arguments) (frame.Optional[int], error) {
+		options := gemm.Options{Workspace: a.Workspace}
+		call, err := a.call(&options)
 		if err != nil {
-			return err
+			return frame.Optional[int]{}, err
 		}
-		options.Workspace = f.OptionalTensor("the workspace")
-		done, workspaceBytes, err := einsum.Run(call, options)
-		if !done {
-			f.Return(workspaceBytes)
-		}
-		return err
+		return workspaceUnless(einsum.Run(call, options))
 	})
 }

@@ -10,160 +10,151 @@ import (
 	"moego/pkg/tensor"
 )
 
+// gemmArguments serve every form. What a call does not use is None.
+type gemmArguments struct {
+	operandArguments
+
+	Form          gemm.Form
+	GroupedLayout tensor.View `optional:"true"`
+	ExpectedM     int
+	KSizes        frame.Optional[string] `name:"ks_cpu"` // a JSON list
+
+	Alpha       frame.Optional[float64]
+	DeviceAlpha tensor.View `name:"alpha" optional:"true"`
+
+	Clamp      frame.Optional[float64] // asks for SwiGLU
+	RoundScale bool
+	DScales    tensor.View `name:"d[1]" optional:"true"`
+
+	Signal    tensor.View         `optional:"true"`
+	MaxBlockN frame.Optional[int] // asks for signals
+
+	Alignment int
+	gemmSettings
+}
+
+// Rename also gives the layout the name that it has in the call's form.
+func (a *gemmArguments) Rename(name string) string {
+	if name == "grouped_layout" {
+		return a.layoutName()
+	}
+	return a.operandArguments.Rename(name)
+}
+
+func (a *gemmArguments) layoutName() string {
+	switch a.Form {
+	case gemm.Masked:
+		return "masked_m"
+	case gemm.Offsets:
+		return "offsets"
+	}
+	return "grouped_layout"
+}
+
+// describe fills a zero problem and zero options. They are too large to return by value in every launch.
+func (a *gemmArguments) describe(p *gemm.Problem, o *gemm.Options) error {
+	a.setOptions(o)
+	o.OneBlockPerSM, o.Limits.MaxColumns = a.has(oneBlockPerSM), a.MaxBlockN.Value
+	p.Form, p.Alignment = a.Form, a.Alignment
+	p.Alpha = gemm.Alpha{On: a.Alpha.Present, Value: float32(a.Alpha.Value)}
+	if a.DeviceAlpha.Present() {
+		p.DeviceAlpha = a.DeviceAlpha
+	}
+	return cmp.Or(a.setOperands(p), a.setGroups(p), a.setGating(p), a.setSignals(p))
+}
+
+func (a *gemmArguments) setGroups(p *gemm.Problem) error {
+	if !a.Form.HasLayout() {
+		return nil
+	}
+	p.ExpectedM, p.ZeroesGaps, p.KnownCompact = a.ExpectedM, a.has(zeroGaps), a.has(knownCompact)
+	if a.GroupedLayout.Present() {
+		p.Layout = a.GroupedLayout
+		p.Layout.Name = a.layoutName()
+	} else if a.Form != gemm.PackedKGrouped {
+		return frame.Require(&a.GroupedLayout, a.layoutName())
+	}
+	if !a.KSizes.Present {
+		return nil
+	}
+	var kSizes []int // apart from the problem, which decoding would move to the heap
+	if json.Unmarshal([]byte(a.KSizes.Value), &kSizes) != nil {
+		return fmt.Errorf("ks_cpu is %s, but must be a list of 64-bit ints", a.KSizes.Value)
+	}
+	p.HostKSizes = kSizes
+	return nil
+}
+
+func (a *gemmArguments) setGating(p *gemm.Problem) error {
+	if !a.Clamp.Present {
+		return nil
+	}
+	p.Gating = gemm.Gating{On: true, Limit: float32(a.Clamp.Value), RoundsScales: a.RoundScale}
+	if !a.has(quantised) {
+		return nil
+	}
+	p.D.Name, p.Gating.Scales = "d[0]", a.DScales
+	return frame.Require(&a.DScales, "d[1]")
+}
+
+func (a *gemmArguments) setSignals(p *gemm.Problem) error {
+	if !a.MaxBlockN.Present {
+		return nil
+	}
+	p.Signals = a.Signal
+	return frame.Require(&a.Signal, "signal")
+}
+
 // FastGemm queues a GEMM if that takes no time. If not, it returns the bytes of workspace that Gemm needs.
 func FastGemm(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
+	return frame.Serve(address, func(a *gemmArguments) (frame.Optional[int], error) {
 		var problem gemm.Problem
 		var options gemm.Options
-		if err := readGemm(&f, &problem, &options); err != nil {
-			return err
+		if err := a.describe(&problem, &options); err != nil {
+			return frame.Optional[int]{}, err
 		}
-		done, workspaceBytes, err := gemm.TryRun(&problem, &options)
-		if !done {
-			f.Return(workspaceBytes)
-		}
-		return err
+		return workspaceUnless(gemm.TryRun(&problem, &options))
 	})
 }
 
-// Gemm runs a GEMM. After FastGemm's arguments it takes a workspace, and a tile in JSON that overrides the planner.
+// Gemm runs a GEMM. The tile, in JSON, overrides the planner.
 func Gemm(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
+	type arguments struct {
+		gemmArguments
+		Workspace tensor.View `name:"the workspace" optional:"true"`
+		Tile      frame.Optional[string]
+	}
+	return frame.Serve(address, func(a *arguments) (frame.None, error) {
 		var problem gemm.Problem
-		var options gemm.Options
-		if err := readGemm(&f, &problem, &options); err != nil {
-			return err
+		options := gemm.Options{Workspace: a.Workspace}
+		if err := cmp.Or(a.describe(&problem, &options), fromOptionalJSON(a.Tile, &options.Tile)); err != nil {
+			return frame.None{}, err
 		}
-		options.Workspace = f.OptionalTensor("the workspace")
-		if !f.SkipNone() {
-			if err := json.Unmarshal([]byte(f.Text("the tile")), &options.Tile); err != nil {
-				return err
-			}
-		}
-		return gemm.Run(&problem, &options)
+		return frame.None{}, gemm.Run(&problem, &options)
 	})
 }
 
-// FastSignalGrid takes FastGemm's arguments, and returns gemm.SignalGrid.
+// FastSignalGrid returns the rows of a GEMM's tiles, and how many tiles signal for those rows.
 func FastSignalGrid(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
+	type signalGrid struct{ TileRows, Tiles int }
+	return frame.Serve(address, func(a *gemmArguments) (grid signalGrid, err error) {
 		var problem gemm.Problem
 		var options gemm.Options
-		if err := readGemm(&f, &problem, &options); err != nil {
-			return err
+		if err := a.describe(&problem, &options); err != nil {
+			return grid, err
 		}
-		tileRows, tiles, err := gemm.SignalGrid(&problem, &options)
-		f.Return(tileRows, tiles)
-		return err
+		grid.TileRows, grid.Tiles, err = gemm.SignalGrid(&problem, &options)
+		return grid, err
 	})
 }
 
-// GemmTiles takes a format in JSON, and returns every tile that the planner can choose for it.
+// GemmTiles returns every tile that the planner can choose for a format. Both are in JSON.
 func GemmTiles(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
+	return frame.Serve(address, func(a *struct{ Format string }) (string, error) {
 		var format gemm.Format
-		if err := json.Unmarshal([]byte(f.Text("the format")), &format); err != nil {
-			return err
+		if err := json.Unmarshal([]byte(a.Format), &format); err != nil {
+			return "", err
 		}
-		return returnJSON(&f, format.Tiles())
+		return asJSON(format.Tiles())
 	})
-}
-
-// The twins of the flags in moego/_runtime/gemm.py.
-const (
-	quantised = 1 << iota
-	transposesA
-	transposesAScales
-	transposesB
-	transposesBScales
-	zeroesGaps
-	gated
-	oneBlockPerSM
-	signals
-	shuffledBScales
-	nvfp4A
-	hasAlpha
-	knownCompact
-)
-
-// readMatrices reads a tensor, and transposes it if the caller holds it the other way round.
-func readMatrices(f *frame.Frame, name string, transposed bool) tensor.View {
-	view := f.Tensor(name)
-	if transposed && view.Dims >= 2 {
-		view = view.Transposed()
-		view.Name = name + ".mT"
-	}
-	return view
-}
-
-// readNVFP4 takes what has been read as A for a dispatch's NVFP4 rows, and B too unless it is FP8. It then reads
-// alpha, which comes in place of a recipe.
-func readNVFP4(f *frame.Frame, p *gemm.Problem) (err error) {
-	p.DeviceAlpha = f.OptionalTensor("alpha")
-	if f.Err() != nil {
-		return f.Err()
-	}
-	if p.A, err = gemm.NVFP4Operand(&p.A.Values, &p.A.Scales); err == nil && p.B.Values.DType == tensor.Uint8 {
-		p.B, err = gemm.NVFP4Operand(&p.B.Values, &p.B.Scales)
-	}
-	return err
-}
-
-func readGemm(f *frame.Frame, p *gemm.Problem, o *gemm.Options) (err error) {
-	flags := f.Int("the flags")
-	if flags&quantised != 0 {
-		p.A = gemm.Operand{Values: readMatrices(f, "a[0]", flags&transposesA != 0), Scales: readMatrices(f, "a[1]", flags&transposesAScales != 0)}
-		p.B = gemm.Operand{Values: readMatrices(f, "b[0]", flags&transposesB != 0), Scales: readMatrices(f, "b[1]", flags&transposesBScales != 0)}
-		p.B.Shuffled = flags&shuffledBScales != 0
-		if flags&nvfp4A != 0 {
-			err = readNVFP4(f, p)
-		} else if !f.SkipNone() {
-			for i := range p.Recipe {
-				p.Recipe[i] = f.Int("an entry of the recipe")
-				if p.Recipe[i] < 1 {
-					err = fmt.Errorf("an entry of the recipe is %d, but must be positive", p.Recipe[i])
-				}
-			}
-		}
-	} else {
-		p.A.Values, p.B.Values = readMatrices(f, "a", flags&transposesA != 0), readMatrices(f, "b", flags&transposesB != 0)
-	}
-	p.D, p.C = f.Tensor("d"), f.OptionalTensor("c")
-
-	p.Form = gemm.Form(f.Int("the form"))
-	if p.Form.HasLayout() {
-		name := cmp.Or([gemm.PackedKGrouped + 1]string{gemm.Masked: "masked_m", gemm.Offsets: "offsets"}[p.Form], "grouped_layout")
-		if p.Form != gemm.PackedKGrouped || !f.SkipNone() {
-			p.Layout = f.Tensor(name)
-		}
-		p.ExpectedM, p.ZeroesGaps = f.Int("expected_m"), flags&zeroesGaps != 0
-	}
-	if p.Form >= gemm.KGrouped && p.Form.HasLayout() {
-		var kSizes []int
-		if text := f.Text("ks_cpu"); json.Unmarshal([]byte(text), &kSizes) != nil {
-			err = fmt.Errorf("ks_cpu is %s, but must be a list of 64-bit ints", text)
-		}
-		p.HostKSizes, p.KnownCompact = kSizes, flags&knownCompact != 0
-	}
-
-	if flags&hasAlpha != 0 {
-		p.Alpha = gemm.Alpha{On: true, Value: float32(f.Float("alpha"))}
-	}
-
-	if flags&gated != 0 {
-		p.Gating = gemm.Gating{On: true, Limit: float32(f.Float("clamp")), RoundsScales: f.Bool("round_scale")}
-		if flags&quantised != 0 {
-			p.D.Name, p.Gating.Scales = "d[0]", f.Tensor("d[1]")
-		}
-	}
-
-	maxColumns := 0
-	if flags&signals != 0 {
-		p.Signals, maxColumns = f.Tensor("signal"), f.Int("max_block_n")
-	}
-
-	p.Alignment, o.OneBlockPerSM = f.Int("the alignment"), flags&oneBlockPerSM != 0
-	o.Limits = gemm.Limits{SMs: f.Int("num_sms"), RowMultiple: f.Int("a block multiple"), ColumnMultiple: f.Int("a block multiple"), MaxColumns: maxColumns}
-	o.Dependent, o.CompileOnly, o.Stream = f.Bool("pdl"), f.Bool("the compile mode"), f.Stream()
-	return cmp.Or(f.Err(), err)
 }

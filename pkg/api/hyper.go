@@ -1,46 +1,47 @@
 package api
 
 import (
-	"encoding/json"
-
+	"moego/pkg/cuda"
 	"moego/pkg/frame"
 	"moego/pkg/hyper"
+	"moego/pkg/tensor"
 )
 
-func readPrenorm(f *frame.Frame) (p hyper.Problem, o hyper.Options) {
-	p = hyper.Problem{A: f.Tensor("a"), B: f.Tensor("b"), D: f.Tensor("d"), Squares: f.Tensor("sqr_sum")}
-	p.IsSplit = !f.SkipNone()
-	if p.IsSplit {
-		p.Splits = f.Int("num_splits")
-	}
-	return p, hyper.Options{SMs: f.Int("num_sms"), Dependent: f.Bool("pdl"), CompileOnly: f.Bool("the compile mode"), Stream: f.Stream()}
+type prenormArguments struct {
+	A, B, D, SqrSum  tensor.View
+	NumSplits        frame.Optional[int]
+	NumSMs           int
+	PDL, CompileOnly bool
+	Stream           frame.CurrentStream
+}
+
+func (a *prenormArguments) problem() hyper.Problem {
+	return hyper.Problem{A: a.A, B: a.B, D: a.D, Squares: a.SqrSum, IsSplit: a.NumSplits.Present, Splits: a.NumSplits.Value}
+}
+
+func (a *prenormArguments) options() hyper.Options {
+	return hyper.Options{SMs: a.NumSMs, Dependent: a.PDL, CompileOnly: a.CompileOnly, Stream: cuda.Stream(a.Stream)}
 }
 
 // FastPrenormGemm queues the hyper-connection's GEMM if that takes no time, and says whether it did.
 func FastPrenormGemm(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		problem, options := readPrenorm(&f)
-		if f.Err() != nil {
-			return f.Err()
-		}
-		done, err := problem.TryRun(&options)
-		f.ReturnBool(done)
-		return err
+	return frame.Serve(address, func(a *prenormArguments) (bool, error) {
+		problem, options := a.problem(), a.options()
+		return problem.TryRun(&options)
 	})
 }
 
-// PrenormGemm runs it. After FastPrenormGemm's arguments it takes a tile in JSON that overrides the planner.
+// PrenormGemm runs the hyper-connection's GEMM. The tile, in JSON, overrides the planner.
 func PrenormGemm(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		problem, options := readPrenorm(&f)
-		if !f.SkipNone() {
-			if err := json.Unmarshal([]byte(f.Text("the tile")), &options.Tile); err != nil {
-				return err
-			}
+	type arguments struct {
+		prenormArguments
+		Tile frame.Optional[string]
+	}
+	return frame.Serve(address, func(a *arguments) (frame.None, error) {
+		problem, options := a.problem(), a.options()
+		if err := fromOptionalJSON(a.Tile, &options.Tile); err != nil {
+			return frame.None{}, err
 		}
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return problem.Run(&options)
+		return frame.None{}, problem.Run(&options)
 	})
 }

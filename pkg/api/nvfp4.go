@@ -1,44 +1,53 @@
 package api
 
 import (
+	"moego/pkg/cuda"
 	"moego/pkg/frame"
 	"moego/pkg/nvfp4"
+	"moego/pkg/tensor"
 )
 
 // FastCheckForNVFP4 checks the BF16 matrices that are to be cast.
 func FastCheckForNVFP4(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		wide := f.Tensor("x")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		_, err := nvfp4.LayoutFor(&wide, false)
-		return err
+	return frame.Serve(address, func(a *struct{ X tensor.View }) (frame.None, error) {
+		_, err := nvfp4.LayoutFor(&a.X, false)
+		return frame.None{}, err
 	})
 }
 
 // FastCheckNVFP4 checks the data and scales that are to be cast back.
 func FastCheckNVFP4(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		codes, scales := f.Tensor("data"), f.Tensor("scales")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return nvfp4.CheckNarrow(&codes, &scales)
+	return frame.Serve(address, func(a *struct{ Data, Scales tensor.View }) (frame.None, error) {
+		return frame.None{}, nvfp4.CheckNarrow(&a.Data, &a.Scales)
 	})
 }
 
-// CastNVFP4 quantises or dequantises.
-func CastNVFP4(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		direction := nvfp4.Direction(f.Int("the direction"))
-		cast := nvfp4.Cast{
-			Wide:  f.Tensor([...]string{nvfp4.Quantise: "x", nvfp4.Dequantise: "the result"}[direction]),
-			Codes: f.Tensor("data"), Scales: f.Tensor("scales"), GlobalScale: f.Tensor("global_scale"),
-		}
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return cast.Run(direction, f.Stream())
+type nvfp4Arguments struct {
+	Data, Scales, GlobalScale tensor.View
+	Stream                    frame.CurrentStream
+}
+
+func (a *nvfp4Arguments) cast(direction nvfp4.Direction, wide *tensor.View) error {
+	cast := nvfp4.Cast{Wide: *wide, Codes: a.Data, Scales: a.Scales, GlobalScale: a.GlobalScale}
+	return cast.Run(direction, cuda.Stream(a.Stream))
+}
+
+// QuantiseNVFP4 casts BF16 matrices to NVFP4.
+func QuantiseNVFP4(address int64) int64 {
+	type arguments struct {
+		X tensor.View
+		nvfp4Arguments
+	}
+	return frame.Serve(address, func(a *arguments) (frame.None, error) { return frame.None{}, a.cast(nvfp4.Quantise, &a.X) })
+}
+
+// DequantiseNVFP4 casts NVFP4 matrices to BF16.
+func DequantiseNVFP4(address int64) int64 {
+	type arguments struct {
+		nvfp4Arguments
+		Result tensor.View `name:"the result"`
+	}
+	return frame.Serve(address, func(a *arguments) (frame.None, error) {
+		return frame.None{}, a.cast(nvfp4.Dequantise, &a.Result)
 	})
 }

@@ -17,6 +17,8 @@ const (
 type Form int32
 
 // The forms. A is [M,K], B is [N,K] and D is [M,N]; those in brackets have a leading dimension of groups.
+//
+//python:export
 const (
 	Dense        Form = iota
 	Masked            // [A B D] each group's number of rows

@@ -12,6 +12,8 @@ import (
 type Step int
 
 // The steps.
+//
+//python:export SCALES_
 const (
 	Keep        Step = iota // they are in it already
 	MakeMNMajor             // FP32, with the strides of MNMajorStrides

@@ -21,6 +21,6 @@ def tf32_hc_prenorm_gemm(
             and `sqr_sum` is `[num_splits, M]`, and the caller sums both over the first dimension.
     """
     warn_if_untuned(d)
-    arguments = a, b, d, sqr_sum, num_splits, settings.num_sms, settings.pdl is not False, settings.compile_mode
+    arguments = a, b, d, sqr_sum, num_splits, settings.num_sms, settings.pdl is not False, settings.compile_mode == 1
     if not core.FastPrenormGemm(*arguments):
         core.PrenormGemm(*arguments, None)

@@ -8,7 +8,7 @@ import torch
 
 from moego._runtime.checks import FLAG_TYPES, as_flag, as_int
 from moego._runtime.core import core
-from moego._runtime.gemm import Arguments, Quantised, sized
+from moego._runtime.gemm import Quantised, sized
 from moego._runtime.settings import settings
 
 __all__ = [
@@ -21,10 +21,11 @@ __all__ = [
 ]
 
 Queries = Sequence[torch.Tensor | None]
-UNPAGED, PAGED = False, True
+# q, its scales, the weights, clean_logits, whether the logits are BF16, and the options.
+QueryArguments = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, bool, bool, int, bool]
 
 
-def _options() -> Arguments:
+def _options() -> tuple[int, bool]:
     return settings.num_sms, settings.pdl is not False
 
 
@@ -62,10 +63,12 @@ def _paged_order(positional: Sequence[object]) -> Sequence[str]:
     return "clean_logits", "logits_dtype", "indices"
 
 
-def _logits(
-    q: Queries, weights: torch.Tensor, keys: Arguments, clean_logits: bool | None, dtype: torch.dtype | None
-) -> torch.Tensor:
-    """Without `clean_logits` the call is in the newer style, where the logits have the weights' dtype by default."""
+def _query_arguments(
+    q: Queries, weights: torch.Tensor, clean_logits: bool | None, dtype: torch.dtype | None
+) -> tuple[QueryArguments, torch.dtype]:
+    """Also returns the logits' dtype. Without `clean_logits` the call is in the newer style, where that is the weights'
+    dtype by default.
+    """
     if dtype is None:
         follows_weights = clean_logits is None and getattr(weights, "dtype", None) == torch.bfloat16
         dtype = torch.bfloat16 if follows_weights else torch.float32
@@ -74,14 +77,17 @@ def _logits(
     if dtype not in (torch.float32, torch.bfloat16):
         raise RuntimeError(f"logits_dtype is {dtype}, but must be torch.float32 or torch.bfloat16")
     cleans = clean_logits is not None and as_flag("clean_logits", clean_logits)
-    pair = sized("q", q, 2, "(data, scales), whose scales are None for plain FP8")
-    arguments = *pair, weights, *keys, cleans, dtype == torch.bfloat16, *_options()
-    rows, columns, pitch, schedule_rows = core.FastPlanLogits(*arguments)
+    values, scales = sized("q", q, 2, "(data, scales), whose scales are None for plain FP8")
+    return (values, scales, weights, cleans, dtype == torch.bfloat16, *_options()), dtype
+
+
+def _empty_outputs(
+    plan: tuple[int, int, int, int], weights: torch.Tensor, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The logits, and a schedule if the plan asks for one."""
+    rows, columns, pitch, schedule_rows = plan
     logits = weights.new_empty((rows, pitch), dtype=dtype)[:, :columns]
-    schedule = weights.new_empty((schedule_rows, 2), dtype=torch.int32) if schedule_rows else None
-    if not core.FastLogits(*arguments, logits, schedule):
-        core.Logits(*arguments, logits, schedule)
-    return logits
+    return logits, weights.new_empty((schedule_rows, 2), dtype=torch.int32) if schedule_rows else None
 
 
 def fp8_fp4_mqa_logits(
@@ -137,9 +143,13 @@ def fp8_fp4_mqa_logits(
     )
     width = 0 if named["max_seqlen_k"] is None else as_int("max_seqlen_k", named["max_seqlen_k"])
     cleans = True if named["clean_logits"] is None and width == 0 else named["clean_logits"]
-    bounds = cu_seq_len_k_start, cu_seq_len_k_end
-    keys = UNPAGED, *sized("kv", kv, 2, "(data, scales)"), *bounds, width, named["schedule_meta"]
-    return _logits(q, weights, keys, cleans, named["logits_dtype"])
+    keys, key_scales = sized("kv", kv, 2, "(data, scales)")
+    queries, dtype = _query_arguments(q, weights, cleans, named["logits_dtype"])
+    arguments = *queries, keys, key_scales, cu_seq_len_k_start, cu_seq_len_k_end, width, named["schedule_meta"]
+    logits, schedule = _empty_outputs(core.FastPlanLogits(*arguments), weights, dtype)
+    if not core.FastLogits(*arguments, logits, schedule):
+        core.Logits(*arguments, logits, schedule)
+    return logits
 
 
 def fp8_mqa_logits(
@@ -245,8 +255,12 @@ def fp8_fp4_paged_mqa_logits(
     named = _name_arguments(
         _paged_order(positional), positional, logits_dtype=logits_dtype, indices=indices, clean_logits=clean_logits
     )
-    keys = PAGED, kv_cache, context_lens, block_table, schedule_meta, named["indices"], max_context_len
-    return _logits(q, weights, keys, named["clean_logits"], named["logits_dtype"])
+    queries, dtype = _query_arguments(q, weights, named["clean_logits"], named["logits_dtype"])
+    arguments = *queries, kv_cache, context_lens, block_table, schedule_meta, named["indices"], max_context_len
+    logits, schedule = _empty_outputs(core.FastPlanPagedLogits(*arguments), weights, dtype)
+    if not core.FastPagedLogits(*arguments, logits, schedule):
+        core.PagedLogits(*arguments, logits, schedule)
+    return logits
 
 
 def fp8_paged_mqa_logits(

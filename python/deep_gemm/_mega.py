@@ -8,16 +8,17 @@ import torch
 import torch.distributed as dist
 
 from moego._runtime.checks import as_int, attribute_of
+from moego._runtime.constants import ONE_BLOCK_PER_SM, PSUM, SHUFFLED_B_SCALES
 from moego._runtime.core import core
 from moego._runtime.exchange.owner import membership
 from moego._runtime.exchange.runtime import together
-from moego._runtime.gemm import ONE_BLOCK_PER_SM, PSUM, SHUFFLED_B_SCALES, fp8_operands, run, sized
+from moego._runtime.gemm import bf16_operands, fp8_operands, run, sized
 from moego._runtime.layer.experts import ALIGNMENT, Routing
 from moego._runtime.layer.round_trip import RoundTrip
 from moego._runtime.layer.steps import in_step
-from moego._runtime.layer.swiglu import limit_of
 from moego._runtime.outputs import Rows
 from moego._runtime.settings import overlaps_launches
+from moego._runtime.swiglu import limit_of
 
 RECIPE = 1, 1, 32
 WORD_CHANNELS = 128  # that a word of four exponents covers
@@ -111,7 +112,9 @@ class MegaTeam:
         grouping = PSUM, trip.ends, -(-trip.likely_slots // len(trip.ends))
 
         def multiply(flags: int, a: Rows, b: Any, d: torch.Tensor) -> None:
-            operands = fp8_operands(flags | SHUFFLED_B_SCALES, a, b, RECIPE) if sizes.fp8 else (flags, a[0], b)
+            operands = (
+                fp8_operands(flags | SHUFFLED_B_SCALES, a, b, RECIPE) if sizes.fp8 else bf16_operands(flags, a[0], b)
+            )
             run(operands, None, d, *grouping, alignment=ALIGNMENT)
 
         results, gate_up = y.new_empty(trip.count, sizes.hidden), y.new_empty(trip.count, 2 * sizes.intermediate_hidden)

@@ -3,14 +3,14 @@
 import torch
 
 from moego._runtime.checks import as_flag
+from moego._runtime.constants import MASKED, NVFP4_ROWS
 from moego._runtime.core import core
-from moego._runtime.gemm import MASKED, NVFP4, fp8_operands, run
+from moego._runtime.gemm import fp8_operands, run
 from moego._runtime.outputs import empty_nvfp4
 from moego._runtime.transforms import refuse_gradients, refuse_transforms, uncompiled
 
 __all__ = ["dequantize", "gemm_masked", "quantize"]
 
-QUANTIZE, DEQUANTIZE = range(2)  # nvfp4.Direction
 _NO_GRADIENT = "moego.nvfp4 has no backward pass: detach the tensors that it is given"
 
 
@@ -44,7 +44,7 @@ def quantize(
             "x needs a gradient, but with use_ue8m0_for_sf it must be detached: there is no backward pass"
         )
     data, scales = empty_nvfp4(x.shape[0], x.shape[1], x.shape[2], exponents, x.device)
-    core.CastNVFP4(QUANTIZE, x, data, scales, global_scale)
+    core.QuantiseNVFP4(x, data, scales, global_scale)
     refuse_gradients((scales,), (x, global_scale), _NO_GRADIENT)
     return data, scales
 
@@ -65,7 +65,7 @@ def dequantize(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Ten
     core.FastCheckNVFP4(data, scales)
     rows, half, matrices = data.shape
     x = torch.empty(matrices, rows, 2 * half, dtype=torch.bfloat16, device=data.device)
-    core.CastNVFP4(DEQUANTIZE, x, data, scales, global_scale)
+    core.DequantiseNVFP4(data, scales, global_scale, x)
     refuse_gradients((x,), (scales, global_scale), _NO_GRADIENT)
     return x
 
@@ -94,8 +94,7 @@ def gemm_masked(
             one over their product.
     """
     refuse_transforms("moego.nvfp4.gemm_masked")
-    *operands, _ = fp8_operands(NVFP4, a, b)
-    run((*operands, alpha), None, d, MASKED, masked_m, expected_m)
+    run(fp8_operands(NVFP4_ROWS, a, b), None, d, MASKED, masked_m, expected_m, device_alpha=alpha)
     torch._C._increment_version((d,))  # a backward pass may have saved its old values
     if torch.is_grad_enabled():
         refuse_gradients((d,), (*a, *b) if alpha is None else (*a, *b, alpha), _NO_GRADIENT)

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, product
 from typing import NamedTuple
 
-from moego._runtime.gemm import CONTIGUOUS, DENSE, K_GROUPED, MASKED, PACKED_K_GROUPED, PSUM
+from moego._runtime.constants import CONTIGUOUS, DENSE, K_GROUPED, MASKED, PACKED_K_GROUPED, PSUM
 from moego.bench.gemms import dense, m_grouped, weight_gradients
 from moego.bench.gemms.draws import draw_groups, draw_size
 from moego.bench.gemms.problem import Problem

@@ -10,7 +10,7 @@ import torch
 
 from deep_gemm._gemms.options import begin_gemm
 from moego._runtime.checks import as_float
-from moego._runtime.gemm import DENSE, HAS_ALPHA, TRANSPOSE_A, TRANSPOSE_B, Quantised, Recipe, fp8_operands, run
+from moego._runtime.gemm import TRANSPOSE_A, TRANSPOSE_B, Quantised, Recipe, bf16_operands, fp8_operands, run
 
 __all__ = [
     "bf16_gemm_nn",
@@ -104,12 +104,11 @@ def _fp8_gemm(layout: str, flags: int, default_dims: str) -> Callable[..., None]
             epilogue: Must be None.
         """
         begin_gemm(d, compiled_dims, disable_ue8m0_cast, epilogue)
+        operands = fp8_operands(flags, a, b, recipe, recipe_a, recipe_b)
         if alpha is None:
-            run(fp8_operands(flags, a, b, recipe, recipe_a, recipe_b), c, d, DENSE)
+            run(operands, c, d)
         else:
-            run(
-                fp8_operands(flags | HAS_ALPHA, a, b, recipe, recipe_a, recipe_b), c, d, DENSE, as_float("alpha", alpha)
-            )
+            run(operands, c, d, alpha=as_float("alpha", alpha))
 
     return _published(gemm, f"fp8_gemm_{layout}")
 
@@ -141,9 +140,9 @@ def _bf16_gemm(layout: str, flags: int, default_dims: str) -> Callable[..., None
         """
         begin_gemm(d, compiled_dims, False, epilogue)
         if alpha is None:
-            run((flags, a, b), c, d, DENSE)
+            run(bf16_operands(flags, a, b), c, d)
         else:
-            run((flags | HAS_ALPHA, a, b), c, d, DENSE, as_float("alpha", alpha))
+            run(bf16_operands(flags, a, b), c, d, alpha=as_float("alpha", alpha))
 
     return _published(gemm, f"bf16_gemm_{layout}")
 

@@ -7,18 +7,20 @@ import torch
 from deep_gemm._gemms.options import as_flag_or_epilogue, begin_gemm
 from moego._runtime.checks import as_flag
 from moego._runtime.core import core
-from moego._runtime.gemm import DENSE, Arguments, Quantised, Recipe, fp8_operands, sized
+from moego._runtime.gemm import Operands, Quantised, Recipe, bf16_operands, fp8_operands, sized
 from moego._runtime.settings import settings
 
 __all__ = ["einsum", "fp8_einsum", "fp8_gemm_nt_skip_head_mid"]
 
-EXPRESSION, HEAD_SPLITS = False, True
 
-
-def _run(operands: Arguments, c: torch.Tensor | None, d: torch.Tensor, *layout: object) -> None:
+def _run(
+    operands: Operands, c: torch.Tensor | None, d: torch.Tensor, expr: str, head_splits: Sequence[int] | None = None
+) -> None:
+    """`head_splits` take the place of the expression."""
     s = settings
-    options = s.mk_alignment, s.num_sms, s.row_multiple, s.column_multiple, s.pdl is not False, s.compile_mode
-    arguments = *operands, d, c, DENSE, *options, *layout
+    options = s.num_sms, s.row_multiple, s.column_multiple, s.pdl is not False, s.compile_mode == 1
+    left, mid, right = (0, 0, 0) if head_splits is None else head_splits
+    arguments = *operands, d, c, *options, expr, head_splits is not None, left, mid, right
     workspace_bytes = core.FastEinsum(*arguments)
     while workspace_bytes is not None:  # a GEMM on a temporary can say what it needs only once that exists
         workspace = d.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
@@ -47,7 +49,7 @@ def einsum(
     """
     as_flag_or_epilogue("use_cublaslt", use_cublaslt)
     begin_gemm(d, epilogue=epilogue)
-    _run((0, a, b), c, d, EXPRESSION, expr)
+    _run(bf16_operands(0, a, b), c, d, expr)
 
 
 def fp8_einsum(
@@ -81,7 +83,7 @@ def fp8_einsum(
     if as_flag("use_128x4_sfd_layout", use_128x4_sfd_layout):
         raise RuntimeError("use_128x4_sfd_layout is True, but must be False: d cannot be FP8")
     begin_gemm(d, epilogue=epilogue)
-    _run(fp8_operands(0, a, b, recipe), c, d, EXPRESSION, expr)
+    _run(fp8_operands(0, a, b, recipe), c, d, expr)
 
 
 def fp8_gemm_nt_skip_head_mid(
@@ -108,4 +110,4 @@ def fp8_gemm_nt_skip_head_mid(
     """
     begin_gemm(d, compiled_dims, disable_ue8m0_cast)
     splits = sized("head_splits", head_splits, 3, "(left, mid, right)")
-    _run(fp8_operands(0, a, b, recipe), None, d, HEAD_SPLITS, *splits)
+    _run(fp8_operands(0, a, b, recipe), None, d, "", splits)

@@ -11,19 +11,8 @@ import torch
 
 from deep_gemm._gemms.options import as_k_sizes, begin_gemm, is_known_compact
 from moego._runtime.checks import as_flag
-from moego._runtime.gemm import (
-    K_GROUPED,
-    K_GROUPED_PSUM,
-    KNOWN_COMPACT,
-    PACKED_K_GROUPED,
-    TRANSPOSE_A,
-    TRANSPOSE_B,
-    Arguments,
-    Quantised,
-    Recipe,
-    fp8_operands,
-    run,
-)
+from moego._runtime.constants import K_GROUPED, K_GROUPED_PSUM, KNOWN_COMPACT, PACKED_K_GROUPED
+from moego._runtime.gemm import TRANSPOSE_A, TRANSPOSE_B, Quantised, Recipe, bf16_operands, fp8_operands, run
 
 __all__ = [
     "k_grouped_bf16_gemm_tn_contiguous",
@@ -37,7 +26,8 @@ Layout = torch.Tensor | None
 
 def along_k(
     form: int, ks_cpu: KSizes, grouped_layout: Layout, ks: KSizes = None, ks_tensor: Layout = None
-) -> Arguments:
+) -> tuple[int, Layout, int, str]:
+    """The `form`, `layout`, `expected_m` and `k_sizes` of `run`."""
     if (ks is not None and ks_cpu is not None) or (ks_tensor is not None and grouped_layout is not None):
         raise TypeError(
             "ks and ks_tensor are older names of ks_cpu and grouped_layout, so a call takes one of each pair"
@@ -153,4 +143,4 @@ def k_grouped_bf16_gemm_tn_contiguous(
     """
     begin_gemm(d, compiled_dims, False, epilogue)
     form = K_GROUPED_PSUM if as_flag("use_psum_layout", use_psum_layout) else K_GROUPED
-    run((TRANSPOSE_A | TRANSPOSE_B, a, b), c, d, *along_k(form, ks_cpu, grouped_layout, ks, ks_tensor))
+    run(bf16_operands(TRANSPOSE_A | TRANSPOSE_B, a, b), c, d, *along_k(form, ks_cpu, grouped_layout, ks, ks_tensor))

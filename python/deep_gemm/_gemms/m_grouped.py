@@ -4,21 +4,8 @@ import torch
 
 from deep_gemm._gemms.options import as_flag_or_epilogue, begin_gemm
 from moego._runtime.checks import as_flag, as_int, check_tensor
-from moego._runtime.gemm import (
-    CONTIGUOUS,
-    MASKED,
-    OFFSETS,
-    PSUM,
-    SIGNALS,
-    TRANSPOSE_A_SCALES,
-    TRANSPOSE_B,
-    ZERO_GAPS,
-    Arguments,
-    Quantised,
-    Recipe,
-    fp8_operands,
-    run,
-)
+from moego._runtime.constants import CONTIGUOUS, MASKED, OFFSETS, PSUM, TRANSPOSE_A_SCALES, ZERO_GAPS
+from moego._runtime.gemm import TRANSPOSE_B, Grouping, Quantised, Recipe, bf16_operands, fp8_operands, run
 
 __all__ = [
     "bf16_m_grouped_gemm_nt_masked",
@@ -48,7 +35,7 @@ def _contiguous(
     m_indices: torch.Tensor | None,
     use_psum_layout: bool,
     expected_m: int | None = None,
-) -> Arguments:
+) -> Grouping:
     if (grouped_layout is None) == (m_indices is None):
         raise TypeError("a call takes grouped_layout, or the same under its older name m_indices, but not both")
     layout = m_indices if grouped_layout is None else grouped_layout
@@ -147,7 +134,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     other arguments are as in `m_grouped_fp8_gemm_nt_contiguous`.
     """
     begin_gemm(d, compiled_dims, False, epilogue)
-    operands = _gap_flag(use_psum_layout, ensure_zero_padding), a, b
+    operands = bf16_operands(_gap_flag(use_psum_layout, ensure_zero_padding), a, b)
     run(operands, None, d, *_contiguous(grouped_layout, m_indices, use_psum_layout, expected_m_for_psum_layout))
 
 
@@ -169,7 +156,7 @@ def m_grouped_bf16_gemm_nn_contiguous(
     other arguments are as in `m_grouped_fp8_gemm_nt_contiguous`.
     """
     begin_gemm(d, compiled_dims, False, epilogue)
-    operands = TRANSPOSE_B | _gap_flag(use_psum_layout, ensure_zero_padding), a, b
+    operands = bf16_operands(TRANSPOSE_B | _gap_flag(use_psum_layout, ensure_zero_padding), a, b)
     run(operands, None, d, *_contiguous(grouped_layout, m_indices, use_psum_layout))
 
 
@@ -222,9 +209,8 @@ def m_grouped_fp8_gemm_nt_masked(
     if enable_overlap is False or not as_flag_or_epilogue("enable_overlap", enable_overlap):
         run(fp8_operands(0, a, b, recipe, recipe_a, recipe_b), None, d, MASKED, masked_m, expected_m)
         return None
-    operands = fp8_operands(SIGNALS, a, b, recipe, recipe_a, recipe_b)
-    grid: tuple[int, int] = run(operands, None, d, MASKED, masked_m, expected_m, signal, max_block_n, signals=True)
-    return grid
+    operands = fp8_operands(0, a, b, recipe, recipe_a, recipe_b)
+    return run(operands, None, d, MASKED, masked_m, expected_m, signal=signal, max_block_n=max_block_n)
 
 
 def m_grouped_bf16_gemm_nt_masked(
@@ -242,7 +228,7 @@ def m_grouped_bf16_gemm_nt_masked(
     `m_grouped_fp8_gemm_nt_masked`.
     """
     begin_gemm(d, compiled_dims, False, epilogue)
-    run((0, a, b), None, d, MASKED, masked_m, expected_m)
+    run(bf16_operands(0, a, b), None, d, MASKED, masked_m, expected_m)
 
 
 def m_grouped_gemm_fp8_fp8_bf16_nt_offset(

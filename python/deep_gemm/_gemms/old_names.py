@@ -8,7 +8,8 @@ from deep_gemm._gemms.dense import fp8_gemm_nt
 from deep_gemm._gemms.k_grouped import along_k
 from deep_gemm._gemms.m_grouped import m_grouped_fp8_gemm_nt_contiguous, m_grouped_fp8_gemm_nt_masked
 from deep_gemm._gemms.options import begin_gemm
-from moego._runtime.gemm import PACKED_K_GROUPED, TRANSPOSE_A_SCALES, TRANSPOSE_B_SCALES, Quantised, fp8_operands, run
+from moego._runtime.constants import PACKED_K_GROUPED, TRANSPOSE_A_SCALES, TRANSPOSE_B_SCALES
+from moego._runtime.gemm import Quantised, fp8_operands, run
 
 __all__ = [
     "gemm_fp8_fp8_bf16_nt",

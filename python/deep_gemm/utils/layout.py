@@ -1,6 +1,7 @@
 """Alignments, and the layouts of scale factors."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
@@ -8,6 +9,7 @@ from deep_gemm._gemms.options import as_k_sizes, is_known_compact
 from deep_gemm._settings import checked
 from deep_gemm.utils.math import align
 from moego._runtime.checks import as_flag, as_int, check_tensor
+from moego._runtime.constants import SCALES_KEEP, SCALES_PACK
 from moego._runtime.core import core
 from moego._runtime.settings import settings
 
@@ -26,7 +28,6 @@ __all__ = [
 ]
 
 TMA_ALIGNMENT_BYTES = 16
-KEEP, MAKE_MN_MAJOR, PACK = range(3)  # the steps of pkg/scale
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
@@ -81,7 +82,7 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
         to a multiple of 4. It is `sf` itself if that has these strides already.
     """
     strides = core.FastMNMajorStrides(sf)
-    if sf.stride() == strides:
+    if sf.stride() == tuple(strides):
         return sf
     result = _empty_mn_major(sf, sf.dtype, sf.shape, strides)
     core.Copy(sf, result)
@@ -95,8 +96,8 @@ def get_col_major_tma_aligned_tensor(x: torch.Tensor) -> torch.Tensor:
 
 def _pack(sf: torch.Tensor, mn: int | None, rows_per_scale: int, psum_layout: torch.Tensor | None) -> torch.Tensor:
     arguments = sf, mn, rows_per_scale, psum_layout, settings.mk_alignment
-    layout = core.FastPackedLayout(*arguments)
-    packed = _empty_mn_major(sf, torch.int32, layout[: sf.dim()], layout[sf.dim() :])
+    shape, strides = core.FastPackedLayout(*arguments)
+    packed = _empty_mn_major(sf, torch.int32, shape, strides)
     core.PackScales(*arguments, packed)
     return packed
 
@@ -162,7 +163,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     """
     if (grouped_layout is not None and ks_tensor is not None) or (ks_cpu is not None and ks is not None):
         raise TypeError("an argument is given twice: ks_tensor is another name for grouped_layout, and ks for ks_cpu")
-    groups = grouped_layout if ks_tensor is None else ks_tensor
+    groups = cast("torch.Tensor", grouped_layout if ks_tensor is None else ks_tensor)  # Go refuses None
     alignment = settings.mk_alignment if k_alignment is None else k_alignment
     flags = as_flag("use_psum_layout", use_psum_layout), is_known_compact(use_padded_sf_layout)
     arguments = sf, groups, _sizes_on_cpu(ks_cpu if ks is None else ks), gran_k, alignment, *flags
@@ -213,6 +214,6 @@ def transform_sf_into_required_layout(
     if psum_layout is not None:  # which only a packing would look at
         check_tensor("psum_layout", psum_layout)
     step = core.FastTransformStep(sf, mn, k, rows_per_scale, k_per_scale, num_groups, disable_ue8m0_cast)
-    if step == PACK:
+    if step == SCALES_PACK:
         return _pack(sf, mn, rows_per_scale, psum_layout)
-    return sf if step == KEEP else get_mn_major_tma_aligned_tensor(sf)
+    return sf if step == SCALES_KEEP else get_mn_major_tma_aligned_tensor(sf)

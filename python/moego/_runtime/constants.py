@@ -3,6 +3,34 @@
 
 from typing import Final
 
+# pkg/api
+QUANTISED: Final = 1
+TRANSPOSE_A_VALUES: Final = 2
+TRANSPOSE_A_SCALES: Final = 4
+TRANSPOSE_B_VALUES: Final = 8
+TRANSPOSE_B_SCALES: Final = 16
+SHUFFLED_B_SCALES: Final = 32
+NVFP4_ROWS: Final = 64
+ZERO_GAPS: Final = 128
+KNOWN_COMPACT: Final = 256
+ONE_BLOCK_PER_SM: Final = 512
+
+# pkg/gemm
+DENSE: Final = 0
+MASKED: Final = 1
+CONTIGUOUS: Final = 2
+PSUM: Final = 3
+OFFSETS: Final = 4
+K_GROUPED: Final = 5
+K_GROUPED_PSUM: Final = 6
+PACKED_K_GROUPED: Final = 7
+BATCHED: Final = 8
+
+# pkg/scale
+SCALES_KEEP: Final = 0
+SCALES_MAKE_MN_MAJOR: Final = 1
+SCALES_PACK: Final = 2
+
 # pkg/tensor
 DTYPE_INT8: Final = 524289
 DTYPE_INT32: Final = 2097153

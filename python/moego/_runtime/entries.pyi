@@ -41,8 +41,9 @@ class Entries:
 
     def Await(
         self,
-        *arguments: object,
-    ) -> Any:
+        ticket: int,
+        /,
+    ) -> bool:
         """Await waits a moment for a ticket's work, and says whether it has ended."""
 
     def Barrier(
@@ -93,12 +94,6 @@ class Entries:
     ) -> Any:
         """BufferStarts returns ep.Buffer.Starts."""
 
-    def CastNVFP4(
-        self,
-        *arguments: object,
-    ) -> Any:
-        """CastNVFP4 quantises or dequantises."""
-
     def CheckTopKIdx(
         self,
         *arguments: object,
@@ -126,8 +121,10 @@ class Entries:
 
     def Copy(
         self,
-        *arguments: object,
-    ) -> Any:
+        source: torch.Tensor,
+        target: torch.Tensor,
+        /,
+    ) -> None:
         """Copy copies a matrix, or a stack of them, to one with other strides."""
 
     def CountDestinations(
@@ -135,6 +132,16 @@ class Entries:
         *arguments: object,
     ) -> Any:
         """CountDestinations works out where this rank's tokens go."""
+
+    def DequantiseNVFP4(
+        self,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        global_scale: torch.Tensor,
+        result: torch.Tensor,
+        /,
+    ) -> None:
+        """DequantiseNVFP4 casts NVFP4 matrices to BF16."""
 
     def Dispatch(
         self,
@@ -156,9 +163,31 @@ class Entries:
 
     def Einsum(
         self,
-        *arguments: object,
-    ) -> Any:
-        """Einsum takes a workspace after FastEinsum's arguments. If that is too small, it returns the bytes to offer next."""
+        flags: int,
+        a: torch.Tensor,
+        a_scales: torch.Tensor | None,
+        b: torch.Tensor,
+        b_scales: torch.Tensor | None,
+        a_rows_per_scale: int | None,
+        ak_per_scale: int | None,
+        b_rows_per_scale: int | None,
+        bk_per_scale: int | None,
+        d: torch.Tensor,
+        c: torch.Tensor | None,
+        num_sms: int,
+        row_multiple: int,
+        column_multiple: int,
+        pdl: bool,
+        compile_only: bool,
+        expr: str,
+        skips_head_mid: bool,
+        left: int,
+        mid: int,
+        right: int,
+        workspace: torch.Tensor | None,
+        /,
+    ) -> int | None:
+        """Einsum runs an einsum. If the workspace is too small, it returns the bytes to offer next."""
 
     def EndPass(
         self,
@@ -187,8 +216,9 @@ class Entries:
 
     def FastCheckForNVFP4(
         self,
-        *arguments: object,
-    ) -> Any:
+        x: torch.Tensor,
+        /,
+    ) -> None:
         """FastCheckForNVFP4 checks the BF16 matrices that are to be cast."""
 
     def FastCheckLayer(
@@ -199,8 +229,12 @@ class Entries:
 
     def FastCheckLogitsSchedule(
         self,
-        *arguments: object,
-    ) -> Any:
+        context_lens: torch.Tensor,
+        block_kv: int,
+        shares: int,
+        indices: torch.Tensor | None,
+        /,
+    ) -> None:
         """FastCheckLogitsSchedule checks the inputs of ScheduleLogits."""
 
     def FastCheckMega(
@@ -211,8 +245,10 @@ class Entries:
 
     def FastCheckNVFP4(
         self,
-        *arguments: object,
-    ) -> Any:
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        /,
+    ) -> None:
         """FastCheckNVFP4 checks the data and scales that are to be cast back."""
 
     def FastCheckNormalCombine(
@@ -229,8 +265,29 @@ class Entries:
 
     def FastEinsum(
         self,
-        *arguments: object,
-    ) -> Any:
+        flags: int,
+        a: torch.Tensor,
+        a_scales: torch.Tensor | None,
+        b: torch.Tensor,
+        b_scales: torch.Tensor | None,
+        a_rows_per_scale: int | None,
+        ak_per_scale: int | None,
+        b_rows_per_scale: int | None,
+        bk_per_scale: int | None,
+        d: torch.Tensor,
+        c: torch.Tensor | None,
+        num_sms: int,
+        row_multiple: int,
+        column_multiple: int,
+        pdl: bool,
+        compile_only: bool,
+        expr: str,
+        skips_head_mid: bool,
+        left: int,
+        mid: int,
+        right: int,
+        /,
+    ) -> int | None:
         """FastEinsum queues an einsum if that takes no time. If not, it returns the bytes of workspace to offer Einsum."""
 
     def FastExtendTimeout(
@@ -241,33 +298,110 @@ class Entries:
 
     def FastGemm(
         self,
-        *arguments: object,
-    ) -> Any:
+        flags: int,
+        a: torch.Tensor,
+        a_scales: torch.Tensor | None,
+        b: torch.Tensor,
+        b_scales: torch.Tensor | None,
+        a_rows_per_scale: int | None,
+        ak_per_scale: int | None,
+        b_rows_per_scale: int | None,
+        bk_per_scale: int | None,
+        d: torch.Tensor,
+        c: torch.Tensor | None,
+        form: int,
+        grouped_layout: torch.Tensor | None,
+        expected_m: int,
+        k_sizes: str | None,
+        alpha: float | None,
+        device_alpha: torch.Tensor | None,
+        clamp: float | None,
+        round_scale: bool,
+        d_scales: torch.Tensor | None,
+        signal: torch.Tensor | None,
+        max_block_n: int | None,
+        alignment: int,
+        num_sms: int,
+        row_multiple: int,
+        column_multiple: int,
+        pdl: bool,
+        compile_only: bool,
+        /,
+    ) -> int | None:
         """FastGemm queues a GEMM if that takes no time. If not, it returns the bytes of workspace that Gemm needs."""
 
     def FastKGroupedShape(
         self,
-        *arguments: object,
-    ) -> Any:
+        sf: torch.Tensor,
+        grouped_layout: torch.Tensor,
+        k_sizes: torch.Tensor,
+        gran_k: int,
+        k_alignment: int,
+        use_psum_layout: bool,
+        known_compact: bool,
+        /,
+    ) -> list[int]:
         """FastKGroupedShape returns the shape of the tensor that PackKGroupedScales fills."""
 
     def FastLogits(
         self,
-        *arguments: object,
-    ) -> Any:
+        q: torch.Tensor,
+        q_scales: torch.Tensor | None,
+        weights: torch.Tensor,
+        clean_logits: bool,
+        bf16_logits: bool,
+        num_sms: int,
+        pdl: bool,
+        keys: torch.Tensor,
+        key_scales: torch.Tensor,
+        starts: torch.Tensor,
+        ends: torch.Tensor,
+        max_seqlen_k: int,
+        schedule_meta: torch.Tensor | None,
+        logits: torch.Tensor,
+        schedule: torch.Tensor | None,
+        /,
+    ) -> bool:
         """FastLogits is Logits if that is only a launch, and says whether it was."""
 
     def FastMNMajorStrides(
         self,
-        *arguments: object,
-    ) -> Any:
+        sf: torch.Tensor,
+        /,
+    ) -> list[int]:
         """FastMNMajorStrides returns the strides that scales have in the MN-major TMA-aligned layout."""
 
     def FastPackedLayout(
         self,
-        *arguments: object,
-    ) -> Any:
-        """FastPackedLayout returns the shape, and then the strides, of the tensor that PackScales fills."""
+        sf: torch.Tensor,
+        mn: int | None,
+        rows_per_scale: int,
+        psum_layout: torch.Tensor | None,
+        alignment: int,
+        /,
+    ) -> tuple[list[int], list[int]]:
+        """FastPackedLayout returns the shape and the strides of the tensor that PackScales fills."""
+
+    def FastPagedLogits(
+        self,
+        q: torch.Tensor,
+        q_scales: torch.Tensor | None,
+        weights: torch.Tensor,
+        clean_logits: bool,
+        bf16_logits: bool,
+        num_sms: int,
+        pdl: bool,
+        kv_cache: torch.Tensor,
+        context_lens: torch.Tensor,
+        block_table: torch.Tensor,
+        schedule_meta: torch.Tensor,
+        indices: torch.Tensor | None,
+        max_context_len: int,
+        logits: torch.Tensor,
+        schedule: torch.Tensor | None,
+        /,
+    ) -> bool:
+        """FastPagedLogits is PagedLogits if that is only a launch, and says whether it was."""
 
     def FastPlanDispatch(
         self,
@@ -283,9 +417,22 @@ class Entries:
 
     def FastPlanLogits(
         self,
-        *arguments: object,
-    ) -> Any:
-        """FastPlanLogits checks the inputs of Logits, and returns an indexer.Plan."""
+        q: torch.Tensor,
+        q_scales: torch.Tensor | None,
+        weights: torch.Tensor,
+        clean_logits: bool,
+        bf16_logits: bool,
+        num_sms: int,
+        pdl: bool,
+        keys: torch.Tensor,
+        key_scales: torch.Tensor,
+        starts: torch.Tensor,
+        ends: torch.Tensor,
+        max_seqlen_k: int,
+        schedule_meta: torch.Tensor | None,
+        /,
+    ) -> tuple[int, int, int, int]:
+        """FastPlanLogits checks the inputs of Logits. It returns the logits' rows, columns and pitch, and the schedule's rows."""
 
     def FastPlanMega(
         self,
@@ -299,23 +446,84 @@ class Entries:
     ) -> Any:
         """FastPlanPacking checks the inputs of PackRows, and returns the rows that it needs room for."""
 
+    def FastPlanPagedLogits(
+        self,
+        q: torch.Tensor,
+        q_scales: torch.Tensor | None,
+        weights: torch.Tensor,
+        clean_logits: bool,
+        bf16_logits: bool,
+        num_sms: int,
+        pdl: bool,
+        kv_cache: torch.Tensor,
+        context_lens: torch.Tensor,
+        block_table: torch.Tensor,
+        schedule_meta: torch.Tensor,
+        indices: torch.Tensor | None,
+        max_context_len: int,
+        /,
+    ) -> tuple[int, int, int, int]:
+        """FastPlanPagedLogits is FastPlanLogits for PagedLogits."""
+
     def FastPlanPrefillSchedule(
         self,
-        *arguments: object,
-    ) -> Any:
+        starts: torch.Tensor,
+        ends: torch.Tensor,
+        num_kv_tokens: int,
+        num_heads: int,
+        num_sms: int,
+        pdl: bool,
+        /,
+    ) -> int:
         """FastPlanPrefillSchedule checks the inputs of SchedulePrefill, and returns the size of its output."""
 
     def FastPrenormGemm(
         self,
-        *arguments: object,
-    ) -> Any:
+        a: torch.Tensor,
+        b: torch.Tensor,
+        d: torch.Tensor,
+        sqr_sum: torch.Tensor,
+        num_splits: int | None,
+        num_sms: int,
+        pdl: bool,
+        compile_only: bool,
+        /,
+    ) -> bool:
         """FastPrenormGemm queues the hyper-connection's GEMM if that takes no time, and says whether it did."""
 
     def FastSignalGrid(
         self,
-        *arguments: object,
-    ) -> Any:
-        """FastSignalGrid takes FastGemm's arguments, and returns gemm.SignalGrid."""
+        flags: int,
+        a: torch.Tensor,
+        a_scales: torch.Tensor | None,
+        b: torch.Tensor,
+        b_scales: torch.Tensor | None,
+        a_rows_per_scale: int | None,
+        ak_per_scale: int | None,
+        b_rows_per_scale: int | None,
+        bk_per_scale: int | None,
+        d: torch.Tensor,
+        c: torch.Tensor | None,
+        form: int,
+        grouped_layout: torch.Tensor | None,
+        expected_m: int,
+        k_sizes: str | None,
+        alpha: float | None,
+        device_alpha: torch.Tensor | None,
+        clamp: float | None,
+        round_scale: bool,
+        d_scales: torch.Tensor | None,
+        signal: torch.Tensor | None,
+        max_block_n: int | None,
+        alignment: int,
+        num_sms: int,
+        row_multiple: int,
+        column_multiple: int,
+        pdl: bool,
+        compile_only: bool,
+        /,
+    ) -> tuple[int, int]:
+        """FastSignalGrid returns the rows of a GEMM's tiles, and how many tiles signal for those rows."""
 
     def FastSuggestSMs(
         self,
@@ -325,8 +533,15 @@ class Entries:
 
     def FastTransformStep(
         self,
-        *arguments: object,
-    ) -> Any:
+        sf: torch.Tensor,
+        mn: int,
+        k: int,
+        rows_per_scale: int,
+        k_per_scale: int,
+        num_groups: int | None,
+        disable_ue8m0_cast: bool,
+        /,
+    ) -> int:
         """FastTransformStep checks scales, and returns the scale.Step that brings them into the layout their device requires."""
 
     def FindDomain(
@@ -343,15 +558,46 @@ class Entries:
 
     def Gemm(
         self,
-        *arguments: object,
-    ) -> Any:
-        """Gemm runs a GEMM. After FastGemm's arguments it takes a workspace, and a tile in JSON that overrides the planner."""
+        flags: int,
+        a: torch.Tensor,
+        a_scales: torch.Tensor | None,
+        b: torch.Tensor,
+        b_scales: torch.Tensor | None,
+        a_rows_per_scale: int | None,
+        ak_per_scale: int | None,
+        b_rows_per_scale: int | None,
+        bk_per_scale: int | None,
+        d: torch.Tensor,
+        c: torch.Tensor | None,
+        form: int,
+        grouped_layout: torch.Tensor | None,
+        expected_m: int,
+        k_sizes: str | None,
+        alpha: float | None,
+        device_alpha: torch.Tensor | None,
+        clamp: float | None,
+        round_scale: bool,
+        d_scales: torch.Tensor | None,
+        signal: torch.Tensor | None,
+        max_block_n: int | None,
+        alignment: int,
+        num_sms: int,
+        row_multiple: int,
+        column_multiple: int,
+        pdl: bool,
+        compile_only: bool,
+        workspace: torch.Tensor | None,
+        tile: str | None,
+        /,
+    ) -> None:
+        """Gemm runs a GEMM. The tile, in JSON, overrides the planner."""
 
     def GemmTiles(
         self,
-        *arguments: object,
-    ) -> Any:
-        """GemmTiles takes a format in JSON, and returns every tile that the planner can choose for it."""
+        format: str,
+        /,
+    ) -> str:
+        """GemmTiles returns every tile that the planner can choose for a format. Both are in JSON."""
 
     def JoinIslands(
         self,
@@ -367,9 +613,24 @@ class Entries:
 
     def Logits(
         self,
-        *arguments: object,
-    ) -> Any:
-        """Logits computes the attention indexer's logits."""
+        q: torch.Tensor,
+        q_scales: torch.Tensor | None,
+        weights: torch.Tensor,
+        clean_logits: bool,
+        bf16_logits: bool,
+        num_sms: int,
+        pdl: bool,
+        keys: torch.Tensor,
+        key_scales: torch.Tensor,
+        starts: torch.Tensor,
+        ends: torch.Tensor,
+        max_seqlen_k: int,
+        schedule_meta: torch.Tensor | None,
+        logits: torch.Tensor,
+        schedule: torch.Tensor | None,
+        /,
+    ) -> bool:
+        """Logits computes the attention indexer's logits, from keys that are not paged."""
 
     def MakeWay(
         self,
@@ -428,8 +689,16 @@ class Entries:
 
     def PackKGroupedScales(
         self,
-        *arguments: object,
-    ) -> Any:
+        sf: torch.Tensor,
+        grouped_layout: torch.Tensor,
+        k_sizes: torch.Tensor,
+        gran_k: int,
+        k_alignment: int,
+        use_psum_layout: bool,
+        known_compact: bool,
+        packed: torch.Tensor,
+        /,
+    ) -> None:
         """PackKGroupedScales packs each group's scales into UE8M0 words of its own."""
 
     def PackRows(
@@ -440,21 +709,67 @@ class Entries:
 
     def PackScales(
         self,
-        *arguments: object,
-    ) -> Any:
+        sf: torch.Tensor,
+        mn: int | None,
+        rows_per_scale: int,
+        psum_layout: torch.Tensor | None,
+        alignment: int,
+        packed: torch.Tensor,
+        /,
+    ) -> None:
         """PackScales packs scales into MN-major UE8M0 words."""
+
+    def PagedLogits(
+        self,
+        q: torch.Tensor,
+        q_scales: torch.Tensor | None,
+        weights: torch.Tensor,
+        clean_logits: bool,
+        bf16_logits: bool,
+        num_sms: int,
+        pdl: bool,
+        kv_cache: torch.Tensor,
+        context_lens: torch.Tensor,
+        block_table: torch.Tensor,
+        schedule_meta: torch.Tensor,
+        indices: torch.Tensor | None,
+        max_context_len: int,
+        logits: torch.Tensor,
+        schedule: torch.Tensor | None,
+        /,
+    ) -> bool:
+        """PagedLogits computes the attention indexer's logits, from a paged cache of keys."""
 
     def PrenormGemm(
         self,
-        *arguments: object,
-    ) -> Any:
-        """PrenormGemm runs it. After FastPrenormGemm's arguments it takes a tile in JSON that overrides the planner."""
+        a: torch.Tensor,
+        b: torch.Tensor,
+        d: torch.Tensor,
+        sqr_sum: torch.Tensor,
+        num_splits: int | None,
+        num_sms: int,
+        pdl: bool,
+        compile_only: bool,
+        tile: str | None,
+        /,
+    ) -> None:
+        """PrenormGemm runs the hyper-connection's GEMM. The tile, in JSON, overrides the planner."""
 
     def PrepareElastic(
         self,
         *arguments: object,
     ) -> Any:
         """PrepareElastic loads the kernels of elastic calls."""
+
+    def QuantiseNVFP4(
+        self,
+        x: torch.Tensor,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        global_scale: torch.Tensor,
+        /,
+    ) -> None:
+        """QuantiseNVFP4 casts BF16 matrices to NVFP4."""
 
     def ReadMask(
         self,
@@ -488,14 +803,28 @@ class Entries:
 
     def ScheduleLogits(
         self,
-        *arguments: object,
-    ) -> Any:
+        context_lens: torch.Tensor,
+        block_kv: int,
+        shares: int,
+        indices: torch.Tensor | None,
+        num_sms: int,
+        pdl: bool,
+        positions: torch.Tensor,
+        /,
+    ) -> None:
         """ScheduleLogits shares out the work of paged logits."""
 
     def SchedulePrefill(
         self,
-        *arguments: object,
-    ) -> Any:
+        starts: torch.Tensor,
+        ends: torch.Tensor,
+        num_kv_tokens: int,
+        num_heads: int,
+        num_sms: int,
+        pdl: bool,
+        positions: torch.Tensor,
+        /,
+    ) -> None:
         """SchedulePrefill shares out the work of unpaged logits."""
 
     def SetStaging(
@@ -512,8 +841,9 @@ class Entries:
 
     def SuggestCompiler(
         self,
-        *arguments: object,
-    ) -> Any:
+        path: str,
+        /,
+    ) -> None:
         """SuggestCompiler names the NVRTC library that Python found."""
 
     def SumRows(
@@ -524,8 +854,8 @@ class Entries:
 
     def Survey(
         self,
-        *arguments: object,
-    ) -> Any:
+        /,
+    ) -> str:
         """Survey describes this machine, in JSON."""
 
     def SynchronizeBuffer(

@@ -1,18 +1,18 @@
 """SwiGLU: alone, and as the epilogue of a grouped GEMM. Both give the same bits."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from moego._runtime.checks import as_flag, check_tensor
+from moego._runtime.constants import CONTIGUOUS, MASKED, PSUM
 from moego._runtime.core import core
-from moego._runtime.gemm import CONTIGUOUS, MASKED, PSUM
-from moego._runtime.layer.swiglu import Operand, as_limit, run_gated
+from moego._runtime.gemm import Grouping
 from moego._runtime.outputs import Rows, empty_rows
 from moego._runtime.settings import overlaps_launches
+from moego._runtime.swiglu import Operand, as_limit, run_gated
 from moego._runtime.transforms import is_traced, refuse_gradients, refuse_second_order, refuse_transforms
 
 
@@ -105,9 +105,7 @@ def swiglu(
     return (results[0], results[1]) if use_fp8 else results[0]
 
 
-def _run_fused(
-    name: str, a: Any, b: Any, d: Any, grouping: Sequence[object], clamp: float | None, round_scale: bool
-) -> None:
+def _run_fused(name: str, a: Any, b: Any, d: Any, grouping: Grouping, clamp: float | None, round_scale: bool) -> None:
     """`run_gated` on a user's tensors, which autograd may be following."""
     if is_dynamo_compiling():  # as `uncompiled` does, whose wrapper would be a noticeable share of a launch
         torch.compiler.disable(_run_fused)(name, a, b, d, grouping, clamp, round_scale)

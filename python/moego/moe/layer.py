@@ -11,8 +11,8 @@ import deep_ep
 from moego._runtime.checks import as_flag, as_int, check_tensor
 from moego._runtime.gemm import sized
 from moego._runtime.layer.experts import Experts
-from moego._runtime.layer.swiglu import Operand, as_limit, limit_of
 from moego._runtime.outputs import Rows
+from moego._runtime.swiglu import Operand, as_limit, limit_of
 from moego.moe import operator
 from moego.moe.checkpoints import guard_loads
 from moego.moe.loading import FP8, NAMES, convert_state, quantized, scales_shape

@@ -4,20 +4,12 @@ from typing import NamedTuple
 
 import torch
 
+from moego._runtime.constants import K_GROUPED_PSUM, ONE_BLOCK_PER_SM, PSUM, ZERO_GAPS
 from moego._runtime.core import core
-from moego._runtime.gemm import (
-    K_GROUPED_PSUM,
-    ONE_BLOCK_PER_SM,
-    PSUM,
-    TRANSPOSE_A,
-    TRANSPOSE_B,
-    ZERO_GAPS,
-    fp8_operands,
-    run,
-)
-from moego._runtime.layer.swiglu import Operand, run_gated
+from moego._runtime.gemm import TRANSPOSE_A, TRANSPOSE_B, Grouping, bf16_operands, fp8_operands, run
 from moego._runtime.outputs import Rows, empty_rows, empty_scales
 from moego._runtime.settings import overlaps_launches
+from moego._runtime.swiglu import Operand, run_gated
 
 ALIGNMENT = 4  # of an expert's first row, so that its scales start on 16 bytes
 K_ALIGNMENT = 128  # where rows are the K of a weight gradient
@@ -78,7 +70,7 @@ def _sum(
     return sums
 
 
-def _grouping(slots: int, ends: torch.Tensor) -> tuple[object, ...]:
+def _grouping(slots: int, ends: torch.Tensor) -> Grouping:
     return PSUM, ends, -(-slots // len(ends))
 
 
@@ -89,7 +81,7 @@ def multiply(rows: Rows, ends: torch.Tensor, likely_slots: int, experts: Experts
     gate_up = _operand(experts.gate_up, experts.gate_up_scales)
     run_gated(_operand(*rows), gate_up, _operand(*activations), grouping, experts.limit, False, ALIGNMENT)
     if experts.down_scales is None:
-        operands: tuple[object, ...] = ONE_BLOCK_PER_SM, activations[0], experts.down
+        operands = bf16_operands(ONE_BLOCK_PER_SM, activations[0], experts.down)
     else:
         operands = fp8_operands(ONE_BLOCK_PER_SM, activations, (experts.down, experts.down_scales))
     run(operands, None, results, *grouping, alignment=ALIGNMENT)
@@ -110,12 +102,22 @@ def backward(
 
     def by_rows(flags: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         d = a.new_empty(len(a), b.shape[2 if flags else 1])
-        run((flags | ZERO_GAPS, a, b), None, d, *_grouping(routing.likely_slots(), ends), alignment=K_ALIGNMENT)
+        operands = bf16_operands(flags | ZERO_GAPS, a, b)
+        run(operands, None, d, *_grouping(routing.likely_slots(), ends), alignment=K_ALIGNMENT)
         return d
 
     def along_k(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         d = a.new_empty(len(ends), a.shape[1], b.shape[1])
-        run((TRANSPOSE_A | TRANSPOSE_B, a, b), None, d, K_GROUPED_PSUM, ends, 0, "[]", alignment=K_ALIGNMENT)
+        run(
+            bf16_operands(TRANSPOSE_A | TRANSPOSE_B, a, b),
+            None,
+            d,
+            K_GROUPED_PSUM,
+            ends,
+            0,
+            "[]",
+            alignment=K_ALIGNMENT,
+        )
         return d
 
     gate_up, activations = by_rows(0, rows, experts.gate_up), by_rows(TRANSPOSE_B, row_gradients, experts.down)

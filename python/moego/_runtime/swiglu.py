@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
+from typing import cast
 
 import torch
 
-from moego._runtime.gemm import GATED, fp8_operands, run, sized
+from moego._runtime.gemm import Grouping, bf16_operands, fp8_operands, run, sized
 
 Operand = torch.Tensor | Sequence[torch.Tensor]  # BF16, or FP8 values and their scales
 
@@ -28,14 +29,27 @@ def run_gated(
     a: Operand,
     b: Operand,
     d: Operand,
-    grouping: Sequence[object],
+    grouping: Grouping,
     clamp: float | None,
     round_scale: bool,
     alignment: int = 0,
 ) -> None:
-    gating = *grouping, limit_of(clamp), round_scale
+    form, layout, expected_m = grouping
     if isinstance(a, torch.Tensor):
-        run((GATED, a, b), None, d, *gating, alignment=alignment)
+        values, scales = cast("torch.Tensor", d), None  # Go checks that d and b are tensors too
+        operands = bf16_operands(0, a, cast("torch.Tensor", b))
     else:
         values, scales = sized("d", d, 2, "(data, scales)")
-        run(fp8_operands(GATED, a, b), None, values, *gating, scales, alignment=alignment)
+        operands = fp8_operands(0, a, b)
+    run(
+        operands,
+        None,
+        values,
+        form,
+        layout,
+        expected_m,
+        clamp=limit_of(clamp),
+        round_scale=round_scale,
+        d_scales=scales,
+        alignment=alignment,
+    )
