@@ -52,12 +52,6 @@ func QuantiseRow(row []uint16, codes []byte, scales []float32, powerOfTwo bool) 
 	C.quantise_row(avx2, (*C.uint16_t)(&row[0]), (*C.uint8_t)(&codes[0]), (*C.float)(&scales[0]), C.int(len(row)), C.bool(powerOfTwo))
 }
 
-// SumRows writes the weighted sum of the BF16 rows that start at the given offsets.
-func SumRows(rows []uint16, offsets []int64, weights []float32, out []uint16) {
-	C.sum_rows(avx2, (*C.uint16_t)(&rows[0]), (*C.int64_t)(unsafe.SliceData(offsets)), (*C.float)(unsafe.SliceData(weights)),
-		C.int(len(offsets)), (*C.uint16_t)(&out[0]), C.int(len(out)))
-}
-
 // UsesAVX2 says whether the kernels run their AVX2 code.
 func UsesAVX2() bool { return bool(avx2) }
 
@@ -73,9 +67,9 @@ func DequantiseNVFP4Row(row []uint16, codes, scales []byte, global float32, expo
 		C.float(global), C.bool(exponents))
 }
 
-// AddRow adds the start of a BF16 row to the sums.
-func AddRow(sums []float32, row []uint16) {
-	C.add_row((*C.float)(&sums[0]), (*C.uint16_t)(&row[:len(sums)][0]), C.int(len(sums)))
+// AddRow adds the start of a BF16 row, times a factor, to the sums. Each sum is rounded once.
+func AddRow(sums []float32, row []uint16, factor float32) {
+	C.add_row(avx2, (*C.float)(&sums[0]), (*C.uint16_t)(&row[:len(sums)][0]), C.float(factor), C.int(len(sums)))
 }
 
 // RoundRow writes the sums as BF16.

@@ -32,17 +32,13 @@ void gemm_tile(bool avx2, Operand a, Operand b, Output d, int rows, int columns,
 // Casts a BF16 row to E4M3 codes and a scale for each 128.
 void quantise_row(bool avx2, const uint16_t* row, uint8_t* codes, float* scales, int length, bool power_of_two);
 
-// Sums `count` weighted BF16 rows, which start at `rows + offsets[i]`, in FP32 and in order.
-void sum_rows(bool avx2, const uint16_t* rows, const int64_t* offsets, const float* weights, int count, uint16_t* out,
-              int length);
-
 // Cast a BF16 row to NVFP4 codes and a scale byte for each 16 values, and back. Scales are E4M3, or bare exponents.
 void quantise_nvfp4_row(const uint16_t* row, uint8_t* codes, uint8_t* scales, int length, float global, bool exponents);
 void dequantise_nvfp4_row(uint16_t* row, const uint8_t* codes, const uint8_t* scales, int length, float global,
                           bool exponents);
 
 // Add a BF16 row to FP32 sums, and round the sums to BF16.
-void add_row(float* sums, const uint16_t* row, int length);
+void add_row(bool avx2, float* sums, const uint16_t* row, float factor, int length);
 void round_row(const float* sums, uint16_t* row, int length);
 
 // SwiGLU on BF16 rows. The backward pass rewrites all three in place, and returns the gradient of the weight.

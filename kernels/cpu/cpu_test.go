@@ -34,12 +34,13 @@ func TestPortableKernelsGiveTheSameBits(t *testing.T) {
 		operand := func(values []byte) Operand {
 			return Operand{Values: unsafe.Pointer(&values[0]), Scales: unsafe.Pointer(&scales[0]), RowStride: k, ScaleRowStride: 4, ScaleWordStride: 1, ScaleRows: 1, ScaleK: 128}
 		}
-		d, codes, blockScales, sums := make([]uint16, rows*columns), make([]byte, len(x)), make([]float32, 6), make([]uint16, 256)
+		d, codes, blockScales, sums := make([]uint16, rows*columns), make([]byte, len(x)), make([]float32, 6), make([]float32, 256)
 		GemmTile(operand(a), operand(b), Output{Data: unsafe.Pointer(&d[0]), RowStride: columns, Gain: 1}, rows, columns, k)
 		plain, wide := Operand{Values: unsafe.Pointer(&x[0]), RowStride: 40, ScaleK: 128}, make([]float32, 19*19)
 		GemmTile(plain, plain, Output{Data: unsafe.Pointer(&wide[0]), RowStride: 19, Gain: 1, FP32: true}, 19, 19, 32)
 		QuantiseRow(x, codes, blockScales, false)
-		SumRows(x, []int64{512, 0, 256}, scales, sums)
+		AddRow(sums, x, scales[0])
+		AddRow(sums, x[256:], scales[1])
 		return []any{d, wide, codes, blockScales, sums}
 	}
 	fast := results()

@@ -63,35 +63,20 @@ void quantise_mxfp8_row(const float* row, uint8_t* restrict codes, uint32_t* wor
   }
 }
 
-INLINE void sum(const uint16_t* rows, const int64_t* offsets, const float* weights, int count, uint16_t* out,
-                int length) {
-  for (int first = 0; first < length; first += SCALE_BLOCK) {
-    const int width = block_width(first, length);
-    float sums[SCALE_BLOCK] = {0};
-    for (int row = 0; row < count; row++) {
-      const uint16_t* values = rows + offsets[row] + first;
-      for (int i = 0; i < width; i++) sums[i] = fmaf(weights[row], from_bf16(values[i]), sums[i]);
-    }
-    for (int i = 0; i < width; i++) out[first + i] = to_bf16(sums[i]);
-  }
+INLINE void add(float* sums, const uint16_t* row, float factor, int length) {
+  for (int i = 0; i < length; i++) sums[i] = fmaf(factor, from_bf16(row[i]), sums[i]);
 }
 
-AVX2 static void sum_avx2(const uint16_t* rows, const int64_t* offsets, const float* weights, int count, uint16_t* out,
-                          int length) {
-  sum(rows, offsets, weights, count, out, length);
+AVX2 static void add_avx2(float* sums, const uint16_t* row, float factor, int length) {
+  add(sums, row, factor, length);
 }
 
-void sum_rows(bool avx2, const uint16_t* rows, const int64_t* offsets, const float* weights, int count, uint16_t* out,
-              int length) {
+void add_row(bool avx2, float* sums, const uint16_t* row, float factor, int length) {
   if (avx2) {
-    sum_avx2(rows, offsets, weights, count, out, length);
+    add_avx2(sums, row, factor, length);
   } else {
-    sum(rows, offsets, weights, count, out, length);
+    add(sums, row, factor, length);
   }
-}
-
-void add_row(float* sums, const uint16_t* row, int length) {
-  for (int i = 0; i < length; i++) sums[i] += from_bf16(row[i]);
 }
 
 void round_row(const float* sums, uint16_t* row, int length) {

@@ -1,19 +1,24 @@
-// What a call is given, and what lasts between calls. pkg/ep declares the fields of the exchange's structs.
+// What a call is given, and what lasts between calls. pkg/ep/internal/gpu declares the fields of the structs.
 #pragma once
 
 #include "common/basics.cuh"
 
-constexpr int kThreads = THREADS;
-constexpr int kMaxRanks = MAX_RANKS;
+namespace exchange {
+
+constexpr int kThreads = THREADS, kWarps = kThreads / kLanes;
+constexpr int kMaxRanks = MAX_RANKS, kMaxExperts = MAX_EXPERTS;
 constexpr int kPartChannels = PART_CHANNELS;  // rows travel in parts of this many channels, a warp to a part
 constexpr int kSignatureFields = SIGNATURE_FIELDS;
 constexpr int kKindField = 0, kDispatchIdField = DISPATCH_ID_FIELD, kTokensField = kSignatureFields - 1;
 constexpr int kRefusal = REFUSAL_KIND;
-constexpr int kBadExpert = BAD_EXPERT_SIGNAL;
 constexpr int kInvalidDispatchId = INVALID_DISPATCH_ID;
 constexpr u32 kMaskGenerations = MASK_GENERATIONS;
-constexpr bool kMayMask = MAY_MASK;  // low-latency calls are short enough to feel even the tests for a mask
 static_assert(kMaxRanks <= kThreads);
+
+// These choices are compiled in, because a call of a few tokens is short enough to feel even the tests for them.
+constexpr bool kPacked = PACKED;  // the rows are packed as a slots dispatch has counted them, by token or by expert
+constexpr bool kMayMask = MAY_MASK;
+constexpr bool kCrosses = CROSSES;  // between islands
 
 using RankTable = u8[kMaxRanks];
 using Signature = int[kSignatureFields];
@@ -23,7 +28,7 @@ struct State {
   FIELDS(State);
 };
 
-// The ranks that low-latency calls leave out. It lies outside the memory that users zero.
+// The ranks that calls leave out. It lies outside the memory that users zero.
 struct Mask {
   FIELDS(Mask);
 
@@ -36,6 +41,11 @@ struct Faults {
   FIELDS(Faults);
 };
 
+// This rank's map of the group, which never changes.
+struct Islands {
+  FIELDS(Islands);
+};
+
 // What every call has in common.
 struct Call {
   FIELDS(Call);
@@ -46,16 +56,28 @@ struct Call {
   Mask* mask() const { return kMayMask ? mask_if_any : nullptr; }
   bool masks(int peer) const { return mask() && __ldcg(mask()->masked + peer); }
   i64 sender_region_of(int sender) const { return kMayMask ? sender * sender_region_bytes : 0; }
+
+  // Both are -1 unless the id names an expert.
+  int expert_of(i64 expert_id) const { return u64(expert_id) < u64(experts) ? int(expert_id) : -1; }
+  int rank_of(i64 expert_id) const { return expert_of(expert_id) < 0 ? -1 : int(expert_id) / local_experts; }
+
+  bool is_bad_expert(i64 expert_id) const { return expert_of(expert_id) != expert_id; }
 };
 
-// What dispatch leaves for combine, in one int32 tensor.
-struct Routes {
-  FIELDS(Routes);
+// The expert id in this lane's top-k slot of a token, as the caller wrote it.
+inline i64 read_expert_id(const Call& call, const i64* topk_idx, i64 token) {
+  return lane_index() < call.topk ? topk_idx[token * call.topk + lane_index()] : -1;
+}
 
-  // [ranks][capacity][topk]: the row among this rank's experts that a sender's top-k slot went to, or -1.
-  int* rows() const { return data; }
-  // [capacity][topk]: the expert that each of this rank's own top-k slots chose, or -1.
-  int* expert_ids(const Call& call) const { return data + call.ranks * call.capacity * call.topk; }
-  // From dispatch_id_to_store, or kInvalidDispatchId if the dispatch failed.
-  int* dispatch_id(const Call& call) const { return expert_ids(call) + call.capacity * call.topk; }
-};
+// Work goes to the first warp of every block before any second warp, so that a few tokens still use many SMs.
+inline int worker_index() { return warp_index() * gridDim.x + blockIdx.x; }
+inline int worker_count() { return kWarps * gridDim.x; }
+
+inline i64 thread_index() { return i64(blockIdx.x) * kThreads + threadIdx.x; }
+inline int thread_count() { return gridDim.x * kThreads; }
+
+// The lowest of the lanes that hold the same value as this one. It stands for them all.
+inline int first_lane_with(int value) { return lowest_lane(__match_any_sync(kAllLanes, value)); }
+inline int last_lane_with(int value) { return 31 - __clz(__match_any_sync(kAllLanes, value)); }
+
+}  // namespace exchange

@@ -1,9 +1,12 @@
-// When a wait for a peer ends without its signal, and who is told. pkg/ep/missing.go has the twins of the constants.
+// When a wait for a peer ends without its signal, and who is told. pkg/ep/internal/protocol/missing.go has the twins
+// of the constants.
 #pragma once
 
 #include "exchange/call.cuh"
 
-// As calls these keep the many waits short, but normal mode has no registers to spare for one.
+namespace exchange {
+
+// As calls these keep the many waits short, but the rings' kernels have no registers to spare for one.
 #if BLOCKS_PER_SM > 1
 #define COLD __noinline__
 #else
@@ -60,3 +63,5 @@ COLD void give_up_on(const Call& call, int sender, WaitStatus wait_status) {
   if (wait_status != kAbortedElsewhere) record_fault(call.faults->wait_statuses + call.writers[sender], wait_status);
   break_buffer(call);
 }
+
+}  // namespace exchange

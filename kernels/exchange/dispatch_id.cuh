@@ -1,5 +1,5 @@
 // A handle's dispatch id says which dispatch it comes from, so that ranks which pass different handles fail the call.
-// pkg/ep/dispatch_id.go has the twins of these functions.
+// pkg/ep/internal/cpu/dispatch_id.go has the twins of these functions.
 //
 //   bits 0 to 15    the dispatch's call number, or kInvalidDispatchId if it failed. Ranks compare only these
 //   bits 16 to 24   the mask generation if the dispatch left a rank out, or else 0
@@ -7,6 +7,8 @@
 #pragma once
 
 #include "exchange/call.cuh"
+
+namespace exchange {
 
 constexpr int kMaskGenerationShift = 16, kGenerationShift = GENERATION_SHIFT;
 
@@ -29,8 +31,7 @@ inline int dispatch_id_to_store(const Call& call, u64 number) {
 }
 
 // A handle from before a reset could pass for a peer's newer one. And a rank that a dispatch left out has no rows to
-// return, so that handle is of no use once ranks have been unmasked. Elastic calls need neither check: they have no
-// mask, and an ElasticBuffer has no reset.
+// return, so that handle is of no use once ranks have been unmasked.
 inline u16 dispatch_id_to_post(const Call& call, u32 stored) {
   u64 generation = __ldcg(&call.state()->generation);
   if (generation == 0) generation = next_generation(call);
@@ -39,3 +40,5 @@ inline u16 dispatch_id_to_post(const Call& call, u32 stored) {
   return call.mask() && mask_generation && mask_generation != call.mask()->mask_generation() ? kInvalidDispatchId
                                                                                              : stored;
 }
+
+}  // namespace exchange

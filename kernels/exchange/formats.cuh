@@ -1,21 +1,32 @@
 // The formats that dispatch sends rows in. Each holds one part of a row in a warp's registers, and moves it along
-// its way: `read` from the caller's BF16 rows, `send` to a peer's slot, `receive` from a slot, `place` in the output.
+// its way: `read` from the caller's rows, `send` to a peer's slot, `receive` from a slot, `place` in the output.
+// A slot holds the values, then the scales, and then any top-k weights.
 #pragma once
 
 #include "common/fp8.cuh"
 #include "exchange/link.cuh"
 #include "nvfp4/format.cuh"
 
-enum class Format { kBf16, kFp8, kFp8PowersOfTwo, kFp8PackedExponents, kNvfp4, kNvfp4Exponents };
+namespace exchange {
 
-struct Casting {
-  FIELDS(Casting);
+enum class Format { kPlain, kFp8, kFp8PowersOfTwo, kFp8PackedExponents, kNvfp4, kNvfp4Exponents };
+
+// A row as it travels.
+struct RowFormat {
+  FIELDS(RowFormat);
+
+  int weights_at() const { return value_bytes + 4 * scale_words; }
 };
 
-// The experts' rows, [local experts * ranks * capacity][hidden], and their scales: in FP8, [local
-// experts][words][pitch].
-struct Received {
-  FIELDS(Received);
+// The caller's tensors. All but the values are optional.
+struct Rows {
+  FIELDS(Rows);
+
+  // Only rows that are padded by expert have a matrix for each; all others are in matrix 0.
+  u8* values_of(int matrix, i64 row) const { return values + (i64(matrix) * count + row) * pitch; }
+  u32& scale(int matrix, i64 row, int word) const {
+    return scales[matrix * scale_matrix_stride + row * scale_row_stride + word * scale_word_stride];
+  }
 };
 
 // A part's bytes, 16 to a lane at a time.
@@ -25,8 +36,8 @@ struct Vectors {
   uint4 vectors[kCount] = {};
   int first_byte, row_bytes;
 
-  Vectors(int part, int hidden)
-      : first_byte(part * kPartChannels * kChannelBits / 8 + 16 * lane_index()), row_bytes(hidden * kChannelBits / 8) {}
+  Vectors(int part, int row_bytes)
+      : first_byte(part * kPartChannels * kChannelBits / 8 + 16 * lane_index()), row_bytes(row_bytes) {}
 
   int byte_of(int i) const { return first_byte + i * 16 * kLanes; }
 
@@ -45,31 +56,52 @@ struct Vectors {
   }
 };
 
-struct Bf16Part : Vectors<16> {
-  Bf16Part(int part, int hidden, Casting) : Vectors(part, hidden) {}
+// 2 KiB of a row of any type, and some of the scales that came with it.
+struct PlainPart : Vectors<16> {
+  const int word;  // the scale that this lane looks after
+  const bool has_scale;
+  u32 scale = 0;
 
-  void read(const u8* x, i64 token, int hidden) { load(x + 2 * token * hidden); }
-  void send(u8* slot) const { store(slot); }
-  void receive(const u8* slot) { load(slot); }
-  void place(const Received& to, int expert, int row, int expert_rows) const {
-    store(to.rows + (i64(expert) * expert_rows + row) * row_bytes);
+  PlainPart(int part, const RowFormat& row)
+      : Vectors(part, row.value_bytes),
+        word(part * PART_SCALES + lane_index()),
+        has_scale(kPacked && lane_index() < PART_SCALES && word < row.scale_words) {}
+
+  void read(const Rows& from, i64 token) {
+    load(from.values_of(0, token));
+    if (has_scale) scale = from.scale(0, token, word);
+  }
+
+  void send(u8* slot) const {
+    store(slot);
+    if (has_scale) reinterpret_cast<u32*>(slot + row_bytes)[word] = scale;
+  }
+
+  void receive(const u8* slot) {
+    load(slot);
+    if (has_scale) scale = __ldcg(reinterpret_cast<const u32*>(slot + row_bytes) + word);
+  }
+
+  void place(const Rows& to, int matrix, int row) const {
+    store(to.values_of(matrix, row));
+    if (has_scale) to.scale(matrix, row, word) = scale;
   }
 };
 
-// A slot holds the E4M3 values, then one FP32 scale for each 128.
+// E4M3 values, with one FP32 scale for each 128.
 struct Fp8Part : Vectors<8> {
   static constexpr int kBlockLanes = kScaleBlock / 16, kBlocks = kPartChannels / kScaleBlock;
   const Format format;
   const int block;  // the scale block that this lane looks after
   u32 scale = 0;
 
-  Fp8Part(int part, int hidden, Casting casting)
-      : Vectors(part, hidden), format(casting.format), block(part * kBlocks + lane_index()) {}
+  Fp8Part(int part, const RowFormat& row)
+      : Vectors(part, row.value_bytes), format(row.format), block(part * kBlocks + lane_index()) {}
 
   bool has_scale() const { return lane_index() < kBlocks && block * kScaleBlock < row_bytes; }
 
-  void read(const u8* x, i64 token, int hidden) {
-    const u8* row = x + 2 * token * hidden;
+  void read(const Rows& from, i64 token) {
+    const u8* row = from.values_of(0, token);
     uint4 halves[kCount][2] = {};
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
@@ -101,12 +133,10 @@ struct Fp8Part : Vectors<8> {
     }
   }
 
-  void place(const Received& to, int expert, int row, int expert_rows) const {
-    store(to.rows + (i64(expert) * expert_rows + row) * row_bytes);
+  void place(const Rows& to, int matrix, int row) const {
+    store(to.values_of(matrix, row));
     const bool packed = format == Format::kFp8PackedExponents;
-    if (has_scale() && (!packed || block % 4 == 0)) {
-      to.scales[(expert * to.scale_words + (packed ? block / 4 : block)) * to.scale_pitch + row] = scale;
-    }
+    if (has_scale() && (!packed || block % 4 == 0)) to.scale(matrix, row, packed ? block / 4 : block) = scale;
   }
 
  private:
@@ -122,25 +152,25 @@ struct Fp8Part : Vectors<8> {
   }
 };
 
-// A slot holds the E2M1 values, then one scale byte for each 16. A lane has two blocks, and so half a word of scales.
+// E2M1 values, with one scale byte for each 16. A lane has two blocks, and so half a word of scales.
 struct Nvfp4Part : Vectors<4> {
   static_assert(kCount == 1);
-  const Casting casting;
+  const RowFormat& format;
   u32 scales = 0;
 
-  Nvfp4Part(int part, int hidden, Casting casting) : Vectors(part, hidden), casting(casting) {}
+  Nvfp4Part(int part, const RowFormat& row) : Vectors(part, row.value_bytes), format(row) {}
 
   bool inside() const { return first_byte < row_bytes; }
   int scale_byte() const { return first_byte / (kNvfp4Block / 2); }
 
-  void read(const u8* x, i64 token, int hidden) {
+  void read(const Rows& from, i64 token) {
     if (!inside()) return;
-    const uint4* source = reinterpret_cast<const uint4*>(x + 2 * token * hidden + 4 * first_byte);
+    const uint4* source = reinterpret_cast<const uint4*>(from.values_of(0, token) + 4 * first_byte);
     const uint4 wide[4] = {source[0], source[1], source[2], source[3]};
-    const Nvfp4Scaling scaling(casting.global_scale, casting.format == Format::kNvfp4Exponents);
+    const Nvfp4Scaling scaling(format.global_scale, format.format == Format::kNvfp4Exponents);
     uint4& codes = vectors[0];
-    scales = scaling.quantise(wide[0], wide[1], codes.x, codes.y) | scaling.quantise(wide[2], wide[3], codes.z, codes.w)
-                                                                        << 8;
+    scales = scaling.quantise(wide[0], wide[1], codes.x, codes.y);
+    scales |= scaling.quantise(wide[2], wide[3], codes.z, codes.w) << 8;
   }
 
   void send(u8* slot) const {
@@ -148,18 +178,56 @@ struct Nvfp4Part : Vectors<4> {
     if (inside()) *reinterpret_cast<u16*>(slot + row_bytes + scale_byte()) = scales;
   }
 
-  bool has_word() const { return inside() && scale_byte() % 4 == 0; }
-
   void receive(const u8* slot) {
     load(slot);
+    if (!inside()) return;
     // Every lane gets its own two at the bottom, so that the part can be sent on.
-    if (inside())
-      scales = __ldcg(reinterpret_cast<const u32*>(slot + row_bytes) + scale_byte() / 4) >> scale_byte() % 4 * 8;
+    scales = __ldcg(reinterpret_cast<const u32*>(slot + row_bytes) + scale_byte() / 4) >> scale_byte() % 4 * 8;
   }
 
-  void place(const Received& to, int expert, int row, int expert_rows) const {
-    store(to.rows + (i64(expert) * expert_rows + row) * row_bytes);
-    if (has_word())
-      to.scales[nvfp4_scale_word(expert, row, scale_byte() / 4, ceil_div(expert_rows, 128), to.scale_words)] = scales;
+  void place(const Rows& to, int matrix, int row) const {
+    store(to.values_of(matrix, row));
+    if (!inside() || scale_byte() % 4 != 0) return;
+    to.scales[nvfp4_scale_word(matrix, row, scale_byte() / 4, ceil_div(to.count, 128), format.scale_words)] = scales;
   }
 };
+
+// A part in any format, and with the first part of a packed row the token's top-k weights.
+template <class Part>
+struct Payload : Part {
+  const int weight_at;
+  const bool has_weight;
+  u32 weight = 0;
+
+  Payload(int part, const RowFormat& row)
+      : Part(part, row),
+        weight_at(row.weights_at() + 4 * lane_index()),
+        has_weight(kPacked && part == 0 && lane_index() < row.weights) {}
+
+  void read(const Call& call, const Rows& from, i64 token) {
+    if (has_weight) weight = from.weights[token * call.topk + lane_index()];
+    Part::read(from, token);
+  }
+
+  void send(u8* slot) const {
+    Part::send(slot);
+    if (has_weight) *reinterpret_cast<u32*>(slot + weight_at) = weight;
+  }
+
+  void receive(const u8* slot) {
+    if (has_weight) weight = __ldcg(reinterpret_cast<const u32*>(slot + weight_at));
+    Part::receive(slot);
+  }
+};
+
+// All ones is NaN in every floating-point format.
+constexpr u32 kNanBits = ~0u;
+
+inline void fill_bytes(u8* row, int bytes, u32 bits) {
+#pragma unroll 1
+  for (int byte = 16 * lane_index(); byte < bytes; byte += 16 * kLanes) {
+    *reinterpret_cast<uint4*>(row + byte) = {bits, bits, bits, bits};
+  }
+}
+
+}  // namespace exchange

@@ -4,16 +4,14 @@
 #include "exchange/deadline.cuh"
 #include "exchange/dispatch_id.cuh"
 
-// Work goes to the first warp of every block before any second warp, so that a few tokens still use many SMs.
-inline int worker_index() { return warp_index() * gridDim.x + blockIdx.x; }
-inline int worker_count() { return kThreads / kLanes * gridDim.x; }
+namespace exchange {
 
 // Rows written by peers must not come through L1 or the non-coherent path.
 inline uint4 load_delivered(const void* address) { return __ldcg(static_cast<const uint4*>(address)); }
 
 // One call's view of the ranks' memories.
 //
-// A signal is a word with the call's tag above a 16-bit value. It is complete in itself, so it needs neither clearing
+// A signal is a word with the call's tag above a 24-bit value. It is complete in itself, so it needs neither clearing
 // nor a fence; only the flags that stand for rows do.
 class Link {
  public:
@@ -39,6 +37,7 @@ class Link {
     }
   }
 
+  i64 area() const { return call.first_area + (number % 2 ? call.area_bytes : 0); }
   u8* at_rank(int rank, i64 offset) const {
     return memories[rank] + area() + call.sender_region_of(call.rank) + offset;
   }
@@ -47,12 +46,18 @@ class Link {
   }
   const u64* signals(int sender, i64 offset) const { return reinterpret_cast<const u64*>(here(sender, offset)); }
   const u64* signature_of(int sender) const { return signals(sender, 0) + sender * kSignatureFields; }
-  bool is_current(u64 word) const { return (word ^ tag()) >> 16 == 0; }
+  bool is_current(u64 word) const { return (word ^ tag()) >> kValueBits == 0; }
 
   bool may_send() const { return !broken; }
   bool reaches(int rank) const { return may_send() && memories[rank]; }
 
-  void post(int rank, i64 offset, i64 index, u32 value) const { post_word(rank, offset, index, tag() | value); }
+  void post(u64* signal, u32 value) const {
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(signal), "l"(tag() | value) : "memory");
+  }
+
+  void post(int rank, i64 offset, i64 index, u32 value) const {
+    if (reaches(rank)) post(reinterpret_cast<u64*>(at_rank(rank, offset)) + index, value);
+  }
 
   // Orders the rows that this warp has stored before the flags that it posts next. The warp sync extends the fence to
   // every lane's stores. Pairs with the acquiring load of a flag in `peek`.
@@ -75,29 +80,26 @@ class Link {
   // Returns a signal's value, or -1 if it will not come. `word` is an earlier peek, so that several can overlap.
   template <bool kAcquire = false, bool kOutlastsFailure = false>
   int await(const u64* signal, u64 word, int sender) const {
-    return spin<kAcquire, kOutlastsFailure>(signal, word, sender, tag(), 16) ? u16(word) : -1;
+    auto poll = [&] { return is_current(word = peek<kAcquire>(signal)); };
+    return is_current(word) || spin<kOutlastsFailure>(sender, poll) ? int(word % (1 << kValueBits)) : -1;
   }
 
-  // A wide signal has a 24-bit value under a shorter tag, and lies outside the two areas.
-  void post_wide(u64* signal, u32 value) const {
-    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(signal), "l"(wide_tag() | value % (1 << kWideBits))
-                 : "memory");
+  // The next two acquire, and say whether the wait has ended well. This one waits until the signal has some value.
+  bool await_value(const u64* signal, u32 value, int sender) const {
+    auto poll = [&] { return peek<true>(signal) == (tag() | value); };
+    return poll() || spin<false>(sender, poll);
   }
 
-  // Like an acquiring `await`. If a value is wanted, it waits on until the signal has that one.
-  int await_wide(const u64* signal, int sender, int wanted = -1) const {
-    u64 word = peek<true>(signal);
-    const bool came = spin<true, false>(signal, word, sender, wide_tag() | max(wanted, 0), wanted < 0 ? kWideBits : 0);
-    return came ? int(word % (1 << kWideBits)) : -1;
-  }
-
-  // A number is a wide signal inside an area.
-  void post_number(int rank, i64 offset, i64 index, u32 value) const {
-    post_word(rank, offset, index, number_tag() | value);
-  }
-
-  int await_number(const u64* signal, u64 word, int sender) const {
-    return spin<false, false>(signal, word, sender, number_tag(), kWideBits) ? int(word % (1 << kWideBits)) : -1;
+  // Waits for one signal, or for another to have some value.
+  bool await_either(const u64* signal, const u64* other, u32 value, int sender) const {
+    const u64* found;
+    auto poll = [&] {
+      const u64 word = peek(signal), other_word = peek(other);
+      found = is_current(word) ? signal : other;
+      return is_current(word) || other_word == (tag() | value);
+    };
+    if (is_current(peek<true>(signal))) return true;
+    return (poll() || spin<false>(sender, poll)) && is_current(peek<true>(found));
   }
 
   // Tells every rank which call this is. A call that has no handle passes its caller as the `dispatch_id`.
@@ -165,22 +167,14 @@ class Link {
   u64 number;
 
  private:
-  u64 tag() const { return (number | 1ull << 47) << 16; }  // the top bit keeps every tag apart from zeroed memory
-  static constexpr int kWideBits = 24;
-  u64 wide_tag() const { return number << kWideBits | 1ull << 63; }
-  u64 number_tag() const { return (wide_tag() << 1 | 1ull << 63) >> 1; }  // whose top bits differ from tag()'s
-  i64 area() const { return call.first_area + (number % 2 ? call.area_bytes : 0); }
+  static constexpr int kValueBits = SIGNAL_VALUE_BITS;
+  u64 tag() const { return number << kValueBits | 1ull << 63; }  // the top bit keeps every tag apart from zeroed memory
 
-  void post_word(int rank, i64 offset, i64 index, u64 word) const {
-    if (!reaches(rank)) return;
-    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at_rank(rank, offset + 8 * index)), "l"(word) : "memory");
-  }
-
-  // Polls until the word equals `expected` in all but its lowest bits, and says whether it came to.
-  template <bool kAcquire, bool kOutlastsFailure>
-  bool spin(const u64* signal, u64& word, int sender, u64 expected, int free_bits) const {
+  // Repeats `poll` until it is true, and says whether it came to be.
+  template <bool kOutlastsFailure, class Poll>
+  bool spin(int sender, Poll poll) const {
     u64 start = 0;
-    for (u32 polls = 1; (word ^ expected) >> free_bits; polls++) {
+    for (u32 polls = 1;; polls++) {
       WaitStatus wait_status = kKeepWaiting;
       if (polls % 64 == 0) {
         if (broken || (!kOutlastsFailure && *failed)) return false;
@@ -189,13 +183,12 @@ class Link {
           wait_status = status_of_wait(call, call.writers[sender], now_ns() - start, call.timeout_ns);
         }
       }
-      word = peek<kAcquire>(signal);
-      if (wait_status != kKeepWaiting && (word ^ expected) >> free_bits) {
+      if (poll()) return true;
+      if (wait_status != kKeepWaiting) {
         *failed = true;
         return give_up_on(call, sender, wait_status), false;
       }
     }
-    return true;
   }
 
   int own_field(int field, u16 dispatch_id) const {
@@ -222,12 +215,12 @@ class Link {
   bool broken;
 };
 
-// The lowest of the lanes that hold the same value as this one. It stands for them all.
-inline int first_lane_with(int value) { return lowest_lane(__match_any_sync(kAllLanes, value)); }
-
 // For a whole warp.
 inline int most_posted_tokens(const Link& link) {
   int most = 0;
+#pragma unroll 1
   for (int rank = lane_index(); rank < link.call.ranks; rank += kLanes) most = max(most, link.rank_tokens[rank]);
   return __reduce_max_sync(kAllLanes, most);
 }
+
+}  // namespace exchange

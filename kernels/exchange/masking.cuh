@@ -6,6 +6,8 @@
 
 #include "exchange/link.cuh"
 
+namespace exchange {
+
 struct LivenessParams {
   FIELDS(LivenessParams);
 };
@@ -70,3 +72,5 @@ inline void edit_mask(const MaskParams& p) {
   if (!p.masks) p.state->notices[rank] = 0;
   p.mask->masked[rank] = p.masks;
 }
+
+}  // namespace exchange

@@ -2,7 +2,9 @@
 // runs on a few SMs and admits no later kernel, since the GEMM needs the others.
 #pragma once
 
-#include "exchange/combine.cuh"
+#include "exchange/slots_combine.cuh"
+
+namespace exchange {
 
 struct ProgressParams {
   FIELDS(ProgressParams);
@@ -37,52 +39,55 @@ inline int first_above(int limit, int count, Value value) {
 }
 
 inline int end_of_run(const ProgressParams& p, int expert, int sender) {
-  const i64 run = p.runs[expert * p.combine.call.ranks + sender];
+  const i64 run = p.combine.handle.runs[expert * p.combine.call.ranks + sender];
   return int(run >> 32) + int(run);
 }
 
 // Where one of the rows goes back to. They are numbered expert by expert, and `ends` has each expert's.
 struct FinishedRow {
-  int expert = 0, row = 0, rank = 0, slot = -1;
+  int expert = 0, row = 0;
+  ReturnSlot slot;
 
-  FinishedRow(const ProgressParams& p, const int* ends, int number) {
+  FinishedRow(const ProgressParams& p, const Link& link, const int* ends, int number) {
     const Call& call = p.combine.call;
+    const Handle& handle = p.combine.handle;
     if (number >= ends[call.local_experts - 1]) return;
     expert = first_above(number, call.local_experts, [&](int i) { return ends[i]; });
     row = number - (expert ? ends[expert - 1] : 0);
-    const int found = expert * call.ranks * call.capacity + row;
-    const u32 token = p.source_tokens[found];
-    rank = first_above(row, call.ranks, [&](int sender) { return end_of_run(p, expert, sender); });
-    if (rank == call.ranks || token >= call.capacity) return;
-    const int* routes = p.combine.routes.rows() + (rank * call.capacity + token) * call.topk;
+    const int wanted = expert * p.combine.results.count + row, arrivals = handle.routes_in_use();
+    const int rank = first_above(row, call.ranks, [&](int sender) { return end_of_run(p, expert, sender); });
+    const int source_slot = rank * call.capacity + handle.source_tokens[wanted];
+    const int arrival =
+        first_above(source_slot - 1, arrivals, [&](int i) { return handle.route_of(call, i)[kSlotColumn]; });
+    if (arrival == arrivals) return;
     for (int topk_slot = 0; topk_slot < call.topk; topk_slot++) {
-      if (routes[topk_slot] == found)
-        slot = return_slot(call, token, topk_slot, call.rank * call.local_experts + expert);
+      if (handle.route_of(call, arrival)[kRowColumns + topk_slot] != wanted) continue;
+      const int own_expert = call.rank * call.local_experts + expert;
+      slot = ReturnSlot(p.combine, link, source_slot, return_slot_of_padded(call, topk_slot, own_expert));
     }
   }
 };
 
-inline void copy_row(const Call& call, const u8* from, u8* to) {
+inline void copy_finished_row(const Call& call, const u8* from, u8* to) {
   constexpr int kInFlight = 16;
 #pragma unroll 1
-  for (int first = 16 * lane_index(); first < call.row_bytes; first += kInFlight * 16 * kLanes) {
+  for (int first = 16 * lane_index(); first < 2 * call.hidden; first += kInFlight * 16 * kLanes) {
     uint4 vectors[kInFlight];
 #pragma unroll
     for (int i = 0, byte = first; i < kInFlight; i++, byte += 16 * kLanes) {
-      if (byte < call.row_bytes) vectors[i] = load_delivered(from + byte);
+      if (byte < 2 * call.hidden) vectors[i] = load_delivered(from + byte);
     }
 #pragma unroll
     for (int i = 0, byte = first; i < kInFlight; i++, byte += 16 * kLanes) {
-      if (byte < call.row_bytes) *reinterpret_cast<uint4*>(to + byte) = vectors[i];
+      if (byte < 2 * call.hidden) *reinterpret_cast<uint4*>(to + byte) = vectors[i];
     }
   }
 }
 
-// Warps take rows in the order that the GEMM does, and each lane looks one up beforehand. A launch that does not send
-// only waits.
+// Warps take rows in the order that the GEMM does, and each lane looks one up beforehand.
 inline void send_finished_rows(const ProgressParams& p, const Link& link) {
   const Call& call = p.combine.call;
-  if (call.sends && !call.mask()) link.post_signature(dispatch_id_to_post(call, *p.combine.routes.dispatch_id(call)));
+  if (!kCrosses && !call.mask()) link.post_signature(dispatch_id_to_post(call, p.combine.handle));
   int* const ends = link.scratch;
   const int expert_rows = call.ranks * call.capacity;
   for (int first = 0, start = 0; warp_index() == 0 && first < call.local_experts; first += kLanes) {
@@ -93,20 +98,17 @@ inline void send_finished_rows(const ProgressParams& p, const Link& link) {
   }
   __syncthreads();
   for (int first = worker_index(); first < ends[call.local_experts - 1]; first += kLanes * worker_count()) {
-    const FinishedRow mine(p, ends, first + lane_index() * worker_count());
-    const bool goes = mine.slot >= 0 && (call.sends ? link.reaches(mine.rank) : link.may_send());
+    const FinishedRow mine(p, link, ends, first + lane_index() * worker_count());
 #pragma unroll 1
-    for (u32 lanes = __ballot_sync(kAllLanes, goes); lanes; lanes &= lanes - 1) {
-      auto next = [&](int value) { return __shfl_sync(kAllLanes, value, lowest_lane(lanes)); };
-      const int expert = next(mine.expert), row = next(mine.row);
+    for (u32 lanes = __ballot_sync(kAllLanes, mine.slot.rank >= 0); lanes; lanes &= lanes - 1) {
+      const int next = lowest_lane(lanes);
+      const int expert = __shfl_sync(kAllLanes, mine.expert, next), row = __shfl_sync(kAllLanes, mine.row, next);
       if (!__all_sync(kAllLanes, await_tile(p, expert, row))) return;
-      if (!call.sends) continue;
-      copy_row(call, p.combine.x + (expert * expert_rows + row) * call.row_bytes,
-               link.at_rank(next(mine.rank), call.rows_at + next(mine.slot) * call.row_bytes));
+      copy_finished_row(call, p.combine.results.values_of(expert, row), mine.slot.of_lane(next).address(link));
     }
     Link::release_rows();
-    for (int part = 0; goes && call.sends && part < call.parts; part++) {
-      link.post(mine.rank, call.flags_at, mine.slot * call.parts + part, 0);
-    }
+    for (int part = 0; part < call.parts; part++) mine.slot.post_flag(link, part * kPartStrips, kWholePart);
   }
 }
+
+}  // namespace exchange

@@ -1,30 +1,19 @@
-// Normal mode streams any number of rows through a ring of slots for each pair of ranks, in the receiver's memory.
-// Row i from one rank to another takes slot i % depth, on lap i / depth.
+// Any number of rows can stream through a ring of slots for each pair of ranks, in the receiver's memory. Row i from
+// one rank to another takes slot i % depth, on lap i / depth.
 //
 // The signals:
-//   counts  [sender][1 + local expert]   the sender's rows for this rank, and its tokens for each expert here
-//   filled  [sender][slot]               the lap whose row is in the slot
-//   freed   [receiver][slot]             the lap whose row has been read
-// There is only one set, so a rank writes none of it until every rank's signature for the call has arrived.
+//   filled  [sender][slot]     the lap whose row is in the slot
+//   freed   [receiver][slot]   the lap whose row has been read
+// Normal mode's rings lie after the two areas. There is only one set, so a rank writes none of it until every rank's
+// signature for the call has arrived. Packed rows have theirs in the call's area, in place of the slots.
 //
 // Half of a block's warps take the token side: a token at a time, with all the ranks that it visits. The other half
 // take the row side, each for one peer only. So the oldest token in flight can always move, and no wait forms a cycle.
 #pragma once
 
-#include "exchange/link.cuh"
+#include "exchange/handle.cuh"
 
-// Offsets are in bytes from the start of a rank's memory.
-struct RingLayout {
-  FIELDS(RingLayout);
-};
-
-// What routing leaves for the calls that move rows. The call's ranks are those with rings. Across islands they forward
-// for others, so there are more sources than ranks.
-struct Routing {
-  FIELDS(Routing);
-
-  int rows_before(int source) const { return source ? ends[(source - 1) * sources] : 0; }
-};
+namespace exchange {
 
 // For one whole block. Zeroing a buffer restarts its count of calls, so old marks could pass for new ones.
 inline void clear_outdated_rings(const Call& call, const RingLayout& layout) {
@@ -42,27 +31,22 @@ inline void clear_outdated_rings(const Call& call, const RingLayout& layout) {
 // In normal mode the lowest bit of the tokens field says whether the rank has an expert id out of range.
 inline bool handshake(const Link& link, const RingLayout& layout, u16 dispatch_id, bool has_bad_expert = false) {
   if (link.call.continues) return dispatch_id != kInvalidDispatchId && link.may_send();
-  if (blockIdx.x == gridDim.x - 1) clear_outdated_rings(link.call, layout);
+  if (!kPacked && blockIdx.x == gridDim.x - 1) clear_outdated_rings(link.call, layout);
   link.post_signature(dispatch_id, link.call.signature[kTokensField] | has_bad_expert);
   link.await_signatures<true>(dispatch_id);
   return link.agree() && dispatch_id != kInvalidDispatchId;
 }
 
-// The handshake of a call with a routing. A routing that failed has been reported already, but an outdated one has not.
-inline bool handshake(const Link& link, const RingLayout& layout, const Routing& routing) {
-  const u16 dispatch_id = dispatch_id_to_post(link.call, *routing.dispatch_id);
-  if (dispatch_id != u16(*routing.dispatch_id) && threadIdx.x == 0) record_fault(&link.call.faults->invalid_handle, 1);
+// The handshake of a call with a handle. Normal mode has already reported a routing that failed, but not one that is
+// outdated.
+inline bool handshake(const Link& link, const RingLayout& layout, const Handle& handle) {
+  const u16 dispatch_id = dispatch_id_to_post(link.call, handle);
+  const bool reports = kPacked ? dispatch_id == kInvalidDispatchId : dispatch_id != u16(*handle.dispatch_id);
+  if (reports && threadIdx.x == 0) record_fault(&link.call.faults->invalid_handle, 1);
   return handshake(link, layout, dispatch_id);
 }
 
-// For one thread of a routing call. The id is repeated for each source, to fill the shape of DeepEP's tensor in its
-// place.
-inline void store_dispatch_id(const Routing& routing, int dispatch_id) {
-#pragma unroll 1
-  for (int source = 0; source < routing.sources; source++) routing.dispatch_id[source] = dispatch_id;
-}
-
-constexpr int kSideWarps = kThreads / kLanes / 2;
+constexpr int kSideWarps = kWarps / 2;
 
 inline bool on_token_side() { return warp_index() < kSideWarps; }
 inline int side_worker() { return warp_index() % kSideWarps * gridDim.x + blockIdx.x; }
@@ -78,10 +62,10 @@ class Rings {
   // Each wait is false if it will never end. It acquires what the peer released before the matching mark.
   bool await_room(int receiver, u32 row) const {
     return row < depth ||
-           link.await_wide(signal(link.call.rank, layout.freed_at, receiver, row), receiver, row / depth - 1) >= 0;
+           link.await_value(signal(link.call.rank, layout.freed_at, receiver, row), row / depth - 1, receiver);
   }
   bool await_row(int sender, u32 row) const {
-    return link.await_wide(signal(link.call.rank, layout.filled_at, sender, row), sender, row / depth) >= 0;
+    return link.await_value(signal(link.call.rank, layout.filled_at, sender, row), row / depth, sender);
   }
 
   // Comes before the marks, to order the warp's writes, or its reads, before them.
@@ -96,83 +80,39 @@ class Rings {
   }
 
   void mark_filled(int receiver, u32 row) const {
-    link.post_wide(signal(receiver, layout.filled_at, link.call.rank, row), row / depth);
+    link.post(signal(receiver, layout.filled_at, link.call.rank, row), row / depth);
   }
   void mark_freed(int sender, u32 row) const {
-    link.post_wide(signal(sender, layout.freed_at, link.call.rank, row), row / depth);
+    link.post(signal(sender, layout.freed_at, link.call.rank, row), row / depth);
   }
 
   // Calls work(peer, index from that peer, row of this rank's output) for this warp's share, until one returns false.
-  template <class Work>
-  void for_each_row(const Routing& routing, Work work) const {
+  // The call's ranks are those with rings. Across islands they forward for others, so there are more sources.
+  template <class RowsBefore, class Work>
+  void for_each_row(RowsBefore rows_before, Work work) const {
     const int ranks = link.call.ranks, peer = side_worker() % ranks, sharers = side_workers() / ranks;
     if (side_worker() >= sharers * ranks) return;
-    for (int source = 0, index = side_worker() / ranks, end = 0; source < routing.sources; source++) {
-      if (routing.forwarders[source] != peer) continue;
-      const u32 shift = routing.rows_before(source) - end;
-      for (end = routing.rows_before(source + 1) - shift; index < end; index += sharers) {
+    for (int source = 0, index = side_worker() / ranks, end = 0; source < link.call.group_size; source++) {
+      if (link.call.islands->forwarder_of[source] != peer) continue;
+      const u32 shift = rows_before(source) - end;
+      for (end = rows_before(source + 1) - shift; index < end; index += sharers) {
         if (!work(peer, index, index + shift)) return;
       }
     }
   }
 
  private:
+  u8* memory_of(int owner) const { return link.memories[owner] + (kPacked ? link.area() : 0); }
   u8* slot(int owner, int sender, u32 row) const {
-    return link.memories[owner] + layout.slots_at + (sender * depth + row % depth) * layout.slot_bytes;
+    return memory_of(owner) + layout.slots_at + sender * layout.ring_bytes + row % depth * layout.slot_bytes;
   }
   u64* signal(int owner, i64 offset, int peer, u32 row) const {
-    return reinterpret_cast<u64*>(link.memories[owner] + offset) + peer * depth + row % depth;
+    return reinterpret_cast<u64*>(memory_of(owner) + offset) + peer * depth + row % depth;
   }
 
   const Link& link;
   const RingLayout& layout;
   const u32 depth;
-};
-
-// Marks a token that has an expert id out of range, in its first position; and takes the mark off again.
-inline int toggle_bad_expert_mark(int position) { return -3 - position; }
-
-// A token's positions. Lane l looks after ranks l, l + 32 and so on.
-class Destinations {
- public:
-  Destinations(const Call& call, const Routing& routing, int token)
-      : positions(routing.positions + i64(token) * call.ranks), ranks(call.ranks), cached(read(lane_index())) {}
-
-  bool has_bad_expert() const { return __any_sync(kAllLanes, cached < -1); }
-
-  // Calls work(rank, position) in the lane of each rank visited, and says whether all the calls returned true.
-  template <class Work>
-  bool in_lanes(Work work) const {
-    bool succeeded = true;
-    for (int first = 0; first < ranks; first += kLanes) {
-      const int position = from(first);
-      if (position >= 0) succeeded &= work(first + lane_index(), position);
-    }
-    __syncwarp();  // passes each lane's acquire on to the others
-    return __all_sync(kAllLanes, succeeded);
-  }
-
-  // Calls work(rank, position) in the whole warp, in the order of ranks.
-  template <class Work>
-  void in_turn(Work work) const {
-    for (int first = 0; first < ranks; first += kLanes) {
-      const int position = from(first);
-      for (u32 lanes = __ballot_sync(kAllLanes, position >= 0); lanes; lanes &= lanes - 1) {
-        work(first + lowest_lane(lanes), __shfl_sync(kAllLanes, position, lowest_lane(lanes)));
-      }
-    }
-  }
-
- private:
-  int read(int rank) const { return rank < ranks ? positions[rank] : -1; }
-  int from(int first) const {
-    if (first > 0) return read(first + lane_index());
-    return cached < -1 ? toggle_bad_expert_mark(cached) : cached;
-  }
-
-  const int* const positions;
-  const int ranks;
-  const int cached;  // in a register, because every acquire on this SM empties its L1
 };
 
 // The caller's tensors pass through once, and should not push the rings out of L2.
@@ -213,9 +153,4 @@ inline void copy_row_to(u8* target, const u8* source, int bytes) {
   copy_row<kDirection>(source, bytes, [&](auto store) { store(target); });
 }
 
-// All ones is NaN in every floating-point format.
-inline void fill_row_with_nan(u8* row, int bytes) {
-#pragma unroll 1
-  for (int byte = 16 * lane_index(); byte < bytes; byte += 16 * kLanes)
-    *reinterpret_cast<uint4*>(row + byte) = {~0u, ~0u, ~0u, ~0u};
-}
+}  // namespace exchange

@@ -1,7 +1,13 @@
 // Normal mode's counting: which ranks each token visits, and where its row will be on each. One block does each job.
+//
+// The one signal, beside the rings:
+//   counts  [sender][1 + local expert]   the sender's rows for this rank, and its tokens for each expert here
 #pragma once
 
+#include "exchange/destinations.cuh"
 #include "exchange/rings.cuh"
+
+namespace exchange {
 
 struct LayoutParams {
   FIELDS(LayoutParams);
@@ -10,7 +16,8 @@ struct LayoutParams {
 inline bool island_is_new(const LayoutParams& p, const i64* expert_ids, int topk_slot, int island) {
   for (int earlier = 0; earlier < topk_slot; earlier++) {
     const i64 expert_id = expert_ids[earlier];
-    if (u64(expert_id) < u64(p.experts) && p.island_of[int(expert_id) / (p.experts / p.ranks)] == island) return false;
+    if (u64(expert_id) < u64(p.experts) && p.tables->island_of[int(expert_id) / (p.experts / p.ranks)] == island)
+      return false;
   }
   return true;
 }
@@ -31,7 +38,7 @@ inline void count_destinations(const LayoutParams& p, int* counts) {
         if (expert_id != -1) record_fault(&p.faults->bad_expert, expert_id);
         continue;
       }
-      const int rank = int(expert_id) / local_experts, island = p.island_of[rank];
+      const int rank = int(expert_id) / local_experts, island = p.tables->island_of[rank];
       atomicAdd(expert_counts + expert_id, 1);
       if (in_rank[rank]) continue;
       in_rank[rank] = true;
@@ -45,15 +52,10 @@ inline void count_destinations(const LayoutParams& p, int* counts) {
   for (int i = threadIdx.x; p.island_counts && i < p.islands; i += kThreads) p.island_counts[i] = island_counts[i];
 }
 
-struct RouteParams {
-  FIELDS(RouteParams);
-};
-
 // For one whole block: numbers the tokens that go to each of some places. Either output may be null.
 // A warp takes a span of the tokens, and counts for 32 places at a time, a lane to a place.
 template <class Goes>
 inline void number_tokens(int tokens, int places, Goes goes, int* positions, int* totals) {
-  constexpr int kWarps = kThreads / kLanes;
   __shared__ int span_counts[kWarps][kLanes];
   const int lane = lane_index(), warp = warp_index(), span = align_up(ceil_div(tokens, kWarps), kLanes);
   const int end = min(tokens, (warp + 1) * span);
@@ -82,55 +84,61 @@ inline void number_tokens(int tokens, int places, Goes goes, int* positions, int
   }
 }
 
-inline bool is_bad_expert(const Call& call, i64 expert_id) { return expert_id < -1 || expert_id >= call.experts; }
-
 // For one whole block.
 inline bool finds_bad_expert(const Call& call, const i64* topk_idx) {
   i64 bad = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i < call.tokens * call.topk; i += kThreads) {
     const i64 expert_id = topk_idx[i];
-    if (is_bad_expert(call, expert_id)) bad = expert_id;
+    if (call.is_bad_expert(expert_id)) bad = expert_id;
   }
   if (bad) record_fault(&call.faults->bad_expert, bad);
   return __syncthreads_or(bad != 0);
 }
 
 // For one whole block. A call that does not wait raises only later, so the token's sum must show that it lacks a row.
-inline void mark_bad_experts(const RouteParams& p) {
+inline void mark_bad_experts(const DispatchParams& p) {
   const Call& call = p.call;
   for (i64 token = threadIdx.x; token < call.tokens; token += kThreads) {
     bool bad = false;
     for (int topk_slot = 0; topk_slot < call.topk; topk_slot++)
-      bad |= is_bad_expert(call, p.topk_idx[token * call.topk + topk_slot]);
-    int& position = p.routing.positions[token * call.ranks];
+      bad |= call.is_bad_expert(p.tokens.topk_idx[token * call.topk + topk_slot]);
+    int& position = p.handle.positions[token * call.ranks];
     if (bad) position = toggle_bad_expert_mark(position);
   }
 }
 
-inline void route(const RouteParams& p, const Link& link) {
+// For one thread. The id is repeated for each source, to fill the shape of DeepEP's tensor in its place.
+inline void store_dispatch_id(const Call& call, const Handle& handle, int dispatch_id) {
+#pragma unroll 1
+  for (int source = 0; source < call.group_size; source++) handle.dispatch_id[source] = dispatch_id;
+}
+
+inline void route(const DispatchParams& p, const Link& link) {
   const Call& call = p.call;
+  constexpr u32 kCountMask = (1 << SIGNAL_VALUE_BITS) - 1;  // the caller's counts must not spoil a signal's tag
   const int words = 1 + call.local_experts;
   auto counts_of = [&](int rank) { return reinterpret_cast<u64*>(link.memories[rank] + p.rings.counts_at); };
   auto goes = [&](i64 token, int rank) { return p.in_rank[token * call.ranks + rank]; };
-  number_tokens(call.tokens, call.ranks, goes, p.routing.positions, p.sent);
-  const bool has_bad_expert = finds_bad_expert(call, p.topk_idx);
+  number_tokens(call.tokens, call.ranks, goes, p.handle.positions, p.handle.sent);
+  const bool has_bad_expert = finds_bad_expert(call, p.tokens.topk_idx);
   if (has_bad_expert) mark_bad_experts(p);
   bool agreed = handshake(link, p.rings, call.caller(), has_bad_expert);
   const bool peer_has_bad_id = agreed && threadIdx.x < call.ranks && link.rank_tokens[threadIdx.x] & 1;
   if (peer_has_bad_id) record_fault(&call.faults->bad_expert_rank, threadIdx.x + 1);
   for (int i = threadIdx.x; agreed && i < call.ranks * words; i += kThreads) {
     const int rank = i / words, word = i % words;
-    link.post_wide(counts_of(rank) + call.rank * words + word,
-                   word ? p.expert_counts[rank * call.local_experts + word - 1] : p.sent[rank]);
+    link.post(counts_of(rank) + call.rank * words + word,
+              word ? p.expert_counts[rank * call.local_experts + word - 1] & kCountMask : p.handle.sent[rank]);
   }
   const bool has_fault = __syncthreads_or(peer_has_bad_id) || !agreed;
-  if (warp_index() == 0) *p.most_tokens = has_fault ? -1 : most_posted_tokens(link) >> 1;
+  if (warp_index() == 0) p.host_counts->most_tokens = has_fault ? -1 : most_posted_tokens(link) >> 1;
 
   int* const received_counts = link.scratch;  // [sender][word]
   bool lost = false;
   for (int i = threadIdx.x; i < call.ranks * words; i += kThreads) {
-    received_counts[i] = agreed ? link.await_wide(counts_of(call.rank) + i, i / words) : 0;
+    const u64* signal = counts_of(call.rank) + i;
+    received_counts[i] = agreed ? link.await<true>(signal, Link::peek<true>(signal), i / words) : 0;
     lost |= received_counts[i] < 0;
   }
   agreed = !__syncthreads_or(lost) && agreed;
@@ -138,15 +146,14 @@ inline void route(const RouteParams& p, const Link& link) {
     int total = 0;
     for (int sender = 0; sender < call.ranks; sender++)
       received_counts[sender * words + word] = total += agreed ? received_counts[sender * words + word] : 0;
-    p.totals[word] = total;
+    p.host_counts->totals[word] = total;
   }
   __syncthreads();
   for (int i = threadIdx.x; i < call.ranks * call.ranks; i += kThreads)
-    p.routing.ends[i] = received_counts[i / call.ranks * words];
+    p.handle.source_ends[i] = received_counts[i / call.ranks * words];
   if (threadIdx.x == kThreads - 1)
-    store_dispatch_id(p.routing, agreed ? dispatch_id_to_store(call, link.number + p.nonce) : -1);
-  if (threadIdx.x == 0) {
-    __threadfence_system();  // the host reads the totals and the faults after it has seen the ticket
-    *static_cast<volatile u64*>(p.done) = p.ticket;
-  }
+    store_dispatch_id(call, p.handle, agreed ? dispatch_id_to_store(call, link.number + p.nonce) : -1);
+  p.host_counts->publish(p.ticket);
 }
+
+}  // namespace exchange

@@ -37,6 +37,11 @@ func Copy(address int64) int64 {
 	})
 }
 
+// FastTypeName returns PyTorch's name for the dtype of a description.
+func FastTypeName(address int64) int64 {
+	return frame.Serve(address, func(a *struct{ Dtype tensor.DType }) (string, error) { return a.Dtype.String(), nil })
+}
+
 // Survey describes this machine, in JSON.
 func Survey(address int64) int64 {
 	return frame.Serve(address, func(*struct{}) (string, error) { return asJSON(survey.Take()) })
@@ -53,12 +58,4 @@ func fromOptionalJSON(text frame.Optional[string], target any) error {
 		return nil
 	}
 	return json.Unmarshal([]byte(text.Value), target)
-}
-
-func returnJSON(f *frame.Frame, value any) error {
-	text, err := json.Marshal(value)
-	if err == nil {
-		f.ReturnText(string(text))
-	}
-	return err
 }

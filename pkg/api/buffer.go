@@ -1,7 +1,6 @@
 package api
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"math"
@@ -22,145 +21,194 @@ var (
 	lastBufferID atomic.Int64
 )
 
-// serveBuffer is frame.Serve for an entry whose first argument is a buffer's id.
-func serveBuffer(address int64, entry func(frame.Frame, *ep.Buffer) error) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		buffer, ok := buffers.Load(f.Int("the buffer"))
-		if !ok {
-			return ep.ErrClosed
+// onBuffer is the start of the arguments of an entry that works on a buffer.
+type onBuffer struct{ BufferID int }
+
+func (a *onBuffer) find() (*buffer, error) {
+	found, ok := buffers.Load(a.BufferID)
+	if !ok {
+		return nil, ep.ErrClosed
+	}
+	return found.(*buffer), nil
+}
+
+type hasBuffer[A any] interface {
+	*A
+	find() (*buffer, error)
+}
+
+// serveBuffer is frame.Serve for such an entry.
+func serveBuffer[A, R any, P hasBuffer[A]](address int64, entry func(*buffer, *A) (R, error)) int64 {
+	return frame.Serve(address, func(a *A) (result R, err error) {
+		b, err := P(a).find()
+		if err != nil {
+			return result, err
 		}
-		return entry(f, buffer.(*ep.Buffer))
+		return entry(b, a)
 	})
 }
+
+// done is the outcome of an entry that has no result.
+func done(err error) (frame.None, error) { return frame.None{}, err }
 
 // Locate returns, in JSON, where this process is as a rank on a device.
 func Locate(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		site, err := ep.Locate(tensor.Device(f.Int("device")))
+	return frame.Serve(address, func(a *struct{ Device tensor.Device }) (string, error) {
+		site, err := ep.Locate(a.Device)
 		if err != nil {
-			return err
+			return "", err
 		}
-		return returnJSON(&f, site)
+		return asJSON(site)
 	})
 }
 
-// NewBuffer allocates a rank's buffer, given a JSON list of where all the ranks are. It returns the buffer's id, the
-// number of islands, the size of a header and ep.Buffer.RoutingSizes.
-func NewBuffer(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		config := ep.Config{
-			Rank: f.Int("the rank"), Ranks: f.Int("the number of ranks"),
-			Device: tensor.Device(f.Int("device")), Bytes: f.Int("num_rdma_bytes"), RingBytes: f.Int("num_nvl_bytes"),
-			Shrinks: f.Bool("enable_shrink"), TopK: f.Int("num_topk"),
-		}
+// FindDomain takes a rank and a JSON list of where all the ranks are. It returns the number of islands and of the ranks
+// on this one, and the index of both.
+func FindDomain(address int64) int64 {
+	type arguments struct {
+		Rank  int
+		Sites string
+	}
+	return frame.Serve(address, func(a *arguments) (ep.Domain, error) {
 		var sites []topology.Site
-		seconds, located := f.Float("timeout_seconds"), f.Text("the sites")
-		if err := cmp.Or(f.Err(), json.Unmarshal([]byte(located), &sites)); err != nil {
-			return err
+		if err := json.Unmarshal([]byte(a.Sites), &sites); err != nil {
+			return ep.Domain{}, err
 		}
-		if !(seconds > 0) || math.IsInf(seconds, 0) {
-			return fmt.Errorf("timeout_seconds is %v, but must be positive and finite", seconds)
+		return ep.DomainOf(a.Rank, sites), nil
+	})
+}
+
+type bufferArguments struct {
+	Rank, Ranks    int
+	Device         tensor.Device
+	SlotBytes      int  `name:"num_rdma_bytes"`
+	RingBytes      int  `name:"num_nvl_bytes"`
+	Shrinks        bool `name:"enable_shrink"`
+	Topk           int  `name:"num_topk"`
+	TimeoutSeconds float64
+	Sites          string
+}
+
+// NewBuffer allocates a rank's buffer, given a JSON list of where all the ranks are. It returns the buffer's id, the size
+// of a header, and whether a peer shares this process and its device.
+func NewBuffer(address int64) int64 {
+	type built struct {
+		ID, HeaderBytes     int
+		SharesProcessAndGPU bool
+	}
+	return frame.Serve(address, func(a *bufferArguments) (built, error) {
+		var sites []topology.Site
+		if err := json.Unmarshal([]byte(a.Sites), &sites); err != nil {
+			return built{}, err
+		}
+		if !(a.TimeoutSeconds > 0) || math.IsInf(a.TimeoutSeconds, 0) {
+			return built{}, fmt.Errorf("timeout_seconds is %v, but must be positive and finite", a.TimeoutSeconds)
 		}
 		const century = 3e9 // seconds, which still fit a Duration
-		config.Timeout = time.Duration(min(seconds, century) * float64(time.Second))
-		buffer, err := ep.NewBuffer(config, sites)
+		b, err := ep.NewBuffer(ep.Config{
+			Rank: a.Rank, Ranks: a.Ranks, Device: a.Device, Bytes: a.SlotBytes, RingBytes: a.RingBytes, Shrinks: a.Shrinks, TopK: a.Topk,
+			Timeout: time.Duration(min(a.TimeoutSeconds, century) * float64(time.Second)),
+		}, sites)
 		if err != nil {
-			return err
+			return built{}, err
 		}
 		id := int(lastBufferID.Add(1))
-		buffers.Store(id, buffer)
-		places, counts := buffer.RoutingSizes()
-		f.Return(id, buffer.Islands(), buffer.HeaderBytes(), places, counts)
-		return nil
+		buffers.Store(id, &buffer{Buffer: b})
+		return built{id, b.HeaderBytes(), topology.SharesProcessAndGPU(a.Rank, sites)}, nil
 	})
 }
 
 // BufferOffer returns, in JSON, what the other ranks need from this one.
 func BufferOffer(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return returnJSON(&f, b.Offer()) })
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (string, error) { return asJSON(b.Offer()) })
 }
 
 // AttachBuffer takes a JSON list of all the ranks' offers, and returns the transport's name.
 func AttachBuffer(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
+	type arguments struct {
+		onBuffer
+		Offers string
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (string, error) {
 		var offers []ep.Offer
-		if err := json.Unmarshal([]byte(f.Text("offers")), &offers); err != nil {
-			return err
+		if err := json.Unmarshal([]byte(a.Offers), &offers); err != nil {
+			return "", err
 		}
-		if err := b.Attach(offers); err != nil {
-			return err
-		}
-		f.ReturnText(string(b.Transport))
-		return nil
+		err := b.Attach(offers)
+		return string(b.Transport), err
 	})
+}
+
+// PreparePacked loads the kernels of a layer's decode path.
+func PreparePacked(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (frame.None, error) { return done(b.PreparePacked()) })
 }
 
 // CloseBuffer starts to free a buffer, and returns a ticket for Await. Closing waits for the GPU, so until it has
 // ended FastCheckCommunicators has to find the buffer.
 func CloseBuffer(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		id := f.Int("the buffer")
-		buffer, ok := buffers.Load(id)
-		if !ok {
-			return ep.ErrClosed
-		}
-		f.Return(inBackground(func() error {
+	return serveBuffer(address, func(b *buffer, a *onBuffer) (int, error) {
+		id := a.BufferID
+		return inBackground(func() error {
 			defer buffers.Delete(id)
-			return buffer.(*ep.Buffer).Close()
-		}))
-		return nil
+			return b.Close()
+		}), nil
 	})
 }
 
-// BufferStarts returns ep.Buffer.Starts.
-func BufferStarts(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		starts, err := b.Starts()
-		f.Return(starts)
-		return err
-	})
-}
-
-// BufferCalls returns ep.Buffer.Calls.
-func BufferCalls(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		calls, err := b.Calls()
-		f.Return(calls)
-		return err
+// BufferStatus says whether a buffer is broken and whether a layer's pass was interrupted on it, and counts its calls.
+func BufferStatus(address int64) int64 {
+	type status struct {
+		IsBroken, WasInterrupted bool
+		Calls                    int
+	}
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (status, error) {
+		isBroken, wasInterrupted, err := b.Status()
+		return status{isBroken, wasInterrupted, b.Calls()}, err
 	})
 }
 
 // BufferMemory returns the address and size of a rank's memory for one mode.
 func BufferMemory(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		start, bytes, err := b.Memory(f.Bool("use_rdma_buffer"))
-		f.Return(int(start), bytes)
-		return err
+	type arguments struct {
+		onBuffer
+		UseRdmaBuffer bool
+	}
+	type memory struct{ Address, Bytes int }
+	return serveBuffer(address, func(b *buffer, a *arguments) (memory, error) {
+		start, bytes, err := b.Memory(flowOf(!a.UseRdmaBuffer))
+		return memory{int(start), bytes}, err
 	})
+}
+
+func flowOf(throughRings bool) ep.Flow {
+	if throughRings {
+		return ep.Rings
+	}
+	return ep.Slots
 }
 
 // BufferFault raises what an earlier call found wrong.
 func BufferFault(address int64) int64 {
-	return serveBuffer(address, func(_ frame.Frame, b *ep.Buffer) error { return b.Fault() })
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (frame.None, error) { return done(b.Fault()) })
+}
+
+// StopWaiting treats every peer as gone.
+func StopWaiting(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (frame.None, error) { return done(b.StopWaiting()) })
 }
 
 // SynchronizeBuffer starts to wait for the buffer's device, and returns a ticket for Await.
 func SynchronizeBuffer(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		f.Return(inBackground(b.AwaitDevice))
-		return nil
-	})
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (int, error) { return inBackground(b.AwaitDevice), nil })
+}
+
+type onStream struct {
+	onBuffer
+	Stream cuda.Stream
 }
 
 // OrderAfterLastCall makes a stream wait for the buffer's queued work.
 func OrderAfterLastCall(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.OrderAfterLastCall(readStream(&f)) })
-}
-
-// readStream reads a stream's handle, or None for the current stream of the call's tensors.
-func readStream(f *frame.Frame) cuda.Stream {
-	if f.SkipNone() {
-		return f.Stream()
-	}
-	return cuda.Stream(f.Int("the stream"))
+	return serveBuffer(address, func(b *buffer, a *onStream) (frame.None, error) { return done(b.OrderAfterLastCall(a.Stream)) })
 }

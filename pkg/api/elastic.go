@@ -1,138 +1,134 @@
 package api
 
 import (
-	"cmp"
-	"encoding/json"
-
 	"moego/pkg/ep"
 	"moego/pkg/frame"
-	"moego/pkg/topology"
+	"moego/pkg/tensor"
 )
 
-// The twins of the flags in moego/_runtime/exchange/elastic.py.
-const (
-	expands = 1 << iota
-	zeroesPadding
-	repeats
-	hybrid
-	reduces
-	castsFP8
-	weighs
-	byRank
-)
+// An ElasticBuffer makes calls through slots, with packed rows.
 
-// FindDomain takes a rank and a JSON list of where all the ranks are, and returns the fields of ep.Domain.
-func FindDomain(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		var sites []topology.Site
-		rank, located := f.Int("the rank"), f.Text("the sites")
-		if err := cmp.Or(f.Err(), json.Unmarshal([]byte(located), &sites)); err != nil {
-			return err
-		}
-		d := ep.DomainOf(rank, sites)
-		f.Return(d.Islands, d.LocalPeers, d.Island, d.Index)
-		return nil
+// handleSizes are those of an ep.Handle.
+type handleSizes struct {
+	Capacity                           int `name:"num_max_tokens_per_rank"`
+	Experts                            int `name:"num_experts"`
+	Alignment                          int `name:"expert_alignment"`
+	Tokens, Topk                       int
+	Counted                            bool
+	Arrivals, ExpandedRows, MostTokens int
+}
+
+func (a *handleSizes) copyTo(h *ep.Handle) {
+	h.Capacity, h.Experts, h.Alignment, h.Tokens, h.TopK = a.Capacity, a.Experts, a.Alignment, a.Tokens, a.Topk
+	h.Counted, h.Arrivals, h.ExpandedRows, h.MostTokens = a.Counted, a.Arrivals, a.ExpandedRows, a.MostTokens
+}
+
+// FastDescribeHandle takes the sizes of a dispatch through slots. It returns the rows of the two packed layouts, and the
+// word of the handle's record at which each of the arrays that users can read starts.
+func FastDescribeHandle(address int64) int64 {
+	type arguments struct {
+		Ranks  int
+		Padded bool
+		handleSizes
+	}
+	type description struct{ Arrivals, ExpandedRows, ExpertIDs, Runs, SourceTokens, Counts, Ends, SourceEnds, Routes int }
+	return frame.Serve(address, func(a *arguments) (description, error) {
+		var h ep.Handle
+		a.copyTo(&h)
+		at := ep.DescribeHandle(&h, a.Ranks, a.Padded)
+		return description{
+			h.Arrivals, h.ExpandedRows, at.ExpertIDs.At, at.Runs.At, at.SourceTokens.At, at.Counts.At, at.Ends.At, at.SourceEnds.At, at.Routes.At,
+		}, nil
 	})
 }
 
-// PrepareElastic loads the kernels of elastic calls.
-func PrepareElastic(address int64) int64 {
-	return serveBuffer(address, func(_ frame.Frame, b *ep.Buffer) error { return b.PrepareElastic() })
+// elasticArguments are what a dispatch and a combine both have.
+type elasticArguments struct {
+	onBuffer
+	handleSizes
+	Record      tensor.View `name:"the handle's record" optional:"true"`
+	Routes      tensor.View `name:"the handle's sources" optional:"true"`
+	X           tensor.View
+	TopkWeights tensor.View `optional:"true"`
+	DoExpand    bool
+	Hybrid      bool
+	NumSms      int
+	Overlaps    bool // with compute, so that by default it takes only enough SMs to fill the links
+	Stream      frame.CurrentStream
 }
 
-// FastSuggestSMs returns ep.Buffer.SuggestSMs.
+func (a *elasticArguments) newCall(b *buffer, operation ep.Operation) *ep.Call {
+	c := b.newCall(operation, ep.Slots, a.Stream)
+	a.copyTo(&c.Handle)
+	c.Handle.Record, c.Handle.Routes, c.In.Values, c.In.TopKWeights = a.Record, a.Routes, a.X, a.TopkWeights
+	c.Hybrid, c.SMs = a.Hybrid, a.NumSms
+	if a.DoExpand {
+		c.Layout = ep.PackedByExpert
+	}
+	return c
+}
+
+func (a *elasticArguments) plan(b *buffer) ([]*tensor.View, error) {
+	outputs, err := b.plan()
+	if err == nil && a.NumSms == 0 && a.Overlaps {
+		b.call.SMs, err = b.SuggestSMs(b.call.Shape.TopK, true, ep.Speeds{Link: ep.LinkSpeed, Read: ep.SMReadSpeed, Write: ep.SMWriteSpeed})
+	}
+	return outputs, err
+}
+
+// FastPlanElasticDispatch checks the call, and describes its outputs for Start. With a record it repeats that routing.
+func FastPlanElasticDispatch(address int64) int64 {
+	type arguments struct {
+		elasticArguments
+		Scales                                        tensor.View `name:"x[1]" optional:"true"`
+		TopkIdx                                       tensor.View `optional:"true"`
+		CumulativeCounts                              tensor.View `name:"cumulative_local_expert_recv_stats" optional:"true"`
+		WaitsForCounts, ZeroesGaps, ColumnMajorScales bool
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) ([]*tensor.View, error) {
+		c := a.newCall(b, ep.Dispatch)
+		c.In.Scales, c.In.TopKIdx, c.CumulativeCounts, c.Repeats = a.Scales, a.TopkIdx, a.CumulativeCounts, a.Record.Present()
+		c.WaitsForCounts, c.ZeroesGaps, c.ColumnMajorScales = a.WaitsForCounts, a.ZeroesGaps, a.ColumnMajorScales
+		return a.plan(b)
+	})
+}
+
+type biasArguments struct {
+	Bias       tensor.View `optional:"true"`
+	SecondBias tensor.View `name:"bias[1]" optional:"true"`
+}
+
+// FastPlanElasticCombine checks the call, and describes its outputs for Start.
+func FastPlanElasticCombine(address int64) int64 {
+	type arguments struct {
+		elasticArguments
+		biasArguments
+		Reduces bool
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) ([]*tensor.View, error) {
+		c := a.newCall(b, ep.Combine)
+		c.Biases[0], c.Biases[1], c.Reduction = a.Bias, a.SecondBias, ep.Reduction{OnRanks: a.Reduces, OnIslands: a.Hybrid}
+		return a.plan(b)
+	})
+}
+
+// FastPlanBarrier plans one for Start.
+func FastPlanBarrier(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, a *onStream) ([]*tensor.View, error) {
+		b.newCall(ep.Barrier, ep.Slots, frame.CurrentStream(a.Stream))
+		return b.plan()
+	})
+}
+
+// FastSuggestSMs returns an even number of SMs for a call: all of them, or if compute overlaps, enough to fill the links.
 func FastSuggestSMs(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		topK, overlaps := f.Int("num_topk"), f.Bool("prefer_overlap_with_compute")
-		sms, err := b.SuggestSMs(topK, overlaps, ep.Speeds{Link: f.Float("nvlink_gbs"), Read: f.Float("sm_read_gbs"), Write: f.Float("sm_write_gbs")})
-		f.Return(sms)
-		return cmp.Or(f.Err(), err)
-	})
-}
-
-func readSizes(f *frame.Frame) ep.Handle {
-	return ep.Handle{Capacity: f.Int("num_max_tokens_per_rank"), Experts: f.Int("num_experts")}
-}
-
-func readHandle(f *frame.Frame, h *ep.Handle) {
-	h.ExpertIDs, h.Record, h.Sources = f.Tensor("handle.topk_idx"), f.Tensor("the handle's record"), f.OptionalTensor("the handle's sources")
-}
-
-func readElasticDispatch(f *frame.Frame) *ep.ElasticDispatch {
-	flags, ids := f.Int("the flags"), "topk_idx"
-	if flags&repeats != 0 {
-		ids = "handle.topk_idx"
+	type arguments struct {
+		onBuffer
+		NumTopk                          int
+		Overlaps                         bool
+		NvlinkGbs, SmReadGbs, SmWriteGbs float64
 	}
-	return &ep.ElasticDispatch{
-		Tokens:  ep.Rows{Values: f.Tensor("x"), Scales: f.OptionalTensor("x[1]"), TopKIdx: f.Tensor(ids), TopKWeights: f.OptionalTensor("topk_weights")},
-		Expands: flags&expands != 0, ZeroesGaps: flags&zeroesPadding != 0, Repeats: flags&repeats != 0, Hybrid: flags&hybrid != 0,
-		CastFP8: flags&castsFP8 != 0, Handle: readSizes(f), Alignment: f.Int("expert_alignment"), SMs: f.Int("num_sms"),
-		CumulativeCounts: f.OptionalTensor("cumulative_local_expert_recv_stats"),
-	}
-}
-
-// FastPlanElastic checks an elastic dispatch's inputs, and returns the fields of ep.ElasticSizes.
-func FastPlanElastic(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		d := readElasticDispatch(&f)
-		if f.Err() != nil {
-			return f.Err()
-		}
-		sizes, err := b.PlanElastic(d)
-		f.Return(sizes.Rows, sizes.ExpandedRows, sizes.RecordWords)
-		return err
-	})
-}
-
-// DispatchElastic starts a phase of an elastic dispatch, and returns the fields of ep.Started.
-func DispatchElastic(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, split, d := readStream(&f), f.Bool("whether it only sends"), readElasticDispatch(&f)
-		readHandle(&f, &d.Handle)
-		d.Phase = ep.Phase(f.Int("the phase"))
-		if d.Phase != ep.Counting {
-			d.Received = readReceived(&f)
-		}
-		return returnStarted(&f, func() (ep.Started, error) { return b.DispatchElastic(d, stream, split) })
-	})
-}
-
-func readElasticCombine(f *frame.Frame) *ep.ElasticCombine {
-	flags := f.Int("the flags")
-	r := &ep.ElasticCombine{
-		Results:  ep.Rows{Values: f.Tensor("x"), TopKWeights: f.OptionalTensor("topk_weights")},
-		Expanded: flags&expands != 0, Hybrid: flags&hybrid != 0, Reduces: flags&reduces != 0, Weighs: flags&weighs != 0, ByRank: flags&byRank != 0,
-	}
-	r.Biases[0], r.Biases[1] = f.OptionalTensor("bias"), f.OptionalTensor("bias[1]")
-	r.SMs, r.Handle = f.Int("num_sms"), readSizes(f)
-	readHandle(f, &r.Handle)
-	return r
-}
-
-// FastCheckElasticCombine checks an elastic combine's inputs.
-func FastCheckElasticCombine(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		r, rows := readElasticCombine(&f), f.Int("the handle's number of rows")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return b.CheckElasticCombine(r, rows)
-	})
-}
-
-// CombineElastic starts an elastic combine, and returns the fields of ep.Started.
-func CombineElastic(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, split, r := readStream(&f), f.Bool("whether it only sends"), readElasticCombine(&f)
-		r.Sums = readSums(&f)
-		return returnStarted(&f, func() (ep.Started, error) { return b.CombineElastic(r, stream, split) })
-	})
-}
-
-// Barrier starts one, and returns the fields of ep.Started.
-func Barrier(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, number, reportsCounts := readStream(&f), f.Int("the number"), f.Bool("whether the host waits")
-		return returnStarted(&f, func() (ep.Started, error) { return b.Barrier(number, reportsCounts, stream) })
+	return serveBuffer(address, func(b *buffer, a *arguments) (int, error) {
+		return b.SuggestSMs(a.NumTopk, a.Overlaps, ep.Speeds{Link: a.NvlinkGbs, Read: a.SmReadGbs, Write: a.SmWriteGbs})
 	})
 }

@@ -3,75 +3,87 @@ package api
 import (
 	"errors"
 
-	"moego/pkg/ep"
 	"moego/pkg/frame"
+	"moego/pkg/tensor"
 )
 
-// JoinIslands gives a buffer across islands the memory for its headers, and its side stream.
+// JoinIslands gives a buffer across islands its side stream, and the memory for its headers.
 func JoinIslands(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		headers := f.Tensor("the headers")
-		return b.Join(&headers, readStream(&f))
-	})
+	type arguments struct {
+		onStream
+		Headers tensor.View
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (frame.None, error) { return done(b.Join(&a.Headers, a.Stream)) })
 }
 
-// NextRequest returns ep.Buffer.Next in JSON.
-func NextRequest(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		request, err := b.Next(f.Bool("whether it may wait"), f.Int("the request served"))
-		if err != nil {
-			return err
-		}
-		return returnJSON(&f, request)
-	})
-}
-
-// SetStaging answers a request for memory.
-func SetStaging(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		return b.SetStaging(&ep.StagingBuffers{
-			SendBuffer: f.Tensor("the send buffer"), ReceiveBuffer: f.Tensor("the receive buffer"), Kept: f.Tensor("the kept buffer"),
-		})
+// FastRequestedTransfer returns the request's number, whether it is on the side stream, and for a transfer whether it is
+// of the headers, the bytes to and from each rank, and the peers to leave out.
+func FastRequestedTransfer(address int64) int64 {
+	type transfer struct {
+		Number                  int
+		OnSideStream, OfHeaders bool
+		Send, Receive, Skip     []int
+	}
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (transfer, error) {
+		r := b.request
+		return transfer{r.Number, r.OnSideStream, r.OfHeaders, r.Send, r.Receive, r.Skip}, nil
 	})
 }
 
 // Abort says why a request could not be served.
 func Abort(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.Abort(errors.New(f.Text("the cause"))) })
+	type arguments struct {
+		onBuffer
+		Cause string
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (frame.None, error) { return done(b.Abort(errors.New(a.Cause))) })
 }
 
 // MarkCleanExit says that the process is about to exit with its work done.
 func MarkCleanExit(address int64) int64 {
-	return serveBuffer(address, func(_ frame.Frame, b *ep.Buffer) error { return b.MarkCleanExit() })
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (frame.None, error) { return done(b.MarkCleanExit()) })
+}
+
+type onPeer struct {
+	onBuffer
+	Peer int
 }
 
 // DropCommunicator says that the communicator to a peer has failed.
 func DropCommunicator(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.Drop(f.Int("the peer")) })
+	return serveBuffer(address, func(b *buffer, a *onPeer) (frame.None, error) { return done(b.Drop(a.Peer)) })
 }
 
 // EndTransfer follows the transfer with one peer.
 func EndTransfer(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		return b.EndTransfer(f.Int("the peer"), readStream(&f))
-	})
+	type arguments struct {
+		onStream
+		Peer int
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (frame.None, error) { return done(b.EndTransfer(a.Peer, a.Stream)) })
 }
 
-// FastCheckCommunicators returns ep.Buffer's MustAbort and Communicators in JSON, or null once the buffer is closed.
-// Daemon threads call it and the next, which could not take the GIL back while the interpreter exits.
+// FastCheckCommunicators says whether the buffer is still open and whether all its transfers must be aborted. It then
+// lists the peers whose communicators must be, and those whose transfers have taken half the timeout. Daemon threads call
+// it and the next, which could not take the GIL back while the interpreter exits.
 func FastCheckCommunicators(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		buffer, ok := buffers.Load(f.Int("the buffer"))
-		if !ok {
-			return returnJSON(&f, nil)
+	type report struct {
+		IsOpen, AbortsAll bool
+		Dropped, Slow     []int
+	}
+	return frame.Serve(address, func(a *onBuffer) (r report, _ error) {
+		if b, err := a.find(); err == nil {
+			r.IsOpen = true
+			r.AbortsAll, r.Dropped, r.Slow = b.CheckCommunicators()
 		}
-		aborts := buffer.(*ep.Buffer).MustAbort()
-		dropped, slow := buffer.(*ep.Buffer).Communicators()
-		return returnJSON(&f, []any{aborts, append([]int{}, dropped...), append([]int{}, slow...)})
+		return r, nil
 	})
 }
 
 // FastExtendTimeout gives a peer that is itself held up more time.
 func FastExtendTimeout(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { b.ExtendTimeout(f.Int("the peer")); return nil })
+	return serveBuffer(address, func(b *buffer, a *onPeer) (frame.None, error) {
+		b.ExtendTimeout(a.Peer)
+		return done(nil)
+	})
 }

@@ -1,33 +1,30 @@
 package api
 
 import (
-	"moego/pkg/ep"
 	"moego/pkg/frame"
+	"moego/pkg/tensor"
 )
 
 // MaskRank masks one rank, or unmasks it.
 func MaskRank(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, rank, masks := readStream(&f), f.Int("rank_to_mask"), f.Bool("mask")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return b.Mask(rank, masks, stream)
-	})
+	type arguments struct {
+		onStream
+		RankToMask int
+		Mask       bool
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (frame.None, error) { return done(b.Mask(a.RankToMask, a.Mask, a.Stream)) })
 }
 
 // UnmaskAll unmasks every rank.
 func UnmaskAll(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error { return b.UnmaskAll(readStream(&f)) })
+	return serveBuffer(address, func(b *buffer, a *onStream) (frame.None, error) { return done(b.UnmaskAll(a.Stream)) })
 }
 
 // ReadMask copies the mask to a tensor.
 func ReadMask(address int64) int64 {
-	return serveBuffer(address, func(f frame.Frame, b *ep.Buffer) error {
-		stream, status := readStream(&f), f.Tensor("mask_status")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return b.ReadMask(&status, stream)
-	})
+	type arguments struct {
+		onStream
+		MaskStatus tensor.View
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (frame.None, error) { return done(b.ReadMask(&a.MaskStatus, a.Stream)) })
 }

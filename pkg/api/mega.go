@@ -3,54 +3,74 @@ package api
 import (
 	"cmp"
 
+	"moego/pkg/ep"
 	"moego/pkg/frame"
 	"moego/pkg/moe"
+	"moego/pkg/tensor"
 )
 
-func readMegaSizes(f *frame.Frame) moe.MegaSizes {
+type megaSizes struct {
+	Ranks, NumExperts, NumMaxTokensPerRank, NumTopk, Hidden, IntermediateHidden int
+	Fp8                                                                         bool
+}
+
+func (a *megaSizes) sizes() moe.MegaSizes {
 	return moe.MegaSizes{
-		Ranks: f.Int("the number of ranks"), Experts: f.Int("num_experts"), Tokens: f.Int("num_max_tokens_per_rank"), TopK: f.Int("num_topk"),
-		Hidden: f.Int("hidden"), Intermediate: f.Int("intermediate_hidden"), FP8: f.Bool("whether the rows are FP8"),
+		Ranks: a.Ranks, Experts: a.NumExperts, Tokens: a.NumMaxTokensPerRank, TopK: a.NumTopk,
+		Hidden: a.Hidden, Intermediate: a.IntermediateHidden, FP8: a.Fp8,
 	}
 }
 
-func readMegaWeights(f *frame.Frame, name string, fp4 bool) moe.Weights {
-	if !fp4 {
-		return moe.Weights{Values: f.Tensor(name)}
-	}
-	return moe.Weights{Values: f.Tensor(name + "[0]"), Scales: f.Tensor(name + "[1]")}
-}
-
-// FastPlanMega returns moe.MegaSizes.Plan.
+// FastPlanMega checks the sizes of a buffer. It returns the rows of its inputs, and how many of them a call can send.
 func FastPlanMega(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		sizes := readMegaSizes(&f)
-		rows, capacity, err := sizes.Plan()
-		f.Return(rows, capacity)
-		return cmp.Or(f.Err(), err)
+	type plan struct{ Rows, Capacity int }
+	return frame.Serve(address, func(a *megaSizes) (p plan, err error) {
+		sizes := a.sizes()
+		p.Rows, p.Capacity, err = sizes.Plan()
+		return p, err
 	})
 }
 
-// FastCheckMega checks a call of Mega MoE.
-func FastCheckMega(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		call := moe.MegaCall{Sizes: readMegaSizes(&f), Device: f.Tensor("sym_buffer.x").Device}
-		call.GateUp, call.Down = readMegaWeights(&f, "l1_weights", call.Sizes.FP8), readMegaWeights(&f, "l2_weights", call.Sizes.FP8)
-		call.Limit, call.Sums = float32(f.Float("activation_clamp")), f.Tensor("y")
-		if f.Err() != nil {
-			return f.Err()
-		}
-		return call.Check()
-	})
+type megaArguments struct {
+	onBuffer
+	Ticket   int
+	Captured bool
+	megaSizes
+	X                    tensor.View
+	Scales               tensor.View `name:"x[1]" optional:"true"`
+	TopkIdx, TopkWeights tensor.View
+	GateUp               tensor.View `name:"l1_weights"`
+	GateUpScales         tensor.View `name:"l1_weights[1]" optional:"true"`
+	Down                 tensor.View `name:"l2_weights"`
+	DownScales           tensor.View `name:"l2_weights[1]" optional:"true"`
+	ActivationClamp      float64
+	Y                    tensor.View
+	Counters             tensor.View `name:"cumulative_local_expert_recv_stats" optional:"true"`
+	layerSettings
 }
 
-// ActivateInterleaved is Mega MoE's activation.
-func ActivateInterleaved(address int64) int64 {
-	return frame.ServeInOrder(address, func(f frame.Frame) error {
-		a := moe.InterleavedActivation{
-			GateUp: readWideRows(&f, "the gates and ups"), Out: readRows(&f, "the activations"), Weights: f.Tensor("the rows' weights"),
-			Ends: f.Tensor("the ends"), Limit: float32(f.Float("activation_clamp")),
+// Rename knows that FP4 weights come in pairs.
+func (a *megaArguments) Rename(name string) string {
+	if a.Fp8 && (name == "l1_weights" || name == "l2_weights") {
+		return name + "[0]"
+	}
+	return name
+}
+
+// StartMega begins a call of Mega MoE, which Continue takes to its end.
+func StartMega(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, a *megaArguments) (ep.Need, error) {
+		if a.Fp8 {
+			if err := cmp.Or(frame.Require(&a.GateUpScales, "l1_weights[1]"), frame.Require(&a.DownScales, "l2_weights[1]")); err != nil {
+				return 0, err
+			}
 		}
-		return runLayerStep(&f, a.Run)
+		a.GateUp.Name, a.Down.Name = a.Rename(a.GateUp.Name), a.Rename(a.Down.Name)
+		mega := &moe.Mega{
+			Sizes: a.sizes(), Inputs: ep.Rows{Values: a.X, Scales: a.Scales, TopKIdx: a.TopkIdx, TopKWeights: a.TopkWeights},
+			GateUp: moe.Weights{Values: a.GateUp, Scales: a.GateUpScales}, Down: moe.Weights{Values: a.Down, Scales: a.DownScales},
+			Limit: float32(a.ActivationClamp), Sums: a.Y, Counters: a.Counters, Captured: a.Captured, Options: a.options(),
+		}
+		return b.startPass(a.Ticket, func(client ep.Client) error { return mega.Run(b.Buffer, client) })
 	})
 }

@@ -17,13 +17,13 @@ func (s Stream) Capture() (uint64, error) {
 	return uint64(id) + 1, nil
 }
 
-// Err reports a failure of the work that the stream has queued, without waiting for it.
-func (s Stream) Err() error {
+// IsIdle says whether the work that the stream has queued has ended, and reports its failure. It does not wait.
+func (s Stream) IsIdle() (bool, error) {
 	const notReady = 600
 	if status := C.driver_cuStreamQuery(C.Handle(s)); status != notReady {
-		return check("waiting for the GPU", status)
+		return true, check("waiting for the GPU", status)
 	}
-	return nil
+	return false, nil
 }
 
 // Follow makes the stream wait for what another has queued so far.

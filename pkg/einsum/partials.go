@@ -74,8 +74,8 @@ func addPartialRows(partials, d *tensor.View, row int, accumulates bool) {
 		product := make([]uint16, len(sums))
 		cpu.RoundRow(sums, product)
 		clear(sums)
-		cpu.AddRow(sums, product)
-		cpu.AddRow(sums, rowOf[uint16](d, 0, row))
+		cpu.AddRow(sums, product, 1)
+		cpu.AddRow(sums, rowOf[uint16](d, 0, row), 1)
 	}
 	cpu.RoundRow(sums, rowOf[uint16](d, 0, row))
 }

@@ -6,26 +6,18 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
-	"time"
 
 	"moego/pkg/cuda"
+	"moego/pkg/ep/internal/cpu"
+	"moego/pkg/ep/internal/gpu"
+	"moego/pkg/ep/internal/internode"
+	"moego/pkg/ep/internal/protocol"
 	"moego/pkg/peer"
 	"moego/pkg/tensor"
 	"moego/pkg/topology"
 )
 
-// Config describes one rank's buffer.
-type Config struct {
-	Rank, Ranks int
-	Device      tensor.Device
-	Bytes       int           // for low-latency calls
-	RingBytes   int           // for normal mode
-	Timeout     time.Duration // of any one wait for a peer
-	Shrinks     bool          // low-latency calls mask ranks that do not answer, and carry on
-	TopK        int           // 0, or for an ElasticBuffer the widest that Bytes is meant for
-}
-
-func (c *Config) bytesName() string {
+func bytesName(c *Config) string {
 	if c.TopK != 0 {
 		return "num_bytes"
 	}
@@ -37,11 +29,11 @@ func Locate(device tensor.Device) (topology.Site, error) {
 	if device == tensor.CPU {
 		return topology.Survey("")
 	}
-	gpu, err := cuda.Get(int(device))
+	found, err := cuda.Get(int(device))
 	if err != nil {
 		return topology.Site{}, err
 	}
-	return topology.Survey(gpu.UUID)
+	return topology.Survey(found.UUID)
 }
 
 // NewBuffer allocates a rank's memory, given what Locate returned on each rank. The ranks then exchange their offers, and
@@ -50,8 +42,8 @@ func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	c := tensor.CheckOn(config.Device, "the buffer")
 	c.Range("the number of ranks", config.Ranks, 1, MaxRanks)
 	c.Range("the rank", config.Rank, 0, config.Ranks-1)
-	c.Range("num_topk", config.TopK, 0, MaxTopK)
-	c.Range(config.bytesName(), config.Bytes, 0, math.MaxInt64/4/MaxRanks)
+	c.Range("num_topk", config.TopK, 0, protocol.MaxTopK)
+	c.Range(bytesName(&config), config.Bytes, 0, math.MaxInt64/4/MaxRanks)
 	c.Range("num_nvl_bytes", config.RingBytes, 0, math.MaxInt64/4)
 	if config.Timeout <= 0 {
 		c.Failf("the timeout is %v, but must be positive", config.Timeout)
@@ -69,46 +61,62 @@ func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	}
 	b := &Buffer{Config: config, sites: sites, islands: islandsOf(&config, sites)}
 	b.layOut()
-	newBackend, err := newGPUBackend, error(nil)
+	newDevice, err := gpu.New, error(nil)
 	if config.Device == tensor.CPU {
-		newBackend = newCPUBackend
+		newDevice = cpu.New
 	}
 	if b.livenessFile, err = peer.NewLivenessFile(); err != nil {
 		return nil, err
 	}
-	if b.backend, err = newBackend(config, b.islands, b.areas, b.ringsAt+config.RingBytes); err != nil {
+	if b.device, err = newDevice(config, b.islands, b.areas, b.ringsAt+config.RingBytes); err != nil {
 		return nil, errors.Join(err, b.livenessFile.Close())
 	}
-	if b.islands.count() > 1 {
-		packer, err := b.backend.withPacking()
-		if err != nil {
+	b.backend = b.device
+	if b.islands.Count() > 1 {
+		if b.internode, err = internode.New(b.device, &b.Config, b.islands); err != nil {
 			return nil, errors.Join(err, b.Close())
 		}
-		b.internode = &internodeBackend{packer: packer, config: &b.Config, islands: b.islands, onGPU: config.Device != tensor.CPU, pairwise: config.Shrinks, agreedBefore: map[signature]bool{}}
 		b.backend = b.internode
 	}
 	return b, nil
 }
 
-func islandsOf(config *Config, sites []topology.Site) *islands {
+// PreparePacked lets a buffer without a TopK take packed rows. It must come while no peer waits for this rank.
+func (b *Buffer) PreparePacked() error {
+	return b.locked(func() error { return b.device.PreparePacked() })
+}
+
+// Domain says where a rank is among the islands.
+type Domain struct{ Islands, LocalPeers, Island, Index int }
+
+// DomainOf is given what Locate returned on each rank.
+func DomainOf(rank int, sites []topology.Site) Domain {
+	m := protocol.MapIslands(rank, topology.Islands(sites))
+	return Domain{m.Count(), len(m.LocalPeers), m.Of[rank], m.Index()}
+}
+
+// Islands is the number of sets of ranks that share memory. With more than one, the client moves bytes between them.
+func (b *Buffer) Islands() int { return b.islands.Count() }
+
+func islandsOf(config *Config, sites []topology.Site) *protocol.Islands {
 	of := topology.Islands(sites)
 	if config.Shrinks && slices.Max(of) > 0 { // if a forwarder died, the ranks behind it would be cut off too
 		for rank := range of {
 			of[rank] = rank
 		}
 	}
-	return mapIslands(config.Rank, of)
+	return protocol.MapIslands(config.Rank, of)
 }
 
 func (b *Buffer) layOut() {
-	b.growth = b.islands.growth(b.TopK)
+	b.growth = b.islands.Growth(b.TopK)
 	// Even the smallest buffer has room to refuse a call.
-	bytes := max(b.Bytes*b.growth, needs{signalBytes: signatureBytes(b.Ranks)}.memoryBytes())
-	b.areas = areasOf(bytes)
-	if b.Shrinks && b.islands.count() == 1 {
-		b.areas.senderRegionBytes, b.growth, bytes = 2*b.areas.areaBytes, b.Ranks, b.Ranks*bytes
+	bytes := max(b.Bytes*b.growth, protocol.Needs{SignalBytes: protocol.SignatureBytes(b.Ranks)}.MemoryBytes())
+	b.areas = protocol.AreasOf(bytes)
+	if b.Shrinks && b.islands.Count() == 1 {
+		b.areas.SenderRegionBytes, b.growth, bytes = 2*b.areas.AreaBytes, b.Ranks, b.Ranks*bytes
 	}
-	b.ringsAt = tensor.Align(bytes, alignment)
+	b.ringsAt = tensor.Align(bytes, protocol.LineBytes)
 }
 
 // Offer is what the other ranks need from one.
@@ -122,7 +130,7 @@ type Offer struct {
 
 // Offer returns this rank's.
 func (b *Buffer) Offer() Offer {
-	return Offer{b.backend.offer(), b.Bytes, b.RingBytes, b.TopK, uint16(rand.Uint32()), b.Shrinks, b.livenessFile.FileRef}
+	return Offer{b.device.Offer(), b.Bytes, b.RingBytes, b.TopK, uint16(rand.Uint32()), b.Shrinks, b.livenessFile.FileRef}
 }
 
 // Attach connects to the ranks, given their offers in order. No rank may make a call until all have attached.
@@ -135,7 +143,7 @@ func (b *Buffer) Attach(offers []Offer) error {
 	memories, livenessFiles := make([]peer.Offer, b.Ranks), map[int]peer.FileRef{}
 	for rank, offer := range offers {
 		if offer.Bytes != offers[0].Bytes {
-			return fmt.Errorf(differs, b.bytesName(), offer.Bytes, rank, offers[0].Bytes)
+			return fmt.Errorf(differs, bytesName(&b.Config), offer.Bytes, rank, offers[0].Bytes)
 		}
 		if offer.RingBytes != offers[0].RingBytes {
 			return fmt.Errorf(differs, "num_nvl_bytes", offer.RingBytes, rank, offers[0].RingBytes)
@@ -149,13 +157,13 @@ func (b *Buffer) Attach(offers []Offer) error {
 		if rank != b.Rank && b.sites[rank].Host == b.sites[b.Rank].Host {
 			livenessFiles[rank] = offer.LivenessFile
 		}
-		if b.islands.isLocalPeer(rank) {
+		if b.islands.IsLocalPeer(rank) {
 			memories[rank], nearby = offer.Memory, append(nearby, offer.Memory)
 		}
 	}
 	b.Transport = peer.TransportOf(nearby)
 	b.nonce = offers[0].Nonce
-	absences := &b.backend.faults().absences
+	absences := &b.device.Faults().Absences
 	b.watch = peer.NewWatch(livenessFiles, func(rank int, why peer.Absence) { absences[rank].Store(uint64(why)) })
-	return b.backend.attach(memories)
+	return b.device.Attach(memories)
 }

@@ -1,242 +1,332 @@
 package ep
 
 import (
+	"cmp"
+	"errors"
+	"time"
+
 	"moego/pkg/cuda"
-	"moego/pkg/nvfp4"
-	"moego/pkg/tensor"
+	"moego/pkg/ep/internal/cpu"
+	"moego/pkg/ep/internal/protocol"
 )
 
-// Tokens is what a dispatch is asked to send.
-type Tokens struct {
-	X, TopKIdx        tensor.View
-	Capacity, Experts int
-	Format            Format
-	GlobalScale       tensor.View // under NVFP4; read on the buffer's device only
+// Goal says how far Next is to take the buffer's calls.
+type Goal int
 
-	// Optional statistics, which the call adds to.
-	CumulativeCounts, WaitTimes tensor.View
+// The goals.
+//
+//python:export GOAL_
+const (
+	Complete    Goal = iota // end the current call, and report its faults
+	Send                    // stop a split call before it waits for a peer
+	SendForHook             // the same, and report an earlier call's fault, since the call may never be asked again
+	MakeWay                 // end all that is left, on behalf of a later call, which is left to find the faults
+	SendOwed                // as much of that as the peers need, after GiveUp
+)
+
+// stage is how far the current call has come.
+type stage int
+
+const (
+	idle       stage = iota
+	receiving        // it has sent
+	received         // or on a GPU has queued that
+	counting         // the host waits for its totals
+	allocating       // and then for outputs that fit them
+)
+
+type callState struct {
+	call       *Call
+	stream     cuda.Stream // the last call's
+	lastRecord uint64      // the address of its handle's
+	stage      stage
+	request    *Request // the last one with a number
+	requests   int
+
+	// faulted says that an earlier call's failure is due. This call goes ahead all the same: ranks learn of a failure at
+	// different moments, and would fall out of step if each then left out a call.
+	faulted     bool
+	countFailed bool
+	erased      error
+
+	refusalStream  cuda.Stream
+	refusalFlow    Flow
+	owedRefusals   int
+	owes           bool // those, or rows
+	wasInterrupted bool // in a pass, whose faults nobody wants to hear of
 }
 
-// Delivery is where a dispatch writes. Shape's methods give the sizes.
-type Delivery struct {
-	Rows, Scales tensor.View
-	Counts       tensor.View // of each local expert's rows
-	SourceTokens tensor.View // each row's index on its source rank
-	Runs         tensor.View // first row << 32 | count, for each local expert and source rank
-	Routes       tensor.View
+// The requests that are only their need.
+var (
+	ended     = &Request{Need: NeedsNothing}
+	sent      = &Request{Need: protocol.NeedsReceiving}
+	abandoned = &Request{Need: protocol.WasAbandoned}
+)
+
+// Start begins a planned call whose outputs have memory. The buffer keeps it until Next has ended it.
+func (b *Buffer) Start(c *Call) error {
+	return b.locked(func() error {
+		if b.stage != idle || b.owedRefusals > 0 {
+			return errors.New("the previous call must receive before the next one starts")
+		}
+		return b.begin(c)
+	})
 }
 
-// SplitRecord fills in a Delivery's Runs, SourceTokens and Routes from a record of RecordWords.
-func (b *Buffer) SplitRecord(record *tensor.View, s Shape, d *Delivery) error {
-	s.Ranks = b.Ranks
-	c := tensor.CheckOn(b.Device, "the buffer")
-	s.check(&c)
-	c.Dense(record, tensor.Int32, s.RecordWords())
-	if c.Err != nil {
-		return c.Err
+// Calls counts those that have started, as the peers have seen them. It never waits.
+func (b *Buffer) Calls() int { return int(b.calls.Load()) }
+
+func (b *Buffer) begin(c *Call) error {
+	c.Ordered = c.Progress.Present() && b.lastRecord == c.Handle.Record.Address()
+	if b.pass != nil {
+		c.Caller = b.pass.caller
 	}
-	d.Runs = record.Matrix(record.Data, s.LocalExperts(), s.Ranks, s.Ranks)
-	d.Runs.DType = tensor.Int64
-	d.SourceTokens = record.Matrix(record.At(0, 0, 2*s.Experts), s.LocalExperts(), s.ExpertRows(), s.ExpertRows())
-	d.Routes = *record
-	d.Routes.Data, d.Routes.Shape[0] = record.At(0, 0, s.RecordWords()-s.RouteWords()), s.RouteWords()
+	b.call, b.stream, b.lastRecord, b.countFailed, b.erased = c, c.Stream, 0, false, nil
+	if c.Operation == Dispatch {
+		b.lastRecord = c.Handle.Record.Address()
+	}
+	if b.earlier == nil {
+		b.earlier = b.fault()
+	}
+	err := b.launch()
+	if err == nil {
+		b.calls.Add(1)
+	}
+	return err
+}
+
+// launch starts the current call, or its second half.
+func (b *Buffer) launch() (err error) {
+	b.holdEarlierFault()
+	hasReceived := true
+	switch {
+	case b.lost == nil:
+		b.faulted = b.earlier != nil
+		hasReceived, err = b.backend.Start(b.call)
+	case b.call.Operation == protocol.Refusal: // a broken buffer sends nothing, and has no step to keep
+		b.earlier = nil
+	default:
+		err, b.earlier = cmp.Or(b.earlier, b.lost), nil
+	}
+	switch {
+	case err != nil:
+		b.stage = idle
+	case hasReceived:
+		b.stage = received
+	default:
+		b.stage = receiving
+	}
+	return cmp.Or(err, b.showIdle())
+}
+
+// Next takes the buffer's calls towards a goal, up to the next request. It waits on the host for a moment at most.
+func (b *Buffer) Next(goal Goal) (request *Request, err error) {
+	err = b.locked(func() error {
+		for request == nil && err == nil {
+			request, err = b.advance(goal)
+		}
+		if request != nil && !request.IsLast() && request != b.request {
+			b.requests++
+			b.request, request.Number = request, b.requests
+		}
+		return err
+	})
+	return request, err
+}
+
+// advance takes one step, and returns nil if another can follow.
+func (b *Buffer) advance(goal Goal) (*Request, error) {
+	c := b.call
+	if goal == SendOwed && !b.owes && b.stage != idle {
+		return sent, nil
+	}
+	switch b.stage {
+	case receiving:
+		return b.receive(goal)
+	case received:
+		switch {
+		case c.WaitsForCounts && !c.Continues && goal == Complete:
+			b.stage = counting
+		case c.OnlyCounts():
+			return nil, b.startSecondHalf(c.WaitsForCounts)
+		default:
+			return nil, b.end(goal)
+		}
+	case counting, allocating:
+		switch {
+		case goal != Complete:
+			b.stage = received // which drops the rows
+		case b.stage == counting:
+			return b.awaitTotals()
+		case !b.request.Served:
+			return b.request, nil
+		default:
+			return nil, b.startSecondHalf(false)
+		}
+	case idle:
+		return b.settle(goal)
+	}
+	return nil, nil
+}
+
+func (b *Buffer) receive(goal Goal) (*Request, error) {
+	c, mayWait := b.call, goal != Send && goal != SendForHook
+	isAbandoned, err := b.isAbandoned()
+	switch {
+	case err != nil || isAbandoned && goal == MakeWay: // its send has not run, and may never: a receive would wait in vain
+		b.stage = idle
+		return abandoned, err
+	case b.internode != nil && !isAbandoned:
+		if request := b.internode.Next(c, mayWait); request != nil {
+			return request, nil
+		}
+	case goal == SendOwed && c.Operation == protocol.Refusal && b.owedRefusals == 0:
+		return sent, nil
+	}
+	if !mayWait {
+		if goal == SendForHook && b.faulted {
+			b.faulted = false
+			return sent, b.fault()
+		}
+		return sent, nil
+	}
+	hasReceived, err := b.backend.Finish(c)
+	switch {
+	case errors.Is(err, cpu.ErrErased):
+		b.erased = err
+	case err != nil:
+		b.stage = idle
+		return nil, err
+	case !hasReceived:
+		return &Request{Need: NeedsTime}, nil
+	}
+	b.stage = received
+	return nil, b.showIdle()
+}
+
+// isAbandoned says whether the current call's send went into a graph capture that has since ended.
+func (b *Buffer) isAbandoned() (bool, error) {
+	if b.call.Capture == 0 {
+		return false, nil
+	}
+	capture, err := b.device.CaptureOf(b.call.Stream)
+	return capture != b.call.Capture, err
+}
+
+func (b *Buffer) awaitTotals() (*Request, error) {
+	c := b.call
+	totals, mostTokens, err := b.backend.Totals(c)
+	switch {
+	case err != nil:
+		b.stage = idle
+		return nil, err
+	case totals == nil:
+		return &Request{Need: NeedsTime}, nil
+	}
+	c.Totals = make([]int, len(totals))
+	for i, total := range totals {
+		c.Totals[i] = int(total)
+	}
+	b.countFailed = totals[0] < 0
+	switch {
+	case c.Operation == Barrier:
+		return nil, b.end(Complete)
+	case b.countFailed:
+		return nil, b.startSecondHalf(true)
+	case c.Flow == Rings && mostTokens >= 0:
+		b.mostTokens = max(b.mostTokens, mostTokens)
+		b.holdFaultsOfEarlierCalls()
+	}
+	b.stage = allocating
+	return &Request{Need: NeedsOutputs, Tensors: b.describeCounted(c, mostTokens)}, nil
+}
+
+// startSecondHalf moves the rows of a dispatch that has counted them. One that has no outputs for them still has to send
+// its own, and to take its peers' out of the rings.
+func (b *Buffer) startSecondHalf(drops bool) error {
+	c := b.call
+	c.Continues, c.Drops = true, drops
+	if drops {
+		c.Out, c.Room = Rows{}, 0
+	}
+	return b.launch()
+}
+
+// end reports the fault that is due, where the host knows of one.
+func (b *Buffer) end(goal Goal) (err error) {
+	c, faulted := b.call, b.faulted
+	b.stage, b.faulted = idle, false
+	if c.Flow == Rings && c.Operation == Dispatch && !c.Repeats {
+		b.mostTokens = max(b.mostTokens, c.Shape.Tokens)
+	}
+	switch {
+	case goal != Complete:
+		return nil
+	case faulted:
+		err = b.fault()
+	case b.erased != nil:
+		return b.erased
+	}
+	if err == nil && (b.countFailed || b.backend.Settled(c)) {
+		err = b.currentFault()
+	}
+	switch {
+	case err != nil:
+		return err
+	case b.countFailed:
+		return errors.New("the call failed, and another thread has been told why")
+	case c.Flow == Rings && c.WaitsForCounts: // the routing has run, so its failure need not wait for a later call
+		return b.fault()
+	}
 	return nil
 }
 
-// Results is what a combine is asked to send back and sum.
-type Results struct {
-	Dispatched              Shape
-	Routes                  tensor.View
-	X, TopKIdx, TopKWeights tensor.View
-	Out, WaitTimes          tensor.View   // the second is optional
-	ZeroCopy                tensor.View   // if present, it is read instead of X
-	Progress                *TileProgress // optional
-}
-
-// call is a checked dispatch, combine, barrier or refusal.
-type call struct {
-	kind    kind
-	caller  Caller
-	shape   Shape
-	format  Format
-	layout  layout
-	stream  cuda.Stream
-	capture uint64 // that a split call's send went into
-
-	tokens   Tokens
-	delivery Delivery
-	results  Results
-
-	// ordered says that the last call was this combine's dispatch, which its stream must have waited for. So it need not
-	// wait for the rest of that stream's work, which includes the GEMM that it is to overlap.
-	ordered bool
-
-	refusesNormal bool // a refusal stands in for a normal-mode call
-
-	rows           rowSpec
-	continues      bool // a Route, or a Counting phase, has begun this call
-	normalDispatch NormalDispatch
-	normalCombine  NormalCombine
-	// Present only across islands. For a normal dispatch it has the tokens, as rows of bytes that each start with a
-	// whole slot. For an elastic combine it has the messages with the partial sums.
-	packed tensor.View
-
-	elasticDispatch *ElasticDispatch
-	elasticCombine  *ElasticCombine
-	reduction       reduction
-	reportsCounts   bool // the call ends with Totals
-}
-
-func (c *call) routing() *Routing {
-	if c.kind == normalCombineKind {
-		return &c.normalCombine.Routing
-	}
-	return &c.normalDispatch.Routing
-}
-
-func (c *call) handle() *Handle {
-	if c.elasticCombine != nil {
-		return &c.elasticCombine.Handle
-	}
-	return &c.elasticDispatch.Handle
-}
-
-// dispatchIDAddress is where the call's handle says which dispatch it comes from, or 0 if the call has no handle.
-func (c *call) dispatchIDAddress(m *islands) uint64 {
-	switch c.kind {
-	case elasticRepeatKind, elasticCombineKind:
-		return c.handle().Record.Address() + uint64(4*m.recordOf(c.shape).dispatchIDAt)
-	case combineKind:
-		return c.results.Routes.Address() + uint64(4*(c.shape.RouteWords()-1))
-	case normalDispatchKind, normalCombineKind:
-		return c.routing().DispatchID.Address()
-	}
-	return 0
-}
-
-// overwritesItsInput says that a combine must have sent all its rows before it writes any sum.
-func (c *call) overwritesItsInput() bool {
-	return c.kind == combineKind && c.results.Out.MayOverlap(&c.results.X)
-}
-
-func (c *call) waitTimes() *tensor.View {
-	if c.kind == combineKind {
-		return &c.results.WaitTimes
-	}
-	return &c.tokens.WaitTimes
-}
-
-func (c *call) sms() int {
-	switch {
-	case c.elasticDispatch != nil:
-		return c.elasticDispatch.SMs
-	case c.elasticCombine != nil:
-		return c.elasticCombine.SMs
-	}
-	return max(c.normalDispatch.SMs, c.normalCombine.SMs)
-}
-
-func (c *call) message() message { return c.shape.message(c.layout.rowBytes) }
-
-// usedSlotBytes is how much of a slot a normal dispatch fills.
-func (c *call) usedSlotBytes() int {
-	return tensor.Align(c.rows.rowBytes+4*(c.rows.scaleWords+2*c.shape.TopK+1), tensor.VectorBytes)
-}
-
-func (b *Buffer) checkFits(c *tensor.Check, s Shape, format Format) {
-	if c.Err != nil {
-		return
-	}
-	_, returning := areas{}.combineLayout(s, b.islands.mostReturnRegions())
-	if needed := max(s.MemoryBytes(format), tensor.CeilDiv(returning.memoryBytes(), b.islands.growth(b.TopK))); needed > b.Bytes {
-		c.Failf("num_rdma_bytes is %d, but must be at least %d for a capacity of %d tokens, hidden size %d, top-%d and "+
-			"%d experts on %d ranks: see get_low_latency_rdma_size_hint",
-			b.Bytes, needed, s.Capacity, s.Hidden, s.TopK, s.Experts, s.Ranks)
-	}
-}
-
-// PlanDispatch checks a dispatch's inputs, and returns the shape that sizes its Delivery.
-func (b *Buffer) PlanDispatch(t *Tokens) (Shape, error) {
-	c := tensor.CheckOn(b.Device, "the buffer")
-	c.Kind(&t.X, tensor.BFloat16, 2)
-	c.Kind(&t.TopKIdx, tensor.Int64, 2)
-	s := Shape{
-		Ranks: b.Ranks, Capacity: t.Capacity, Experts: t.Experts,
-		Tokens: t.X.Size(-2), Hidden: t.X.Size(-1), TopK: t.TopKIdx.Size(-1),
-	}
-	s.check(&c)
-	t.Format.checkHidden(&c, s.Hidden)
-	c.Dense(&t.X, tensor.BFloat16, s.Tokens, s.Hidden)
-	c.AlignedRows(&t.X)
-	c.Dense(&t.TopKIdx, tensor.Int64, s.Tokens, s.TopK)
-	if t.CumulativeCounts.Present() {
-		c.Dense(&t.CumulativeCounts, tensor.Int32, s.LocalExperts())
-	}
-	if t.WaitTimes.Present() {
-		c.Dense(&t.WaitTimes, tensor.Int64, s.Ranks)
-	}
-	if t.Format.isNVFP4() {
-		nvfp4.CheckGlobalScale(&c, &t.GlobalScale)
-	}
-	b.checkFits(&c, s, t.Format)
-	return s, c.Err
-}
-
-// Dispatch sends each token to its experts.
-func (b *Buffer) Dispatch(t *Tokens, d *Delivery, stream cuda.Stream, split bool) (Started, error) {
-	s, err := b.PlanDispatch(t)
-	if err != nil {
-		return Started{}, err
-	}
-	c := tensor.CheckOn(b.Device, "the buffer")
-	experts, rows := s.LocalExperts(), s.ExpertRows()
-	s.checkDelivered(&c, t.Format, &d.Rows, &d.Scales)
-	c.Dense(&d.Counts, tensor.Int32, experts)
-	c.Dense(&d.SourceTokens, tensor.Int32, experts, rows)
-	c.Dense(&d.Runs, tensor.Int64, experts, s.Ranks)
-	c.Dense(&d.Routes, tensor.Int32, s.RouteWords())
-	if c.Err != nil {
-		return Started{}, c.Err
-	}
-	layout, _ := b.areas.dispatchLayout(s, t.Format)
-	return b.start(split, func() {
-		b.current = call{kind: dispatchKind, shape: s, format: t.Format, layout: layout, stream: stream, tokens: *t, delivery: *d}
+// GiveUp follows an error or an interruption in the maker of some calls, of which so many have not started. Refusals
+// take their place, on a stream and in a flow. SendOwed should follow unless the maker must not wait; MakeWay then does
+// its work.
+func (b *Buffer) GiveUp(unstarted int, stream cuda.Stream, flow Flow, interruptsPass bool) error {
+	return b.locked(func() error {
+		b.pass, b.owedRefusals, b.wasInterrupted = nil, unstarted, b.wasInterrupted || interruptsPass
+		b.refusalStream, b.refusalFlow = stream, flow
+		// Packed rows that may stream are sent by the launch that receives.
+		b.owes = unstarted > 0 || b.stage != idle && (b.call.OnlyCounts() || b.call.Flow == Slots && b.call.Rings.Depth > 0)
+		return nil
 	})
 }
 
-// Combine returns the experts' rows to their tokens.
-func (b *Buffer) Combine(r *Results, stream cuda.Stream, split bool) (Started, error) {
-	s := r.Dispatched
-	s.Ranks = b.Ranks
-	c := tensor.CheckOn(b.Device, "the buffer")
-	s.check(&c)
-	b.checkFits(&c, s, NVFP4) // the format that needs least
-	c.Dense(&r.Routes, tensor.Int32, s.RouteWords())
-	c.Dense(&r.X, tensor.BFloat16, s.LocalExperts(), s.ExpertRows(), s.Hidden)
-	c.AlignedRows(&r.X)
-	if r.ZeroCopy.Present() {
-		c.Dense(&r.ZeroCopy, tensor.BFloat16, s.LocalExperts(), s.ExpertRows(), s.Hidden)
-		c.AlignedRows(&r.ZeroCopy)
+// settle does what GiveUp has left, once the current call has ended.
+func (b *Buffer) settle(goal Goal) (*Request, error) {
+	if b.owedRefusals > 0 {
+		b.owedRefusals--
+		refusal := &Call{Operation: protocol.Refusal, Flow: b.refusalFlow, Stream: b.refusalStream}
+		refusal.Shape.Ranks = b.Ranks
+		return nil, b.begin(refusal)
 	}
-	c.Dense(&r.TopKIdx, tensor.Int64, s.Tokens, s.TopK)
-	c.Dense(&r.TopKWeights, tensor.Float32, s.Tokens, s.TopK)
-	c.Dense(&r.Out, tensor.BFloat16, s.Tokens, s.Hidden)
-	c.AlignedRows(&r.Out)
-	if r.WaitTimes.Present() {
-		c.Dense(&r.WaitTimes, tensor.Int64, s.Ranks)
+	if !b.wasInterrupted {
+		return ended, nil
 	}
-	if r.Progress != nil && c.Err == nil {
-		r.Progress.check(&c, s)
+	if goal != MakeWay {
+		return sent, nil
 	}
-	if c.Err != nil {
-		return Started{}, c.Err
+	// The interrupted calls' faults can be forgotten once they have run. A graph capture cannot wait for that, but it
+	// follows a sync.
+	capture, err := b.device.CaptureOf(b.stream)
+	isIdle := capture != 0
+	if !isIdle && err == nil {
+		isIdle, err = b.device.IsIdle(b.stream)
 	}
-	layout, _ := b.areas.combineLayout(s, 1)
-	return b.start(split, func() {
-		ordered := r.Progress != nil && b.current.delivery.Routes.Data == r.Routes.Data
-		b.current = call{kind: combineKind, shape: s, layout: layout, stream: stream, results: *r, ordered: ordered}
-		if r.ZeroCopy.Present() {
-			b.current.results.X = r.ZeroCopy
-		}
-	})
+	if !isIdle && err == nil {
+		time.Sleep(time.Millisecond)
+		return &Request{Need: NeedsTime}, nil
+	}
+	b.wasInterrupted = false
+	b.forgetFaults()
+	return ended, err
+}
+
+// MostTokens is the most that a rank has had in a dispatch through the rings. It knows of a peer's once the host has
+// waited for the counts, up to 32,767, and only on one island.
+func (b *Buffer) MostTokens() (most int, err error) {
+	err = b.locked(func() error { most = b.mostTokens; return nil })
+	return most, err
 }

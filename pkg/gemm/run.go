@@ -29,7 +29,7 @@ func TryRun(p *Problem, options *Options) (done bool, workspaceBytes int, err er
 	if err := p.check(); err != nil || p.D.Count() == 0 {
 		return true, 0, err
 	}
-	workspaceBytes = p.copyBytes(&p.A) + p.copyBytes(&p.B)
+	workspaceBytes = p.WorkspaceBytes()
 	if workspaceBytes > 0 || p.D.Device == tensor.CPU || p.needsStartValues() || p.Form == PackedKGrouped {
 		return false, workspaceBytes, nil
 	}
@@ -38,6 +38,15 @@ func TryRun(p *Problem, options *Options) (done bool, workspaceBytes int, err er
 		return ready, 0, err
 	}
 	return true, 0, job.launch(p, options)
+}
+
+// WorkspaceBytes is what Run needs for a valid problem. A tensor that has no memory yet is taken to be aligned, and to lie
+// apart from the others.
+func (p *Problem) WorkspaceBytes() int {
+	if p.D.Count() == 0 {
+		return 0
+	}
+	return p.copyBytes(&p.A) + p.copyBytes(&p.B)
 }
 
 // Run computes the problem. On a GPU it only queues the work, after compiling a kernel if need be.

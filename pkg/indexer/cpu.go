@@ -95,7 +95,7 @@ func (p *Problem) widenToken(row int) (heads, weights []float32) {
 	heads, weights = make([]float32, padded*p.dim()), make([]float32, padded)
 	stored.WidenAsHeads(heads)
 	if given := p.Weights.At(0, row, 0); p.Weights.DType == tensor.BFloat16 {
-		cpu.AddRow(weights[:p.heads()], unsafe.Slice((*uint16)(given), p.heads()))
+		cpu.AddRow(weights[:p.heads()], unsafe.Slice((*uint16)(given), p.heads()), 1)
 	} else {
 		copy(weights, unsafe.Slice((*float32)(given), p.heads()))
 	}

@@ -31,7 +31,7 @@ func checkGateUp(gateUp *Rows, limit float32) (c tensor.Check, count, width int)
 }
 
 // Run writes Out.
-func (a *Activation) Run(options Options) error {
+func (a *Activation) Run(options *Options) error {
 	c, count, width := checkGateUp(&a.GateUp, a.Limit)
 	if a.Out.fp8() {
 		c.Multiple("with use_fp8, the size of a row of x", 2*width, 2*tensor.VectorBytes)
@@ -62,8 +62,8 @@ type ActivationBackward struct {
 	Limit                               float32
 }
 
-// Run works on the rows that Positions, which must come from a Packing, leads to.
-func (a *ActivationBackward) Run(options Options) error {
+// Run works on the rows that Positions, which must come from a packing, leads to.
+func (a *ActivationBackward) Run(options *Options) error {
 	c, count, width := checkGateUp(&a.GateUp, a.Limit)
 	tokens, topK := a.Positions.Size(-2), a.Positions.Size(-1)
 	a.Gradients.check(&c, count, width)

@@ -17,7 +17,7 @@ type InterleavedActivation struct {
 }
 
 // Run writes Out.
-func (a *InterleavedActivation) Run(options Options) error {
+func (a *InterleavedActivation) Run(options *Options) error {
 	c, count, width := checkGateUp(&a.GateUp, a.Limit)
 	if a.Out.fp8() {
 		c.Multiple("the size of a row of "+a.Out.Values.Name, width, scaleBlock)

@@ -4,6 +4,7 @@ import (
 	"unsafe"
 
 	"moego/pkg/cuda"
+	"moego/pkg/gemm"
 	"moego/pkg/jit"
 	"moego/pkg/tensor"
 )
@@ -98,8 +99,9 @@ var (
 	loadedKernels jit.Memo[int, []cuda.Kernel]
 )
 
-// Options affect order, never the result.
+// Options affect speed and order, never the result.
 type Options struct {
+	Limits    gemm.Limits
 	Stream    cuda.Stream
 	Dependent bool // overlap the set-up with the previous kernel
 }
@@ -115,7 +117,7 @@ func paramsOf(r *Rows) rowsParams {
 func strips(rows, width int) int { return rows * tensor.CeilDiv(width, warpChannels) }
 
 // launch runs a kernel whose warps share some units of work. The one that counts has a block for each instead.
-func (k kernel) launch(on tensor.Device, units, sharedBytes int, options Options, parameters unsafe.Pointer) error {
+func (k kernel) launch(on tensor.Device, units, sharedBytes int, options *Options, parameters unsafe.Pointer) error {
 	device, err := cuda.Get(int(on))
 	if err != nil {
 		return err

@@ -2,11 +2,15 @@ package moe
 
 import (
 	"moego/pkg/ep"
+	"moego/pkg/gemm"
 	"moego/pkg/tensor"
 )
 
-// megaTokenUnit is what callers expect a buffer's rows to be a multiple of.
-const megaTokenUnit = 384
+//python:export
+const (
+	megaTokenUnit = 384 // what callers expect a buffer's rows to be a multiple of
+	megaCalls     = 2   // the dispatch and the combine
+)
 
 // MegaSizes are those of a buffer for Mega MoE.
 type MegaSizes struct {
@@ -36,23 +40,83 @@ func (s *MegaSizes) Plan() (rows, capacity int, err error) {
 	return rows, min(rows, ep.MaxCapacity), c.Err
 }
 
-// MegaCall is what a user gives a call of Mega MoE. Its weights are BF16, or FP4 with an exponent for each 32 values.
-type MegaCall struct {
+// Mega is a call of Mega MoE: a dispatch, two GEMMs around an activation, and a combine. Its weights are BF16, or FP4
+// with an exponent for each 32 values.
+type Mega struct {
 	Sizes        MegaSizes
-	Device       tensor.Device
+	Inputs       ep.Rows // of the whole buffer, whose first rows are the call's
 	GateUp, Down Weights
 	Limit        float32
 	Sums         tensor.View
+	Counters     tensor.View // optional: gains each local expert's count
+	Captured     bool        // in a graph, which cannot know its peers' tokens, and so has room for their capacity
+	Options
+
+	first, second gemm.Problem
+	activation    InterleavedActivation
+	copyRoom      tensor.View
 }
 
-// Check names the first rule that the call breaks.
-func (m *MegaCall) Check() error {
+// Run makes the call, which is collective. If it fails, ep.Buffer.GiveUp must follow.
+func (m *Mega) Run(buffer *ep.Buffer, client ep.Client) error {
+	return buffer.InPass(0, func() error {
+		if err := m.check(); err != nil {
+			return err
+		}
+		t := &roundTrip{buffer: buffer, client: client, dispatch: ep.Call{
+			In: m.Inputs, Handle: ep.Handle{Capacity: m.Sizes.Tokens, Experts: m.Sizes.Experts}, CumulativeCounts: m.Counters, Stream: m.Stream,
+		}}
+		in := &t.dispatch.In
+		for _, input := range []*tensor.View{&in.Values, &in.Scales, &in.TopKIdx, &in.TopKWeights} {
+			input.Shape[0] = m.Sums.Size(-2)
+		}
+		t.layOut = func(w *workspace) { m.layOut(w, t) }
+		graphTokens := 0
+		if m.Captured {
+			graphTokens = m.Sizes.Tokens
+		}
+		if err := t.deliver(graphTokens); err != nil {
+			return err
+		}
+		if err := m.multiply(); err != nil {
+			return err
+		}
+		return t.combine(ep.Reduction{}, &m.Sums)
+	})
+}
+
+func (m *Mega) layOut(w *workspace, t *roundTrip) {
+	rows := t.results.Size(-2)
+	gateUp := w.takeRows("the gates and ups", 0, rows, 2*m.Sizes.Intermediate)
+	activations := w.takeRows("the activations", t.rows.Scales.DType, rows, m.Sizes.Intermediate)
+	describeGEMM(&m.first, &t.rows, &m.GateUp, &gateUp.Values, &t.ends, rowAlignment, t.likelySlots)
+	m.activation = InterleavedActivation{GateUp: gateUp, Out: activations, Weights: t.dispatch.Out.TopKWeights, Ends: t.ends, Limit: m.Limit}
+	describeGEMM(&m.second, &activations, &m.Down, &t.results, &t.ends, rowAlignment, t.likelySlots)
+	for _, p := range []*gemm.Problem{&m.first, &m.second} {
+		if m.Sizes.FP8 {
+			p.Recipe, p.B.Shuffled = gemm.Recipe{1, 32, 1, 32}, true
+		}
+	}
+	m.copyRoom = w.takeCopyRoom(&m.first, &m.second)
+}
+
+func (m *Mega) multiply() error {
+	if err := m.runGEMM(&m.first, &m.copyRoom, false); err != nil {
+		return err
+	}
+	if err := m.activation.Run(&m.Options); err != nil {
+		return err
+	}
+	return m.runGEMM(&m.second, &m.copyRoom, true)
+}
+
+func (m *Mega) check() error {
 	s, y := &m.Sizes, &m.Sums
 	_, capacity, err := s.Plan()
 	if err != nil {
 		return err
 	}
-	c := tensor.CheckOn(m.Device, "sym_buffer")
+	c := tensor.CheckOn(m.Inputs.Values.Device, "sym_buffer")
 	c.Kind(y, tensor.BFloat16, 2)
 	c.Dense(y, tensor.BFloat16, y.Size(-2), s.Hidden)
 	c.AlignedRows(y)
@@ -67,7 +131,7 @@ func (m *MegaCall) Check() error {
 	return c.Err
 }
 
-func (m *MegaCall) checkWeights(c *tensor.Check, w *Weights, rows, kSize int) {
+func (m *Mega) checkWeights(c *tensor.Check, w *Weights, rows, kSize int) {
 	experts, v := m.Sizes.Experts/m.Sizes.Ranks, &w.Values
 	if !m.Sizes.FP8 {
 		c.Shape(v, tensor.BFloat16, experts, rows, kSize)

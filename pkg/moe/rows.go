@@ -1,5 +1,6 @@
-// Package moe has what a MoE layer does around its GEMMs: it packs tokens by expert, activates, and sums them back.
-// kernels/moe has the GPU's side.
+// Package moe runs a MoE layer, forward and backward: on one device, and with a Group over the exchange. It orders the
+// GEMMs and the exchange's calls, and has the kernels around them that pack tokens by expert, activate, and sum them
+// back. kernels/moe has the GPU's side of those.
 package moe
 
 import (
@@ -28,7 +29,10 @@ type Rows struct{ Values, Scales tensor.View }
 func (r *Rows) fp8() bool { return r.Scales.Present() }
 
 func (r *Rows) check(c *tensor.Check, count, width int) {
-	c.Range("the size of a row of "+r.Values.Name, width, laneChannels, MaxWidth)
+	if width < laneChannels || width > MaxWidth || width%laneChannels != 0 { // or else the name is not worth its allocation
+		c.Range("the size of a row of "+r.Values.Name, width, laneChannels, MaxWidth)
+		c.Multiple("the size of a row of "+r.Values.Name, width, laneChannels)
+	}
 	if r.fp8() {
 		c.Shape(&r.Values, tensor.E4M3, count, width)
 		c.Shape(&r.Scales, tensor.Float32, count, tensor.CeilDiv(width, scaleBlock))
@@ -36,7 +40,6 @@ func (r *Rows) check(c *tensor.Check, count, width int) {
 		c.Shape(&r.Values, tensor.BFloat16, count, width)
 	}
 	c.AlignedRows(&r.Values)
-	c.Multiple("the size of a row of "+r.Values.Name, width, laneChannels)
 }
 
 func rowOf[T any](v *tensor.View, row int) []T {

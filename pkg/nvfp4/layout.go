@@ -26,17 +26,22 @@ func (l Layout) RowTiles() int { return tensor.CeilDiv(l.Rows, TileRows) }
 // Groups is the number of words of scales in a row.
 func (l Layout) Groups() int { return l.Channels / GroupChannels }
 
-// Check requires the permuted views that DeepEP returns. Under Exponents it types the scales as int32 and uses only the
-// first quarter of their memory.
-func (l Layout) Check(c *tensor.Check, codes, scales *tensor.View) {
+// Describe returns the permuted views that DeepEP does, without memory. Under Exponents it types the scales as int32 and
+// uses only the first quarter of their memory.
+func (l Layout) Describe(device tensor.Device) (codes, scales tensor.View) {
 	half, tiles, groups, dtype := l.Channels/2, l.RowTiles(), l.Groups(), tensor.E4M3
 	if l.Exponents {
 		dtype = tensor.Int32
 	}
-	c.Shape(codes, tensor.Uint8, l.Rows, half, l.Matrices)
-	c.Strides(codes, half, 1, l.Rows*half)
-	c.Shape(scales, dtype, 32, 4, tiles, 4, groups, l.Matrices)
-	c.Strides(scales, 16, 4, 512*groups, 1, 512, 512*groups*tiles)
+	return tensor.Describe("values", device, tensor.Uint8, l.Rows, half, l.Matrices).WithStrides(half, 1, l.Rows*half),
+		tensor.Describe("scales", device, dtype, 32, 4, tiles, 4, groups, l.Matrices).WithStrides(16, 4, 512*groups, 1, 512, 512*groups*tiles)
+}
+
+// Check requires those views.
+func (l Layout) Check(c *tensor.Check, codes, scales *tensor.View) {
+	wantedCodes, wantedScales := l.Describe(codes.Device)
+	c.Like(codes, &wantedCodes)
+	c.Like(scales, &wantedScales)
 	if (codes.Address()|scales.Address())%tensor.VectorBytes != 0 {
 		c.Failf("%s and %s must both start at multiples of %d bytes", codes.Name, scales.Name, tensor.VectorBytes)
 	}

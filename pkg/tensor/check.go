@@ -93,6 +93,12 @@ func (c *Check) Strides(v *View, strides ...int) {
 	}
 }
 
+// Like requires the type, the shape and the strides of a description.
+func (c *Check) Like(v, description *View) {
+	c.Shape(v, description.DType, description.Shape[:description.Dims]...)
+	c.Strides(v, description.Strides[:description.Dims]...)
+}
+
 // AlignedRows requires contiguous rows that each start on a 16-byte boundary.
 func (c *Check) AlignedRows(v *View) {
 	switch {

@@ -19,13 +19,26 @@ type View struct {
 
 // Of views a Go slice as a contiguous CPU tensor.
 func Of[T any](name string, data []T, dtype DType, shape ...int) View {
-	view := View{Name: name, Data: unsafe.Pointer(unsafe.SliceData(data)), Dims: len(shape), DType: dtype, Device: CPU}
+	view := Describe(name, CPU, dtype, shape...)
+	view.Data = unsafe.Pointer(unsafe.SliceData(data))
+	return view
+}
+
+// Describe is a contiguous tensor that has no memory yet.
+func Describe(name string, device Device, dtype DType, shape ...int) View {
+	view := View{Name: name, Dims: len(shape), DType: dtype, Device: device}
 	stride := 1
 	for i := len(shape) - 1; i >= 0; i-- {
 		view.Shape[i], view.Strides[i] = shape[i], stride
-		stride *= shape[i]
+		stride *= max(shape[i], 1)
 	}
 	return view
+}
+
+// WithStrides returns the view with other strides.
+func (v View) WithStrides(strides ...int) View {
+	copy(v.Strides[:], strides)
+	return v
 }
 
 // Present says whether the view stands for a tensor.
@@ -92,15 +105,22 @@ func (v *View) HasAlignedRows() bool {
 
 // MayOverlap says whether the ranges of addresses that two views span have any in common.
 func (v *View) MayOverlap(other *View) bool {
-	return v.Count() > 0 && other.Count() > 0 && v.Address() < other.end() && other.Address() < v.end()
+	hasElements := v.Data != nil && other.Data != nil && v.Count() > 0 && other.Count() > 0
+	return hasElements && v.Address() < other.end() && other.Address() < v.end()
 }
 
-func (v *View) end() uint64 {
+func (v *View) end() uint64 { return v.Address() + uint64(v.SpanBytes()) }
+
+// SpanBytes is the distance from the first element to the end of the last, which is the memory that the view needs.
+func (v *View) SpanBytes() int {
+	if v.Count() == 0 {
+		return 0
+	}
 	elements := 1
 	for i := range v.Dims {
 		elements += (v.Shape[i] - 1) * v.Strides[i]
 	}
-	return v.Address() + uint64(elements*v.DType.Bytes())
+	return elements * v.DType.Bytes()
 }
 
 // Elements is the memory of a contiguous CPU view. It is empty for an absent one.

@@ -35,3 +35,13 @@ func Islands(sites []Site) []int {
 func (s Site) isApartFrom(other Site) bool {
 	return s.Host != other.Host || slices.Contains(s.OutOfReach, other.GPU) || slices.Contains(other.OutOfReach, s.GPU)
 }
+
+// SharesProcessAndGPU says whether a rank has a peer that is a thread of its process, on the same device.
+func SharesProcessAndGPU(rank int, sites []Site) bool {
+	for other, site := range sites {
+		if other != rank && site.Place == sites[rank].Place {
+			return true
+		}
+	}
+	return false
+}

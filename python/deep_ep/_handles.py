@@ -6,9 +6,46 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moego._runtime.constants import ROUTE_COLUMNS
+from moego._runtime.core import core
+from moego._runtime.outputs import Outputs
+
 Handle = tuple[Any, ...]
 MOST_RANKS_OF_SHORT_FORM = 8
 SHORT_ENTRIES, LONG_ENTRIES = 6, 10
+
+
+class Sizes(NamedTuple):
+    """Those of an `ep.Handle`. The last three are known if the host has waited for the counts."""
+
+    capacity: int
+    experts: int
+    alignment: int
+    tokens: int = 0
+    topk: int = 0
+    counted: bool = False
+    arrivals: int = 0
+    expanded_rows: int = 0
+    most_tokens: int = 0
+
+
+class _Record(NamedTuple):
+    """The rows of the two packed layouts, and the word of a handle's record at which each array starts."""
+
+    arrivals: int
+    expanded_rows: int
+    expert_ids: int
+    runs: int
+    source_tokens: int
+    counts: int
+    ends: int
+    source_ends: int
+    routes: int
+
+
+@functools.lru_cache(maxsize=256)
+def _describe(ranks: int, padded: bool, sizes: Sizes) -> _Record:
+    return _Record(*core.FastDescribeHandle(ranks, padded, *sizes))
 
 
 class LowLatencyHandle(tuple[Any, ...]):
@@ -31,8 +68,12 @@ class LowLatencyHandle(tuple[Any, ...]):
     sizes: tuple[int, int, int, int, int]  # capacity, hidden, experts, tokens and top-k
 
     def __iter__(self) -> Iterator[Any]:
-        capacity, hidden, experts = self.sizes[:3]
-        runs, sources = self.record[: 2 * experts], self.record[2 * experts :][: experts * capacity]
+        capacity, hidden, experts, tokens, topk = self.sizes
+        at = _describe(self.ranks, True, Sizes(capacity, experts, 1, tokens, topk))
+        runs, sources = (
+            self.record.narrow(0, at.runs, 2 * experts),
+            self.record.narrow(0, at.source_tokens, experts * capacity),
+        )
         src_info, layout_range = sources.view(-1, self.ranks * capacity), runs.view(torch.int64).view(-1, self.ranks)
         return iter((src_info, layout_range, capacity, hidden, experts))
 
@@ -47,30 +88,32 @@ class LowLatencyHandle(tuple[Any, ...]):
 
 
 class Routing(NamedTuple):
-    """The routing tensors of a normal-mode handle, in the order of Go's `ep.Routing`. It is for internal use."""
+    """The tensors of a normal-mode handle that later calls read, in the order in which the core takes them."""
 
-    ends: torch.Tensor
+    source_ends: torch.Tensor
     sent: torch.Tensor
     dispatch_id: torch.Tensor
     positions: torch.Tensor
+    source_tokens: torch.Tensor
     forwarded: torch.Tensor | None = None
 
 
-def to_handle(routing: Routing, source_tokens: torch.Tensor, in_rank: torch.Tensor | None) -> Handle:
-    """Packs a routing into the tuple that `Buffer.dispatch` returns, which has a longer form above 8 ranks."""
-    ends, sent, dispatch_id, positions, forwarded = routing
-    if len(ends) > MOST_RANKS_OF_SHORT_FORM:
+def to_handle(outputs: Outputs, in_rank: torch.Tensor | None) -> Handle:
+    """Packs a dispatch's outputs into the tuple that `Buffer.dispatch` returns, which is longer above 8 ranks."""
+    ends, forwarded = outputs["source_ends"], outputs.get("forwarded")
+    sent, dispatch_id, positions, source_tokens = (outputs[name] for name in Routing._fields[1:5])
+    if ends.shape[0] > MOST_RANKS_OF_SHORT_FORM:
         return in_rank, ends, sent, dispatch_id, positions, forwarded, ends[:, 0], source_tokens, None, None
     return ends, sent, dispatch_id, source_tokens, in_rank, positions, *(() if forwarded is None else (forwarded,))
 
 
-def from_handle(handle: Handle) -> tuple[Routing, torch.Tensor]:
-    """Unpacks `to_handle`'s tuple into the routing and `int32 [rows]`, each row's index on its source rank."""
+def from_handle(handle: Handle) -> Routing:
+    """Unpacks the tuple of `to_handle`."""
     if not isinstance(handle, (tuple, list)) or len(handle) not in (SHORT_ENTRIES, SHORT_ENTRIES + 1, LONG_ENTRIES):
         raise TypeError(f"handle has type {type(handle).__name__}, but must be the whole tuple that dispatch returned")
     if len(handle) == LONG_ENTRIES:
-        return Routing(*handle[1:6]), handle[7]
-    return Routing(*handle[:3], *handle[5:]), handle[3]
+        return Routing(handle[1], handle[2], handle[3], handle[4], handle[7], handle[5])
+    return Routing(handle[0], handle[1], handle[2], handle[5], handle[3], *handle[6:])
 
 
 class EPHandle:
@@ -83,13 +126,8 @@ class EPHandle:
     Attributes:
         do_expand: Whether `combine` takes a row for each top-k slot, instead of one for each token.
         num_experts, num_max_tokens_per_rank, expert_alignment, num_sms: The values that the dispatch used.
-        num_recv_tokens, num_expanded_tokens: The number of rows of `recv_x` without `do_expand`, and with it. With
-            `do_cpu_sync=False` they are the worst case.
         num_recv_tokens_per_expert_list: A list of each local expert's count, rounded up to `expert_alignment`. It is
             empty with `do_cpu_sync=False`.
-        topk_idx: `int64 [tokens, topk]`, a copy of the dispatch's, or with `do_handle_copy=False` that tensor itself.
-        recv_src_metadata: `int32 [num_recv_tokens, 2 + topk]`. Each received token has `source rank * capacity +
-            source token`, its source rank, and then each slot's expanded row or -1.
         token_metadata_at_forward, channel_linked_list: Always None.
     """
 
@@ -98,20 +136,42 @@ class EPHandle:
     num_recv_tokens_per_expert_list: list[int]
     token_metadata_at_forward = channel_linked_list = None
 
-    def __init__(
-        self,
-        tensors: tuple[torch.Tensor, ...],
-        sizes: tuple[int, ...],
-        rows: tuple[int, int],
-        place: tuple[int, ...],
-        counts: tuple[int, int],
-    ) -> None:
-        self._tensors, self._sizes, self._rows = tensors, sizes, rows  # the first are those of ep.Handle
-        self._place = place  # of the rank that it belongs to
-        self._local_experts, self._groups = counts
-        self.num_max_tokens_per_rank, self.num_experts, self.expert_alignment = sizes
-        self.num_recv_tokens, self.num_expanded_tokens = rows
-        self.topk_idx, self.recv_src_metadata = tensors[0], tensors[2]
+    def __init__(self, outputs: Outputs, sizes: Sizes, place: tuple[int, ...], ranks: int, scaleup_ranks: int) -> None:
+        self._record, self._routes, self._sizes = outputs["record"], outputs.get("routes"), sizes
+        self._place, self._ranks, self._scaleup_ranks = place, ranks, scaleup_ranks  # of the rank that it belongs to
+        self.num_max_tokens_per_rank, self.num_experts, self.expert_alignment = sizes[:3]
+
+    # The views are made when they are read, because each would cost as much as a kernel launch.
+
+    def _at(self) -> _Record:
+        return _describe(self._ranks, False, self._sizes)
+
+    @functools.cached_property
+    def num_recv_tokens(self) -> int:
+        """The number of rows of `recv_x` without `do_expand`. With `do_cpu_sync=False` it is the worst case."""
+        return self._at().arrivals
+
+    @functools.cached_property
+    def num_expanded_tokens(self) -> int:
+        """The number of rows of `recv_x` with `do_expand`. With `do_cpu_sync=False` it is the worst case."""
+        return self._at().expanded_rows
+
+    @functools.cached_property
+    def topk_idx(self) -> torch.Tensor:
+        """`int64 [tokens, topk]`, a copy of the dispatch's, or with `do_handle_copy=False` that tensor itself."""
+        tokens, topk = self._sizes.tokens, self._sizes.topk
+        return self._record.narrow(0, self._at().expert_ids, 2 * tokens * topk).view(torch.int64).view(tokens, topk)
+
+    @functools.cached_property
+    def recv_src_metadata(self) -> torch.Tensor:
+        """`int32 [num_recv_tokens, 2 + topk]`, a row for each received token.
+
+        It has `source rank * capacity + source token`, the source rank, and then each slot's expanded row or -1.
+        """
+        if self._routes is not None:
+            return self._routes
+        at, columns = self._at(), ROUTE_COLUMNS + self._sizes.topk
+        return self._record.narrow(0, at.routes, at.arrivals * columns).view(at.arrivals, columns)
 
     @functools.cached_property
     def psum_num_recv_tokens_per_expert(self) -> torch.Tensor:
@@ -120,12 +180,12 @@ class EPHandle:
         The next expert starts at the next multiple of `expert_alignment`. After a dispatch without `do_expand`, it is
         the running sum of the counts, each rounded up to `expert_alignment`.
         """
-        return self._tensors[1][: self._local_experts]
+        return self._record.narrow(0, self._at().ends, self._sizes.experts // self._ranks)
 
     @functools.cached_property
     def num_unaligned_recv_tokens_per_expert(self) -> torch.Tensor:
         """`int32 [local_experts]`, the number of top-k slots that chose each local expert, without padding."""
-        return self._tensors[1][self._local_experts : 2 * self._local_experts]
+        return self._record.narrow(0, self._at().counts, self._sizes.experts // self._ranks)
 
     @functools.cached_property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
@@ -133,9 +193,9 @@ class EPHandle:
 
         In hybrid mode, sources are counted by their index within their NVLink domain.
         """
-        return self._tensors[1][2 * self._local_experts :][: self._groups]
+        return self._record.narrow(0, self._at().source_ends, self._scaleup_ranks)
 
     @functools.cached_property
     def dst_buffer_slot_idx(self) -> torch.Tensor:
         """`int32 [num_recv_tokens]`, the first column of `recv_src_metadata`."""
-        return self._tensors[2][:, 0]
+        return self.recv_src_metadata[:, 0]

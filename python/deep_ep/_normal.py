@@ -5,29 +5,30 @@ from typing import Any
 
 import torch
 
-from deep_ep._handles import Handle, Routing, from_handle, to_handle
+from deep_ep._handles import Handle, from_handle, to_handle
 from deep_ep.config import Config
 from deep_ep.utils.event import EventOverlap
-from moego._runtime.checks import as_flag, as_int, attribute_of, check_optional_tensors
+from moego._runtime.checks import as_flag, as_int, attribute_of, check_optional_tensors, pair
+from moego._runtime.constants import MAX_ROWS
 from moego._runtime.core import core
 from moego._runtime.exchange.owner import RuntimeOwner, in_turn
-from moego._runtime.exchange.runtime import Runtime, follow_collectives
-from moego._runtime.exchange.streams import Ordering, pair
+from moego._runtime.exchange.runtime import Runtime
+from moego._runtime.exchange.streams import Ordering
+from moego._runtime.outputs import allocate, values_and_scales
 
-MAX_ROWS = 256 * (2**23 - 1)  # ep.MaxRanks * ep.MaxTokens
 
-
-def _ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_stream: bool) -> Ordering:
+def _ordering(
+    runtime: Runtime, previous_event: EventOverlap | None, async_finish: bool, allocate_on_comm_stream: bool
+) -> Ordering | None:
     event = None if previous_event is None else attribute_of("previous_event", previous_event, "event", "EventOverlap")
-    return Ordering(runtime, event, as_flag("allocate_on_comm_stream", on_comm_stream))
+    flags = as_flag("async_finish", async_finish), as_flag("allocate_on_comm_stream", allocate_on_comm_stream)
+    return runtime.ordering(*flags, event)
 
 
-def _collective_ordering(runtime: Runtime, previous_event: EventOverlap | None, on_comm_stream: bool) -> Ordering:
-    """Refuses a capture before the communication stream has joined it, which would leave the graph unable to end."""
-    order = _ordering(runtime, previous_event, on_comm_stream)
-    if runtime.internode and order.captured():
+def _check_capture(runtime: Runtime) -> None:
+    """Refuses it before the communication stream has joined it, which would leave the graph unable to end."""
+    if runtime.internode and runtime.is_capturing():
         raise RuntimeError("across hosts normal mode waits for the ranks' counts, so it cannot be captured in a graph")
-    return order
 
 
 def _count(name: str, value: int, least: int) -> int:
@@ -84,8 +85,7 @@ class NormalMode(RuntimeOwner):
 
         Returns:
             `(num_tokens_per_rank, num_tokens_per_rdma_rank, num_tokens_per_expert, is_token_in_rank, event)`.
-                `dispatch`
-            takes the third and fourth in the opposite order.
+            `dispatch` takes the third and fourth in the opposite order.
 
             num_tokens_per_rank: `int32 [ranks]`, the number of tokens for each rank.
             num_tokens_per_rdma_rank: `int32 [domains]`, the number for each NVLink domain, which is usually a host. It
@@ -95,18 +95,13 @@ class NormalMode(RuntimeOwner):
             event: An `EventOverlap`, which can be waited for only with `async_finish`.
         """
         runtime = self._live()
-        as_flag("async_finish", async_finish)
-        core.CheckTopKIdx(runtime.id, topk_idx, num_experts)
-        order = _ordering(runtime, previous_event, allocate_on_comm_stream)
-        per_rank, per_expert = order.empty(torch.int32, self.group_size), order.empty(torch.int32, num_experts)
-        in_rank = order.empty(torch.bool, len(topk_idx), self.group_size)
-        per_island = order.empty(torch.int32, runtime.islands) if runtime.internode else None
-        arguments = topk_idx, num_experts, per_rank, per_expert, in_rank, per_island
-        order.begin()
-        if order.stream:
-            follow_collectives(order.stream, arguments)
-        core.CountDestinations(runtime.id, order.stream.cuda_stream if order.stream else None, *arguments)
-        return per_rank, per_island, per_expert, in_rank, order.end(async_finish, arguments)
+        order = _ordering(runtime, previous_event, async_finish, allocate_on_comm_stream)
+        described = core.CountDestinations(runtime.id, None, topk_idx, num_experts)
+        outputs = order.allocate(described) if order else allocate(described, runtime.device)
+        stream = order.begin((topk_idx,)) if order else None
+        core.CountDestinations(runtime.id, stream, topk_idx, num_experts, *outputs.values())
+        counts = outputs["rank_counts"], outputs.get("island_counts"), outputs["expert_counts"]
+        return *counts, outputs["in_rank"], order.end() if order else EventOverlap()
 
     @in_turn
     def dispatch(
@@ -170,97 +165,43 @@ class NormalMode(RuntimeOwner):
             event: An `EventOverlap`, which can be waited for only with `async_finish`.
         """
         runtime = self._live()
-        calls = runtime.make_way()
-        totals, new_handle = [], None
+        runtime.begin()
         try:
-            as_flag("async_finish", async_finish)
-            order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
-            values, scales = pair("x", x)
-            sms = self._sms(config)
+            order = _ordering(runtime, previous_event, async_finish, allocate_on_comm_stream)
+            _check_capture(runtime)
             check_optional_tensors(
                 num_tokens_per_rank=num_tokens_per_rank,
                 num_tokens_per_rdma_rank=num_tokens_per_rdma_rank,
                 is_token_in_rank=is_token_in_rank,
                 num_tokens_per_expert=num_tokens_per_expert,
             )
-            inputs = [values, scales, topk_idx, topk_weights, as_flag("use_fp8", use_fp8), sms, handle is not None]
-            inputs += [is_token_in_rank, num_tokens_per_expert] if handle is None else []
-            core.FastCheckNormalDispatch(runtime.id, *inputs)
             expert_alignment = _count("expert_alignment", expert_alignment, 1)
             num_worst_tokens = _count("num_worst_tokens", num_worst_tokens, 0)
-            waits = handle is None and not num_worst_tokens
-            if waits and order.captured():
-                raise RuntimeError("num_worst_tokens is 0, but a graph cannot wait for the count of rows: give a bound")
-
-            def outputs(rows: int) -> list[Any]:
-                """The values, scales, expert ids and weights of the received rows, and their source tokens."""
-                room: list[Any] = [order.empty(torch.float8_e4m3fn if use_fp8 else values.dtype, rows, values.shape[1])]
-                if use_fp8:
-                    room.append(order.empty(torch.float32, rows, -(-values.shape[1] // 128)))
-                else:
-                    room.append(None if scales is None else order.empty(scales.dtype, rows, scales.shape[1]))
-                room += [
-                    None if t is None else order.empty(t.dtype, rows, t.shape[1]) for t in (topk_idx, topk_weights)
-                ]
-                return [*room, order.empty(torch.int32, rows) if handle is None else None]
-
+            tokens = *pair("x", x), topk_idx, topk_weights, as_flag("use_fp8", use_fp8), self._sms(config)
             if handle is not None:
-                routing, source_tokens = from_handle(handle)
-                received = outputs(len(source_tokens))
-                order.begin()
-                runtime.launch(core.NormalDispatch, order.stream, (*inputs, *routing, *received))
-            else:
-                ranks, received = self.group_size, outputs(num_worst_tokens)
-                routing = Routing(
-                    order.empty(torch.int32, ranks, ranks),
-                    order.empty(torch.int32, runtime.routing_counts, 1),
-                    order.empty(torch.int32, ranks, 1),
-                    order.empty(torch.int32, len(values), runtime.routing_places),
+                routing = from_handle(handle)
+                outputs = runtime.run(
+                    core.FastPlanNormalRepeat(runtime.id, *tokens, *routing), (*tokens, *routing), order
                 )
-                order.begin()
-        except Exception:
-            runtime.refuse(calls, normal=True)
+                return values_and_scales(outputs), None, None, None, None, order.end() if order else EventOverlap()
+
+            inputs = *tokens, is_token_in_rank, num_tokens_per_expert, num_worst_tokens
+            described = core.FastPlanNormalDispatch(runtime.id, *inputs)
+            if not num_worst_tokens and runtime.is_capturing():
+                raise RuntimeError("num_worst_tokens is 0, but a graph cannot wait for the count of rows: give a bound")
+            outputs = runtime.run(described, inputs, order)
+        except BaseException as error:
+            runtime.give_up(error, through_rings=True)
             raise
-
-        if handle is None:
-
-            def send_rows() -> None:
-                runtime.launch(core.NormalDispatch, order.stream, (*inputs, *routing, *received))
-
-            def drain() -> None:
-                if runtime.calls == calls + 1:  # or else the rows are on their way already
-                    send_rows()
-                runtime.cross()
-                order.end(False, ())
-
-            try:
-                runtime.launch(core.Route, order.stream, (*inputs, *routing))
-                runtime.make_way()
-                if waits:
-                    totals = runtime.await_totals()
-                    received = outputs(totals[0])
-                    order.begin()
-                send_rows()
-            except BaseException as error:
-                # Interrupted, or out of memory: the peers still need this rank to send its rows and drop theirs.
-                runtime.second_half = drain if runtime.calls > calls else None
-                # After Ctrl-C nothing may wait for a peer.
-                if isinstance(error, Exception) or (order.stream and not runtime.internode):
-                    runtime.make_way()
-                if isinstance(error, Exception):
-                    runtime.refuse(calls, normal=True)
-                raise
-        runtime.cross()
-        if handle is None:
-            forwarded = runtime.internode.kept if runtime.internode else None
-            new_handle = to_handle(routing._replace(forwarded=forwarded), received[4], is_token_in_rank)
-        event = order.end(async_finish, (*inputs, *routing, *received))
-        runtime.complete(False)
-        if waits:
-            core.BufferFault(runtime.id)  # the routing has run, so its failure need not wait for a later call
-        counts = None if handle is not None else [count + -count % expert_alignment for count in totals[1:]]
-        rows = received[0] if received[1] is None else (received[0], received[1])
-        return rows, received[2], received[3], counts, new_handle, event
+        counts = () if num_worst_tokens else core.FastTotals(runtime.id)[0]
+        return (
+            values_and_scales(outputs),
+            outputs.get("topk_idx"),
+            outputs.get("weights"),
+            [count + -count % expert_alignment for count in counts],
+            to_handle(outputs, is_token_in_rank),
+            order.end() if order else EventOverlap(),
+        )
 
     @in_turn
     def combine(
@@ -296,24 +237,16 @@ class NormalMode(RuntimeOwner):
             event: An `EventOverlap`, which can be waited for only with `async_finish`.
         """
         runtime = self._live()
-        calls = runtime.make_way()
+        runtime.begin()
         try:
-            as_flag("async_finish", async_finish)
-            order = _collective_ordering(runtime, previous_event, allocate_on_comm_stream)
-            routing, source_tokens = from_handle(handle)
-            inputs = x, topk_weights, *pair("bias", bias), self._sms(config), *routing
-            core.FastCheckNormalCombine(runtime.id, *inputs, source_tokens)
-            combined = order.empty(torch.bfloat16, len(routing.positions), x.shape[1])
-            weights = None if topk_weights is None else order.empty(torch.float32, len(combined), topk_weights.shape[1])
-            order.begin()
-            runtime.launch(core.NormalCombine, order.stream, (*inputs, combined, weights))
-        except Exception:
-            runtime.refuse(calls, normal=True)
+            order = _ordering(runtime, previous_event, async_finish, allocate_on_comm_stream)
+            _check_capture(runtime)
+            inputs = x, topk_weights, *pair("bias", bias), self._sms(config), *from_handle(handle)
+            outputs = runtime.run(core.FastPlanNormalCombine(runtime.id, *inputs), inputs, order)
+        except BaseException as error:
+            runtime.give_up(error, through_rings=True)
             raise
-        runtime.cross()
-        event = order.end(async_finish, (*inputs, combined, weights))
-        runtime.complete(False)
-        return combined, weights, event
+        return outputs["values"], outputs.get("weights"), order.end() if order else EventOverlap()
 
     def internode_dispatch(
         self,

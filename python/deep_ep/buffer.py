@@ -9,13 +9,26 @@ import torch.distributed as dist
 from deep_ep import _memory
 from deep_ep._handles import LowLatencyHandle
 from deep_ep._normal import NormalMode
-from deep_ep._outputs import FORMAT_FLAGS, Flags, Outputs, plan_outputs
 from deep_ep.utils.event import EventHandle, EventOverlap
 from moego._runtime.checks import as_flag, as_flags, as_float, as_int, check_ints, check_optional_tensors
+from moego._runtime.constants import GOAL_COMPLETE, GOAL_SEND_FOR_HOOK
 from moego._runtime.core import core
+from moego._runtime.exchange.calls import Hook
 from moego._runtime.exchange.owner import default_timeout, membership
-from moego._runtime.exchange.runtime import Hook, Runtime, Settings
+from moego._runtime.exchange.runtime import Runtime, Settings
 from moego._runtime.exchange.size_hints import low_latency_bytes
+from moego._runtime.outputs import Descriptions, Outputs, values_and_scales
+
+
+def _run(
+    runtime: Runtime, described: Descriptions, inputs: Sequence[object], async_finish: bool, return_recv_hook: bool
+) -> tuple[Outputs, EventOverlap, Hook | None]:
+    if async_finish and return_recv_hook:
+        raise RuntimeError("async_finish and return_recv_hook are both True, but at most one may be")
+    runtime.check_open_hooks()
+    order = runtime.ordering(True) if async_finish else None
+    outputs = runtime.run(described, inputs, order, GOAL_SEND_FOR_HOOK if return_recv_hook else GOAL_COMPLETE)
+    return outputs, order.end() if order else EventOverlap(), runtime.open_hook() if return_recv_hook else None
 
 
 class Buffer(NormalMode):
@@ -99,7 +112,6 @@ class Buffer(NormalMode):
         self.runtime = runtime
         self.device = runtime.device
         self.transport = runtime.transport
-        self._outputs: Outputs | None = None  # of the last low-latency dispatch
         self._zero_copy_areas: list[torch.Tensor] = []
         self._zero_copy_rows: torch.Tensor | None = None
 
@@ -194,7 +206,7 @@ class Buffer(NormalMode):
     def _change_mask(self, entry: Callable[..., None], *arguments: object) -> None:
         runtime = self._live()
         with runtime.turn:
-            runtime.make_way()
+            runtime.begin()
             entry(runtime.id, runtime.current_stream_handle(), *arguments)
 
     def low_latency_dispatch(
@@ -254,45 +266,41 @@ class Buffer(NormalMode):
         runtime = self._low_latency()
         capacity, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
         with runtime.turn:
-            calls = runtime.make_way()
+            runtime.begin()
             try:
-                flags: Flags = use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf
                 # The usual types are told without a call, whose time would show.
                 if not (
                     type(use_fp8) is type(round_scale) is type(use_ue8m0) is type(use_nvfp4) is bool
                     and type(use_ue8m0_for_sf) is type(async_finish) is type(return_recv_hook) is bool
                 ):
-                    flags = tuple(map(as_flag, FORMAT_FLAGS, flags))
-                    async_finish, return_recv_hook = as_flags(
-                        async_finish=async_finish, return_recv_hook=return_recv_hook
+                    use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf, async_finish, return_recv_hook = (
+                        as_flags(
+                            use_fp8=use_fp8,
+                            round_scale=round_scale,
+                            use_ue8m0=use_ue8m0,
+                            use_nvfp4=use_nvfp4,
+                            use_ue8m0_for_sf=use_ue8m0_for_sf,
+                            async_finish=async_finish,
+                            return_recv_hook=return_recv_hook,
+                        )
                     )
                 if x_global_scale is not None and not use_nvfp4:
                     check_optional_tensors(x_global_scale=x_global_scale)
                     x_global_scale = None
                 inputs = (
-                    x,
-                    topk_idx,
-                    capacity,
-                    num_experts,
-                    stats,
-                    dispatch_wait_recv_cost_stats,
-                    *flags,
-                    x_global_scale,
-                )
-                self._outputs = outputs = plan_outputs(runtime.id, inputs, flags, self._outputs)
-                allocate = runtime.allocator()
-                values, scales = allocate(*outputs.values), allocate(*outputs.scales) if outputs.scales else None
-                counts, record = allocate(*outputs.counts), allocate(*outputs.record)
-                arguments = *inputs, values, scales, counts, record
-                event = runtime.start(core.Dispatch, arguments, async_finish, return_recv_hook)
-            except Exception:
-                runtime.refuse(calls)
+                    x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats,
+                    use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf, x_global_scale,
+                )  # fmt: skip
+                described = core.FastPlanLowLatencyDispatch(runtime.id, *inputs)
+                outputs, event, hook = _run(runtime, described, inputs, async_finish, return_recv_hook)
+            except BaseException as error:
+                runtime.give_up(error)
                 raise
-            hook = runtime.complete(return_recv_hook)
-        handle = LowLatencyHandle((record, counts, capacity, outputs.sizes[1], num_experts))
+        record, counts, hidden, (tokens, topk) = outputs["record"], outputs["counts"], x.shape[1], topk_idx.shape
+        handle = LowLatencyHandle((record, counts, capacity, hidden, num_experts))
         handle.buffer_id, handle.ranks, handle.record = runtime.id, self.group_size, record
-        handle.sizes = outputs.sizes
-        return values if scales is None else (values, scales), counts, handle, event, hook
+        handle.sizes = int(capacity), hidden, int(num_experts), tokens, topk
+        return values_and_scales(outputs), counts, handle, event, hook
 
     def low_latency_combine(
         self,
@@ -354,7 +362,7 @@ class Buffer(NormalMode):
         """
         runtime = self._low_latency()
         with runtime.turn:
-            calls = runtime.make_way()
+            runtime.begin()
             try:
                 self._check_handle(runtime, handle)
                 # The usual types are told without a call, whose time would show.
@@ -382,28 +390,17 @@ class Buffer(NormalMode):
                     )
                 if zero_copy and self._zero_copy_rows is None:
                     raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
-                if out is None:
-                    _, hidden, _, tokens, _ = handle.sizes
-                    out = runtime.allocator()((tokens, hidden), (hidden, 1), torch.bfloat16)
-                rows, stats = self._zero_copy_rows if zero_copy else None, combine_wait_recv_cost_stats
-                arguments: tuple[object, ...] = (
-                    *handle.sizes,
-                    handle.record,
-                    x,
-                    topk_idx,
-                    topk_weights,
-                    out,
-                    stats,
-                    rows,
-                    overlap,
-                )
-                if overlap:
-                    arguments += comp_signal, block_m, threshold, src_signals, src_signal_expect_value, num_sms
-                event = runtime.start(core.Combine, arguments, async_finish, return_recv_hook)
-            except Exception:
-                runtime.refuse(calls)
+                inputs = (
+                    *handle.sizes, handle.record, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats,
+                    self._zero_copy_rows if zero_copy else None,
+                    overlap, comp_signal, block_m, threshold, num_sms, src_signals, src_signal_expect_value,
+                )  # fmt: skip
+                described = core.FastPlanLowLatencyCombine(runtime.id, *inputs)
+                outputs, event, hook = _run(runtime, described, inputs, async_finish, return_recv_hook)
+            except BaseException as error:
+                runtime.give_up(error)
                 raise
-            return out, event, runtime.complete(return_recv_hook)
+        return outputs["values"] if out is None else out, event, hook
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
         """Returns the tensor that `low_latency_combine(zero_copy=True)` reads the results from. It is not collective.

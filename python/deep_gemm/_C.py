@@ -1,6 +1,8 @@
 """The one function that DeepGEMM has only in its native module."""
 
+from moego._runtime.constants import MEGA_TOKEN_UNIT
+
 
 def get_token_alignment_for_mega_moe() -> int:
     """The multiple that a Mega MoE buffer's capacity is rounded up to."""
-    return 384  # the twin of moe.megaTokenUnit, since a query must not start Go before a fork
+    return MEGA_TOKEN_UNIT

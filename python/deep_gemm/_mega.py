@@ -1,4 +1,4 @@
-"""The steps behind `deep_gemm.mega`: a dispatch, two GEMMs around an activation, and a combine."""
+"""The buffer behind `deep_gemm.mega`, and its call of `moe.Mega`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,16 +8,13 @@ import torch
 import torch.distributed as dist
 
 from moego._runtime.checks import as_int, attribute_of
-from moego._runtime.constants import ONE_BLOCK_PER_SM, PSUM, SHUFFLED_B_SCALES
+from moego._runtime.constants import MEGA_CALLS
 from moego._runtime.core import core
 from moego._runtime.exchange.owner import membership
 from moego._runtime.exchange.runtime import together
-from moego._runtime.gemm import bf16_operands, fp8_operands, run, sized
-from moego._runtime.layer.experts import ALIGNMENT, Routing
-from moego._runtime.layer.round_trip import RoundTrip
-from moego._runtime.layer.steps import in_step
+from moego._runtime.gemm import sized
 from moego._runtime.outputs import Rows
-from moego._runtime.settings import overlaps_launches
+from moego._runtime.settings import layer_settings
 from moego._runtime.swiglu import limit_of
 
 RECIPE = 1, 1, 32
@@ -36,7 +33,7 @@ class Sizes(NamedTuple):
     fp8: bool
 
 
-class MegaTeam:
+class MegaGroup:
     """One rank's exchange, and the inputs that its user fills in. They are all views of `memory`."""
 
     def __init__(
@@ -90,49 +87,21 @@ class MegaTeam:
         )
         self.x_sf = scales[0] if scales else None
 
-    def in_step(self) -> AbstractContextManager[None]:
-        return in_step(self.exchange._live(), 2, normal=False)
+    def in_pass(self) -> AbstractContextManager[None]:
+        """For the block that calls `forward`. If that raises, the peers fail instead of waiting."""
+        return self.exchange._live().in_pass(MEGA_CALLS, through_rings=False)
 
-    def empty_rows(self, count: int, width: int, room: torch.Tensor | None = None) -> Rows:
-        """At the start of `room`, which is BF16 of the same shape, if there is one."""
-        dtype = self.x.dtype
-        values = self.x.new_empty(count, width) if room is None else room.view(dtype).view(-1, width)[:count]
-        if not self.sizes.fp8:
-            return values, None
-        return values, self.x.new_empty(width // WORD_CHANNELS, count, dtype=torch.int32).T
+    def no_rows(self, width: int) -> Rows:
+        scales = self.x.new_empty(0, width // WORD_CHANNELS, dtype=torch.int32) if self.sizes.fp8 else None
+        return self.x.new_empty(0, width), scales
 
     def forward(self, y: torch.Tensor, l1: Any, l2: Any, counters: torch.Tensor | None, clamp: float | None) -> None:
-        sizes, limit = self.sizes, limit_of(clamp)
         first, second = (
-            sized(name, weights, 2, "(data, scales)") if sizes.fp8 else (weights,)
+            sized(name, weights, 2, "(data, scales)") if self.sizes.fp8 else (weights, None)
             for name, weights in (("l1_weights", l1), ("l2_weights", l2))
         )
-        core.FastCheckMega(*sizes, self.x, *first, *second, limit, y)
-        trip = self._start(len(y), counters)
-        grouping = PSUM, trip.ends, -(-trip.likely_slots // len(trip.ends))
-
-        def multiply(flags: int, a: Rows, b: Any, d: torch.Tensor) -> None:
-            operands = (
-                fp8_operands(flags | SHUFFLED_B_SCALES, a, b, RECIPE) if sizes.fp8 else bf16_operands(flags, a[0], b)
-            )
-            run(operands, None, d, *grouping, alignment=ALIGNMENT)
-
-        results, gate_up = y.new_empty(trip.count, sizes.hidden), y.new_empty(trip.count, 2 * sizes.intermediate_hidden)
-        rows = self.empty_rows(trip.count, sizes.hidden, results)
-        activations = self.empty_rows(trip.count, sizes.intermediate_hidden)
-        weights = trip.deliver(rows)
-        multiply(0, rows, l1, gate_up)
-        core.ActivateInterleaved(gate_up, *activations, weights, trip.ends, limit, overlaps_launches())
-        multiply(ONE_BLOCK_PER_SM, activations, l2, results)
-        trip.combine(0, results, None, y)
-
-    def _start(self, sent: int, counters: torch.Tensor | None) -> RoundTrip:
-        """A graph cannot know how many tokens its peers will have, so it has room for their capacity."""
-        tokens = self.x[:sent], None if self.x_sf is None else self.x_sf[:sent]
-        routing, sizes = Routing(self.topk_idx[:sent], self.topk_weights[:sent]), self.sizes
-        room = self._capacity if self._is_captured() else 0
-        runtime = self.exchange._live()
-        return RoundTrip(runtime, sizes.ranks, 0, tokens, routing, (self._capacity, sizes.num_experts), room, counters)
+        inputs = self.x, self.x_sf, self.topk_idx, self.topk_weights, *first, *second, limit_of(clamp), y, counters
+        self.exchange._live().run_pass(core.StartMega, self._is_captured(), *self.sizes, *inputs, *layer_settings())
 
     def _is_captured(self) -> bool:
-        return self.x.is_cuda and torch.cuda.is_current_stream_capturing()
+        return self.exchange._live().is_capturing()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deep_gemm._mega import RECIPE, MegaTeam
+from deep_gemm._mega import RECIPE, MegaGroup
 from deep_gemm._untuned import warn_if_untuned
 from moego._runtime.checks import as_flag, as_int, check_tensor
 from moego._runtime.gemm import sized
@@ -89,22 +89,22 @@ class SymmBuffer:
             return fp8
 
         numbers = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
-        team = MegaTeam(group, comm, device, numbers, choose_fp8)
-        self._team: MegaTeam | None = team
+        mega = MegaGroup(group, comm, device, numbers, choose_fp8)
+        self._mega: MegaGroup | None = mega
         self.group, self.mma_type, self.activation = group, mma_type, activation
-        self.num_experts, self.num_max_tokens_per_rank, self.num_topk = num_experts, team.rows, num_topk
+        self.num_experts, self.num_max_tokens_per_rank, self.num_topk = num_experts, mega.rows, num_topk
         self.hidden, self.intermediate_hidden, self.num_ring_tokens = hidden, intermediate_hidden, num_ring_tokens
-        self.buffer, self.handle = team.memory, team.exchange
-        self.x, self.x_sf, self.topk_idx, self.topk_weights = team.x, team.x_sf, team.topk_idx, team.topk_weights
-        self.l1_acts, self.l1_acts_sf = team.empty_rows(0, hidden)
-        self.l2_acts, self.l2_acts_sf = team.empty_rows(0, intermediate_hidden)
+        self.buffer, self.handle = mega.memory, mega.exchange
+        self.x, self.x_sf, self.topk_idx, self.topk_weights = mega.x, mega.x_sf, mega.topk_idx, mega.topk_weights
+        self.l1_acts, self.l1_acts_sf = mega.no_rows(hidden)
+        self.l2_acts, self.l2_acts_sf = mega.no_rows(intermediate_hidden)
 
     def destroy(self) -> None:
         """Waits for the device and frees the buffer, as garbage collection also does. It may be repeated."""
-        team, self._team = self._team, None
+        mega, self._mega = self._mega, None
         vars(self).update(dict.fromkeys(("group", "buffer", "handle", "x", "x_sf", "topk_idx", "topk_weights")))
-        if team is not None:
-            team.exchange.destroy()
+        if mega is not None:
+            mega.exchange.destroy()
 
 
 def get_symm_buffer_for_mega_moe(
@@ -227,9 +227,9 @@ def _call(
 ) -> None:
     if not isinstance(buffer, SymmBuffer):
         raise TypeError(f"sym_buffer has type {type(buffer).__name__}, but must be of type SymmBuffer")
-    if buffer._team is None:
+    if buffer._mega is None:
         raise RuntimeError("sym_buffer has been destroyed")
-    with buffer._team.in_step():
+    with buffer._mega.in_pass():
         if buffer.mma_type != mma_type:
             raise RuntimeError(f"sym_buffer has mma_type {buffer.mma_type!r}, but this function needs {mma_type!r}")
         if not isinstance(recipe, (tuple, list)) or tuple(recipe) != RECIPE:
@@ -237,7 +237,7 @@ def _call(
         _check_activation(activation)
         as_flag("fast_math", fast_math)
         warn_if_untuned(buffer.x)
-        buffer._team.forward(*arguments)
+        buffer._mega.forward(*arguments)
 
 
 def fp8_fp4_mega_moe(

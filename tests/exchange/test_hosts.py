@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import deep_ep
+from moego._runtime.constants import NEEDS_TIME
 from moego._runtime.core import core
 from support import normal
 from support.ranks import Shape, World, communicators, in_threads
@@ -154,14 +155,14 @@ def test_a_missing_host_is_named_at_the_deadline():
 
 def test_a_forwarder_that_times_out_fails_the_ranks_behind_it_too(device, monkeypatch):
     world = normal.World(on("aab"), device, timeout_seconds=1.5)
-    batches, set_staging = world.batches(40, 40, 40), core.SetStaging
+    batches, describe_staging = world.batches(40, 40, 40), core.FastRequestedTensors
     dispatched = world.dispatch(batches)
 
-    def late_on_rank_1(buffer_id, *buffers):
+    def late_on_rank_1(buffer_id):
         time.sleep(2 * (buffer_id == world.buffers[1].runtime.id))
-        set_staging(buffer_id, *buffers)
+        return describe_staging(buffer_id)
 
-    monkeypatch.setattr(core, "SetStaging", late_on_rank_1)
+    monkeypatch.setattr(core, "FastRequestedTensors", late_on_rank_1)
     world.buffers[2].runtime.internode.communicators[2].backend.gloo.set_timeout(timedelta(seconds=4))
     errors = world.errors(lambda rank, buffer: buffer.combine(dispatched[rank][0], dispatched[rank][4]))
     assert ("did not answer" in errors[0], "did not answer" in errors[2]) == (True, True), errors
@@ -170,15 +171,15 @@ def test_a_forwarder_that_times_out_fails_the_ranks_behind_it_too(device, monkey
 @pytest.mark.parametrize("requests", range(1, 5))
 def test_ctrl_c_as_a_request_comes_back_leaves_the_ranks_in_step(device, monkeypatch, requests):
     world = normal.World(on("ab"), device)
-    batches, next_request, left = world.batches(8, 8), core.NextRequest, [requests]
+    batches, advance, left = world.batches(8, 8), core.Continue, [requests]
 
     def interrupted_on_rank_1(buffer_id, *arguments):
-        request = next_request(buffer_id, *arguments)
-        if buffer_id == world.buffers[1].runtime.id and request != "{}":
+        need = advance(buffer_id, *arguments)
+        if buffer_id == world.buffers[1].runtime.id and need != NEEDS_TIME:
             left[0] -= 1
             if left[0] == 0:
                 raise KeyboardInterrupt
-        return request
+        return need
 
     def call(rank, buffer):
         if rank == 0:
@@ -187,7 +188,7 @@ def test_ctrl_c_as_a_request_comes_back_leaves_the_ranks_in_step(device, monkeyp
             normal.send(world.shape, buffer, batches[1])
         buffer.clean_low_latency_buffer(8, 256, 6)
 
-    monkeypatch.setattr(core, "NextRequest", interrupted_on_rank_1)
+    monkeypatch.setattr(core, "Continue", interrupted_on_rank_1)
     world.check(batches, world.together(call)[:1])
     world.round_trip()
 

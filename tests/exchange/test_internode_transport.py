@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from moego._runtime import outputs
+from moego._runtime.constants import DTYPE_INT32
 from moego._runtime.core import core, open_transports
 from moego._runtime.exchange import communicator
 from support.programs import run_ranks
@@ -47,13 +49,13 @@ def other_threads_run_during(call):
 def test_nothing_keeps_the_gil_while_any_buffer_is_connected_to_other_hosts(monkeypatch):
     x, others = torch.ones(1, 8, 64).bfloat16(), set(open_transports)  # of earlier tests' buffers
     open_transports.clear()
-    runtime, quick = World(Shape(ranks=1), "cpu").buffers[0].runtime, object()
-    monkeypatch.setattr("moego._runtime.exchange.runtime._allocate_on_current_gpu", quick)
-    monkeypatch.setattr("moego._runtime.exchange.runtime._current_gpu", lambda: 0)
-    runtime._ordinal = 0
+    monkeypatch.setattr(outputs, "_allocate_on_current_gpu", lambda *_: "quick")
+    monkeypatch.setattr(outputs, "_current_gpu", lambda: 0)
+    monkeypatch.setattr(torch, "empty_strided", lambda *_, **__: "usual")
 
     def keeps_gil():
-        return not other_threads_run_during(lambda: core.FastCheckForNVFP4(x)), runtime.allocator() is quick
+        allocated = outputs.allocate([("counts", (1,), (1,), DTYPE_INT32)], torch.device("cuda", 0))
+        return not other_threads_run_during(lambda: core.FastCheckForNVFP4(x)), allocated == {"counts": "quick"}
 
     assert keeps_gil() == (True, True)
     world = World(Shape(hosts="ab"), "cpu")

@@ -46,8 +46,10 @@ def test_shared_memory_has_no_name_and_is_private():
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
-@pytest.mark.parametrize("entry", ["Dispatch", "Route", "NormalDispatch"])
-def test_a_signal_that_lands_as_a_call_starts_leaves_the_ranks_in_step(device, monkeypatch, entry, interruption):
+@pytest.mark.parametrize(("low_latency", "entry"), [(True, "Start"), (False, "Start"), (False, "Continue")])
+def test_a_signal_as_a_call_starts_leaves_the_ranks_in_step(
+    device, monkeypatch, low_latency, entry, interruption
+):
     world = normal.World(Shape(), device)
     batches, start, pending = world.batches(8, 8), getattr(core, entry), [interruption]
 
@@ -58,7 +60,7 @@ def test_a_signal_that_lands_as_a_call_starts_leaves_the_ranks_in_step(device, m
         return started
 
     def send(buffer, batch):
-        if entry == "Dispatch":
+        if low_latency:
             return buffer.low_latency_dispatch(batch.x, batch.topk_idx, 8, 8)
         return normal.send(world.shape, buffer, batch)
 
@@ -70,7 +72,7 @@ def test_a_signal_that_lands_as_a_call_starts_leaves_the_ranks_in_step(device, m
         buffer.clean_low_latency_buffer(8, 256, 8)
 
     monkeypatch.setattr(core, entry, interrupted_on_rank_1)
-    check = check_dispatch if entry == "Dispatch" else normal.check_dispatch
+    check = check_dispatch if low_latency else normal.check_dispatch
     check(world.shape, 0, batches, world.together(call)[0])
     world.round_trip()
 

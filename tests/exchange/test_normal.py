@@ -128,12 +128,12 @@ def test_a_bad_expert_id_is_raised_once_on_every_rank(device, hosts, expert):
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, MemoryError])
 def test_a_rank_cut_short_after_routing_does_not_strand_its_peers(device, monkeypatch, interruption):
     world = World(Shape(), device)
-    batches, totals = world.batches(8, 8), core.RoutedTotals
+    batches, describe = world.batches(8, 8), core.FastRequestedTensors
 
     def interrupted_on_rank_1(buffer_id):
         if buffer_id == world.buffers[1].runtime.id:
             raise interruption
-        return totals(buffer_id)
+        return describe(buffer_id)
 
     def call(rank, buffer):
         if rank == 0:
@@ -143,7 +143,7 @@ def test_a_rank_cut_short_after_routing_does_not_strand_its_peers(device, monkey
         buffer.clean_low_latency_buffer(8, 256, 8)
 
     with monkeypatch.context() as patch:
-        patch.setattr(core, "RoutedTotals", interrupted_on_rank_1)
+        patch.setattr(core, "FastRequestedTensors", interrupted_on_rank_1)
         world.check(batches, world.together(call)[:1])
     world.round_trip()
 

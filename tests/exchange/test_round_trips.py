@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import deep_ep
-from moego._runtime.core import core
 from support.ranks import Shape, World, expected_sum
 from support.reference import same_bits
 
@@ -62,13 +61,6 @@ def test_one_size_may_change_alone(device):
         world.shape = dataclasses.replace(world.shape, **change)
         world.round_trip(world.shape.batches(device, 5))
     world.round_trip(world.shape.batches(device, 6))
-
-
-def test_dispatches_of_the_same_sizes_are_planned_once(device, monkeypatch):
-    world = World(Shape(), device)
-    world.round_trip(world.shape.batches(device, 5))
-    monkeypatch.setattr(core, "FastPlanDispatch", lambda *_: pytest.fail("planned again"))
-    world.round_trip(world.shape.batches(device, 5))
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")

@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import deep_ep
 import deep_gemm
 import moego
-from moego.moe.team import DECODE_TOKENS
+from moego._runtime.constants import DECODE_TOKENS
+from moego._runtime.core import core
 from support.elastic import touchy
 from support.layers import assert_near, gradients, load_kernels, plain_layer, random_experts, random_tokens, world_of
 from support.ranks import Shape, World
@@ -153,13 +153,19 @@ def test_ranks_pick_one_path_and_both_give_the_same_bits(device, fp8, hosts, mon
     for layer in layers:
         layer.load_state_dict(layers[0].state_dict())
     load_kernels(layers[0], inputs[2], False)
-    normal_calls, combine = [], deep_ep.Buffer.combine
-    monkeypatch.setattr(deep_ep.Buffer, "combine", lambda *given: normal_calls.append(1) or combine(*given))
+    allocated, describe = [], core.FastRequestedTensors
+
+    def note_names(buffer_id):
+        described = describe(buffer_id)
+        allocated.extend(name for name, *_ in described)
+        return described
+
+    monkeypatch.setattr(core, "FastRequestedTensors", note_names)
     whole = world.together(lambda rank, _: layers[rank](*inputs[rank]))
     for most, expected_calls in (DECODE_TOKENS, 4), (DECODE_TOKENS + 1, 8), (30, 8), (0, 8):
         outputs = world.together(lambda r, _, most=most: layers[r](*(tensor[:most] for tensor in inputs[r])))
         assert all(same_bits(output, want[:most]) for output, want in zip(outputs, whole, strict=True))
-        assert len(normal_calls) == expected_calls
+        assert allocated.count("in_rank") == expected_calls  # which only a dispatch through the rings has
 
 
 @pytest.mark.parametrize("decode_graphs", [False, True])
@@ -174,7 +180,7 @@ def test_captured_ranks_and_eager_ones_mix_and_recover_from_too_many_tokens(devi
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             outputs[3] = layers[3](*inputs[3])
     else:
-        layers[3]._team._is_captured = lambda x: True
+        layers[3]._group._is_captured = lambda: True
 
     def call(rank, tokens):
         if rank == 3 and device == "cuda":
@@ -236,7 +242,7 @@ def test_layers_on_one_process_group_share_a_buffer(device):
     try:
         weights, inputs = random_experts(2, 64, 64, device), random_tokens(5, 64, 2, 2, device)
         first, second = (moego.MoELayer(*weights, group=dist.group.WORLD) for _ in range(2))
-        assert (first._team.buffer is second._team.buffer, first._team.decodes) == (True, True)
+        assert (first._group.buffer is second._group.buffer, first._group.decodes) == (True, True)
         assert same_bits(second(*inputs), moego.MoELayer(*weights)(*inputs))
     finally:
         dist.destroy_process_group()

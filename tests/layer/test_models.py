@@ -9,7 +9,7 @@ from transformers.integrations import finegrained_fp8
 from transformers.integrations.moe import use_experts_implementation
 
 import moego
-from moego._runtime.layer import experts
+from moego.moe import experts
 from support.layers import assert_near, random_tokens
 from support.programs import run_python
 from support.reference import dequantise, dispatch_cast, random_operand, same_bits

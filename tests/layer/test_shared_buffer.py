@@ -8,7 +8,6 @@ import torch
 
 import moego
 from moego._runtime.core import core
-from moego._runtime.layer import experts
 from support.layers import load_kernels, random_experts, random_tokens, world_of
 from support.programs import run_ranks
 from support.ranks import Shape
@@ -109,7 +108,7 @@ def capture(layer, inputs):
 def replay_both(world, layers, inputs):
     """The CPU has no graphs, so there the ranks only act as if they were captured."""
     if world.device == "cpu":
-        with patch("moego.moe.team.Team._is_captured", return_value=True):
+        with patch("moego.moe.group.ExpertGroup._is_captured", return_value=True):
             return world.together(lambda rank, _: layers[rank](*inputs[rank]))
     graphs, outputs = zip(*map(capture, layers, inputs), strict=True)
     world.together(lambda rank, _: graphs[rank].replay())
@@ -148,13 +147,16 @@ def test_in_a_graph_a_token_with_a_bad_expert_is_nan(decode_graphs):
 @pytest.mark.parametrize(("tokens", "decodes"), [(5, True), (300, True), (5, False)])
 def test_a_failure_between_dispatch_and_combine_does_not_pass_from_call_to_call(device, tokens, decodes, monkeypatch):
     world, layers, inputs, wanted = two_layers(device, tokens, decodes=decodes)
-    multiply, failing = experts.multiply, [layers[0][0].down]
+    last_request = "values" if decodes and tokens == 5 else "workspace"
+    describe, failing = core.FastRequestedTensors, [world.buffers[0].runtime.id]
 
-    def fail_once(rows, ends, slots, weights, results):
-        if failing and weights.down.data_ptr() == failing[0].data_ptr():
+    def fail_once(buffer_id):
+        """At the combine's output, or through the rings at the workspace of the experts."""
+        described = describe(buffer_id)
+        if buffer_id in failing and [name for name, *_ in described] == [last_request]:
             failing.clear()
             raise torch.OutOfMemoryError
-        multiply(rows, ends, slots, weights, results)
+        return described
 
     def call_often(rank, _):
         outcomes = []
@@ -165,7 +167,7 @@ def test_a_failure_between_dispatch_and_combine_does_not_pass_from_call_to_call(
                 outcomes.append(error)
         return outcomes
 
-    monkeypatch.setattr(experts, "multiply", fail_once)
+    monkeypatch.setattr(core, "FastRequestedTensors", fail_once)
     first, second = world.together(call_often)
     assert isinstance(first[0], torch.OutOfMemoryError)
     assert all(same_bits(output, wanted[0][0]) for output in first[1:])
@@ -176,16 +178,7 @@ def test_a_failure_between_dispatch_and_combine_does_not_pass_from_call_to_call(
 class Interruptions:
     """Raises KeyboardInterrupt after a thread's n-th call into the core, which is where Python delivers a signal."""
 
-    ENTRIES = (
-        "Barrier",
-        "RoutedTotals",
-        "Receive",
-        "Route",
-        "NormalDispatch",
-        "NormalCombine",
-        "DispatchElastic",
-        "CombineElastic",
-    )
+    ENTRIES = "StartGroupForward", "StartGroupBackward", "Continue"
 
     def __init__(self, monkeypatch):
         self.state = threading.local()

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 import moego
-from moego._runtime.layer import experts
+from moego._runtime.core import core
 from support.failures import interrupt
 from support.layers import assert_near, plain_layer, random_experts, random_tokens
 from support.processes import main
@@ -64,7 +64,15 @@ def new_layer_after_ctrl_c_in_a_call_that_a_peer_never_made(rank):
 def old_layer_after_ctrl_c_on_all_ranks_and_a_new_layer(rank):
     old = Model(rank)
     old.check()
-    with patch.object(experts, "multiply", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    describe = core.FastRequestedTensors
+
+    def interrupt_before_the_combine(buffer_id):
+        described = describe(buffer_id)
+        if described[0][0] == "values":
+            raise KeyboardInterrupt
+        return described
+
+    with patch.object(core, "FastRequestedTensors", interrupt_before_the_combine), pytest.raises(KeyboardInterrupt):
         old.check()
     Model(rank).check()
     time.sleep(0.3 * rank.rank)  # long enough for a wait to ask whether its peer has gone

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 
 import moego
-from moego.moe.team import DECODE_TOKENS, decode_bytes
+from moego._runtime.constants import DECODE_TOKENS
+from moego.moe.group import decode_bytes
 from support.ranks import Ranks, Shape
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from dataclasses import dataclass, replace
 from unittest.mock import patch
 
@@ -48,6 +49,9 @@ class ThreadBackend:
         if not inbox.is_cuda:
             return self.gloo.alltoall_base(inbox, outbox, receive, send, options)
         landed = torch.empty_like(inbox, device="cpu")
+        # A copy that blocks can stall a peer's thread as it allocates, and this stream may be waiting for that peer.
+        while not torch.cuda.current_stream().query():
+            time.sleep(1e-4)
         leaving = outbox.cpu()
         with gloo_lock:
             work = self.gloo.alltoall_base(landed, leaving, receive, send)

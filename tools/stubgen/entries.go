@@ -14,7 +14,7 @@ import (
 
 const entriesPreamble = `"""The types of the entries in pkg/api. Only type checkers read this file."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -59,11 +59,8 @@ func stubOf(api *packages.Package, function *ast.FuncDecl, typeArguments *types.
 		return stub{}, errNoServe
 	}
 	instance := api.TypesInfo.Instances[calleeName(call.Fun)].TypeArgs
-	switch callee.FullName() {
-	case "moego/pkg/frame.Serve":
+	if callee.FullName() == "moego/pkg/frame.Serve" {
 		return typedStub(substituted(instance.At(0), typeArguments), substituted(instance.At(1), typeArguments))
-	case "moego/pkg/frame.ServeInOrder":
-		return stub{parameters: []string{"*arguments: object"}, result: "Any"}, nil
 	}
 	for _, helper := range declarationsOf[*ast.FuncDecl](api) {
 		if api.TypesInfo.Defs[helper.Name] == callee && helper != function {

@@ -1,26 +1,24 @@
 """`ElasticBuffer`, the one buffer of DeepEP 2."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from deep_ep._handles import EPHandle
+from deep_ep._handles import EPHandle, Sizes
 from deep_ep.utils.event import EventHandle, EventOverlap
-from moego._runtime.checks import as_flag, as_flags, as_float, as_int, attribute_of, check_ints
+from moego._runtime.checks import as_flag, as_flags, as_float, as_int, attribute_of, check_ints, pair
+from moego._runtime.constants import GOAL_SEND, LINK_SPEED, MAX_TOP_K, SM_READ_SPEED, SM_WRITE_SPEED
 from moego._runtime.core import core
-from moego._runtime.exchange import elastic
 from moego._runtime.exchange.owner import RuntimeOwner, default_timeout, in_turn, membership
 from moego._runtime.exchange.runtime import Runtime, Settings
-from moego._runtime.exchange.size_hints import MAX_TOPK, elastic_bytes
-from moego._runtime.exchange.streams import Ordering, pair
+from moego._runtime.exchange.size_hints import elastic_bytes
+from moego._runtime.exchange.streams import Ordering
+from moego._runtime.outputs import Descriptions, Outputs, values_and_scales
 from moego._runtime.tracing import refuse_tracing
 
 __all__ = ["EPHandle", "ElasticBuffer"]
-
-LINK_GBS = 400  # what an H100's NVLink is rated to carry one way, less a tenth
-SM_READ_GBS, SM_WRITE_GBS = 200, 50
 
 
 class _Default(int):
@@ -45,6 +43,32 @@ def _event(name: str, event: Any) -> Any:
     if event is not None:
         attribute_of(name, event, "current_stream_wait", "EventHandle")
     return event
+
+
+def _ordering(
+    runtime: Runtime, previous_event: object, before_epilogue: object, is_async: bool, allocate_on_comm_stream: bool
+) -> Ordering | None:
+    if is_async is allocate_on_comm_stream is False and previous_event is before_epilogue is None:
+        return None
+    return runtime.ordering(
+        as_flag("async_with_compute_stream", is_async),
+        as_flag("allocate_on_comm_stream", allocate_on_comm_stream),
+        _event("previous_event", previous_event),
+        _event("previous_event_before_epilogue", before_epilogue),
+    )
+
+
+def _run(runtime: Runtime, described: Descriptions, inputs: Sequence[object], order: Ordering | None) -> Outputs:
+    """For a call that does not wait for its counts, and so has no pause in which to wait for the epilogue's event."""
+    if order is None or order.before_epilogue is None:
+        return runtime.run(described, inputs, order)
+    if runtime.internode:
+        order.wait_for(order.before_epilogue)
+        return runtime.run(described, inputs, order)
+    outputs = runtime.run(described, inputs, order, GOAL_SEND)
+    order.wait_for(order.before_epilogue)
+    runtime.complete()
+    return outputs
 
 
 class ElasticBuffer(RuntimeOwner):
@@ -139,7 +163,7 @@ class ElasticBuffer(RuntimeOwner):
             self.num_bytes = elastic_bytes(*sizes) if num_bytes is None else as_int("num_bytes", num_bytes)
             seconds = _chosen_timeout(**timeouts)
             return Settings(
-                self.num_bytes, 0, False, num_topk or MAX_TOPK, default_timeout() if seconds is None else seconds
+                self.num_bytes, 0, False, num_topk or MAX_TOP_K, default_timeout() if seconds is None else seconds
             )
 
         self.runtime = runtime = Runtime(self.rank_idx, self.num_ranks, gather, group, device, configure)
@@ -149,7 +173,7 @@ class ElasticBuffer(RuntimeOwner):
         self.num_rdma_ranks, self.num_nvlink_ranks = runtime.domain[:2]
         logical = runtime.domain if allow_hybrid_mode else (1, self.num_ranks, 0, self.rank_idx)
         self.num_scaleout_ranks, self.num_scaleup_ranks, self.scaleout_rank_idx, self.scaleup_rank_idx = logical
-        self._flags = elastic.HYBRID * bool(allow_hybrid_mode) | elastic.REDUCES * bool(allow_multiple_reduction)
+        self._hybrid, self._reduces = bool(allow_hybrid_mode), bool(allow_multiple_reduction)
         self._all_sms = core.FastSuggestSMs(runtime.id, 1, False, 1, 1, 1)
 
     @staticmethod
@@ -204,8 +228,8 @@ class ElasticBuffer(RuntimeOwner):
         num_scaleout_topk: int = 0,
         rdma_gbs: float = 0,
         nvlink_gbs: float = 0,
-        sm_read_gbs: float = SM_READ_GBS,
-        sm_write_gbs: float = SM_WRITE_GBS,
+        sm_read_gbs: float = SM_READ_SPEED,
+        sm_write_gbs: float = SM_WRITE_SPEED,
     ) -> int:
         """Returns an even number of SMs to pass as `num_sms`. It is not collective.
 
@@ -220,7 +244,7 @@ class ElasticBuffer(RuntimeOwner):
         """
         check_ints(num_experts=num_experts, num_scaleout_topk=num_scaleout_topk)
         as_float("rdma_gbs", rdma_gbs)
-        link_gbs = as_float("nvlink_gbs", nvlink_gbs) or LINK_GBS
+        link_gbs = as_float("nvlink_gbs", nvlink_gbs) or LINK_SPEED
         return self._suggest_sms(
             num_topk, link_gbs, as_float("sm_read_gbs", sm_read_gbs), as_float("sm_write_gbs", sm_write_gbs)
         )
@@ -240,19 +264,18 @@ class ElasticBuffer(RuntimeOwner):
             use_comm_stream, sequential: No effect.
         """
         runtime = self._live()
-        calls = runtime.make_way()
+        runtime.begin()
         try:
             as_flags(use_comm_stream=use_comm_stream, with_cpu_sync=with_cpu_sync, sequential=sequential)
             refuse_tracing()  # which the shim does only for calls that have a tensor
             if with_cpu_sync:
-                if Ordering(runtime).captured():
+                if runtime.is_capturing():
                     raise RuntimeError("with_cpu_sync is True, but a graph capture cannot wait for the device")
                 runtime.await_device()
-            runtime.launch(core.Barrier, runtime.current_stream(), (0, False))
-        except Exception:
-            runtime.refuse(calls)
+            runtime.run(core.FastPlanBarrier(runtime.id, runtime.current_stream_handle()), ())
+        except BaseException as error:
+            runtime.give_up(error)
             raise
-        runtime.complete(False)
         if with_cpu_sync:
             self.synchronize()
 
@@ -327,18 +350,20 @@ class ElasticBuffer(RuntimeOwner):
             handle: An `EPHandle` with the routing and the counts, for `combine` and for later dispatches.
             event: An `EventOverlap`, which can be waited for only with `async_with_compute_stream`.
         """
-        runtime, order = self._live(), None
-        calls = runtime.make_way()
+        runtime = self._live()
+        runtime.begin()
         try:
-            order = self._order(previous_event, async_with_compute_stream, allocate_on_comm_stream)
-            epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
+            is_async = async_with_compute_stream
+            order = _ordering(
+                runtime, previous_event, previous_event_before_epilogue, is_async, allocate_on_comm_stream
+            )
             # The usual types are told without a call, whose time would show.
             if not (
                 type(do_expand) is type(do_zero_padding) is type(do_handle_copy) is bool
                 and type(use_tma_aligned_col_major_sf) is bool
                 and type(num_sms) is type(num_qps) is int
             ):
-                do_expand, do_zero_padding, *_ = as_flags(
+                do_expand, do_zero_padding, do_handle_copy, use_tma_aligned_col_major_sf = as_flags(
                     do_expand=do_expand,
                     do_zero_padding=do_zero_padding,
                     do_handle_copy=do_handle_copy,
@@ -346,58 +371,41 @@ class ElasticBuffer(RuntimeOwner):
                 )
                 num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
             do_cpu_sync = None if do_cpu_sync is None else as_flag("do_cpu_sync", do_cpu_sync)
-            (values, scales), expands = pair("x", x), do_expand
-            flags = self._flags | elastic.EXPANDS * expands | elastic.ZEROES_PADDING * do_zero_padding
-            sizes: Any = num_max_tokens_per_rank, num_experts, expert_alignment
-            ids: Any = topk_idx
-            if handle is None and topk_idx is None:
-                raise TypeError("topk_idx and handle are both None, but one of them must be given")
-            if handle is None:
-                capacity = self.num_max_tokens_per_rank if sizes[0] is None else sizes[0]
-                sizes = capacity, num_experts, 1 if expert_alignment is None else expert_alignment
+            if handle is not None:
+                self._check_repeat(
+                    handle, topk_idx, do_cpu_sync, num_max_tokens_per_rank, num_experts, expert_alignment
+                )
+                sizes, record, routes, waits = handle._sizes, handle._record, handle._routes, False
+            elif topk_idx is not None:
+                capacity = self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank
+                sizes = Sizes(capacity, cast("int", num_experts), 1 if expert_alignment is None else expert_alignment)
+                record, routes, waits = None, None, do_cpu_sync is not False
             else:
-                sizes = self._sizes_to_repeat(handle, topk_idx, do_cpu_sync, sizes)
-                flags, ids = flags | elastic.REPEATS, handle._tensors[0]
-            stats = cumulative_local_expert_recv_stats
-            inputs = [flags, values, scales, ids, topk_weights, *sizes, num_sms, stats]
-            tokens, expanded_rows, record_words = core.FastPlanElastic(runtime.id, *inputs)
-            topk, counts, phase = ids.shape[1], [], elastic.WHOLE
-            inputs[-2] = sms = self._sms(num_sms, topk, async_with_compute_stream)
+                raise TypeError("topk_idx and handle are both None, but one of them must be given")
 
-            if handle is None:
-                waits = do_cpu_sync is None or do_cpu_sync
-                if waits and order.captured():
-                    raise RuntimeError("do_cpu_sync is not False, but a graph cannot wait for the count of rows")
-                tensors: Any = order.empty(torch.int64, *ids.shape), order.empty(torch.int32, record_words)
-                if waits:
-                    elastic.run(runtime, order, core.DispatchElastic, (*inputs, *tensors, None, elastic.COUNTING))
-                    tokens, *counts = runtime.await_totals()
-                    counts = [count + -count % int(sizes[2]) for count in counts]
-                    expanded_rows, phase = sum(counts), elastic.PLACING
-                tensors += (order.empty(torch.int32, tokens, elastic.SOURCE_COLUMNS + topk),)
-                sizes, lengths = tuple(map(int, sizes)), (int(sizes[1]) // self.num_ranks, self.num_scaleup_ranks)
-                handle = EPHandle(tensors, sizes, (tokens, expanded_rows), self._place, lengths)
-                handle.do_expand, handle.num_sms, handle.num_recv_tokens_per_expert_list = expands, sms, counts
-                if not do_handle_copy:
-                    handle.topk_idx = ids
-
-            rows = handle._rows[expands]
-            strides = (1, rows + -rows % 4) if use_tma_aligned_col_major_sf else None
-            received = (
-                order.empty(values.dtype, rows, values.shape[1]),
-                None if scales is None else order.empty(scales.dtype, rows, scales.shape[1], strides=strides),
-                None if expands else order.empty(torch.int64, rows, topk),
-                None if topk_weights is None else order.empty(torch.float32, *((rows,) if expands else (rows, topk))),
-            )
-            arguments = *inputs, *handle._tensors, phase, *received
-            if phase == elastic.PLACING:
-                order.wait_for(epilogue)
-            elastic.run(runtime, order, core.DispatchElastic, arguments, None if phase else epilogue)
+            values, scales = pair("x", x)
+            overlaps = bool(is_async and self.prefer_overlap_with_compute)
+            inputs = (
+                *sizes, record, routes, values, topk_weights, do_expand, self._hybrid, num_sms, overlaps, scales,
+                topk_idx, cumulative_local_expert_recv_stats, waits, do_zero_padding, use_tma_aligned_col_major_sf,
+            )  # fmt: skip
+            described = core.FastPlanElasticDispatch(runtime.id, *inputs)
+            if waits and runtime.is_capturing():
+                raise RuntimeError("do_cpu_sync is not False, but a graph cannot wait for the count of rows")
+            outputs = runtime.run(described, inputs, order) if waits else _run(runtime, described, inputs, order)
         except BaseException as error:
-            elastic.give_up(runtime, order, calls, error)
+            runtime.give_up(error)
             raise
-        recv_x = received[0] if scales is None else received[:2]
-        return recv_x, received[2], received[3], handle, order.end(bool(async_with_compute_stream), arguments)
+
+        if handle is None:
+            assert topk_idx is not None
+            handle = self._new_handle(runtime, outputs, sizes, topk_idx, waits)
+            handle.do_expand = do_expand
+            handle.num_sms = num_sms or (self._overlapping_sms(topk_idx.shape[1]) if overlaps else self._all_sms)
+            if not do_handle_copy:
+                handle.topk_idx = topk_idx
+        event = order.end() if order else EventOverlap()
+        return values_and_scales(outputs), outputs.get("topk_idx"), outputs.get("weights"), handle, event
 
     @in_turn
     def combine(
@@ -435,40 +443,42 @@ class ElasticBuffer(RuntimeOwner):
             combined_topk_weights: `float32 [tokens, topk]`, with 0 where the id was -1, or None without `topk_weights`.
             event: An `EventOverlap`, which can be waited for only with `async_with_compute_stream`.
         """
-        runtime, order = self._live(), None
-        calls = runtime.make_way()
+        runtime = self._live()
+        runtime.begin()
         try:
-            order = self._order(previous_event, async_with_compute_stream, allocate_on_comm_stream)
-            epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
+            is_async = async_with_compute_stream
+            order = _ordering(
+                runtime, previous_event, previous_event_before_epilogue, is_async, allocate_on_comm_stream
+            )
             self._check_handle(handle)
             if not type(num_sms) is type(num_qps) is int:
                 num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
-            tokens, topk = handle._tensors[0].shape
-            flags = self._flags | elastic.EXPANDS * bool(handle.do_expand)
-            sms = self._sms(num_sms, topk, async_with_compute_stream)
-            inputs = flags, x, topk_weights, *pair("bias", bias), sms, *handle._sizes[:2], *handle._tensors
-            core.FastCheckElasticCombine(runtime.id, *inputs, handle._rows[bool(handle.do_expand)])
-            combined = order.empty(torch.bfloat16, tokens, x.shape[1])
-            weights = None if topk_weights is None else order.empty(torch.float32, tokens, topk)
-            arguments = *inputs, combined, weights
-            elastic.run(runtime, order, core.CombineElastic, arguments, epilogue)
+            inputs = (
+                *handle._sizes, handle._record, handle._routes, x, topk_weights, bool(handle.do_expand), self._hybrid,
+                num_sms, bool(is_async and self.prefer_overlap_with_compute), *pair("bias", bias), self._reduces,
+            )  # fmt: skip
+            outputs = _run(runtime, core.FastPlanElasticCombine(runtime.id, *inputs), inputs, order)
         except BaseException as error:
-            elastic.give_up(runtime, order, calls, error)
+            runtime.give_up(error)
             raise
-        return combined, weights, order.end(bool(async_with_compute_stream), arguments)
+        return outputs["values"], outputs.get("weights"), order.end() if order else EventOverlap()
 
-    def _order(self, previous_event: EventHandle | None, is_async: bool, allocate_on_comm_stream: bool) -> Ordering:
-        if not type(is_async) is type(allocate_on_comm_stream) is bool:
-            as_flags(async_with_compute_stream=is_async, allocate_on_comm_stream=allocate_on_comm_stream)
-        on_comm_stream = bool(is_async or allocate_on_comm_stream)
-        return Ordering(self._live(), _event("previous_event", previous_event), allocate_on_comm_stream, on_comm_stream)
+    def _new_handle(
+        self, runtime: Runtime, outputs: Outputs, given: Sizes, topk_idx: torch.Tensor, has_waited: bool
+    ) -> EPHandle:
+        counts, arrivals, expanded_rows, most_tokens = core.FastTotals(runtime.id) if has_waited else ((), 0, 0, 0)
+        capacity, experts, alignment = map(int, given[:3])
+        tokens, topk = topk_idx.shape
+        sizes = Sizes(capacity, experts, alignment, tokens, topk, has_waited, arrivals, expanded_rows, most_tokens)
+        handle = EPHandle(outputs, sizes, self._place, self.num_ranks, self.num_scaleup_ranks)
+        handle.num_recv_tokens_per_expert_list = [count + -count % alignment for count in counts]
+        return handle
 
-    def _sms(self, num_sms: int, topk: int, is_async: bool) -> int:
-        """Left to choose, a call takes all the SMs unless its caller has other work for them meanwhile."""
-        return num_sms or (self._suggest_sms(topk, LINK_GBS, SM_READ_GBS, SM_WRITE_GBS) if is_async else self._all_sms)
+    def _overlapping_sms(self, topk: int) -> int:
+        return self._suggest_sms(topk, LINK_SPEED, SM_READ_SPEED, SM_WRITE_SPEED)
 
     def _suggest_sms(self, topk: int, *speeds: float) -> int:
-        return int(core.FastSuggestSMs(self._live().id, topk, bool(self.prefer_overlap_with_compute), *speeds))
+        return core.FastSuggestSMs(self._live().id, topk, bool(self.prefer_overlap_with_compute), *speeds)
 
     def _check_handle(self, handle: EPHandle) -> None:
         if not isinstance(handle, EPHandle):
@@ -476,12 +486,11 @@ class ElasticBuffer(RuntimeOwner):
         if handle._place != self._place:
             raise RuntimeError("handle comes from another rank or group, but must come from this one")
 
-    def _sizes_to_repeat(self, handle: EPHandle, topk_idx: object, do_cpu_sync: object, given: Any) -> tuple[int, ...]:
+    def _check_repeat(self, handle: EPHandle, topk_idx: object, do_cpu_sync: object, *given: int | None) -> None:
         self._check_handle(handle)
         if topk_idx is not None or do_cpu_sync:
             raise RuntimeError("topk_idx or do_cpu_sync is given, but neither may be with a handle, which has both")
         names = "num_max_tokens_per_rank", "num_experts", "expert_alignment"
-        for name, size, value in zip(names, handle._sizes, given, strict=True):
+        for name, size, value in zip(names, handle._sizes[:3], given, strict=True):
             if value is not None and as_int(name, value) != size:
                 raise RuntimeError(f"{name} is {value}, but must be None or the handle's, {size}")
-        return handle._sizes

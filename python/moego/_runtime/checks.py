@@ -17,6 +17,14 @@ def check_tensor(name: str, x: torch.Tensor) -> None:
         raise TypeError(f"{name} is sparse or nested, but must be a strided tensor")
 
 
+def pair(name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, (tuple, list)):
+        return value, None
+    if len(value) != 2:
+        raise TypeError(f"{name} has {len(value)} entries, but must be a tensor or a pair of them")
+    return value[0], value[1]
+
+
 def as_int(name: str, value: int) -> int:
     if type(value) is int:
         return value

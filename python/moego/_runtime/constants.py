@@ -15,6 +15,61 @@ ZERO_GAPS: Final = 128
 KNOWN_COMPACT: Final = 256
 ONE_BLOCK_PER_SM: Final = 512
 
+# pkg/ep
+GOAL_COMPLETE: Final = 0
+GOAL_SEND: Final = 1
+GOAL_SEND_FOR_HOOK: Final = 2
+GOAL_MAKE_WAY: Final = 3
+GOAL_SEND_OWED: Final = 4
+
+# pkg/ep
+MAX_ROWS: Final = 2147483392
+
+# pkg/ep
+LINK_SPEED: Final = 400
+SM_READ_SPEED: Final = 200
+SM_WRITE_SPEED: Final = 50
+
+# pkg/ep/internal/protocol
+ROUTE_COLUMNS: Final = 2
+
+# pkg/ep/internal/protocol
+MAX_RANKS: Final = 256
+MAX_EXPERTS: Final = 4096
+MAX_TOP_K: Final = 32
+MAX_CAPACITY: Final = 32768
+MAX_HIDDEN: Final = 131072
+MAX_ALIGNMENT: Final = 65536
+MAX_SCALE_WORDS: Final = 2047
+MAX_TOKENS: Final = 8388607
+MAX_ROW_BYTES: Final = 524288
+
+# pkg/ep/internal/protocol
+HIDDEN_UNIT: Final = 8
+PART_CHANNELS: Final = 1024
+STRIP_CHANNELS: Final = 256
+SIGNAL_BYTES: Final = 8
+SIGNAL_VALUE_BITS: Final = 24
+LINE_BYTES: Final = 128
+STATE_BYTES: Final = 4096
+SIGNAL_SHARE: Final = 8
+
+# pkg/ep/internal/protocol
+SIGNATURE_WORDS: Final = 8
+
+# pkg/ep/internal/protocol
+MAX_RING_DEPTH: Final = 512
+RING_COUNT_BYTES: Final = 34816
+
+# pkg/ep/internal/protocol
+NEEDS_NOTHING: Final = 0
+NEEDS_TIME: Final = 1
+NEEDS_OUTPUTS: Final = 2
+NEEDS_STAGING: Final = 3
+NEEDS_TRANSFER: Final = 4
+NEEDS_RECEIVING: Final = 5
+WAS_ABANDONED: Final = 6
+
 # pkg/gemm
 DENSE: Final = 0
 MASKED: Final = 1
@@ -25,6 +80,13 @@ K_GROUPED: Final = 5
 K_GROUPED_PSUM: Final = 6
 PACKED_K_GROUPED: Final = 7
 BATCHED: Final = 8
+
+# pkg/moe
+DECODE_TOKENS: Final = 256
+
+# pkg/moe
+MEGA_TOKEN_UNIT: Final = 384
+MEGA_CALLS: Final = 2
 
 # pkg/scale
 SCALES_KEEP: Final = 0

@@ -1,8 +1,42 @@
-"""Allocates rows and their scales in the layouts that the core checks for."""
+"""Allocates the tensors that the core describes, and the results of operators that must be traced without it."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 
+from moego._runtime.core import core, open_transports
+
+Descriptions = Sequence[tuple[str, tuple[int, ...], tuple[int, ...], int]]  # names, shapes, strides and dtypes
+Outputs = dict[str, torch.Tensor]  # by name, in the order of their descriptions
 Rows = tuple[torch.Tensor, torch.Tensor | None]  # BF16 values and None, or FP8 values and their scales
+
+# What the code that torch.compile generates allocates with. It takes half the time of torch.empty, but is not public.
+_allocate_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+class _DTypes(dict[int, torch.dtype]):
+    def __missing__(self, code: int) -> torch.dtype:
+        return self.setdefault(code, getattr(torch, core.FastTypeName(code)))
+
+
+_dtypes = _DTypes()
+
+
+def allocate(described: Descriptions, device: torch.device) -> Outputs:
+    # The quick allocator keeps the GIL even if it has to wait, which would stop any transport from aborting NCCL.
+    if _allocate_on_current_gpu and not open_transports and device.type == "cuda" and device.index == _current_gpu():
+        return {
+            name: _allocate_on_current_gpu(shape, strides, _dtypes[code]) for name, shape, strides, code in described
+        }
+    return {
+        name: torch.empty_strided(shape, strides, dtype=_dtypes[code], device=device)
+        for name, shape, strides, code in described
+    }
+
+
+def values_and_scales(outputs: Outputs) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    return (outputs["values"], outputs["scales"]) if "scales" in outputs else outputs["values"]
 
 
 def empty_scales(count: int, width: int, device: torch.device) -> torch.Tensor:

@@ -20,3 +20,8 @@ settings = Settings()
 
 def overlaps_launches() -> bool:
     return settings.pdl is not False
+
+
+def layer_settings() -> tuple[int, int, int, bool]:
+    """Those that a layer follows, which cannot change its result, in the order that its entries take them."""
+    return settings.num_sms, settings.row_multiple, settings.column_multiple, settings.pdl is not False

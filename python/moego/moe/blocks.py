@@ -16,9 +16,9 @@ from transformers.activations import SiLUActivation
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
 
-from moego._runtime.layer.experts import Experts
 from moego._runtime.swiglu import limit_of
 from moego.moe import operator
+from moego.moe.experts import Experts
 from moego.moe.layer import check_experts
 from moego.moe.stand_in import SCALES, Description, describe, forward_obstacle
 

@@ -37,23 +37,23 @@ def before_a_call(buffer: Buffer) -> Iterator[None]:
     """Guards the preparation of a normal-mode call: if the block raises, the peers' call fails instead of waiting."""
     try:
         yield
-    except Exception:
+    except Exception as error:
         runtime = buffer._live()
         with runtime.turn:
-            runtime.refuse(runtime.make_way(), normal=True)
+            runtime.begin()
+            runtime.give_up(error, through_rings=True)
         raise
 
 
-def send(
-    buffer: Buffer, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, experts: int, **options: Any
+def _send(
+    buffer: Buffer, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, experts: int
 ) -> Dispatched:
-    """Does `dispatch` without gradients, for `experts` experts in all. `options` go to `Buffer.dispatch`."""
     with before_a_call(buffer):
         per_rank, per_host, per_expert, in_rank, _ = buffer.get_dispatch_layout(topk_idx, experts)
         # The buffer would blame is_token_in_rank, which our caller has never seen.
         if isinstance(x, torch.Tensor) and x.dim() == 2 and len(x) != len(topk_idx):
             raise RuntimeError(f"topk_idx has {len(topk_idx)} rows, but must have {len(x)} like x")
-    *results, _ = buffer.dispatch(x, None, per_rank, per_host, in_rank, per_expert, topk_idx, topk_weights, **options)
+    *results, _ = buffer.dispatch(x, None, per_rank, per_host, in_rank, per_expert, topk_idx, topk_weights)
     return Dispatched._make(results)
 
 
@@ -68,7 +68,7 @@ def _check_call(name: str, buffer: Buffer) -> None:
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, buffer: Buffer, *arguments: Any) -> tuple[Any, ...]:
-        sent = send(buffer, *arguments)
+        sent = _send(buffer, *arguments)
         ctx.buffer, ctx.handle = buffer, sent.handle
         # The weights of other ranks' experts arrive as 0, whatever was sent, so they have no gradient.
         ctx.elsewhere = sent.topk_idx < 0 if ctx.needs_input_grad[3] else None

@@ -30,7 +30,7 @@ def _activate(x: torch.Tensor, limit: float, use_fp8: bool, round_scale: bool) -
     refuse_transforms("moego.swiglu")
     rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     results = empty_rows(rows.shape[0], x.shape[-1] // 2, use_fp8, x.device)
-    core.Activate(rows, *results, limit, round_scale, overlaps_launches())
+    core.Activate(rows, limit, overlaps_launches(), *results, round_scale)
     return _with_leading_sizes(results, x)
 
 
@@ -54,10 +54,10 @@ def _backward(gradient: torch.Tensor, x: torch.Tensor, limit: float, use_fp8: bo
     refuse_transforms("the backward pass of moego.swiglu")
     count = math.prod(x.shape[:-1])
     of_x, gradient = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, gradient))
-    rows = of_x.view(count, x.shape[-1]), gradient.view(count, gradient.shape[-1])
+    rows, gradient = of_x.view(count, x.shape[-1]), gradient.view(count, gradient.shape[-1])
     positions = torch.arange(count, dtype=torch.int32, device=x.device).view(count, 1)
     weights = torch.ones(count, 1, dtype=torch.float32, device=x.device)
-    core.ActivateBackward(*rows, positions, weights, torch.empty_like(weights), limit, overlaps_launches())
+    core.ActivateBackward(rows, limit, overlaps_launches(), gradient, positions, weights, torch.empty_like(weights))
     return of_x
 
 

@@ -10,15 +10,15 @@ import torch.distributed as dist
 import deep_ep
 from moego._runtime.checks import as_flag, as_int, check_tensor
 from moego._runtime.gemm import sized
-from moego._runtime.layer.experts import Experts
 from moego._runtime.outputs import Rows
 from moego._runtime.swiglu import Operand, as_limit, limit_of
 from moego.moe import operator
 from moego.moe.checkpoints import guard_loads
+from moego.moe.experts import Experts
+from moego.moe.group import NO_GROUP, ExpertGroup
 from moego.moe.loading import FP8, NAMES, convert_state, quantized, scales_shape
 from moego.moe.share import Share, is_distributed
 from moego.moe.shared_buffer import next_layer_number, shared_buffer
-from moego.moe.team import ALONE, Team
 from moego.moe.wrappers import keep_from_fsdp_broadcast, refuse_fsdp, refuse_reparametrization, watch
 
 
@@ -104,6 +104,8 @@ class MoELayer(torch.nn.Module):
     down: torch.Tensor
     down_scales: torch.Tensor | None
     _share: Share | None = None
+    _group: ExpertGroup | None = None
+    _group_id = NO_GROUP
 
     def __init__(
         self,
@@ -128,11 +130,10 @@ class MoELayer(torch.nn.Module):
             take()
         else:
             raise TypeError(f"group has type {type(group).__name__}, but must be a ProcessGroup, a Buffer or None")
-        self._share = None if group is None else Share(group)
-        self._team = (
-            None if group is None else Team(group, number, self.down.shape[1], graph_tokens, bool(decode_graphs))
-        )
-        self._team_id = self._team.id if self._team else ALONE
+        if group is not None:
+            self._share = Share(group)
+            self._group = ExpertGroup(group, number, self.down.shape[1], graph_tokens, bool(decode_graphs))
+            self._group_id = self._group.id
         if self._is_split():
             watch(self)
 
@@ -176,7 +177,7 @@ class MoELayer(torch.nn.Module):
         Returns:
             `bfloat16 [..., hidden]`, the shape of `x`.
         """
-        return operator.apply(x, topk_idx, topk_weights, self._experts(), self._team_id)
+        return operator.apply(x, topk_idx, topk_weights, self._experts(), self._group_id)
 
     def _experts(self) -> Experts:
         return Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, float(limit_of(self.clamp)))

@@ -9,32 +9,23 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import traceback as fx_traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
-from moego._runtime.checks import check_tensor
-from moego._runtime.core import core
-from moego._runtime.layer import experts as local
-from moego._runtime.layer.experts import Experts, Routing
 from moego._runtime.transforms import is_traced, is_transformed, refuse_second_order, refuse_transforms
+from moego.moe import experts as local
+from moego.moe.experts import Experts, as_inputs
 from moego.moe.gating import densely
-from moego.moe.team import ALONE, Team
+from moego.moe.group import NO_GROUP, ExpertGroup
 
 Tensor = torch.Tensor
 
 
-def _rows_of(name: str, tensor: Tensor, x: Tensor) -> Tensor:
-    """A matrix with a row for each token, since Go takes few dimensions."""
-    check_tensor(name, tensor)
-    if tensor.dim() == 0 or tensor.shape[:-1] != x.shape[:-1]:
-        sizes = "".join(f"{size}, " for size in x.shape[:-1])
-        raise RuntimeError(f"{name} has shape {list(tensor.shape)}, but must be [{sizes}*], a row for each token of x")
-    return tensor if tensor.dim() == 2 else tensor.reshape(x.shape[:-1].numel(), tensor.shape[-1])
-
-
-def _flatten(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> tuple[Tensor, Routing]:
-    refuse_transforms("moego's layer")
-    rows, ids = _rows_of("x", x, x), _rows_of("topk_idx", topk_idx, x)
-    weights = _rows_of("topk_weights", topk_weights, x)
-    core.FastCheckLayer(*experts, rows, ids, weights)
-    return densely(rows), Routing(ids.long().contiguous(), weights.float().contiguous())
+def _run(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int) -> Tensor:
+    if group_id == NO_GROUP:
+        sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts)
+    else:
+        group = ExpertGroup.by_id[group_id]
+        with group.in_pass(backward=False):
+            sums = group.forward(as_inputs(x, topk_idx, topk_weights, experts), experts)
+    return sums if x.dim() == 2 else sums.view(x.shape)
 
 
 def forward(
@@ -46,14 +37,9 @@ def forward(
     down: Tensor,
     down_scales: Tensor | None,
     limit: float,
-    team_id: int,
+    group_id: int,
 ) -> Tensor:
-    experts, team = Experts(gate_up, gate_up_scales, down, down_scales, limit), Team.by_id[team_id] if team_id else None
-    if team is None:
-        tokens, routing = _flatten(x, topk_idx, topk_weights, experts)
-        return local.forward((tokens, None), routing, experts).view(x.shape)
-    with team.in_step(backward=False):
-        return team.forward(*_flatten(x, topk_idx, topk_weights, experts), experts).view(x.shape)
+    return _run(x, topk_idx, topk_weights, Experts(gate_up, gate_up_scales, down, down_scales, limit), group_id)
 
 
 def _backward(
@@ -64,26 +50,19 @@ def _backward(
     gate_up: Tensor,
     down: Tensor,
     limit: float,
-    team_id: int,
+    group_id: int,
     trains_experts: bool,
 ) -> list[Tensor]:
     """It dispatches `x` again, so that the forward pass keeps nothing but its inputs."""
     if down.dtype != torch.bfloat16:  # and no sooner: a compiler traces the backward pass even if it never runs
         raise RuntimeError("the layer's experts are FP8, but only BF16 ones have a backward pass")
-    experts, team = Experts(gate_up, None, down, None, limit), Team.by_id[team_id] if team_id else None
-    with team.in_step(backward=True) if team else contextlib.nullcontext():
-        tokens, routing = _flatten(x, topk_idx, topk_weights, experts)
-        gradient = densely(gradient.reshape(tokens.shape))
-        if team is None:
-            of_x, of_weights, *of_experts = local.backward(tokens, gradient, routing, experts, trains_experts)
-        else:
-            sent, routing = team.send(tokens, routing, experts)
-            gradient = team.buffer.dispatch(gradient, sent.handle)[0]
-            of_x, of_weights, *of_experts = local.backward(sent.x, gradient, routing, experts, trains_experts)
-            of_x, summed, _ = team.buffer.combine(of_x, sent.handle, of_weights)
-            assert summed is not None
-            of_weights = summed
-    return [of_x.view(x.shape), of_weights.view(topk_weights.shape).to(topk_weights.dtype), *of_experts]
+    experts, group = Experts(gate_up, None, down, None, limit), ExpertGroup.by_id[group_id] if group_id else None
+    with group.in_pass(backward=True) if group else contextlib.nullcontext():
+        inputs = as_inputs(x, topk_idx, topk_weights, experts)
+        run = group.backward if group else local.backward
+        of = run(inputs, experts, densely(gradient.reshape(inputs[0].shape)), trains_experts)
+    of_experts = [of["gate_up"], of["down"]] if trains_experts else []
+    return [of["values"].view(x.shape), of["weights"].view(topk_weights.shape).to(topk_weights.dtype), *of_experts]
 
 
 def _like(tensor: Tensor) -> Tensor:
@@ -97,15 +76,15 @@ def _backward_shapes(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, topk_idx, topk_weights, gate_up, _, down, _, ctx.limit, ctx.team_id = inputs
-    ctx.team = Team.by_id.get(ctx.team_id)  # which the layer may not outlive
+    x, topk_idx, topk_weights, gate_up, _, down, _, ctx.limit, ctx.group_id = inputs
+    ctx.group = ExpertGroup.by_id.get(ctx.group_id)  # which the layer may not outlive
     ctx.save_for_backward(x, topk_idx, topk_weights, gate_up, down)
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     trains_experts = ctx.needs_input_grad[3] or ctx.needs_input_grad[5]
-    backward = _backward_operator if ctx.team_id == ALONE else _collective_backward_operator
-    of_x, of_weights, *of_experts = backward(gradient, *ctx.saved_tensors, ctx.limit, ctx.team_id, trains_experts)
+    backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
+    of_x, of_weights, *of_experts = backward(gradient, *ctx.saved_tensors, ctx.limit, ctx.group_id, trains_experts)
     of_gate_up, of_down = of_experts or (None, None)
     return of_x, None, of_weights, of_gate_up, None, of_down, None, None, None
 
@@ -147,7 +126,7 @@ def _trace_as_saved(mode: FunctionalTensorMode, *call: Any) -> Any:
 
 
 def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> bool:
-    """Not for a transform, or a mix of devices or layouts: `forward` must get to refuse those, and tell its peers."""
+    """Not for a transform, or a mix of devices or layouts: `_run` must get to refuse those, and tell its peers."""
     traced = is_traced()
     if not (traced or torch.is_grad_enabled()):
         return False
@@ -161,11 +140,12 @@ def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: 
     )
 
 
-def apply(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, team_id: int = ALONE) -> Tensor:
+def apply(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int = NO_GROUP) -> Tensor:
     """Goes round the operator where nothing needs it, since it costs the host as much as the launches do."""
-    if compiling := torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         refuse_transforms("moego's layer")
-    operator = _operator if team_id == ALONE else _collective_operator
-    call = operator if compiling or _needs_operator(x, topk_idx, topk_weights, experts) else forward
-    output: Tensor = call(x, topk_idx, topk_weights, *experts, team_id)
+    elif not _needs_operator(x, topk_idx, topk_weights, experts):
+        return _run(x, topk_idx, topk_weights, experts, group_id)
+    operator = _operator if group_id == NO_GROUP else _collective_operator
+    output: Tensor = operator(x, topk_idx, topk_weights, *experts, group_id)
     return output

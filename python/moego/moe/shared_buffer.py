@@ -12,7 +12,7 @@ import deep_ep
 from moego._runtime.core import core
 from moego._runtime.exchange.owner import membership
 from moego._runtime.exchange.runtime import together
-from moego.moe.team import decode_bytes
+from moego.moe.group import decode_bytes
 
 _buffers: "weakref.WeakValueDictionary[object, deep_ep.Buffer]" = weakref.WeakValueDictionary()
 _layer_numbers: "weakref.WeakKeyDictionary[deep_ep.Buffer, Iterator[int]]" = weakref.WeakKeyDictionary()
@@ -27,20 +27,16 @@ def _usable_and_calls(buffer: deep_ep.Buffer | None) -> tuple[bool, int]:
     """Whether a new layer could use it, and how many calls this rank has started on it."""
     if buffer is None:
         return False, 0
-    runtime = buffer._live()
-    return not (runtime.finish_layer or core.BufferIsBroken(runtime.id)), int(core.BufferCalls(runtime.id))
+    is_broken, was_interrupted, calls = core.BufferStatus(buffer._live().id)
+    return not (is_broken or was_interrupted), calls
 
 
 def _end_unanswered_call(buffer: deep_ep.Buffer, fewest_calls: int) -> None:
     """After Ctrl-C a GPU goes on waiting in a call that a peer never made, and building would wait for that GPU."""
     runtime = buffer._live()
+    _, was_interrupted, calls = core.BufferStatus(runtime.id)
     # Counts differ on a healthy buffer too, if some ranks replay graphs, so this rank must also have been interrupted.
-    if (
-        runtime.finish_layer
-        and runtime.comm_stream
-        and not runtime.internode
-        and core.BufferCalls(runtime.id) > fewest_calls
-    ):
+    if was_interrupted and runtime.comm_stream and not runtime.internode and calls > fewest_calls:
         core.StopWaiting(runtime.id)
 
 

@@ -1,17 +1,20 @@
 """Serves a call's requests for memory and for transfers between islands."""
 
 import contextlib
-import json
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from moego._runtime.constants import NEEDS_STAGING
 from moego._runtime.core import core, open_transports
 from moego._runtime.exchange.communicator import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Communicator
+from moego._runtime.exchange.streams import on_stream
+from moego._runtime.outputs import Outputs, allocate
 
 WATCH_SECONDS = 0.1
 POLL_SECONDS = 1e-4
@@ -19,8 +22,14 @@ LEAST_CONNECTING_SECONDS = 10
 LEAST_NCCL_CONNECTING_SECONDS = 60
 
 
-def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+class Transfer(NamedTuple):
+    """An all-to-all, with the bytes that go to each rank and come from each."""
+
+    send_buffer: torch.Tensor
+    receive_buffer: torch.Tensor
+    send: list[int]
+    receive: list[int]
+    skip: Sequence[int]  # where each peer has a communicator of its own: those to leave out
 
 
 class InternodeTransport:
@@ -40,13 +49,13 @@ class InternodeTransport:
     ) -> None:
         self.name = "NCCL" if side else "gloo"
         self.stream = side  # of the current call
-        self.kept: torch.Tensor | None = None  # by the last dispatch, for its handle
+        self.served = 0  # the number of the last transfer that has ended
         self.communicators: dict[int, Communicator] = {}  # by peer; one for all the ranks goes by this one's
         (self._rank, self._ranks), self._store = membership, store
         self._id, self._side, self._device = buffer_id, side, side.device if side else torch.device("cpu")
-        self._staging: list[torch.Tensor] = []
-        self._served: int | None = 0  # the last request's number, or None while one is being served
-        self._interrupted, self._next_watch = False, 0.0
+        self._staging: list[Outputs] = []  # of the current call
+        self._started: int | None = 0  # the number of the last transfer, or None while one is being started
+        self._next_watch = 0.0
         self._closing, self._closed = threading.Event(), threading.Event()
 
         # Neither backend's connecting can be interrupted, so it too is left to the thread.
@@ -67,47 +76,42 @@ class InternodeTransport:
             open_transports.discard(buffer_id)
             raise
 
-    def serve(self, may_wait: bool) -> None:
-        """Runs the current call to its end, or else to its first wait. A failure is left for the call to raise."""
-        resumed, self._interrupted = self._interrupted, True
+    def serve(self, need: int) -> Outputs:
+        """Returns the staging, if that is the need. A failure is left for the call to raise."""
+        number, on_side_stream, of_headers, send, receive, skip = core.FastRequestedTransfer(self._id)
         try:
-            if self._served is None:
-                raise RuntimeError("a call was interrupted while it started a transfer")
+            with on_stream(self._side if on_side_stream else self.stream):
+                if need == NEEDS_STAGING:
+                    self._staging.append(allocate(core.FastRequestedTensors(self._id), self._device))
+                    return self._staging[-1]
+                if self._started is None:
+                    raise RuntimeError("a call was interrupted while it started a transfer")
+                if self._started != number:
+                    send_buffer, receive_buffer, *_ = self._headers if of_headers else self._staging[-1].values()
+                    self._started = None
+                    self._start_transfer(Transfer(send_buffer, receive_buffer, list(send), list(receive), skip))
+                    self._started = number
             self._finish_transfer()
-            while (request := json.loads(core.NextRequest(self._id, may_wait, self._served))) is not None:
-                if request:
-                    with _on(self._side if request.get("OnSideStream") else self.stream):
-                        self._served = None
-                        self._serve_request(request)
-                        self._served = request["Number"]
-                    self._finish_transfer()
+            self.served = number
         except (RuntimeError, MemoryError) as error:
             core.Abort(self._id, str(error))
-        if resumed and self.stream:  # the call has lost its event, and its tensors are about to be dropped
-            torch.cuda.current_stream(self._device).wait_stream(self.stream)
-        if may_wait:
-            self._staging = []
-        self._interrupted = False
+        return {}
+
+    def release_staging(self) -> None:
+        self._staging = []
 
     def close(self) -> None:
         """Follows the end of the buffer's work. It gives the last transfer a moment to leave this host."""
         self._closing.set()
         self._closed.wait(SHUTDOWN_SECONDS)
 
-    def _serve_request(self, request: dict[str, Any]) -> None:
-        if "Staging" in request:
-            self._staging = [torch.empty(size, dtype=torch.uint8, device=self._device) for size in request["Staging"]]
-            self.kept = self._staging[2]
-            core.SetStaging(self._id, *self._staging)
-        else:
-            send_buffer, receive_buffer, *_ = self._headers if request.get("Headers") else self._staging
-            self._start_transfer(send_buffer, receive_buffer, request)
-
     def _members(self) -> dict[int, list[int]]:
         return {self._rank: list(range(self._ranks))}
 
-    def _start_transfer(self, send_buffer: torch.Tensor, receive_buffer: torch.Tensor, request: dict[str, Any]) -> None:
-        self.communicators[self._rank].start(send_buffer, receive_buffer, request["Send"], request["Receive"])
+    def _start_transfer(self, transfer: Transfer) -> None:
+        self.communicators[self._rank].start(
+            transfer.send_buffer, transfer.receive_buffer, transfer.send, transfer.receive
+        )
 
     def _finish_transfer(self) -> None:
         """Polls, so that Ctrl-C is answered. The transfer then carries on, and the next call finishes it."""
@@ -129,9 +133,9 @@ class InternodeTransport:
         # Waiting for a peer's address takes up a store's connection, which the group must still be able to use.
         self._store = self._store.clone()  # type: ignore[attr-defined]
         seconds = timeout_seconds * self.GLOO_TIMEOUTS
-        with _on(self._side):
+        with on_stream(self._side):
             headers = torch.zeros(2, self._ranks * header_bytes, dtype=torch.uint8, device=self._device)
-            core.JoinIslands(self._id, headers, None)
+            core.JoinIslands(self._id, None, headers)
             self._headers = list(headers)
             for peer, members in self._members().items():
                 place = dist.PrefixStore(f"{members[0]}-{members[-1]}", self._store)
@@ -163,16 +167,14 @@ class InternodeTransport:
 
     def _watch(self) -> bool:
         """Aborts the communicators that have stalled, and says whether the buffer is still open."""
-        if (report := json.loads(core.FastCheckCommunicators(self._id))) is None:
-            return False
-        aborts_all, dropped, slow = report
+        is_open, aborts_all, dropped, slow = core.FastCheckCommunicators(self._id)
         for peer, communicator in self.communicators.items():
             if aborts_all or peer in dropped:
                 communicator.abort()
         self._note_slow_peers(slow)
-        return True
+        return is_open
 
-    def _note_slow_peers(self, peers: list[int]) -> None:
+    def _note_slow_peers(self, peers: Sequence[int]) -> None:
         pass
 
 
@@ -189,8 +191,9 @@ class PairwiseTransport(InternodeTransport):
         self._running: list[int] = []  # the peers of gloo's transfers
         return {peer: sorted((peer, self._rank)) for peer in peers}  # in this order no two ranks wait for each other
 
-    def _start_transfer(self, send_buffer: torch.Tensor, receive_buffer: torch.Tensor, request: dict[str, Any]) -> None:
-        outgoing, incoming = send_buffer.split(request["Send"]), receive_buffer.split(request["Receive"])
+    def _start_transfer(self, transfer: Transfer) -> None:
+        outgoing = transfer.send_buffer.split_with_sizes(transfer.send)
+        incoming = transfer.receive_buffer.split_with_sizes(transfer.receive)
         incoming[self._rank].copy_(outgoing[self._rank])
         for stream in self._streams.values():  # one each, or a stalled communicator would hold up those behind it
             stream.wait_stream(torch.cuda.current_stream(self._device))
@@ -200,13 +203,13 @@ class PairwiseTransport(InternodeTransport):
                 for parts in (outgoing, incoming)
             )
             try:
-                with _on(self._streams.get(peer)):
-                    if peer not in request.get("Skip", ()):
+                with on_stream(self._streams.get(peer)):
+                    if peer not in transfer.skip:
                         communicator.start(outgoing[peer], incoming[peer], send, receive)
             except RuntimeError:
                 core.DropCommunicator(self._id, peer)
             if self._side:
-                core.EndTransfer(self._id, peer, self._streams[peer].cuda_stream)
+                core.EndTransfer(self._id, self._streams[peer].cuda_stream, peer)
             else:
                 self._running.append(peer)
         for stream in self._streams.values():
@@ -220,12 +223,12 @@ class PairwiseTransport(InternodeTransport):
                     self.communicators[peer].finish()
                 except RuntimeError:
                     core.DropCommunicator(self._id, peer)
-                core.EndTransfer(self._id, peer, None)
+                core.EndTransfer(self._id, None, peer)
                 self._running.remove(peer)
             if not ended:
                 self._pause()
 
-    def _note_slow_peers(self, peers: list[int]) -> None:
+    def _note_slow_peers(self, peers: Sequence[int]) -> None:
         if not peers:
             self._heartbeats = {}
         elif not (self._checking and self._checking.is_alive()):
@@ -235,7 +238,7 @@ class PairwiseTransport(InternodeTransport):
             )
             self._checking.start()
 
-    def _check_heartbeats(self, peers: list[int]) -> None:
+    def _check_heartbeats(self, peers: Sequence[int]) -> None:
         """A rank that is kept waiting keeps counting in the store, so that others do not mask it for being late."""
         with contextlib.suppress(RuntimeError):
             self._store.add(f"heartbeats-{self._rank}", 1)

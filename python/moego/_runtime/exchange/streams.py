@@ -2,20 +2,16 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from moego._runtime.exchange.events import CallEvent, EventHandle, EventOverlap
-from moego._runtime.exchange.runtime import Runtime
+from moego._runtime.outputs import Descriptions, Outputs, allocate
+from moego._runtime.tensors import collective_result_type
 
 
-def pair(name: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, (tuple, list)):
-        return value, None
-    if len(value) != 2:
-        raise TypeError(f"{name} has {len(value)} entries, but must be a tensor or a pair of them")
-    return value[0], value[1]
+def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.stream(stream) if stream else contextlib.nullcontext()
 
 
 def _in_backward_pass() -> bool:
@@ -23,55 +19,69 @@ def _in_backward_pass() -> bool:
 
 
 class Ordering:
-    """Puts one call on the communication stream, between the caller's work before it and after it.
+    """Puts one call on a `stream`, between the caller's work before it and after it.
 
-    Without `on_comm_stream` a call stays on the caller's stream, which spares it two waits between streams.
+    Without a stream the call stays on the caller's, and only waits for the events.
     """
 
     def __init__(
         self,
-        runtime: Runtime,
+        device: torch.device,
+        stream: torch.cuda.Stream | None,
+        is_async: bool,
+        allocates_on_stream: bool = False,
         previous_event: EventHandle | None = None,
-        allocate_on_comm_stream: bool = False,
-        on_comm_stream: bool = True,
+        before_epilogue: EventHandle | None = None,
     ) -> None:
-        self._runtime, self._event = runtime, previous_event
-        self.stream = runtime.asynchronous_stream() if on_comm_stream else None
-        self._caller = runtime.current_stream() if on_comm_stream else None
-        self._pool = self.stream if allocate_on_comm_stream else None
-        self._allocate = runtime.allocate if on_comm_stream else runtime.allocator()
+        self.stream, self.before_epilogue = stream, before_epilogue
+        self._device, self._is_async, self._previous_event = device, is_async, previous_event
+        self._caller = torch.cuda.current_stream(device) if stream else None
+        self._allocates_on_stream = allocates_on_stream and stream is not None
+        self._inputs: list[object] = []
         self._outputs: list[torch.Tensor] = []
 
-    def captured(self) -> bool:
-        return self._runtime.comm_stream is not None and torch.cuda.is_current_stream_capturing()
-
-    def empty(self, dtype: torch.dtype, *shape: int, strides: tuple[int, ...] | None = None) -> torch.Tensor:
-        """A vector or a matrix, which is row-major unless it has strides."""
-        allocate, strides = self._allocate, strides or (*shape[1:], 1)
-        if self._pool is None:
-            return allocate(shape, strides, dtype)
-        if not self._outputs:
-            self.begin()  # joins a graph capture, whose pool the outputs must come from
-        with torch.cuda.stream(self._pool):
-            self._outputs.append(allocate(shape, strides, dtype))
-        return self._outputs[-1]
+    def allocate(self, described: Descriptions) -> Outputs:
+        if self._allocates_on_stream and not self._outputs:
+            self.begin(())  # joins a graph capture, whose pool the outputs must come from
+        with on_stream(self.stream if self._allocates_on_stream else None):
+            outputs = allocate(described, self._device)
+        self._outputs += outputs.values()
+        return outputs
 
     def wait_for(self, event: EventHandle | None) -> None:
         if event is not None:
-            with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
+            with on_stream(self.stream):
                 event.current_stream_wait()
 
-    def begin(self) -> None:
-        """Follows the allocations. Memory from the caller's pool may still be in use by all that it has queued."""
-        self.wait_for(self._event)
-        # Megatron-Core's backward pass records its event, and only then makes a contiguous copy of the gradient.
-        if self.stream and self._caller and (self._event is None or self._pool is None or _in_backward_pass()):
+    def begin(self, inputs: Sequence[object]) -> int | None:
+        """Follows the allocations, and returns the stream's handle."""
+        self._inputs += inputs
+        self.wait_for(self._previous_event)
+        if not (self.stream and self._caller):
+            return None
+        if (
+            self._previous_event is None
+            or not self._allocates_on_stream  # memory from the caller's pool may be in use by all that it has queued
+            or _in_backward_pass()  # Megatron-Core's records its event, and only then makes the gradient contiguous
+            or collective_result_type() in map(type, inputs)  # which planning has had the caller's stream wait for
+        ):
             self.stream.wait_stream(self._caller)
+        return self.stream.cuda_stream
 
-    def end(self, async_finish: bool, arguments: Sequence[object]) -> EventOverlap:
+    def rejoin(self) -> None:
+        """Makes the caller's stream wait for the call."""
         if self.stream and self._caller:
-            for output in self._outputs:
-                output.record_stream(self._caller)
-            if not async_finish:
-                self._caller.wait_stream(self.stream)
-        return EventOverlap(CallEvent(self.stream, arguments) if async_finish else None)
+            self._share_outputs(self._caller)
+            self._caller.wait_stream(self.stream)
+
+    def end(self) -> EventOverlap:
+        if not self._is_async:
+            self.rejoin()
+            return EventOverlap()
+        if self._caller:
+            self._share_outputs(self._caller)
+        return EventOverlap(CallEvent(self.stream, (*self._inputs, *self._outputs)))
+
+    def _share_outputs(self, caller: torch.cuda.Stream) -> None:
+        for output in self._outputs if self._allocates_on_stream else ():
+            output.record_stream(caller)

@@ -1,0 +1,89 @@
+// A combine returns a token's rows as partial sums, or partials: one for each top-k slot, or one from each rank, which
+// first sums its own rows. A partial's return slot holds a BF16 row, and then any weights of the top-k slots that it
+// covers.
+#pragma once
+
+#include "common/sums.cuh"
+#include "exchange/handle.cuh"
+
+namespace exchange {
+
+// Padded rows need no more return slots for a token than there are experts, however wide its top-k is.
+inline int return_slot_of_padded(const Call& call, int topk_slot, int expert) {
+  return call.topk <= call.experts ? topk_slot : expert;
+}
+
+// The partial that covers this lane's top-k slot.
+struct Partial {
+  int key;       // the same in the lanes that it covers, and -1 in a lane that has no row
+  int slot;      // among the token's return slots
+  bool is_last;  // of the lanes that it covers
+
+  // `rank` has the expert, and is -1 for a top-k slot to leave out.
+  Partial(const CombineParams& p, int expert, int rank, bool by_island = false) {
+    if (!kPacked || p.by_slot) {
+      key = rank < 0 ? -1 : lane_index();
+      slot = kPacked ? lane_index() : return_slot_of_padded(p.call, first_lane_with(expert), expert);
+      is_last = rank >= 0;
+      return;
+    }
+    key = rank >= 0 && by_island ? p.call.islands->island_of[rank] : rank;
+    const int last = last_lane_with(key);
+    slot = by_island ? 0 : p.return_slots == p.call.topk ? last : rank;
+    is_last = rank >= 0 && last == lane_index();
+  }
+
+  // Partials are summed in the order of the last top-k slot that each covers, or else of their keys. Returns the lane
+  // whose partial takes this lane's turn, or -1.
+  int lane_to_sum(const CombineParams& p) const {
+    if (!kPacked || !p.sums_in_rank_order) return is_last ? lane_index() : -1;
+    u32 unseen = is_last ? key : ~0u;
+    for (int turn = 0, found = -1;; turn++) {
+      const u32 least = __reduce_min_sync(kAllLanes, unseen);
+      if (least == ~0u) return found;
+      const int next = lowest_lane(__ballot_sync(kAllLanes, unseen == least));
+      if (turn == lane_index()) found = next;
+      if (unseen == least) unseen = ~0u;
+    }
+  }
+};
+
+// The result of this lane's top-k slot of a token that has arrived, or -1.
+inline int result_row(const CombineParams& p, int arrival) {
+  int row = lane_index() < p.call.topk ? p.handle.route_of(p.call, arrival)[kRowColumns + lane_index()] : -1;
+  if (!p.expanded && row >= 0) row = arrival;
+  return row < p.results.count ? row : -1;
+}
+
+inline u32 result_weight(const CombineParams& p, int row) {
+  return p.results.weights[p.expanded ? row : i64(row) * p.call.topk + lane_index()];
+}
+
+template <class Byte>
+inline u32* weight_in(const Call& call, Byte* slot, int topk_slot = lane_index()) {
+  return (u32*)(slot + 2 * call.hidden) + topk_slot;
+}
+
+// Writes some channels of the sum of some lanes' rows, each times its lane's factor.
+inline void write_sum(const u8* rows, u32 pitch, u32 lanes, int row, float factor, int begin, int end, u8* to) {
+#pragma unroll 1
+  for (int channel = begin + 8 * lane_index(); channel - 8 * lane_index() < end; channel += kStripChannels) {
+    const u8* strips = rows + 2 * min(channel, end - 8);
+    StripSums sums(false);
+    sums.add_rows(lanes, row, factor, [&](u32 from) { return load_delivered(strips + u64(from) * pitch); });
+    if (channel < end) *reinterpret_cast<uint4*>(to + 2 * channel) = sums.rounded();
+  }
+}
+
+// The same with no factors, for one part. A single row is copied, which has more bytes in flight.
+inline void write_part(const Call& call, const u8* rows, u32 pitch, u32 lanes, int row, int part, u8* to) {
+  if (lanes & (lanes - 1)) {
+    return write_sum(rows, pitch, lanes, row, 1, part * kPartChannels, min((part + 1) * kPartChannels, call.hidden),
+                     to);
+  }
+  Vectors<16> piece(part, 2 * call.hidden);
+  piece.load(rows + u64(__shfl_sync(kAllLanes, row, lowest_lane(lanes))) * pitch);
+  piece.store(to);
+}
+
+}  // namespace exchange

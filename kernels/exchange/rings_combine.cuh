@@ -1,0 +1,110 @@
+// A combine through the rings: each rank returns one row for a token. They are summed in FP32, after the biases and in
+// the order of the token's Destinations. A slot holds a BF16 row, and then any top-k weights.
+#pragma once
+
+#include "exchange/destinations.cuh"
+#include "exchange/partials.cuh"
+#include "exchange/rings.cuh"
+
+namespace exchange {
+
+inline bool has_weight(const CombineParams& p) { return p.returns_weights && lane_index() < p.call.topk; }
+
+inline u32& summed_weight(const CombineParams& p, i64 token) {
+  return p.sums.weights[token * p.sums.weights_pitch + lane_index()];
+}
+
+// `Slots` is Rings, or another place for rows that answers the same calls.
+template <class Slots>
+inline void sum_slots(const CombineParams& p, const Slots& slots, const Destinations& destinations, i64 token) {
+  constexpr int kInFlight = 3, kStep = 16 * kLanes;
+  const int bytes = 2 * p.call.hidden;
+  for (int start = 0; start < bytes; start += kInFlight * kStep) {
+    const int first = start + 16 * lane_index();
+    StripSums sums[kInFlight] = {StripSums(false), StripSums(false), StripSums(false)};
+    auto add = [&](const u8* row) {
+      uint4 vectors[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        if (first + i * kStep < bytes) vectors[i] = load_delivered(row + first + i * kStep);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) sums[i].add(vectors[i], 1);
+    };
+#pragma unroll 1
+    for (const u8* bias : p.biases) {
+      if (bias) add(bias + token * bytes);
+    }
+    destinations.in_turn([&](int rank, int row) { add(slots.incoming(rank, row)); });
+#pragma unroll
+    for (int i = 0; i < kInFlight; i++) {
+      if (first + i * kStep < bytes) store_once(p.sums.values_of(0, token) + first + i * kStep, sums[i].rounded());
+    }
+  }
+
+  // Normal mode sums the ranks' weights. A packed row's weight comes from one rank, and keeps its bits.
+  u32 weight = 0;
+  destinations.in_turn([&](int rank, int row) {
+    if (!has_weight(p) || !destinations.takes_weight_from(rank)) return;
+    const u32 returned = __ldcg(weight_in(p.call, slots.incoming(rank, row)));
+    weight = kPacked ? returned : __float_as_uint(__uint_as_float(weight) + __uint_as_float(returned));
+  });
+  if (has_weight(p)) summed_weight(p, token) = weight;
+}
+
+// Tokens that cannot be summed become NaN, so that they cannot be taken for results.
+inline void fill_token_with_nan(const CombineParams& p, i64 token) {
+  fill_bytes(p.sums.values_of(0, token), 2 * p.call.hidden, kNanBits);
+  if (has_weight(p)) summed_weight(p, token) = kNanBits;
+}
+
+inline bool sum_token(const CombineParams& p, const Rings& rings, i64 token) {
+  const Destinations destinations(p.call, p.handle, token);
+  if (!destinations.in_lanes([&](int rank, int row) { return rings.await_row(rank, row); })) return false;
+  destinations.has_bad_expert() ? fill_token_with_nan(p, token) : sum_slots(p, rings, destinations, token);
+  destinations.in_turn([&](int rank, int row) { rings.forget(rank, row); });
+  Rings::release();
+  return destinations.in_lanes([&](int rank, int row) { return rings.mark_freed(rank, row), true; });
+}
+
+// Writes the result of a token that has arrived, or the sum of its expanded rows. It has none after an overflow.
+inline void fill_return_slot(const CombineParams& p, u32 arrival, u8* slot) {
+  const int bytes = 2 * p.call.hidden;
+  const bool expanded = kPacked && p.expanded,
+             exists = arrival < u32(expanded ? p.handle.route_count : p.results.count);
+  const int row = !exists ? -1 : expanded ? result_row(p, arrival) : int(arrival);
+  const u32 weight = row >= 0 && has_weight(p) ? result_weight(p, row) : 0;
+  const u32 lanes = expanded ? __ballot_sync(kAllLanes, row >= 0) : exists;
+  if (lanes == 0) {
+    fill_bytes(slot, bytes, kNanBits);
+  } else if (lanes & (lanes - 1)) {
+    write_sum(p.results.values, p.results.pitch, lanes, row, 1, 0, p.call.hidden, slot);
+  } else {
+    copy_row_to<kIntoSlot>(slot, p.results.values_of(0, __shfl_sync(kAllLanes, row, lowest_lane(lanes))), bytes);
+  }
+  if (has_weight(p)) *weight_in(p.call, slot) = weight;
+}
+
+inline void combine_through_rings(const CombineParams& p, const Link& link) {
+  if (kPacked && !p.streams()) return;  // the launch before has used the slots
+  const bool agreed = handshake(link, p.rings, p.handle);
+  const Rings rings(link, p.rings);
+  if (on_token_side()) {
+    bool healthy = agreed;
+    for (i64 token = side_worker(); token < p.call.tokens; token += side_workers()) {
+      healthy = healthy && sum_token(p, rings, token);
+      if (!healthy) fill_token_with_nan(p, token);
+    }
+  } else if (agreed) {
+    auto rows_before = [&](int source) { return p.handle.rows_before(source); };
+    rings.for_each_row(rows_before, [&](int receiver, int index, u32 arrival) {
+      if (!__all_sync(kAllLanes, rings.await_room(receiver, index))) return false;
+      fill_return_slot(p, arrival, rings.outgoing(receiver, index));
+      Rings::release();
+      if (lane_index() == 0) rings.mark_filled(receiver, index);
+      return true;
+    });
+  }
+}
+
+}  // namespace exchange

@@ -1,0 +1,176 @@
+package api
+
+import (
+	"errors"
+	"iter"
+	"slices"
+
+	"moego/pkg/cuda"
+	"moego/pkg/ep"
+	"moego/pkg/frame"
+	"moego/pkg/tensor"
+)
+
+// Every exchange call and every collective pass of a layer goes the same way. An entry named FastPlan* or Start* takes
+// its arguments, Python allocates what that describes, and then answers Continue's needs until there are none.
+
+// buffer has what Python's calls on an ep.Buffer keep between entries. Python makes them one at a time.
+type buffer struct {
+	*ep.Buffer
+	call    ep.Call
+	outputs []*tensor.View // of the planned call
+	request *ep.Request    // the last one
+
+	// A ticket stands for one call of Python's, which may be several of the exchange's.
+	ticket, callsBefore int
+
+	// A pass is straight-line code, which runs as a coroutine. That costs no wake-up, but only the thread that has started
+	// it may resume or stop it. So Python does either before its call returns, or else the pass is just dropped.
+	resumePass func() (*ep.Request, bool)
+	stopPass   func()
+	passErr    error
+}
+
+// plan takes b.call.
+func (b *buffer) plan() (outputs []*tensor.View, err error) {
+	b.outputs, err = b.Plan(&b.call, b.outputs[:0])
+	return b.outputs, err
+}
+
+// provide gives descriptions the memory of the tensors that Python has allocated, if those fit.
+func provide(described []*tensor.View, given []tensor.View) bool {
+	fits := func(d *tensor.View, g tensor.View) bool {
+		if d.DType != g.DType || d.Device != g.Device || !slices.Equal(d.Shape[:d.Dims], g.Shape[:g.Dims]) {
+			return false
+		}
+		for i, size := range d.Shape[:d.Dims] {
+			if size > 1 && d.Strides[i] != g.Strides[i] {
+				return false
+			}
+		}
+		return true
+	}
+	if !slices.EqualFunc(described, given, fits) {
+		return false
+	}
+	for i := range given {
+		described[i].Data = given[i].Data
+	}
+	return true
+}
+
+var errOtherMemory = errors.New("internal error in moego: a call was given other memory than it asked for")
+
+// Start begins the planned call, given its outputs, and takes it towards a goal as Continue does. Without a stream it
+// runs on the one that was current when it was planned.
+func Start(address int64) int64 {
+	type arguments struct {
+		onBuffer
+		Ticket  int
+		Stream  frame.Optional[int]
+		Goal    ep.Goal
+		Outputs []tensor.View
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
+		if !provide(b.outputs, a.Outputs) {
+			return 0, errOtherMemory
+		}
+		if a.Stream.Present {
+			b.call.Stream = cuda.Stream(a.Stream.Value)
+		}
+		b.call.Split = a.Goal != ep.Complete
+		b.ticket, b.callsBefore, b.resumePass = a.Ticket, b.Calls(), nil
+		if err := b.Start(&b.call); err != nil {
+			return 0, err
+		}
+		return b.next(a.Goal)
+	})
+}
+
+// Continue takes the buffer's calls towards a goal, and returns what they need next. It is given the number of the last
+// transfer that has been served, and any tensors that were asked for.
+func Continue(address int64) int64 {
+	type arguments struct {
+		onBuffer
+		Goal    ep.Goal
+		Served  int
+		Tensors []tensor.View
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
+		switch request := b.request; {
+		case len(a.Tensors) > 0 && !provide(request.Tensors, a.Tensors):
+			return 0, errOtherMemory
+		case len(a.Tensors) > 0 || request != nil && request.Need == ep.NeedsTransfer && request.Number == a.Served:
+			request.Served = true
+		}
+		return b.next(a.Goal)
+	})
+}
+
+func (b *buffer) next(goal ep.Goal) (need ep.Need, err error) {
+	if b.resumePass == nil || goal != ep.Complete {
+		b.resumePass = nil
+		b.request, err = b.Next(goal)
+	} else if b.request, _ = b.resumePass(); b.request == nil {
+		b.resumePass, err = nil, b.passErr
+	}
+	if b.request == nil {
+		return ep.NeedsNothing, err
+	}
+	return b.request.Need, err
+}
+
+// yieldingClient hands a pass's requests to Python.
+type yieldingClient func(*ep.Request) bool
+
+func (yield yieldingClient) Serve(request *ep.Request) error {
+	if !yield(request) {
+		return errors.New("the pass was given up")
+	}
+	return nil
+}
+
+func (b *buffer) startPass(ticket int, pass func(ep.Client) error) (ep.Need, error) {
+	b.ticket, b.callsBefore = ticket, b.Calls()
+	b.resumePass, b.stopPass = iter.Pull(func(yield func(*ep.Request) bool) { b.passErr = pass(yieldingClient(yield)) })
+	return b.next(ep.Complete)
+}
+
+// FastRequestedTensors describes the outputs or the staging that are needed.
+func FastRequestedTensors(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) ([]*tensor.View, error) { return b.request.Tensors, nil })
+}
+
+// FastTotals returns what a dispatch has waited for: each local expert's count, the rows of the two packed layouts, and
+// the most tokens on any rank.
+func FastTotals(address int64) int64 {
+	type totals struct {
+		Counts                             []int
+		Arrivals, ExpandedRows, MostTokens int
+	}
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (totals, error) {
+		h := &b.call.Handle
+		return totals{b.call.Totals[1:], h.Arrivals, h.ExpandedRows, h.MostTokens}, nil
+	})
+}
+
+// GiveUp follows an exception in a call of Python's that was to make so many of the exchange's. Refusals take the place
+// of those that have not started.
+func GiveUp(address int64) int64 {
+	type arguments struct {
+		onStream
+		Ticket, Calls                int
+		ThroughRings, InterruptsPass bool
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (frame.None, error) {
+		unstarted := a.Calls
+		if a.Ticket == b.ticket {
+			unstarted = max(0, a.Calls-(b.Calls()-b.callsBefore))
+			if b.resumePass != nil {
+				b.stopPass()
+			}
+		}
+		b.resumePass = nil
+		return done(b.GiveUp(unstarted, a.Stream, flowOf(a.ThroughRings), a.InterruptsPass))
+	})
+}

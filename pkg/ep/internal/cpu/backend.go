@@ -1,0 +1,233 @@
+// Package cpu runs the exchange's calls in their plainest form: a rank writes everything and then posts its signature,
+// so it needs no flags. Go's atomics are sequentially consistent, which orders the rows before the signature.
+package cpu
+
+import (
+	"errors"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"moego/pkg/cuda"
+	"moego/pkg/ep/internal/protocol"
+	"moego/pkg/peer"
+	"moego/pkg/tensor"
+)
+
+// Backend is a protocol.Device.
+type Backend struct {
+	protocol.Config
+	islands *protocol.Islands
+	areas   protocol.Areas
+	memory  *peer.HostMemory
+	faults  protocol.Faults
+	mask    protocol.Mask
+
+	// Of the current call.
+	number    uint64
+	sent      protocol.Signature
+	heedsMask bool
+	holding   time.Time // since when a combine has waited for its rows; zero once it has sent
+	arrived   []bool
+	waiting   time.Time // since when; zero before the first try to receive
+	streaming bool      // every rank's signature has arrived, and the sequences are left
+	sequences []sequence
+
+	totals     []int32
+	mostTokens int
+}
+
+// New allocates a rank's memory.
+func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas, bytes int) (protocol.Device, error) {
+	memory, err := peer.NewHostMemory(bytes)
+	if err != nil {
+		return nil, err
+	}
+	return &Backend{Config: config, islands: islands, areas: areas, memory: memory, arrived: make([]bool, config.Ranks)}, nil
+}
+
+func (h *Backend) Offer() peer.Offer                     { return h.memory.Offer }
+func (h *Backend) Attach(offers []peer.Offer) error      { return h.memory.Attach(offers) }
+func (h *Backend) Faults() *protocol.Faults              { return &h.faults }
+func (h *Backend) Address() uint64                       { return uint64(uintptr(unsafe.Pointer(h.stateOf(h.Rank)))) }
+func (h *Backend) PreparePacked() error                  { return nil }
+func (h *Backend) CaptureOf(cuda.Stream) (uint64, error) { return 0, nil }
+func (h *Backend) OrderAfterLastCall(cuda.Stream) error  { return nil }
+func (h *Backend) IsIdle(cuda.Stream) (bool, error)      { return true, nil }
+func (h *Backend) Synchronize() error                    { return nil }
+func (h *Backend) Close() error                          { return h.memory.Close() }
+
+func (h *Backend) Totals(*protocol.Call) (totals []int32, mostTokens int, err error) {
+	return h.totals, h.mostTokens, nil
+}
+
+// Settled leaves an overflow of packed rows to the next call, as on a GPU. Only this rank knows of it, and its peers
+// wait for that call.
+func (h *Backend) Settled(*protocol.Call) bool { return h.faults.PackedOverflow.Load() == 0 }
+
+func reinterpret[T, From any](from []From) []T {
+	bytes := len(from) * int(unsafe.Sizeof(*new(From)))
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(from))), bytes/int(unsafe.Sizeof(*new(T))))
+}
+
+// rowOf is empty for an absent view.
+func rowOf[T any](v *tensor.View, row, length int) []T {
+	if !v.Present() {
+		return nil
+	}
+	return tensor.Elements[T](v)[row*length:][:length]
+}
+
+func fill[T any](values []T, value T) {
+	for i := range values {
+		values[i] = value
+	}
+}
+
+// fillWithNaN makes every value NaN, or every integer -1.
+func fillWithNaN(memory []byte) { fill(memory, 0xFF) }
+
+// signal is the twin of one in link.cuh.
+type signal struct{ word atomic.Uint64 }
+
+func (h *Backend) tag() uint64 { return h.number<<protocol.SignalValueBits | 1<<63 }
+
+func (h *Backend) post(memory []byte, index, value int) {
+	reinterpret[signal](memory)[index].word.Store(h.tag() | uint64(value)%(1<<protocol.SignalValueBits))
+}
+
+// read returns -1 for a signal that this call has not had.
+func (h *Backend) read(memory []byte, index int) int {
+	value := reinterpret[signal](memory)[index].word.Load() ^ h.tag()
+	if value>>protocol.SignalValueBits != 0 {
+		return -1
+	}
+	return int(value)
+}
+
+// area is where this rank writes the current call in a rank's memory, from an offset on.
+func (h *Backend) area(rank, offset int) []byte {
+	return h.memory.Ranks[rank][h.areas.Start(h.number, h.Rank):][offset:h.areas.AreaBytes]
+}
+
+// delivered is where a sender writes it in this rank's.
+func (h *Backend) delivered(sender, offset int) []byte {
+	return h.memory.Ranks[h.Rank][h.areas.Start(h.number, sender)+offset:]
+}
+
+// posted reads a field of a rank's signature. A rank that is left out seems to agree, and to send no tokens.
+func (h *Backend) posted(rank, field int) int {
+	switch {
+	case !h.ignores(rank):
+		return h.read(h.delivered(rank, 0), rank*protocol.SignatureFields+field)
+	case field == protocol.TokensField:
+		return 0
+	}
+	return int(h.sent[field])
+}
+
+func (h *Backend) postSignature(sender int, posted protocol.Signature) {
+	for _, rank := range h.islands.LocalPeers {
+		for field := 0; field < protocol.SignatureFields && !h.ignores(rank); field++ {
+			h.post(h.area(rank, 0), sender*protocol.SignatureFields+field, int(posted[field]))
+		}
+	}
+}
+
+func (h *Backend) countCall() { h.stateOf(h.Rank).Calls[0] = h.number }
+
+func (h *Backend) Start(c *protocol.Call) (received bool, err error) {
+	if c.Continues {
+		h.receive(c, true)
+		return !h.streaming, nil
+	}
+	h.prepare(c)
+	h.send(c)
+	return false, nil
+}
+
+// prepare comes before this rank writes anything for a call.
+func (h *Backend) prepare(c *protocol.Call) {
+	h.number, h.sent, h.heedsMask = h.stateOf(h.Rank).Calls[0]+1, c.Signature(), c.HeedsMask(&h.Config)
+	h.holding, h.waiting, h.streaming = time.Now(), time.Time{}, false
+	clear(h.arrived)
+	if c.HasHandle() {
+		h.sent[protocol.DispatchIDField] = h.dispatchIDToPost(c.Arrays(h.islands).DispatchID[0])
+	}
+	if c.Flow == protocol.Rings && c.Operation != protocol.Refusal {
+		h.clearOutdatedRings(c.Rings)
+	}
+	if c.Flow == protocol.Rings && c.OnlyCounts() && !h.checkExpertIDs(c) {
+		h.sent[protocol.TokensField] |= protocol.BadExpertBit
+	}
+}
+
+// send says whether it has, which a combine may not until its GEMM has ended.
+func (h *Backend) send(c *protocol.Call) bool {
+	if !h.pollTiles(c) {
+		return false
+	}
+	h.holding = time.Time{}
+	if h.broken() {
+		return true
+	}
+	switch {
+	case c.Flow == protocol.Rings:
+	case c.Operation == protocol.Dispatch:
+		h.sendTokens(c)
+	case c.Operation == protocol.Combine:
+		h.sendPartials(c)
+	}
+	h.postSignature(h.Rank, h.sent)
+	return true
+}
+
+// ErrErased ends a call that was in flight, as a refusal may be without its caller knowing, when the buffer was reset.
+var ErrErased = errors.New("the buffer's memory was zeroed while this call was in flight, so the call delivered nothing")
+
+func (h *Backend) Finish(c *protocol.Call) (received bool, err error) {
+	switch {
+	case !h.holding.IsZero() && !h.send(c):
+		return false, nil
+	case h.faults.Unfinished.Load() != 0:
+		h.receive(c, false)
+		return true, nil
+	case h.posted(h.Rank, 0) < 0:
+		h.receive(c, false)
+		return true, ErrErased
+	case h.streaming:
+		return h.stream(), nil
+	case !h.awaitSignatures(tensor.Elements[int64](&c.WaitTimes)):
+		return false, nil
+	}
+	h.receive(c, !h.broken() && c.Operation != protocol.Refusal && h.faults.Compare(h.sent, h.Ranks, h.posted))
+	h.countCall()
+	return !h.streaming || h.stream(), nil
+}
+
+func (h *Backend) receive(c *protocol.Call, agreed bool) {
+	h.streaming = false
+	switch {
+	case c.Operation == protocol.Refusal:
+	case c.Operation == protocol.Barrier:
+		h.totals = []int32{-1}
+		for rank := 0; agreed && rank < h.Ranks; rank++ {
+			h.totals[0] = max(h.totals[0], int32(h.posted(rank, protocol.TokensField)))
+		}
+	case c.Flow == protocol.Rings:
+		h.streaming, h.waiting, h.sequences = true, time.Now(), h.ringSequences(c, agreed)
+	case c.Operation == protocol.Combine:
+		h.sumPartials(c, h.isUsable(c, agreed))
+	case !c.Drops:
+		h.receiveTokens(c, h.isUsable(c, agreed))
+	}
+}
+
+// isUsable says whether a call that the ranks may have agreed on can go ahead with its handle.
+func (h *Backend) isUsable(c *protocol.Call, agreed bool) bool {
+	if c.HasHandle() && h.sent[protocol.DispatchIDField] == protocol.InvalidDispatchID {
+		h.faults.InvalidHandle.Store(1)
+		return false
+	}
+	return agreed
+}

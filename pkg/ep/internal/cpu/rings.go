@@ -1,0 +1,148 @@
+package cpu
+
+import (
+	"time"
+
+	"moego/pkg/ep/internal/protocol"
+	"moego/pkg/tensor"
+)
+
+// sequence is some items that a call takes in order, such as its tokens or one peer's rows. A rank works on them all in turn
+// and never blocks on one, which is what separate warps do on a GPU.
+type sequence struct {
+	next, count int
+	try         func(item int) (awaitedRank int)
+}
+
+// moved is what try returns when it has done its item.
+const moved = -1
+
+// clearOutdatedRings is the twin of clear_outdated_rings in rings.cuh.
+func (h *Backend) clearOutdatedRings(layout protocol.RingLayout) {
+	if current := &h.stateOf(h.Rank).RingsAreCurrent; *current == 0 {
+		clear(h.memory.Ranks[h.Rank][layout.CountsAt:layout.SlotsAt])
+		*current = 1
+	}
+}
+
+// rings is the twin of Rings in rings.cuh. It knows ranks by their index among the local peers.
+type rings struct {
+	*Backend
+	protocol.RingLayout
+	depth int
+}
+
+func (h *Backend) ringsOf(c *protocol.Call) rings { return rings{h, c.Rings, int(c.Rings.Depth)} }
+
+func (r rings) memoryOf(localPeer, offset int) []byte {
+	return r.memory.Ranks[r.islands.LocalPeers[localPeer]][offset:]
+}
+
+func (r rings) slot(owner, sender, row int) []byte {
+	return r.memoryOf(owner, r.SlotsAt+sender*r.RingBytes+row%r.depth*r.SlotBytes)[:r.SlotBytes]
+}
+
+func (r rings) outgoing(receiver, row int) []byte { return r.slot(receiver, r.islands.Index(), row) }
+func (r rings) incoming(sender, row int) []byte   { return r.slot(r.islands.Index(), sender, row) }
+
+func (r rings) hasRoom(receiver, row int) bool {
+	return row < r.depth || r.read(r.memoryOf(r.islands.Index(), r.FreedAt), receiver*r.depth+row%r.depth) == row/r.depth-1
+}
+
+func (r rings) hasRow(sender, row int) bool {
+	return r.read(r.memoryOf(r.islands.Index(), r.FilledAt), sender*r.depth+row%r.depth) == row/r.depth
+}
+
+func (r rings) mark(offset, peer, row int) {
+	r.post(r.memoryOf(peer, offset), r.islands.Index()*r.depth+row%r.depth, row/r.depth)
+}
+
+// sequences returns the token side and each peer's row side. Each waits until its ranks are ready, and then marks them.
+func (r rings) sequences(c *protocol.Call, token func(token int, positions []int32), row func(peer, index, row int)) []sequence {
+	tokenReady, tokenMark, rowReady, rowMark := r.hasRoom, r.FilledAt, r.hasRow, r.FreedAt
+	if c.Operation == protocol.Combine {
+		tokenReady, tokenMark, rowReady, rowMark = rowReady, rowMark, tokenReady, tokenMark
+	}
+	sequences := []sequence{{count: c.Shape.Tokens, try: func(item int) int {
+		positions := rowOf[int32](&c.Handle.Positions, item, len(r.islands.LocalPeers))
+		for rank, position := range positions {
+			if position >= 0 && !tokenReady(rank, int(position)) {
+				return rank
+			}
+		}
+		token(item, positions)
+		for rank, position := range positions {
+			if position >= 0 {
+				r.mark(tokenMark, rank, int(position))
+			}
+		}
+		return moved
+	}}}
+	rows := make([][]int, len(r.islands.LocalPeers)) // those that each peer sends, in its order
+	for source, next := 0, 0; source < r.Ranks; source++ {
+		for peer := r.islands.Forwarders[source]; next < int(tensor.Elements[int32](&c.Handle.SourceEnds)[source*r.Ranks]); next++ {
+			rows[peer] = append(rows[peer], next)
+		}
+	}
+	for peer := range rows {
+		sequences = append(sequences, sequence{count: len(rows[peer]), try: func(index int) int {
+			if !rowReady(peer, index) {
+				return peer
+			}
+			row(peer, index, rows[peer][index])
+			r.mark(rowMark, peer, index)
+			return moved
+		}})
+	}
+	return sequences
+}
+
+// stream works on the current call's sequences for a short while, and says whether the call has ended.
+func (h *Backend) stream() bool {
+	for start := time.Now(); ; {
+		var awaited []int
+		if progressed := h.advance(&awaited); progressed {
+			h.waiting = time.Now()
+		} else if awaited == nil {
+			return true
+		} else if time.Since(h.waiting) > spinTime {
+			time.Sleep(pollInterval)
+		}
+		if time.Since(start) > min(protocol.WaitSlice, h.Timeout) {
+			return h.giveUpOnRows(awaited)
+		}
+	}
+}
+
+// advance tries each sequence once, and lists the local peers that hold some up.
+func (h *Backend) advance(awaited *[]int) (progressed bool) {
+	for i := range h.sequences {
+		if s := &h.sequences[i]; s.next < s.count {
+			if localPeer := s.try(s.next); localPeer == moved {
+				s.next, progressed = s.next+1, true
+			} else {
+				*awaited = append(*awaited, h.islands.LocalPeers[localPeer])
+			}
+		}
+	}
+	return progressed
+}
+
+// giveUpOnRows tries once more before it gives up, since a mark may have come just before its rank went.
+func (h *Backend) giveUpOnRows(awaited []int) bool {
+	waitStatuses := make([]protocol.WaitStatus, h.Ranks)
+	for _, rank := range awaited {
+		waitStatuses[rank] = h.statusOfWait(rank, time.Since(h.waiting), h.Timeout)
+	}
+	awaited = nil
+	if h.advance(&awaited) {
+		h.waiting = time.Now()
+		return false
+	}
+	for _, rank := range awaited {
+		if waitStatuses[rank] != protocol.KeepWaiting {
+			h.giveUpOn(rank, waitStatuses[rank])
+		}
+	}
+	return h.broken()
+}

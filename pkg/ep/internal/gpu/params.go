@@ -1,0 +1,219 @@
+package gpu
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"moego/pkg/ep/internal/protocol"
+	"moego/pkg/jit"
+	"moego/pkg/tensor"
+)
+
+// kernelStructs has every struct that the exchange's kernels share with the host.
+var kernelStructs = jit.Structs{
+	"State": protocol.State{}, "Mask": protocol.Mask{}, "Faults": protocol.Faults{}, "Islands": islandTables{},
+	"HostCounts": hostCounts{}, "Watch": watch{},
+	"DispatchParams": dispatchParams{}, "CombineParams": combineParams{}, "ProgressParams": progressParams{},
+	"LivenessParams": livenessParams{}, "MaskParams": maskParams{}, "LayoutParams": layoutParams{},
+	"HeaderParams": headerParams{}, "PackParams": packParams{}, "NumberingParams": numberingParams{},
+	"CompactParams": compactParams{}, "SumParams": sumParams{},
+}
+
+// callParams is what every kernel of a call is given.
+type callParams struct {
+	memories   uint64 `cuda:"u8* const*"` // of the call's ranks; null for those that this one cannot map
+	ownMemory  uint64 `cuda:"u8*"`
+	faults     uint64 `cuda:"Faults*"`
+	waitCycles uint64 `cuda:"i64*"`
+	maskIfAny  uint64 `cuda:"Mask*"` // null unless the call may leave ranks out
+	islands    uint64 `cuda:"const Islands*"`
+
+	// The call's ranks may be only this island's, or be reached through forwarders. A rank that a wait gives up on is
+	// known by its rank in the whole group.
+	groupMemories        uint64 `cuda:"u8* const*"`
+	writers              uint64 `cuda:"const u8*"` // the rank that writes each sender's signals here
+	groupRank, groupSize int32
+	timeoutNs            int64
+
+	firstArea, areaBytes int
+	senderRegionBytes    int // between senders, where each has areas of its own; otherwise 0
+	protocol.SlotLayout
+	rank, ranks                             int32
+	capacity, hidden, experts, topk, tokens int32
+	localExperts, parts                     int32
+	sends, receives                         bool
+	completes                               bool // or else it only waits, for a launch on all SMs that continues the call
+	continues                               bool // the launch before has posted this call's signature, and counted the call
+	admitsNextKernel                        bool
+	signature                               protocol.Signature
+}
+
+type rowFormatParams struct {
+	globalScale            uint64 `cuda:"const float*"`
+	format                 protocol.Format
+	valueBytes, scaleWords int32
+	weights                int32 // top-k, or 0 if there are none
+}
+
+type rowsParams struct {
+	values                                             uint64 `cuda:"u8*"`
+	scales, weights                                    uint64 `cuda:"u32*"`
+	topkIdx                                            uint64 `cuda:"i64*"`
+	scaleMatrixStride, scaleRowStride, scaleWordStride int
+	count                                              int32 // of the rows of one matrix
+	pitch                                              int32 // in bytes
+	weightsPitch                                       int32 // in words, of a combine's sums
+}
+
+// handleParams has the protocol.Arrays.
+type handleParams struct {
+	expertIDs, runs                        uint64 `cuda:"i64*"`
+	dispatchID, arrivals, mostTokens       uint64 `cuda:"int*"`
+	sourceTokens, counts, ends, sourceEnds uint64 `cuda:"int*"`
+	routes, positions, expertPositions     uint64 `cuda:"int*"`
+	sent, forwardedExpertIDs               uint64 `cuda:"int*"`
+	routeCount, sourceEndsPitch            int32
+}
+
+// hostCounts lies in mapped host memory.
+type hostCounts struct {
+	done       atomic.Uint64 // the ticket of the launch that wrote the rest
+	totals     [1 + protocol.MaxExperts]int32
+	mostTokens int32
+}
+
+type dispatchParams struct {
+	call              callParams      `cuda:"Call"`
+	row               rowFormatParams `cuda:"RowFormat"`
+	tokens, received  rowsParams      `cuda:"Rows"`
+	handle            handleParams    `cuda:"Handle"`
+	rings             protocol.RingLayout
+	inRank            uint64 `cuda:"const bool*"` // this and the next are for routing through the rings
+	expertCounts      uint64 `cuda:"const int*"`
+	cumulativeCounts  uint64 `cuda:"int*"`
+	hostCounts        uint64 `cuda:"HostCounts*"` // null if the host will not wait for this launch
+	ticket, nonce     uint64
+	alignment, groups int32
+	expands           bool // to a row for each expert of a token
+	zeroesGaps        bool
+	repeats           bool // an earlier dispatch, whose handle it does not change
+}
+
+type combineParams struct {
+	call            callParams   `cuda:"Call"`
+	results, sums   rowsParams   `cuda:"Rows"`
+	handle          handleParams `cuda:"Handle"`
+	rings           protocol.RingLayout
+	topkIdx         uint64    `cuda:"const i64*"` // this and the next come with padded rows
+	topkWeights     uint64    `cuda:"const float*"`
+	biases          [2]uint64 `cuda:"const u8*"`
+	messages        uint64    `cuda:"u8*"` // across islands
+	returnSlots     int32     // of a token
+	expanded        bool
+	bySlot          bool
+	byIsland        bool
+	returnsWeights  bool
+	weighs          bool
+	sumsInRankOrder bool
+}
+
+type progressParams struct {
+	combine         combineParams
+	signals         uint64 `cuda:"const int*"` // [local experts][tiles]
+	tileRows, tiles int32
+	finished        int32 // a signal's value once its tile is finished
+	counts          bool  // a signal only rises, so a higher value is a mistake
+}
+
+type layoutParams struct {
+	topkIdx                                uint64 `cuda:"const i64*"`
+	inRank                                 uint64 `cuda:"bool*"`
+	rankCounts, islandCounts, expertCounts uint64 `cuda:"int*"` // the second is optional
+	faults                                 uint64 `cuda:"Faults*"`
+	tables                                 uint64 `cuda:"const Islands*"`
+	tokens, topk, ranks, islands, experts  int32
+}
+
+func addressOf[T any](mapped *T) uint64 { return uint64(uintptr(unsafe.Pointer(mapped))) }
+
+func (g *Backend) callParams(c *protocol.Call, sends, receives bool) callParams {
+	s, mask := &c.Shape, uint64(0)
+	if c.HeedsMask(&g.Config) {
+		mask = uint64(g.mask)
+	}
+	return callParams{
+		memories: g.table(memoriesAt), ownMemory: g.Address(), faults: addressOf(g.faults), waitCycles: c.WaitTimes.Address(),
+		maskIfAny: mask, islands: g.table(islandsAt),
+		groupMemories: g.table(memoriesAt), writers: g.table(writersAt), groupRank: int32(g.Rank), groupSize: int32(g.Ranks),
+		timeoutNs: g.Timeout.Nanoseconds(), firstArea: protocol.StateBytes, areaBytes: g.areas.AreaBytes,
+		senderRegionBytes: g.areas.SenderRegionBytes, SlotLayout: c.Slots,
+		rank: int32(g.Rank), ranks: int32(s.Ranks), capacity: int32(s.Capacity), hidden: int32(s.Hidden),
+		experts: int32(s.Experts), topk: int32(s.TopK), tokens: int32(s.Tokens),
+		localExperts: int32(s.LocalExperts()), parts: int32(c.Row.Parts),
+		sends: sends, receives: receives, completes: true, continues: c.Continues, admitsNextKernel: g.ownsGPU,
+		signature: c.Signature(),
+	}
+}
+
+func rowsParamsOf(r *protocol.Rows, count, pitch int) rowsParams {
+	return rowsParams{
+		values: r.Values.Address(), scales: r.Scales.Address(), weights: r.TopKWeights.Address(), topkIdx: r.TopKIdx.Address(),
+		scaleMatrixStride: r.Scales.Stride(-3), scaleRowStride: r.Scales.Stride(-2), scaleWordStride: r.Scales.Stride(-1),
+		count: int32(count), pitch: int32(pitch), weightsPitch: int32(r.TopKWeights.Stride(-2)),
+	}
+}
+
+func pitchOf(v *tensor.View) int { return v.Stride(-2) * v.DType.Bytes() }
+
+func (g *Backend) handleParams(c *protocol.Call) handleParams {
+	a := c.Arrays(g.islands)
+	at := func(array []int32) uint64 { return addressOf(unsafe.SliceData(array)) }
+	p := handleParams{
+		expertIDs: at(a.ExpertIDs), runs: at(a.Runs), dispatchID: at(a.DispatchID), arrivals: at(a.Arrivals), mostTokens: at(a.MostTokens),
+		sourceTokens: at(a.SourceTokens), counts: at(a.Counts), ends: at(a.Ends), sourceEnds: at(a.SourceEnds),
+		routes: at(a.Routes), positions: at(a.Positions), expertPositions: at(a.ExpertPositions),
+		sent: at(a.Sent), forwardedExpertIDs: at(a.ForwardedExpertIDs),
+		routeCount: int32(len(a.Routes) / (protocol.RouteColumns + c.Shape.TopK)), sourceEndsPitch: 1,
+	}
+	if c.Flow == protocol.Rings {
+		p.sourceEndsPitch = int32(g.Ranks)
+	}
+	return p
+}
+
+func (g *Backend) dispatchParams(c *protocol.Call, common *callParams) dispatchParams {
+	p := dispatchParams{
+		call: *common,
+		row: rowFormatParams{
+			globalScale: c.GlobalScale.Address(), format: c.Format, valueBytes: int32(c.Row.ValueBytes), scaleWords: int32(c.Row.ScaleWords),
+		},
+		tokens: rowsParamsOf(&c.In, c.Shape.Tokens, pitchOf(&c.In.Values)), received: rowsParamsOf(&c.Out, c.Room, c.Row.ValueBytes),
+		handle: g.handleParams(c), rings: c.Rings,
+		inRank: c.InRank.Address(), expertCounts: c.ExpertCounts.Address(), cumulativeCounts: c.CumulativeCounts.Address(),
+		nonce: uint64(c.Nonce), alignment: int32(c.Handle.Alignment), groups: int32(g.islands.Groups(c.Hybrid)),
+		expands: c.IsExpanded(), zeroesGaps: c.ZeroesGaps && c.IsExpanded(), repeats: c.Repeats,
+	}
+	if c.In.TopKWeights.Present() {
+		p.row.weights = int32(c.Shape.TopK)
+	}
+	return p
+}
+
+// reportCounts has a launch write what it counts where the host can wait for it.
+func (g *Backend) reportCounts(p *dispatchParams) {
+	g.ticket++
+	p.hostCounts, p.ticket = addressOf(g.counts), g.ticket
+}
+
+func (g *Backend) combineParams(c *protocol.Call, common *callParams) combineParams {
+	partials := c.Partials()
+	return combineParams{
+		call:    *common,
+		results: rowsParamsOf(&c.In, c.ResultRows(), c.Row.ValueBytes), sums: rowsParamsOf(&c.Out, c.Shape.Tokens, pitchOf(&c.Out.Values)),
+		handle: g.handleParams(c), rings: c.Rings, topkIdx: c.In.TopKIdx.Address(), topkWeights: c.In.TopKWeights.Address(),
+		biases: [2]uint64{c.Biases[0].Address(), c.Biases[1].Address()}, messages: c.Staged.Address(),
+		returnSlots: int32(partials.ReturnSlots(c.Shape)), expanded: c.IsExpanded(),
+		bySlot: partials.BySlot, byIsland: partials.ByIsland, returnsWeights: partials.Weights,
+		weighs: c.Reduction.Weighs, sumsInRankOrder: c.Reduction.InRankOrder,
+	}
+}

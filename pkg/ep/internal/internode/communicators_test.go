@@ -1,0 +1,64 @@
+package internode
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"moego/pkg/ep/internal/cpu"
+	"moego/pkg/ep/internal/protocol"
+	"moego/pkg/peer"
+	"moego/pkg/tensor"
+)
+
+// backendOver is rank 0 of four, with its clocks started on a transfer.
+func backendOver(t *testing.T, pairwise, uneven bool) *Backend {
+	config := protocol.Config{Ranks: 4, Device: tensor.CPU, Timeout: time.Minute, Shrinks: pairwise}
+	islands := protocol.MapIslands(0, []int{0, 1, 2, 3})
+	device, err := cpu.New(config, islands, protocol.Areas{}, protocol.StateBytes)
+	require.NoError(t, err)
+	r, err := New(device, &config, islands)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, r.Close()) })
+	r.onGPU = true // whose transfers have no deadline but ours
+
+	var call protocol.Call
+	if uneven {
+		call.Rings.Depth = 1
+	}
+	require.NoError(t, r.WatchTransfer(&call, true))
+	r.checkCommunicators()
+	return r
+}
+
+func TestALocalPeerThatHasEndedCutsATransferShortUnlessItMayJustHaveFinished(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		for _, uneven := range []bool{false, true} {
+			for _, why := range []peer.Absence{peer.Ended, peer.EndedIdle} {
+				r := backendOver(t, false, uneven)
+				r.device.Faults().Absences[1].Store(uint64(why))
+				assert.False(t, r.checkCommunicators())
+				time.Sleep(time.Second)
+				assert.Equal(t, !uneven || why == peer.Ended, r.checkCommunicators())
+				time.Sleep(time.Minute)
+				assert.True(t, r.checkCommunicators())
+			}
+		}
+	})
+}
+
+func TestCommunicatorsQueuedBehindAStalledOneGetTimeToMove(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := backendOver(t, true, false)
+		time.Sleep(61 * time.Second)
+		r.checkCommunicators()
+		assert.Equal(t, []int{1}, protocol.RanksWhere(r.IsDropped))
+		require.NoError(t, r.EndTransfer(2, 0))
+		time.Sleep(3 * time.Second)
+		r.checkCommunicators()
+		assert.Equal(t, []int{1, 3}, protocol.RanksWhere(r.IsDropped))
+	})
+}

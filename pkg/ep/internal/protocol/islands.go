@@ -1,0 +1,129 @@
+package protocol
+
+import (
+	"cmp"
+	"slices"
+
+	"moego/pkg/tensor"
+)
+
+// Islands is one rank's map of the group. An island is a set of ranks that can map each other's memory. On every other
+// island a rank has a forwarder, which sends and receives for it there. On its own island it is its own forwarder.
+type Islands struct {
+	Rank           int
+	Of             []int // each rank's island
+	LocalPeers     []int // the ranks of this island
+	Forwarders     []int // for each rank, the index among the local peers of its forwarder here
+	ReturnRegions  []int // for each rank, its region in that forwarder's memory; 0 is the forwarder's own
+	ForwardedRanks []int // those that this rank forwards for, itself included
+	OwnForwarders  []int // this rank's forwarder on each island
+}
+
+// MapIslands is given each rank's island.
+func MapIslands(rank int, of []int) *Islands {
+	members := make([][]int, slices.Max(of)+1)
+	for member, island := range of {
+		members[island] = append(members[island], member)
+	}
+	m := &Islands{Rank: rank, Of: of, LocalPeers: members[of[rank]], Forwarders: forwardersOn(of[rank], members)}
+	for island := range members {
+		m.OwnForwarders = append(m.OwnForwarders, members[island][forwardersOn(island, members)[rank]])
+	}
+	m.ReturnRegions = make([]int, len(of))
+	taken := make([]int, len(m.LocalPeers))
+	for forwardedRank, forwarder := range m.Forwarders {
+		if of[forwardedRank] != of[rank] {
+			taken[forwarder]++
+			m.ReturnRegions[forwardedRank] = taken[forwarder]
+		}
+		if m.LocalPeers[forwarder] == rank {
+			m.ForwardedRanks = append(m.ForwardedRanks, forwardedRank)
+		}
+	}
+	return m
+}
+
+// forwardersOn spreads the other islands' ranks evenly over this one's. Between islands of one size, a rank's forwarder
+// has its own index, which keeps their traffic on one rail of the network.
+func forwardersOn(island int, members [][]int) []int {
+	order := slices.Concat(members[island], slices.Concat(members[:island]...), slices.Concat(members[island+1:]...))
+	forwarders := make([]int, len(order))
+	for i, rank := range order {
+		forwarders[rank] = i % len(members[island])
+	}
+	return forwarders
+}
+
+// Count is the number of islands.
+func (m *Islands) Count() int { return len(m.OwnForwarders) }
+
+// Index is this rank's among its local peers.
+func (m *Islands) Index() int { return m.Forwarders[m.Rank] }
+
+// Writer is the local peer that writes a sender's signals here.
+func (m *Islands) Writer(sender int) int { return m.LocalPeers[m.Forwarders[sender]] }
+
+// IsLocalPeer says whether a rank is on this island.
+func (m *Islands) IsLocalPeer(rank int) bool { return m.Of[rank] == m.Of[m.Rank] }
+
+// MostReturnRegions is the most that a local peer has.
+func (m *Islands) MostReturnRegions() int { return slices.Max(m.ReturnRegions) + 1 }
+
+// Growth is how many times num_rdma_bytes each local peer allocates, so that what is enough for one rank's return slots
+// is enough for all its return regions. A size hint already has room for a row from each rank, if that is more. A top-k
+// of 0 stands for any.
+func (m *Islands) Growth(topK int) int {
+	topK = cmp.Or(topK, MaxTopK)
+	return tensor.CeilDiv(m.MostReturnRegions()*topK, max(len(m.Of), topK))
+}
+
+// Outward goes from each rank to its forwarders.
+func (m *Islands) Outward(toForwarder, fromForwardedRank func(rank int) int) Transfer {
+	t := Transfer{make([]int, len(m.Of)), make([]int, len(m.Of))}
+	for _, forwarder := range m.OwnForwarders {
+		t.Send[forwarder] = toForwarder(forwarder)
+	}
+	for _, forwardedRank := range m.ForwardedRanks {
+		t.Receive[forwardedRank] = fromForwardedRank(forwardedRank)
+	}
+	return t
+}
+
+func (m *Islands) outwardEvenly(bytes int) Transfer {
+	size := func(int) int { return bytes }
+	return m.Outward(size, size)
+}
+
+// Starts is where each island's share begins, given the size of the share of each rank.
+func (m *Islands) Starts(sizes []int) []int {
+	starts := make([]int, m.Count())
+	for island, forwarder := range m.OwnForwarders {
+		starts[island] = Total(sizes[:forwarder])
+	}
+	return starts
+}
+
+// MessageOf has, for each rank, the index of its island's message among those that a combine can receive.
+func (m *Islands) MessageOf() []int {
+	order, messages := m.Starts(m.outwardEvenly(1).Send), make([]int, len(m.Of))
+	for rank, island := range m.Of {
+		messages[rank] = order[island]
+	}
+	return messages
+}
+
+// Groups is the number of a handle's SourceEnds.
+func (m *Islands) Groups(hybrid bool) int {
+	if hybrid {
+		return len(m.LocalPeers)
+	}
+	return len(m.Of)
+}
+
+// Total is the sum of some values.
+func Total(values []int) (sum int) {
+	for _, value := range values {
+		sum += value
+	}
+	return sum
+}

@@ -1,0 +1,131 @@
+package moe
+
+import (
+	"errors"
+
+	"moego/pkg/gemm"
+	"moego/pkg/tensor"
+)
+
+// kAlignment is that of an expert's first row, where rows are the K of a weight gradient.
+const kAlignment = 128
+
+// Backward has the gradients of a Forward of BF16 experts. It packs the tokens again and repeats the first GEMM, so the
+// forward pass keeps nothing but its inputs.
+type Backward struct {
+	Experts Experts
+	Inputs
+	Gradient      tensor.View // of the forward pass's Out
+	TrainsExperts bool
+	Options
+
+	OfTokens, OfWeights tensor.View
+	OfGateUp, OfDown    tensor.View // if it TrainsExperts
+	Workspace           tensor.View
+
+	packing                       packing
+	rowGradients                  Rows
+	activation                    ActivationBackward
+	gateUp, ofActivations, ofRows gemm.Problem
+	gateUpGradient, downGradient  gemm.Problem
+	copyRoom                      tensor.View
+}
+
+func (b *Backward) checkGradient() error {
+	if b.Experts.Down.fp8() {
+		return errors.New("the layer's experts are FP8, but only BF16 ones have a backward pass")
+	}
+	x := &b.Tokens.Values
+	c := tensor.CheckOn(x.Device, x.Name)
+	c.Dense(&b.Gradient, tensor.BFloat16, x.Size(-2), x.Size(-1))
+	c.AlignedRows(&b.Gradient)
+	return c.Err
+}
+
+// Plan is that of a Pass.
+func (b *Backward) Plan(outputs []*tensor.View) ([]*tensor.View, error) {
+	if err := b.checkPlain(&b.Experts, kAlignment); err != nil {
+		return nil, err
+	}
+	if err := b.checkGradient(); err != nil {
+		return nil, err
+	}
+	like := func(name string, v *tensor.View) tensor.View {
+		return tensor.Describe(name, v.Device, v.DType, v.Shape[:v.Dims]...)
+	}
+	b.OfTokens, b.OfWeights = like("values", &b.Gradient), like("weights", &b.TopKWeights)
+	b.OfGateUp, b.OfDown = like("gate_up", &b.Experts.GateUp.Values), like("down", &b.Experts.Down.Values)
+	b.Workspace = tensor.View{Device: b.Gradient.Device}
+	b.Workspace = b.layOut()
+	outputs = append(outputs, &b.OfTokens, &b.OfWeights, &b.Workspace)
+	if b.TrainsExperts {
+		outputs = append(outputs, &b.OfGateUp, &b.OfDown)
+	}
+	return outputs, nil
+}
+
+func (b *Backward) layOut() tensor.View {
+	w := workspace{device: b.Workspace.Device, base: b.Workspace.Data}
+	p, e := &b.packing, &b.Experts
+	p.layOut(&w, &b.Inputs, e.count(), kAlignment)
+	p.rows, p.zeroesGaps = w.takeRows("the rows", 0, p.capacity, e.hidden()), true
+	b.rowGradients = w.takeRows("the rows' gradients", 0, p.capacity, e.hidden())
+	gateUp := w.takeRows("the gates and ups", 0, p.capacity, 2*e.intermediate())
+	activations := w.takeRows("the activations", 0, p.capacity, e.intermediate())
+
+	byRows := func(problem *gemm.Problem, a *Rows, weights tensor.View, d *Rows) {
+		describeGEMM(problem, a, &Weights{Values: weights}, &d.Values, &p.ends, kAlignment, b.likelySlots())
+		problem.ZeroesGaps = true
+	}
+	alongK := func(left, right *Rows, d *tensor.View) gemm.Problem {
+		return gemm.Problem{
+			Form: gemm.KGroupedPsum, A: gemm.Operand{Values: left.Values.Transposed()}, B: gemm.Operand{Values: right.Values.Transposed()}, D: *d,
+			Layout: p.ends, Alignment: kAlignment,
+		}
+	}
+	byRows(&b.gateUp, &p.rows, e.GateUp.Values, &gateUp)
+	byRows(&b.ofActivations, &b.rowGradients, e.Down.Values.Transposed(), &activations)
+	// The gates and ups become their own gradient, and the activations' gradient becomes the weighted activations.
+	b.activation = ActivationBackward{
+		GateUp: gateUp, Gradients: activations, Positions: p.positions, Weights: b.TopKWeights, WeightGradients: b.OfWeights, Limit: e.Limit,
+	}
+	b.downGradient, b.gateUpGradient = alongK(&b.rowGradients, &activations, &b.OfDown), alongK(&gateUp, &p.rows, &b.OfGateUp)
+	byRows(&b.ofRows, &gateUp, e.GateUp.Values.Transposed(), &b.rowGradients) // which nothing needs by then
+
+	problems := []*gemm.Problem{&b.gateUp, &b.ofActivations, &b.ofRows}
+	if b.TrainsExperts {
+		problems = append(problems, &b.downGradient, &b.gateUpGradient)
+	}
+	b.copyRoom = w.takeCopyRoom(problems...)
+	return w.describe()
+}
+
+// Run is that of a Pass.
+func (b *Backward) Run() error {
+	b.layOut()
+	p, o := &b.packing, &b.Options
+	multiply := func(problem *gemm.Problem, isWanted bool) func() error {
+		return func() error {
+			if !isWanted {
+				return nil
+			}
+			return o.runGEMM(problem, &b.copyRoom, false)
+		}
+	}
+	for _, step := range []func() error{
+		func() error { return p.run(&b.Tokens, &p.rows, o) },
+		func() error { return p.run(&Rows{Values: b.Gradient}, &b.rowGradients, o) },
+		multiply(&b.gateUp, true),
+		multiply(&b.ofActivations, true),
+		func() error { return b.activation.Run(o) },
+		multiply(&b.downGradient, b.TrainsExperts),
+		multiply(&b.ofRows, true),
+		func() error { return p.sum(&b.rowGradients.Values, &tensor.View{}, &b.OfTokens, o) },
+		multiply(&b.gateUpGradient, b.TrainsExperts),
+	} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}

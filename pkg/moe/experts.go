@@ -1,0 +1,115 @@
+package moe
+
+import "moego/pkg/tensor"
+
+// Weights is a BF16 matrix for each expert, or an FP8 one and its scales for each 128 x 128 values.
+type Weights struct{ Values, Scales tensor.View }
+
+func (w *Weights) fp8() bool { return w.Scales.Present() }
+
+func (w *Weights) check(c *tensor.Check) {
+	v := &w.Values
+	if !w.fp8() {
+		c.Kind(v, tensor.BFloat16, 3)
+		return
+	}
+	c.Kind(v, tensor.E4M3, 3)
+	shape := [3]int{v.Size(-3), tensor.CeilDiv(v.Size(-2), scaleBlock), tensor.CeilDiv(v.Size(-1), scaleBlock)}
+	if s := &w.Scales; s.Dims != len(shape) || [3]int(s.Shape[:3]) != shape {
+		c.Failf("%s has shape %s, but must have shape %s, a scale for each block of 128 x 128",
+			s.Name, tensor.List(s.Shape[:s.Dims]), tensor.List(shape[:]))
+	}
+	c.Kind(&w.Scales, tensor.Float32, 3)
+}
+
+// Experts are a layer's SwiGLU networks. Any strides will do, since a GEMM copies what it cannot read in place.
+type Experts struct {
+	GateUp, Down Weights
+	Limit        float32 // see gemm.Gating
+}
+
+func (e *Experts) count() int        { return e.Down.Values.Size(-3) }
+func (e *Experts) hidden() int       { return e.Down.Values.Size(-2) }
+func (e *Experts) intermediate() int { return e.Down.Values.Size(-1) }
+
+// Check names the first rule that the experts break.
+func (e *Experts) Check() error {
+	gateUp, down := &e.GateUp.Values, &e.Down.Values
+	c := tensor.CheckOn(down.Device, down.Name)
+	e.Down.check(&c)
+	e.GateUp.check(&c)
+	count, hidden, intermediate := down.Size(-3), down.Size(-2), down.Size(-1)
+	if shape := [3]int{count, 2 * intermediate, hidden}; gateUp.DType != down.DType || [3]int(gateUp.Shape[:3]) != shape {
+		c.Failf("%s is %v %s, but to go with down must be %v %s",
+			gateUp.Name, gateUp.DType, tensor.List(gateUp.Shape[:gateUp.Dims]), down.DType, tensor.List(shape[:]))
+	}
+	c.Range("the number of experts in down", count, 1, MaxExperts)
+	c.Range("the hidden size of down", hidden, 1, MaxWidth)
+	c.Range("the intermediate size of down", intermediate, 1, MaxWidth)
+	format, hiddenUnit, intermediateUnit := "BF16", laneChannels, laneChannels
+	if e.Down.fp8() {
+		format, hiddenUnit, intermediateUnit = "FP8", tensor.VectorBytes, scaleBlock
+	}
+	if hidden%hiddenUnit != 0 || intermediate%intermediateUnit != 0 {
+		c.Failf("down has a hidden size of %d and an intermediate size of %d, but in %s they must be multiples of %d and %d",
+			hidden, intermediate, format, hiddenUnit, intermediateUnit)
+	}
+	checkLimit(&c, e.Limit)
+	return c.Err
+}
+
+// Inputs are a layer's, each with a row for each token.
+type Inputs struct {
+	Tokens               Rows // BF16, or for FP8 experts also FP8
+	TopKIdx, TopKWeights tensor.View
+
+	Slots         int         // at most so many top-k slots have an expert; 0 if any may
+	ExpectedSlots int         // a guess, where that is not known
+	Arrived       tensor.View // optional: one word, past which tokens have no expert, and a GPU does not look at them
+}
+
+// Check takes inputs as a user may give them, before they are converted. It covers the experts too, which may have been
+// moved, cast or replaced since the layer was built.
+func (in *Inputs) Check(e *Experts) error {
+	if err := e.Check(); err != nil {
+		return err
+	}
+	down, x, ids, weights := &e.Down.Values, &in.Tokens.Values, &in.TopKIdx, &in.TopKWeights
+	c := tensor.CheckOn(down.Device, "the experts")
+	if in.Tokens.fp8() && e.Down.fp8() {
+		c.Kind(x, tensor.E4M3, 2)
+	} else {
+		c.Kind(x, tensor.BFloat16, 2)
+	}
+	if x.Size(-1) != down.Size(-2) {
+		c.Failf("the last size of %s is %d, but must be %d, the experts' hidden size", x.Name, x.Size(-1), down.Size(-2))
+	}
+	if ids.DType != tensor.Int32 && ids.DType != tensor.Int64 {
+		c.Failf("%s has dtype %v, but must have dtype int32 or int64", ids.Name, ids.DType)
+	}
+	topK := ids.Size(-1)
+	c.Shape(ids, ids.DType, x.Size(-2), topK)
+	c.Range("top-k, the last size of topk_idx,", topK, 1, MaxTopK)
+	if !weights.DType.IsFloat() {
+		c.Failf("%s has dtype %v, but must have a floating-point dtype", weights.Name, weights.DType)
+	}
+	if weights.Size(-1) != topK {
+		c.Failf("the last size of %s is %d, but must be %d like that of %s", weights.Name, weights.Size(-1), topK, ids.Name)
+	}
+	c.Shape(weights, weights.DType, x.Size(-2), topK)
+	return c.Err
+}
+
+// checkPlain also requires the types and the strides that the kernels read.
+func (in *Inputs) checkPlain(e *Experts, alignment int) error {
+	if err := in.Check(e); err != nil {
+		return err
+	}
+	x, topK := &in.Tokens.Values, in.TopKIdx.Size(-1)
+	c := tensor.CheckOn(x.Device, x.Name)
+	in.Tokens.check(&c, x.Size(-2), x.Size(-1))
+	c.Dense(&in.TopKIdx, tensor.Int64, x.Size(-2), topK)
+	c.Dense(&in.TopKWeights, tensor.Float32, x.Size(-2), topK)
+	c.Range("the number of entries of topk_idx", in.TopKIdx.Count(), 0, MaxSlots-e.count()*alignment)
+	return c.Err
+}

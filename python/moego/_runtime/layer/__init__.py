@@ -1,1 +1,0 @@
-"""The steps that `MoELayer` and Mega MoE are made of."""

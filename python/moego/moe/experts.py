@@ -1,0 +1,83 @@
+"""A layer's passes on one device, and its inputs as the core takes them."""
+
+from typing import NamedTuple
+
+import torch
+
+from moego._runtime.checks import check_tensor
+from moego._runtime.core import core
+from moego._runtime.outputs import Descriptions, Outputs, allocate
+from moego._runtime.settings import layer_settings
+from moego._runtime.transforms import refuse_transforms
+from moego.moe.gating import densely
+
+Tensor = torch.Tensor
+Inputs = tuple[Tensor, Tensor, Tensor]  # dense matrices: x, int64 topk_idx and float32 topk_weights
+
+
+class Experts(NamedTuple):
+    gate_up: Tensor
+    gate_up_scales: Tensor | None
+    down: Tensor
+    down_scales: Tensor | None
+    limit: float
+
+
+def _rows_of(name: str, tensor: Tensor, x: Tensor) -> Tensor:
+    """A matrix with a row for each token, since Go takes few dimensions."""
+    check_tensor(name, tensor)
+    if tensor.dim() == 0 or tensor.shape[:-1] != x.shape[:-1]:
+        sizes = "".join(f"{size}, " for size in x.shape[:-1])
+        raise RuntimeError(f"{name} has shape {list(tensor.shape)}, but must be [{sizes}*], a row for each token of x")
+    return tensor if tensor.dim() == 2 else tensor.reshape(x.shape[:-1].numel(), tensor.shape[-1])
+
+
+def _need_no_conversion(x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> bool:
+    return (
+        type(x) is type(topk_idx) is type(topk_weights) is Tensor
+        and x.layout is topk_idx.layout is topk_weights.layout is torch.strided
+        and not (x.is_nested or topk_idx.is_nested or topk_weights.is_nested)
+        and topk_idx.dtype is torch.int64
+        and topk_weights.dtype is torch.float32
+        and x.dim() == topk_idx.dim() == topk_weights.dim() == 2
+        and x.shape[0] == topk_idx.shape[0] == topk_weights.shape[0]
+        and x.is_contiguous()
+        and topk_idx.is_contiguous()
+        and topk_weights.is_contiguous()
+        and x.data_ptr() % 16 == 0
+    )
+
+
+def as_inputs(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> Inputs:
+    refuse_transforms("moego's layer")
+    if _need_no_conversion(x, topk_idx, topk_weights):
+        return x, topk_idx, topk_weights
+    rows, ids = _rows_of("x", x, x), _rows_of("topk_idx", topk_idx, x)
+    weights = _rows_of("topk_weights", topk_weights, x)
+    core.FastCheckLayer(*experts, rows, ids, weights)
+    return densely(rows), ids.long().contiguous(), weights.float().contiguous()
+
+
+# The sizes of the last forward pass, and what it needed. A model's layers are alike, so that mostly fits the next.
+_last_forward: tuple[object, Descriptions] = None, ()
+
+
+def forward(inputs: Inputs, experts: Experts) -> Tensor:
+    """Crosses into the core once if the sizes are those of the last call, and otherwise twice."""
+    global _last_forward
+    x, arguments = inputs[0], (*experts, *inputs, *layer_settings())
+    last_sizes, described = _last_forward
+    sizes = x.shape, inputs[1].shape, getattr(experts.down, "shape", None)
+    outputs = allocate(described, x.device) if sizes == last_sizes else {}
+    while described := core.LayerForward(*arguments, *outputs.values()):
+        _last_forward = sizes, described
+        outputs.clear()
+        outputs = allocate(described, x.device)
+    return outputs["values"]
+
+
+def backward(inputs: Inputs, experts: Experts, gradient: Tensor, trains_experts: bool) -> Outputs:
+    arguments = *experts, *inputs, *layer_settings(), gradient, trains_experts
+    outputs = allocate(core.LayerBackward(*arguments), gradient.device)
+    core.LayerBackward(*arguments, *outputs.values())
+    return outputs
