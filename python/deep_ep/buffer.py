@@ -19,13 +19,19 @@ from moego._runtime.exchange.runtime import Runtime, Settings
 from moego._runtime.exchange.size_hints import low_latency_bytes
 from moego._runtime.outputs import Descriptions, Outputs, values_and_scales
 
+MAX_OPEN_HOOKS = 2
+
 
 def _run(
     runtime: Runtime, described: Descriptions, inputs: Sequence[object], async_finish: bool, return_recv_hook: bool
 ) -> tuple[Outputs, EventOverlap, Hook | None]:
     if async_finish and return_recv_hook:
         raise RuntimeError("async_finish and return_recv_hook are both True, but at most one may be")
-    runtime.check_open_hooks()
+    if len(runtime.open_hooks) >= MAX_OPEN_HOOKS:
+        raise RuntimeError(
+            f"{len(runtime.open_hooks)} earlier calls have hooks that have not been called, but at most "
+            f"{MAX_OPEN_HOOKS} calls may be in flight: call a hook, or clean_low_latency_buffer, first"
+        )
     order = runtime.ordering(True) if async_finish else None
     outputs = runtime.run(described, inputs, order, GOAL_SEND_FOR_HOOK if return_recv_hook else GOAL_COMPLETE)
     return outputs, order.end() if order else EventOverlap(), runtime.open_hook() if return_recv_hook else None

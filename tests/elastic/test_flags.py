@@ -130,3 +130,16 @@ def test_across_hosts(device, hosts, topk, hybrid, reduces):
         check_orders(world, case, layout, inputs, draw.choice(product(DATA)), [draw.choice(product(ORDERS))])
     world.together(lambda rank, buffer: buffer.barrier())
     world.round_trip()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "reduces"), [(1, True), (3, True), (2, False)])
+def test_prefill_beside_ranks_with_few_tokens(ranks, reduces):
+    """So many BF16 rows of this size go through rings, and their FP8 form through slots."""
+    shape = Shape(ranks, capacity=600, hidden=16400, experts=2 * ranks, topk=2)
+    world, draw = World(shape, "cuda", allow_multiple_reduction=reduces), random.Random(ranks)
+    for expands, waits in itertools.product(BOTH, BOTH):
+        layout = {"do_expand": expands, "do_cpu_sync": waits, "do_zero_padding": waits, "expert_alignment": 8}
+        inputs, case = prepare(shape, "cuda", layout)
+        check_orders(world, case, layout, inputs, draw.choice(product(DATA)), draw.sample(product(ORDERS), 2))
+        world.round_trip(distinct(shape.batches("cuda", 5)), do_expand=expands, do_cpu_sync=waits)

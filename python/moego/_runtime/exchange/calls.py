@@ -23,16 +23,9 @@ from moego._runtime.outputs import Descriptions, Outputs, allocate
 
 Hook = Callable[[], None]
 
-MAX_OPEN_HOOKS = 2
 
-
-class Call:
-    """The tensors that the core may use until a call has ended. A layer's pass counts as one call here."""
-
-    __slots__ = "inputs", "order", "outputs"
-
-    def __init__(self, inputs: Sequence[object], outputs: Outputs, order: Ordering | None) -> None:
-        self.inputs, self.outputs, self.order = inputs, outputs, order
+# What the core may use until a call has ended: its inputs, its outputs and its stream. A layer's pass is one call here.
+Call = tuple[Sequence[object], Outputs, Ordering | None]
 
 
 class Calls:
@@ -55,7 +48,7 @@ class Calls:
         self.internode: InternodeTransport | None = None  # unless all the ranks can map each other's memory
         self._ticket = 0  # of the current call
         self._unfinished: Call | None = None
-        self._open_hooks: set[int] = set()  # tickets, as are the next
+        self.open_hooks: set[int] = set()  # tickets, as are the next
         self._abandoned: set[int] = set()
 
     def current_stream(self) -> torch.cuda.Stream | None:
@@ -69,10 +62,13 @@ class Calls:
 
     def begin(self) -> None:
         """Ends whatever earlier calls have left: a hook's receive, or the rest of a call that raised."""
-        if (call := self._unfinished) is not None:
-            self._advance(call, GOAL_MAKE_WAY)
-            if call.order:  # it has lost its event, and its tensors are about to be dropped
-                call.order.rejoin()
+        if self._unfinished is not None:
+            order = self._unfinished[2]
+            self._serve(NEEDS_TIME, GOAL_MAKE_WAY)
+            if order:  # it has lost its event, and its tensors are about to be dropped
+                order.rejoin()
+        if self.internode:
+            self.internode.stream = self.current_stream()
         self._ticket += 1
 
     def run(
@@ -88,9 +84,11 @@ class Calls:
         else:
             outputs = order.allocate(described)
             stream = order.begin(inputs)
-        call = self._track(inputs, outputs, order)
+            if self.internode and order.stream:
+                self.internode.stream = order.stream
+        self._unfinished = inputs, outputs, order
         if need := core.Start(self.id, self._ticket, stream, goal, *outputs.values()):
-            self._serve(call, need, goal)
+            self._serve(need, goal)
         else:
             self._unfinished = None
         return outputs
@@ -98,24 +96,22 @@ class Calls:
     def complete(self) -> None:
         """Receives the current call, if it has only sent."""
         if self._unfinished is not None:
-            self._advance(self._unfinished, GOAL_COMPLETE)
+            self._serve(NEEDS_TIME, GOAL_COMPLETE)
 
     def give_up(self, error: BaseException, through_rings: bool = False, pass_calls: int = 0) -> None:
         """Keeps the ranks in step after a call, or a pass of `pass_calls`, has raised. No peer is left waiting."""
         is_interrupt = not isinstance(error, Exception)
-        call = self._unfinished or self._track((), {}, None)
-        if call.order and call.order.stream:
-            stream: int | None = call.order.stream.cuda_stream
-        else:
-            stream = self.current_stream_handle()
+        self._unfinished = self._unfinished or ((), {}, None)
+        order = self._unfinished[2]
+        stream = order.stream.cuda_stream if order and order.stream else self.current_stream_handle()
         # A single call that Ctrl-C has kept from starting may simply be made again.
         calls = pass_calls or int(not is_interrupt)
         core.GiveUp(self.id, stream, self._ticket, calls, through_rings, is_interrupt and pass_calls > 0)
         # After Ctrl-C nothing may wait for a peer, and only a GPU's calls on one island are sure not to.
         if not is_interrupt or (self.comm_stream and not self.internode):
-            self._advance(call, GOAL_SEND_OWED)
-        if call.order:
-            call.order.rejoin()
+            self._serve(NEEDS_TIME, GOAL_SEND_OWED)
+        if order:
+            order.rejoin()
 
     @contextlib.contextmanager
     def in_pass(self, calls: int, through_rings: bool) -> Iterator[None]:
@@ -130,25 +126,19 @@ class Calls:
 
     def run_pass(self, start: Callable[..., int], *inputs: object) -> Outputs:
         """Returns the last tensor of each name that the pass has asked for."""
-        call = self._track(inputs, {}, None)
-        self._serve(call, start(self.id, self._ticket, *inputs), GOAL_COMPLETE)
-        return call.outputs
-
-    def check_open_hooks(self) -> None:
-        if len(self._open_hooks) >= MAX_OPEN_HOOKS:
-            raise RuntimeError(
-                f"{len(self._open_hooks)} earlier calls have hooks that have not been called, but at most "
-                f"{MAX_OPEN_HOOKS} calls may be in flight: call a hook, or clean_low_latency_buffer, first"
-            )
+        outputs: Outputs = {}
+        self._unfinished = inputs, outputs, None
+        self._serve(start(self.id, self._ticket, *inputs), GOAL_COMPLETE)
+        return outputs
 
     def open_hook(self) -> Hook:
         """Returns the function that receives the current call, which has only sent."""
         ticket = self._ticket
-        self._open_hooks.add(ticket)
+        self.open_hooks.add(ticket)
 
         def hook() -> None:
             with self.turn:
-                self._open_hooks.discard(ticket)
+                self.open_hooks.discard(ticket)
                 if ticket in self._abandoned:
                     raise RuntimeError("this call was captured in a graph, so its hook must come before the next call")
                 if ticket == self._ticket:  # a later call would have received this one first
@@ -159,30 +149,24 @@ class Calls:
     def forget_hooks(self) -> None:
         with self.turn:
             self.begin()
-            self._open_hooks.clear()
+            self.open_hooks.clear()
 
-    def _track(self, inputs: Sequence[object], outputs: Outputs, order: Ordering | None) -> Call:
-        if self.internode:
-            self.internode.stream = (order and order.stream) or self.current_stream()
-        self._unfinished = Call(inputs, outputs, order)
-        return self._unfinished
-
-    def _advance(self, call: Call, goal: int) -> None:
-        self._serve(call, NEEDS_TIME, goal)
-
-    def _serve(self, call: Call, need: int, goal: int) -> None:
+    def _serve(self, need: int, goal: int) -> None:
         """Between the core's steps, each of which is short, Python answers Ctrl-C."""
+        assert self._unfinished is not None
+        inputs, outputs, order = self._unfinished
         while need not in (NEEDS_NOTHING, NEEDS_RECEIVING):
             tensors: Outputs = {}
             if need == NEEDS_OUTPUTS:
-                tensors = self._allocate_requested(call.order)
+                tensors = self._allocate_requested(order)
+                inputs = *inputs, *tensors.values()  # which a later one of the same name must not free
+                self._unfinished = inputs, outputs, order
             elif need == WAS_ABANDONED:
-                self._open_hooks.discard(self._ticket)
+                self.open_hooks.discard(self._ticket)
                 self._abandoned.add(self._ticket)
             elif need != NEEDS_TIME and self.internode:
                 tensors = self.internode.serve(need)
-            call.inputs = *call.inputs, *(call.outputs[name] for name in call.outputs.keys() & tensors)
-            call.outputs.update(tensors)
+            outputs.update(tensors)
             need = core.Continue(self.id, goal, self.internode.served if self.internode else 0, *tensors.values())
         if need == NEEDS_NOTHING:
             self._unfinished = None

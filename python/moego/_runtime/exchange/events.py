@@ -60,11 +60,12 @@ class EventOverlap:
         extra_tensors: Tensors to keep alive for as long as this object.
     """
 
+    hook_after_wait: Callable[[], object] | None = None
+    _release_on_exit = False
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: Sequence[torch.Tensor] | None = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self.hook_after_wait: Callable[[], object] | None = None
-        self._release_on_exit = False
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
         """Has the next wait call `hook_after_wait()` once, after queueing the wait. It replaces any earlier hook."""
