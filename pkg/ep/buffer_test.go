@@ -2,63 +2,37 @@ package ep
 
 import (
 	"errors"
-	"math/rand/v2"
+	"fmt"
 	"slices"
 	"sync"
 	"testing"
 	"time"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"moego/pkg/jit"
-	"moego/pkg/jit/jittest"
+	"moego/pkg/ep/internal/protocol"
 	"moego/pkg/tensor"
 	"moego/pkg/topology"
 )
 
-func TestKernelsCompileCleanly(t *testing.T) {
-	for _, program := range []jit.Program{program, maskingProgram, normalProgram, internodeProgram, elasticProgram, elasticInternodeProgram} {
-		t.Run(program.File, func(t *testing.T) {
-			t.Parallel()
-			assert.True(t, program.Portable)
-			jittest.CompilesCleanly(t, program)
-		})
-	}
-}
+const hidden = 128
 
-func TestCallsStayInsideTheMemoryThatTheyAskFor(t *testing.T) {
-	draw := rand.New(rand.NewPCG(3, 4))
-	for range 5000 {
-		s := Shape{Ranks: 1 + draw.IntN(16), Capacity: 1 + draw.IntN(5000), Hidden: 64 * (1 + draw.IntN(256)), TopK: 1 + draw.IntN(32)}
-		s.Experts = s.Ranks * (1 + draw.IntN(64))
-		format := Format(draw.IntN(len(formatNames)))
-		bytes := s.MemoryBytes(format) + draw.IntN(5000)
-		a := areasOf(bytes)
-		require.LessOrEqual(t, a.start(1, 0)+a.areaBytes, bytes)
-
-		l, _ := a.dispatchLayout(s, format)
-		require.LessOrEqual(t, l.flagsAt+8*s.ExpertRows()*s.parts(), l.rowsAt)
-		require.LessOrEqual(t, l.rowsAt+s.ExpertRows()*l.rowBytes, a.areaBytes)
-		require.Zero(t, (a.start(1, 0)|l.rowsAt|l.rowBytes)%16)
-
-		l, _ = a.combineLayout(s, 1)
-		slots := s.returnSlot(s.Capacity-1, s.TopK-1, s.Experts-1) + 1
-		require.LessOrEqual(t, l.flagsAt+8*slots*s.parts(), l.rowsAt)
-		require.LessOrEqual(t, l.rowsAt+slots*l.rowBytes, a.areaBytes)
-	}
-}
-
-var oneToken = Shape{Ranks: 2, Capacity: 1, Hidden: 128, Experts: 2, TopK: 1, Tokens: 1}
-
-func connect(t *testing.T, shrinks bool) (buffers []*Buffer) {
+// connect builds a buffer on the CPU for each rank, given the name of its host.
+func connect(t *testing.T, shrinks bool, hosts ...string) (buffers []*Buffer) {
+	t.Helper()
 	site, err := Locate(tensor.CPU)
 	require.NoError(t, err)
+	var sites []topology.Site
+	for _, site.Host = range hosts {
+		sites = append(sites, site)
+	}
 	var offers []Offer
-	for rank := range oneToken.Ranks {
+	for rank := range sites {
 		b, err := NewBuffer(Config{
-			Rank: rank, Ranks: oneToken.Ranks, Device: tensor.CPU, Bytes: oneToken.MemoryBytes(BF16), Timeout: time.Minute, Shrinks: shrinks,
-		}, slices.Repeat([]topology.Site{site}, oneToken.Ranks))
+			Rank: rank, Ranks: len(sites), Device: tensor.CPU, Bytes: 1 << 18, RingBytes: 1 << 17, Timeout: time.Minute, Shrinks: shrinks,
+		}, sites)
 		require.NoError(t, err)
 		t.Cleanup(func() { _ = b.Close() }) // some tests close it themselves
 		buffers, offers = append(buffers, b), append(offers, b.Offer())
@@ -69,72 +43,81 @@ func connect(t *testing.T, shrinks bool) (buffers []*Buffer) {
 	return buffers
 }
 
-// sendAcross sends a row of one value to the other rank. It returns where this rank's rows and their count will be.
-func sendAcross(b *Buffer, value uint16) (rows []uint16, count []int32, err error) {
-	rows, count = make([]uint16, 256), make([]int32, 1)
-	_, err = b.Dispatch(&Tokens{
-		X:       tensor.Of("x", slices.Repeat([]uint16{value}, 128), tensor.BFloat16, 1, 128),
-		TopKIdx: tensor.Of("topk_idx", []int64{int64(1 - b.Rank)}, tensor.Int64, 1, 1), Capacity: 1, Experts: 2,
-	}, &Delivery{
-		Rows:         tensor.Of("rows", rows, tensor.BFloat16, 1, 2, 128),
-		Counts:       tensor.Of("counts", count, tensor.Int32, 1),
-		SourceTokens: tensor.Of("sources", make([]int32, 2), tensor.Int32, 1, 2),
-		Runs:         tensor.Of("runs", make([]int64, 2), tensor.Int64, 1, 2),
-		Routes:       tensor.Of("routes", make([]int32, oneToken.RouteWords()), tensor.Int32, oneToken.RouteWords()),
-	}, 0, true)
-	return rows, count, err
+// allocate leaves rubbish in the memory, as PyTorch may.
+func allocate(views ...*tensor.View) {
+	for _, v := range views {
+		v.Data = unsafe.Pointer(unsafe.SliceData(slices.Repeat([]byte{0x5A}, tensor.Align(v.SpanBytes(), tensor.VectorBytes))))
+	}
 }
+
+// allocator is all the client that ranks on one host need.
+type allocator struct{}
+
+func (allocator) Serve(request *Request) error {
+	if request.Need != NeedsOutputs && request.Need != NeedsTime {
+		return fmt.Errorf("need %d was not expected", request.Need)
+	}
+	allocate(request.Tensors...)
+	return nil
+}
+
+// rowAcross is a dispatch of a row of one value to the other of two ranks.
+func rowAcross(b *Buffer, value uint16) *Call {
+	return &Call{Operation: Dispatch, Layout: PaddedByExpert, Handle: Handle{Capacity: 1, Experts: 2}, In: Rows{
+		Values:  tensor.Of("x", slices.Repeat([]uint16{value}, hidden), tensor.BFloat16, 1, hidden),
+		TopKIdx: tensor.Of("topk_idx", []int64{int64(1 - b.Rank)}, tensor.Int64, 1, 1),
+	}}
+}
+
+func firstRowOf(c *Call) []uint16 { return tensor.Elements[uint16](&c.Out.Values)[:hidden] }
 
 func TestTokensCrossRanksWhileTheTagsWrapAround(t *testing.T) {
-	buffers := connect(t, false)
+	buffers := connect(t, false, "a", "a")
 	for _, b := range buffers {
-		b.backend.(*cpuBackend).stateOf(b.Rank).calls[0] = 1<<48 - 2
+		address := b.device.Address() // of a mapping, which the collector does not move
+		(*protocol.State)(unsafe.Add(nil, address)).Calls[0] = 1<<48 - 2
+	}
+	next := func(rank int) Need {
+		request, err := buffers[rank].Next(Complete)
+		require.NoError(t, err)
+		return request.Need
 	}
 	for step := range uint16(4) {
-		var rows [2][]uint16
+		var calls [2]*Call
 		for rank, b := range buffers {
-			var err error
-			rows[rank], _, err = sendAcross(b, 10*step+uint16(rank))
+			calls[rank] = rowAcross(b, 10*step+uint16(rank))
+			outputs, err := b.Plan(calls[rank], nil)
 			require.NoError(t, err)
-			received, err := b.Receive()
-			require.NoError(t, err)
-			require.Equal(t, rank == 1, received == Received, "rank 0 must wait for rank 1 to send")
+			allocate(outputs...)
+			require.NoError(t, b.Start(calls[rank]))
+			require.Equal(t, []Need{NeedsTime, NeedsNothing}[rank], next(rank), "rank 0 must wait for rank 1 to send")
 		}
-		received, err := buffers[0].Receive()
-		require.NoError(t, err)
-		require.Equal(t, Received, received)
-		assert.Equal(t, [2]uint16{10*step + 1, 10 * step}, [2]uint16{rows[0][127], rows[1][127]})
+		require.Equal(t, NeedsNothing, next(0))
+		assert.Equal(t, [2]uint16{10*step + 1, 10 * step}, [2]uint16{firstRowOf(calls[0])[hidden-1], firstRowOf(calls[1])[hidden-1]})
 	}
-}
-
-func exchange(b *Buffer, value uint16) (rows []uint16, count []int32, err error) {
-	rows, count, err = sendAcross(b, value)
-	for progress := Waiting; err == nil && progress == Waiting; {
-		progress, err = b.Receive()
-	}
-	return rows, count, err
 }
 
 func TestARankIsMissedOrMaskedOnceItHasClosed(t *testing.T) {
 	for _, shrinks := range []bool{false, true} {
-		buffers, status := connect(t, shrinks), make([]int32, 2)
+		buffers, status := connect(t, shrinks, "a", "a"), make([]int32, 2)
 		var running sync.WaitGroup
 		for _, b := range buffers {
 			running.Go(func() {
 				for step := range uint16(200) {
-					rows, _, err := exchange(b, step)
-					assert.True(t, err == nil && rows[0] == step, "step %d: %v", step, err)
+					c := rowAcross(b, step)
+					err := b.Run(c, allocator{})
+					assert.True(t, err == nil && firstRowOf(c)[0] == step, "step %d: %v", step, err)
 				}
 			})
-			running.Go(func() { assert.NoError(t, b.Synchronize()) })
+			running.Go(func() { assert.NoError(t, b.AwaitDevice()) })
 		}
 		running.Wait()
 		running.Go(func() { assert.NoError(t, buffers[1].Close()) })
-		start := time.Now()
-		_, count, err := exchange(buffers[0], 1)
+		start, c := time.Now(), rowAcross(buffers[0], 1)
+		err := buffers[0].Run(c, allocator{})
 		running.Wait()
 		assert.Less(t, time.Since(start), 2*time.Second)
-		assert.Zero(t, count[0])
+		assert.Equal(t, []int32{0}, tensor.Elements[int32](&c.Counts))
 
 		if view := tensor.Of("status", status, tensor.Int32, 2); shrinks {
 			require.NoError(t, errors.Join(err, buffers[0].ReadMask(&view, 0)))

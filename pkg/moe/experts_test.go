@@ -14,41 +14,43 @@ func described(name string, dtype tensor.DType, shape ...int) tensor.View {
 	return tensor.Of(name, []int64{0}, dtype, shape...)
 }
 
-func validCall() *Call {
-	return &Call{
+func validCall() *Forward {
+	return &Forward{
 		Experts: Experts{
 			GateUp: Weights{described("gate_up", tensor.E4M3, 3, 256, 144), described("gate_up[1]", tensor.Float32, 3, 2, 2)},
 			Down:   Weights{described("down", tensor.E4M3, 3, 144, 128), described("down[1]", tensor.Float32, 3, 2, 1)},
 			Limit:  7,
 		},
-		Tokens:      described("x", tensor.BFloat16, 5, 144),
-		TopKIdx:     described("topk_idx", tensor.Int32, 5, 2),
-		TopKWeights: described("topk_weights", tensor.BFloat16, 5, 2),
+		Inputs: Inputs{
+			Tokens:      Rows{Values: described("x", tensor.BFloat16, 5, 144)},
+			TopKIdx:     described("topk_idx", tensor.Int32, 5, 2),
+			TopKWeights: described("topk_weights", tensor.BFloat16, 5, 2),
+		},
 	}
 }
 
 func TestAValidCallPassesWithoutAllocating(t *testing.T) {
 	call := validCall()
-	require.NoError(t, call.Check())
-	assert.Zero(t, testing.AllocsPerRun(10, func() { _ = call.Check() }))
+	require.NoError(t, call.Check(&call.Experts))
+	assert.Zero(t, testing.AllocsPerRun(10, func() { _ = call.Check(&call.Experts) }))
 }
 
 func TestMistakesInACallAreNamed(t *testing.T) {
-	for message, spoil := range map[string]func(*Call){
-		"down[1] has shape [3, 1, 1], but must have shape [3, 2, 1]": func(c *Call) { c.Experts.Down.Scales.Shape[1] = 1 },
-		"gate_up[1] is on cuda:0, but must be on cpu like down":      func(c *Call) { c.Experts.GateUp.Scales.Device = 0 },
-		"down has dtype float8_e4m3fn, but must have dtype bfloat16": func(c *Call) { c.Experts.Down.Scales = tensor.View{} },
-		"to go with down must be float8_e4m3fn [3, 256, 144]":        func(c *Call) { c.Experts.GateUp.Values.Shape[2] = 160 },
-		"clamp is 0, but must be positive":                           func(c *Call) { c.Experts.Limit = 0 },
-		"x is on cuda:1, but must be on cpu like the experts":        func(c *Call) { c.Tokens.Device = 1 },
-		"the last size of x is 128, but must be 144":                 func(c *Call) { c.Tokens.Shape[1] = 128 },
-		"topk_idx has dtype uint8, but must have dtype int32 or":     func(c *Call) { c.TopKIdx.DType = tensor.Uint8 },
-		"topk_idx has shape [4, 2], but must have shape [5, 2]":      func(c *Call) { c.TopKIdx.Shape[0] = 4 },
-		"topk_weights has dtype bool, but must have a floating":      func(c *Call) { c.TopKWeights.DType = tensor.Bool },
-		"topk_weights is on cuda:0, but must be on cpu":              func(c *Call) { c.TopKWeights.Device = 0 },
+	for message, spoil := range map[string]func(*Forward){
+		"down[1] has shape [3, 1, 1], but must have shape [3, 2, 1]": func(c *Forward) { c.Experts.Down.Scales.Shape[1] = 1 },
+		"gate_up[1] is on cuda:0, but must be on cpu like down":      func(c *Forward) { c.Experts.GateUp.Scales.Device = 0 },
+		"down has dtype float8_e4m3fn, but must have dtype bfloat16": func(c *Forward) { c.Experts.Down.Scales = tensor.View{} },
+		"to go with down must be float8_e4m3fn [3, 256, 144]":        func(c *Forward) { c.Experts.GateUp.Values.Shape[2] = 160 },
+		"clamp is 0, but must be positive":                           func(c *Forward) { c.Experts.Limit = 0 },
+		"x is on cuda:1, but must be on cpu like the experts":        func(c *Forward) { c.Tokens.Values.Device = 1 },
+		"the last size of x is 128, but must be 144":                 func(c *Forward) { c.Tokens.Values.Shape[1] = 128 },
+		"topk_idx has dtype uint8, but must have dtype int32 or":     func(c *Forward) { c.TopKIdx.DType = tensor.Uint8 },
+		"topk_idx has shape [4, 2], but must have shape [5, 2]":      func(c *Forward) { c.TopKIdx.Shape[0] = 4 },
+		"topk_weights has dtype bool, but must have a floating":      func(c *Forward) { c.TopKWeights.DType = tensor.Bool },
+		"topk_weights is on cuda:0, but must be on cpu":              func(c *Forward) { c.TopKWeights.Device = 0 },
 	} {
 		call := validCall()
 		spoil(call)
-		assert.ErrorContains(t, call.Check(), message)
+		assert.ErrorContains(t, call.Check(&call.Experts), message)
 	}
 }

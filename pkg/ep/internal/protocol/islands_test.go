@@ -49,9 +49,12 @@ func TestWhatIsEnoughForOneHostIsEnoughForForwarders(t *testing.T) {
 		m := MapIslands(0, drawIslands(draw))
 		s := Shape{Ranks: len(m.Of), Capacity: 1 + draw.IntN(500), Hidden: 128 * (1 + draw.IntN(64)), TopK: MaxTopK}
 		s.Experts = s.Ranks * (1 + draw.IntN(8))
-		a := areasOf(s.MemoryBytes(BF16) * m.Growth(0))
-		l, needed := a.combineLayout(s, m.MostReturnRegions())
-		require.LessOrEqual(t, needed.signalBytes, l.rowsAt)
-		require.LessOrEqual(t, l.rowsAt+needed.rowBytes, a.areaBytes)
+		padded := Partials{Padded: true}
+		_, dispatch := Areas{}.DispatchSlots(s, Plain.Row(s.Hidden), true)
+		_, combine := Areas{}.CombineSlots(s, padded, 1)
+		a := AreasOf(max(dispatch.MemoryBytes(), combine.MemoryBytes()) * m.Growth(0))
+		l, needs := a.CombineSlots(s, padded, m.MostReturnRegions())
+		require.LessOrEqual(t, needs.SignalBytes, l.RowsAt)
+		require.LessOrEqual(t, l.RowsAt+needs.RowBytes, a.AreaBytes)
 	}
 }
