@@ -46,17 +46,37 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 	return &Backend{Config: config, islands: islands, areas: areas, memory: memory, arrived: make([]bool, config.Ranks)}, nil
 }
 
-func (h *Backend) Offer() peer.Offer                     { return h.memory.Offer }
-func (h *Backend) Attach(offers []peer.Offer) error      { return h.memory.Attach(offers) }
-func (h *Backend) Faults() *protocol.Faults              { return &h.faults }
-func (h *Backend) Address() uint64                       { return uint64(uintptr(unsafe.Pointer(h.stateOf(h.Rank)))) }
-func (h *Backend) PreparePacked() error                  { return nil }
-func (h *Backend) CaptureOf(cuda.Stream) (uint64, error) { return 0, nil }
-func (h *Backend) OrderAfterLastCall(cuda.Stream) error  { return nil }
-func (h *Backend) IsIdle(cuda.Stream) (bool, error)      { return true, nil }
-func (h *Backend) Synchronize() error                    { return nil }
-func (h *Backend) Close() error                          { return h.memory.Close() }
+// Offer lets the local peers map this rank's memory.
+func (h *Backend) Offer() peer.Offer { return h.memory.Offer }
 
+// Attach maps the local peers' memory.
+func (h *Backend) Attach(offers []peer.Offer) error { return h.memory.Attach(offers) }
+
+// Faults is what the calls have found wrong.
+func (h *Backend) Faults() *protocol.Faults { return &h.faults }
+
+// Address is the start of this rank's memory.
+func (h *Backend) Address() uint64 { return uint64(uintptr(unsafe.Pointer(h.stateOf(h.Rank)))) }
+
+// PreparePacked has no kernels to load.
+func (h *Backend) PreparePacked() error { return nil }
+
+// CaptureOf is 0, since the CPU has no graphs.
+func (h *Backend) CaptureOf(cuda.Stream) (uint64, error) { return 0, nil }
+
+// OrderAfterLastCall has nothing to order, since the CPU queues no work.
+func (h *Backend) OrderAfterLastCall(cuda.Stream) error { return nil }
+
+// IsIdle always holds, for the same reason.
+func (h *Backend) IsIdle(cuda.Stream) (bool, error) { return true, nil }
+
+// Synchronize likewise has nothing to wait for.
+func (h *Backend) Synchronize() error { return nil }
+
+// Close unmaps this rank's memory and its peers'.
+func (h *Backend) Close() error { return h.memory.Close() }
+
+// Totals never waits, since a call counts as it receives.
 func (h *Backend) Totals(*protocol.Call) (totals []int32, mostTokens int, err error) {
 	return h.totals, h.mostTokens, nil
 }
@@ -136,6 +156,8 @@ func (h *Backend) postSignature(sender int, posted protocol.Signature) {
 
 func (h *Backend) countCall() { h.stateOf(h.Rank).Calls[0] = h.number }
 
+// Start sends, and leaves the wait for peers to Finish. The second half of a dispatch has waited already, so it receives
+// at once, or starts to stream.
 func (h *Backend) Start(c *protocol.Call) (received bool, err error) {
 	if c.Continues {
 		h.receive(c, true)
@@ -185,6 +207,7 @@ func (h *Backend) send(c *protocol.Call) bool {
 // ErrErased ends a call that was in flight, as a refusal may be without its caller knowing, when the buffer was reset.
 var ErrErased = errors.New("the buffer's memory was zeroed while this call was in flight, so the call delivered nothing")
 
+// Finish sends what a GEMM has held up, waits a short while for the signatures, and then receives or streams.
 func (h *Backend) Finish(c *protocol.Call) (received bool, err error) {
 	switch {
 	case !h.holding.IsZero() && !h.send(c):

@@ -19,6 +19,7 @@ type packer struct {
 	transferIDs [protocol.MaxRanks]atomic.Uint64
 }
 
+// Packer shares this backend's memory and faults.
 func (h *Backend) Packer() (protocol.Packer, error) { return &packer{Backend: h}, nil }
 
 func (h *packer) Join(memory *tensor.View, _ cuda.Stream) {

@@ -8,6 +8,7 @@ import (
 	"moego/pkg/tensor"
 )
 
+// CountDestinations works out which ranks each token goes to, and how many go to each rank, expert and island.
 func (h *Backend) CountDestinations(c *protocol.Destinations, _ cuda.Stream) error {
 	expertIDs, topK := tensor.Elements[int64](&c.TopKIdx), c.TopKIdx.Size(-1)
 	inRank, ranks, experts := tensor.Elements[bool](&c.InRank), tensor.Elements[int32](&c.RankCounts), tensor.Elements[int32](&c.ExpertCounts)

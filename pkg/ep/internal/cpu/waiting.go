@@ -109,6 +109,7 @@ func (h *Backend) giveUpOn(writer int, found protocol.WaitStatus) {
 	h.BreakBuffer()
 }
 
+// BreakBuffer makes this call and all later ones fail, and tells the local peers not to wait for this rank.
 func (h *Backend) BreakBuffer() {
 	if !h.broken() {
 		h.stateOf(h.Rank).Broken = 1
@@ -146,8 +147,10 @@ func (h *Backend) pollTiles(c *protocol.Call) (over bool) {
 	return true
 }
 
+// HasBeenReset reads the rank's state, which zeroing the memory clears.
 func (h *Backend) HasBeenReset(cuda.Stream) (bool, error) { return !h.broken(), nil }
 
+// EditMask takes effect at once.
 func (h *Backend) EditMask(edit *protocol.MaskEdit, _ cuda.Stream) error {
 	if edit.Status.Present() {
 		copy(tensor.Elements[int32](&edit.Status), h.mask.Masked[:])
