@@ -31,6 +31,7 @@ inline bool await_counts(const Link& link, const Offsets& offsets, bool reports)
   const Call& call = link.call;
   const int width = offsets.columns + 1;
   bool peer_has_bad_id = false;
+#pragma unroll 1
   for (int i = kThreads - 1 - threadIdx.x; i < call.ranks * width; i += kThreads) {
     const int sender = i / width, column = i % width;
     const u64* signal = link.signals(sender, call.counts_at) + i;
@@ -48,8 +49,10 @@ inline bool await_counts(const Link& link, const Offsets& offsets, bool reports)
 // For one whole block: turns the senders' counts into Offsets. A call that has failed has no rows.
 inline void add_up(const Offsets& offsets, int alignment, bool agreed) {
   __shared__ int chunk_rows[kPacked ? kMaxExperts / kLanes + 1 : 1];  // of each 32 experts
+#pragma unroll 1
   for (int column = threadIdx.x; column - lane_index() < offsets.columns; column += kThreads) {
     int sum = 0;
+#pragma unroll 1
     for (int sender = 0; column < offsets.columns && sender < offsets.ranks; sender++) {
       const int count = agreed ? offsets.before(sender, column) : 0;
       offsets.before(sender, column) = sum;
@@ -65,6 +68,7 @@ inline void add_up(const Offsets& offsets, int alignment, bool agreed) {
   }
   __syncthreads();
   if constexpr (kPacked) {
+#pragma unroll 1
     for (int column = threadIdx.x; column - lane_index() < offsets.columns; column += kThreads) {
       int earlier = 0;
 #pragma unroll 1

@@ -23,7 +23,7 @@ class Link {
         scratch(rank_tokens + call.ranks),
         failed(failed_in_block) {
     // The table of addresses never changes, so it may be read while the previous kernel runs.
-    for (int rank = threadIdx.x; rank < call.ranks; rank += kThreads) memories[rank] = call.memories[rank];
+    if (threadIdx.x < call.ranks) memories[threadIdx.x] = call.memories[threadIdx.x];
     if (threadIdx.x == 0) *failed = false;
     __syncthreads();
     wait_for_previous_kernel();
@@ -106,6 +106,7 @@ class Link {
   void post_signature(u16 dispatch_id) const { post_signature(dispatch_id, call.signature[kTokensField]); }
   void post_signature(u16 dispatch_id, int tokens) const {
     if (blockIdx.x != gridDim.x - 1) return;
+#pragma unroll 1
     for (int i = threadIdx.x; i < call.ranks * kSignatureFields; i += kThreads) {
       const int field = i % kSignatureFields;
       const int value = field == kTokensField ? tokens : own_field(field, dispatch_id);
@@ -120,6 +121,7 @@ class Link {
     const bool reports = blockIdx.x == 0 && call.signature[kKindField] != kRefusal && !call.continues;
     const i64 start = clock64();
     // From the last thread down, because the first warps are the likeliest to be still sending.
+#pragma unroll 1
     for (int i = kThreads - 1 - threadIdx.x; i < call.ranks * kSignatureFields; i += kThreads) {
       const int rank = i / kSignatureFields, field = i % kSignatureFields, ours = own_field(field, dispatch_id);
       if (call.masks(rank) && rank != call.rank) {
@@ -174,6 +176,7 @@ class Link {
   template <bool kOutlastsFailure, class Poll>
   bool spin(int sender, Poll poll) const {
     u64 start = 0;
+#pragma unroll 1
     for (u32 polls = 1;; polls++) {
       WaitStatus wait_status = kKeepWaiting;
       if (polls % 64 == 0) {

@@ -63,7 +63,7 @@ inline void pack_partials(const CombineParams& p, const Link& link) {
     for (u32 left = __ballot_sync(kAllLanes, source_lane >= 0), lanes; left; left &= ~lanes) {
       lanes = kPacked && p.by_island ? left : left & -left;
       u8* const slot = reinterpret_cast<u8*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(to), lowest_lane(lanes)));
-      write_part(call, return_regions, call.slot_bytes, lanes, sorted_from, part, slot);
+      write_part(call, return_regions, call.slot_bytes, lanes, sorted_from, false, 1, part, slot);
     }
   }
 }

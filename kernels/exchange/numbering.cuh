@@ -12,8 +12,6 @@ namespace exchange {
 struct Targets {
   int first, width;
   bool are_ranks;
-
-  bool count_a_token_once() const { return are_ranks || !kPacked; }
 };
 
 // How a warp reads several tokens' expert ids at a time, a lane to a top-k slot.
@@ -31,6 +29,7 @@ struct IdLanes {
   // Calls work(token, expert id) for each of a range of tokens. Lanes that have no top-k slot get an id of -1.
   template <int kInFlight, class Work>
   void for_each(const DispatchParams& p, int begin, int end, Work work) const {
+#pragma unroll 1
     for (int first = begin; first < end; first += kInFlight * tokens) {
       i64 expert_ids[kInFlight];
 #pragma unroll
@@ -70,37 +69,60 @@ inline void record_bad_expert(const Call& call, i64 expert_id) {
   __threadfence_system();  // puts the record ahead of the HostCounts that the count's signal leads to
 }
 
-// A warp numbers all the tokens for one expert or rank. That needs no sync, so it is the quickest way for a few.
-template <bool kForwarded>
-inline void number_in_warp(const DispatchParams& p, const Link& link, Targets target) {
+// A warp numbers all the tokens for one expert. That needs no sync, so it is the quickest way for a few.
+inline void number_for_expert(const DispatchParams& p, const Link& link, int expert) {
   const Call& call = p.call;
-  const int owner = target.are_ranks ? target.first : target.first / call.local_experts;
+  const int owner = expert / call.local_experts;
   if (!link.reaches(owner)) return;
-  const int first_expert = target.are_ranks ? owner * call.local_experts : target.first;
-  const u64 experts = target.are_ranks ? call.local_experts : 1;
   const IdLanes lanes(call);
-  const u32 repeats = target.count_a_token_once() ? lanes.earlier_topk_slots() : 0;
+  const u32 repeats = kPacked ? 0 : lanes.earlier_topk_slots();
   int count = 0;
-  i64 bad = 0;
   lanes.for_each<8>(p, 0, call.tokens, [&](int token, i64 expert_id) {
-    if (u64(expert_id) + 1 > u64(call.experts)) bad = expert_id;
-    const bool hit = u64(expert_id) - first_expert < experts;
-    const u32 hits = __ballot_sync(kAllLanes, hit);
+    const u32 hits = __ballot_sync(kAllLanes, expert_id == expert);
     if (hits == 0) return;
-    const bool counted = hit && !(hits & repeats);
+    const bool counted = expert_id == expert && !(hits & repeats);
     const u32 all_counted = __ballot_sync(kAllLanes, counted);
     const int position = count + __popc(all_counted & lanes_below());
-    if (counted) post_position(p, link, owner, token, lanes.topk_slot, target.are_ranks, position);
+    if (counted) post_position(p, link, owner, token, lanes.topk_slot, false, position);
     count += __popc(all_counted);
   });
-  if (!target.are_ranks) {
-    if (lane_index() == 0) post_count(link, owner, first_expert - owner * call.local_experts, count);
-    return;
+  if (lane_index() == 0) post_count(link, owner, expert - owner * call.local_experts, count);
+}
+
+// The same for one rank. Most tokens go there, so a lane takes a whole token, and the warp posts 32 at a time.
+template <bool kForwarded>
+inline void number_for_rank(const DispatchParams& p, const Link& link, int rank) {
+  constexpr int kInFlight = 8;
+  const Call& call = p.call;
+  if (!link.reaches(rank)) return;
+  int count = 0;
+  i64 bad = 0;
+#pragma unroll 1
+  for (int token = lane_index(); token - lane_index() < call.tokens; token += kLanes) {
+    u32 topk_slots = 0;  // that go there
+#pragma unroll 1
+    for (int first = 0; first < call.topk; first += kInFlight) {
+      i64 expert_ids[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        const bool exists = token < call.tokens && first + i < call.topk;
+        expert_ids[i] = exists ? p.tokens.topk_idx[token * call.topk + first + i] : -1;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        if (u64(expert_ids[i]) + 1 > u64(call.experts)) bad = expert_ids[i];
+        if (u64(expert_ids[i]) - rank * call.local_experts < u64(call.local_experts)) topk_slots |= 1u << (first + i);
+      }
+    }
+    const u32 tokens = __ballot_sync(kAllLanes, topk_slots);
+    const int position = count + __popc(tokens & lanes_below());
+    if (topk_slots) post_position(p, link, rank, token, lowest_lane(topk_slots), true, position);
+    count += __popc(tokens);
   }
-  if (!kForwarded && bad && owner == call.rank) record_bad_expert(call, bad);
+  if (!kForwarded && bad && rank == call.rank) record_bad_expert(call, bad);
   __syncwarp();
   const bool any_bad = __any_sync(kAllLanes, bad != 0);
-  if (lane_index() < 2) post_count(link, owner, call.local_experts + lane_index(), lane_index() ? any_bad : count);
+  if (lane_index() < 2) post_count(link, rank, call.local_experts + lane_index(), lane_index() ? any_bad : count);
 }
 
 // Adds this warp's span of the tokens to its `counts`. Returns an id that is out of range, or 0.
@@ -109,7 +131,7 @@ inline i64 number_span(const DispatchParams& p, const Link& link, Targets target
   const Call& call = p.call;
   const IdLanes lanes(call);
   const int span = align_up(ceil_div(call.tokens, kWarps), lanes.tokens), begin = warp_index() * span;
-  const u32 repeats = targets.count_a_token_once() ? lanes.earlier_topk_slots() : 0;
+  const u32 repeats = targets.are_ranks ? lanes.earlier_topk_slots() : 0;
   i64 bad = 0;
   lanes.for_each<4>(p, begin, min(call.tokens, begin + span), [&](int token, i64 expert_id) {
     if (call.is_bad_expert(expert_id)) bad = expert_id;
@@ -169,9 +191,9 @@ inline void post_numbers(const DispatchParams& p, const Link& link) {
   const Call& call = p.call;
   if (!kPacked || call.tokens <= kFewTokens) {
     // These go to the last warps and the tokens' rows to the first, so that the two overlap.
+#pragma unroll 1
     for (int i = worker_count() - 1 - worker_index(); i < call.experts + call.ranks; i += worker_count()) {
-      const bool is_rank = i >= call.experts;
-      number_in_warp<kForwarded>(p, link, {is_rank ? i - call.experts : i, 1, is_rank});
+      i < call.ranks ? number_for_rank<kForwarded>(p, link, i) : number_for_expert(p, link, i - call.ranks);
     }
     return;
   }

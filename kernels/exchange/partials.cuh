@@ -8,6 +8,11 @@
 
 namespace exchange {
 
+static_assert(kStripChannels == STRIP_CHANNELS && kPartChannels % kStripChannels == 0);
+constexpr int kPartStrips = kPartChannels / kStripChannels;
+
+inline int strips_of(const Call& call) { return ceil_div(call.hidden, kStripChannels); }
+
 // Padded rows need no more return slots for a token than there are experts, however wide its top-k is.
 inline int return_slot_of_padded(const Call& call, int topk_slot, int expert) {
   return call.topk <= call.experts ? topk_slot : expert;
@@ -64,26 +69,28 @@ inline u32* weight_in(const Call& call, Byte* slot, int topk_slot = lane_index()
   return (u32*)(slot + 2 * call.hidden) + topk_slot;
 }
 
-// Writes some channels of the sum of some lanes' rows, each times its lane's factor.
-inline void write_sum(const u8* rows, u32 pitch, u32 lanes, int row, float factor, int begin, int end, u8* to) {
-#pragma unroll 1
-  for (int channel = begin + 8 * lane_index(); channel - 8 * lane_index() < end; channel += kStripChannels) {
-    const u8* strips = rows + 2 * min(channel, end - 8);
-    StripSums sums(false);
-    sums.add_rows(lanes, row, factor, [&](u32 from) { return load_delivered(strips + u64(from) * pitch); });
-    if (channel < end) *reinterpret_cast<uint4*>(to + 2 * channel) = sums.rounded();
-  }
+// Writes one strip of the sum of some lanes' rows, each times its lane's factor.
+inline void write_strip(const Call& call, const u8* rows, u32 pitch, u32 lanes, int row, float factor, int strip,
+                        u8* to) {
+  const int channel = strip * kStripChannels + 8 * lane_index();
+  const u8* strips = rows + 2 * min(channel, call.hidden - 8);
+  StripSums sums(false);
+  sums.add_rows(lanes, row, factor, [&](u32 from) { return load_delivered(strips + u64(from) * pitch); });
+  if (channel < call.hidden) *reinterpret_cast<uint4*>(to + 2 * channel) = sums.rounded();
 }
 
-// The same with no factors, for one part. A single row is copied, which has more bytes in flight.
-inline void write_part(const Call& call, const u8* rows, u32 pitch, u32 lanes, int row, int part, u8* to) {
-  if (lanes & (lanes - 1)) {
-    return write_sum(rows, pitch, lanes, row, 1, part * kPartChannels, min((part + 1) * kPartChannels, call.hidden),
-                     to);
+// The same for one part. A single row that has no factor is copied, which has more bytes in flight.
+inline void write_part(const Call& call, const u8* rows, u32 pitch, u32 lanes, int row, bool weighs, float factor,
+                       int part, u8* to) {
+  if (!weighs && (lanes & (lanes - 1)) == 0) {
+    Vectors<16> piece(part, 2 * call.hidden);
+    piece.load(rows + u64(__shfl_sync(kAllLanes, row, lowest_lane(lanes))) * pitch);
+    return piece.store(to);
   }
-  Vectors<16> piece(part, 2 * call.hidden);
-  piece.load(rows + u64(__shfl_sync(kAllLanes, row, lowest_lane(lanes))) * pitch);
-  piece.store(to);
+#pragma unroll 1
+  for (int strip = part * kPartStrips; strip < min((part + 1) * kPartStrips, strips_of(call)); strip++) {
+    write_strip(call, rows, pitch, lanes, row, factor, strip, to);
+  }
 }
 
 }  // namespace exchange

@@ -107,7 +107,7 @@ inline void send_finished_rows(const ProgressParams& p, const Link& link) {
       copy_finished_row(call, p.combine.results.values_of(expert, row), mine.slot.of_lane(next).address(link));
     }
     Link::release_rows();
-    for (int part = 0; part < call.parts; part++) mine.slot.post_flag(link, part * kPartStrips, kWholePart);
+    for (int part = 0; part < call.parts; part++) mine.slot.flag(link, part * kPartStrips).post(link, kWholePart);
   }
 }
 

@@ -54,7 +54,13 @@ inline int side_workers() { return kSideWarps * gridDim.x; }
 
 class Rings {
  public:
-  Rings(const Link& link, const RingLayout& layout) : link(link), layout(layout), depth(layout.depth) {}
+  // For a whole block.
+  Rings(const Link& link, const RingLayout& layout) : link(link), layout(layout), depth(layout.depth) {
+    if constexpr (kPacked) {
+      if (threadIdx.x < link.call.ranks) areas()[threadIdx.x] = link.memories[threadIdx.x] + link.area();
+      __syncthreads();
+    }
+  }
 
   u8* outgoing(int receiver, u32 row) const { return slot(receiver, link.call.rank, row); }
   const u8* incoming(int sender, u32 row) const { return slot(link.call.rank, sender, row); }
@@ -90,9 +96,14 @@ class Rings {
   // The call's ranks are those with rings. Across islands they forward for others, so there are more sources.
   template <class RowsBefore, class Work>
   void for_each_row(RowsBefore rows_before, Work work) const {
-    const int ranks = link.call.ranks, peer = side_worker() % ranks, sharers = side_workers() / ranks;
+    const int ranks = link.call.ranks, peer = side_worker() % ranks, sharers = layout.peer_warps;
     if (side_worker() >= sharers * ranks) return;
-    for (int source = 0, index = side_worker() / ranks, end = 0; source < link.call.group_size; source++) {
+    if constexpr (kPacked) {  // on one island. It rereads the bounds, since its work has no register to spare
+      for (int index = side_worker() / ranks; rows_before(peer) + index < rows_before(peer + 1); index += sharers) {
+        if (!work(peer, index, rows_before(peer) + index)) return;
+      }
+    }
+    for (int source = 0, index = side_worker() / ranks, end = 0; !kPacked && source < link.call.group_size; source++) {
       if (link.call.islands->forwarder_of[source] != peer) continue;
       const u32 shift = rows_before(source) - end;
       for (end = rows_before(source + 1) - shift; index < end; index += sharers) {
@@ -102,7 +113,11 @@ class Rings {
   }
 
  private:
-  u8* memory_of(int owner) const { return link.memories[owner] + (kPacked ? link.area() : 0); }
+  static u8** areas() {
+    __shared__ u8* table[kMaxRanks];
+    return table;
+  }
+  u8* memory_of(int owner) const { return kPacked ? areas()[owner] : link.memories[owner]; }
   u8* slot(int owner, int sender, u32 row) const {
     return memory_of(owner) + layout.slots_at + sender * layout.ring_bytes + row % depth * layout.slot_bytes;
   }

@@ -10,35 +10,36 @@ namespace exchange {
 
 inline bool has_weight(const CombineParams& p) { return p.returns_weights && lane_index() < p.call.topk; }
 
-inline u32& summed_weight(const CombineParams& p, i64 token) {
-  return p.sums.weights[token * p.sums.weights_pitch + lane_index()];
+inline u32& summed_weight(const CombineParams& p, int token) {
+  return p.sums.weights[i64(token) * p.sums.weights_pitch + lane_index()];
 }
 
 // `Slots` is Rings, or another place for rows that answers the same calls.
 template <class Slots>
-inline void sum_slots(const CombineParams& p, const Slots& slots, const Destinations& destinations, i64 token) {
+inline void sum_slots(const CombineParams& p, const Slots& slots, const Destinations& destinations, int token) {
   constexpr int kInFlight = 3, kStep = 16 * kLanes;
   const int bytes = 2 * p.call.hidden;
-  for (int start = 0; start < bytes; start += kInFlight * kStep) {
-    const int first = start + 16 * lane_index();
+  // The last step moves back to end with the row, so that no load needs a condition. With one, ptxas waits for a load
+  // before it starts the next.
+  const u32 lane_byte = min(16 * lane_index(), bytes - 16), last_step = max(0, bytes - kStep);
+  for (u32 start = 0; start < bytes; start += kInFlight * kStep) {
+    auto step = [&](int i) { return min(start + i * kStep, last_step); };
     StripSums sums[kInFlight] = {StripSums(false), StripSums(false), StripSums(false)};
     auto add = [&](const u8* row) {
-      uint4 vectors[kInFlight] = {};
+      uint4 vectors[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; i++) {
-        if (first + i * kStep < bytes) vectors[i] = load_delivered(row + first + i * kStep);
-      }
+      for (int i = 0; i < kInFlight; i++) vectors[i] = load_delivered(row + lane_byte + step(i));
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) sums[i].add(vectors[i], 1);
     };
 #pragma unroll 1
     for (const u8* bias : p.biases) {
-      if (bias) add(bias + token * bytes);
+      if (bias) add(bias + i64(token) * bytes);
     }
     destinations.in_turn([&](int rank, int row) { add(slots.incoming(rank, row)); });
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
-      if (first + i * kStep < bytes) store_once(p.sums.values_of(0, token) + first + i * kStep, sums[i].rounded());
+      if (start + i * kStep < bytes) store_once(p.sums.values_of(0, token) + lane_byte + step(i), sums[i].rounded());
     }
   }
 
@@ -53,12 +54,12 @@ inline void sum_slots(const CombineParams& p, const Slots& slots, const Destinat
 }
 
 // Tokens that cannot be summed become NaN, so that they cannot be taken for results.
-inline void fill_token_with_nan(const CombineParams& p, i64 token) {
+inline void fill_token_with_nan(const CombineParams& p, int token) {
   fill_bytes(p.sums.values_of(0, token), 2 * p.call.hidden, kNanBits);
   if (has_weight(p)) summed_weight(p, token) = kNanBits;
 }
 
-inline bool sum_token(const CombineParams& p, const Rings& rings, i64 token) {
+inline bool sum_token(const CombineParams& p, const Rings& rings, int token) {
   const Destinations destinations(p.call, p.handle, token);
   if (!destinations.in_lanes([&](int rank, int row) { return rings.await_row(rank, row); })) return false;
   destinations.has_bad_expert() ? fill_token_with_nan(p, token) : sum_slots(p, rings, destinations, token);
@@ -75,14 +76,18 @@ inline void fill_return_slot(const CombineParams& p, u32 arrival, u8* slot) {
   const int row = !exists ? -1 : expanded ? result_row(p, arrival) : int(arrival);
   const u32 weight = row >= 0 && has_weight(p) ? result_weight(p, row) : 0;
   const u32 lanes = expanded ? __ballot_sync(kAllLanes, row >= 0) : exists;
+  if (kPacked && has_weight(p)) *weight_in(p.call, slot) = weight;  // early, which frees a register
   if (lanes == 0) {
     fill_bytes(slot, bytes, kNanBits);
   } else if (lanes & (lanes - 1)) {
-    write_sum(p.results.values, p.results.pitch, lanes, row, 1, 0, p.call.hidden, slot);
+#pragma unroll 1
+    for (int strip = 0; strip < strips_of(p.call); strip++) {
+      write_strip(p.call, p.results.values, p.results.pitch, lanes, row, 1, strip, slot);
+    }
   } else {
     copy_row_to<kIntoSlot>(slot, p.results.values_of(0, __shfl_sync(kAllLanes, row, lowest_lane(lanes))), bytes);
   }
-  if (has_weight(p)) *weight_in(p.call, slot) = weight;
+  if (!kPacked && has_weight(p)) *weight_in(p.call, slot) = weight;
 }
 
 inline void combine_through_rings(const CombineParams& p, const Link& link) {
@@ -91,7 +96,7 @@ inline void combine_through_rings(const CombineParams& p, const Link& link) {
   const Rings rings(link, p.rings);
   if (on_token_side()) {
     bool healthy = agreed;
-    for (i64 token = side_worker(); token < p.call.tokens; token += side_workers()) {
+    for (int token = side_worker(); token < p.call.tokens; token += side_workers()) {
       healthy = healthy && sum_token(p, rings, token);
       if (!healthy) fill_token_with_nan(p, token);
     }

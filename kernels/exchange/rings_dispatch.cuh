@@ -31,10 +31,10 @@ inline void copy_to_slots(const Slots& slots, const Destinations& destinations, 
 }
 
 template <class Slots>
-inline void fill_slots(const DispatchParams& p, const Slots& slots, const Destinations& destinations, i64 token) {
+inline void fill_slots(const DispatchParams& p, const Slots& slots, const Destinations& destinations, int token) {
   const Call& call = p.call;
   const bool has_topk_slot = lane_index() < call.topk, casts = !kPacked && p.row.format != Format::kPlain;
-  const i64 entry = token * call.topk + lane_index();
+  const i64 entry = i64(token) * call.topk + lane_index();
   // Counting has reported the ids that are out of range.
   const int expert = call.expert_of(read_expert_id(call, kPacked ? p.handle.expert_ids : p.tokens.topk_idx, token));
   const u32 weight = lane_index() < p.row.weights ? p.tokens.weights[entry] : 0;
@@ -50,6 +50,7 @@ inline void fill_slots(const DispatchParams& p, const Slots& slots, const Destin
   }
   destinations.in_turn([&](int rank, int row) {
     u32* const slot = reinterpret_cast<u32*>(slots.outgoing(rank, row));
+#pragma unroll 1
     for (int word = lane_index(); !casts && word < p.row.scale_words; word += kLanes) {
       slot[p.row.value_bytes / 4 + word] = p.tokens.scale(0, token, word);
     }
@@ -62,7 +63,7 @@ inline void fill_slots(const DispatchParams& p, const Slots& slots, const Destin
 
 // Forwarded tokens are other ranks', which have already laid them out as slots.
 template <bool kForwarded>
-inline bool send_token(const DispatchParams& p, const Rings& rings, i64 token) {
+inline bool send_token(const DispatchParams& p, const Rings& rings, int token) {
   const Destinations destinations(p.call, p.handle, token);
   if (!destinations.in_lanes([&](int rank, int row) { return rings.await_room(rank, row); })) return false;
   if constexpr (kForwarded) {
@@ -99,6 +100,7 @@ inline void place_slot(const DispatchParams& p, const Offsets& offsets, const u8
   copy_row<kOutOfSlot>(slot, p.row.value_bytes,
                        [&](auto store) { for_each_copy([&](int target) { store(to.values_of(0, target)); }); });
   for_each_copy([&](int target) {
+#pragma unroll 1
     for (int word = lane_index(); word < p.row.scale_words; word += kLanes) {
       to.scale(0, target, word) = __ldcg(reinterpret_cast<const u32*>(slot + p.row.value_bytes) + word);
     }

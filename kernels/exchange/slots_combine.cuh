@@ -12,11 +12,17 @@
 
 namespace exchange {
 
-static_assert(kStripChannels == STRIP_CHANNELS && kPartChannels % kStripChannels == 0);
-constexpr int kPartStrips = kPartChannels / kStripChannels;
 enum Flag { kOneStrip, kWholePart };
 
-inline int strips_of(const Call& call) { return ceil_div(call.hidden, kStripChannels); }
+// Where a flag goes, if anywhere.
+struct FlagPlace {
+  int rank = -1, index = 0;
+
+  // Follows Link::release_rows.
+  void post(const Link& link, Flag flag) const {
+    if (!kCrosses && rank >= 0) link.post(rank, link.call.flags_at, index, flag);
+  }
+};
 
 // A return slot in the memory that `rank` receives in.
 struct ReturnSlot {
@@ -34,10 +40,7 @@ struct ReturnSlot {
 
   u8* address(const Link& link) const { return link.at_rank(rank, link.call.rows_at + index * link.call.slot_bytes); }
 
-  // Follows Link::release_rows.
-  void post_flag(const Link& link, int strip, Flag flag) const {
-    if (!kCrosses && rank >= 0) link.post(rank, link.call.flags_at, index * strips_of(link.call) + strip, flag);
-  }
+  FlagPlace flag(const Link& link, int strip) const { return {rank, index * strips_of(link.call) + strip}; }
 
   ReturnSlot of_lane(int lane) const {
     ReturnSlot theirs;
@@ -92,48 +95,59 @@ inline void return_rows(const CombineParams& p, const Link& link, int arrivals) 
       lanes &= lanes - 1;
     }
     Link::release_rows();
-    mine.post_flag(link, part * kPartStrips, kWholePart);
+    mine.flag(link, part * kPartStrips).post(link, kWholePart);
   }
 }
 
-// Returns one part, or one strip, of the sum of a token's rows.
-inline ReturnSlot return_sum(const CombineParams& p, const Link& link, int arrival, int strip, Flag flag) {
+// Returns one strip, or the whole part that starts there, of the sum of a token's rows. Before it loads those, it calls
+// `keep` with the place of their flag.
+template <Flag kFlag, class Keep>
+inline void return_sum(const CombineParams& p, const Link& link, int arrival, int strip, Keep keep) {
   const Call& call = p.call;
   const int source_slot = p.handle.route_of(call, arrival)[kSlotColumn], row = result_row(p, arrival);
   const u32 covered = __ballot_sync(kAllLanes, row >= 0);
   const ReturnSlot slot(p, link, source_slot, p.return_slots == call.topk ? 31 - __clz(covered) : call.rank);
-  if (covered == 0 || slot.rank < 0) return {};
+  if (covered == 0 || slot.rank < 0) return;
+  keep(slot.flag(link, strip));
   u8* const to = slot.address(link);
   const bool needs_weight = row >= 0 && (p.weighs || (p.returns_weights && strip == 0));
   const u32 weight = needs_weight ? result_weight(p, row) : 0, lanes = p.expanded ? covered : covered & -covered;
-  if (flag == kWholePart && !p.weighs) {
-    write_part(call, p.results.values, p.results.pitch, lanes, row, strip / kPartStrips, to);
-  } else {
-    const int begin = strip * kStripChannels, end = min(begin + (flag ? kPartChannels : kStripChannels), call.hidden);
-    write_sum(p.results.values, p.results.pitch, lanes, row, p.weighs ? __uint_as_float(weight) : 1, begin, end, to);
-  }
   if (needs_weight && !p.weighs) *weight_in(call, to) = weight;
-  return slot;
+  const float factor = p.weighs ? __uint_as_float(weight) : 1;
+  if constexpr (kFlag == kOneStrip) {
+    write_strip(call, p.results.values, p.results.pitch, lanes, row, factor, strip, to);
+  } else {
+    write_part(call, p.results.values, p.results.pitch, lanes, row, p.weighs, factor, strip / kPartStrips, to);
+  }
 }
 
-// Returns one row for each token. A warp sums a part's strips in turn, so where there are enough warps each takes one
-// strip. The fence is slow, so one serves up to a unit for each lane.
+// Returns one row for each token. Where there are enough warps, each takes one strip.
 inline void return_sums(const CombineParams& p, const Link& link, int arrivals) {
   const Call& call = p.call;
-  const Flag flag = arrivals * strips_of(call) <= worker_count() ? kOneStrip : kWholePart;
-  const int row_units = flag ? call.parts : strips_of(call), unit_strips = flag ? kPartStrips : 1;
-  const int units = arrivals * row_units;
-  for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
-    ReturnSlot mine;
-    int my_strip = 0;
+  if (const u32 strips = strips_of(call), unit = worker_index(); arrivals * strips <= worker_count()) {
+    if (unit >= arrivals * strips) return;
+    FlagPlace flag;
+    return_sum<kOneStrip>(p, link, unit / strips, unit % strips, [&](FlagPlace place) { flag = place; });
+    Link::release_rows();
+    if (lane_index() == 0) flag.post(link, kOneStrip);
+    return;
+  }
+
+  // The fence is slow, so one serves up to a part for each lane. Their flags wait in shared memory, since the sums need
+  // every register.
+  __shared__ int2 flags[kThreads];
+  const u32 units = arrivals * call.parts;
 #pragma unroll 1
-    for (int lane = 0, unit = first; lane < kLanes && unit < units; lane++, unit += worker_count()) {
-      const int strip = unit % row_units * unit_strips;
-      const ReturnSlot slot = return_sum(p, link, unit / row_units, strip, flag);
-      if (lane == lane_index()) mine = slot, my_strip = strip;
+  for (u32 unit = worker_index(); unit < units;) {
+    flags[threadIdx.x].x = -1;
+#pragma unroll 1
+    for (int keeper = 0; keeper < kLanes && unit < units; keeper++, unit += worker_count()) {
+      return_sum<kWholePart>(p, link, unit / call.parts, unit % call.parts * kPartStrips, [&](FlagPlace place) {
+        if (lane_index() == keeper) flags[threadIdx.x] = {place.rank, place.index};
+      });
     }
     Link::release_rows();
-    mine.post_flag(link, my_strip, flag);
+    FlagPlace{flags[threadIdx.x].x, flags[threadIdx.x].y}.post(link, kWholePart);
   }
 }
 
@@ -188,6 +202,7 @@ inline bool check_expert_id(const Call& call, int token, i64 given, i64 dispatch
 inline void sum_partials(const CombineParams& p, const Link& link, bool agreed) {
   const Call& call = p.call;
   const int strips = strips_of(call), lane = lane_index();
+#pragma unroll 1
   for (int unit = worker_index(); unit < call.tokens * strips; unit += worker_count()) {
     const int token = unit / strips, strip = unit % strips, channel = strip * kStripChannels + 8 * lane;
 
@@ -205,8 +220,10 @@ inline void sum_partials(const CombineParams& p, const Link& link, bool agreed) 
     __syncwarp();  // passes each lane's acquire on to the others, which read the rows too
 
     // Sum.
-    const bool has_weight = kPacked && p.returns_weights && strip == 0 && lane < call.topk;
-    const u32 weight = lost ? kNanBits : has_weight && rank >= 0 ? __ldcg(weight_in(call, address_of(link, place))) : 0;
+    if (kPacked && p.returns_weights && strip == 0 && lane < call.topk) {
+      const u32* weight = weight_in(call, address_of(link, place));
+      p.sums.weights[token * call.topk + lane] = lost ? kNanBits : rank < 0 ? 0 : __ldcg(weight);
+    }
     const int byte = 2 * min(channel, call.hidden - 8);
     StripSums sums(__any_sync(kAllLanes, lost));
 #pragma unroll
@@ -218,7 +235,6 @@ inline void sum_partials(const CombineParams& p, const Link& link, bool agreed) 
                   kPacked ? __shfl_sync(kAllLanes, place, source_lane) : place, factor,
                   [&](Place from) { return load_delivered(address_of(link, from) + byte); });
     if (channel < call.hidden) *reinterpret_cast<uint4*>(p.sums.values_of(0, token) + byte) = sums.rounded();
-    if (has_weight) p.sums.weights[token * call.topk + lane] = weight;
   }
 }
 

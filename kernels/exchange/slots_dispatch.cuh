@@ -26,15 +26,18 @@ template <class Part, bool kForwarded>
 inline void send_tokens(const DispatchParams& p, const Link& link) {
   const Call& call = p.call;
   const int parts = call.parts, units = call.tokens * parts, worker = worker_index();
+#pragma unroll 1
   for (int unit = worker; unit < units; unit += worker_count()) {
     const int token = unit / parts, part = unit % parts, slot = call.rank * call.capacity + token;
     const i64 expert_id = read_expert_id(call, p.tokens.topk_idx, token);
     Payload<Part> piece(part, p.row);
     kForwarded ? piece.receive(p.tokens.values + token * call.slot_bytes) : piece.read(call, p.tokens, token);
     const int destination = destination_of(call, expert_id);
+#pragma unroll 1
     for (int rank = part; lane_index() < call.topk && rank < call.ranks; rank += parts) {
       link.post(rank, call.experts_at, slot * call.topk + lane_index(), call.expert_of(expert_id) + 1);
     }
+#pragma unroll 1
     for (u32 lanes = __ballot_sync(kAllLanes, destination >= 0 && link.reaches(destination)); lanes;
          lanes &= lanes - 1) {
       const int rank = __shfl_sync(kAllLanes, destination, lowest_lane(lanes));
@@ -45,6 +48,7 @@ inline void send_tokens(const DispatchParams& p, const Link& link) {
 
   // The fence is slow, so one serves all of the warp's parts.
   Link::release_rows();
+#pragma unroll 1
   for (int unit = worker; unit < units; unit += worker_count()) {
     const int destination = destination_of(call, read_expert_id(call, p.tokens.topk_idx, unit / parts));
     if (destination >= 0) link.post(destination, call.flags_at, call.rank * call.capacity * parts + unit, 0);
@@ -112,16 +116,19 @@ inline void place_token(const DispatchParams& p, const Link& link, const Offsets
   __syncwarp();  // passes each lane's acquire on to the others
 
   const u32 copies = arrival.copies(p);
+  u32 weight = 0;
 #pragma unroll 1
   for (int part = first_part; part < first_part + parts; part++) {
     Payload<Part> piece(part, p.row);
     piece.receive(link.here(sender, call.rows_at + slot * call.slot_bytes));
-    if (part == 0) record_arrival(p, arrival, piece.weight);
+#pragma unroll 1
     for (u32 lanes = copies; lanes; lanes &= lanes - 1) {
       const int matrix = kPacked ? 0 : __shfl_sync(kAllLanes, expert, lowest_lane(lanes));
       piece.place(p.received, matrix, __shfl_sync(kAllLanes, arrival.target(p), lowest_lane(lanes)));
     }
+    if (part == 0) weight = piece.weight;
   }
+  if (first_part == 0) record_arrival(p, arrival, weight);
 }
 
 // A few tokens are shared out by the part, which is quicker, and many by the token, which reads their signals once.
@@ -129,12 +136,12 @@ template <class Part>
 inline void place_tokens(const DispatchParams& p, const Link& link, const Count& count) {
   const Call& call = p.call;
   const int slots = call.ranks * count.most_tokens;
-  const bool by_part = !kPacked || slots <= worker_count();
-  const int splits = by_part ? call.parts : 1, parts = by_part ? 1 : call.parts;
-  for (int unit = worker_index(); unit < slots * splits; unit += worker_count()) {
-    const int sender = unit / splits % call.ranks, token = unit / splits / call.ranks;
-    if (token >= link.rank_tokens[sender] || call.masks(sender)) continue;
-    place_token<Part>(p, link, count.offsets, sender, token, unit % splits, parts);
+  const u32 splits = !kPacked || slots <= worker_count() ? call.parts : 1;
+#pragma unroll 1
+  for (u32 unit = worker_index(); unit < slots * splits; unit += worker_count()) {
+    const u32 slot = unit / splits, sender = slot % call.ranks, token = slot / call.ranks;
+    if (int(token) >= link.rank_tokens[sender] || call.masks(sender)) continue;
+    place_token<Part>(p, link, count.offsets, sender, token, unit % splits, kPacked && splits == 1 ? call.parts : 1);
   }
 }
 

@@ -61,6 +61,9 @@ func (b *Buffer) locked(work func() error) error {
 func (b *Buffer) Plan(c *Call, outputs []*tensor.View) ([]*tensor.View, error) {
 	check := tensor.CheckOn(b.Device, "the buffer")
 	c.Plan = protocol.Plan{Shape: protocol.Shape{Ranks: b.Ranks}, Rings: protocol.NoRings}
+	if c.Flow == Rings && c.Layout != ByToken {
+		check.Failf("the layout is %d, but through the rings it must be ByToken", c.Layout)
+	}
 	switch c.Operation {
 	case Dispatch:
 		if b.planDispatch(&check, c); check.Err == nil {

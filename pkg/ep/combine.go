@@ -10,6 +10,9 @@ import (
 
 func (b *Buffer) planCombine(check *tensor.Check, c *Call) {
 	s := &c.Shape
+	if r := c.Reduction; r != (Reduction{}) && (c.IsPadded() || c.Flow == Rings) || r.Weighs && !(r.OnRanks && c.IsExpanded()) {
+		check.Failf("the reduction is %+v, but only packed rows through slots have one, and only experts' rows OnRanks are weighed", r)
+	}
 	c.Reduction.OnIslands = c.Reduction.OnIslands && c.Reduction.OnRanks && b.internode != nil
 	if c.IsPadded() {
 		s.Hidden, c.Handle.Alignment = c.Handle.Hidden, 1

@@ -31,8 +31,8 @@ type Group struct {
 	DecodeGraphs bool // take the decode path, if this rank's tokens are few enough
 }
 
-// Calls is the number that a pass makes. Either dispatches and combines. It also dispatches the gradients, or may have a
-// path to pick.
+// Calls is the number that a pass makes: a dispatch and a combine. A backward pass also dispatches the gradients, and a
+// forward pass that may decode first has a barrier, to pick its path.
 func Calls(decodes, backward bool) int {
 	if decodes || backward {
 		return 3

@@ -14,15 +14,15 @@ from moego._runtime.core import core
 from moego._runtime.exchange.owner import RuntimeOwner, in_turn
 from moego._runtime.exchange.runtime import Runtime
 from moego._runtime.exchange.streams import Ordering
-from moego._runtime.outputs import allocate, values_and_scales
+from moego._runtime.outputs import values_and_scales
 
 
 def _ordering(
     runtime: Runtime, previous_event: EventOverlap | None, async_finish: bool, allocate_on_comm_stream: bool
-) -> Ordering | None:
+) -> Ordering:
     event = None if previous_event is None else attribute_of("previous_event", previous_event, "event", "EventOverlap")
     flags = as_flag("async_finish", async_finish), as_flag("allocate_on_comm_stream", allocate_on_comm_stream)
-    return runtime.ordering(*flags, event)
+    return Ordering(runtime.device, runtime.asynchronous_stream(), *flags, event)
 
 
 def _check_capture(runtime: Runtime) -> None:
@@ -97,11 +97,11 @@ class NormalMode(RuntimeOwner):
         runtime = self._live()
         order = _ordering(runtime, previous_event, async_finish, allocate_on_comm_stream)
         described = core.CountDestinations(runtime.id, None, topk_idx, num_experts)
-        outputs = order.allocate(described) if order else allocate(described, runtime.device)
-        stream = order.begin((topk_idx,)) if order else None
+        outputs = order.allocate(described)
+        stream = order.begin((topk_idx,))
         core.CountDestinations(runtime.id, stream, topk_idx, num_experts, *outputs.values())
         counts = outputs["rank_counts"], outputs.get("island_counts"), outputs["expert_counts"]
-        return *counts, outputs["in_rank"], order.end() if order else EventOverlap()
+        return *counts, outputs["in_rank"], order.end()
 
     @in_turn
     def dispatch(
@@ -183,7 +183,7 @@ class NormalMode(RuntimeOwner):
                 outputs = runtime.run(
                     core.FastPlanNormalRepeat(runtime.id, *tokens, *routing), (*tokens, *routing), order
                 )
-                return values_and_scales(outputs), None, None, None, None, order.end() if order else EventOverlap()
+                return values_and_scales(outputs), None, None, None, None, order.end()
 
             inputs = *tokens, is_token_in_rank, num_tokens_per_expert, num_worst_tokens
             described = core.FastPlanNormalDispatch(runtime.id, *inputs)
@@ -200,7 +200,7 @@ class NormalMode(RuntimeOwner):
             outputs.get("weights"),
             [count + -count % expert_alignment for count in counts],
             to_handle(outputs, is_token_in_rank),
-            order.end() if order else EventOverlap(),
+            order.end(),
         )
 
     @in_turn
@@ -246,7 +246,7 @@ class NormalMode(RuntimeOwner):
         except BaseException as error:
             runtime.give_up(error, through_rings=True)
             raise
-        return outputs["values"], outputs.get("weights"), order.end() if order else EventOverlap()
+        return outputs["values"], outputs.get("weights"), order.end()
 
     def internode_dispatch(
         self,

@@ -125,16 +125,22 @@ def _trace_as_saved(mode: FunctionalTensorMode, *call: Any) -> Any:
         tags["recompute"] = policy
 
 
+def _any_requires_grad(*values: object) -> bool:
+    """A loop takes half the time of a generator, which would be a noticeable share of a decode step."""
+    for value in values:  # noqa: SIM110
+        if value is not None and getattr(value, "requires_grad", False):
+            return True
+    return False
+
+
 def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> bool:
     """Not for a transform, or a mix of devices or layouts: `_run` must get to refuse those, and tell its peers."""
-    traced = is_traced()
-    if not (traced or torch.is_grad_enabled()):
+    if not (is_traced() or (torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *experts[:4]))):
         return False
     tensors = [x, topk_idx, topk_weights, experts.gate_up, experts.down]
     tensors += [scales for scales in (experts.gate_up_scales, experts.down_scales) if scales is not None]
     return (
         all(isinstance(tensor, Tensor) for tensor in tensors)
-        and (traced or any(tensor.requires_grad for tensor in tensors))
         and all(t.device == x.device and t.layout == torch.strided and not t.is_nested for t in tensors)
         and not is_transformed()
     )

@@ -25,7 +25,10 @@ func (g *Backend) launch(c *protocol.Call, sends, receives bool) error {
 	}
 	// A combine whose sums may overwrite its rows must first have sent them all.
 	if sends && receives && c.Operation == protocol.Combine && (c.Progress.Present() || c.Out.Values.MayOverlap(&c.In.Values)) {
-		return cmp.Or(g.launchPadded(c, true, false), g.launchPadded(c, false, true))
+		if err := g.launchPadded(c, true, false); err != nil {
+			return err
+		}
+		sends = false
 	}
 	return g.launchPadded(c, sends, receives)
 }
@@ -113,9 +116,11 @@ func (g *Backend) launchPacked(c *protocol.Call, sends, receives bool) error {
 	return nil
 }
 
+// sideWarps is the half of a block that takes the row side. See rings.cuh.
+const sideWarps = ringThreads / 32 / 2
+
 // ringBlocks follows the hint as far as every peer still has a warp and all the blocks can be resident.
 func (g *Backend) ringBlocks(c *protocol.Call) (int, error) {
-	const sideWarps = ringThreads / 32 / 2
 	ranks := len(g.islands.LocalPeers)
 	least := tensor.CeilDiv(ranks, sideWarps)
 	if least > g.blocks {
@@ -137,6 +142,7 @@ func (g *Backend) launchRings(c *protocol.Call, kernels kernels, sends bool) err
 	launch.Threads, launch.Dependent, common.admitsNextKernel = ringThreads, false, false
 	common.memories, common.writers = g.table(localPeerMemoriesAt), g.table(localPeersAt)
 	common.rank, common.ranks = int32(g.islands.Index()), int32(len(g.islands.LocalPeers))
+	c.Rings.PeerWarps = int32(blocks*sideWarps) / common.ranks
 	if c.Operation == protocol.Combine {
 		p := g.combineParams(c, &common)
 		return kernels["ring_combine"].Launch(launch, unsafe.Pointer(&p))

@@ -21,7 +21,7 @@ const (
 var formatNames = [...]string{"BF16", "FP8", "FP8 with round_scale", "FP8 with use_ue8m0", "NVFP4", "NVFP4 with use_ue8m0_for_sf"}
 
 // IsNVFP4 holds for both kinds of scales.
-func (f Format) IsNVFP4() bool { return f >= NVFP4 }
+func (f Format) IsNVFP4() bool { return f == NVFP4 || f == NVFP4Exponents }
 
 const (
 	scaleBlock = 128

@@ -6,7 +6,7 @@ import (
 	"moego/pkg/tensor"
 )
 
-// The limits of a call. A signature's fields have 16 bits and other signals 24, and a warp has a lane for each top-k slot.
+// The limits of a call. A signal has 24 bits, a fault records 16 of a signature's field, and a warp has a lane for each top-k slot.
 //
 //python:export
 const (
@@ -196,6 +196,7 @@ type RingLayout struct {
 	UsedBytes                            int32 // of a slot
 	Depth                                int32
 	MostSlotTokens                       int32 // a call through Slots uses the rings if any rank has more
+	PeerWarps                            int32 // that take the row side for each peer, in the current launch
 }
 
 // NoRings is the layout of a call that stays in its slots.

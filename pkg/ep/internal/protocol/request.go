@@ -25,7 +25,7 @@ type Request struct {
 	Number  int            // differs from the last request's
 	Tensors []*tensor.View // described, for the maker to set their Data
 
-	// The bytes for each rank and from each, between the last two staging tensors.
+	// The bytes for each rank and from each, between the first two tensors of the latest staging.
 	Transfer
 	OfHeaders    bool  // between the halves of the headers' memory instead
 	OnSideStream bool  // on the side stream instead, which also applies to staging
