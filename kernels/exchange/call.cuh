@@ -46,6 +46,15 @@ struct Islands {
   FIELDS(Islands);
 };
 
+// Divides by multiplying, which is exact for any u32. A division takes over 100 cycles, and a short call makes a dozen
+// in a row.
+struct Divisor {
+  FIELDS(Divisor);
+
+  friend u32 operator/(u32 n, const Divisor& d) { return (u64(n) * d.high + __umulhi(n, d.low)) >> 31; }
+  friend u32 operator%(u32 n, const Divisor& d) { return n - n / d * d.value; }
+};
+
 // What every call has in common.
 struct Call {
   FIELDS(Call);
@@ -59,7 +68,7 @@ struct Call {
 
   // Both are -1 unless the id names an expert.
   int expert_of(i64 expert_id) const { return u64(expert_id) < u64(experts) ? int(expert_id) : -1; }
-  int rank_of(i64 expert_id) const { return expert_of(expert_id) < 0 ? -1 : int(expert_id) / local_experts; }
+  int rank_of(i64 expert_id) const { return expert_of(expert_id) < 0 ? -1 : int(u32(expert_id) / by_local_experts); }
 
   bool is_bad_expert(i64 expert_id) const { return expert_of(expert_id) != expert_id; }
 };

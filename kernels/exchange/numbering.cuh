@@ -38,10 +38,7 @@ struct IdLanes {
         expert_ids[i] = mine < end && topk_slot < p.call.topk ? p.tokens.topk_idx[mine * p.call.topk + topk_slot] : -1;
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; i++) {
-        if (first + i * tokens >= end) return;
-        work(first + i * tokens + token, expert_ids[i]);
-      }
+      for (int i = 0; i < kInFlight; i++) work(first + i * tokens + token, expert_ids[i]);
     }
   }
 };
@@ -72,7 +69,7 @@ inline void record_bad_expert(const Call& call, i64 expert_id) {
 // A warp numbers all the tokens for one expert. That needs no sync, so it is the quickest way for a few.
 inline void number_for_expert(const DispatchParams& p, const Link& link, int expert) {
   const Call& call = p.call;
-  const int owner = expert / call.local_experts;
+  const int owner = expert / call.by_local_experts;
   if (!link.reaches(owner)) return;
   const IdLanes lanes(call);
   const u32 repeats = kPacked ? 0 : lanes.earlier_topk_slots();

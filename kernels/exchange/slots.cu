@@ -19,6 +19,7 @@ ENTRY moego_pack_partials(const __grid_constant__ CombineParams p) { pack_partia
 
 #define FORMAT_ENTRIES(format, Part)                                        \
   ENTRY moego_dispatch_##format(const __grid_constant__ DispatchParams p) { \
+    prefetch(p);                                                            \
     dispatch_through_slots<Part>(p, link_of(p.call));                       \
   }                                                                         \
   FORWARDING_ENTRIES(format, Part)
@@ -26,7 +27,10 @@ ENTRY moego_pack_partials(const __grid_constant__ CombineParams p) { pack_partia
 FORMAT_ENTRIES(plain, PlainPart)
 FORMAT_ENTRIES(fp8, Fp8Part)
 
-ENTRY moego_combine(const __grid_constant__ CombineParams p) { combine_through_slots(p, link_of(p.call)); }
+ENTRY moego_combine(const __grid_constant__ CombineParams p) {
+  prefetch(p);
+  combine_through_slots(p, link_of(p.call));
+}
 
 // Also takes the place of a call whose arguments this rank rejected, so that its peers fail too and stay in step. Its
 // total is the largest number that a rank has posted as its tokens.

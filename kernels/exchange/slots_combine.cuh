@@ -31,11 +31,11 @@ struct ReturnSlot {
   ReturnSlot() = default;
   ReturnSlot(const CombineParams& p, const Link& link, u32 source_slot, int slot) {
     const Call& call = p.call;
-    const u32 source = source_slot / call.capacity;
+    const u32 source = source_slot / call.by_capacity;
     if (source >= call.ranks || !link.reaches(source)) return;
     const int region = kCrosses ? call.islands->return_region_of[source] : 0;
     rank = source;
-    index = (region * call.capacity + source_slot % call.capacity) * p.return_slots + slot;
+    index = (region * call.capacity + source_slot % call.by_capacity) * p.return_slots + slot;
   }
 
   u8* address(const Link& link) const { return link.at_rank(rank, link.call.rows_at + index * link.call.slot_bytes); }
@@ -58,7 +58,7 @@ inline ReturnSlot find_row(const CombineParams& p, const Link& link, int arrival
   row = route[kRowColumns + topk_slot];
   if (u32(row) >= u32(kPacked ? p.results.count : call.local_experts * p.results.count)) return {};
   if constexpr (kPacked) return ReturnSlot(p, link, source_slot, topk_slot);
-  const int expert = call.rank * call.local_experts + row / p.results.count;
+  const int expert = call.rank * call.local_experts + row / call.by_capacity / call.by_ranks;
   return ReturnSlot(p, link, source_slot, return_slot_of_padded(call, topk_slot, expert));
 }
 
@@ -67,13 +67,14 @@ inline void return_rows(const CombineParams& p, const Link& link, int arrivals) 
   const Call& call = p.call;
   const int units = arrivals * call.topk * call.parts;
   for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
-    const u32 unit = first + lane_index() * worker_count(), entry = unit / call.parts, part = unit % call.parts;
+    const u32 unit = first + lane_index() * worker_count(), entry = unit / call.by_parts, part = unit % call.by_parts;
     int row = -1;
-    const ReturnSlot mine = unit < units ? find_row(p, link, entry / call.topk, entry % call.topk, row) : ReturnSlot();
+    const ReturnSlot mine =
+        unit < units ? find_row(p, link, entry / call.by_topk, entry % call.by_topk, row) : ReturnSlot();
     u32 lanes = __ballot_sync(kAllLanes, mine.rank >= 0);
     if (lanes == 0) continue;
     if (kPacked && p.returns_weights && part == 0 && mine.rank >= 0) {
-      *weight_in(call, mine.address(link), entry % call.topk) = p.results.weights[row];
+      *weight_in(call, mine.address(link), entry % call.by_topk) = p.results.weights[row];
     }
     auto fetch = [&](int from) {
       Vectors<16> piece(__shfl_sync(kAllLanes, part, from), 2 * call.hidden);
@@ -127,7 +128,8 @@ inline void return_sums(const CombineParams& p, const Link& link, int arrivals) 
   if (const u32 strips = strips_of(call), unit = worker_index(); arrivals * strips <= worker_count()) {
     if (unit >= arrivals * strips) return;
     FlagPlace flag;
-    return_sum<kOneStrip>(p, link, unit / strips, unit % strips, [&](FlagPlace place) { flag = place; });
+    return_sum<kOneStrip>(p, link, unit / call.by_strips, unit % call.by_strips,
+                          [&](FlagPlace place) { flag = place; });
     Link::release_rows();
     if (lane_index() == 0) flag.post(link, kOneStrip);
     return;
@@ -142,7 +144,7 @@ inline void return_sums(const CombineParams& p, const Link& link, int arrivals) 
     flags[threadIdx.x].x = -1;
 #pragma unroll 1
     for (int keeper = 0; keeper < kLanes && unit < units; keeper++, unit += worker_count()) {
-      return_sum<kWholePart>(p, link, unit / call.parts, unit % call.parts * kPartStrips, [&](FlagPlace place) {
+      return_sum<kWholePart>(p, link, unit / call.by_parts, unit % call.by_parts * kPartStrips, [&](FlagPlace place) {
         if (lane_index() == keeper) flags[threadIdx.x] = {place.rank, place.index};
       });
     }
@@ -204,7 +206,7 @@ inline void sum_partials(const CombineParams& p, const Link& link, bool agreed) 
   const int strips = strips_of(call), lane = lane_index();
 #pragma unroll 1
   for (int unit = worker_index(); unit < call.tokens * strips; unit += worker_count()) {
-    const int token = unit / strips, strip = unit % strips, channel = strip * kStripChannels + 8 * lane;
+    const int token = unit / call.by_strips, strip = unit % call.by_strips, channel = strip * kStripChannels + 8 * lane;
 
     // Find this lane's partial, and wait for it.
     const i64 dispatched = read_expert_id(call, p.handle.expert_ids, token);

@@ -28,7 +28,7 @@ inline void send_tokens(const DispatchParams& p, const Link& link) {
   const int parts = call.parts, units = call.tokens * parts, worker = worker_index();
 #pragma unroll 1
   for (int unit = worker; unit < units; unit += worker_count()) {
-    const int token = unit / parts, part = unit % parts, slot = call.rank * call.capacity + token;
+    const int token = unit / call.by_parts, part = unit % call.by_parts, slot = call.rank * call.capacity + token;
     const i64 expert_id = read_expert_id(call, p.tokens.topk_idx, token);
     Payload<Part> piece(part, p.row);
     kForwarded ? piece.receive(p.tokens.values + token * call.slot_bytes) : piece.read(call, p.tokens, token);
@@ -50,7 +50,7 @@ inline void send_tokens(const DispatchParams& p, const Link& link) {
   Link::release_rows();
 #pragma unroll 1
   for (int unit = worker; unit < units; unit += worker_count()) {
-    const int destination = destination_of(call, read_expert_id(call, p.tokens.topk_idx, unit / parts));
+    const int destination = destination_of(call, read_expert_id(call, p.tokens.topk_idx, unit / call.by_parts));
     if (destination >= 0) link.post(destination, call.flags_at, call.rank * call.capacity * parts + unit, 0);
   }
 }
@@ -116,19 +116,17 @@ inline void place_token(const DispatchParams& p, const Link& link, const Offsets
   __syncwarp();  // passes each lane's acquire on to the others
 
   const u32 copies = arrival.copies(p);
-  u32 weight = 0;
 #pragma unroll 1
   for (int part = first_part; part < first_part + parts; part++) {
     Payload<Part> piece(part, p.row);
     piece.receive(link.here(sender, call.rows_at + slot * call.slot_bytes));
+    if (part == 0) record_arrival(p, arrival, piece.weight);  // while the loads are in flight
 #pragma unroll 1
     for (u32 lanes = copies; lanes; lanes &= lanes - 1) {
       const int matrix = kPacked ? 0 : __shfl_sync(kAllLanes, expert, lowest_lane(lanes));
       piece.place(p.received, matrix, __shfl_sync(kAllLanes, arrival.target(p), lowest_lane(lanes)));
     }
-    if (part == 0) weight = piece.weight;
   }
-  if (first_part == 0) record_arrival(p, arrival, weight);
 }
 
 // A few tokens are shared out by the part, which is quicker, and many by the token, which reads their signals once.
@@ -136,12 +134,13 @@ template <class Part>
 inline void place_tokens(const DispatchParams& p, const Link& link, const Count& count) {
   const Call& call = p.call;
   const int slots = call.ranks * count.most_tokens;
-  const u32 splits = !kPacked || slots <= worker_count() ? call.parts : 1;
+  const bool by_part = !kPacked || slots <= worker_count();
 #pragma unroll 1
-  for (u32 unit = worker_index(); unit < slots * splits; unit += worker_count()) {
-    const u32 slot = unit / splits, sender = slot % call.ranks, token = slot / call.ranks;
+  for (u32 unit = worker_index(); unit < (by_part ? slots * call.parts : slots); unit += worker_count()) {
+    const u32 slot = by_part ? unit / call.by_parts : unit, sender = slot % call.by_ranks, token = slot / call.by_ranks;
     if (int(token) >= link.rank_tokens[sender] || call.masks(sender)) continue;
-    place_token<Part>(p, link, count.offsets, sender, token, unit % splits, kPacked && splits == 1 ? call.parts : 1);
+    place_token<Part>(p, link, count.offsets, sender, token, by_part ? unit % call.by_parts : 0,
+                      by_part ? 1 : call.parts);
   }
 }
 

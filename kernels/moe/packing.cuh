@@ -34,9 +34,28 @@ inline void count_slots(const PackParams& p) {
   }
 }
 
-inline void find_starts(const PackParams& p, int* starts) {
+// For a few slots, every block of pack_rows counts them all itself, which spares a launch.
+inline void count_few_slots(const PackParams& p, int* counts, int* places) {
+  const int slots = tokens_in_use(p.count, p.arrived) * p.topk;
+  const i64 choice = threadIdx.x < slots ? p.topk_idx[threadIdx.x] : -1;
+  for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) counts[expert] = 0;
+  const int expert = u64(choice) < u64(p.experts) ? choice : -1;
+  const u32 alike = __match_any_sync(kAllLanes, expert);
+  for (int turn = 0; turn * kLanes < slots; turn++) {
+    __syncthreads();
+    if (warp_index() != turn) continue;
+    const int place = expert < 0 ? 0 : counts[expert] + __popc(alike & lanes_below());
+    __syncwarp();
+    places[threadIdx.x] = place;
+    if (expert >= 0 && alike >> lane_index() == 1) counts[expert] = place + 1;
+  }
+  __syncthreads();
+}
+
+// The counts may be in `starts`.
+inline void find_starts(const PackParams& p, const int* counts, int* starts) {
   for (int first = 0, start = 0; warp_index() == 0 && first < p.experts; first += kLanes) {
-    const int expert = first + lane_index(), count = expert < p.experts ? p.counts[expert] : 0;
+    const int expert = first + lane_index(), count = expert < p.experts ? counts[expert] : 0;
     const int room = align_up(count, p.alignment), through = start + sum_through_this_lane(room);
     if (expert < p.experts) starts[expert] = through - room;
     if (expert < p.experts && blockIdx.x == 0) p.ends[expert] = through - room + count;
@@ -47,13 +66,15 @@ inline void find_starts(const PackParams& p, int* starts) {
 
 // `starts` is shared memory with a word for each expert. A token is read and cast once for all of its slots.
 inline void pack_rows(const PackParams& p, int* starts) {
-  find_starts(p, starts);
+  __shared__ int few_places[kThreads];
+  if (p.has_few_slots) count_few_slots(p, starts, few_places);
+  p.has_few_slots ? find_starts(p, starts, starts) : find_starts(p, p.counts, starts);
   for_each_strip(tokens_in_use(p.count, p.arrived), p.width, [&](i64 token, int channel) {
     const i64 slot = token * p.topk + lane_index(), choice = lane_index() < p.topk ? p.topk_idx[slot] : -1;
     Piece piece;
     if (channel < p.width) piece.load(p.tokens, token, channel);
     int position = choice == -1 ? kNoExpert : kBadExpert;
-    if (u64(choice) < u64(p.experts)) position = starts[choice] + p.places[slot];
+    if (u64(choice) < u64(p.experts)) position = starts[choice] + (p.has_few_slots ? few_places[slot] : p.places[slot]);
     if (position >= p.capacity) position = kBadExpert;
     if (channel < kWarpChannels && lane_index() < p.topk) {
       p.positions[slot] = position;

@@ -3,7 +3,6 @@ package api
 import (
 	"errors"
 	"iter"
-	"slices"
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep"
@@ -11,8 +10,8 @@ import (
 	"moego/pkg/tensor"
 )
 
-// Every exchange call and every collective pass of a layer goes the same way. An entry named FastPlan* or Start* takes
-// its arguments, Python allocates what that describes, and then answers Continue's needs until there are none.
+// Every exchange call and every collective pass of a layer goes the same way. An entry named Start* takes its arguments,
+// and Python then answers Continue's needs until there are none.
 
 // buffer has what Python's calls on an ep.Buffer keep between entries. Python makes them one at a time.
 type buffer struct {
@@ -31,27 +30,59 @@ type buffer struct {
 	passErr    error
 }
 
-// plan takes b.call.
-func (b *buffer) plan() (outputs []*tensor.View, err error) {
+// onCall is the start of the arguments of an entry that makes one call. They end with its outputs, if Python has guessed
+// those from the last call, so that a short call crosses only once.
+type onCall struct {
+	onBuffer
+	Ticket int
+	Goal   ep.Goal
+	Pauses bool // even if the guess is right, because Python has streams to order first
+}
+
+// isPlanned is the need of a call that waits for StartPlanned.
+//
+//python:export
+const isPlanned ep.Need = -1
+
+func (b *buffer) newCall(operation ep.Operation, flow ep.Flow, stream frame.CurrentStream) *ep.Call {
+	b.call = ep.Call{}
+	b.call.Operation, b.call.Flow, b.call.Stream = operation, flow, cuda.Stream(stream)
+	return &b.call
+}
+
+func (b *buffer) plan() (err error) {
 	b.outputs, err = b.Plan(&b.call, b.outputs[:0])
-	return b.outputs, err
+	return err
+}
+
+func (b *buffer) planAndStart(a *onCall, guessed []tensor.View) (ep.Need, error) {
+	if err := b.plan(); err != nil {
+		return 0, err
+	}
+	return b.startIfProvided(a, guessed)
+}
+
+func (b *buffer) startIfProvided(a *onCall, outputs []tensor.View) (ep.Need, error) {
+	if a.Pauses || !provide(b.outputs, outputs) {
+		return isPlanned, nil
+	}
+	b.call.Split = a.Goal != ep.Complete
+	b.ticket, b.callsBefore, b.resumePass = a.Ticket, b.Calls(), nil
+	if err := b.Start(&b.call); err != nil {
+		return 0, err
+	}
+	return b.next(a.Goal)
 }
 
 // provide gives descriptions the memory of the tensors that Python has allocated, if those fit.
 func provide(described []*tensor.View, given []tensor.View) bool {
-	fits := func(d *tensor.View, g tensor.View) bool {
-		if d.DType != g.DType || d.Device != g.Device || !slices.Equal(d.Shape[:d.Dims], g.Shape[:g.Dims]) {
+	if len(described) != len(given) {
+		return false
+	}
+	for i := range given {
+		if !fits(described[i], &given[i]) {
 			return false
 		}
-		for i, size := range d.Shape[:d.Dims] {
-			if size > 1 && d.Strides[i] != g.Strides[i] {
-				return false
-			}
-		}
-		return true
-	}
-	if !slices.EqualFunc(described, given, fits) {
-		return false
 	}
 	for i := range given {
 		described[i].Data = given[i].Data
@@ -59,31 +90,37 @@ func provide(described []*tensor.View, given []tensor.View) bool {
 	return true
 }
 
+func fits(described, given *tensor.View) bool {
+	same := described.DType == given.DType && described.Device == given.Device && described.Dims == given.Dims
+	for i, size := range described.Shape[:described.Dims] {
+		same = same && size == given.Shape[i] && (size <= 1 || described.Strides[i] == given.Strides[i])
+	}
+	return same
+}
+
 var errOtherMemory = errors.New("internal error in moego: a call was given other memory than it asked for")
 
-// Start begins the planned call, given its outputs, and takes it towards a goal as Continue does. Without a stream it
-// runs on the one that was current when it was planned.
-func Start(address int64) int64 {
+// FastPlannedOutputs describes those of the call that is planned.
+func FastPlannedOutputs(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) ([]*tensor.View, error) { return b.outputs, nil })
+}
+
+// StartPlanned gives that call its outputs. Without a stream it runs on the one that was current when it was planned.
+func StartPlanned(address int64) int64 {
 	type arguments struct {
-		onBuffer
-		Ticket  int
+		onCall
 		Stream  frame.Optional[int]
-		Goal    ep.Goal
 		Outputs []tensor.View
 	}
 	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
-		if !provide(b.outputs, a.Outputs) {
-			return 0, errOtherMemory
-		}
 		if a.Stream.Present {
 			b.call.Stream = cuda.Stream(a.Stream.Value)
 		}
-		b.call.Split = a.Goal != ep.Complete
-		b.ticket, b.callsBefore, b.resumePass = a.Ticket, b.Calls(), nil
-		if err := b.Start(&b.call); err != nil {
-			return 0, err
+		need, err := b.startIfProvided(&a.onCall, a.Outputs)
+		if need == isPlanned {
+			return 0, errOtherMemory
 		}
-		return b.next(a.Goal)
+		return need, err
 	})
 }
 

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"moego/pkg/cuda"
 	"moego/pkg/ep"
 	"moego/pkg/frame"
 	"moego/pkg/tensor"
@@ -44,7 +45,7 @@ func FastDescribeHandle(address int64) int64 {
 
 // elasticArguments are what a dispatch and a combine both have.
 type elasticArguments struct {
-	onBuffer
+	onCall
 	handleSizes
 	Record      tensor.View `name:"the handle's record" optional:"true"`
 	Routes      tensor.View `name:"the handle's sources" optional:"true"`
@@ -68,28 +69,32 @@ func (a *elasticArguments) newCall(b *buffer, operation ep.Operation) *ep.Call {
 	return c
 }
 
-func (a *elasticArguments) plan(b *buffer) ([]*tensor.View, error) {
-	outputs, err := b.plan()
+func (a *elasticArguments) start(b *buffer, guessed []tensor.View) (ep.Need, error) {
+	err := b.plan()
 	if err == nil && a.NumSms == 0 && a.Overlaps {
 		b.call.SMs, err = b.SuggestSMs(b.call.Shape.TopK, true, ep.Speeds{Link: ep.LinkSpeed, Read: ep.SMReadSpeed, Write: ep.SMWriteSpeed})
 	}
-	return outputs, err
+	if err != nil {
+		return 0, err
+	}
+	return b.startIfProvided(&a.onCall, guessed)
 }
 
-// FastPlanElasticDispatch checks the call, and describes its outputs for Start. With a record it repeats that routing.
-func FastPlanElasticDispatch(address int64) int64 {
+// StartElasticDispatch begins the call. With a record it repeats that routing.
+func StartElasticDispatch(address int64) int64 {
 	type arguments struct {
 		elasticArguments
 		Scales                                        tensor.View `name:"x[1]" optional:"true"`
 		TopkIdx                                       tensor.View `optional:"true"`
 		CumulativeCounts                              tensor.View `name:"cumulative_local_expert_recv_stats" optional:"true"`
 		WaitsForCounts, ZeroesGaps, ColumnMajorScales bool
+		Outputs                                       []tensor.View
 	}
-	return serveBuffer(address, func(b *buffer, a *arguments) ([]*tensor.View, error) {
+	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
 		c := a.newCall(b, ep.Dispatch)
 		c.In.Scales, c.In.TopKIdx, c.CumulativeCounts, c.Repeats = a.Scales, a.TopkIdx, a.CumulativeCounts, a.Record.Present()
 		c.WaitsForCounts, c.ZeroesGaps, c.ColumnMajorScales = a.WaitsForCounts, a.ZeroesGaps, a.ColumnMajorScales
-		return a.plan(b)
+		return a.start(b, a.Outputs)
 	})
 }
 
@@ -98,25 +103,30 @@ type biasArguments struct {
 	SecondBias tensor.View `name:"bias[1]" optional:"true"`
 }
 
-// FastPlanElasticCombine checks the call, and describes its outputs for Start.
-func FastPlanElasticCombine(address int64) int64 {
+// StartElasticCombine begins the call.
+func StartElasticCombine(address int64) int64 {
 	type arguments struct {
 		elasticArguments
 		biasArguments
 		Reduces bool
+		Outputs []tensor.View
 	}
-	return serveBuffer(address, func(b *buffer, a *arguments) ([]*tensor.View, error) {
+	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
 		c := a.newCall(b, ep.Combine)
 		c.Biases[0], c.Biases[1], c.Reduction = a.Bias, a.SecondBias, ep.Reduction{OnRanks: a.Reduces, OnIslands: a.Hybrid}
-		return a.plan(b)
+		return a.start(b, a.Outputs)
 	})
 }
 
-// FastPlanBarrier plans one for Start.
-func FastPlanBarrier(address int64) int64 {
-	return serveBuffer(address, func(b *buffer, a *onStream) ([]*tensor.View, error) {
+// StartBarrier begins one.
+func StartBarrier(address int64) int64 {
+	type arguments struct {
+		onCall
+		Stream cuda.Stream
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
 		b.newCall(ep.Barrier, ep.Slots, frame.CurrentStream(a.Stream))
-		return b.plan()
+		return b.planAndStart(&a.onCall, nil)
 	})
 }
 

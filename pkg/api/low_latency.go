@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 
-	"moego/pkg/cuda"
 	"moego/pkg/ep"
 	"moego/pkg/frame"
 	"moego/pkg/tensor"
@@ -39,7 +38,7 @@ func (f formatFlags) format() (ep.Format, error) {
 }
 
 type lowLatencyDispatchArguments struct {
-	onBuffer
+	onCall
 	X, TopkIdx       tensor.View
 	Capacity         int         `name:"num_max_dispatch_tokens_per_rank"`
 	Experts          int         `name:"num_experts"`
@@ -48,30 +47,25 @@ type lowLatencyDispatchArguments struct {
 	formatFlags
 	XGlobalScale tensor.View `optional:"true"`
 	Stream       frame.CurrentStream
+	Outputs      []tensor.View
 }
 
-// FastPlanLowLatencyDispatch checks the call, and describes its outputs for Start.
-func FastPlanLowLatencyDispatch(address int64) int64 {
-	return serveBuffer(address, func(b *buffer, a *lowLatencyDispatchArguments) ([]*tensor.View, error) {
+// StartLowLatencyDispatch begins the call.
+func StartLowLatencyDispatch(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, a *lowLatencyDispatchArguments) (ep.Need, error) {
 		format, err := a.format()
 		if a.UseNvfp4 {
 			err = cmp.Or(frame.Require(&a.XGlobalScale, "x_global_scale"), err)
 		}
 		if err != nil {
-			return nil, err
+			return 0, err
 		}
 		c := b.newCall(ep.Dispatch, ep.Slots, a.Stream)
 		c.Layout, c.Format, c.Handle.Capacity, c.Handle.Experts = ep.PaddedByExpert, format, a.Capacity, a.Experts
 		c.In.Values, c.In.TopKIdx, c.GlobalScale = a.X, a.TopkIdx, a.XGlobalScale
 		c.CumulativeCounts, c.WaitTimes = a.CumulativeCounts, a.WaitTimes
-		return b.plan()
+		return b.planAndStart(&a.onCall, a.Outputs)
 	})
-}
-
-func (b *buffer) newCall(operation ep.Operation, flow ep.Flow, stream frame.CurrentStream) *ep.Call {
-	b.call = ep.Call{}
-	b.call.Operation, b.call.Flow, b.call.Stream = operation, flow, cuda.Stream(stream)
-	return &b.call
 }
 
 // overlapArguments are those that count only with overlap.
@@ -97,7 +91,7 @@ func (a *overlapArguments) progress() (ep.TileProgress, error) {
 }
 
 type lowLatencyCombineArguments struct {
-	onBuffer
+	onCall
 	Capacity, Hidden, Experts, Tokens, Topk int
 	Record                                  tensor.View `name:"the handle's record"`
 	X, TopkIdx, TopkWeights                 tensor.View
@@ -105,12 +99,13 @@ type lowLatencyCombineArguments struct {
 	WaitTimes                               tensor.View `name:"combine_wait_recv_cost_stats" optional:"true"`
 	ZeroCopy                                tensor.View `name:"the last result of get_next_low_latency_combine_buffer" optional:"true"`
 	overlapArguments
-	Stream frame.CurrentStream
+	Stream  frame.CurrentStream
+	Outputs []tensor.View
 }
 
-// FastPlanLowLatencyCombine checks the call, and describes its outputs for Start.
-func FastPlanLowLatencyCombine(address int64) int64 {
-	return serveBuffer(address, func(b *buffer, a *lowLatencyCombineArguments) (_ []*tensor.View, err error) {
+// StartLowLatencyCombine begins the call.
+func StartLowLatencyCombine(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, a *lowLatencyCombineArguments) (_ ep.Need, err error) {
 		c := b.newCall(ep.Combine, ep.Slots, a.Stream)
 		h := &c.Handle
 		h.Capacity, h.Hidden, h.Experts, h.Tokens, h.TopK, h.Record = a.Capacity, a.Hidden, a.Experts, a.Tokens, a.Topk, a.Record
@@ -120,12 +115,12 @@ func FastPlanLowLatencyCombine(address int64) int64 {
 			c.Progress, err = a.progress()
 		}
 		if err == nil && a.ZeroCopy.Present() { // x is only checked
-			_, err = b.plan()
+			err = b.plan()
 			c.In.Values, c.Out.Values = a.ZeroCopy, a.Out
 		}
 		if err != nil {
-			return nil, err
+			return 0, err
 		}
-		return b.plan()
+		return b.planAndStart(&a.onCall, a.Outputs)
 	})
 }

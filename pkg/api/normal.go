@@ -43,7 +43,7 @@ func (a *routingArguments) copyTo(h *ep.Handle) {
 }
 
 type normalTokens struct {
-	onBuffer
+	onCall
 	X           tensor.View
 	Scales      tensor.View `name:"x[1]" optional:"true"`
 	TopkIdx     tensor.View `optional:"true"`
@@ -62,54 +62,57 @@ func (a *normalTokens) newCall(b *buffer) *ep.Call {
 	return c
 }
 
-// FastPlanNormalDispatch checks the call, and describes its outputs for Start. With no room it waits for the counts.
-func FastPlanNormalDispatch(address int64) int64 {
+// StartNormalDispatch begins the call. With no room it waits for the counts.
+func StartNormalDispatch(address int64) int64 {
 	type arguments struct {
 		normalTokens
 		IsTokenInRank      tensor.View `optional:"true"`
 		NumTokensPerExpert tensor.View `optional:"true"`
 		Room               int
+		Outputs            []tensor.View
 	}
-	return serveBuffer(address, func(b *buffer, a *arguments) ([]*tensor.View, error) {
+	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
 		err := cmp.Or(frame.Require(&a.IsTokenInRank, "is_token_in_rank"), frame.Require(&a.NumTokensPerExpert, "num_tokens_per_expert"))
 		if err != nil {
-			return nil, err
+			return 0, err
 		}
 		c := a.newCall(b)
 		c.InRank, c.ExpertCounts, c.Room, c.WaitsForCounts = a.IsTokenInRank, a.NumTokensPerExpert, a.Room, a.Room == 0
-		return b.plan()
+		return b.planAndStart(&a.onCall, a.Outputs)
 	})
 }
 
-// FastPlanNormalRepeat is FastPlanNormalDispatch with a handle.
-func FastPlanNormalRepeat(address int64) int64 {
+// StartNormalRepeat is StartNormalDispatch with a handle.
+func StartNormalRepeat(address int64) int64 {
 	type arguments struct {
 		normalTokens
 		routingArguments
+		Outputs []tensor.View
 	}
-	return serveBuffer(address, func(b *buffer, a *arguments) ([]*tensor.View, error) {
+	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
 		c := a.newCall(b)
 		a.copyTo(&c.Handle)
 		c.Repeats = true
-		return b.plan()
+		return b.planAndStart(&a.onCall, a.Outputs)
 	})
 }
 
-// FastPlanNormalCombine checks the call, and describes its outputs for Start.
-func FastPlanNormalCombine(address int64) int64 {
+// StartNormalCombine begins the call.
+func StartNormalCombine(address int64) int64 {
 	type arguments struct {
-		onBuffer
+		onCall
 		X           tensor.View
 		TopkWeights tensor.View `optional:"true"`
 		biasArguments
 		NumSms int
 		routingArguments
-		Stream frame.CurrentStream
+		Stream  frame.CurrentStream
+		Outputs []tensor.View
 	}
-	return serveBuffer(address, func(b *buffer, a *arguments) ([]*tensor.View, error) {
+	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
 		c := b.newCall(ep.Combine, ep.Rings, a.Stream)
 		a.copyTo(&c.Handle)
 		c.In.Values, c.In.TopKWeights, c.Biases[0], c.Biases[1], c.SMs = a.X, a.TopkWeights, a.Bias, a.SecondBias, a.NumSms
-		return b.plan()
+		return b.planAndStart(&a.onCall, a.Outputs)
 	})
 }

@@ -31,14 +31,14 @@ typedef struct {
 enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
 
 int driver_launch(Handle function, Handle stream, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                  unsigned cluster_blocks, int dependent, void* parameter) {
+                  unsigned cluster_blocks, int dependent, char* parameter) {
   LaunchAttribute attributes[2];
   LaunchConfig config = {{blocks, 1, 1}, {threads, 1, 1}, shared_bytes, stream, attributes, 0};
   if (cluster_blocks > 1) {
     attributes[config.attribute_count++] = (LaunchAttribute){CLUSTER_DIMENSION, {cluster_blocks, 1, 1}};
   }
   if (dependent) attributes[config.attribute_count++] = (LaunchAttribute){PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
-  return driver_cuLaunchKernelEx(&config, function, &parameter, NULL);
+  return driver_cuLaunchKernelEx(&config, function, (void**)&parameter, NULL);
 }
 
 int driver_encode_map(void* map, int type, uint64_t address, const uint64_t* sizes, const uint64_t* strides,

@@ -64,8 +64,9 @@ DRIVER_FUNCTIONS(DRIVER_DECLARE)
 // Opens the driver. Returns NULL, or what went wrong.
 const char* driver_open(void);
 
+// The parameter is not a void*, whose target cgo would search for Go pointers on every call.
 int driver_launch(Handle function, Handle stream, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                  unsigned cluster_blocks, int dependent, void* parameter);
+                  unsigned cluster_blocks, int dependent, char* parameter);
 
 int driver_encode_map(void* map, int type, uint64_t address, const uint64_t* sizes, const uint64_t* strides,
                       const uint32_t* box, int swizzle);

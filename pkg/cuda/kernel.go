@@ -50,5 +50,5 @@ func (k Kernel) Launch(launch Launch, parameters unsafe.Pointer) error {
 		dependent = 1
 	}
 	return check("launching a kernel", C.driver_launch(k.handle, C.Handle(launch.Stream), C.uint(launch.Blocks),
-		C.uint(launch.Threads), C.uint(launch.SharedBytes), C.uint(launch.ClusterBlocks), dependent, parameters))
+		C.uint(launch.Threads), C.uint(launch.SharedBytes), C.uint(launch.ClusterBlocks), dependent, (*C.char)(parameters)))
 }

@@ -31,6 +31,7 @@ type (
 		width, alignment     int32
 		capacity             int32 // in rows
 		zeroesGaps           bool
+		hasFewSlots          bool // no more than a block has threads, so there is no launch to count them
 	}
 
 	sumParams struct {

@@ -68,10 +68,12 @@ func (p *packing) runOnGPU(tokens, rows *Rows, options *Options) error {
 		positions: p.positions.Address(), ends: p.ends.Address(), badExpert: faults.Address(badExpert),
 		arrived: p.Arrived.Address(), count: int32(x.Size(-2)), topk: int32(p.TopKIdx.Size(-1)),
 		experts: int32(p.experts), width: int32(x.Size(-1)), alignment: int32(p.alignment),
-		capacity: int32(p.capacity), zeroesGaps: p.zeroesGaps,
+		capacity: int32(p.capacity), zeroesGaps: p.zeroesGaps, hasFewSlots: p.TopKIdx.Count() <= threads && !p.zeroesGaps,
 	}
-	if err := countSlots.launch(x.Device, p.experts, 0, options, unsafe.Pointer(&params)); err != nil {
-		return err
+	if !params.hasFewSlots {
+		if err := countSlots.launch(x.Device, p.experts, 0, options, unsafe.Pointer(&params)); err != nil {
+			return err
+		}
 	}
 	return packRows.launch(x.Device, strips(x.Size(-2), x.Size(-1)), 4*p.experts, options, unsafe.Pointer(&params))
 }

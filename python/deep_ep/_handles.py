@@ -15,18 +15,9 @@ MOST_RANKS_OF_SHORT_FORM = 8
 SHORT_ENTRIES, LONG_ENTRIES = 6, 10
 
 
-class Sizes(NamedTuple):
-    """Those of an `ep.Handle`. The last three are known if the host has waited for the counts."""
-
-    capacity: int
-    experts: int
-    alignment: int
-    tokens: int = 0
-    topk: int = 0
-    counted: bool = False
-    arrivals: int = 0
-    expanded_rows: int = 0
-    most_tokens: int = 0
+# Those of an `ep.Handle`: the capacity, experts, alignment, tokens and top-k; whether the host has waited for the
+# counts; and if so the rows of the two packed layouts, and the most tokens on any rank.
+Sizes = tuple[int, ...]
 
 
 class _Record(NamedTuple):
@@ -44,7 +35,7 @@ class _Record(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _describe(ranks: int, padded: bool, sizes: Sizes) -> _Record:
+def _describe(ranks: int, padded: bool, sizes: Any) -> _Record:
     return _Record(*core.FastDescribeHandle(ranks, padded, *sizes))
 
 
@@ -69,7 +60,7 @@ class LowLatencyHandle(tuple[Any, ...]):
 
     def __iter__(self) -> Iterator[Any]:
         capacity, hidden, experts, tokens, topk = self.sizes
-        at = _describe(self.ranks, True, Sizes(capacity, experts, 1, tokens, topk))
+        at = _describe(self.ranks, True, (capacity, experts, 1, tokens, topk, False, 0, 0, 0))
         runs, sources = (
             self.record.narrow(0, at.runs, 2 * experts),
             self.record.narrow(0, at.source_tokens, experts * capacity),
@@ -159,7 +150,7 @@ class EPHandle:
     @functools.cached_property
     def topk_idx(self) -> torch.Tensor:
         """`int64 [tokens, topk]`, a copy of the dispatch's, or with `do_handle_copy=False` that tensor itself."""
-        tokens, topk = self._sizes.tokens, self._sizes.topk
+        tokens, topk = self._sizes[3:5]
         return self._record.narrow(0, self._at().expert_ids, 2 * tokens * topk).view(torch.int64).view(tokens, topk)
 
     @functools.cached_property
@@ -170,7 +161,7 @@ class EPHandle:
         """
         if self._routes is not None:
             return self._routes
-        at, columns = self._at(), ROUTE_COLUMNS + self._sizes.topk
+        at, columns = self._at(), ROUTE_COLUMNS + self._sizes[4]
         return self._record.narrow(0, at.routes, at.arrivals * columns).view(at.arrivals, columns)
 
     @functools.cached_property
@@ -180,12 +171,12 @@ class EPHandle:
         The next expert starts at the next multiple of `expert_alignment`. After a dispatch without `do_expand`, it is
         the running sum of the counts, each rounded up to `expert_alignment`.
         """
-        return self._record.narrow(0, self._at().ends, self._sizes.experts // self._ranks)
+        return self._record.narrow(0, self._at().ends, self._sizes[1] // self._ranks)
 
     @functools.cached_property
     def num_unaligned_recv_tokens_per_expert(self) -> torch.Tensor:
         """`int32 [local_experts]`, the number of top-k slots that chose each local expert, without padding."""
-        return self._record.narrow(0, self._at().counts, self._sizes.experts // self._ranks)
+        return self._record.narrow(0, self._at().counts, self._sizes[1] // self._ranks)
 
     @functools.cached_property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:

@@ -180,16 +180,13 @@ class NormalMode(RuntimeOwner):
             tokens = *pair("x", x), topk_idx, topk_weights, as_flag("use_fp8", use_fp8), self._sms(config)
             if handle is not None:
                 routing = from_handle(handle)
-                outputs = runtime.run(
-                    core.FastPlanNormalRepeat(runtime.id, *tokens, *routing), (*tokens, *routing), order
-                )
+                outputs = runtime.run(core.StartNormalRepeat, (*tokens, *routing), order)
                 return values_and_scales(outputs), None, None, None, None, order.end()
 
             inputs = *tokens, is_token_in_rank, num_tokens_per_expert, num_worst_tokens
-            described = core.FastPlanNormalDispatch(runtime.id, *inputs)
             if not num_worst_tokens and runtime.is_capturing():
                 raise RuntimeError("num_worst_tokens is 0, but a graph cannot wait for the count of rows: give a bound")
-            outputs = runtime.run(described, inputs, order)
+            outputs = runtime.run(core.StartNormalDispatch, inputs, order)
         except BaseException as error:
             runtime.give_up(error, through_rings=True)
             raise
@@ -242,7 +239,7 @@ class NormalMode(RuntimeOwner):
             order = _ordering(runtime, previous_event, async_finish, allocate_on_comm_stream)
             _check_capture(runtime)
             inputs = x, topk_weights, *pair("bias", bias), self._sms(config), *from_handle(handle)
-            outputs = runtime.run(core.FastPlanNormalCombine(runtime.id, *inputs), inputs, order)
+            outputs = runtime.run(core.StartNormalCombine, inputs, order)
         except BaseException as error:
             runtime.give_up(error, through_rings=True)
             raise

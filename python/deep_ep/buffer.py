@@ -13,18 +13,24 @@ from deep_ep.utils.event import EventHandle, EventOverlap
 from moego._runtime.checks import as_flag, as_flags, as_float, as_int, check_ints, check_optional_tensors
 from moego._runtime.constants import GOAL_COMPLETE, GOAL_SEND_FOR_HOOK
 from moego._runtime.core import core
-from moego._runtime.exchange.calls import Hook
+from moego._runtime.exchange.calls import Hook, Start
 from moego._runtime.exchange.owner import default_timeout, membership
 from moego._runtime.exchange.runtime import Runtime, Settings
 from moego._runtime.exchange.size_hints import low_latency_bytes
-from moego._runtime.outputs import Descriptions, Outputs, values_and_scales
+from moego._runtime.outputs import Outputs, shapes_of, values_and_scales
 
 MAX_OPEN_HOOKS = 2
 
 
-def _run(
-    runtime: Runtime, described: Descriptions, inputs: Sequence[object], async_finish: bool, return_recv_hook: bool
+def _run_unusual(
+    runtime: Runtime,
+    start: Start,
+    inputs: tuple[object, ...],
+    sizes: object,
+    async_finish: bool,
+    return_recv_hook: bool,
 ) -> tuple[Outputs, EventOverlap, Hook | None]:
+    """For any call but the usual one, which has no event and no hook, and none to come."""
     if async_finish and return_recv_hook:
         raise RuntimeError("async_finish and return_recv_hook are both True, but at most one may be")
     if len(runtime.open_hooks) >= MAX_OPEN_HOOKS:
@@ -33,7 +39,7 @@ def _run(
             f"{MAX_OPEN_HOOKS} calls may be in flight: call a hook, or clean_low_latency_buffer, first"
         )
     order = runtime.ordering(True) if async_finish else None
-    outputs = runtime.run(described, inputs, order, GOAL_SEND_FOR_HOOK if return_recv_hook else GOAL_COMPLETE)
+    outputs = runtime.run(start, inputs, order, GOAL_SEND_FOR_HOOK if return_recv_hook else GOAL_COMPLETE, sizes)
     return outputs, order.end() if order else EventOverlap(), runtime.open_hook() if return_recv_hook else None
 
 
@@ -278,7 +284,10 @@ class Buffer(NormalMode):
                 if not (
                     type(use_fp8) is type(round_scale) is type(use_ue8m0) is type(use_nvfp4) is bool
                     and type(use_ue8m0_for_sf) is type(async_finish) is type(return_recv_hook) is bool
+                    and type(capacity) is type(num_experts) is int
                 ):
+                    capacity = as_int("num_max_dispatch_tokens_per_rank", capacity)
+                    num_experts = as_int("num_experts", num_experts)
                     use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf, async_finish, return_recv_hook = (
                         as_flags(
                             use_fp8=use_fp8,
@@ -297,15 +306,20 @@ class Buffer(NormalMode):
                     x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats,
                     use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf, x_global_scale,
                 )  # fmt: skip
-                described = core.FastPlanLowLatencyDispatch(runtime.id, *inputs)
-                outputs, event, hook = _run(runtime, described, inputs, async_finish, return_recv_hook)
+                shapes = shapes_of(x, topk_idx)
+                sizes = shapes, capacity, num_experts, use_fp8, use_nvfp4
+                start = core.StartLowLatencyDispatch
+                if async_finish or return_recv_hook or runtime.open_hooks:
+                    outputs, event, hook = _run_unusual(runtime, start, inputs, sizes, async_finish, return_recv_hook)
+                else:
+                    outputs, event, hook = runtime.run(start, inputs, None, GOAL_COMPLETE, sizes), EventOverlap(), None
             except BaseException as error:
                 runtime.give_up(error)
                 raise
-        record, counts, hidden, (tokens, topk) = outputs["record"], outputs["counts"], x.shape[1], topk_idx.shape
+        record, counts, ((_, hidden), (tokens, topk)) = outputs["record"], outputs["counts"], shapes
         handle = LowLatencyHandle((record, counts, capacity, hidden, num_experts))
         handle.buffer_id, handle.ranks, handle.record = runtime.id, self.group_size, record
-        handle.sizes = int(capacity), hidden, int(num_experts), tokens, topk
+        handle.sizes = capacity, hidden, num_experts, tokens, topk
         return values_and_scales(outputs), counts, handle, event, hook
 
     def low_latency_combine(
@@ -401,8 +415,12 @@ class Buffer(NormalMode):
                     self._zero_copy_rows if zero_copy else None,
                     overlap, comp_signal, block_m, threshold, num_sms, src_signals, src_signal_expect_value,
                 )  # fmt: skip
-                described = core.FastPlanLowLatencyCombine(runtime.id, *inputs)
-                outputs, event, hook = _run(runtime, described, inputs, async_finish, return_recv_hook)
+                sizes = handle.sizes, out is None
+                start = core.StartLowLatencyCombine
+                if async_finish or return_recv_hook or runtime.open_hooks:
+                    outputs, event, hook = _run_unusual(runtime, start, inputs, sizes, async_finish, return_recv_hook)
+                else:
+                    outputs, event, hook = runtime.run(start, inputs, None, GOAL_COMPLETE, sizes), EventOverlap(), None
             except BaseException as error:
                 runtime.give_up(error)
                 raise

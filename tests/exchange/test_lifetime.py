@@ -46,7 +46,9 @@ def test_shared_memory_has_no_name_and_is_private():
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
-@pytest.mark.parametrize(("low_latency", "entry"), [(True, "Start"), (False, "Start"), (False, "Continue")])
+@pytest.mark.parametrize(
+    ("low_latency", "entry"), [(True, "StartPlanned"), (False, "StartPlanned"), (False, "Continue")]
+)
 def test_a_signal_as_a_call_starts_leaves_the_ranks_in_step(device, monkeypatch, low_latency, entry, interruption):
     world = normal.World(Shape(), device)
     batches, start, pending = world.batches(8, 8), getattr(core, entry), [interruption]

@@ -6,16 +6,17 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from deep_ep._handles import EPHandle, Sizes
+from deep_ep._handles import EPHandle
 from deep_ep.utils.event import EventHandle, EventOverlap
 from moego._runtime.checks import as_flag, as_flags, as_float, as_int, attribute_of, check_ints, pair
-from moego._runtime.constants import GOAL_SEND, LINK_SPEED, MAX_TOP_K, SM_READ_SPEED, SM_WRITE_SPEED
+from moego._runtime.constants import GOAL_COMPLETE, GOAL_SEND, LINK_SPEED, MAX_TOP_K, SM_READ_SPEED, SM_WRITE_SPEED
 from moego._runtime.core import core
+from moego._runtime.exchange.calls import Start
 from moego._runtime.exchange.owner import RuntimeOwner, default_timeout, in_turn, membership
 from moego._runtime.exchange.runtime import Runtime, Settings
 from moego._runtime.exchange.size_hints import elastic_bytes
 from moego._runtime.exchange.streams import Ordering
-from moego._runtime.outputs import Descriptions, Outputs, values_and_scales
+from moego._runtime.outputs import Outputs, shapes_of, values_and_scales
 from moego._runtime.tracing import refuse_tracing
 
 __all__ = ["EPHandle", "ElasticBuffer"]
@@ -58,14 +59,12 @@ def _ordering(
     )
 
 
-def _run(runtime: Runtime, described: Descriptions, inputs: Sequence[object], order: Ordering | None) -> Outputs:
+def _run_with_epilogue(runtime: Runtime, start: Start, inputs: tuple[object, ...], order: Ordering) -> Outputs:
     """For a call that does not wait for its counts, and so has no pause in which to wait for the epilogue's event."""
-    if order is None or order.before_epilogue is None:
-        return runtime.run(described, inputs, order)
     if runtime.internode:
         order.wait_for(order.before_epilogue)
-        return runtime.run(described, inputs, order)
-    outputs = runtime.run(described, inputs, order, GOAL_SEND)
+        return runtime.run(start, inputs, order)
+    outputs = runtime.run(start, inputs, order, GOAL_SEND)
     order.wait_for(order.before_epilogue)
     runtime.complete()
     return outputs
@@ -272,14 +271,13 @@ class ElasticBuffer(RuntimeOwner):
                 if runtime.is_capturing():
                     raise RuntimeError("with_cpu_sync is True, but a graph capture cannot wait for the device")
                 runtime.await_device()
-            runtime.run(core.FastPlanBarrier(runtime.id, runtime.current_stream_handle()), ())
+            runtime.run(core.StartBarrier, (runtime.current_stream_handle(),))
         except BaseException as error:
             runtime.give_up(error)
             raise
         if with_cpu_sync:
             self.synchronize()
 
-    @in_turn
     def dispatch(
         self,
         x: torch.Tensor | Sequence[torch.Tensor],
@@ -351,63 +349,78 @@ class ElasticBuffer(RuntimeOwner):
             event: An `EventOverlap`, which can be waited for only with `async_with_compute_stream`.
         """
         runtime = self._live()
-        runtime.begin()
-        try:
-            is_async = async_with_compute_stream
-            order = _ordering(
-                runtime, previous_event, previous_event_before_epilogue, is_async, allocate_on_comm_stream
-            )
-            # The usual types are told without a call, whose time would show.
-            if not (
-                type(do_expand) is type(do_zero_padding) is type(do_handle_copy) is bool
-                and type(use_tma_aligned_col_major_sf) is bool
-                and type(num_sms) is type(num_qps) is int
-            ):
-                do_expand, do_zero_padding, do_handle_copy, use_tma_aligned_col_major_sf = as_flags(
-                    do_expand=do_expand,
-                    do_zero_padding=do_zero_padding,
-                    do_handle_copy=do_handle_copy,
-                    use_tma_aligned_col_major_sf=use_tma_aligned_col_major_sf,
+        with runtime.turn:
+            runtime.begin()
+            try:
+                is_async = async_with_compute_stream
+                order = _ordering(
+                    runtime, previous_event, previous_event_before_epilogue, is_async, allocate_on_comm_stream
                 )
-                num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
-            do_cpu_sync = None if do_cpu_sync is None else as_flag("do_cpu_sync", do_cpu_sync)
-            if handle is not None:
-                self._check_repeat(
-                    handle, topk_idx, do_cpu_sync, num_max_tokens_per_rank, num_experts, expert_alignment
-                )
-                sizes, record, routes, waits = handle._sizes, handle._record, handle._routes, False
-            elif topk_idx is not None:
-                capacity = self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank
-                sizes = Sizes(capacity, cast("int", num_experts), 1 if expert_alignment is None else expert_alignment)
-                record, routes, waits = None, None, do_cpu_sync is not False
-            else:
-                raise TypeError("topk_idx and handle are both None, but one of them must be given")
+                # The usual types are told without a call, whose time would show.
+                if not (
+                    type(do_expand) is type(do_zero_padding) is type(do_handle_copy) is bool
+                    and type(use_tma_aligned_col_major_sf) is bool
+                    and type(num_sms) is type(num_qps) is int
+                ):
+                    do_expand, do_zero_padding, do_handle_copy, use_tma_aligned_col_major_sf = as_flags(
+                        do_expand=do_expand,
+                        do_zero_padding=do_zero_padding,
+                        do_handle_copy=do_handle_copy,
+                        use_tma_aligned_col_major_sf=use_tma_aligned_col_major_sf,
+                    )
+                    num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
+                do_cpu_sync = None if do_cpu_sync is None else as_flag("do_cpu_sync", do_cpu_sync)
+                if handle is not None:
+                    self._check_repeat(
+                        handle, topk_idx, do_cpu_sync, num_max_tokens_per_rank, num_experts, expert_alignment
+                    )
+                    sizes: tuple[Any, ...] = handle._sizes
+                    record, routes, waits = handle._record, handle._routes, False
+                elif topk_idx is not None:
+                    capacity = (
+                        self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank
+                    )
+                    alignment = 1 if expert_alignment is None else expert_alignment
+                    if not type(capacity) is type(num_experts) is type(alignment) is int:
+                        check_ints(
+                            num_max_tokens_per_rank=capacity, num_experts=num_experts, expert_alignment=alignment
+                        )
+                        capacity, num_experts, alignment = int(capacity), int(cast("int", num_experts)), int(alignment)
+                    sizes = capacity, num_experts, alignment, 0, 0, False, 0, 0, 0
+                    record, routes, waits = None, None, do_cpu_sync is not False
+                else:
+                    raise TypeError("topk_idx and handle are both None, but one of them must be given")
 
-            values, scales = pair("x", x)
-            overlaps = bool(is_async and self.prefer_overlap_with_compute)
-            inputs = (
-                *sizes, record, routes, values, topk_weights, do_expand, self._hybrid, num_sms, overlaps, scales,
-                topk_idx, cumulative_local_expert_recv_stats, waits, do_zero_padding, use_tma_aligned_col_major_sf,
-            )  # fmt: skip
-            described = core.FastPlanElasticDispatch(runtime.id, *inputs)
-            if waits and runtime.is_capturing():
-                raise RuntimeError("do_cpu_sync is not False, but a graph cannot wait for the count of rows")
-            outputs = runtime.run(described, inputs, order) if waits else _run(runtime, described, inputs, order)
-        except BaseException as error:
-            runtime.give_up(error)
-            raise
+                values, scales = pair("x", x)
+                overlaps = bool(is_async and self.prefer_overlap_with_compute)
+                inputs = (
+                    *sizes, record, routes, values, topk_weights, do_expand, self._hybrid, num_sms, overlaps, scales,
+                    topk_idx, cumulative_local_expert_recv_stats, waits, do_zero_padding, use_tma_aligned_col_major_sf,
+                )  # fmt: skip
+                if waits and runtime.is_capturing():
+                    raise RuntimeError("do_cpu_sync is not False, but a graph cannot wait for the count of rows")
+                shapes = shapes_of(values, values if topk_idx is None else topk_idx)
+                if order and order.before_epilogue and not waits:
+                    outputs = _run_with_epilogue(runtime, core.StartElasticDispatch, inputs, order)
+                else:
+                    all_sizes = shapes, sizes, waits, do_expand, scales is None
+                    outputs = runtime.run(core.StartElasticDispatch, inputs, order, GOAL_COMPLETE, all_sizes)
+            except BaseException as error:
+                runtime.give_up(error)
+                raise
+            counts, *totals = core.FastTotals(runtime.id) if waits else ((), 0, 0, 0)
 
         if handle is None:
-            assert topk_idx is not None
-            handle = self._new_handle(runtime, outputs, sizes, topk_idx, waits)
+            sizes = *sizes[:3], *shapes[1], waits, *totals
+            handle = EPHandle(outputs, sizes, self._place, self.num_ranks, self.num_scaleup_ranks)
             handle.do_expand = do_expand
-            handle.num_sms = num_sms or (self._overlapping_sms(topk_idx.shape[1]) if overlaps else self._all_sms)
-            if not do_handle_copy:
+            handle.num_sms = num_sms or (self._overlapping_sms(shapes[1][1]) if overlaps else self._all_sms)
+            handle.num_recv_tokens_per_expert_list = [count + -count % alignment for count in counts] if waits else []
+            if not do_handle_copy and topk_idx is not None:
                 handle.topk_idx = topk_idx
         event = order.end() if order else EventOverlap()
         return values_and_scales(outputs), outputs.get("topk_idx"), outputs.get("weights"), handle, event
 
-    @in_turn
     def combine(
         self,
         x: torch.Tensor,
@@ -444,35 +457,30 @@ class ElasticBuffer(RuntimeOwner):
             event: An `EventOverlap`, which can be waited for only with `async_with_compute_stream`.
         """
         runtime = self._live()
-        runtime.begin()
-        try:
-            is_async = async_with_compute_stream
-            order = _ordering(
-                runtime, previous_event, previous_event_before_epilogue, is_async, allocate_on_comm_stream
-            )
-            self._check_handle(handle)
-            if not type(num_sms) is type(num_qps) is int:
-                num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
-            inputs = (
-                *handle._sizes, handle._record, handle._routes, x, topk_weights, bool(handle.do_expand), self._hybrid,
-                num_sms, bool(is_async and self.prefer_overlap_with_compute), *pair("bias", bias), self._reduces,
-            )  # fmt: skip
-            outputs = _run(runtime, core.FastPlanElasticCombine(runtime.id, *inputs), inputs, order)
-        except BaseException as error:
-            runtime.give_up(error)
-            raise
+        with runtime.turn:
+            runtime.begin()
+            try:
+                is_async = async_with_compute_stream
+                order = _ordering(
+                    runtime, previous_event, previous_event_before_epilogue, is_async, allocate_on_comm_stream
+                )
+                self._check_handle(handle)
+                if not type(num_sms) is type(num_qps) is int:
+                    num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
+                inputs = (
+                    *handle._sizes, handle._record, handle._routes, x, topk_weights, bool(handle.do_expand),
+                    self._hybrid, num_sms, bool(is_async and self.prefer_overlap_with_compute), *pair("bias", bias),
+                    self._reduces,
+                )  # fmt: skip
+                if order and order.before_epilogue:
+                    outputs = _run_with_epilogue(runtime, core.StartElasticCombine, inputs, order)
+                else:
+                    sizes = handle._sizes[3:5], topk_weights is None  # the tokens and the top-k
+                    outputs = runtime.run(core.StartElasticCombine, inputs, order, GOAL_COMPLETE, sizes)
+            except BaseException as error:
+                runtime.give_up(error)
+                raise
         return outputs["values"], outputs.get("weights"), order.end() if order else EventOverlap()
-
-    def _new_handle(
-        self, runtime: Runtime, outputs: Outputs, given: Sizes, topk_idx: torch.Tensor, has_waited: bool
-    ) -> EPHandle:
-        counts, arrivals, expanded_rows, most_tokens = core.FastTotals(runtime.id) if has_waited else ((), 0, 0, 0)
-        capacity, experts, alignment = map(int, given[:3])
-        tokens, topk = topk_idx.shape
-        sizes = Sizes(capacity, experts, alignment, tokens, topk, has_waited, arrivals, expanded_rows, most_tokens)
-        handle = EPHandle(outputs, sizes, self._place, self.num_ranks, self.num_scaleup_ranks)
-        handle.num_recv_tokens_per_expert_list = [count + -count % alignment for count in counts]
-        return handle
 
     def _overlapping_sms(self, topk: int) -> int:
         return self._suggest_sms(topk, LINK_SPEED, SM_READ_SPEED, SM_WRITE_SPEED)

@@ -4,6 +4,9 @@
 from typing import Final
 
 # pkg/api
+IS_PLANNED: Final = -1
+
+# pkg/api
 QUANTISED: Final = 1
 TRANSPOSE_A_VALUES: Final = 2
 TRANSPOSE_A_SCALES: Final = 4

@@ -408,71 +408,6 @@ class Entries:
     ) -> bool:
         """FastPagedLogits is PagedLogits if that is only a launch, and says whether it was."""
 
-    def FastPlanBarrier(
-        self,
-        buffer_id: int,
-        stream: int | None,
-        /,
-    ) -> list[TensorDescription]:
-        """FastPlanBarrier plans one for Start."""
-
-    def FastPlanElasticCombine(
-        self,
-        buffer_id: int,
-        capacity: int,
-        experts: int,
-        alignment: int,
-        tokens: int,
-        topk: int,
-        counted: bool,
-        arrivals: int,
-        expanded_rows: int,
-        most_tokens: int,
-        record: torch.Tensor | None,
-        routes: torch.Tensor | None,
-        x: torch.Tensor,
-        topk_weights: torch.Tensor | None,
-        do_expand: bool,
-        hybrid: bool,
-        num_sms: int,
-        overlaps: bool,
-        bias: torch.Tensor | None,
-        second_bias: torch.Tensor | None,
-        reduces: bool,
-        /,
-    ) -> list[TensorDescription]:
-        """FastPlanElasticCombine checks the call, and describes its outputs for Start."""
-
-    def FastPlanElasticDispatch(
-        self,
-        buffer_id: int,
-        capacity: int,
-        experts: int,
-        alignment: int,
-        tokens: int,
-        topk: int,
-        counted: bool,
-        arrivals: int,
-        expanded_rows: int,
-        most_tokens: int,
-        record: torch.Tensor | None,
-        routes: torch.Tensor | None,
-        x: torch.Tensor,
-        topk_weights: torch.Tensor | None,
-        do_expand: bool,
-        hybrid: bool,
-        num_sms: int,
-        overlaps: bool,
-        scales: torch.Tensor | None,
-        topk_idx: torch.Tensor | None,
-        cumulative_counts: torch.Tensor | None,
-        waits_for_counts: bool,
-        zeroes_gaps: bool,
-        column_major_scales: bool,
-        /,
-    ) -> list[TensorDescription]:
-        """FastPlanElasticDispatch checks the call, and describes its outputs for Start. With a record it repeats that routing."""
-
     def FastPlanLogits(
         self,
         q: torch.Tensor,
@@ -492,51 +427,6 @@ class Entries:
     ) -> tuple[int, int, int, int]:
         """FastPlanLogits checks the inputs of Logits. It returns the logits' rows, columns and pitch, and the schedule's rows."""
 
-    def FastPlanLowLatencyCombine(
-        self,
-        buffer_id: int,
-        capacity: int,
-        hidden: int,
-        experts: int,
-        tokens: int,
-        topk: int,
-        record: torch.Tensor,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor,
-        out: torch.Tensor | None,
-        wait_times: torch.Tensor | None,
-        zero_copy: torch.Tensor | None,
-        overlap: bool,
-        comp_signal: torch.Tensor | None,
-        block_m: int,
-        threshold: int,
-        num_sms: int,
-        src_signals: torch.Tensor | None,
-        src_signal_expect_value: int,
-        /,
-    ) -> list[TensorDescription]:
-        """FastPlanLowLatencyCombine checks the call, and describes its outputs for Start."""
-
-    def FastPlanLowLatencyDispatch(
-        self,
-        buffer_id: int,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        capacity: int,
-        experts: int,
-        cumulative_counts: torch.Tensor | None,
-        wait_times: torch.Tensor | None,
-        use_fp8: bool,
-        round_scale: bool,
-        use_ue8m0: bool,
-        use_nvfp4: bool,
-        use_ue8m0_for_sf: bool,
-        x_global_scale: torch.Tensor | None,
-        /,
-    ) -> list[TensorDescription]:
-        """FastPlanLowLatencyDispatch checks the call, and describes its outputs for Start."""
-
     def FastPlanMega(
         self,
         ranks: int,
@@ -549,59 +439,6 @@ class Entries:
         /,
     ) -> tuple[int, int]:
         """FastPlanMega checks the sizes of a buffer. It returns the rows of its inputs, and how many of them a call can send."""
-
-    def FastPlanNormalCombine(
-        self,
-        buffer_id: int,
-        x: torch.Tensor,
-        topk_weights: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        second_bias: torch.Tensor | None,
-        num_sms: int,
-        source_ends: torch.Tensor,
-        sent: torch.Tensor,
-        dispatch_id: torch.Tensor,
-        positions: torch.Tensor,
-        source_tokens: torch.Tensor,
-        forwarded: torch.Tensor | None,
-        /,
-    ) -> list[TensorDescription]:
-        """FastPlanNormalCombine checks the call, and describes its outputs for Start."""
-
-    def FastPlanNormalDispatch(
-        self,
-        buffer_id: int,
-        x: torch.Tensor,
-        scales: torch.Tensor | None,
-        topk_idx: torch.Tensor | None,
-        topk_weights: torch.Tensor | None,
-        use_fp8: bool,
-        num_sms: int,
-        is_token_in_rank: torch.Tensor | None,
-        num_tokens_per_expert: torch.Tensor | None,
-        room: int,
-        /,
-    ) -> list[TensorDescription]:
-        """FastPlanNormalDispatch checks the call, and describes its outputs for Start. With no room it waits for the counts."""
-
-    def FastPlanNormalRepeat(
-        self,
-        buffer_id: int,
-        x: torch.Tensor,
-        scales: torch.Tensor | None,
-        topk_idx: torch.Tensor | None,
-        topk_weights: torch.Tensor | None,
-        use_fp8: bool,
-        num_sms: int,
-        source_ends: torch.Tensor,
-        sent: torch.Tensor,
-        dispatch_id: torch.Tensor,
-        positions: torch.Tensor,
-        source_tokens: torch.Tensor,
-        forwarded: torch.Tensor | None,
-        /,
-    ) -> list[TensorDescription]:
-        """FastPlanNormalRepeat is FastPlanNormalDispatch with a handle."""
 
     def FastPlanPagedLogits(
         self,
@@ -633,6 +470,13 @@ class Entries:
         /,
     ) -> int:
         """FastPlanPrefillSchedule checks the inputs of SchedulePrefill, and returns the size of its output."""
+
+    def FastPlannedOutputs(
+        self,
+        buffer_id: int,
+        /,
+    ) -> list[TensorDescription]:
+        """FastPlannedOutputs describes those of the call that is planned."""
 
     def FastPrenormGemm(
         self,
@@ -1034,17 +878,81 @@ class Entries:
     ) -> None:
         """SchedulePrefill shares out the work of unpaged logits."""
 
-    def Start(
+    def StartBarrier(
         self,
         buffer_id: int,
         ticket: int,
-        stream: int | None,
         goal: int,
+        pauses: bool,
+        stream: int | None,
+        /,
+    ) -> int:
+        """StartBarrier begins one."""
+
+    def StartElasticCombine(
+        self,
+        buffer_id: int,
+        ticket: int,
+        goal: int,
+        pauses: bool,
+        capacity: int,
+        experts: int,
+        alignment: int,
+        tokens: int,
+        topk: int,
+        counted: bool,
+        arrivals: int,
+        expanded_rows: int,
+        most_tokens: int,
+        record: torch.Tensor | None,
+        routes: torch.Tensor | None,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor | None,
+        do_expand: bool,
+        hybrid: bool,
+        num_sms: int,
+        overlaps: bool,
+        bias: torch.Tensor | None,
+        second_bias: torch.Tensor | None,
+        reduces: bool,
         /,
         *outputs: torch.Tensor,
     ) -> int:
-        """Start begins the planned call, given its outputs, and takes it towards a goal as Continue does. Without a stream it
-        runs on the one that was current when it was planned."""
+        """StartElasticCombine begins the call."""
+
+    def StartElasticDispatch(
+        self,
+        buffer_id: int,
+        ticket: int,
+        goal: int,
+        pauses: bool,
+        capacity: int,
+        experts: int,
+        alignment: int,
+        tokens: int,
+        topk: int,
+        counted: bool,
+        arrivals: int,
+        expanded_rows: int,
+        most_tokens: int,
+        record: torch.Tensor | None,
+        routes: torch.Tensor | None,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor | None,
+        do_expand: bool,
+        hybrid: bool,
+        num_sms: int,
+        overlaps: bool,
+        scales: torch.Tensor | None,
+        topk_idx: torch.Tensor | None,
+        cumulative_counts: torch.Tensor | None,
+        waits_for_counts: bool,
+        zeroes_gaps: bool,
+        column_major_scales: bool,
+        /,
+        *outputs: torch.Tensor,
+    ) -> int:
+        """StartElasticDispatch begins the call. With a record it repeats that routing."""
 
     def StartGroupBackward(
         self,
@@ -1100,6 +1008,59 @@ class Entries:
     ) -> int:
         """StartGroupForward begins the collective pass, which Continue takes to its end."""
 
+    def StartLowLatencyCombine(
+        self,
+        buffer_id: int,
+        ticket: int,
+        goal: int,
+        pauses: bool,
+        capacity: int,
+        hidden: int,
+        experts: int,
+        tokens: int,
+        topk: int,
+        record: torch.Tensor,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        out: torch.Tensor | None,
+        wait_times: torch.Tensor | None,
+        zero_copy: torch.Tensor | None,
+        overlap: bool,
+        comp_signal: torch.Tensor | None,
+        block_m: int,
+        threshold: int,
+        num_sms: int,
+        src_signals: torch.Tensor | None,
+        src_signal_expect_value: int,
+        /,
+        *outputs: torch.Tensor,
+    ) -> int:
+        """StartLowLatencyCombine begins the call."""
+
+    def StartLowLatencyDispatch(
+        self,
+        buffer_id: int,
+        ticket: int,
+        goal: int,
+        pauses: bool,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        capacity: int,
+        experts: int,
+        cumulative_counts: torch.Tensor | None,
+        wait_times: torch.Tensor | None,
+        use_fp8: bool,
+        round_scale: bool,
+        use_ue8m0: bool,
+        use_nvfp4: bool,
+        use_ue8m0_for_sf: bool,
+        x_global_scale: torch.Tensor | None,
+        /,
+        *outputs: torch.Tensor,
+    ) -> int:
+        """StartLowLatencyDispatch begins the call."""
+
     def StartMega(
         self,
         buffer_id: int,
@@ -1130,6 +1091,83 @@ class Entries:
         /,
     ) -> int:
         """StartMega begins a call of Mega MoE, which Continue takes to its end."""
+
+    def StartNormalCombine(
+        self,
+        buffer_id: int,
+        ticket: int,
+        goal: int,
+        pauses: bool,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        second_bias: torch.Tensor | None,
+        num_sms: int,
+        source_ends: torch.Tensor,
+        sent: torch.Tensor,
+        dispatch_id: torch.Tensor,
+        positions: torch.Tensor,
+        source_tokens: torch.Tensor,
+        forwarded: torch.Tensor | None,
+        /,
+        *outputs: torch.Tensor,
+    ) -> int:
+        """StartNormalCombine begins the call."""
+
+    def StartNormalDispatch(
+        self,
+        buffer_id: int,
+        ticket: int,
+        goal: int,
+        pauses: bool,
+        x: torch.Tensor,
+        scales: torch.Tensor | None,
+        topk_idx: torch.Tensor | None,
+        topk_weights: torch.Tensor | None,
+        use_fp8: bool,
+        num_sms: int,
+        is_token_in_rank: torch.Tensor | None,
+        num_tokens_per_expert: torch.Tensor | None,
+        room: int,
+        /,
+        *outputs: torch.Tensor,
+    ) -> int:
+        """StartNormalDispatch begins the call. With no room it waits for the counts."""
+
+    def StartNormalRepeat(
+        self,
+        buffer_id: int,
+        ticket: int,
+        goal: int,
+        pauses: bool,
+        x: torch.Tensor,
+        scales: torch.Tensor | None,
+        topk_idx: torch.Tensor | None,
+        topk_weights: torch.Tensor | None,
+        use_fp8: bool,
+        num_sms: int,
+        source_ends: torch.Tensor,
+        sent: torch.Tensor,
+        dispatch_id: torch.Tensor,
+        positions: torch.Tensor,
+        source_tokens: torch.Tensor,
+        forwarded: torch.Tensor | None,
+        /,
+        *outputs: torch.Tensor,
+    ) -> int:
+        """StartNormalRepeat is StartNormalDispatch with a handle."""
+
+    def StartPlanned(
+        self,
+        buffer_id: int,
+        ticket: int,
+        goal: int,
+        pauses: bool,
+        stream: int | None,
+        /,
+        *outputs: torch.Tensor,
+    ) -> int:
+        """StartPlanned gives that call its outputs. Without a stream it runs on the one that was current when it was planned."""
 
     def StopWaiting(
         self,

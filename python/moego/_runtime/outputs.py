@@ -1,6 +1,7 @@
 """Allocates the tensors that the core describes, and the results of operators that must be traced without it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -24,15 +25,24 @@ _dtypes = _DTypes()
 
 
 def allocate(described: Descriptions, device: torch.device) -> Outputs:
+    """The `device` is a GPU with its index, or the CPU. Asking for its type would take longer than all the rest."""
+    outputs, gpu = {}, device.index
     # The quick allocator keeps the GIL even if it has to wait, which would stop any transport from aborting NCCL.
-    if _allocate_on_current_gpu and not open_transports and device.type == "cuda" and device.index == _current_gpu():
-        return {
-            name: _allocate_on_current_gpu(shape, strides, _dtypes[code]) for name, shape, strides, code in described
-        }
-    return {
-        name: torch.empty_strided(shape, strides, dtype=_dtypes[code], device=device)
-        for name, shape, strides, code in described
-    }
+    if _allocate_on_current_gpu and gpu is not None and gpu == _current_gpu() and not open_transports:
+        for name, shape, strides, code in described:
+            outputs[name] = _allocate_on_current_gpu(shape, strides, _dtypes[code])
+    else:
+        for name, shape, strides, code in described:
+            outputs[name] = torch.empty_strided(shape, strides, dtype=_dtypes[code], device=device)
+    return outputs
+
+
+def shapes_of(first: Any, second: Any) -> tuple[Any, Any]:
+    """Of arguments that have not been checked. If either is not a plain tensor, the core will name it."""
+    try:
+        return first.shape, second.shape
+    except (AttributeError, RuntimeError):
+        return None, None
 
 
 def values_and_scales(outputs: Outputs) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:

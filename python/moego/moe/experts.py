@@ -67,7 +67,7 @@ def forward(inputs: Inputs, experts: Experts) -> Tensor:
     global _last_forward
     x, arguments = inputs[0], (*experts, *inputs, *layer_settings())
     last_sizes, described = _last_forward
-    sizes = x.shape, inputs[1].shape, getattr(experts.down, "shape", None)
+    sizes = x.device, x.shape, inputs[1].shape, getattr(experts.down, "shape", None)
     outputs = allocate(described, x.device) if sizes == last_sizes else {}
     while described := core.LayerForward(*arguments, *outputs.values()):
         _last_forward = sizes, described

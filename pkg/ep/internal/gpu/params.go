@@ -19,6 +19,14 @@ var kernelStructs = jit.Structs{
 	"CompactParams": compactParams{}, "SumParams": sumParams{},
 }
 
+// divisor has 2^63 over its value, rounded up.
+type divisor struct{ value, low, high uint32 }
+
+func divisorOf(value int) divisor {
+	multiplier := (1<<63-1)/uint64(max(value, 1)) + 1
+	return divisor{uint32(value), uint32(multiplier), uint32(multiplier >> 32)}
+}
+
 // callParams is what every kernel of a call is given.
 type callParams struct {
 	memories   uint64 `cuda:"u8* const*"` // of the call's ranks; null for those that this one cannot map
@@ -46,6 +54,9 @@ type callParams struct {
 	continues                               bool // the launch before has posted this call's signature, and counted the call
 	admitsNextKernel                        bool
 	signature                               protocol.Signature
+
+	// byRanks is the whole group's.
+	byRanks, byCapacity, byTopk, byLocalExperts, byParts, byStrips divisor `cuda:"Divisor"`
 }
 
 type rowFormatParams struct {
@@ -151,7 +162,9 @@ func (g *Backend) callParams(c *protocol.Call, sends, receives bool) callParams 
 		experts: int32(s.Experts), topk: int32(s.TopK), tokens: int32(s.Tokens),
 		localExperts: int32(s.LocalExperts()), parts: int32(c.Row.Parts),
 		sends: sends, receives: receives, completes: true, continues: c.Continues, admitsNextKernel: g.ownsGPU,
-		signature: c.Signature(),
+		signature: c.Signature(), byRanks: divisorOf(s.Ranks), byCapacity: divisorOf(s.Capacity), byTopk: divisorOf(s.TopK),
+		byLocalExperts: divisorOf(s.LocalExperts()), byParts: divisorOf(c.Row.Parts),
+		byStrips: divisorOf(tensor.CeilDiv(s.Hidden, protocol.StripChannels)),
 	}
 }
 

@@ -10,6 +10,7 @@ from moego._runtime.constants import (
     GOAL_COMPLETE,
     GOAL_MAKE_WAY,
     GOAL_SEND_OWED,
+    IS_PLANNED,
     NEEDS_NOTHING,
     NEEDS_OUTPUTS,
     NEEDS_RECEIVING,
@@ -22,6 +23,7 @@ from moego._runtime.exchange.streams import Ordering
 from moego._runtime.outputs import Descriptions, Outputs, allocate
 
 Hook = Callable[[], None]
+Start = Callable[..., int]  # an entry that begins a call, and returns its need
 
 
 # What the core may use until a call has ended: its inputs, its outputs and its stream. A layer's pass is one call here.
@@ -33,7 +35,7 @@ class Calls:
 
     runtime.begin()
     try:
-        outputs = runtime.run(core.FastPlan...(runtime.id, *inputs), inputs)
+        outputs = runtime.run(core.Start..., inputs)
     except BaseException as error:
         runtime.give_up(error)
         raise
@@ -50,6 +52,7 @@ class Calls:
         self._unfinished: Call | None = None
         self.open_hooks: set[int] = set()  # tickets, as are the next
         self._abandoned: set[int] = set()
+        self._last_plans: dict[Start, tuple[object, Descriptions]] = {}  # the sizes, and the outputs that they had
 
     def current_stream(self) -> torch.cuda.Stream | None:
         return torch.cuda.current_stream(self.device) if self.comm_stream else None
@@ -73,21 +76,30 @@ class Calls:
 
     def run(
         self,
-        described: Descriptions,
-        inputs: Sequence[object],
+        start: Start,
+        inputs: tuple[object, ...],
         order: Ordering | None = None,
         goal: int = GOAL_COMPLETE,
+        sizes: object = None,
     ) -> Outputs:
-        """Makes the call that has just been planned, on the current stream unless it has an `order`."""
-        if order is None:
-            outputs, stream = allocate(described, self.device), None
-        else:
-            outputs = order.allocate(described)
-            stream = order.begin(inputs)
-            if self.internode and order.stream:
-                self.internode.stream = order.stream
-        self._unfinished = inputs, outputs, order
-        if need := core.Start(self.id, self._ticket, stream, goal, *outputs.values()):
+        """Makes a call, on the current stream unless it has an `order`.
+
+        A model's layers all make like calls. So if a call has the `sizes` of the last one, its outputs are allocated
+        before the core has described them, which spares it two crossings. The core checks them.
+        """
+        last_plan = self._last_plans.get(start)
+        outputs = allocate(last_plan[1], self.device) if last_plan and last_plan[0] == sizes and not order else {}
+        self._unfinished = inputs, outputs, None
+        need = start(self.id, self._ticket, goal, order is not None, *inputs, *outputs.values())
+        if need == IS_PLANNED:
+            described = core.FastPlannedOutputs(self.id)
+            if sizes is not None:
+                self._last_plans[start] = sizes, described
+            outputs.clear()
+            outputs.update(order.allocate(described) if order else allocate(described, self.device))
+            stream = self._begin_on_stream(order, inputs, outputs) if order else None
+            need = core.StartPlanned(self.id, self._ticket, goal, False, stream, *outputs.values())
+        if need:
             self._serve(need, goal)
         else:
             self._unfinished = None
@@ -124,7 +136,7 @@ class Calls:
                 self.give_up(error, through_rings, calls)
                 raise
 
-    def run_pass(self, start: Callable[..., int], *inputs: object) -> Outputs:
+    def run_pass(self, start: Start, *inputs: object) -> Outputs:
         """Returns the last tensor of each name that the pass has asked for."""
         outputs: Outputs = {}
         self._unfinished = inputs, outputs, None
@@ -150,6 +162,14 @@ class Calls:
         with self.turn:
             self.begin()
             self.open_hooks.clear()
+
+    def _begin_on_stream(self, order: Ordering, inputs: Sequence[object], outputs: Outputs) -> int | None:
+        """From here on, a refusal would take the call's stream too."""
+        stream = order.begin(inputs)
+        self._unfinished = inputs, outputs, order
+        if self.internode and order.stream:
+            self.internode.stream = order.stream
+        return stream
 
     def _serve(self, need: int, goal: int) -> None:
         """Between the core's steps, each of which is short, Python answers Ctrl-C."""
