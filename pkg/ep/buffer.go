@@ -1,5 +1,5 @@
 // Package ep moves tokens to their experts' ranks and back: through memory that the ranks share, and where they share
-// none, through forwarders. Every mode is a Call with other choices. A Buffer plans it, its maker allocates the outputs
+// none, through forwarders. Every mode is a Call with other choices. A Buffer plans it, its client allocates the outputs
 // that the plan describes, and the buffer then starts it and asks for whatever else it needs. Run does all of that.
 //
 // docs/internals describes the protocols, and has a glossary.

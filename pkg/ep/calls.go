@@ -281,8 +281,8 @@ func (b *Buffer) end(goal Goal) (err error) {
 	return nil
 }
 
-// GiveUp follows an error or an interruption in the maker of some calls, of which so many have not started. Refusals
-// take their place, on a stream and in a flow. SendOwed should follow unless the maker must not wait; MakeWay then does
+// GiveUp follows an error or an interruption in the client of some calls, of which so many have not started. Refusals
+// take their place, on a stream and in a flow. SendOwed should follow unless the client must not wait; MakeWay then does
 // its work.
 func (b *Buffer) GiveUp(unstarted int, stream cuda.Stream, flow Flow, interruptsPass bool) error {
 	return b.locked(func() error {

@@ -10,7 +10,9 @@ import (
 
 func (b *Buffer) planCombine(check *tensor.Check, c *Call) {
 	s := &c.Shape
-	if r := c.Reduction; r != (Reduction{}) && (c.IsPadded() || c.Flow == Rings) || r.Weighs && !(r.OnRanks && c.IsExpanded()) {
+	r := c.Reduction
+	mayReduce, mayWeigh := !c.IsPadded() && c.Flow == Slots, r.OnRanks && c.IsExpanded()
+	if r != (Reduction{}) && !mayReduce || r.Weighs && !mayWeigh {
 		check.Failf("the reduction is %+v, but only packed rows through slots have one, and only experts' rows OnRanks are weighed", r)
 	}
 	c.Reduction.OnIslands = c.Reduction.OnIslands && c.Reduction.OnRanks && b.internode != nil

@@ -70,5 +70,6 @@ func (b *Buffer) showIdle() error {
 	if b.internode == nil || b.Device != tensor.CPU {
 		return nil
 	}
-	return b.livenessFile.SetIdle(b.stage != receiving && !(b.call.Flow == Rings && b.call.OnlyCounts()))
+	hasWorkLeft := b.stage == receiving || b.call.Flow == Rings && b.call.OnlyCounts()
+	return b.livenessFile.SetIdle(!hasWorkLeft)
 }

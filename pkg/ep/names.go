@@ -2,7 +2,9 @@ package ep
 
 import "moego/pkg/ep/internal/protocol"
 
-// The types that the backends share with this package's users. The package protocol documents them.
+// The types that the backends share with this package's users.
+//
+//nolint:revive // the package protocol documents each
 type (
 	Config            = protocol.Config
 	Call              = protocol.Call
@@ -23,22 +25,41 @@ type (
 
 // A call's choices.
 const (
-	Dispatch, Combine, Barrier              = protocol.Dispatch, protocol.Combine, protocol.Barrier
-	Slots, Rings                            = protocol.Slots, protocol.Rings
-	ByToken, PackedByExpert, PaddedByExpert = protocol.ByToken, protocol.PackedByExpert, protocol.PaddedByExpert
+	Dispatch = protocol.Dispatch
+	Combine  = protocol.Combine
+	Barrier  = protocol.Barrier
 
-	Plain, FP8, FP8PowersOfTwo, FP8PackedExponents = protocol.Plain, protocol.FP8, protocol.FP8PowersOfTwo, protocol.FP8PackedExponents
-	NVFP4, NVFP4Exponents                          = protocol.NVFP4, protocol.NVFP4Exponents
+	Slots = protocol.Slots
+	Rings = protocol.Rings
+
+	ByToken        = protocol.ByToken
+	PackedByExpert = protocol.PackedByExpert
+	PaddedByExpert = protocol.PaddedByExpert
+
+	Plain              = protocol.Plain
+	FP8                = protocol.FP8
+	FP8PowersOfTwo     = protocol.FP8PowersOfTwo
+	FP8PackedExponents = protocol.FP8PackedExponents
+	NVFP4              = protocol.NVFP4
+	NVFP4Exponents     = protocol.NVFP4Exponents
 )
 
 // What a call can stop for.
 const (
-	NeedsNothing, NeedsTime, NeedsOutputs = protocol.NeedsNothing, protocol.NeedsTime, protocol.NeedsOutputs
-	NeedsStaging, NeedsTransfer           = protocol.NeedsStaging, protocol.NeedsTransfer
+	NeedsNothing  = protocol.NeedsNothing
+	NeedsTime     = protocol.NeedsTime
+	NeedsOutputs  = protocol.NeedsOutputs
+	NeedsStaging  = protocol.NeedsStaging
+	NeedsTransfer = protocol.NeedsTransfer
 )
 
 // The limits that a layer must keep to.
-const MaxRanks, MaxExperts, MaxCapacity, MaxHidden = protocol.MaxRanks, protocol.MaxExperts, protocol.MaxCapacity, protocol.MaxHidden
+const (
+	MaxRanks    = protocol.MaxRanks
+	MaxExperts  = protocol.MaxExperts
+	MaxCapacity = protocol.MaxCapacity
+	MaxHidden   = protocol.MaxHidden
+)
 
 // CallerOf names a pass of a buffer's layer. Layers are numbered from 0, in the order in which they were built.
 func CallerOf(layer int, backward bool) Caller { return protocol.CallerOf(layer, backward) }

@@ -62,7 +62,7 @@ func (w *workspace) describe() tensor.View {
 	return tensor.Describe("workspace", w.device, tensor.Uint8, w.used)
 }
 
-// Pass is the work of one device's experts. Its maker sets its inputs, and between the two methods the Data of the
+// Pass is the work of one device's experts. Its client sets its inputs, and between the two methods the Data of the
 // tensors that Plan describes.
 type Pass interface {
 	// Plan checks the inputs, and appends the outputs and the workspace.

@@ -319,6 +319,7 @@ class ElasticBuffer(RuntimeOwner):
                 other call takes all.
             previous_event: An event, from `capture` or from an asynchronous call, to wait for first.
             previous_event_before_epilogue: An event to wait for before the received rows are copied to the outputs.
+                Where many tokens stream, each is copied as it arrives, so the sending waits for it too.
             async_with_compute_stream: Runs on the communication stream, and the current stream does not wait. Call
                 `event.current_stream_wait()` before using the outputs.
             allocate_on_comm_stream: Runs on the communication stream, and allocates the outputs there. With
@@ -445,7 +446,8 @@ class ElasticBuffer(RuntimeOwner):
             topk_weights: `float32`, shaped like the dispatch's `recv_topk_weights`, optional. These values go back to
                 their top-k slots. They are not summed, and do not multiply `x`.
             bias: `bfloat16 [tokens, hidden]`, or a pair of them, to add to the sums.
-            previous_event_before_epilogue: An event to wait for before the received rows are summed.
+            previous_event_before_epilogue: An event to wait for before the received rows are summed, or where many
+                tokens stream, before they are sent.
             num_sms, previous_event, async_with_compute_stream, allocate_on_comm_stream: As in `dispatch`.
             num_qps: No effect.
 

@@ -181,7 +181,8 @@ func (h *Backend) sumPartials(c *protocol.Call, agreed bool) {
 			if c.IsPadded() {
 				factor = rowOf[float32](&c.In.TopKWeights, token, s.TopK)[part.key]
 			}
-			if !h.masks(part.rank) && !(c.IsPadded() && given[part.key] == -1) {
+			isLeftOut := c.IsPadded() && given[part.key] == -1
+			if !h.masks(part.rank) && !isLeftOut {
 				total.addPartial(c, part, h.returned(c, messageOf, token, part), factor, weights)
 			}
 		}

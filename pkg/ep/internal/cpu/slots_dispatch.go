@@ -105,7 +105,8 @@ func (n *count) add(c *protocol.Call, token arrival, rank int) {
 	for j, expert := range token.experts {
 		local := expert - int32(rank*len(n.rows))
 		token.experts[j] = -1
-		if c.Shape.RankOf(int64(expert)) == rank && !(c.IsPadded() && slices.Contains(token.experts[:j], local)) {
+		hasRowAlready := c.IsPadded() && slices.Contains(token.experts[:j], local)
+		if c.Shape.RankOf(int64(expert)) == rank && !hasRowAlready {
 			token.experts[j] = local
 			n.rows[local]++
 		}

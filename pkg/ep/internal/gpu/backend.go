@@ -13,8 +13,8 @@ import (
 	"moego/pkg/peer"
 )
 
-// Backend is a protocol.Device.
-type Backend struct {
+// backend is a protocol.Device.
+type backend struct {
 	protocol.Config
 	islands *protocol.Islands
 	areas   protocol.Areas
@@ -39,7 +39,7 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 	if err != nil {
 		return nil, err
 	}
-	g := &Backend{Config: config, islands: islands, areas: areas, device: device}
+	g := &backend{Config: config, islands: islands, areas: areas, device: device}
 	if err := loadAll(device, g.programs()); err != nil {
 		return nil, err
 	}
@@ -65,9 +65,9 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 	return g, nil
 }
 
-func (g *Backend) crosses() bool { return g.islands.Count() > 1 }
+func (g *backend) crosses() bool { return g.islands.Count() > 1 }
 
-func (g *Backend) programs() map[*kernels]variant {
+func (g *backend) programs() map[*kernels]variant {
 	packed := g.TopK != 0
 	programs := map[*kernels]variant{g.slotKernels(!packed): slotsVariant(packed, g.Shrinks, g.crosses())}
 	if g.RingBytes > 0 {
@@ -81,7 +81,7 @@ func (g *Backend) programs() map[*kernels]variant {
 	return programs
 }
 
-func (g *Backend) slotKernels(padded bool) *kernels {
+func (g *backend) slotKernels(padded bool) *kernels {
 	if padded {
 		return &g.paddedSlots
 	}
@@ -89,18 +89,18 @@ func (g *Backend) slotKernels(padded bool) *kernels {
 }
 
 // PreparePacked loads the kernels of packed rows, but not those of their rings.
-func (g *Backend) PreparePacked() (err error) {
+func (g *backend) PreparePacked() (err error) {
 	g.packedSlots, err = slotsVariant(true, false, g.crosses()).load(g.device)
 	return err
 }
 
-func (g *Backend) Offer() peer.Offer           { return g.memory.Offer }
-func (g *Backend) Faults() *protocol.Faults    { return g.faults }
-func (g *Backend) Settled(*protocol.Call) bool { return false }
-func (g *Backend) Address() uint64             { return uint64(g.memory.Offer.Address) }
+func (g *backend) Offer() peer.Offer           { return g.memory.Offer }
+func (g *backend) Faults() *protocol.Faults    { return g.faults }
+func (g *backend) Settled(*protocol.Call) bool { return false }
+func (g *backend) Address() uint64             { return uint64(g.memory.Offer.Address) }
 
 // HasBeenReset cannot wait for a stream that is being captured. A capture follows a sync, so it need not.
-func (g *Backend) HasBeenReset(stream cuda.Stream) (reset bool, err error) {
+func (g *backend) HasBeenReset(stream cuda.Stream) (reset bool, err error) {
 	err = g.device.SetUp(func() error {
 		if capture, err := stream.Capture(); err != nil {
 			return err
@@ -114,7 +114,7 @@ func (g *Backend) HasBeenReset(stream cuda.Stream) (reset bool, err error) {
 	return reset, err
 }
 
-func (g *Backend) Attach(offers []peer.Offer) error {
+func (g *backend) Attach(offers []peer.Offer) error {
 	sharers := 0
 	for _, offer := range offers {
 		if offer.GPU == g.device.UUID {
@@ -132,7 +132,7 @@ func (g *Backend) Attach(offers []peer.Offer) error {
 	})
 }
 
-func (g *Backend) Start(c *protocol.Call) (received bool, err error) {
+func (g *backend) Start(c *protocol.Call) (received bool, err error) {
 	return !c.Split, g.device.Do(func() (err error) {
 		if refuses := c.Operation == protocol.Refusal; c.Split || refuses {
 			// No peer waits for a call that is only being captured, so there is nothing to refuse.
@@ -147,14 +147,14 @@ func (g *Backend) Start(c *protocol.Call) (received bool, err error) {
 	})
 }
 
-func (g *Backend) followFor(c *protocol.Call) error {
+func (g *backend) followFor(c *protocol.Call) error {
 	if c.Ordered {
 		return g.order.record(c.Stream)
 	}
 	return g.order.follow(c.Stream)
 }
 
-func (g *Backend) Finish(c *protocol.Call) (received bool, err error) {
+func (g *backend) Finish(c *protocol.Call) (received bool, err error) {
 	return true, g.device.Do(func() error {
 		if err := g.order.follow(c.Stream); err != nil { // the mask may have been read on another stream meanwhile
 			return err
@@ -163,7 +163,7 @@ func (g *Backend) Finish(c *protocol.Call) (received bool, err error) {
 	})
 }
 
-func (g *Backend) Totals(c *protocol.Call) (totals []int32, mostTokens int, err error) {
+func (g *backend) Totals(c *protocol.Call) (totals []int32, mostTokens int, err error) {
 	if done, err := g.awaitTicket(&g.counts.done, c.Stream); !done {
 		return nil, 0, err
 	}
@@ -172,7 +172,7 @@ func (g *Backend) Totals(c *protocol.Call) (totals []int32, mostTokens int, err 
 
 // awaitTicket waits a short while, and needs no deadline of its own: what it waits for has one. It polls memory, since
 // polling the driver holds up other threads' launches, and asks the driver only whether the GPU has failed.
-func (g *Backend) awaitTicket(done *atomic.Uint64, stream cuda.Stream) (bool, error) {
+func (g *backend) awaitTicket(done *atomic.Uint64, stream cuda.Stream) (bool, error) {
 	for start := time.Now(); time.Since(start) < protocol.WaitSlice; {
 		if done.Load() == g.ticket {
 			return true, nil
@@ -182,7 +182,7 @@ func (g *Backend) awaitTicket(done *atomic.Uint64, stream cuda.Stream) (bool, er
 	return false, err
 }
 
-func (g *Backend) CaptureOf(stream cuda.Stream) (capture uint64, err error) {
+func (g *backend) CaptureOf(stream cuda.Stream) (capture uint64, err error) {
 	err = g.device.Do(func() error {
 		capture, err = stream.Capture()
 		return err
@@ -190,7 +190,7 @@ func (g *Backend) CaptureOf(stream cuda.Stream) (capture uint64, err error) {
 	return capture, err
 }
 
-func (g *Backend) IsIdle(stream cuda.Stream) (idle bool, err error) {
+func (g *backend) IsIdle(stream cuda.Stream) (idle bool, err error) {
 	err = g.device.Do(func() error {
 		idle, err = stream.IsIdle()
 		return err
@@ -198,13 +198,13 @@ func (g *Backend) IsIdle(stream cuda.Stream) (idle bool, err error) {
 	return idle, err
 }
 
-func (g *Backend) OrderAfterLastCall(stream cuda.Stream) error {
+func (g *backend) OrderAfterLastCall(stream cuda.Stream) error {
 	return g.device.Do(func() error { return g.order.wait(stream) })
 }
 
-func (g *Backend) Synchronize() error { return g.device.Do(cuda.Synchronize) }
+func (g *backend) Synchronize() error { return g.device.Do(cuda.Synchronize) }
 
-func (g *Backend) Close() error {
+func (g *backend) Close() error {
 	return g.device.SetUp(func() error {
 		var err error
 		if g.memory != nil {

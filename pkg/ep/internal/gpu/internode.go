@@ -64,15 +64,15 @@ type (
 )
 
 type packer struct {
-	*Backend
+	*backend
 	watch     *watch
 	headers   uint64
 	side      cuda.Stream
 	jobStream cuda.Stream // the call's stream, or the side stream
 }
 
-func (g *Backend) Packer() (protocol.Packer, error) {
-	p := &packer{Backend: g}
+func (g *backend) Packer() (protocol.Packer, error) {
+	p := &packer{backend: g}
 	return p, g.device.SetUp(func() (err error) {
 		p.watch, err = cuda.AllocateMapped[watch]()
 		return err
@@ -80,7 +80,7 @@ func (g *Backend) Packer() (protocol.Packer, error) {
 }
 
 func (g *packer) Close() error {
-	return errors.Join(g.Backend.Close(), g.device.SetUp(func() error { return cuda.FreeMapped(g.watch) }))
+	return errors.Join(g.backend.Close(), g.device.SetUp(func() error { return cuda.FreeMapped(g.watch) }))
 }
 
 func (g *packer) Join(headers *tensor.View, side cuda.Stream) {

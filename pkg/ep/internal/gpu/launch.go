@@ -12,7 +12,7 @@ import (
 )
 
 // launch queues the half of a call that sends, the half that receives, or both.
-func (g *Backend) launch(c *protocol.Call, sends, receives bool) error {
+func (g *backend) launch(c *protocol.Call, sends, receives bool) error {
 	switch {
 	case c.HeedsMask(&g.Config) && !g.crosses(): // across islands the headers show who is alive
 		return g.launchWithLivenessCheck(c, sends, receives)
@@ -33,7 +33,7 @@ func (g *Backend) launch(c *protocol.Call, sends, receives bool) error {
 	return g.launchPadded(c, sends, receives)
 }
 
-func (g *Backend) launchShape(c *protocol.Call, blocks int) cuda.Launch {
+func (g *backend) launchShape(c *protocol.Call, blocks int) cuda.Launch {
 	return cuda.Launch{
 		Blocks: blocks, Threads: blockThreads, SharedBytes: sharedBytes(g.Ranks, c.Shape.Experts),
 		Dependent: g.ownsGPU, Stream: c.Stream,
@@ -41,9 +41,9 @@ func (g *Backend) launchShape(c *protocol.Call, blocks int) cuda.Launch {
 }
 
 // blocksFor follows a call's hint.
-func (g *Backend) blocksFor(c *protocol.Call) int { return min(cmp.Or(c.SMs, g.blocks), g.blocks) }
+func (g *backend) blocksFor(c *protocol.Call) int { return min(cmp.Or(c.SMs, g.blocks), g.blocks) }
 
-func (g *Backend) launchBarrier(c *protocol.Call, sends bool) error {
+func (g *backend) launchBarrier(c *protocol.Call, sends bool) error {
 	p := dispatchParams{call: g.callParams(c, sends, true)}
 	if c.WaitsForCounts {
 		g.reportCounts(&p)
@@ -51,12 +51,12 @@ func (g *Backend) launchBarrier(c *protocol.Call, sends bool) error {
 	return (*g.slotKernels(g.TopK == 0))["barrier"].Launch(g.launchShape(c, 1), unsafe.Pointer(&p))
 }
 
-func (g *Backend) launchPadded(c *protocol.Call, sends, receives bool) error {
+func (g *backend) launchPadded(c *protocol.Call, sends, receives bool) error {
 	common := g.callParams(c, sends, receives)
 	return g.launchSlots(c, &common, g.launchShape(c, g.blocks))
 }
 
-func (g *Backend) launchSlots(c *protocol.Call, common *callParams, launch cuda.Launch) error {
+func (g *backend) launchSlots(c *protocol.Call, common *callParams, launch cuda.Launch) error {
 	kernels := *g.slotKernels(c.IsPadded())
 	switch {
 	case kernels == nil:
@@ -75,7 +75,7 @@ func (g *Backend) launchSlots(c *protocol.Call, common *callParams, launch cuda.
 }
 
 // sendAsFinished leaves most SMs to the GEMM that it waits for.
-func (g *Backend) sendAsFinished(c *protocol.Call, common *callParams, launch cuda.Launch) error {
+func (g *backend) sendAsFinished(c *protocol.Call, common *callParams, launch cuda.Launch) error {
 	progress := &c.Progress
 	tileRows, tiles := progress.Tiles(c.Shape)
 	common.admitsNextKernel, launch.Dependent, launch.Blocks = false, false, max(1, min(progress.SMs, g.blocks/2))
@@ -87,7 +87,7 @@ func (g *Backend) sendAsFinished(c *protocol.Call, common *callParams, launch cu
 
 // launchPacked queues the slots' kernel, the rings' or both. Where the host does not know the ranks' numbers of tokens,
 // each of the two kernels finds out for itself whether the rows are its to move.
-func (g *Backend) launchPacked(c *protocol.Call, sends, receives bool) error {
+func (g *backend) launchPacked(c *protocol.Call, sends, receives bool) error {
 	mostSlotTokens := int(c.Rings.MostSlotTokens)
 	mayStream := c.Handle.MostTokens > mostSlotTokens
 	streams := c.Shape.Tokens > mostSlotTokens || mayStream && c.Handle.Counted && !c.Repeats && !c.OnlyCounts()
@@ -97,7 +97,8 @@ func (g *Backend) launchPacked(c *protocol.Call, sends, receives bool) error {
 	common, few := g.callParams(c, sends, receives), g.blocksFor(c)
 	completes := receives && !c.OnlyCounts() && !c.Drops && !streams
 	hasFirstLaunch := !c.Continues && (!completes || few < g.blocks && !g.crosses())
-	if hasFirstLaunch && !(streams && c.Operation == protocol.Combine) {
+	onlyStreams := streams && c.Operation == protocol.Combine
+	if hasFirstLaunch && !onlyStreams {
 		first := common
 		first.completes, first.admitsNextKernel = false, common.admitsNextKernel && few == g.blocks
 		if err := g.launchSlots(c, &first, g.launchShape(c, few)); err != nil {
@@ -120,7 +121,7 @@ func (g *Backend) launchPacked(c *protocol.Call, sends, receives bool) error {
 const sideWarps = ringThreads / 32 / 2
 
 // ringBlocks follows the hint as far as every peer still has a warp and all the blocks can be resident.
-func (g *Backend) ringBlocks(c *protocol.Call) (int, error) {
+func (g *backend) ringBlocks(c *protocol.Call) (int, error) {
 	ranks := len(g.islands.LocalPeers)
 	least := tensor.CeilDiv(ranks, sideWarps)
 	if least > g.blocks {
@@ -132,7 +133,7 @@ func (g *Backend) ringBlocks(c *protocol.Call) (int, error) {
 	return min(max(c.SMs, least), g.blocks), nil
 }
 
-func (g *Backend) launchRings(c *protocol.Call, kernels kernels, sends bool) error {
+func (g *backend) launchRings(c *protocol.Call, kernels kernels, sends bool) error {
 	blocks, err := g.ringBlocks(c)
 	if err != nil {
 		return err
@@ -160,7 +161,7 @@ func (g *Backend) launchRings(c *protocol.Call, kernels kernels, sends bool) err
 	return kernels[name].Launch(launch, unsafe.Pointer(&p))
 }
 
-func (g *Backend) CountDestinations(d *protocol.Destinations, stream cuda.Stream) error {
+func (g *backend) CountDestinations(d *protocol.Destinations, stream cuda.Stream) error {
 	kernels, err := routedRings.load(g.device)
 	if err != nil {
 		return err

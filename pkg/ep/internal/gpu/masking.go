@@ -24,7 +24,7 @@ type (
 )
 
 // launchWithLivenessCheck is launch for a call that heeds the mask.
-func (g *Backend) launchWithLivenessCheck(c *protocol.Call, sends, receives bool) error {
+func (g *backend) launchWithLivenessCheck(c *protocol.Call, sends, receives bool) error {
 	hasRows := c.Operation == protocol.Dispatch || c.Operation == protocol.Combine
 	if sends && hasRows {
 		if err := g.launchPadded(c, true, false); err != nil {
@@ -44,7 +44,7 @@ func (g *Backend) launchWithLivenessCheck(c *protocol.Call, sends, receives bool
 	return g.launchPadded(c, false, true)
 }
 
-func (g *Backend) EditMask(edit *protocol.MaskEdit, stream cuda.Stream) error {
+func (g *backend) EditMask(edit *protocol.MaskEdit, stream cuda.Stream) error {
 	p := maskParams{
 		mask: uint64(g.mask), state: g.Address(), status: edit.Status.Address(),
 		first: int32(edit.First), end: int32(edit.End), masks: edit.Masks,

@@ -147,7 +147,7 @@ type layoutParams struct {
 
 func addressOf[T any](mapped *T) uint64 { return uint64(uintptr(unsafe.Pointer(mapped))) }
 
-func (g *Backend) callParams(c *protocol.Call, sends, receives bool) callParams {
+func (g *backend) callParams(c *protocol.Call, sends, receives bool) callParams {
 	s, mask := &c.Shape, uint64(0)
 	if c.HeedsMask(&g.Config) {
 		mask = uint64(g.mask)
@@ -178,7 +178,7 @@ func rowsParamsOf(r *protocol.Rows, count, pitch int) rowsParams {
 
 func pitchOf(v *tensor.View) int { return v.Stride(-2) * v.DType.Bytes() }
 
-func (g *Backend) handleParams(c *protocol.Call) handleParams {
+func (g *backend) handleParams(c *protocol.Call) handleParams {
 	a := c.Arrays(g.islands)
 	at := func(array []int32) uint64 { return addressOf(unsafe.SliceData(array)) }
 	p := handleParams{
@@ -194,7 +194,7 @@ func (g *Backend) handleParams(c *protocol.Call) handleParams {
 	return p
 }
 
-func (g *Backend) dispatchParams(c *protocol.Call, common *callParams) dispatchParams {
+func (g *backend) dispatchParams(c *protocol.Call, common *callParams) dispatchParams {
 	p := dispatchParams{
 		call: *common,
 		row: rowFormatParams{
@@ -213,12 +213,12 @@ func (g *Backend) dispatchParams(c *protocol.Call, common *callParams) dispatchP
 }
 
 // reportCounts has a launch write what it counts where the host can wait for it.
-func (g *Backend) reportCounts(p *dispatchParams) {
+func (g *backend) reportCounts(p *dispatchParams) {
 	g.ticket++
 	p.hostCounts, p.ticket = addressOf(g.counts), g.ticket
 }
 
-func (g *Backend) combineParams(c *protocol.Call, common *callParams) combineParams {
+func (g *backend) combineParams(c *protocol.Call, common *callParams) combineParams {
 	partials := c.Partials()
 	return combineParams{
 		call:    *common,

@@ -42,9 +42,9 @@ const (
 	localPeersAt        = islandsAt + unsafe.Offsetof(islandTables{}.localPeers)
 )
 
-func (g *Backend) table(offset uintptr) uint64 { return uint64(g.tables) + uint64(offset) }
+func (g *backend) table(offset uintptr) uint64 { return uint64(g.tables) + uint64(offset) }
 
-func (g *Backend) writeTables() error {
+func (g *backend) writeTables() error {
 	m := g.islands
 	t := &groupTables{islands: islandTables{
 		islandOf: tableOf(m.Of), forwarderOf: tableOf(m.Forwarders), returnRegionOf: tableOf(m.ReturnRegions),

@@ -1,5 +1,5 @@
 // Package internode runs calls across islands. It has no network of its own: a call stops at each transfer, and hands
-// its maker a protocol.Request for an all-to-all. steps.go has what each call does, and docs/internals/hosts.md why.
+// its client a protocol.Request for an all-to-all. steps.go has what each call does, and docs/internals/hosts.md why.
 package internode
 
 import (

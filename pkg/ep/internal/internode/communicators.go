@@ -106,7 +106,7 @@ func (r *Backend) skipped(partners []int) []int {
 	})
 }
 
-// MustAbort says that the maker of the calls must abort the transfers that it has queued on a GPU, since they may never
+// MustAbort says that the client of the calls must abort the transfers that it has queued on a GPU, since they may never
 // end. A thread of its own should ask now and then. Like the two below, it never waits.
 func (r *Backend) MustAbort() bool {
 	r.watching.Lock()

@@ -22,7 +22,7 @@ func unlessOptimistic(r *Backend, _ *protocol.Call) bool { return !r.optimistic 
 func forGEMM(r *Backend, c *protocol.Call) bool          { return !r.onGPU && c.Progress.Present() }
 
 var (
-	// A transfer on the CPU ends before the call's maker comes back, so it waits.
+	// A transfer on the CPU ends before the call's client comes back, so it waits.
 	exchangeHeaders = []step{
 		{run: (*Backend).sendHeaders, waits: onCPU}, {run: (*Backend).readHeaders}, {run: (*Backend).checkHeaders, waits: unlessOptimistic},
 	}

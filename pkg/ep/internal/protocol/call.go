@@ -55,7 +55,7 @@ type Reduction struct {
 // Rows is a matrix of rows and what goes with each. All but Values are optional.
 type Rows struct{ Values, Scales, TopKIdx, TopKWeights tensor.View }
 
-// Call is one collective call. Its maker sets the fields that it needs, up to Out.
+// Call is one collective call. Its client sets the fields that it needs, up to Out.
 type Call struct {
 	Operation Operation
 	Flow      Flow
@@ -87,7 +87,7 @@ type Call struct {
 	Stream         cuda.Stream
 	Split          bool // it may be asked only to send, and to receive later
 
-	// Out has the rows that a dispatch delivers, or a combine's sums. The maker may give the values of the latter.
+	// Out has the rows that a dispatch delivers, or a combine's sums. The client may give the values of the latter.
 	Out Rows
 	// Counts has each local expert's padded rows.
 	Counts tensor.View

@@ -10,20 +10,20 @@ type Need int
 //python:export
 const (
 	NeedsNothing   Need = iota // it has ended
-	NeedsTime                  // it is waiting for a peer, and gives its maker a chance to answer signals
-	NeedsOutputs               // memory for Tensors, which its maker keeps
+	NeedsTime                  // it is waiting for a peer, and gives its client a chance to answer signals
+	NeedsOutputs               // memory for Tensors, which its client keeps
 	NeedsStaging               // memory for Tensors, on its stream and until it has ended. The first two are for transfers
 	NeedsTransfer              // an all-to-all on its stream
 	NeedsReceiving             // it has sent, as it was asked to
 	WasAbandoned               // its send was captured in a graph without its receive
 )
 
-// Request is what a call needs its maker to do next. It is repeated until it has been Served, so it survives a maker that
+// Request is what a call needs its client to do next. It is repeated until it has been Served, so it survives a client that
 // is interrupted.
 type Request struct {
 	Need    Need
 	Number  int            // differs from the last request's
-	Tensors []*tensor.View // described, for the maker to set their Data
+	Tensors []*tensor.View // described, for the client to set their Data
 
 	// The bytes for each rank and from each, between the first two tensors of the latest staging.
 	Transfer
