@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "../pkg/frame/frame.h"
 #include "dlpack.h"
@@ -53,6 +54,10 @@ static int describe_unusable(PyObject* object, const char* prefix, Argument* arg
   if (text) snprintf(argument->type_name, sizeof argument->type_name, "%s%s", prefix, text);
   Py_DECREF(name);
   argument->kind = ARGUMENT_OTHER;
+  if (text && strcmp(argument->type_name, "bool") == 0) {  // NumPy's, which is no subclass of Python's
+    argument->kind = ARGUMENT_BOOL;
+    argument->integer = PyObject_IsTrue(object) == 1;
+  }
   return text ? 0 : -1;
 }
 

@@ -116,7 +116,7 @@ func runSplit(l *layer) ([]uint16, error) {
 	for rank, buffer := range buffers {
 		running.Go(func() {
 			group, forward := moe.Group{Buffer: buffer, Client: allocator{}}, l.share(rank, ranks)
-			errs[rank] = group.Forward(forward) // sends the tokens to their experts' ranks, and sums what comes back
+			errs[rank] = forward.RunOn(&group) // sends the tokens to their experts' ranks, and sums what comes back
 			sums[rank] = tensor.Elements[uint16](&forward.Out)
 		})
 	}

@@ -12,6 +12,12 @@ using i64 = long long;
 // The fields of a struct that Go declares and documents: see pkg/jit/structs.go.
 #define FIELDS(name) FIELDS_OF_##name
 
+// Such a struct, where it has no methods.
+#define STRUCT(name) \
+  struct name {      \
+    FIELDS(name);    \
+  }
+
 constexpr int kLanes = 32;
 constexpr u32 kAllLanes = 0xFFFFFFFF;
 constexpr int kScaleBlock = 128;  // the number of values along a row that share a scale

@@ -12,9 +12,7 @@ struct Strided {
   }
 };
 
-struct Params {
-  FIELDS(Params);  // params in pkg/restride/restride.go
-};
+STRUCT(Params);  // params in pkg/restride/restride.go
 
 inline i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 

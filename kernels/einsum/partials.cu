@@ -1,9 +1,7 @@
 // Adds up FP32 partial products in order, a thread to an element, and writes the sum to d or adds it there.
 #include "common/basics.cuh"
 
-struct Params {
-  FIELDS(Params);  // params in pkg/einsum/partials.go
-};
+STRUCT(Params);  // params in pkg/einsum/partials.go
 
 extern "C" __global__ void moego_add_partials(const __grid_constant__ Params p) {
   const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x, elements = p.rows * p.columns;

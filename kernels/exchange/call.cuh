@@ -24,9 +24,7 @@ using RankTable = u8[kMaxRanks];
 using Signature = int[kSignatureFields];
 
 // The start of each rank's memory. Zeroing it resets the buffer.
-struct State {
-  FIELDS(State);
-};
+STRUCT(State);
 
 // The ranks that calls leave out. It lies outside the memory that users zero.
 struct Mask {
@@ -37,14 +35,10 @@ struct Mask {
 };
 
 // In mapped host memory.
-struct Faults {
-  FIELDS(Faults);
-};
+STRUCT(Faults);
 
 // This rank's map of the group, which never changes.
-struct Islands {
-  FIELDS(Islands);
-};
+STRUCT(Islands);
 
 // Divides by multiplying, which is exact for any u32. A division takes over 100 cycles, and a short call makes a dozen
 // in a row.

@@ -29,15 +29,14 @@ struct Rows {
   }
 };
 
-// A part's bytes, 16 to a lane at a time.
-template <int kChannelBits>
+// One part of a row, 16 bytes to a lane at a time.
+template <int kBytes>
 struct Vectors {
-  static constexpr int kCount = kPartChannels * kChannelBits / 8 / (16 * kLanes);
+  static constexpr int kCount = kBytes / (16 * kLanes);
   uint4 vectors[kCount] = {};
   int first_byte, row_bytes;
 
-  Vectors(int part, int row_bytes)
-      : first_byte(part * kPartChannels * kChannelBits / 8 + 16 * lane_index()), row_bytes(row_bytes) {}
+  Vectors(int part, int row_bytes) : first_byte(part * kBytes + 16 * lane_index()), row_bytes(row_bytes) {}
 
   int byte_of(int i) const { return first_byte + i * 16 * kLanes; }
 
@@ -56,8 +55,10 @@ struct Vectors {
   }
 };
 
+using Bf16Vectors = Vectors<2 * kPartChannels>;
+
 // 2 KiB of a row of any type, and some of the scales that came with it.
-struct PlainPart : Vectors<16> {
+struct PlainPart : Bf16Vectors {
   const int word;  // the scale that this lane looks after
   const bool has_scale;
   u32 scale = 0;
@@ -89,7 +90,7 @@ struct PlainPart : Vectors<16> {
 };
 
 // E4M3 values, with one FP32 scale for each 128.
-struct Fp8Part : Vectors<8> {
+struct Fp8Part : Vectors<kPartChannels> {
   static constexpr int kBlockLanes = kScaleBlock / 16, kBlocks = kPartChannels / kScaleBlock;
   const Format format;
   const int block;  // the scale block that this lane looks after
@@ -153,7 +154,7 @@ struct Fp8Part : Vectors<8> {
 };
 
 // E2M1 values, with one scale byte for each 16. A lane has two blocks, and so half a word of scales.
-struct Nvfp4Part : Vectors<4> {
+struct Nvfp4Part : Vectors<kPartChannels / 2> {
   static_assert(kCount == 1);
   const RowFormat& format;
   u32 scales = 0;

@@ -17,9 +17,7 @@ struct Handle {
   int rows_before(int source) const { return source ? source_ends[(source - 1) * source_ends_pitch] : 0; }
 };
 
-struct RingLayout {
-  FIELDS(RingLayout);
-};
+STRUCT(RingLayout);
 
 // In mapped host memory.
 struct HostCounts {
@@ -34,9 +32,7 @@ struct HostCounts {
   }
 };
 
-struct DispatchParams {
-  FIELDS(DispatchParams);
-};
+STRUCT(DispatchParams);
 
 struct CombineParams {
   FIELDS(CombineParams);
@@ -45,6 +41,14 @@ struct CombineParams {
   bool streams() const {
     return kPacked && rings.depth > 0 && max(call.tokens, *handle.most_tokens) > rings.most_slot_tokens;
   }
+};
+
+// For the jobs on what crosses between islands. Its methods find compacted slots, as those of Rings find a ring's.
+struct StagingParams {
+  FIELDS(StagingParams);
+
+  u8* outgoing(int island, u32 row) const { return memory + (i64(starts[island]) + row) * slot_bytes; }
+  const u8* incoming(int island, u32 row) const { return outgoing(island, row); }
 };
 
 // What a call with a handle puts in its signature.

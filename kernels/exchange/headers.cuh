@@ -13,13 +13,9 @@ constexpr int kExpertsWord = kIslandRowsWord + 1;
 enum Stamp { kAbsent, kChecked, kOptimistic, kExcludes = 4 };  // the last is added to one of the others
 
 // In mapped host memory, where a thread of the host gives transfers their deadline.
-struct Watch {
-  FIELDS(Watch);
-};
+STRUCT(Watch);
 
-struct HeaderParams {
-  FIELDS(HeaderParams);
-};
+STRUCT(HeaderParams);
 
 inline bool is_aborted(const HeaderParams& p) { return read_afresh(p.watch->aborted); }
 
@@ -28,9 +24,9 @@ inline bool is_dropped(const HeaderParams& p) {
   return p.communicators > 1 && threadIdx.x < p.communicators && read_afresh(p.watch->dropped[threadIdx.x]);
 }
 
-// The second bit says that ranks may end the transfer far apart.
-inline void set_transfer_id(const HeaderParams& p, bool transfers_next, bool uneven = false) {
-  const u64 transfer_id = transfers_next ? now_ns() << 2 | uneven << 1 | 1 : 0;
+// A job "sends" if a transfer follows it. The second bit says that ranks may end that far apart.
+inline void set_transfer_id(const HeaderParams& p, bool uneven = false) {
+  const u64 transfer_id = p.call.sends ? now_ns() << 2 | uneven << 1 | 1 : 0;
   if (threadIdx.x < p.communicators) record_fault(p.watch->transfer_ids + threadIdx.x, transfer_id);
 }
 
@@ -52,7 +48,7 @@ inline int stamp_for(const HeaderParams& p, const Link& link, int rank) {
 
 inline int header_word(const HeaderParams& p, const Link& link, int rank, int word) {
   const Call& call = p.call;
-  if (word == kDispatchIdField) return p.has_handle ? dispatch_id_to_post(call, p.handle) : call.caller();
+  if (word == kDispatchIdField) return p.repeats ? dispatch_id_to_post(call, p.handle) : call.caller();
   if (word < kSignatureFields) return call.signature[word];
   // A header promises that this rank has written its rows to its local peers, and a broken rank has written none.
   if (word == kStampWord) return link.may_send() ? stamp_for(p, link, rank) : kAbsent;
@@ -70,7 +66,7 @@ inline void write_headers(const HeaderParams& p, const Link& link) {
     p.headers[i] = header_word(p, link, i / p.words, i % p.words) | (has_bad_expert && i % p.words == kTokensField);
     p.headers[total + i] = kAbsent;
   }
-  set_transfer_id(p, true);
+  set_transfer_id(p);
 }
 
 // Whether two ranks have optimistically queued transfers of different sizes.
@@ -132,14 +128,14 @@ inline void read_headers(const HeaderParams& p, const Link& link) {
     __threadfence_system();  // the host reads the headers and the faults after it has seen the ticket
     record_fault(&p.watch->ticket, p.ticket);
   }
-  set_transfer_id(p, p.optimistic);
+  set_transfer_id(p);
 }
 
 // Comes before a checked transfer of rows, and after every transfer of rows. An aborted transfer leaves garbage, which
 // is never read once the buffer is broken or its sender masked.
 inline void watch_transfer(const HeaderParams& p, const Link& link) {
   if (leave_out(p, is_dropped(p)) && threadIdx.x == 0) link.break_down();
-  set_transfer_id(p, p.call.sends, p.rings.depth > 0);
+  set_transfer_id(p, p.rings.depth > 0);
 }
 
 }  // namespace exchange

@@ -14,12 +14,12 @@ ENTRY moego_watch_transfer(const __grid_constant__ HeaderParams p) { watch_trans
 
 ENTRY moego_end_transfer(u64* transfer_id) { record_fault(transfer_id, 0); }
 
-ENTRY moego_number_for_islands(const __grid_constant__ NumberingParams p) { number_for_islands(p); }
+ENTRY moego_number_for_islands(const __grid_constant__ StagingParams p) { number_for_islands(p.dispatch); }
 
-ENTRY moego_number_for_local_peers(const __grid_constant__ NumberingParams p) { number_for_local_peers(p); }
+ENTRY moego_number_for_local_peers(const __grid_constant__ StagingParams p) { number_for_local_peers(p); }
 
-ENTRY moego_compact_tokens(const __grid_constant__ CompactParams p) { compact_tokens(p); }
+ENTRY moego_compact_tokens(const __grid_constant__ StagingParams p) { compact_tokens(p); }
 
-ENTRY moego_sum_compacted(const __grid_constant__ SumParams p) { sum_compacted(p, link_of(p.combine.call)); }
+ENTRY moego_sum_compacted(const __grid_constant__ StagingParams p) { sum_compacted(p, link_of(p.combine.call)); }
 
 }  // namespace exchange

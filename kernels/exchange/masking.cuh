@@ -4,13 +4,9 @@
 // receives what is known to be there.
 #pragma once
 
-#include "exchange/link.cuh"
+#include "exchange/handle.cuh"
 
 namespace exchange {
-
-struct LivenessParams {
-  FIELDS(LivenessParams);
-};
 
 inline bool has_posted_signature(const Link& link, int rank) {
   bool whole = true;
@@ -42,11 +38,11 @@ inline bool arrives_in_time(const Link& link, int rank) {
   return true;
 }
 
-inline void check_liveness(const LivenessParams& p, const Link& link) {
+inline void check_liveness(const DispatchParams& p, const Link& link) {
   const Call& call = p.call;
   if (call.sends) {
     __threadfence_system();  // orders the rows of the launch before ahead of the signature
-    link.post_signature(p.dispatch_id ? dispatch_id_to_post(call, *p.dispatch_id) : 0);
+    link.post_signature(p.repeats ? dispatch_id_to_post(call, p.handle) : 0);
   }
   const int rank = threadIdx.x;
   const bool awaited = call.receives && link.may_send() && rank < call.ranks && rank != call.rank && !call.masks(rank);
@@ -57,9 +53,7 @@ inline void check_liveness(const LivenessParams& p, const Link& link) {
   if (silent) call.mask()->masked[rank] = 1, notify(call, rank, kLeft);
 }
 
-struct MaskParams {
-  FIELDS(MaskParams);
-};
+STRUCT(MaskParams);
 
 inline void edit_mask(const MaskParams& p) {
   const int rank = p.first + threadIdx.x;

@@ -10,12 +10,8 @@
 
 namespace exchange {
 
-struct PackParams {
-  FIELDS(PackParams);
-};
-
 template <class Part>
-inline void pack_tokens(const PackParams& pack) {
+inline void pack_tokens(const StagingParams& pack) {
   const DispatchParams& p = pack.dispatch;
   const Call& call = p.call;
   for (int unit = worker_index(); unit < call.capacity * call.parts; unit += worker_count()) {
@@ -25,8 +21,8 @@ inline void pack_tokens(const PackParams& pack) {
     Payload<Part> piece(part, p.row);
     if (exists) piece.read(call, p.tokens, token);
     if (call.is_bad_expert(expert_id)) record_fault(&call.faults->bad_expert, expert_id);
-    for (int island = 0; island < pack.islands; island++) {
-      u8* message = pack.messages + island * pack.message_bytes;
+    for (int island = 0; island < call.islands->count; island++) {
+      u8* message = pack.memory + island * pack.message_bytes;
       if (part == 0 && lane_index() < call.topk) {
         reinterpret_cast<i64*>(message)[token * call.topk + lane_index()] = expert_id;
       }

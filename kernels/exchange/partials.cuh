@@ -83,7 +83,7 @@ inline void write_strip(const Call& call, const u8* rows, u32 pitch, u32 lanes, 
 inline void write_part(const Call& call, const u8* rows, u32 pitch, u32 lanes, int row, bool weighs, float factor,
                        int part, u8* to) {
   if (!weighs && (lanes & (lanes - 1)) == 0) {
-    Vectors<16> piece(part, 2 * call.hidden);
+    Bf16Vectors piece(part, 2 * call.hidden);
     piece.load(rows + u64(__shfl_sync(kAllLanes, row, lowest_lane(lanes))) * pitch);
     return piece.store(to);
   }

@@ -6,9 +6,7 @@
 
 namespace exchange {
 
-struct ProgressParams {
-  FIELDS(ProgressParams);
-};
+STRUCT(ProgressParams);
 
 // For a whole warp. The acquire pairs with the release in the GEMM's report_tile.
 inline bool await_tile(const ProgressParams& p, int expert, int row) {
@@ -69,18 +67,12 @@ struct FinishedRow {
 };
 
 inline void copy_finished_row(const Call& call, const u8* from, u8* to) {
-  constexpr int kInFlight = 16;
+  constexpr int kBytesInFlight = 16 * 16 * kLanes;
 #pragma unroll 1
-  for (int first = 16 * lane_index(); first < 2 * call.hidden; first += kInFlight * 16 * kLanes) {
-    uint4 vectors[kInFlight];
-#pragma unroll
-    for (int i = 0, byte = first; i < kInFlight; i++, byte += 16 * kLanes) {
-      if (byte < 2 * call.hidden) vectors[i] = load_delivered(from + byte);
-    }
-#pragma unroll
-    for (int i = 0, byte = first; i < kInFlight; i++, byte += 16 * kLanes) {
-      if (byte < 2 * call.hidden) *reinterpret_cast<uint4*>(to + byte) = vectors[i];
-    }
+  for (int part = 0; part * kBytesInFlight < 2 * call.hidden; part++) {
+    Vectors<kBytesInFlight> vectors(part, 2 * call.hidden);
+    vectors.load(from);
+    vectors.store(to);
   }
 }
 

@@ -163,9 +163,4 @@ inline void copy_row(const u8* source, int bytes, Deliver deliver) {
   }
 }
 
-template <Direction kDirection>
-inline void copy_row_to(u8* target, const u8* source, int bytes) {
-  copy_row<kDirection>(source, bytes, [&](auto store) { store(target); });
-}
-
 }  // namespace exchange

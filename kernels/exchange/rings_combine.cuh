@@ -85,7 +85,8 @@ inline void fill_return_slot(const CombineParams& p, u32 arrival, u8* slot) {
       write_strip(p.call, p.results.values, p.results.pitch, lanes, row, 1, strip, slot);
     }
   } else {
-    copy_row_to<kIntoSlot>(slot, p.results.values_of(0, __shfl_sync(kAllLanes, row, lowest_lane(lanes))), bytes);
+    const u8* result = p.results.values_of(0, __shfl_sync(kAllLanes, row, lowest_lane(lanes)));
+    copy_row<kIntoSlot>(result, bytes, [&](auto store) { store(slot); });
   }
   if (!kPacked && has_weight(p)) *weight_in(p.call, slot) = weight;
 }

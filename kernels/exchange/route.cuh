@@ -9,14 +9,12 @@
 
 namespace exchange {
 
-struct LayoutParams {
-  FIELDS(LayoutParams);
-};
+STRUCT(LayoutParams);
 
 inline bool island_is_new(const LayoutParams& p, const i64* expert_ids, int topk_slot, int island) {
   for (int earlier = 0; earlier < topk_slot; earlier++) {
     const i64 expert_id = expert_ids[earlier];
-    if (u64(expert_id) < u64(p.experts) && p.tables->island_of[int(expert_id) / (p.experts / p.ranks)] == island)
+    if (u64(expert_id) < u64(p.experts) && p.islands->island_of[int(expert_id) / (p.experts / p.ranks)] == island)
       return false;
   }
   return true;
@@ -26,7 +24,7 @@ inline bool island_is_new(const LayoutParams& p, const i64* expert_ids, int topk
 inline void count_destinations(const LayoutParams& p, int* counts) {
   const int local_experts = p.experts / p.ranks;
   int *const expert_counts = counts + p.ranks, *const island_counts = expert_counts + p.experts;
-  for (int i = threadIdx.x; i < p.ranks + p.experts + p.islands; i += kThreads) counts[i] = 0;
+  for (int i = threadIdx.x; i < p.ranks + p.experts + p.islands->count; i += kThreads) counts[i] = 0;
   __syncthreads();
   for (i64 token = threadIdx.x; token < p.tokens; token += kThreads) {
     const i64* expert_ids = p.topk_idx + token * p.topk;
@@ -38,7 +36,7 @@ inline void count_destinations(const LayoutParams& p, int* counts) {
         if (expert_id != -1) record_fault(&p.faults->bad_expert, expert_id);
         continue;
       }
-      const int rank = int(expert_id) / local_experts, island = p.tables->island_of[rank];
+      const int rank = int(expert_id) / local_experts, island = p.islands->island_of[rank];
       atomicAdd(expert_counts + expert_id, 1);
       if (in_rank[rank]) continue;
       in_rank[rank] = true;
@@ -49,7 +47,8 @@ inline void count_destinations(const LayoutParams& p, int* counts) {
   __syncthreads();
   for (int i = threadIdx.x; i < p.ranks; i += kThreads) p.rank_counts[i] = counts[i];
   for (int i = threadIdx.x; i < p.experts; i += kThreads) p.expert_counts[i] = expert_counts[i];
-  for (int i = threadIdx.x; p.island_counts && i < p.islands; i += kThreads) p.island_counts[i] = island_counts[i];
+  for (int i = threadIdx.x; p.island_counts && i < p.islands->count; i += kThreads)
+    p.island_counts[i] = island_counts[i];
 }
 
 // For one whole block: numbers the tokens that go to each of some places. Either output may be null.

@@ -8,8 +8,8 @@
 namespace exchange {
 
 #if CROSSES
-#define FORWARDING_ENTRIES(format, Part)                                                    \
-  ENTRY moego_pack_##format(const __grid_constant__ PackParams p) { pack_tokens<Part>(p); } \
+#define FORWARDING_ENTRIES(format, Part)                                                       \
+  ENTRY moego_pack_##format(const __grid_constant__ StagingParams p) { pack_tokens<Part>(p); } \
   ENTRY moego_forward_##format(const __grid_constant__ DispatchParams p) { send<Part, true>(p, link_of(p.call)); }
 
 ENTRY moego_pack_partials(const __grid_constant__ CombineParams p) { pack_partials(p, link_of(p.call)); }
@@ -59,7 +59,7 @@ extern "C" __global__ __launch_bounds__(kThreads,
 #endif
 
 #if MAY_MASK
-ENTRY moego_check_liveness(const __grid_constant__ LivenessParams p) { check_liveness(p, link_of(p.call)); }
+ENTRY moego_check_liveness(const __grid_constant__ DispatchParams p) { check_liveness(p, link_of(p.call)); }
 
 ENTRY moego_edit_mask(const __grid_constant__ MaskParams p) { edit_mask(p); }
 #endif

@@ -77,16 +77,16 @@ inline void return_rows(const CombineParams& p, const Link& link, int arrivals) 
       *weight_in(call, mine.address(link), entry % call.by_topk) = p.results.weights[row];
     }
     auto fetch = [&](int from) {
-      Vectors<16> piece(__shfl_sync(kAllLanes, part, from), 2 * call.hidden);
+      Bf16Vectors piece(__shfl_sync(kAllLanes, part, from), 2 * call.hidden);
       piece.load(p.results.values_of(0, __shfl_sync(kAllLanes, row, from)));
       return piece;
     };
     // Two parts at a time, to have enough loads in flight.
     while (lanes) {
       const int one = lowest_lane(lanes), other = lowest_lane(lanes & (lanes - 1));
-      const Vectors<16> piece = fetch(one);
+      const Bf16Vectors piece = fetch(one);
       if (other >= 0) {
-        const Vectors<16> second = fetch(other);
+        const Bf16Vectors second = fetch(other);
         piece.store(mine.of_lane(one).address(link));
         second.store(mine.of_lane(other).address(link));
       } else {

@@ -14,9 +14,7 @@ enum class Form {
   kKGroupedPsum  // each group's end along K; the next starts at a multiple of `alignment`
 };
 
-struct Scales {
-  FIELDS(Scales);  // scales in pkg/gemm/hopper.go
-};
+STRUCT(Scales);  // scales in pkg/gemm/hopper.go
 
 // UE8M0's NaN is the byte 255, which the main loops read as infinity to save work. A total that has met one is infinite
 // or NaN, and this makes it NaN. Any finite total is kept exactly.

@@ -13,9 +13,7 @@ constexpr int kThreads = THREADS, kWarps = kThreads / kLanes, kStepK = STEP_K, k
 constexpr int kRowFragments = kRows / 16, kColumnFragments = kColumns / 8, kChunkBytes = 16;
 static_assert(kRows % 16 == 0 && kColumns % 8 == 0 && kRows <= kThreads && kStepK == 16 * kWarps);
 
-struct Params {
-  FIELDS(Params);  // params in pkg/hyper/gpu.go
-};
+STRUCT(Params);  // params in pkg/hyper/gpu.go
 
 // A step's values of some rows. A lane reads four neighbours, so the rows that the banks serve together take 32 bytes
 // each of a, or 64 of b. The swizzle gives each of those rows its own part of the 128.

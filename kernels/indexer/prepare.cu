@@ -4,9 +4,7 @@
 constexpr int kThreads = THREADS, kWarps = kThreads / kLanes;
 static_assert(kWarps <= kLanes);
 
-struct Params {
-  FIELDS(Params);  // prepareParams in pkg/indexer/gpu.go
-};
+STRUCT(Params);  // prepareParams in pkg/indexer/gpu.go
 
 // In spans. Starting on a request costs something too, which also spreads the empty ones.
 inline int cost_of(const Rows& rows, int request) {

@@ -11,9 +11,7 @@ constexpr int kStoredHeads = HEADS, kHeads = align_up(kStoredHeads, 8);  // the 
 static_assert(kMx || !kFp4);
 
 // Without pages there is one, which has all the keys. Strides are in bytes, except the table's.
-struct Params {
-  FIELDS(Params);  // params in pkg/indexer/gpu.go
-};
+STRUCT(Params);  // params in pkg/indexer/gpu.go
 
 // Some tokens of a request, and a run of its keys that starts on a span.
 struct Piece {

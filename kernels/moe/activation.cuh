@@ -4,9 +4,7 @@
 #include "common/swiglu.cuh"
 #include "moe/rows.cuh"
 
-struct ActivateParams {
-  FIELDS(ActivateParams);  // activateParams in pkg/moe/launch.go
-};
+STRUCT(ActivateParams);  // activateParams in pkg/moe/launch.go
 
 inline void activate(const ActivateParams& p) {
   for_each_strip(p.count, p.width, [&](i64 row, int channel) {
@@ -22,9 +20,7 @@ inline void activate(const ActivateParams& p) {
 }
 
 // Both sets of rows are rewritten in place.
-struct BackwardParams {
-  FIELDS(BackwardParams);  // backwardParams in pkg/moe/launch.go
-};
+STRUCT(BackwardParams);  // backwardParams in pkg/moe/launch.go
 
 struct Gradients {
   float gate, up, weighted, weight;

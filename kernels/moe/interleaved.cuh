@@ -2,14 +2,9 @@
 // it is written. kernels/cpu/swiglu.c has its twin.
 #pragma once
 
-#include "common/swiglu.cuh"
-#include "moe/rows.cuh"
+#include "moe/activation.cuh"
 
 constexpr int kExponentChannels = 32;  // that share one of the four bytes of a word of scales
-
-struct InterleavedParams {
-  FIELDS(InterleavedParams);  // interleavedParams in pkg/moe/launch.go
-};
 
 // For a whole warp: the exponent of the least power of two that brings these channels, and their neighbours', into
 // E4M3.
@@ -33,8 +28,8 @@ inline void store_cast(const Rows& out, i64 row, int channel, const float (&valu
   }
 }
 
-inline void activate_interleaved(const InterleavedParams& p) {
-  for_each_strip(min(*p.end, p.capacity), p.width, [&](i64 row, int channel) {
+inline void activate_interleaved(const ActivateParams& p) {
+  for_each_strip(min(*p.end, int(p.count)), p.width, [&](i64 row, int channel) {
     float values[kLaneChannels] = {};
     if (channel < p.width) {
       const uint4 gates = p.gate_up.wide(row, 2 * channel), ups = p.gate_up.wide(row, 2 * channel + kLaneChannels);

@@ -17,4 +17,4 @@ ENTRY moego_activate(const __grid_constant__ ActivateParams p) { take_turn(), ac
 
 ENTRY moego_activate_backward(const __grid_constant__ BackwardParams p) { take_turn(), activate_backward(p); }
 
-ENTRY moego_activate_interleaved(const __grid_constant__ InterleavedParams p) { take_turn(), activate_interleaved(p); }
+ENTRY moego_activate_interleaved(const __grid_constant__ ActivateParams p) { take_turn(), activate_interleaved(p); }

@@ -7,9 +7,7 @@
 // In a graph there is room for more tokens than have arrived, and only the device knows how many have.
 inline int tokens_in_use(int count, const int* arrived) { return arrived ? min(count, *arrived) : count; }
 
-struct PackParams {
-  FIELDS(PackParams);  // packParams in pkg/moe/launch.go
-};
+STRUCT(PackParams);  // packParams in pkg/moe/launch.go
 
 // A block to an expert, whose warps each take a span of the slots: first to count it, and then to number it.
 inline void count_slots(const PackParams& p) {
@@ -94,9 +92,7 @@ inline void pack_rows(const PackParams& p, int* starts) {
   });
 }
 
-struct SumParams {
-  FIELDS(SumParams);  // sumParams in pkg/moe/launch.go
-};
+STRUCT(SumParams);  // sumParams in pkg/moe/launch.go
 
 // Spares L2 from writing back rows that have been summed, which would get in the way of the next weights.
 inline void discard_strips(const SumParams& p, int position, int first_channel) {

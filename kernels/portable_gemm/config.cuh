@@ -33,13 +33,9 @@ static_assert(kThreads % kTileRows == 0 && kThreads % kTileColumns == 0, "a thre
 static_assert(!kGated || !kScaled || kTileColumns == kScaleBlock, "a gated tile has a whole block of d");
 
 // Values are K-major. Strides of values count bytes, and those of scales words.
-struct Operand {
-  FIELDS(Operand);  // operandParams in pkg/gemm/portable.go
-};
+STRUCT(Operand);  // operandParams in pkg/gemm/portable.go
 
-struct Params {
-  FIELDS(Params);  // portableParams in pkg/gemm/portable.go
-};
+STRUCT(Params);  // portableParams in pkg/gemm/portable.go
 
 constexpr int kBadGroup = -1;
 

@@ -1,9 +1,7 @@
 // Turns FP4 values that come in pairs along M or N into pairs along K.
 #include "common/basics.cuh"
 
-struct Params {
-  FIELDS(Params);  // nibblesParams in pkg/gemm/nibbles.go
-};
+STRUCT(Params);  // nibblesParams in pkg/gemm/nibbles.go
 
 extern "C" __global__ void moego_transpose_nibbles(const __grid_constant__ Params p) {
   for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < p.groups * p.pairs * p.bytes;

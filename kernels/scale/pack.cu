@@ -9,21 +9,13 @@ constexpr int kScalesPerWord = 4;
 constexpr u32 kSignAndMantissa = 0x807FFFFF;
 constexpr u32 kNanByte = 0xFF, kNanWord = 0xFFFFFFFF;  // what could not be packed must not pass for a scale
 
-struct Source {
-  FIELDS(Source);  // source in pkg/scale/gpu.go
-};
+STRUCT(Source);  // source in pkg/scale/gpu.go
 
-struct Groups {
-  FIELDS(Groups);  // groups in pkg/scale/gpu.go
-};
+STRUCT(Groups);  // groups in pkg/scale/gpu.go
 
-struct MNMajorParams {
-  FIELDS(MNMajorParams);  // mnMajorParams in pkg/scale/gpu.go
-};
+STRUCT(MNMajorParams);  // mnMajorParams in pkg/scale/gpu.go
 
-struct KGroupedParams {
-  FIELDS(KGroupedParams);  // kGroupedParams in pkg/scale/gpu.go
-};
+STRUCT(KGroupedParams);  // kGroupedParams in pkg/scale/gpu.go
 
 // Packs up to four scales, from `first` on. They run down a column if `down`, and else along a row.
 inline u32 pack_word(const Source& source, const u32* first, int row, int count, bool down) {

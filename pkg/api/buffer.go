@@ -90,11 +90,12 @@ type bufferArguments struct {
 }
 
 // NewBuffer allocates a rank's buffer, given a JSON list of where all the ranks are. It returns the buffer's id, the size
-// of a header, and whether a peer shares this process and its device.
+// of a header, whether a peer shares this process and its device, and in JSON what the other ranks need from this one.
 func NewBuffer(address int64) int64 {
 	type built struct {
 		ID, HeaderBytes     int
 		SharesProcessAndGPU bool
+		Offer               string
 	}
 	return frame.Serve(address, func(a *bufferArguments) (built, error) {
 		var sites []topology.Site
@@ -114,13 +115,9 @@ func NewBuffer(address int64) int64 {
 		}
 		id := int(lastBufferID.Add(1))
 		buffers.Store(id, &buffer{Buffer: b})
-		return built{id, b.HeaderBytes(), topology.SharesProcessAndGPU(a.Rank, sites)}, nil
+		offer, err := asJSON(b.Offer())
+		return built{id, b.HeaderBytes(), topology.SharesProcessAndGPU(a.Rank, sites), offer}, err
 	})
-}
-
-// BufferOffer returns, in JSON, what the other ranks need from this one.
-func BufferOffer(address int64) int64 {
-	return serveBuffer(address, func(b *buffer, _ *onBuffer) (string, error) { return asJSON(b.Offer()) })
 }
 
 // AttachBuffer takes a JSON list of all the ranks' offers, and returns the transport's name.
@@ -156,36 +153,14 @@ func CloseBuffer(address int64) int64 {
 	})
 }
 
-// BufferStatus says whether a buffer is broken and whether a layer's pass was interrupted on it, and counts its calls.
+// BufferStatus returns an ep.Status.
 func BufferStatus(address int64) int64 {
-	type status struct {
-		IsBroken, WasInterrupted bool
-		Calls                    int
-	}
-	return serveBuffer(address, func(b *buffer, _ *onBuffer) (status, error) {
-		isBroken, wasInterrupted, err := b.Status()
-		return status{isBroken, wasInterrupted, b.Calls()}, err
-	})
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (ep.Status, error) { return b.Status() })
 }
 
-// BufferMemory returns the address and size of a rank's memory for one mode.
-func BufferMemory(address int64) int64 {
-	type arguments struct {
-		onBuffer
-		UseRdmaBuffer bool
-	}
-	type memory struct{ Address, Bytes int }
-	return serveBuffer(address, func(b *buffer, a *arguments) (memory, error) {
-		start, bytes, err := b.Memory(flowOf(!a.UseRdmaBuffer))
-		return memory{int(start), bytes}, err
-	})
-}
-
-func flowOf(throughRings bool) ep.Flow {
-	if throughRings {
-		return ep.Rings
-	}
-	return ep.Slots
+// BufferMemories returns the address and size of a rank's memory for slots, and of that for rings.
+func BufferMemories(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (ep.Memories, error) { return b.Memories() })
 }
 
 // BufferFault raises what an earlier call found wrong.
@@ -211,4 +186,13 @@ type onStream struct {
 // OrderAfterLastCall makes a stream wait for the buffer's queued work.
 func OrderAfterLastCall(address int64) int64 {
 	return serveBuffer(address, func(b *buffer, a *onStream) (frame.None, error) { return done(b.OrderAfterLastCall(a.Stream)) })
+}
+
+// EditMask masks or unmasks a range of ranks, or copies the mask to a tensor.
+func EditMask(address int64) int64 {
+	type arguments struct {
+		onStream
+		ep.MaskEdit
+	}
+	return serveBuffer(address, func(b *buffer, a *arguments) (frame.None, error) { return done(b.EditMask(&a.MaskEdit, a.Stream)) })
 }

@@ -3,10 +3,12 @@ package api
 import (
 	"errors"
 	"iter"
+	"slices"
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep"
 	"moego/pkg/frame"
+	"moego/pkg/moe"
 	"moego/pkg/tensor"
 )
 
@@ -50,13 +52,8 @@ func (b *buffer) newCall(operation ep.Operation, flow ep.Flow, stream frame.Curr
 	return &b.call
 }
 
-func (b *buffer) plan() (err error) {
-	b.outputs, err = b.Plan(&b.call, b.outputs[:0])
-	return err
-}
-
-func (b *buffer) planAndStart(a *onCall, guessed []tensor.View) (ep.Need, error) {
-	if err := b.plan(); err != nil {
+func (b *buffer) planAndStart(a *onCall, guessed []tensor.View) (_ ep.Need, err error) {
+	if b.outputs, err = b.Plan(&b.call, b.outputs[:0]); err != nil {
 		return 0, err
 	}
 	return b.startIfProvided(a, guessed)
@@ -76,13 +73,8 @@ func (b *buffer) startIfProvided(a *onCall, outputs []tensor.View) (ep.Need, err
 
 // provide gives descriptions the memory of the tensors that Python has allocated, if those fit.
 func provide(described []*tensor.View, given []tensor.View) bool {
-	if len(described) != len(given) {
+	if !slices.EqualFunc(described, given, fits) {
 		return false
-	}
-	for i := range given {
-		if !fits(described[i], &given[i]) {
-			return false
-		}
 	}
 	for i := range given {
 		described[i].Data = given[i].Data
@@ -90,7 +82,7 @@ func provide(described []*tensor.View, given []tensor.View) bool {
 	return true
 }
 
-func fits(described, given *tensor.View) bool {
+func fits(described *tensor.View, given tensor.View) bool {
 	same := described.DType == given.DType && described.Device == given.Device && described.Dims == given.Dims
 	for i, size := range described.Shape[:described.Dims] {
 		same = same && size == given.Shape[i] && (size <= 1 || described.Strides[i] == given.Strides[i])
@@ -167,9 +159,11 @@ func (yield yieldingClient) Serve(request *ep.Request) error {
 	return nil
 }
 
-func (b *buffer) startPass(ticket int, pass func(ep.Client) error) (ep.Need, error) {
+func (b *buffer) startPass(ticket int, settings moe.GroupSettings, pass func(*moe.Group) error) (ep.Need, error) {
 	b.ticket, b.callsBefore = ticket, b.Calls()
-	b.resumePass, b.stopPass = iter.Pull(func(yield func(*ep.Request) bool) { b.passErr = pass(yieldingClient(yield)) })
+	b.resumePass, b.stopPass = iter.Pull(func(yield func(*ep.Request) bool) {
+		b.passErr = pass(&moe.Group{Buffer: b.Buffer, Client: yieldingClient(yield), GroupSettings: settings})
+	})
 	return b.next(ep.Complete)
 }
 
@@ -192,22 +186,23 @@ func FastTotals(address int64) int64 {
 }
 
 // GiveUp follows an exception in a call of Python's that was to make so many of the exchange's. Refusals take the place
-// of those that have not started.
+// of those that have not started. It says whether any has.
 func GiveUp(address int64) int64 {
 	type arguments struct {
 		onStream
-		Ticket, Calls                int
-		ThroughRings, InterruptsPass bool
+		Ticket, Calls  int
+		Flow           ep.Flow
+		InterruptsPass bool
 	}
-	return serveBuffer(address, func(b *buffer, a *arguments) (frame.None, error) {
-		unstarted := a.Calls
+	return serveBuffer(address, func(b *buffer, a *arguments) (anyHasStarted bool, _ error) {
+		started := 0
 		if a.Ticket == b.ticket {
-			unstarted = max(0, a.Calls-(b.Calls()-b.callsBefore))
+			started = b.Calls() - b.callsBefore
 			if b.resumePass != nil {
 				b.stopPass()
 			}
 		}
 		b.resumePass = nil
-		return done(b.GiveUp(unstarted, a.Stream, flowOf(a.ThroughRings), a.InterruptsPass))
+		return started > 0, b.GiveUp(max(0, a.Calls-started), a.Stream, a.Flow, a.InterruptsPass)
 	})
 }

@@ -3,6 +3,7 @@ package api
 import (
 	"errors"
 
+	"moego/pkg/ep"
 	"moego/pkg/frame"
 	"moego/pkg/tensor"
 )
@@ -63,18 +64,16 @@ func EndTransfer(address int64) int64 {
 	return serveBuffer(address, func(b *buffer, a *arguments) (frame.None, error) { return done(b.EndTransfer(a.Peer, a.Stream)) })
 }
 
-// FastCheckCommunicators says whether the buffer is still open and whether all its transfers must be aborted. It then
-// lists the peers whose communicators must be, and those whose transfers have taken half the timeout. Daemon threads call
-// it and the next, which could not take the GIL back while the interpreter exits.
+// FastCheckCommunicators says whether the buffer is still open, and returns its ep.Report. Daemon threads call it and the
+// next, which could not take the GIL back while the interpreter exits.
 func FastCheckCommunicators(address int64) int64 {
 	type report struct {
-		IsOpen, AbortsAll bool
-		Dropped, Slow     []int
+		IsOpen bool
+		ep.Report
 	}
 	return frame.Serve(address, func(a *onBuffer) (r report, _ error) {
 		if b, err := a.find(); err == nil {
-			r.IsOpen = true
-			r.AbortsAll, r.Dropped, r.Slow = b.CheckCommunicators()
+			r = report{true, b.CheckCommunicators()}
 		}
 		return r, nil
 	})

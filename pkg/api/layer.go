@@ -3,25 +3,11 @@ package api
 import (
 	"sync"
 
-	"moego/pkg/cuda"
 	"moego/pkg/ep"
 	"moego/pkg/frame"
-	"moego/pkg/gemm"
 	"moego/pkg/moe"
 	"moego/pkg/tensor"
 )
-
-// layerSettings are those of the process that a layer follows.
-type layerSettings struct {
-	NumSms, RowMultiple, ColumnMultiple int
-	Pdl                                 bool
-	Stream                              frame.CurrentStream
-}
-
-func (a *layerSettings) options() moe.Options {
-	limits := gemm.Limits{SMs: a.NumSms, RowMultiple: a.RowMultiple, ColumnMultiple: a.ColumnMultiple}
-	return moe.Options{Limits: limits, Stream: cuda.Stream(a.Stream), Dependent: a.Pdl}
-}
 
 type layerInputs struct {
 	GateUp                  tensor.View
@@ -47,105 +33,56 @@ func FastCheckLayer(address int64) int64 {
 	})
 }
 
-type forwardArguments struct {
+type passArguments struct {
 	layerInputs
-	layerSettings
-}
-
-func (a *forwardArguments) describe(f *moe.Forward) *moe.Forward {
-	a.copyTo(&f.Experts, &f.Inputs)
-	f.Options = a.options()
-	return f
-}
-
-type backwardArguments struct {
-	forwardArguments
-	Gradient      tensor.View
+	moe.Options
+	Gradient      tensor.View `optional:"true"` // of the result, for the backward pass
 	TrainsExperts bool
 }
 
-func (a *backwardArguments) backward() *moe.Backward {
-	b := &moe.Backward{Gradient: a.Gradient, TrainsExperts: a.TrainsExperts, Options: a.options()}
-	a.copyTo(&b.Experts, &b.Inputs)
-	return b
-}
-
-// runOrDescribe returns the outputs that a pass needs, unless it has been given those and has run.
-func runOrDescribe(pass moe.Pass, given []tensor.View) ([]*tensor.View, error) {
-	outputs, err := pass.Plan(make([]*tensor.View, 0, len(given)))
-	if err != nil || !provide(outputs, given) {
-		return outputs, err
+// pass is given the room for a forward one.
+func (a *passArguments) pass(f *moe.Forward) moe.Pass {
+	if a.Gradient.Present() {
+		b := &moe.Backward{Gradient: a.Gradient, TrainsExperts: a.TrainsExperts, Options: a.Options}
+		a.copyTo(&b.Experts, &b.Inputs)
+		return b
 	}
-	return nil, pass.Run()
+	a.copyTo(&f.Experts, &f.Inputs)
+	f.Options = a.Options
+	return f
 }
 
 // forwards keeps a decode step from allocating kilobytes.
 var forwards = sync.Pool{New: func() any { return new(moe.Forward) }}
 
-// LayerForward runs one device's experts. Without the outputs that it needs, it only describes them.
-func LayerForward(address int64) int64 {
+// RunPass runs one device's experts, forward or backward. Without the outputs that it needs, it only describes them.
+func RunPass(address int64) int64 {
 	type arguments struct {
-		forwardArguments
+		passArguments
 		Outputs []tensor.View
 	}
 	return frame.Serve(address, func(a *arguments) ([]*tensor.View, error) {
 		f := forwards.Get().(*moe.Forward)
-		needed, err := runOrDescribe(a.describe(f), a.Outputs)
-		if needed == nil { // or else the result points into it
-			forwards.Put(f)
+		pass := a.pass(f)
+		outputs, err := pass.Plan(make([]*tensor.View, 0, len(a.Outputs)))
+		if err != nil || !provide(outputs, a.Outputs) {
+			return outputs, err // which point into f
 		}
-		return needed, err
+		defer forwards.Put(f)
+		return nil, pass.Run()
 	})
 }
 
-// LayerBackward is the same for the backward pass.
-func LayerBackward(address int64) int64 {
+// StartGroupPass begins the collective pass, which Continue takes to its end.
+func StartGroupPass(address int64) int64 {
 	type arguments struct {
-		backwardArguments
-		Outputs []tensor.View
-	}
-	return frame.Serve(address, func(a *arguments) ([]*tensor.View, error) { return runOrDescribe(a.backward(), a.Outputs) })
-}
-
-// groupArguments are those of a moe.Group.
-type groupArguments struct {
-	onBuffer
-	Ticket, Layer, GraphTokens, RingSms int
-	Decodes, DecodeGraphs, Captured     bool
-}
-
-func (a *groupArguments) start(b *buffer, pass func(*moe.Group) error) (ep.Need, error) {
-	group := moe.Group{
-		Buffer: b.Buffer, Layer: a.Layer, Decodes: a.Decodes, RingSMs: a.RingSms,
-		Captured: a.Captured, GraphTokens: a.GraphTokens, DecodeGraphs: a.DecodeGraphs,
-	}
-	return b.startPass(a.Ticket, func(client ep.Client) error {
-		group.Client = client
-		return pass(&group)
-	})
-}
-
-// StartGroupForward begins the collective pass, which Continue takes to its end.
-func StartGroupForward(address int64) int64 {
-	type arguments struct {
-		groupArguments
-		forwardArguments
+		onBuffer
+		Ticket int
+		moe.GroupSettings
+		passArguments
 	}
 	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
-		f := a.describe(new(moe.Forward))
-		return a.start(b, func(g *moe.Group) error { return g.Forward(f) })
-	})
-}
-
-// StartGroupBackward begins the collective pass, which Continue takes to its end.
-func StartGroupBackward(address int64) int64 {
-	type arguments struct {
-		groupArguments
-		backwardArguments
-	}
-	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
-		backward := a.backward()
-		return a.start(b, func(g *moe.Group) error { return g.Backward(backward) })
+		return b.startPass(a.Ticket, a.GroupSettings, a.pass(new(moe.Forward)).RunOn)
 	})
 }
 

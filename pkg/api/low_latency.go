@@ -68,14 +68,13 @@ func StartLowLatencyDispatch(address int64) int64 {
 	})
 }
 
-// overlapArguments are those that count only with overlap.
+// overlapArguments are those that count only with overlap. The handle makes PackedRecvCount needless.
 type overlapArguments struct {
-	Overlap              bool
-	CompSignal           tensor.View `optional:"true"`
-	BlockM, Threshold    int
-	NumSms               int
-	SrcSignals           tensor.View `optional:"true"`
-	SrcSignalExpectValue int
+	Overlap                     bool
+	PackedRecvCount, CompSignal tensor.View `optional:"true"`
+	BlockM, Threshold, NumSms   int
+	SrcSignals                  tensor.View `optional:"true"`
+	SrcSignalExpectValue        int
 }
 
 func (a *overlapArguments) progress() (ep.TileProgress, error) {
@@ -115,7 +114,7 @@ func StartLowLatencyCombine(address int64) int64 {
 			c.Progress, err = a.progress()
 		}
 		if err == nil && a.ZeroCopy.Present() { // x is only checked
-			err = b.plan()
+			_, err = b.Plan(c, nil)
 			c.In.Values, c.Out.Values = a.ZeroCopy, a.Out
 		}
 		if err != nil {

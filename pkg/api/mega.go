@@ -9,24 +9,11 @@ import (
 	"moego/pkg/tensor"
 )
 
-type megaSizes struct {
-	Ranks, NumExperts, NumMaxTokensPerRank, NumTopk, Hidden, IntermediateHidden int
-	Fp8                                                                         bool
-}
-
-func (a *megaSizes) sizes() moe.MegaSizes {
-	return moe.MegaSizes{
-		Ranks: a.Ranks, Experts: a.NumExperts, Tokens: a.NumMaxTokensPerRank, TopK: a.NumTopk,
-		Hidden: a.Hidden, Intermediate: a.IntermediateHidden, FP8: a.Fp8,
-	}
-}
-
 // FastPlanMega checks the sizes of a buffer. It returns the rows of its inputs, and how many of them a call can send.
 func FastPlanMega(address int64) int64 {
 	type plan struct{ Rows, Capacity int }
-	return frame.Serve(address, func(a *megaSizes) (p plan, err error) {
-		sizes := a.sizes()
-		p.Rows, p.Capacity, err = sizes.Plan()
+	return frame.Serve(address, func(a *moe.MegaSizes) (p plan, err error) {
+		p.Rows, p.Capacity, err = a.Plan()
 		return p, err
 	})
 }
@@ -35,7 +22,7 @@ type megaArguments struct {
 	onBuffer
 	Ticket   int
 	Captured bool
-	megaSizes
+	moe.MegaSizes
 	X                    tensor.View
 	Scales               tensor.View `name:"x[1]" optional:"true"`
 	TopkIdx, TopkWeights tensor.View
@@ -46,12 +33,12 @@ type megaArguments struct {
 	ActivationClamp      float64
 	Y                    tensor.View
 	Counters             tensor.View `name:"cumulative_local_expert_recv_stats" optional:"true"`
-	layerSettings
+	moe.Options
 }
 
 // Rename knows that FP4 weights come in pairs.
 func (a *megaArguments) Rename(name string) string {
-	if a.Fp8 && (name == "l1_weights" || name == "l2_weights") {
+	if a.FP8 && (name == "l1_weights" || name == "l2_weights") {
 		return name + "[0]"
 	}
 	return name
@@ -60,17 +47,17 @@ func (a *megaArguments) Rename(name string) string {
 // StartMega begins a call of Mega MoE, which Continue takes to its end.
 func StartMega(address int64) int64 {
 	return serveBuffer(address, func(b *buffer, a *megaArguments) (ep.Need, error) {
-		if a.Fp8 {
+		if a.FP8 {
 			if err := cmp.Or(frame.Require(&a.GateUpScales, "l1_weights[1]"), frame.Require(&a.DownScales, "l2_weights[1]")); err != nil {
 				return 0, err
 			}
 		}
 		a.GateUp.Name, a.Down.Name = a.Rename(a.GateUp.Name), a.Rename(a.Down.Name)
 		mega := &moe.Mega{
-			Sizes: a.sizes(), Inputs: ep.Rows{Values: a.X, Scales: a.Scales, TopKIdx: a.TopkIdx, TopKWeights: a.TopkWeights},
+			Sizes: a.MegaSizes, Inputs: ep.Rows{Values: a.X, Scales: a.Scales, TopKIdx: a.TopkIdx, TopKWeights: a.TopkWeights},
 			GateUp: moe.Weights{Values: a.GateUp, Scales: a.GateUpScales}, Down: moe.Weights{Values: a.Down, Scales: a.DownScales},
-			Limit: float32(a.ActivationClamp), Sums: a.Y, Counters: a.Counters, Captured: a.Captured, Options: a.options(),
+			Limit: float32(a.ActivationClamp), Sums: a.Y, Counters: a.Counters, Options: a.Options,
 		}
-		return b.startPass(a.Ticket, func(client ep.Client) error { return mega.Run(b.Buffer, client) })
+		return b.startPass(a.Ticket, moe.GroupSettings{Captured: a.Captured}, mega.RunOn)
 	})
 }

@@ -28,20 +28,6 @@ func CountDestinations(address int64) int64 {
 	})
 }
 
-type routingArguments struct {
-	SourceEnds   tensor.View `name:"the handle's ends"`
-	Sent         tensor.View `name:"the handle's counts"`
-	DispatchID   tensor.View `name:"the handle's dispatch id"`
-	Positions    tensor.View `name:"the handle's positions"`
-	SourceTokens tensor.View `name:"the handle's source tokens"`
-	Forwarded    tensor.View `name:"the handle's forwarded positions" optional:"true"`
-}
-
-func (a *routingArguments) copyTo(h *ep.Handle) {
-	h.SourceEnds, h.Sent, h.DispatchID = a.SourceEnds, a.Sent, a.DispatchID
-	h.Positions, h.SourceTokens, h.Forwarded = a.Positions, a.SourceTokens, a.Forwarded
-}
-
 type normalTokens struct {
 	onCall
 	X           tensor.View
@@ -86,13 +72,12 @@ func StartNormalDispatch(address int64) int64 {
 func StartNormalRepeat(address int64) int64 {
 	type arguments struct {
 		normalTokens
-		routingArguments
+		ep.Routing
 		Outputs []tensor.View
 	}
 	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
 		c := a.newCall(b)
-		a.copyTo(&c.Handle)
-		c.Repeats = true
+		c.Handle.Routing, c.Repeats = a.Routing, true
 		return b.planAndStart(&a.onCall, a.Outputs)
 	})
 }
@@ -105,13 +90,13 @@ func StartNormalCombine(address int64) int64 {
 		TopkWeights tensor.View `optional:"true"`
 		biasArguments
 		NumSms int
-		routingArguments
+		ep.Routing
 		Stream  frame.CurrentStream
 		Outputs []tensor.View
 	}
 	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
 		c := b.newCall(ep.Combine, ep.Rings, a.Stream)
-		a.copyTo(&c.Handle)
+		c.Handle.Routing = a.Routing
 		c.In.Values, c.In.TopKWeights, c.Biases[0], c.Biases[1], c.SMs = a.X, a.TopkWeights, a.Bias, a.SecondBias, a.NumSms
 		return b.planAndStart(&a.onCall, a.Outputs)
 	})

@@ -1,40 +1,32 @@
 package api
 
 import (
-	"moego/pkg/cuda"
 	"moego/pkg/frame"
 	"moego/pkg/moe"
 	"moego/pkg/tensor"
 )
 
 type activationArguments struct {
-	X      tensor.View
-	Clamp  float64
-	Pdl    bool
-	Stream frame.CurrentStream
+	X     tensor.View
+	Clamp float64
+	moe.Options
 }
 
-func (a *activationArguments) options() *moe.Options {
-	return &moe.Options{Stream: cuda.Stream(a.Stream), Dependent: a.Pdl}
-}
-
-type activationResult struct {
-	Out    tensor.View `name:"the result"`
-	Scales tensor.View `name:"the scales of the result" optional:"true"`
-}
-
-// Activate is SwiGLU.
+// Activate is SwiGLU. With weights and ends it is Mega MoE's activation, whose rounding a whole call would hide from a test.
 func Activate(address int64) int64 {
 	type arguments struct {
 		activationArguments
-		activationResult
-		RoundScale bool
+		Out           tensor.View `name:"the result"`
+		Scales        tensor.View `name:"the scales of the result" optional:"true"`
+		RoundScale    bool
+		Weights, Ends tensor.View `optional:"true"`
 	}
 	return frame.Serve(address, func(a *arguments) (frame.None, error) {
 		activation := moe.Activation{
-			GateUp: moe.Rows{Values: a.X}, Out: moe.Rows{Values: a.Out, Scales: a.Scales}, Limit: float32(a.Clamp), RoundsScales: a.RoundScale,
+			GateUp: moe.Rows{Values: a.X}, Out: moe.Rows{Values: a.Out, Scales: a.Scales}, Limit: float32(a.Clamp),
+			RoundsScales: a.RoundScale, Weights: a.Weights, Ends: a.Ends,
 		}
-		return done(activation.Run(a.options()))
+		return done(activation.Run(&a.Options))
 	})
 }
 
@@ -49,21 +41,6 @@ func ActivateBackward(address int64) int64 {
 			GateUp: moe.Rows{Values: a.X}, Gradients: moe.Rows{Values: a.Gradients}, Positions: a.Positions,
 			Weights: a.TopkWeights, WeightGradients: a.WeightGradients, Limit: float32(a.Clamp),
 		}
-		return done(backward.Run(a.options()))
-	})
-}
-
-// ActivateInterleaved is Mega MoE's activation by itself, whose rounding a whole call would hide from a test.
-func ActivateInterleaved(address int64) int64 {
-	type arguments struct {
-		activationArguments
-		activationResult
-		Weights, Ends tensor.View
-	}
-	return frame.Serve(address, func(a *arguments) (frame.None, error) {
-		activation := moe.InterleavedActivation{
-			GateUp: moe.Rows{Values: a.X}, Out: moe.Rows{Values: a.Out, Scales: a.Scales}, Weights: a.Weights, Ends: a.Ends, Limit: float32(a.Clamp),
-		}
-		return done(activation.Run(a.options()))
+		return done(backward.Run(&a.Options))
 	})
 }

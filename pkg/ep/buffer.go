@@ -30,6 +30,7 @@ type Buffer struct {
 	growth       int // its memory for slots is this many times Bytes
 	ringsAt      int
 	nonce        uint16
+	sharesGPUs   bool // some of its ranks do
 	livenessFile *peer.LivenessFile
 	watch        *peer.Watch        // of the peers on this host
 	internode    *internode.Backend // nil on one island
@@ -94,24 +95,15 @@ func (b *Buffer) Run(c *Call, client Client) error {
 	if err == nil {
 		err = b.Start(c)
 	}
-	if err != nil {
-		return err
-	}
-	return b.Advance(Complete, client)
-}
-
-// Advance serves the requests of Next until the goal is reached.
-func (b *Buffer) Advance(goal Goal, client Client) error {
-	for {
-		request, err := b.Next(goal)
-		if err != nil || request.IsLast() {
-			return err
+	for err == nil {
+		var request *Request
+		if request, err = b.Next(Complete); err != nil || request.IsLast() {
+			break
 		}
-		if err := client.Serve(request); err != nil {
-			return err
-		}
-		request.Served = true
+		err = client.Serve(request)
+		request.Served = err == nil
 	}
+	return err
 }
 
 // OrderAfterLastCall makes a stream wait for the work that the buffer has queued.
@@ -119,16 +111,42 @@ func (b *Buffer) OrderAfterLastCall(stream cuda.Stream) error {
 	return b.locked(func() error { return b.device.OrderAfterLastCall(stream) })
 }
 
-// Memory is the address and size of this rank's memory for one flow. It lasts until Close.
-func (b *Buffer) Memory(flow Flow) (address uint64, bytes int, err error) {
-	err = b.locked(func() error {
-		address, bytes = b.device.Address(), b.Bytes*b.growth
-		if flow == Rings {
-			address, bytes = address+uint64(b.ringsAt), b.RingBytes
+// EditMask has later calls through slots leave some ranks out, or take them in again. It is local.
+func (b *Buffer) EditMask(edit *MaskEdit, stream cuda.Stream) error {
+	c := tensor.CheckOn(b.Device, "the buffer")
+	if !b.Shrinks {
+		c.Failf("the buffer was built with enable_shrink=False, but this call needs it to be True")
+	}
+	c.Range("rank_to_mask", edit.First, 0, b.Ranks-1)
+	c.Range("the end of the ranks to mask", edit.End, 0, b.Ranks)
+	if edit.Status.Present() {
+		c.Dense(&edit.Status, tensor.Int32, b.Ranks)
+	}
+	return b.locked(func() error {
+		if b.stage != idle && !edit.Status.Present() {
+			c.Failf("the previous call must receive before the mask changes")
 		}
+		if c.Err != nil {
+			return c.Err
+		}
+		return b.backend.EditMask(edit, stream)
+	})
+}
+
+// Memory is a part of a rank's, which lasts until Close.
+type Memory struct{ Address, Bytes int }
+
+// Memories are those for the two flows.
+type Memories struct{ Slots, Rings Memory }
+
+// Memories returns this rank's.
+func (b *Buffer) Memories() (m Memories, err error) {
+	err = b.locked(func() error {
+		start := int(b.device.Address())
+		m = Memories{Memory{start, b.Bytes * b.growth}, Memory{start + b.ringsAt, b.RingBytes}}
 		return nil
 	})
-	return address, bytes, err
+	return m, err
 }
 
 // AwaitDevice waits for all the work on the buffer's device. Other threads may go on using the buffer meanwhile.

@@ -63,7 +63,7 @@ func (allocator) Serve(request *Request) error {
 
 // rowAcross is a dispatch of a row of one value to the other of two ranks.
 func rowAcross(b *Buffer, value uint16) *Call {
-	return &Call{Operation: Dispatch, Layout: PaddedByExpert, Handle: Handle{Capacity: 1, Experts: 2}, In: Rows{
+	return &Call{Operation: Dispatch, Layout: PaddedByExpert, Handle: Handle{Sizes: Sizes{Capacity: 1, Experts: 2}}, In: Rows{
 		Values:  tensor.Of("x", slices.Repeat([]uint16{value}, hidden), tensor.BFloat16, 1, hidden),
 		TopKIdx: tensor.Of("topk_idx", []int64{int64(1 - b.Rank)}, tensor.Int64, 1, 1),
 	}}
@@ -120,7 +120,7 @@ func TestARankIsMissedOrMaskedOnceItHasClosed(t *testing.T) {
 		assert.Equal(t, []int32{0}, tensor.Elements[int32](&c.Counts))
 
 		if view := tensor.Of("status", status, tensor.Int32, 2); shrinks {
-			require.NoError(t, errors.Join(err, buffers[0].ReadMask(&view, 0)))
+			require.NoError(t, errors.Join(err, buffers[0].EditMask(&MaskEdit{Status: view}, 0)))
 			assert.Equal(t, []int32{0, 1}, status)
 		} else {
 			var missing *MissingRanksError

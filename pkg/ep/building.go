@@ -51,7 +51,9 @@ func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	if len(sites) != config.Ranks {
 		c.Failf("%d ranks were located, but the group has %d", len(sites), config.Ranks)
 	}
+	gpus := map[string]bool{}
 	for rank, site := range sites {
+		gpus[site.GPU] = true
 		if (site.GPU == "") != (sites[0].GPU == "") {
 			c.Failf("of ranks 0 and %d one has its buffer on a GPU and one on the CPU, but all must use the same kind of device", rank)
 		}
@@ -59,7 +61,7 @@ func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	if c.Err != nil {
 		return nil, c.Err
 	}
-	b := &Buffer{Config: config, sites: sites, islands: islandsOf(&config, sites)}
+	b := &Buffer{Config: config, sites: sites, islands: islandsOf(&config, sites), sharesGPUs: len(gpus) < len(sites)}
 	b.layOut()
 	newDevice, err := gpu.New, error(nil)
 	if config.Device == tensor.CPU {
@@ -73,9 +75,7 @@ func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	}
 	b.backend = b.device
 	if b.islands.Count() > 1 {
-		if b.internode, err = internode.New(b.device, &b.Config, b.islands); err != nil {
-			return nil, errors.Join(err, b.Close())
-		}
+		b.internode = internode.New(b.device, &b.Config, b.islands)
 		b.backend = b.internode
 	}
 	return b, nil
@@ -128,6 +128,8 @@ type Offer struct {
 	LivenessFile           peer.FileRef
 }
 
+func (o *Offer) settings() []any { return []any{o.Bytes, o.RingBytes, o.TopK, o.Shrinks} }
+
 // Offer returns this rank's.
 func (b *Buffer) Offer() Offer {
 	return Offer{b.device.Offer(), b.Bytes, b.RingBytes, b.TopK, uint16(rand.Uint32()), b.Shrinks, b.livenessFile.FileRef}
@@ -138,21 +140,13 @@ func (b *Buffer) Attach(offers []Offer) error {
 	if len(offers) != b.Ranks {
 		return fmt.Errorf("%d ranks made offers, but the group has %d", len(offers), b.Ranks)
 	}
-	const differs = "%s is %v on rank %d and %v on rank 0, but all ranks must agree"
 	var nearby []peer.Offer
 	memories, livenessFiles := make([]peer.Offer, b.Ranks), map[int]peer.FileRef{}
 	for rank, offer := range offers {
-		if offer.Bytes != offers[0].Bytes {
-			return fmt.Errorf(differs, bytesName(&b.Config), offer.Bytes, rank, offers[0].Bytes)
-		}
-		if offer.RingBytes != offers[0].RingBytes {
-			return fmt.Errorf(differs, "num_nvl_bytes", offer.RingBytes, rank, offers[0].RingBytes)
-		}
-		if offer.TopK != offers[0].TopK {
-			return fmt.Errorf(differs, "num_topk", offer.TopK, rank, offers[0].TopK)
-		}
-		if offer.Shrinks != offers[0].Shrinks {
-			return fmt.Errorf(differs, "enable_shrink", offer.Shrinks, rank, offers[0].Shrinks)
+		for i, name := range []string{bytesName(&b.Config), "num_nvl_bytes", "num_topk", "enable_shrink"} {
+			if theirs, first := offer.settings()[i], offers[0].settings()[i]; theirs != first {
+				return fmt.Errorf("%s is %v on rank %d and %v on rank 0, but all ranks must agree", name, theirs, rank, first)
+			}
 		}
 		if rank != b.Rank && b.sites[rank].Host == b.sites[b.Rank].Host {
 			livenessFiles[rank] = offer.LivenessFile

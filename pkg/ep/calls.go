@@ -288,8 +288,9 @@ func (b *Buffer) GiveUp(unstarted int, stream cuda.Stream, flow Flow, interrupts
 	return b.locked(func() error {
 		b.pass, b.owedRefusals, b.wasInterrupted = nil, unstarted, b.wasInterrupted || interruptsPass
 		b.refusalStream, b.refusalFlow = stream, flow
-		// Packed rows that may stream are sent by the launch that receives.
-		b.owes = unstarted > 0 || b.stage != idle && (b.call.OnlyCounts() || b.call.Flow == Slots && b.call.Rings.Depth > 0)
+		// Routed rows are sent by a dispatch's second half, and packed rows that may stream by the launch that receives.
+		c := b.call
+		b.owes = unstarted > 0 || b.stage != idle && c.Rings.Depth > 0 && (c.Flow == Slots || c.OnlyCounts())
 		return nil
 	})
 }
@@ -322,11 +323,4 @@ func (b *Buffer) settle(goal Goal) (*Request, error) {
 	b.wasInterrupted = false
 	b.forgetFaults()
 	return ended, err
-}
-
-// MostTokens is the most that a rank has had in a dispatch through the rings. It knows of a peer's once the host has
-// waited for the counts, up to 32,767, and only on one island.
-func (b *Buffer) MostTokens() (most int, err error) {
-	err = b.locked(func() error { most = b.mostTokens; return nil })
-	return most, err
 }

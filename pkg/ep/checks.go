@@ -3,6 +3,7 @@ package ep
 import (
 	"math"
 
+	"moego/pkg/ep/internal/gpu"
 	"moego/pkg/ep/internal/protocol"
 	"moego/pkg/tensor"
 )
@@ -71,14 +72,12 @@ func (b *Buffer) checkSlotSizes(check *tensor.Check, c *Call) {
 	if c.WaitTimes.Present() {
 		check.Dense(&c.WaitTimes, tensor.Int64, s.Ranks)
 	}
-	if !h.Counted {
-		h.AssumeWorstCase(*s)
-	}
+	h.AssumeWorstCase(*s)
 }
 
 // checkRecord checks the tensors of an earlier dispatch through slots.
 func (b *Buffer) checkRecord(check *tensor.Check, c *Call) {
-	_, words := c.Record(b.islands)
+	_, words := protocol.ArraysOf(c, len(b.islands.ForwardedRanks), protocol.Offset)
 	check.Dense(&c.Handle.Record, tensor.Int32, words)
 	if c.Handle.Counted {
 		check.Dense(&c.Handle.Routes, tensor.Int32, c.Handle.Arrivals, protocol.RouteColumns+c.Shape.TopK)
@@ -104,9 +103,9 @@ func (b *Buffer) checkSlotsFit(check *tensor.Check, c *Call, needed int) {
 }
 
 // mayStream says whether a call through slots may use rings instead. They have kernels only for a buffer of packed rows,
-// and only on one island. The CPU would gain nothing from them.
+// and only on one island. The CPU would gain nothing from them, and many ranks that share GPUs may have too few SMs.
 func (b *Buffer) mayStream(c *Call) bool {
-	hasKernels := b.TopK != 0 && b.internode == nil && b.Device != tensor.CPU
+	hasKernels := b.TopK != 0 && b.internode == nil && b.Device != tensor.CPU && (b.Ranks <= gpu.SideWarps || !b.sharesGPUs)
 	if c.Operation == Dispatch {
 		return hasKernels && c.Format == Plain
 	}

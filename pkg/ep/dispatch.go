@@ -156,7 +156,7 @@ func (b *Buffer) describeDispatch(c *Call, outputs []*tensor.View) []*tensor.Vie
 		outputs = b.describe(outputs, &h.Positions, "positions", tensor.Int32, c.Shape.Tokens, places)
 	default:
 		h.Counted = c.WaitsForCounts
-		_, words := c.Record(b.islands)
+		_, words := protocol.ArraysOf(c, len(b.islands.ForwardedRanks), protocol.Offset)
 		outputs = b.describe(outputs, &h.Record, "record", tensor.Int32, words)
 	}
 	if c.WaitsForCounts {
@@ -226,6 +226,16 @@ func (b *Buffer) describeValues(c *Call, outputs []*tensor.View) []*tensor.View 
 		out.Scales = out.Scales.WithStrides(strides...)
 	}
 	return outputs
+}
+
+// DescribeHandle returns the word of its Record at which each array starts, for a dispatch through slots on some ranks. It
+// sets the handle's worst case unless that has been counted. It needs no buffer, which a handle may outlive.
+func DescribeHandle(c *Call, ranks int) protocol.Arrays[int] {
+	h := &c.Handle
+	c.Shape.Ranks, c.Shape.Capacity, c.Shape.Experts, c.Shape.Tokens, c.Shape.TopK = ranks, h.Capacity, h.Experts, h.Tokens, h.TopK
+	h.AssumeWorstCase(c.Shape)
+	starts, _ := protocol.ArraysOf(c, 0, protocol.Offset)
+	return starts
 }
 
 // PlanDestinations checks the TopKIdx and the Experts, and describes the rest.

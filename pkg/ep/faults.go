@@ -75,14 +75,24 @@ func (b *Buffer) forgetFaults() {
 	}
 }
 
-// Status says whether a wait has given up, so that no call can succeed; and whether a pass was interrupted, and no call
-// has made way since.
-func (b *Buffer) Status() (isBroken, wasInterrupted bool, err error) {
+// Status is what a buffer's calls have left behind.
+type Status struct {
+	IsBroken       bool // a wait has given up, so that no call can succeed
+	WasInterrupted bool // a pass was, and no call has made way since
+	Calls          int
+
+	// MostTokens is the most that a rank has had in a dispatch through the rings. It knows of a peer's once the host has
+	// waited for the counts, up to 32,767, and only on one island.
+	MostTokens int
+}
+
+// Status returns the present one.
+func (b *Buffer) Status() (s Status, err error) {
 	err = b.locked(func() error {
-		isBroken, wasInterrupted = b.device.Faults().Lost(), b.wasInterrupted
+		s = Status{b.device.Faults().Lost(), b.wasInterrupted, b.Calls(), b.mostTokens}
 		return nil
 	})
-	return isBroken, wasInterrupted, err
+	return s, err
 }
 
 // StopWaiting treats every peer as gone, which ends running and later waits, except those for other islands.

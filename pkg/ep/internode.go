@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"moego/pkg/cuda"
+	"moego/pkg/ep/internal/internode"
 	"moego/pkg/ep/internal/protocol"
 	"moego/pkg/tensor"
 )
@@ -38,7 +39,7 @@ func (b *Buffer) Abort(cause error) error {
 
 // Drop says that the communicator to a peer has failed. The peer is masked from then on, and calls through the rings fail.
 func (b *Buffer) Drop(rank int) error {
-	return b.acrossIslands(func() error { b.internode.Drop(rank); return nil })
+	return b.acrossIslands(func() error { b.internode.Watch().Dropped[rank].Store(1); return nil })
 }
 
 // EndTransfer follows the transfer with one peer, on a GPU on its stream, and so stops its clock.
@@ -46,14 +47,11 @@ func (b *Buffer) EndTransfer(rank int, stream cuda.Stream) error {
 	return b.acrossIslands(func() error { return b.internode.EndTransfer(rank, stream) })
 }
 
-// CheckCommunicators says whether the client must abort all the transfers that it has queued on a GPU, since they may
-// never end, or those with some peers; and whose have taken half the timeout. A thread of its own should ask now and
-// then. It never waits.
-func (b *Buffer) CheckCommunicators() (abortsAll bool, dropped, slow []int) {
-	abortsAll = b.internode.MustAbort()
-	dropped, slow = b.internode.Communicators()
-	return abortsAll, dropped, slow
-}
+// Report is what a client must do about its transfers.
+type Report = internode.Report
+
+// CheckCommunicators is for a thread of the client's own to ask now and then. It never waits.
+func (b *Buffer) CheckCommunicators() Report { return b.internode.CheckCommunicators() }
 
 // ExtendTimeout doubles the timeout of the current transfer with a peer, which is itself waiting for another. It never
 // waits.

@@ -107,7 +107,7 @@ func drawTokens(draw *rand.Rand, tokens, experts int) (in Rows, sums []uint16) {
 func throughSlots(n *networked, in Rows) (*Call, error) {
 	d := &Call{
 		Operation: Dispatch, Layout: PaddedByExpert, In: Rows{Values: in.Values, TopKIdx: in.TopKIdx},
-		Handle: Handle{Capacity: capacity, Experts: n.Ranks * localExperts},
+		Handle: Handle{Sizes: Sizes{Capacity: capacity, Experts: n.Ranks * localExperts}},
 	}
 	if err := n.Run(d, n); err != nil {
 		return nil, err

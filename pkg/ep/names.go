@@ -14,8 +14,11 @@ type (
 	Reduction         = protocol.Reduction
 	Rows              = protocol.Rows
 	Handle            = protocol.Handle
+	Sizes             = protocol.Sizes
+	Routing           = protocol.Routing
 	TileProgress      = protocol.TileProgress
 	Destinations      = protocol.Destinations
+	MaskEdit          = protocol.MaskEdit
 	Request           = protocol.Request
 	Need              = protocol.Need
 	Caller            = protocol.Caller

@@ -47,6 +47,19 @@ func RecordOf(device *cuda.Device) (*Record, error) {
 // Address is where a kernel records a fault of this kind.
 func (r *Record) Address(kind Kind) uint64 { return uint64(uintptr(unsafe.Pointer(&r[kind]))) }
 
+// AddressOn is Address in the record of the device with that ordinal.
+func (k Kind) AddressOn(ordinal int) (uint64, error) {
+	device, err := cuda.Get(ordinal)
+	if err != nil {
+		return 0, err
+	}
+	record, err := RecordOf(device)
+	if err != nil {
+		return 0, err
+	}
+	return record.Address(k), nil
+}
+
 // Take reports, once, a fault that an earlier kernel has recorded. A call that gets one must not launch.
 func (r *Record) Take() error {
 	for kind := range kinds {

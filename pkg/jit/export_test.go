@@ -8,3 +8,6 @@ func (p Program) Publish(cubin []byte) error {
 	}
 	return p.entry(compiler, Hopper).write(cubin)
 }
+
+// KernelNames lists those of a cubin.
+var KernelNames = kernelNames

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -96,14 +97,50 @@ func (p Program) Cubin(arch int) ([]byte, error) {
 
 // Load compiles the program if need be, loads it on a device and returns the named kernels.
 func (p Program) Load(device *cuda.Device, sharedBytes int, names ...string) ([]cuda.Kernel, error) {
+	cubin, err := p.cubinFor(device)
+	if err != nil {
+		return nil, err
+	}
+	return load(device, cubin, sharedBytes, names)
+}
+
+// Kernels are all those of a program, by their names less the prefix moego_.
+type Kernels map[string]cuda.Kernel
+
+// LoadAll is Load for every kernel that the source defines.
+func (p Program) LoadAll(device *cuda.Device, sharedBytes int) (Kernels, error) {
+	cubin, err := p.cubinFor(device)
+	if err != nil {
+		return nil, err
+	}
+	names, byName := kernelNames(cubin), Kernels{}
+	found, err := load(device, cubin, sharedBytes, names)
+	for i, name := range names {
+		byName[strings.TrimPrefix(name, "moego_")] = found[i]
+	}
+	return byName, err
+}
+
+var codeSection = regexp.MustCompile(`\x00\.text\.(moego_\w+)`)
+
+// kernelNames reads them from the names of a cubin's sections. Only newer drivers can list a module's kernels.
+func kernelNames(cubin []byte) (names []string) {
+	for _, match := range codeSection.FindAllSubmatch(cubin, -1) {
+		names = append(names, string(match[1]))
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+func (p Program) cubinFor(device *cuda.Device) ([]byte, error) {
 	if err := p.RunsOn(device); err != nil {
 		return nil, err
 	}
 	p.Posing = device.Arch
-	cubin, err := p.Cubin(device.RealArch)
-	if err != nil {
-		return nil, err
-	}
+	return p.Cubin(device.RealArch)
+}
+
+func load(device *cuda.Device, cubin []byte, sharedBytes int, names []string) ([]cuda.Kernel, error) {
 	found := make([]cuda.Kernel, len(names))
 	return found, device.SetUp(func() error {
 		module, err := cuda.LoadModule(cubin)

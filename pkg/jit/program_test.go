@@ -24,6 +24,17 @@ func program(body string) jit.Program {
 	}}
 }
 
+func TestACubinNamesItsKernelsAndNoOtherFunctions(t *testing.T) {
+	jittest.NeedCompiler(t)
+	const source = `
+		extern "C" __noinline__ __device__ int moego_helper(int* out) { return *out; }
+		extern "C" __global__ void moego_pack(int* out) { *out = moego_helper(out + 1); }
+		extern "C" __global__ void moego_pack_rows(int* out) { *out = 2; }`
+	cubin, _, err := jit.Program{File: "common/basics.cuh", Constants: map[string]any{"UNUSED": source}}.Compile(jit.Hopper)
+	require.NoError(t, err)
+	assert.Equal(t, []string{"moego_pack", "moego_pack_rows"}, jit.KernelNames(cubin))
+}
+
 func TestTheCacheIsUsedAndMended(t *testing.T) {
 	jittest.NeedCompiler(t)
 	t.Setenv("DG_JIT_CACHE_DIR", t.TempDir())

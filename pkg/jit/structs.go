@@ -1,12 +1,12 @@
 package jit
 
-// A struct that Go passes to a kernel is declared once, in Go. The CUDA source writes
+// A struct that Go passes to a kernel is declared once, in Go. The CUDA source writes STRUCT(Params), or to add methods
 //
 //	struct Params {
 //	  FIELDS(Params);
 //	};
 //
-// and may add methods. A field `rowStride int` becomes `i64 row_stride`. An address is a uint64 whose tag gives its type,
+// A field `rowStride int` becomes `i64 row_stride`. An address is a uint64 whose tag gives its type,
 // such as `cuda:"const float*"`. A field of a named type has that name in CUDA too, with a capital, unless its tag says otherwise.
 
 import (

@@ -12,6 +12,11 @@ type Activation struct {
 	GateUp, Out  Rows
 	Limit        float32 // see gemm.Gating
 	RoundsScales bool
+
+	// With Ends it is Mega MoE's instead. Rows then have 8 gates and 8 ups in turn, results are multiplied by their rows'
+	// Weights, and FP8 ones have int32 scales: an exponent for each 32 values.
+	Ends    tensor.View // each expert's end row; rows after the last are neither read nor written
+	Weights tensor.View
 }
 
 func checkLimit(c *tensor.Check, limit float32) {
@@ -24,7 +29,7 @@ func checkGateUp(gateUp *Rows, limit float32) (c tensor.Check, count, width int)
 	x := &gateUp.Values
 	c = tensor.CheckOn(x.Device, x.Name)
 	c.Kind(x, tensor.BFloat16, 2)
-	gateUp.check(&c, x.Size(-2), x.Size(-1))
+	gateUp.check(&c, x.Size(-2), x.Size(-1), false)
 	c.Multiple("the size of a row of "+x.Name, x.Size(-1), 2*laneChannels)
 	checkLimit(&c, limit)
 	return c, x.Size(-2), x.Size(-1) / 2
@@ -33,26 +38,53 @@ func checkGateUp(gateUp *Rows, limit float32) (c tensor.Check, count, width int)
 // Run writes Out.
 func (a *Activation) Run(options *Options) error {
 	c, count, width := checkGateUp(&a.GateUp, a.Limit)
+	name, runRow, experts := "activate", a.runRow, a.Ends.Count()
+	if a.Ends.Present() {
+		name, runRow = "activate_interleaved", a.runInterleavedRow
+		c.Range("the number of rows", count, 0, MaxSlots)
+		c.Range("the number of experts", experts, 1, MaxExperts)
+		c.Dense(&a.Ends, tensor.Int32, experts)
+		c.Dense(&a.Weights, tensor.Float32, count)
+	}
 	if a.Out.fp8() {
 		c.Multiple("with use_fp8, the size of a row of x", 2*width, 2*tensor.VectorBytes)
 	}
-	a.Out.check(&c, count, width)
+	a.Out.check(&c, count, width, a.Ends.Present())
 	if c.Err != nil || count == 0 {
 		return c.Err
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
-		return activate.launch(device, strips(count, width), 0, options,
-			unsafe.Pointer(&activateParams{
-				gateUp: paramsOf(&a.GateUp), out: paramsOf(&a.Out), count: count, width: int32(width), limit: a.Limit,
-				roundsScales: a.RoundsScales,
-			}))
+		return options.launch(name, device, strips(count, width), 0, unsafe.Pointer(&activateParams{
+			gateUp: paramsOf(&a.GateUp), out: paramsOf(&a.Out), weights: a.Weights.Address(), end: a.Ends.Address() + uint64(4*(experts-1)),
+			count: count, width: int32(width), limit: a.Limit, roundsScales: a.RoundsScales,
+		}))
 	}
-	cpu.Parallel(count, func(row int) {
-		gateUp, values := rowOf[uint16](&a.GateUp.Values, row), make([]uint16, width)
-		cpu.SwigluRow(gateUp[:width], gateUp[width:], values, a.Limit)
-		a.Out.write(row, values, a.RoundsScales)
-	})
+	if a.Ends.Present() {
+		count = min(int(tensor.Elements[int32](&a.Ends)[experts-1]), count)
+	}
+	cpu.Parallel(count, runRow)
 	return nil
+}
+
+func (a *Activation) runRow(row int) {
+	width := a.Out.Values.Size(-1)
+	gateUp, values := rowOf[uint16](&a.GateUp.Values, row), make([]uint16, width)
+	cpu.SwigluRow(gateUp[:width], gateUp[width:], values, a.Limit)
+	a.Out.write(row, values, a.RoundsScales)
+}
+
+func (a *Activation) runInterleavedRow(row int) {
+	values := make([]float32, a.Out.Values.Size(-1))
+	cpu.InterleavedSwigluRow(rowOf[uint16](&a.GateUp.Values, row), values, tensor.Elements[float32](&a.Weights)[row], a.Limit)
+	if !a.Out.fp8() {
+		cpu.RoundRow(values, rowOf[uint16](&a.Out.Values, row))
+		return
+	}
+	words := make([]uint32, a.Out.Scales.Size(-1))
+	cpu.QuantiseMXFP8Row(values, rowOf[byte](&a.Out.Values, row), words)
+	for i, word := range words {
+		*(*uint32)(a.Out.Scales.At(0, row, i)) = word
+	}
 }
 
 // ActivationBackward has the arguments of backwardParams, which says what is rewritten.
@@ -66,7 +98,7 @@ type ActivationBackward struct {
 func (a *ActivationBackward) Run(options *Options) error {
 	c, count, width := checkGateUp(&a.GateUp, a.Limit)
 	tokens, topK := a.Positions.Size(-2), a.Positions.Size(-1)
-	a.Gradients.check(&c, count, width)
+	a.Gradients.check(&c, count, width, false)
 	c.Dense(&a.Positions, tensor.Int32, tokens, topK)
 	c.Dense(&a.Weights, tensor.Float32, tokens, topK)
 	c.Dense(&a.WeightGradients, tensor.Float32, tokens, topK)
@@ -74,7 +106,7 @@ func (a *ActivationBackward) Run(options *Options) error {
 		return c.Err
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
-		return activateBackward.launch(device, tokens*topK, 0, options, unsafe.Pointer(&backwardParams{
+		return options.launch("activate_backward", device, tokens*topK, 0, unsafe.Pointer(&backwardParams{
 			gateUp: paramsOf(&a.GateUp), gradients: paramsOf(&a.Gradients), positions: a.Positions.Address(),
 			weights: a.Weights.Address(), weightGradients: a.WeightGradients.Address(), slots: int32(tokens * topK),
 			width: int32(width), limit: a.Limit,

@@ -1,6 +1,7 @@
 package moe
 
 import (
+	"cmp"
 	"errors"
 
 	"moego/pkg/gemm"
@@ -31,7 +32,7 @@ type Backward struct {
 	copyRoom                      tensor.View
 }
 
-func (b *Backward) checkGradient() error {
+func (b *Backward) check() error {
 	if b.Experts.Down.fp8() {
 		return errors.New("the layer's experts are FP8, but only BF16 ones have a backward pass")
 	}
@@ -39,15 +40,12 @@ func (b *Backward) checkGradient() error {
 	c := tensor.CheckOn(x.Device, x.Name)
 	c.Dense(&b.Gradient, tensor.BFloat16, x.Size(-2), x.Size(-1))
 	c.AlignedRows(&b.Gradient)
-	return c.Err
+	return cmp.Or(b.checkPlain(&b.Experts, kAlignment), c.Err)
 }
 
 // Plan is that of a Pass.
 func (b *Backward) Plan(outputs []*tensor.View) ([]*tensor.View, error) {
-	if err := b.checkPlain(&b.Experts, kAlignment); err != nil {
-		return nil, err
-	}
-	if err := b.checkGradient(); err != nil {
+	if err := b.check(); err != nil {
 		return nil, err
 	}
 	like := func(name string, v *tensor.View) tensor.View {
@@ -103,29 +101,17 @@ func (b *Backward) layOut() tensor.View {
 // Run is that of a Pass.
 func (b *Backward) Run() error {
 	b.layOut()
-	p, o := &b.packing, &b.Options
-	multiply := func(problem *gemm.Problem, isWanted bool) func() error {
-		return func() error {
-			if !isWanted {
-				return nil
-			}
-			return o.runGEMM(problem, &b.copyRoom, false)
-		}
+	s, p := &steps{Options: &b.Options}, &b.packing
+	p.pack(s, &b.Tokens, &p.rows)
+	p.pack(s, &Rows{Values: b.Gradient}, &b.rowGradients)
+	s.runGEMM(&b.gateUp, &b.copyRoom, false)
+	s.runGEMM(&b.ofActivations, &b.copyRoom, false)
+	s.do(b.activation.Run)
+	if b.TrainsExperts {
+		s.runGEMM(&b.downGradient, &b.copyRoom, false)
+		s.runGEMM(&b.gateUpGradient, &b.copyRoom, false)
 	}
-	for _, step := range []func() error{
-		func() error { return p.run(&b.Tokens, &p.rows, o) },
-		func() error { return p.run(&Rows{Values: b.Gradient}, &b.rowGradients, o) },
-		multiply(&b.gateUp, true),
-		multiply(&b.ofActivations, true),
-		func() error { return b.activation.Run(o) },
-		multiply(&b.downGradient, b.TrainsExperts),
-		multiply(&b.ofRows, true),
-		func() error { return p.sum(&b.rowGradients.Values, &tensor.View{}, &b.OfTokens, o) },
-		multiply(&b.gateUpGradient, b.TrainsExperts),
-	} {
-		if err := step(); err != nil {
-			return err
-		}
-	}
-	return nil
+	s.runGEMM(&b.ofRows, &b.copyRoom, false)
+	p.sum(s, &b.rowGradients.Values, &tensor.View{}, &b.OfTokens)
+	return s.err
 }

@@ -2,12 +2,11 @@ package moe
 
 import "moego/pkg/tensor"
 
-// Weights is a BF16 matrix for each expert, or an FP8 one and its scales for each 128 x 128 values.
-type Weights struct{ Values, Scales tensor.View }
+// Weights are Rows with a matrix for each expert.
+type Weights = Rows
 
-func (w *Weights) fp8() bool { return w.Scales.Present() }
-
-func (w *Weights) check(c *tensor.Check) {
+// checkWeights takes a BF16 matrix for each expert, or an FP8 one and its scales for each 128 x 128 values.
+func checkWeights(c *tensor.Check, w *Weights) {
 	v := &w.Values
 	if !w.fp8() {
 		c.Kind(v, tensor.BFloat16, 3)
@@ -36,8 +35,8 @@ func (e *Experts) intermediate() int { return e.Down.Values.Size(-1) }
 func (e *Experts) Check() error {
 	gateUp, down := &e.GateUp.Values, &e.Down.Values
 	c := tensor.CheckOn(down.Device, down.Name)
-	e.Down.check(&c)
-	e.GateUp.check(&c)
+	checkWeights(&c, &e.Down)
+	checkWeights(&c, &e.GateUp)
 	count, hidden, intermediate := down.Size(-3), down.Size(-2), down.Size(-1)
 	if shape := [3]int{count, 2 * intermediate, hidden}; gateUp.DType != down.DType || [3]int(gateUp.Shape[:3]) != shape {
 		c.Failf("%s is %v %s, but to go with down must be %v %s",
@@ -107,7 +106,7 @@ func (in *Inputs) checkPlain(e *Experts, alignment int) error {
 	}
 	x, topK := &in.Tokens.Values, in.TopKIdx.Size(-1)
 	c := tensor.CheckOn(x.Device, x.Name)
-	in.Tokens.check(&c, x.Size(-2), x.Size(-1))
+	in.Tokens.check(&c, x.Size(-2), x.Size(-1), false)
 	c.Dense(&in.TopKIdx, tensor.Int64, x.Size(-2), topK)
 	c.Dense(&in.TopKWeights, tensor.Float32, x.Size(-2), topK)
 	c.Range("the number of entries of topk_idx", in.TopKIdx.Count(), 0, MaxSlots-e.count()*alignment)

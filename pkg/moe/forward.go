@@ -61,13 +61,11 @@ func (f *Forward) layOut() tensor.View {
 // Run is that of a Pass.
 func (f *Forward) Run() error {
 	f.layOut()
-	if err := f.packing.run(&f.Tokens, &f.packing.rows, &f.Options); err != nil {
-		return err
-	}
-	if err := f.gemms.run(&f.Options); err != nil {
-		return err
-	}
-	return f.packing.sum(&f.gemms.down.D, &f.TopKWeights, &f.Out, &f.Options)
+	s := steps{Options: &f.Options}
+	f.packing.pack(&s, &f.Tokens, &f.packing.rows)
+	f.gemms.run(&s)
+	f.packing.sum(&s, &f.gemms.down.D, &f.TopKWeights, &f.Out)
+	return s.err
 }
 
 // swigluGEMMs pass packed rows through their experts. The first has SwiGLU as its epilogue.
@@ -84,11 +82,9 @@ func (g *swigluGEMMs) layOut(w *workspace, e *Experts, rows *Rows, results, ends
 	g.copyRoom = w.takeCopyRoom(&g.gateUp, &g.down)
 }
 
-func (g *swigluGEMMs) run(options *Options) error {
-	if err := options.runGEMM(&g.gateUp, &g.copyRoom, false); err != nil {
-		return err
-	}
-	return options.runGEMM(&g.down, &g.copyRoom, true)
+func (g *swigluGEMMs) run(s *steps) {
+	s.runGEMM(&g.gateUp, &g.copyRoom, false)
+	s.runGEMM(&g.down, &g.copyRoom, true)
 }
 
 // describeGEMM makes the problem of packed rows, each by its expert's matrix.
@@ -97,15 +93,6 @@ func describeGEMM(p *gemm.Problem, a *Rows, b *Weights, d, ends *tensor.View, al
 		Form: gemm.Psum, A: gemm.Operand{Values: a.Values, Scales: a.Scales}, B: gemm.Operand{Values: b.Values, Scales: b.Scales}, D: *d,
 		Layout: *ends, Alignment: alignment, ExpectedM: tensor.CeilDiv(likelySlots, ends.Count()),
 	}
-}
-
-// runGEMM is told whether the kernel before fills most SMs, beside which it would start.
-func (o *Options) runGEMM(p *gemm.Problem, copyRoom *tensor.View, followsLargeKernel bool) error {
-	options := gemm.Options{Stream: o.Stream, Limits: o.Limits, Dependent: o.Dependent, OneBlockPerSM: followsLargeKernel, Workspace: *copyRoom}
-	if done, _, err := gemm.TryRun(p, &options); done || err != nil {
-		return err
-	}
-	return gemm.Run(p, &options)
 }
 
 // likelySlots is about how many top-k slots have an expert.

@@ -1,7 +1,6 @@
 package moe
 
 import (
-	"cmp"
 	"errors"
 
 	"moego/pkg/ep"
@@ -18,7 +17,12 @@ const DecodeTokens = 256
 type Group struct {
 	Buffer *ep.Buffer
 	Client ep.Client
-	Layer  int // its number among the buffer's layers
+	GroupSettings
+}
+
+// GroupSettings are those of one layer's pass.
+type GroupSettings struct {
+	Layer int // its number among the buffer's layers
 
 	// Decodes says that the buffer has slots for DecodeTokens, and has been prepared for packed rows. Otherwise all
 	// tokens go through the rings, as they do in prefill.
@@ -40,23 +44,26 @@ func Calls(decodes, backward bool) int {
 	return 2
 }
 
-// Forward takes a Forward's inputs, whose ids count the experts of all ranks, and sets its Out.
-func (g *Group) Forward(f *Forward) error {
-	return g.Buffer.InPass(ep.CallerOf(g.Layer, false), func() error {
-		if err := f.checkPlain(&f.Experts, rowAlignment); err != nil {
-			return err
+// inPass runs a collective pass's steps, unless its inputs have failed their check.
+func (g *Group) inPass(caller ep.Caller, options *Options, checkErr error, take func(s *steps)) error {
+	return g.Buffer.InPass(caller, func() error {
+		s := &steps{g, options, checkErr}
+		if s.err == nil {
+			take(s)
 		}
-		room, err := g.roomInGraph(f.Tokens.Values.Size(-2))
-		if err != nil {
-			return err
+		return s.err
+	})
+}
+
+// RunOn is that of a Pass.
+func (f *Forward) RunOn(g *Group) error {
+	return g.inPass(ep.CallerOf(g.Layer, false), &f.Options, f.checkPlain(&f.Experts, rowAlignment), func(s *steps) {
+		tokens := f.Tokens.Values.Size(-2)
+		if room := s.roomInGraph(tokens); s.allDecode(max(room, tokens)) {
+			s.decode(f, room)
+		} else {
+			s.prefill(f, room)
 		}
-		switch decodes, err := g.allDecode(f, room); {
-		case err != nil:
-			return err
-		case decodes:
-			return g.decode(f, room)
-		}
-		return g.prefill(f, room)
 	})
 }
 
@@ -64,39 +71,35 @@ func (g *Group) Forward(f *Forward) error {
 func (g *Group) decodesInGraphs() bool { return g.DecodeGraphs || g.Buffer.Islands() > 1 }
 
 // roomInGraph is in tokens from each rank, and 0 outside a graph.
-func (g *Group) roomInGraph(tokens int) (int, error) {
+func (s *steps) roomInGraph(tokens int) int {
 	switch {
-	case !g.Captured:
-		return 0, nil
-	case g.GraphTokens > 0:
-		return max(tokens, g.GraphTokens), nil
-	case g.Decodes && g.decodesInGraphs() && tokens <= DecodeTokens:
-		return DecodeTokens, nil
+	case !s.Captured:
+		return 0
+	case s.GraphTokens > 0:
+		return max(tokens, s.GraphTokens)
+	case s.Decodes && s.decodesInGraphs() && tokens <= DecodeTokens:
+		return DecodeTokens
 	}
-	most, err := g.Buffer.MostTokens()
-	return max(tokens, DecodeTokens, most), err
+	status, _ := s.Buffer.Status() // a closed buffer fails the first call too
+	return max(tokens, DecodeTokens, status.MostTokens)
 }
 
 // allDecode asks the other ranks. A graph cannot, so it only tells them.
-func (g *Group) allDecode(f *Forward, room int) (bool, error) {
-	if !g.Decodes {
-		return false, nil
+func (s *steps) allDecode(tokens int) bool {
+	if !s.Decodes {
+		return false
 	}
-	barrier := &ep.Call{Operation: ep.Barrier, WaitsForCounts: !g.Captured, Stream: f.Stream}
-	if max(room, f.Tokens.Values.Size(-2)) > DecodeTokens || g.Captured && !g.decodesInGraphs() {
+	barrier := &ep.Call{Operation: ep.Barrier, WaitsForCounts: !s.Captured, Stream: s.Stream}
+	if tokens > DecodeTokens || s.Captured && !s.decodesInGraphs() {
 		barrier.Number = 1
 	}
-	if err := g.Buffer.Run(barrier, g.Client); err != nil || g.Captured {
-		return barrier.Number == 0, err
-	}
-	return barrier.Totals[0] == 0, nil
+	s.call(barrier)
+	return s.err == nil && barrier.Number == 0 && (s.Captured || barrier.Totals[0] == 0)
 }
 
-func (g *Group) dispatchOf(e *Experts, in *Inputs, options *Options) ep.Call {
-	c := ep.Call{
-		Operation: ep.Dispatch, In: ep.Rows{Values: in.Tokens.Values, TopKIdx: in.TopKIdx, TopKWeights: in.TopKWeights},
-		Handle: ep.Handle{Capacity: DecodeTokens, Experts: g.Buffer.Ranks * e.count()}, Stream: options.Stream,
-	}
+func (s *steps) dispatchOf(e *Experts, in *Inputs) *ep.Call {
+	c := &ep.Call{Operation: ep.Dispatch, In: ep.Rows{Values: in.Tokens.Values, TopKIdx: in.TopKIdx, TopKWeights: in.TopKWeights}}
+	c.Handle.Capacity, c.Handle.Experts, c.Stream = DecodeTokens, s.Buffer.Ranks*e.count(), s.Stream
 	if e.Down.fp8() {
 		c.Format = ep.FP8
 	}
@@ -104,95 +107,58 @@ func (g *Group) dispatchOf(e *Experts, in *Inputs, options *Options) ep.Call {
 }
 
 // decode has the dispatch pack the rows, and the combine weigh and sum them as the other path would.
-func (g *Group) decode(f *Forward, room int) error {
-	t := &roundTrip{buffer: g.Buffer, client: g.Client, dispatch: g.dispatchOf(&f.Experts, &f.Inputs, &f.Options)}
+func (s *steps) decode(f *Forward, room int) {
+	t := &roundTrip{steps: s, dispatch: s.dispatchOf(&f.Experts, &f.Inputs)}
 	t.layOut = func(w *workspace) { f.gemms.layOut(w, &f.Experts, &t.rows, &t.results, &t.ends, t.likelySlots) }
-	if err := t.deliver(room); err != nil {
-		return err
-	}
-	if err := f.gemms.run(&f.Options); err != nil {
-		return err
-	}
-	f.Out = tensor.View{}
-	return t.combine(ep.Reduction{OnRanks: true, OnIslands: true, Weighs: true, InRankOrder: true}, &f.Out)
+	t.deliver(room)
+	f.gemms.run(s)
+	f.Out = t.combine(ep.Reduction{OnRanks: true, OnIslands: true, Weighs: true, InRankOrder: true}, tensor.View{})
 }
 
-func (g *Group) prefill(f *Forward, room int) error {
-	dispatch, arrived, err := g.send(&f.Experts, &f.Inputs, room, &f.Options)
-	if err != nil {
-		return err
-	}
-	if g.Captured { // the room for more tokens must not cost time
-		ends := &dispatch.Handle.SourceEnds
-		arrived.Arrived = ends.Matrix(ends.At(0, g.Buffer.Ranks-1, 0), 1, 1, 1)
+func (s *steps) prefill(f *Forward, room int) {
+	dispatch, arrived := s.send(&f.Experts, &f.Inputs, room)
+	if ends := &dispatch.Handle.SourceEnds; s.Captured && s.err == nil { // the room for more tokens must not cost time
+		arrived.Arrived = ends.Matrix(ends.At(0, s.Buffer.Ranks-1, 0), 1, 1, 1)
 	}
 	local := &Forward{Experts: f.Experts, Inputs: arrived, Options: f.Options, OutInWorkspace: true}
-	if err := Run(local, g.Client); err != nil {
-		return err
-	}
-	combine := g.callWith(dispatch, ep.Combine, ep.Rows{Values: local.Out})
-	err = g.Buffer.Run(combine, g.Client)
-	f.Out = combine.Out.Values
-	return err
+	s.runPass(local)
+	f.Out = s.callWith(dispatch, ep.Combine, ep.Rows{Values: local.Out}).Values
 }
 
 // send dispatches through the rings, and returns the inputs of this rank's experts. Outside a graph the host waits for
 // the counts, and so allocates only the rows that are needed.
-func (g *Group) send(e *Experts, in *Inputs, room int, options *Options) (c *ep.Call, arrived Inputs, err error) {
-	if g.Captured && g.Buffer.Islands() > 1 {
-		return nil, arrived, errors.New("across hosts normal mode waits for the ranks' counts, so it cannot be captured in a graph")
+func (s *steps) send(e *Experts, in *Inputs, room int) (*ep.Call, Inputs) {
+	if s.Captured && s.Buffer.Islands() > 1 {
+		s.err = errors.New("across hosts normal mode waits for the ranks' counts, so it cannot be captured in a graph")
 	}
-	c = new(g.dispatchOf(e, in, options))
-	destinations := ep.Destinations{TopKIdx: in.TopKIdx, Experts: c.Handle.Experts}
-	outputs, err := g.Buffer.PlanDestinations(&destinations)
-	if err == nil {
-		err = g.Client.Serve(&ep.Request{Need: ep.NeedsOutputs, Tensors: outputs})
-	}
-	if err == nil {
-		err = g.Buffer.CountDestinations(&destinations, options.Stream)
-	}
-	if err != nil {
-		return nil, arrived, err
-	}
-	c.Flow, c.SMs, c.InRank, c.ExpertCounts = ep.Rings, g.RingSMs, destinations.InRank, destinations.ExpertCounts
-	c.Room, c.WaitsForCounts = g.Buffer.Ranks*room, !g.Captured
-	err = g.Buffer.Run(c, g.Client)
+	c := s.dispatchOf(e, in)
+	destinations := &ep.Destinations{TopKIdx: in.TopKIdx, Experts: c.Handle.Experts}
+	s.allocate(s.Buffer.PlanDestinations(destinations))
+	s.do(func(*Options) error { return s.Buffer.CountDestinations(destinations, s.Stream) })
+	c.Flow, c.SMs, c.InRank, c.ExpertCounts = ep.Rings, s.RingSMs, destinations.InRank, destinations.ExpertCounts
+	c.Room, c.WaitsForCounts = s.Buffer.Ranks*room, !s.Captured
+	out := s.call(c)
 	return c, Inputs{
-		Tokens: Rows{c.Out.Values, c.Out.Scales}, TopKIdx: c.Out.TopKIdx, TopKWeights: c.Out.TopKWeights,
+		Tokens: Rows{out.Values, out.Scales}, TopKIdx: out.TopKIdx, TopKWeights: out.TopKWeights,
 		Slots: countedSlots(c), ExpectedSlots: in.TopKIdx.Count(),
-	}, err
-}
-
-// callWith is a call through the rings with the handle of a dispatch.
-func (g *Group) callWith(dispatch *ep.Call, operation ep.Operation, in ep.Rows) *ep.Call {
-	return &ep.Call{
-		Operation: operation, Flow: ep.Rings, Repeats: operation == ep.Dispatch, In: in, Handle: dispatch.Handle,
-		SMs: g.RingSMs, Stream: dispatch.Stream,
 	}
 }
 
-// Backward takes a Backward's inputs, and sets its gradients. Those of the experts are this rank's.
-func (g *Group) Backward(b *Backward) error {
-	return g.Buffer.InPass(ep.CallerOf(g.Layer, true), func() error {
-		room, err := g.roomInGraph(b.Tokens.Values.Size(-2))
-		if err := cmp.Or(err, b.checkPlain(&b.Experts, kAlignment), b.checkGradient()); err != nil {
-			return err
-		}
-		dispatch, arrived, err := g.send(&b.Experts, &b.Inputs, room, &b.Options)
-		if err != nil {
-			return err
-		}
-		gradient := g.callWith(dispatch, ep.Dispatch, ep.Rows{Values: b.Gradient})
-		if err := g.Buffer.Run(gradient, g.Client); err != nil {
-			return err
-		}
-		b.Inputs, b.Gradient = arrived, gradient.Out.Values
-		if err := Run(b, g.Client); err != nil {
-			return err
-		}
-		combine := g.callWith(dispatch, ep.Combine, ep.Rows{Values: b.OfTokens, TopKWeights: b.OfWeights})
-		err = g.Buffer.Run(combine, g.Client)
-		b.OfTokens, b.OfWeights = combine.Out.Values, combine.Out.TopKWeights
-		return err
+// callWith makes a call through the rings with the handle of a dispatch.
+func (s *steps) callWith(dispatch *ep.Call, operation ep.Operation, in ep.Rows) *ep.Rows {
+	return s.call(&ep.Call{
+		Operation: operation, Flow: ep.Rings, Repeats: operation == ep.Dispatch, In: in, Handle: dispatch.Handle,
+		SMs: s.RingSMs, Stream: s.Stream,
+	})
+}
+
+// RunOn is that of a Pass. The experts' gradients are those of this rank's.
+func (b *Backward) RunOn(g *Group) error {
+	return g.inPass(ep.CallerOf(g.Layer, true), &b.Options, b.check(), func(s *steps) {
+		dispatch, arrived := s.send(&b.Experts, &b.Inputs, s.roomInGraph(b.Tokens.Values.Size(-2)))
+		b.Inputs, b.Gradient = arrived, s.callWith(dispatch, ep.Dispatch, ep.Rows{Values: b.Gradient}).Values
+		s.runPass(b)
+		sums := s.callWith(dispatch, ep.Combine, ep.Rows{Values: b.OfTokens, TopKWeights: b.OfWeights})
+		b.OfTokens, b.OfWeights = sums.Values, sums.TopKWeights
 	})
 }

@@ -4,7 +4,6 @@ import (
 	"unsafe"
 
 	"moego/pkg/cuda"
-	"moego/pkg/gemm"
 	"moego/pkg/jit"
 	"moego/pkg/tensor"
 )
@@ -45,18 +44,12 @@ type (
 
 	activateParams struct {
 		gateUp, out  rowsParams `cuda:"Rows"`
+		weights      uint64     `cuda:"const float*"` // this and the next are for interleaved rows
+		end          uint64     `cuda:"const int*"`   // of the rows that exist
 		count        int
 		width        int32
 		limit        float32
 		roundsScales bool
-	}
-
-	interleavedParams struct {
-		gateUp, out     rowsParams `cuda:"Rows"`
-		weights         uint64     `cuda:"const float*"`
-		end             uint64     `cuda:"const int*"` // of the rows that exist
-		capacity, width int32
-		limit           float32
 	}
 
 	backwardParams struct {
@@ -77,34 +70,19 @@ const (
 	warpChannels = 32 * laneChannels
 )
 
-type kernel int
-
-// The kernels, in the order of their names.
-const (
-	countSlots kernel = iota
-	packRows
-	sumRows
-	activate
-	activateBackward
-	activateInterleaved
-)
-
 var (
-	kernelNames = []string{
-		"moego_count_slots", "moego_pack_rows", "moego_sum_rows", "moego_activate", "moego_activate_backward", "moego_activate_interleaved",
-	}
 	program = jit.Program{File: "moe/layer.cu", Portable: true, Constants: map[string]any{"THREADS": threads}, Structs: jit.Structs{
 		"PackParams": packParams{}, "SumParams": sumParams{},
-		"ActivateParams": activateParams{}, "BackwardParams": backwardParams{}, "InterleavedParams": interleavedParams{},
+		"ActivateParams": activateParams{}, "BackwardParams": backwardParams{},
 	}}
-	loadedKernels jit.Memo[int, []cuda.Kernel]
+	loadedKernels jit.Memo[int, jit.Kernels]
 )
 
 // Options affect speed and order, never the result.
 type Options struct {
-	Limits    gemm.Limits
-	Stream    cuda.Stream
-	Dependent bool // overlap the set-up with the previous kernel
+	SMs, RowMultiple, ColumnMultiple int // see gemm.Limits
+	Stream                           cuda.Stream
+	Dependent                        bool // overlap the set-up with the previous kernel
 }
 
 func paramsOf(r *Rows) rowsParams {
@@ -118,20 +96,18 @@ func paramsOf(r *Rows) rowsParams {
 func strips(rows, width int) int { return rows * tensor.CeilDiv(width, warpChannels) }
 
 // launch runs a kernel whose warps share some units of work. The one that counts has a block for each instead.
-func (k kernel) launch(on tensor.Device, units, sharedBytes int, options *Options, parameters unsafe.Pointer) error {
+func (o *Options) launch(name string, on tensor.Device, units, sharedBytes int, parameters unsafe.Pointer) error {
 	device, err := cuda.Get(int(on))
 	if err != nil {
 		return err
 	}
-	kernels, err := loadedKernels.Get(device.Ordinal, func() ([]cuda.Kernel, error) {
-		return program.Load(device, 4*MaxExperts, kernelNames...)
-	})
+	kernels, err := loadedKernels.Get(device.Ordinal, func() (jit.Kernels, error) { return program.LoadAll(device, 4*MaxExperts) })
 	if err != nil {
 		return err
 	}
-	launch := cuda.Launch{Blocks: units, Threads: threads, SharedBytes: sharedBytes, Dependent: options.Dependent, Stream: options.Stream}
-	if k != countSlots {
+	launch := cuda.Launch{Blocks: units, Threads: threads, SharedBytes: sharedBytes, Dependent: o.Dependent, Stream: o.Stream}
+	if name != "count_slots" {
 		launch.Blocks = max(1, min(tensor.CeilDiv(units, blockWarps), blocksPerSM*device.SMs))
 	}
-	return device.Do(func() error { return kernels[k].Launch(launch, parameters) })
+	return device.Do(func() error { return kernels[name].Launch(launch, parameters) })
 }

@@ -49,39 +49,28 @@ type Mega struct {
 	Limit        float32
 	Sums         tensor.View
 	Counters     tensor.View // optional: gains each local expert's count
-	Captured     bool        // in a graph, which cannot know its peers' tokens, and so has room for their capacity
 	Options
 
 	first, second gemm.Problem
-	activation    InterleavedActivation
+	activation    Activation
 	copyRoom      tensor.View
 }
 
-// Run makes the call, which is collective. If it fails, ep.Buffer.GiveUp must follow.
-func (m *Mega) Run(buffer *ep.Buffer, client ep.Client) error {
-	return buffer.InPass(0, func() error {
-		if err := m.check(); err != nil {
-			return err
-		}
-		t := &roundTrip{buffer: buffer, client: client, dispatch: ep.Call{
-			In: m.Inputs, Handle: ep.Handle{Capacity: m.Sizes.Tokens, Experts: m.Sizes.Experts}, CumulativeCounts: m.Counters, Stream: m.Stream,
-		}}
-		in := &t.dispatch.In
-		for _, input := range []*tensor.View{&in.Values, &in.Scales, &in.TopKIdx, &in.TopKWeights} {
+// RunOn makes the call. A graph cannot know its peers' tokens, and so has room for their capacity.
+func (m *Mega) RunOn(g *Group) error {
+	return g.inPass(0, &m.Options, m.check(), func(s *steps) {
+		c := &ep.Call{In: m.Inputs, CumulativeCounts: m.Counters, Stream: m.Stream}
+		c.Handle.Capacity, c.Handle.Experts = m.Sizes.Tokens, m.Sizes.Experts
+		for _, input := range []*tensor.View{&c.In.Values, &c.In.Scales, &c.In.TopKIdx, &c.In.TopKWeights} {
 			input.Shape[0] = m.Sums.Size(-2)
 		}
+		t := &roundTrip{steps: s, dispatch: c}
 		t.layOut = func(w *workspace) { m.layOut(w, t) }
-		graphTokens := 0
-		if m.Captured {
-			graphTokens = m.Sizes.Tokens
-		}
-		if err := t.deliver(graphTokens); err != nil {
-			return err
-		}
-		if err := m.multiply(); err != nil {
-			return err
-		}
-		return t.combine(ep.Reduction{}, &m.Sums)
+		t.deliver(m.Sizes.Tokens)
+		s.runGEMM(&m.first, &m.copyRoom, false)
+		s.do(m.activation.Run)
+		s.runGEMM(&m.second, &m.copyRoom, true)
+		t.combine(ep.Reduction{}, m.Sums)
 	})
 }
 
@@ -90,7 +79,7 @@ func (m *Mega) layOut(w *workspace, t *roundTrip) {
 	gateUp := w.takeRows("the gates and ups", 0, rows, 2*m.Sizes.Intermediate)
 	activations := w.takeRows("the activations", t.rows.Scales.DType, rows, m.Sizes.Intermediate)
 	describeGEMM(&m.first, &t.rows, &m.GateUp, &gateUp.Values, &t.ends, rowAlignment, t.likelySlots)
-	m.activation = InterleavedActivation{GateUp: gateUp, Out: activations, Weights: t.dispatch.Out.TopKWeights, Ends: t.ends, Limit: m.Limit}
+	m.activation = Activation{GateUp: gateUp, Out: activations, Weights: t.dispatch.Out.TopKWeights, Ends: t.ends, Limit: m.Limit}
 	describeGEMM(&m.second, &activations, &m.Down, &t.results, &t.ends, rowAlignment, t.likelySlots)
 	for _, p := range []*gemm.Problem{&m.first, &m.second} {
 		if m.Sizes.FP8 {
@@ -98,16 +87,6 @@ func (m *Mega) layOut(w *workspace, t *roundTrip) {
 		}
 	}
 	m.copyRoom = w.takeCopyRoom(&m.first, &m.second)
-}
-
-func (m *Mega) multiply() error {
-	if err := m.runGEMM(&m.first, &m.copyRoom, false); err != nil {
-		return err
-	}
-	if err := m.activation.Run(&m.Options); err != nil {
-		return err
-	}
-	return m.runGEMM(&m.second, &m.copyRoom, true)
 }
 
 func (m *Mega) check() error {

@@ -8,7 +8,6 @@ import (
 	"unsafe"
 
 	"moego/kernels/cpu"
-	"moego/pkg/cuda"
 	"moego/pkg/fault"
 	"moego/pkg/tensor"
 )
@@ -43,42 +42,32 @@ func (p *packing) layOut(w *workspace, in *Inputs, experts, alignment int) {
 	p.scratch = w.take("the scratch", tensor.Int32, in.TopKIdx.Count()+experts)
 }
 
-// run packs the tokens, or anything else that has a row for each. An expert id out of range is an error: on a GPU, that
+// pack takes the tokens, or anything else that has a row for each. An expert id out of range is an error: on a GPU, that
 // of a later call.
-func (p *packing) run(tokens, rows *Rows, options *Options) error {
-	if tokens.Values.Device == tensor.CPU {
-		return p.runOnCPU(tokens, rows)
-	}
-	return p.runOnGPU(tokens, rows, options)
-}
-
-func (p *packing) runOnGPU(tokens, rows *Rows, options *Options) error {
+func (p *packing) pack(s *steps, tokens, rows *Rows) {
 	x := &tokens.Values
-	device, err := cuda.Get(int(x.Device))
-	if err != nil {
-		return err
-	}
-	faults, err := fault.RecordOf(device)
-	if err != nil {
-		return err
+	if x.Device == tensor.CPU {
+		s.do(func(*Options) error { return p.packOnCPU(tokens, rows) })
+		return
 	}
 	params := packParams{
 		tokens: paramsOf(tokens), rows: paramsOf(rows), topkIdx: p.TopKIdx.Address(),
 		places: p.scratch.Address() + uint64(4*p.experts), counts: p.scratch.Address(),
-		positions: p.positions.Address(), ends: p.ends.Address(), badExpert: faults.Address(badExpert),
+		positions: p.positions.Address(), ends: p.ends.Address(),
 		arrived: p.Arrived.Address(), count: int32(x.Size(-2)), topk: int32(p.TopKIdx.Size(-1)),
 		experts: int32(p.experts), width: int32(x.Size(-1)), alignment: int32(p.alignment),
 		capacity: int32(p.capacity), zeroesGaps: p.zeroesGaps, hasFewSlots: p.TopKIdx.Count() <= threads && !p.zeroesGaps,
 	}
-	if !params.hasFewSlots {
-		if err := countSlots.launch(x.Device, p.experts, 0, options, unsafe.Pointer(&params)); err != nil {
-			return err
-		}
+	s.do(func(*Options) (err error) { params.badExpert, err = badExpert.AddressOn(int(x.Device)); return err })
+	if !params.hasFewSlots && s.err == nil {
+		s.err = s.launch("count_slots", x.Device, p.experts, 0, unsafe.Pointer(&params))
 	}
-	return packRows.launch(x.Device, strips(x.Size(-2), x.Size(-1)), 4*p.experts, options, unsafe.Pointer(&params))
+	if s.err == nil {
+		s.err = s.launch("pack_rows", x.Device, strips(x.Size(-2), x.Size(-1)), 4*p.experts, unsafe.Pointer(&params))
+	}
 }
 
-func (p *packing) runOnCPU(tokens, rows *Rows) error {
+func (p *packing) packOnCPU(tokens, rows *Rows) error {
 	choices, topK := tensor.Elements[int64](&p.TopKIdx), p.TopKIdx.Size(-1)
 	positions, ends, counts := tensor.Elements[int32](&p.positions), tensor.Elements[int32](&p.ends), make([]int, p.experts)
 	used := 0
@@ -118,17 +107,18 @@ func (p *packing) runOnCPU(tokens, rows *Rows) error {
 
 // sum adds up each token's BF16 rows, in FP32 and in the order of its slots, with their weights if those are present.
 // The rows hold anything afterwards, and so do the sums of tokens that have not arrived.
-func (p *packing) sum(rows, weights, sums *tensor.View, options *Options) error {
+func (p *packing) sum(s *steps, rows, weights, sums *tensor.View) {
 	tokens, topK, width := p.positions.Size(-2), p.positions.Size(-1), rows.Size(-1)
-	if tokens == 0 {
-		return nil
+	if tokens == 0 || s.err != nil {
+		return
 	}
 	if rows.Device != tensor.CPU {
-		return sumRows.launch(rows.Device, strips(tokens, width), 0, options, unsafe.Pointer(&sumParams{
+		s.err = s.launch("sum_rows", rows.Device, strips(tokens, width), 0, unsafe.Pointer(&sumParams{
 			rows: paramsOf(&Rows{Values: *rows}), sums: paramsOf(&Rows{Values: *sums}), positions: p.positions.Address(),
 			weights: weights.Address(), arrived: p.Arrived.Address(), count: int32(tokens), topk: int32(topK),
 			width: int32(width), discards: isWorthDiscarding(rows),
 		}))
+		return
 	}
 	cpu.Parallel(tokens, func(token int) {
 		factors, total := slices.Repeat([]float32{1}, topK), make([]float32, width)
@@ -142,7 +132,6 @@ func (p *packing) sum(rows, weights, sums *tensor.View, options *Options) error 
 		}
 		cpu.RoundRow(total, rowOf[uint16](sums, token))
 	})
-	return nil
 }
 
 // isWorthDiscarding says that rows are whole cache lines, and few enough to be in L2 still.

@@ -11,12 +11,11 @@ import (
 // roundTrip is the way of tokens through slots, which the layer's decode path and Mega MoE share: a dispatch that packs
 // a row for each top-k slot by expert, and its combine. The rows arrive in the workspace of the experts' GEMMs.
 type roundTrip struct {
-	buffer *ep.Buffer
-	client ep.Client
+	*steps
 	// layOut takes what the GEMMs need besides the rows and their results.
 	layOut func(w *workspace)
 
-	dispatch      ep.Call
+	dispatch      *ep.Call
 	rows          Rows
 	results, ends tensor.View
 	likelySlots   int
@@ -24,24 +23,24 @@ type roundTrip struct {
 
 // deliver makes the dispatch, whose inputs and sizes must be set. It waits for the counts, so that memory follows the
 // tokens; but a graph has room for graphTokens from each rank instead.
-func (t *roundTrip) deliver(graphTokens int) error {
-	c, topK := &t.dispatch, t.dispatch.In.TopKIdx.Size(-1)
+func (t *roundTrip) deliver(graphTokens int) {
+	c, topK := t.dispatch, t.dispatch.In.TopKIdx.Size(-1)
 	c.Operation, c.Layout, c.Hybrid, c.ColumnMajorScales = ep.Dispatch, ep.PackedByExpert, true, true
-	c.Handle.Alignment, c.WaitsForCounts = rowAlignment, graphTokens == 0
-	if graphTokens > 0 {
-		padding := c.Handle.Experts / t.buffer.Ranks * (rowAlignment - 1)
-		c.Room = (t.buffer.Ranks*graphTokens*topK + padding) / rowAlignment * rowAlignment
+	c.Handle.Alignment, c.WaitsForCounts = rowAlignment, !t.Captured
+	if t.Captured {
+		padding := c.Handle.Experts / t.Buffer.Ranks * (rowAlignment - 1)
+		c.Room = (t.Buffer.Ranks*graphTokens*topK + padding) / rowAlignment * rowAlignment
 	}
-	return t.buffer.Run(c, t)
+	t.do(func(*Options) error { return t.Buffer.Run(c, t) })
 }
 
 // Serve passes every request on to the client, but turns the one for the rows into one for a workspace.
 func (t *roundTrip) Serve(request *ep.Request) error {
 	if !slices.Contains(request.Tensors, &t.dispatch.Out.Values) {
-		return t.client.Serve(request)
+		return t.Client.Serve(request)
 	}
 	memory := t.placeRows(request.Tensors, nil)
-	if err := t.client.Serve(&ep.Request{Need: ep.NeedsOutputs, Tensors: []*tensor.View{&memory}}); err != nil {
+	if err := t.Client.Serve(&ep.Request{Need: ep.NeedsOutputs, Tensors: []*tensor.View{&memory}}); err != nil {
 		return err
 	}
 	t.placeRows(request.Tensors, memory.Data)
@@ -49,7 +48,7 @@ func (t *roundTrip) Serve(request *ep.Request) error {
 }
 
 func (t *roundTrip) placeRows(outputs []*tensor.View, base unsafe.Pointer) tensor.View {
-	c, w := &t.dispatch, workspace{device: t.buffer.Device, base: base}
+	c, w := t.dispatch, workspace{device: t.Buffer.Device, base: base}
 	t.results = w.take("the results", tensor.BFloat16, c.Room, c.Shape.Hidden)
 	for _, output := range outputs {
 		if output != &c.Out.Values {
@@ -59,10 +58,9 @@ func (t *roundTrip) placeRows(outputs []*tensor.View, base unsafe.Pointer) tenso
 	c.Out.Values.Data = t.results.Data // overwriting the rows spares L2 from writing them back
 	t.rows = Rows{c.Out.Values, c.Out.Scales}
 
-	ends := ep.DescribeHandle(&c.Handle, t.buffer.Ranks, false).Ends
-	t.ends = tensor.Describe("the experts' ends", w.device, tensor.Int32, ends.Words)
+	t.ends = tensor.Describe("the experts' ends", w.device, tensor.Int32, c.Shape.LocalExperts())
 	if c.Handle.Record.Data != nil {
-		t.ends.Data = c.Handle.Record.At(0, 0, ends.At)
+		t.ends.Data = c.Handle.Record.At(0, 0, ep.DescribeHandle(c, t.Buffer.Ranks).Ends)
 	}
 	t.likelySlots = max(c.Shape.Tokens, 1) * c.Shape.TopK
 	if c.WaitsForCounts {
@@ -80,17 +78,15 @@ func countedSlots(dispatch *ep.Call) (slots int) {
 	return slots
 }
 
-// combine returns the results. It describes the sums unless they are present.
-func (t *roundTrip) combine(reduction ep.Reduction, sums *tensor.View) error {
-	d := &t.dispatch
+// combine returns the results, and then their sums. It describes those unless they are given.
+func (t *roundTrip) combine(reduction ep.Reduction, sums tensor.View) tensor.View {
+	d := t.dispatch
 	c := &ep.Call{
 		Operation: ep.Combine, Layout: d.Layout, Reduction: reduction, Handle: d.Handle, Room: d.Room, Stream: d.Stream,
-		In: ep.Rows{Values: t.results}, Out: ep.Rows{Values: *sums},
+		In: ep.Rows{Values: t.results}, Out: ep.Rows{Values: sums},
 	}
 	if reduction.Weighs {
 		c.In.TopKWeights = d.Out.TopKWeights
 	}
-	err := t.buffer.Run(c, t.client)
-	*sums = c.Out.Values
-	return err
+	return t.call(c).Values
 }

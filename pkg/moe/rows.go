@@ -28,17 +28,22 @@ type Rows struct{ Values, Scales tensor.View }
 
 func (r *Rows) fp8() bool { return r.Scales.Present() }
 
-func (r *Rows) check(c *tensor.Check, count, width int) {
+func (r *Rows) check(c *tensor.Check, count, width int, hasExponents bool) {
 	if width < laneChannels || width > MaxWidth || width%laneChannels != 0 { // or else the name is not worth its allocation
 		c.Range("the size of a row of "+r.Values.Name, width, laneChannels, MaxWidth)
 		c.Multiple("the size of a row of "+r.Values.Name, width, laneChannels)
 	}
-	if r.fp8() {
-		c.Shape(&r.Values, tensor.E4M3, count, width)
+	dtype := tensor.E4M3
+	switch {
+	case !r.fp8():
+		dtype = tensor.BFloat16
+	case hasExponents:
+		c.Multiple("the size of a row with exponents", width, scaleBlock)
+		c.Shape(&r.Scales, tensor.Int32, count, width/scaleBlock)
+	default:
 		c.Shape(&r.Scales, tensor.Float32, count, tensor.CeilDiv(width, scaleBlock))
-	} else {
-		c.Shape(&r.Values, tensor.BFloat16, count, width)
 	}
+	c.Shape(&r.Values, dtype, count, width)
 	c.AlignedRows(&r.Values)
 }
 

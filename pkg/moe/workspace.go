@@ -3,7 +3,6 @@ package moe
 import (
 	"unsafe"
 
-	"moego/pkg/ep"
 	"moego/pkg/gemm"
 	"moego/pkg/scale"
 	"moego/pkg/tensor"
@@ -60,24 +59,4 @@ func (w *workspace) takeCopyRoom(problems ...*gemm.Problem) tensor.View {
 
 func (w *workspace) describe() tensor.View {
 	return tensor.Describe("workspace", w.device, tensor.Uint8, w.used)
-}
-
-// Pass is the work of one device's experts. Its client sets its inputs, and between the two methods the Data of the
-// tensors that Plan describes.
-type Pass interface {
-	// Plan checks the inputs, and appends the outputs and the workspace.
-	Plan(outputs []*tensor.View) ([]*tensor.View, error)
-	Run() error
-}
-
-// Run makes a whole pass, which on a GPU is only queued.
-func Run(pass Pass, client ep.Client) error {
-	outputs, err := pass.Plan(nil)
-	if err == nil {
-		err = client.Serve(&ep.Request{Need: ep.NeedsOutputs, Tensors: outputs})
-	}
-	if err != nil {
-		return err
-	}
-	return pass.Run()
 }

@@ -34,7 +34,7 @@ func NewHostMemory(bytes int) (*HostMemory, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &HostMemory{Offer: Offer{Place: place, Bytes: bytes, File: fileRef.File, Inode: fileRef.Inode}, file: file}, nil
+	return &HostMemory{Offer: Offer{Place: place, Bytes: bytes, FileRef: fileRef}, file: file}, nil
 }
 
 // Attach maps every rank's memory. A zero offer stands for a rank out of reach, whose memory is nil.
@@ -54,7 +54,7 @@ func mapFile(offer Offer) (memory []byte, err error) {
 	if offer == (Offer{}) {
 		return nil, nil
 	}
-	if err := (FileRef{offer.File, offer.Inode}).verify(offer.Bytes); err != nil {
+	if err := offer.verify(offer.Bytes); err != nil {
 		return nil, err
 	}
 	file, err := os.OpenFile(offer.File, os.O_RDWR, 0)

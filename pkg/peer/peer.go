@@ -13,8 +13,7 @@ type Offer struct {
 	topology.Place
 	Bytes int
 
-	File  string // on the CPU: the fields of a FileRef
-	Inode uint64
+	FileRef // on the CPU
 
 	Address cuda.Memory // on a GPU, for the same process
 	IPC     cuda.IPCHandle

@@ -61,10 +61,8 @@ class LowLatencyHandle(tuple[Any, ...]):
     def __iter__(self) -> Iterator[Any]:
         capacity, hidden, experts, tokens, topk = self.sizes
         at = _describe(self.ranks, True, (capacity, experts, 1, tokens, topk, False, 0, 0, 0))
-        runs, sources = (
-            self.record.narrow(0, at.runs, 2 * experts),
-            self.record.narrow(0, at.source_tokens, experts * capacity),
-        )
+        runs = self.record.narrow(0, at.runs, 2 * experts)
+        sources = self.record.narrow(0, at.source_tokens, experts * capacity)
         src_info, layout_range = sources.view(-1, self.ranks * capacity), runs.view(torch.int64).view(-1, self.ranks)
         return iter((src_info, layout_range, capacity, hidden, experts))
 
@@ -78,33 +76,25 @@ class LowLatencyHandle(tuple[Any, ...]):
         return repr(tuple(self))
 
 
-class Routing(NamedTuple):
-    """The tensors of a normal-mode handle that later calls read, in the order in which the core takes them."""
-
-    source_ends: torch.Tensor
-    sent: torch.Tensor
-    dispatch_id: torch.Tensor
-    positions: torch.Tensor
-    source_tokens: torch.Tensor
-    forwarded: torch.Tensor | None = None
-
-
 def to_handle(outputs: Outputs, in_rank: torch.Tensor | None) -> Handle:
     """Packs a dispatch's outputs into the tuple that `Buffer.dispatch` returns, which is longer above 8 ranks."""
     ends, forwarded = outputs["source_ends"], outputs.get("forwarded")
-    sent, dispatch_id, positions, source_tokens = (outputs[name] for name in Routing._fields[1:5])
+    sent, dispatch_id = outputs["sent"], outputs["dispatch_id"]
+    positions, source_tokens = outputs["positions"], outputs["source_tokens"]
     if ends.shape[0] > MOST_RANKS_OF_SHORT_FORM:
         return in_rank, ends, sent, dispatch_id, positions, forwarded, ends[:, 0], source_tokens, None, None
     return ends, sent, dispatch_id, source_tokens, in_rank, positions, *(() if forwarded is None else (forwarded,))
 
 
-def from_handle(handle: Handle) -> Routing:
-    """Unpacks the tuple of `to_handle`."""
+def from_handle(handle: Handle) -> tuple[torch.Tensor | None, ...]:
+    """Unpacks the tuple of `to_handle` into the tensors of an `ep.Routing`."""
     if not isinstance(handle, (tuple, list)) or len(handle) not in (SHORT_ENTRIES, SHORT_ENTRIES + 1, LONG_ENTRIES):
         raise TypeError(f"handle has type {type(handle).__name__}, but must be the whole tuple that dispatch returned")
     if len(handle) == LONG_ENTRIES:
-        return Routing(handle[1], handle[2], handle[3], handle[4], handle[7], handle[5])
-    return Routing(handle[0], handle[1], handle[2], handle[5], handle[3], *handle[6:])
+        _, ends, sent, dispatch_id, positions, forwarded, _, source_tokens, _, _ = handle
+    else:
+        ends, sent, dispatch_id, source_tokens, _, positions, forwarded, *_ = *handle, None
+    return ends, sent, dispatch_id, positions, source_tokens, forwarded
 
 
 class EPHandle:

@@ -26,7 +26,7 @@ def view(runtime: Runtime, dtype: torch.dtype, size: Sequence[int] | None, offse
         raise TypeError(f"dtype has type {type(dtype).__name__}, but must be of type torch.dtype")
     if size is not None and not isinstance(size, Iterable):
         raise TypeError(f"size has type {type(size).__name__}, but must be a sequence of int")
-    address, total = core.BufferMemory(runtime.id, rdma)
+    address, total = core.BufferMemories(runtime.id)[0 if rdma else 1]
     name, offset = "num_rdma_bytes" if rdma else "num_nvl_bytes", as_int("offset", offset)
     if total == 0:
         raise RuntimeError(f"use_rdma_buffer is {rdma}, but that memory needs {name}{' and low_latency_mode' * rdma}")

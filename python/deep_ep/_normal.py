@@ -8,10 +8,10 @@ import torch
 from deep_ep._handles import Handle, from_handle, to_handle
 from deep_ep.config import Config
 from deep_ep.utils.event import EventOverlap
-from moego._runtime.checks import as_flag, as_int, attribute_of, check_optional_tensors, pair
-from moego._runtime.constants import MAX_ROWS
+from moego._runtime.checks import as_flag, as_int, attribute_of, check_annotated, pair
+from moego._runtime.constants import MAX_ROWS, THROUGH_RINGS
 from moego._runtime.core import core
-from moego._runtime.exchange.owner import RuntimeOwner, in_turn
+from moego._runtime.exchange.owner import RuntimeOwner
 from moego._runtime.exchange.runtime import Runtime
 from moego._runtime.exchange.streams import Ordering
 from moego._runtime.outputs import values_and_scales
@@ -65,8 +65,7 @@ class NormalMode(RuntimeOwner):
     @classmethod
     def get_combine_config(cls, num_ranks: int) -> Config:
         """Returns the default `Config` for `combine`, with the SMs of `set_num_sms`. `num_ranks` has no effect."""
-        as_int("num_ranks", num_ranks)
-        return Config(cls.num_sms)
+        return cls.get_dispatch_config(num_ranks)
 
     def get_dispatch_layout(
         self,
@@ -103,7 +102,6 @@ class NormalMode(RuntimeOwner):
         counts = outputs["rank_counts"], outputs.get("island_counts"), outputs["expert_counts"]
         return *counts, outputs["in_rank"], order.end()
 
-    @in_turn
     def dispatch(
         self,
         x: torch.Tensor | Sequence[torch.Tensor],
@@ -165,42 +163,26 @@ class NormalMode(RuntimeOwner):
             event: An `EventOverlap`, which can be waited for only with `async_finish`.
         """
         runtime = self._live()
-        runtime.begin()
-        try:
+        with runtime.turn, runtime.collective(THROUGH_RINGS):
             order = _ordering(runtime, previous_event, async_finish, allocate_on_comm_stream)
             _check_capture(runtime)
-            check_optional_tensors(
-                num_tokens_per_rank=num_tokens_per_rank,
-                num_tokens_per_rdma_rank=num_tokens_per_rdma_rank,
-                is_token_in_rank=is_token_in_rank,
-                num_tokens_per_expert=num_tokens_per_expert,
-            )
+            check_annotated(NormalMode.dispatch, locals())
             expert_alignment = _count("expert_alignment", expert_alignment, 1)
             num_worst_tokens = _count("num_worst_tokens", num_worst_tokens, 0)
             tokens = *pair("x", x), topk_idx, topk_weights, as_flag("use_fp8", use_fp8), self._sms(config)
             if handle is not None:
-                routing = from_handle(handle)
-                outputs = runtime.run(core.StartNormalRepeat, (*tokens, *routing), order)
+                outputs = runtime.run(core.StartNormalRepeat, (*tokens, *from_handle(handle)), order)
                 return values_and_scales(outputs), None, None, None, None, order.end()
 
             inputs = *tokens, is_token_in_rank, num_tokens_per_expert, num_worst_tokens
             if not num_worst_tokens and runtime.is_capturing():
                 raise RuntimeError("num_worst_tokens is 0, but a graph cannot wait for the count of rows: give a bound")
             outputs = runtime.run(core.StartNormalDispatch, inputs, order)
-        except BaseException as error:
-            runtime.give_up(error, through_rings=True)
-            raise
-        counts = () if num_worst_tokens else core.FastTotals(runtime.id)[0]
-        return (
-            values_and_scales(outputs),
-            outputs.get("topk_idx"),
-            outputs.get("weights"),
-            [count + -count % expert_alignment for count in counts],
-            to_handle(outputs, is_token_in_rank),
-            order.end(),
-        )
+            counts = () if num_worst_tokens else core.FastTotals(runtime.id)[0]
+        rows = values_and_scales(outputs), outputs.get("topk_idx"), outputs.get("weights")
+        aligned_counts = [count + -count % expert_alignment for count in counts]
+        return *rows, aligned_counts, to_handle(outputs, is_token_in_rank), order.end()
 
-    @in_turn
     def combine(
         self,
         x: torch.Tensor,
@@ -234,15 +216,11 @@ class NormalMode(RuntimeOwner):
             event: An `EventOverlap`, which can be waited for only with `async_finish`.
         """
         runtime = self._live()
-        runtime.begin()
-        try:
+        with runtime.turn, runtime.collective(THROUGH_RINGS):
             order = _ordering(runtime, previous_event, async_finish, allocate_on_comm_stream)
             _check_capture(runtime)
             inputs = x, topk_weights, *pair("bias", bias), self._sms(config), *from_handle(handle)
             outputs = runtime.run(core.StartNormalCombine, inputs, order)
-        except BaseException as error:
-            runtime.give_up(error, through_rings=True)
-            raise
         return outputs["values"], outputs.get("weights"), order.end()
 
     def internode_dispatch(

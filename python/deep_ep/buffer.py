@@ -1,6 +1,6 @@
 """`Buffer`: how it is built, and its low-latency calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from deep_ep import _memory
 from deep_ep._handles import LowLatencyHandle
 from deep_ep._normal import NormalMode
 from deep_ep.utils.event import EventHandle, EventOverlap
-from moego._runtime.checks import as_flag, as_flags, as_float, as_int, check_ints, check_optional_tensors
-from moego._runtime.constants import GOAL_COMPLETE, GOAL_SEND_FOR_HOOK
+from moego._runtime.checks import as_flag, as_float, as_int, check_annotated, check_tensor
+from moego._runtime.constants import GOAL_COMPLETE, GOAL_SEND_FOR_HOOK, THROUGH_SLOTS
 from moego._runtime.core import core
 from moego._runtime.exchange.calls import Hook, Start
 from moego._runtime.exchange.owner import default_timeout, membership
@@ -22,25 +22,22 @@ from moego._runtime.outputs import Outputs, shapes_of, values_and_scales
 MAX_OPEN_HOOKS = 2
 
 
-def _run_unusual(
-    runtime: Runtime,
-    start: Start,
-    inputs: tuple[object, ...],
-    sizes: object,
-    async_finish: bool,
-    return_recv_hook: bool,
+def _run(
+    runtime: Runtime, start: Start, inputs: tuple[object, ...], sizes: object, is_async: bool, has_hook: bool
 ) -> tuple[Outputs, EventOverlap, Hook | None]:
-    """For any call but the usual one, which has no event and no hook, and none to come."""
-    if async_finish and return_recv_hook:
+    if is_async is has_hook is False and not runtime.open_hooks:
+        return runtime.run(start, inputs, None, GOAL_COMPLETE, sizes), EventOverlap(), None
+    is_async, has_hook = as_flag("async_finish", is_async), as_flag("return_recv_hook", has_hook)
+    if is_async and has_hook:
         raise RuntimeError("async_finish and return_recv_hook are both True, but at most one may be")
     if len(runtime.open_hooks) >= MAX_OPEN_HOOKS:
         raise RuntimeError(
             f"{len(runtime.open_hooks)} earlier calls have hooks that have not been called, but at most "
             f"{MAX_OPEN_HOOKS} calls may be in flight: call a hook, or clean_low_latency_buffer, first"
         )
-    order = runtime.ordering(True) if async_finish else None
-    outputs = runtime.run(start, inputs, order, GOAL_SEND_FOR_HOOK if return_recv_hook else GOAL_COMPLETE, sizes)
-    return outputs, order.end() if order else EventOverlap(), runtime.open_hook() if return_recv_hook else None
+    order = runtime.ordering(is_async)
+    outputs = runtime.run(start, inputs, order, GOAL_SEND_FOR_HOOK if has_hook else GOAL_COMPLETE, sizes)
+    return outputs, order.end() if order else EventOverlap(), runtime.open_hook() if has_hook else None
 
 
 class Buffer(NormalMode):
@@ -93,6 +90,7 @@ class Buffer(NormalMode):
         use_fabric: bool = False,
         num_nvl_peers: int | None = None,
     ) -> None:
+        arguments = dict(locals())
         self.group = group
         self.rank, self.group_size, gather = membership(group, comm, timeout_seconds, "buffer")
         self.num_nvl_bytes = num_nvl_bytes
@@ -102,28 +100,13 @@ class Buffer(NormalMode):
         self.enable_shrink = enable_shrink
 
         def configure() -> Settings:
-            check_ints(num_nvl_bytes=num_nvl_bytes, num_rdma_bytes=num_rdma_bytes, num_qps_per_rank=num_qps_per_rank)
-            if num_nvl_peers is not None:
-                as_int("num_nvl_peers", num_nvl_peers)
-            has_slots, shrinks, *_ = as_flags(
-                low_latency_mode=low_latency_mode,
-                enable_shrink=enable_shrink,
-                allow_nvlink_for_low_latency_mode=allow_nvlink_for_low_latency_mode,
-                allow_mnnvl=allow_mnnvl,
-                explicitly_destroy=explicitly_destroy,
-                allow_nvlink_for_normal_mode=allow_nvlink_for_normal_mode,
-                use_fabric=use_fabric,
-            )
-            if timeout_seconds is None:
-                seconds = default_timeout(shrinks)
-            else:
-                seconds = as_float("timeout_seconds", timeout_seconds)
-            return Settings(num_rdma_bytes if has_slots else 0, num_nvl_bytes, shrinks, 0, seconds)
+            check_annotated(Buffer.__init__, arguments)
+            seconds = default_timeout(enable_shrink) if timeout_seconds is None else timeout_seconds
+            slot_bytes = num_rdma_bytes if low_latency_mode else 0
+            return Settings(slot_bytes, num_nvl_bytes, bool(enable_shrink), 0, as_float("timeout_seconds", seconds))
 
-        runtime = Runtime(self.rank, self.group_size, gather, group, device, configure)
-        self.runtime = runtime
-        self.device = runtime.device
-        self.transport = runtime.transport
+        self.runtime = Runtime(self.rank, self.group_size, gather, group, device, configure)
+        self.device, self.transport = self.runtime.device, self.runtime.transport
         self._zero_copy_areas: list[torch.Tensor] = []
         self._zero_copy_rows: torch.Tensor | None = None
 
@@ -181,9 +164,7 @@ class Buffer(NormalMode):
 
         The buffer's memory never needs cleaning, even between the two modes. The three integers have no effect.
         """
-        check_ints(
-            num_max_dispatch_tokens_per_rank=num_max_dispatch_tokens_per_rank, hidden=hidden, num_experts=num_experts
-        )
+        check_annotated(Buffer.clean_low_latency_buffer, locals())
         self._low_latency().forget_hooks()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
@@ -197,11 +178,11 @@ class Buffer(NormalMode):
             rank_to_mask: The peer's rank in the group.
             mask: True masks the peer. False, the default, unmasks it.
         """
-        self._change_mask(core.MaskRank, rank_to_mask, as_flag("mask", mask))
+        self._edit_mask(None, rank_to_mask, as_int("rank_to_mask", rank_to_mask) + 1, mask)
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Unmasks every rank, under the rules of `low_latency_update_mask_buffer`. It is not collective."""
-        self._change_mask(core.UnmaskAll)
+        self._edit_mask(None, 0, self.group_size, False)
 
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         """Writes which ranks this rank has masked, on the current stream. It is not collective.
@@ -211,15 +192,15 @@ class Buffer(NormalMode):
         Args:
             mask_status: `int32 [ranks]`, which gets 1 for each masked rank and 0 for the others.
         """
-        runtime = self._live()
-        with runtime.turn:
-            core.ReadMask(runtime.id, runtime.current_stream_handle(), mask_status)
+        check_tensor("mask_status", mask_status)
+        self._edit_mask(mask_status, 0, self.group_size, False)
 
-    def _change_mask(self, entry: Callable[..., None], *arguments: object) -> None:
+    def _edit_mask(self, status: torch.Tensor | None, first_rank: int, end_rank: int, masks: bool) -> None:
         runtime = self._live()
         with runtime.turn:
-            runtime.begin()
-            entry(runtime.id, runtime.current_stream_handle(), *arguments)
+            if status is None:  # a change must not come between a call's send and its receive
+                runtime.begin()
+            core.EditMask(runtime.id, runtime.current_stream_handle(), status, first_rank, end_rank, masks)
 
     def low_latency_dispatch(
         self,
@@ -276,50 +257,19 @@ class Buffer(NormalMode):
             hook: A function of no arguments with `return_recv_hook`, and otherwise None.
         """
         runtime = self._low_latency()
-        capacity, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
-        with runtime.turn:
-            runtime.begin()
-            try:
-                # The usual types are told without a call, whose time would show.
-                if not (
-                    type(use_fp8) is type(round_scale) is type(use_ue8m0) is type(use_nvfp4) is bool
-                    and type(use_ue8m0_for_sf) is type(async_finish) is type(return_recv_hook) is bool
-                    and type(capacity) is type(num_experts) is int
-                ):
-                    capacity = as_int("num_max_dispatch_tokens_per_rank", capacity)
-                    num_experts = as_int("num_experts", num_experts)
-                    use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf, async_finish, return_recv_hook = (
-                        as_flags(
-                            use_fp8=use_fp8,
-                            round_scale=round_scale,
-                            use_ue8m0=use_ue8m0,
-                            use_nvfp4=use_nvfp4,
-                            use_ue8m0_for_sf=use_ue8m0_for_sf,
-                            async_finish=async_finish,
-                            return_recv_hook=return_recv_hook,
-                        )
-                    )
-                if x_global_scale is not None and not use_nvfp4:
-                    check_optional_tensors(x_global_scale=x_global_scale)
-                    x_global_scale = None
-                inputs = (
-                    x, topk_idx, capacity, num_experts, stats, dispatch_wait_recv_cost_stats,
-                    use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf, x_global_scale,
-                )  # fmt: skip
-                shapes = shapes_of(x, topk_idx)
-                sizes = shapes, capacity, num_experts, use_fp8, use_nvfp4
-                start = core.StartLowLatencyDispatch
-                if async_finish or return_recv_hook or runtime.open_hooks:
-                    outputs, event, hook = _run_unusual(runtime, start, inputs, sizes, async_finish, return_recv_hook)
-                else:
-                    outputs, event, hook = runtime.run(start, inputs, None, GOAL_COMPLETE, sizes), EventOverlap(), None
-            except BaseException as error:
-                runtime.give_up(error)
-                raise
+        with runtime.turn, runtime.collective(THROUGH_SLOTS):
+            capacity = as_int("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank)
+            experts, shapes = as_int("num_experts", num_experts), shapes_of(x, topk_idx)
+            inputs = (
+                x, topk_idx, capacity, experts, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats,
+                use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf, x_global_scale,
+            )  # fmt: skip
+            start, sizes = core.StartLowLatencyDispatch, (shapes, capacity, experts, use_fp8 is False)
+            outputs, event, hook = _run(runtime, start, inputs, sizes, async_finish, return_recv_hook)
         record, counts, ((_, hidden), (tokens, topk)) = outputs["record"], outputs["counts"], shapes
-        handle = LowLatencyHandle((record, counts, capacity, hidden, num_experts))
+        handle = LowLatencyHandle((record, counts, capacity, hidden, experts))
         handle.buffer_id, handle.ranks, handle.record = runtime.id, self.group_size, record
-        handle.sizes = capacity, hidden, num_experts, tokens, topk
+        handle.sizes = capacity, hidden, experts, tokens, topk
         return values_and_scales(outputs), counts, handle, event, hook
 
     def low_latency_combine(
@@ -381,49 +331,18 @@ class Buffer(NormalMode):
             hook: A function of no arguments with `return_recv_hook`, and otherwise None.
         """
         runtime = self._low_latency()
-        with runtime.turn:
-            runtime.begin()
-            try:
-                self._check_handle(runtime, handle)
-                # The usual types are told without a call, whose time would show.
-                if not (
-                    type(use_logfmt) is type(zero_copy) is type(async_finish) is type(return_recv_hook) is bool
-                    and type(block_m) is type(threshold) is type(num_sms) is type(src_signal_expect_value) is int
-                    and packed_recv_count is comp_signal is src_signals is None
-                    and overlap is False
-                ):
-                    async_finish, return_recv_hook, overlap, *_ = as_flags(
-                        async_finish=async_finish,
-                        return_recv_hook=return_recv_hook,
-                        overlap=overlap,
-                        use_logfmt=use_logfmt,
-                        zero_copy=zero_copy,
-                    )
-                    check_ints(
-                        block_m=block_m,
-                        threshold=threshold,
-                        num_sms=num_sms,
-                        src_signal_expect_value=src_signal_expect_value,
-                    )
-                    check_optional_tensors(
-                        packed_recv_count=packed_recv_count, comp_signal=comp_signal, src_signals=src_signals
-                    )
-                if zero_copy and self._zero_copy_rows is None:
-                    raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
-                inputs = (
-                    *handle.sizes, handle.record, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats,
-                    self._zero_copy_rows if zero_copy else None,
-                    overlap, comp_signal, block_m, threshold, num_sms, src_signals, src_signal_expect_value,
-                )  # fmt: skip
-                sizes = handle.sizes, out is None
-                start = core.StartLowLatencyCombine
-                if async_finish or return_recv_hook or runtime.open_hooks:
-                    outputs, event, hook = _run_unusual(runtime, start, inputs, sizes, async_finish, return_recv_hook)
-                else:
-                    outputs, event, hook = runtime.run(start, inputs, None, GOAL_COMPLETE, sizes), EventOverlap(), None
-            except BaseException as error:
-                runtime.give_up(error)
-                raise
+        with runtime.turn, runtime.collective(THROUGH_SLOTS):
+            self._check_handle(runtime, handle)
+            as_flag("use_logfmt", use_logfmt)
+            if as_flag("zero_copy", zero_copy) and self._zero_copy_rows is None:
+                raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
+            inputs = (
+                *handle.sizes, handle.record, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats,
+                self._zero_copy_rows if zero_copy else None, overlap, packed_recv_count, comp_signal,
+                block_m, threshold, num_sms, src_signals, src_signal_expect_value,
+            )  # fmt: skip
+            start, sizes = core.StartLowLatencyCombine, (handle.sizes, out is None)
+            outputs, event, hook = _run(runtime, start, inputs, sizes, async_finish, return_recv_hook)
         return outputs["values"] if out is None else out, event, hook
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:

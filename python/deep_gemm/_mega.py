@@ -1,21 +1,19 @@
 """The buffer behind `deep_gemm.mega`, and its call of `moe.Mega`."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from moego._runtime.checks import as_int, attribute_of
-from moego._runtime.constants import MEGA_CALLS
 from moego._runtime.core import core
 from moego._runtime.exchange.owner import membership
 from moego._runtime.exchange.runtime import together
 from moego._runtime.gemm import sized
 from moego._runtime.outputs import Rows
-from moego._runtime.settings import layer_settings
-from moego._runtime.swiglu import limit_of
+from moego._runtime.settings import layer_options
+from moego._runtime.swiglu import as_limit
 
 RECIPE = 1, 1, 32
 WORD_CHANNELS = 128  # that a word of four exponents covers
@@ -87,10 +85,6 @@ class MegaGroup:
         )
         self.x_sf = scales[0] if scales else None
 
-    def in_pass(self) -> AbstractContextManager[None]:
-        """For the block that calls `forward`. If that raises, the peers fail instead of waiting."""
-        return self.exchange._live().in_pass(MEGA_CALLS, through_rings=False)
-
     def no_rows(self, width: int) -> Rows:
         scales = self.x.new_empty(0, width // WORD_CHANNELS, dtype=torch.int32) if self.sizes.fp8 else None
         return self.x.new_empty(0, width), scales
@@ -100,8 +94,6 @@ class MegaGroup:
             sized(name, weights, 2, "(data, scales)") if self.sizes.fp8 else (weights, None)
             for name, weights in (("l1_weights", l1), ("l2_weights", l2))
         )
-        inputs = self.x, self.x_sf, self.topk_idx, self.topk_weights, *first, *second, limit_of(clamp), y, counters
-        self.exchange._live().run_pass(core.StartMega, self._is_captured(), *self.sizes, *inputs, *layer_settings())
-
-    def _is_captured(self) -> bool:
-        return self.exchange._live().is_capturing()
+        runtime, limit = self.exchange._live(), as_limit(clamp, "activation_clamp")
+        inputs = self.x, self.x_sf, self.topk_idx, self.topk_weights, *first, *second, limit, y, counters
+        runtime.run_pass(core.StartMega, runtime.is_capturing(), *self.sizes, *inputs, *layer_options())

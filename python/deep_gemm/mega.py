@@ -9,6 +9,7 @@ import torch.distributed as dist
 from deep_gemm._mega import RECIPE, MegaGroup
 from deep_gemm._untuned import warn_if_untuned
 from moego._runtime.checks import as_flag, as_int, check_tensor
+from moego._runtime.constants import MEGA_CALLS, THROUGH_SLOTS
 from moego._runtime.gemm import sized
 
 __all__ = [
@@ -229,7 +230,8 @@ def _call(
         raise TypeError(f"sym_buffer has type {type(buffer).__name__}, but must be of type SymmBuffer")
     if buffer._mega is None:
         raise RuntimeError("sym_buffer has been destroyed")
-    with buffer._mega.in_pass():
+    runtime = buffer._mega.exchange._live()
+    with runtime.turn, runtime.collective(THROUGH_SLOTS, MEGA_CALLS):
         if buffer.mma_type != mma_type:
             raise RuntimeError(f"sym_buffer has mma_type {buffer.mma_type!r}, but this function needs {mma_type!r}")
         if not isinstance(recipe, (tuple, list)) or tuple(recipe) != RECIPE:

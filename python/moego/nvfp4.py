@@ -6,12 +6,22 @@ from moego._runtime.checks import as_flag
 from moego._runtime.constants import MASKED, NVFP4_ROWS
 from moego._runtime.core import core
 from moego._runtime.gemm import fp8_operands, run
-from moego._runtime.outputs import empty_nvfp4
 from moego._runtime.transforms import refuse_gradients, refuse_transforms, uncompiled
 
 __all__ = ["dequantize", "gemm_masked", "quantize"]
 
 _NO_GRADIENT = "moego.nvfp4 has no backward pass: detach the tensors that it is given"
+
+
+def _empty_nvfp4(
+    matrices: int, rows: int, channels: int, exponents: bool, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Room for the data and the scales, as the permuted views that pkg/nvfp4 checks for."""
+    half, tiles, groups = channels // 2, -(-rows // 128), channels // 64
+    data = torch.empty_strided((rows, half, matrices), (half, 1, rows * half), dtype=torch.uint8, device=device)
+    shape, strides = (32, 4, tiles, 4, groups, matrices), (16, 4, 512 * groups, 1, 512, 512 * groups * tiles)
+    dtype = torch.int32 if exponents else torch.float8_e4m3fn
+    return data, torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 @uncompiled
@@ -43,7 +53,7 @@ def quantize(
         raise RuntimeError(
             "x needs a gradient, but with use_ue8m0_for_sf it must be detached: there is no backward pass"
         )
-    data, scales = empty_nvfp4(x.shape[0], x.shape[1], x.shape[2], exponents, x.device)
+    data, scales = _empty_nvfp4(x.shape[0], x.shape[1], x.shape[2], exponents, x.device)
     core.QuantiseNVFP4(x, data, scales, global_scale)
     refuse_gradients((scales,), (x, global_scale), _NO_GRADIENT)
     return data, scales

@@ -1,3 +1,6 @@
+import threading
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -6,6 +9,8 @@ import deep_gemm
 import moego
 from moego._runtime.constants import DECODE_TOKENS
 from moego._runtime.core import core
+from moego._runtime.exchange import calls, internode
+from moego._runtime.outputs import allocate
 from support.elastic import touchy
 from support.layers import assert_near, gradients, load_kernels, plain_layer, random_experts, random_tokens, world_of
 from support.ranks import Shape, World
@@ -36,7 +41,10 @@ def unfused(layer, x, topk_idx, topk_weights):
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(
     ("tokens", "hidden", "experts", "topk", "clamp"),
-    [(0, 16, 2, 1, None), (1, 2880, 3, 8, None), (300, 272, 5, 3, 1.0), (40, 128, 70, 32, None)],
+    [
+        *[(0, 16, 2, 1, None), (1, 2880, 3, 8, None), (300, 272, 5, 3, 1.0), (40, 128, 70, 32, None)],
+        *[(32, 128, 5, 8, None), (257, 128, 5, 1, None)],  # up to 256 slots are counted as they are packed
+    ],
 )
 def test_it_has_the_bits_of_the_unfused_calls_and_is_near_pytorch(device, fp8, tokens, hidden, experts, topk, clamp):
     weights, inputs = random_experts(experts, hidden, 256, device), random_tokens(tokens, hidden, experts, topk, device)
@@ -168,6 +176,25 @@ def test_ranks_pick_one_path_and_both_give_the_same_bits(device, fp8, hosts, mon
         assert allocated.count("in_rank") == expected_calls  # which only a dispatch through the rings has
 
 
+def test_across_hosts_a_pass_frees_its_staging_before_it_takes_more_memory(monkeypatch):
+    world, _, layers, inputs = four_ranks("cpu", hosts="aabb")
+    staging, overlaps = [], []
+
+    def stage(described, device):
+        tensors = allocate(described, device)
+        staging.append((threading.get_ident(), weakref.ref(next(iter(tensors.values())))))
+        return tensors
+
+    def note_staging(described, device):
+        overlaps.extend(tensor() is not None for thread, tensor in staging if thread == threading.get_ident())
+        return allocate(described, device)
+
+    monkeypatch.setattr(internode, "allocate", stage)
+    monkeypatch.setattr(calls, "allocate", note_staging)
+    world.together(lambda rank, _: layers[rank](*inputs[rank]))
+    assert set(overlaps) == {False}
+
+
 @pytest.mark.parametrize("decode_graphs", [False, True])
 def test_captured_ranks_and_eager_ones_mix_and_recover_from_too_many_tokens(device, decode_graphs):
     """Rank 3 has room for 4 * 30 tokens. The CPU has no graphs, so there it only acts as if it were captured."""
@@ -180,7 +207,7 @@ def test_captured_ranks_and_eager_ones_mix_and_recover_from_too_many_tokens(devi
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             outputs[3] = layers[3](*inputs[3])
     else:
-        layers[3]._group._is_captured = lambda: True
+        layers[3]._group.buffer.runtime.is_capturing = lambda: True
 
     def call(rank, tokens):
         if rank == 3 and device == "cuda":

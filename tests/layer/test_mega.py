@@ -7,6 +7,7 @@ import torch.distributed as dist
 import deep_gemm
 from deep_gemm import _C
 from moego._runtime.core import core
+from moego._runtime.settings import layer_options
 from support import elastic
 from support.layers import assert_near, plain_layer, random_experts, random_tokens
 from support.ranks import Batch, Ranks, Shape, communicators
@@ -162,7 +163,7 @@ def test_the_activation_has_the_bits_of_the_cast_and_stops_at_the_last_end(devic
     got = [part if part is None else torch.zeros_like(part).to(device) for part in want]
     gate_up = torch.stack([gates.view(9, -1, 8), ups.view(9, -1, 8)], 2).view(9, -1)
     ends = torch.tensor([4, 7], dtype=torch.int32)
-    core.ActivateInterleaved(gate_up.to(device), torch.inf, True, *got, weights.to(device), ends.to(device))
+    core.Activate(gate_up.to(device), torch.inf, *layer_options(), *got, False, weights.to(device), ends.to(device))
     for part, expected in zip(got[: 1 + fp8], want, strict=False):
         assert same_bits(part[:7], expected[:7])
         assert not part[7:].cpu().view(torch.uint8).any()
@@ -188,7 +189,7 @@ def test_a_captured_rank_follows_new_tokens_beside_eager_ones(device, fp8):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             world.call(3)
     else:
-        world.symm[3]._mega._is_captured = lambda: True
+        world.symm[3]._mega.exchange.runtime.is_capturing = lambda: True
     for counts in FOUR_COUNTS, (40, 3, 0, 9):
         world.fill(counts)
         world.outputs[3] = captured
@@ -201,7 +202,7 @@ def test_a_graph_has_room_for_every_slot_on_one_expert():
     world.fill([384, 384])
     for buffer, batch in zip(world.symm, world.batches, strict=True):
         buffer.topk_idx.copy_(batch.topk_idx.fill_(1))
-        buffer._mega._is_captured = lambda: True
+        buffer._mega.exchange.runtime.is_capturing = lambda: True
     world.together(lambda rank, _: world.call(rank))
     assert all(map(same_bits, world.outputs, world.unfused(torch.inf)))
 

@@ -108,7 +108,7 @@ def capture(layer, inputs):
 def replay_both(world, layers, inputs):
     """The CPU has no graphs, so there the ranks only act as if they were captured."""
     if world.device == "cpu":
-        with patch("moego.moe.group.ExpertGroup._is_captured", return_value=True):
+        with patch("moego._runtime.exchange.calls.Calls.is_capturing", return_value=True):
             return world.together(lambda rank, _: layers[rank](*inputs[rank]))
     graphs, outputs = zip(*map(capture, layers, inputs), strict=True)
     world.together(lambda rank, _: graphs[rank].replay())
@@ -178,7 +178,7 @@ def test_a_failure_between_dispatch_and_combine_does_not_pass_from_call_to_call(
 class Interruptions:
     """Raises KeyboardInterrupt after a thread's n-th call into the core, which is where Python delivers a signal."""
 
-    ENTRIES = "StartGroupForward", "StartGroupBackward", "Continue"
+    ENTRIES = "StartGroupPass", "Continue"
 
     def __init__(self, monkeypatch):
         self.state = threading.local()

@@ -1,18 +1,20 @@
 """`ElasticBuffer`, the one buffer of DeepEP 2."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, cast
+from numbers import Real
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from deep_ep._handles import EPHandle
 from deep_ep.utils.event import EventHandle, EventOverlap
-from moego._runtime.checks import as_flag, as_flags, as_float, as_int, attribute_of, check_ints, pair
-from moego._runtime.constants import GOAL_COMPLETE, GOAL_SEND, LINK_SPEED, MAX_TOP_K, SM_READ_SPEED, SM_WRITE_SPEED
+from moego._runtime.checks import as_flag, as_int, attribute_of, check_annotated, pair
+from moego._runtime.constants import GOAL_COMPLETE, GOAL_SEND, MAX_TOP_K, THROUGH_SLOTS
 from moego._runtime.core import core
 from moego._runtime.exchange.calls import Start
-from moego._runtime.exchange.owner import RuntimeOwner, default_timeout, in_turn, membership
+from moego._runtime.exchange.owner import RuntimeOwner, default_timeout, membership
 from moego._runtime.exchange.runtime import Runtime, Settings
 from moego._runtime.exchange.size_hints import elastic_bytes
 from moego._runtime.exchange.streams import Ordering
@@ -20,6 +22,10 @@ from moego._runtime.outputs import Outputs, shapes_of, values_and_scales
 from moego._runtime.tracing import refuse_tracing
 
 __all__ = ["EPHandle", "ElasticBuffer"]
+
+# In GB/s: what an H100's NVLink is rated to carry one way, less a tenth; and one SM's loads and stores.
+LINK_SPEED, SM_READ_SPEED, SM_WRITE_SPEED = 400, 200, 50
+FEWEST_SMS, CPU_SMS = 4, 64
 
 
 class _Default(int):
@@ -29,16 +35,6 @@ class _Default(int):
 _CPU_TIMEOUT, _GPU_TIMEOUT = _Default(300), _Default(100)
 
 
-def _chosen_timeout(**timeouts: object) -> float | None:
-    """The smaller of those that the caller has given."""
-    chosen = (as_float(name, seconds) for name, seconds in timeouts.items() if not isinstance(seconds, _Default))
-    return min(chosen, default=None)
-
-
-def _count_or_zero(name: str, value: int | None) -> int:
-    return 0 if value is None else as_int(name, value)
-
-
 def _event(name: str, event: Any) -> Any:
     event = event.event if isinstance(event, EventOverlap) else event
     if event is not None:
@@ -46,17 +42,12 @@ def _event(name: str, event: Any) -> Any:
     return event
 
 
-def _ordering(
-    runtime: Runtime, previous_event: object, before_epilogue: object, is_async: bool, allocate_on_comm_stream: bool
-) -> Ordering | None:
-    if is_async is allocate_on_comm_stream is False and previous_event is before_epilogue is None:
+def _ordering(runtime: Runtime, previous: object, epilogue: object, is_async: bool, on_stream: bool) -> Ordering | None:
+    if is_async is on_stream is False and previous is epilogue is None:
         return None
-    return runtime.ordering(
-        as_flag("async_with_compute_stream", is_async),
-        as_flag("allocate_on_comm_stream", allocate_on_comm_stream),
-        _event("previous_event", previous_event),
-        _event("previous_event_before_epilogue", before_epilogue),
-    )
+    flags = as_flag("async_with_compute_stream", is_async), as_flag("allocate_on_comm_stream", on_stream)
+    events = _event("previous_event", previous), _event("previous_event_before_epilogue", epilogue)
+    return runtime.ordering(*flags, *events)
 
 
 def _run_with_epilogue(runtime: Runtime, start: Start, inputs: tuple[object, ...], order: Ordering) -> Outputs:
@@ -127,13 +118,14 @@ class ElasticBuffer(RuntimeOwner):
         device: torch.device | str | int | None = None,
         comm: Any = None,
     ) -> None:
+        arguments = dict(locals())
         self.group = group
-        timeouts = {"num_cpu_timeout_secs": num_cpu_timeout_secs, "num_gpu_timeout_secs": num_gpu_timeout_secs}
-        try:
-            building_seconds = _chosen_timeout(**timeouts)
-        except TypeError:  # raised again below, where all the ranks hear of it
-            building_seconds = None
-        self.rank_idx, self.num_ranks, gather = membership(group, comm, building_seconds, "buffer")
+        # A timeout that is no number is refused below, where all the ranks hear of it.
+        timeouts = num_cpu_timeout_secs, num_gpu_timeout_secs
+        chosen_seconds = min(
+            (float(t) for t in timeouts if isinstance(t, Real) and type(t) is not _Default), default=None
+        )
+        self.rank_idx, self.num_ranks, gather = membership(group, comm, chosen_seconds, "buffer")
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.deterministic = deterministic
         self.allow_hybrid_mode = allow_hybrid_mode
@@ -142,28 +134,11 @@ class ElasticBuffer(RuntimeOwner):
         self.explicitly_destroy = explicitly_destroy
 
         def configure() -> Settings:
-            check_ints(
-                num_cpu_bytes=num_cpu_bytes,
-                num_max_tokens_per_rank=num_max_tokens_per_rank,
-                hidden=hidden,
-                num_topk=num_topk,
-                sl_idx=sl_idx,
-                num_allocated_qps=num_allocated_qps,
-            )
-            reduces, *_ = as_flags(
-                allow_multiple_reduction=allow_multiple_reduction,
-                use_fp8_dispatch=use_fp8_dispatch,
-                deterministic=deterministic,
-                allow_hybrid_mode=allow_hybrid_mode,
-                prefer_overlap_with_compute=prefer_overlap_with_compute,
-                explicitly_destroy=explicitly_destroy,
-            )
-            sizes = num_max_tokens_per_rank, hidden, self.num_ranks, num_topk, reduces
+            check_annotated(ElasticBuffer.__init__, arguments)
+            sizes = num_max_tokens_per_rank, hidden, self.num_ranks, num_topk, allow_multiple_reduction
             self.num_bytes = elastic_bytes(*sizes) if num_bytes is None else as_int("num_bytes", num_bytes)
-            seconds = _chosen_timeout(**timeouts)
-            return Settings(
-                self.num_bytes, 0, False, num_topk or MAX_TOP_K, default_timeout() if seconds is None else seconds
-            )
+            seconds = default_timeout() if chosen_seconds is None else chosen_seconds
+            return Settings(self.num_bytes, 0, False, num_topk or MAX_TOP_K, seconds)
 
         self.runtime = runtime = Runtime(self.rank_idx, self.num_ranks, gather, group, device, configure)
         self.device, self.transport = runtime.device, runtime.transport
@@ -173,7 +148,8 @@ class ElasticBuffer(RuntimeOwner):
         logical = runtime.domain if allow_hybrid_mode else (1, self.num_ranks, 0, self.rank_idx)
         self.num_scaleout_ranks, self.num_scaleup_ranks, self.scaleout_rank_idx, self.scaleup_rank_idx = logical
         self._hybrid, self._reduces = bool(allow_hybrid_mode), bool(allow_multiple_reduction)
-        self._all_sms = core.FastSuggestSMs(runtime.id, 1, False, 1, 1, 1)
+        sms = torch.cuda.get_device_properties(self.device).multi_processor_count if runtime.comm_stream else CPU_SMS
+        self._all_sms = sms // 2 * 2
 
     @staticmethod
     def get_buffer_size_hint(
@@ -197,12 +173,8 @@ class ElasticBuffer(RuntimeOwner):
             use_fp8_dispatch, allow_hybrid_mode: No effect.
         """
         ranks = attribute_of("group", group, "size", "ProcessGroup")()
-        reduces, *_ = as_flags(
-            allow_multiple_reduction=allow_multiple_reduction,
-            use_fp8_dispatch=use_fp8_dispatch,
-            allow_hybrid_mode=allow_hybrid_mode,
-        )
-        return elastic_bytes(num_max_tokens_per_rank, hidden, ranks, num_topk, reduces)
+        check_annotated(ElasticBuffer.get_buffer_size_hint, locals())
+        return elastic_bytes(num_max_tokens_per_rank, hidden, ranks, num_topk, allow_multiple_reduction)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -241,19 +213,19 @@ class ElasticBuffer(RuntimeOwner):
             sm_read_gbs, sm_write_gbs: The speeds at which one SM reads and writes, in GB/s.
             num_experts, num_scaleout_topk, rdma_gbs: No effect.
         """
-        check_ints(num_experts=num_experts, num_scaleout_topk=num_scaleout_topk)
-        as_float("rdma_gbs", rdma_gbs)
-        link_gbs = as_float("nvlink_gbs", nvlink_gbs) or LINK_SPEED
-        return self._suggest_sms(
-            num_topk, link_gbs, as_float("sm_read_gbs", sm_read_gbs), as_float("sm_write_gbs", sm_write_gbs)
-        )
+        check_annotated(ElasticBuffer.get_theoretical_num_sms, locals())
+        speeds = nvlink_gbs or LINK_SPEED, sm_read_gbs, sm_write_gbs
+        if not 1 <= num_topk <= MAX_TOP_K:
+            raise RuntimeError(f"num_topk is {num_topk}, but must be from 1 to {MAX_TOP_K}")
+        if not all(speed > 0 for speed in speeds):
+            raise RuntimeError(f"nvlink_gbs, sm_read_gbs and sm_write_gbs are {speeds}, but must be positive")
+        return self._enough_sms(num_topk, *speeds)
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         """Returns a number of queue pairs for `num_sms` SMs, to pass as `num_qps`. That argument has no effect."""
         num_sms = as_int("num_sms", num_sms)
         return min(16 * num_sms + 1 if self.allow_hybrid_mode else min(num_sms, 9), self.num_allocated_qps)
 
-    @in_turn
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
         """Makes the current stream's later work wait until every rank's stream has come this far. It is collective.
 
@@ -263,18 +235,14 @@ class ElasticBuffer(RuntimeOwner):
             use_comm_stream, sequential: No effect.
         """
         runtime = self._live()
-        runtime.begin()
-        try:
-            as_flags(use_comm_stream=use_comm_stream, with_cpu_sync=with_cpu_sync, sequential=sequential)
+        with runtime.turn, runtime.collective(THROUGH_SLOTS):
+            check_annotated(ElasticBuffer.barrier, locals())
             refuse_tracing()  # which the shim does only for calls that have a tensor
             if with_cpu_sync:
                 if runtime.is_capturing():
                     raise RuntimeError("with_cpu_sync is True, but a graph capture cannot wait for the device")
                 runtime.await_device()
             runtime.run(core.StartBarrier, (runtime.current_stream_handle(),))
-        except BaseException as error:
-            runtime.give_up(error)
-            raise
         if with_cpu_sync:
             self.synchronize()
 
@@ -349,73 +317,46 @@ class ElasticBuffer(RuntimeOwner):
             handle: An `EPHandle` with the routing and the counts, for `combine` and for later dispatches.
             event: An `EventOverlap`, which can be waited for only with `async_with_compute_stream`.
         """
-        runtime = self._live()
-        with runtime.turn:
-            runtime.begin()
-            try:
-                is_async = async_with_compute_stream
-                order = _ordering(
-                    runtime, previous_event, previous_event_before_epilogue, is_async, allocate_on_comm_stream
-                )
-                # The usual types are told without a call, whose time would show.
-                if not (
-                    type(do_expand) is type(do_zero_padding) is type(do_handle_copy) is bool
-                    and type(use_tma_aligned_col_major_sf) is bool
-                    and type(num_sms) is type(num_qps) is int
-                ):
-                    do_expand, do_zero_padding, do_handle_copy, use_tma_aligned_col_major_sf = as_flags(
-                        do_expand=do_expand,
-                        do_zero_padding=do_zero_padding,
-                        do_handle_copy=do_handle_copy,
-                        use_tma_aligned_col_major_sf=use_tma_aligned_col_major_sf,
-                    )
-                    num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
-                do_cpu_sync = None if do_cpu_sync is None else as_flag("do_cpu_sync", do_cpu_sync)
-                if handle is not None:
-                    self._check_repeat(
-                        handle, topk_idx, do_cpu_sync, num_max_tokens_per_rank, num_experts, expert_alignment
-                    )
-                    sizes: tuple[Any, ...] = handle._sizes
-                    record, routes, waits = handle._record, handle._routes, False
-                elif topk_idx is not None:
-                    capacity = (
-                        self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank
-                    )
-                    alignment = 1 if expert_alignment is None else expert_alignment
-                    if not type(capacity) is type(num_experts) is type(alignment) is int:
-                        check_ints(
-                            num_max_tokens_per_rank=capacity, num_experts=num_experts, expert_alignment=alignment
-                        )
-                        capacity, num_experts, alignment = int(capacity), int(cast("int", num_experts)), int(alignment)
-                    sizes = capacity, num_experts, alignment, 0, 0, False, 0, 0, 0
-                    record, routes, waits = None, None, do_cpu_sync is not False
-                else:
-                    raise TypeError("topk_idx and handle are both None, but one of them must be given")
+        runtime, events = self._live(), (previous_event, previous_event_before_epilogue)
+        with runtime.turn, runtime.collective(THROUGH_SLOTS):
+            order = _ordering(runtime, *events, async_with_compute_stream, allocate_on_comm_stream)
+            do_handle_copy = as_flag("do_handle_copy", do_handle_copy)
+            do_cpu_sync = None if do_cpu_sync is None else as_flag("do_cpu_sync", do_cpu_sync)
+            if handle is not None:
+                given = num_max_tokens_per_rank, num_experts, expert_alignment
+                self._check_repeat(handle, topk_idx, do_cpu_sync, *given)
+                sizes, record, routes, waits = handle._sizes, handle._record, handle._routes, False
+            elif topk_idx is not None:
+                capacity = self.num_max_tokens_per_rank
+                if num_max_tokens_per_rank is not None:
+                    capacity = as_int("num_max_tokens_per_rank", num_max_tokens_per_rank)
+                alignment = 1 if expert_alignment is None else as_int("expert_alignment", expert_alignment)
+                sizes = capacity, as_int("num_experts", num_experts), alignment, 0, 0, False, 0, 0, 0
+                record, routes, waits = None, None, do_cpu_sync is not False
+            else:
+                raise TypeError("topk_idx and handle are both None, but one of them must be given")
 
-                values, scales = pair("x", x)
-                overlaps = bool(is_async and self.prefer_overlap_with_compute)
-                inputs = (
-                    *sizes, record, routes, values, topk_weights, do_expand, self._hybrid, num_sms, overlaps, scales,
-                    topk_idx, cumulative_local_expert_recv_stats, waits, do_zero_padding, use_tma_aligned_col_major_sf,
-                )  # fmt: skip
-                if waits and runtime.is_capturing():
-                    raise RuntimeError("do_cpu_sync is not False, but a graph cannot wait for the count of rows")
-                shapes = shapes_of(values, values if topk_idx is None else topk_idx)
-                if order and order.before_epilogue and not waits:
-                    outputs = _run_with_epilogue(runtime, core.StartElasticDispatch, inputs, order)
-                else:
-                    all_sizes = shapes, sizes, waits, do_expand, scales is None
-                    outputs = runtime.run(core.StartElasticDispatch, inputs, order, GOAL_COMPLETE, all_sizes)
-            except BaseException as error:
-                runtime.give_up(error)
-                raise
+            values, scales = pair("x", x)
+            shapes = shapes_of(values, values if topk_idx is None else topk_idx)
+            topk = sizes[4] or (shapes[1] or (0,))[-1]
+            num_sms = self._sms(num_sms, num_qps, async_with_compute_stream, topk)
+            inputs = (
+                *sizes, record, routes, values, topk_weights, do_expand, self._hybrid, num_sms, scales, topk_idx,
+                cumulative_local_expert_recv_stats, waits, do_zero_padding, use_tma_aligned_col_major_sf,
+            )  # fmt: skip
+            if waits and runtime.is_capturing():
+                raise RuntimeError("do_cpu_sync is not False, but a graph cannot wait for the count of rows")
+            if order and order.before_epilogue and not waits:
+                outputs = _run_with_epilogue(runtime, core.StartElasticDispatch, inputs, order)
+            else:
+                form = waits, do_expand is True, scales is None, use_tma_aligned_col_major_sf is True
+                outputs = runtime.run(core.StartElasticDispatch, inputs, order, GOAL_COMPLETE, (shapes, sizes, form))
             counts, *totals = core.FastTotals(runtime.id) if waits else ((), 0, 0, 0)
 
         if handle is None:
             sizes = *sizes[:3], *shapes[1], waits, *totals
             handle = EPHandle(outputs, sizes, self._place, self.num_ranks, self.num_scaleup_ranks)
-            handle.do_expand = do_expand
-            handle.num_sms = num_sms or (self._overlapping_sms(shapes[1][1]) if overlaps else self._all_sms)
+            handle.do_expand, handle.num_sms = bool(do_expand), num_sms or self._all_sms
             handle.num_recv_tokens_per_expert_list = [count + -count % alignment for count in counts] if waits else []
             if not do_handle_copy and topk_idx is not None:
                 handle.topk_idx = topk_idx
@@ -458,37 +399,36 @@ class ElasticBuffer(RuntimeOwner):
             combined_topk_weights: `float32 [tokens, topk]`, with 0 where the id was -1, or None without `topk_weights`.
             event: An `EventOverlap`, which can be waited for only with `async_with_compute_stream`.
         """
-        runtime = self._live()
-        with runtime.turn:
-            runtime.begin()
-            try:
-                is_async = async_with_compute_stream
-                order = _ordering(
-                    runtime, previous_event, previous_event_before_epilogue, is_async, allocate_on_comm_stream
-                )
-                self._check_handle(handle)
-                if not type(num_sms) is type(num_qps) is int:
-                    num_sms, num_qps = _count_or_zero("num_sms", num_sms), _count_or_zero("num_qps", num_qps)
-                inputs = (
-                    *handle._sizes, handle._record, handle._routes, x, topk_weights, bool(handle.do_expand),
-                    self._hybrid, num_sms, bool(is_async and self.prefer_overlap_with_compute), *pair("bias", bias),
-                    self._reduces,
-                )  # fmt: skip
-                if order and order.before_epilogue:
-                    outputs = _run_with_epilogue(runtime, core.StartElasticCombine, inputs, order)
-                else:
-                    sizes = handle._sizes[3:5], topk_weights is None  # the tokens and the top-k
-                    outputs = runtime.run(core.StartElasticCombine, inputs, order, GOAL_COMPLETE, sizes)
-            except BaseException as error:
-                runtime.give_up(error)
-                raise
+        runtime, events = self._live(), (previous_event, previous_event_before_epilogue)
+        with runtime.turn, runtime.collective(THROUGH_SLOTS):
+            order = _ordering(runtime, *events, async_with_compute_stream, allocate_on_comm_stream)
+            self._check_handle(handle)
+            num_sms = self._sms(num_sms, num_qps, async_with_compute_stream, handle._sizes[4])
+            inputs = (
+                *handle._sizes, handle._record, handle._routes, x, topk_weights, bool(handle.do_expand),
+                self._hybrid, num_sms, *pair("bias", bias), self._reduces,
+            )  # fmt: skip
+            if order and order.before_epilogue:
+                outputs = _run_with_epilogue(runtime, core.StartElasticCombine, inputs, order)
+            else:
+                sizes = handle._sizes[3:5], topk_weights is None  # the tokens and the top-k
+                outputs = runtime.run(core.StartElasticCombine, inputs, order, GOAL_COMPLETE, sizes)
         return outputs["values"], outputs.get("weights"), order.end() if order else EventOverlap()
 
-    def _overlapping_sms(self, topk: int) -> int:
-        return self._suggest_sms(topk, LINK_SPEED, SM_READ_SPEED, SM_WRITE_SPEED)
+    def _sms(self, num_sms: int | None, num_qps: int | None, is_async: bool, topk: int) -> int:
+        """Checks the first two. 0 stands for all the SMs."""
+        if not type(num_sms) is type(num_qps) is int:
+            check_annotated(ElasticBuffer._sms, locals())
+        if num_sms or not (is_async and self.prefer_overlap_with_compute):
+            return num_sms or 0
+        return self._enough_sms(topk or 1, LINK_SPEED, SM_READ_SPEED, SM_WRITE_SPEED)
 
-    def _suggest_sms(self, topk: int, *speeds: float) -> int:
-        return core.FastSuggestSMs(self._live().id, topk, bool(self.prefer_overlap_with_compute), *speeds)
+    def _enough_sms(self, topk: int, link_gbs: float, read_gbs: float, write_gbs: float) -> int:
+        """A token is read once, and for each rank that it reaches is written to a slot, read and written again."""
+        reached = self.num_ranks * (1 - (1 - 1 / self.num_ranks) ** topk)
+        needed = link_gbs * ((1 + 1 / reached) / read_gbs + 2 / write_gbs)
+        sms = needed if self.prefer_overlap_with_compute else math.inf
+        return 2 * math.ceil(min(max(FEWEST_SMS, sms), self._all_sms) / 2)
 
     def _check_handle(self, handle: EPHandle) -> None:
         if not isinstance(handle, EPHandle):

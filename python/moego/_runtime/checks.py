@@ -1,8 +1,9 @@
 """Argument checks for what Python itself uses. Go checks all else."""
 
 import operator
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,14 +26,14 @@ def pair(name: str, value: Any) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def as_int(name: str, value: int) -> int:
+def as_int(name: str, value: Any) -> int:
     if type(value) is int:
         return value
     # This may be a flag that has moved to the place of a size.
     if isinstance(value, FLAG_TYPES) or (isinstance(value, torch.Tensor) and value.dtype == torch.bool):
         raise TypeError(f"{name} has type bool, but must be of type int")
     if isinstance(value, (int, torch.SymInt)):  # converting a symbolic size would fix it
-        return value
+        return cast(int, value)
     try:
         return operator.index(value)
     except TypeError:
@@ -65,11 +66,20 @@ def check_ints(**sizes: Any) -> None:
         as_int(name, value)
 
 
-def check_optional_tensors(**tensors: object) -> None:
-    """For arguments that nothing else looks at."""
-    for name, value in tensors.items():
-        if value is not None and not isinstance(value, torch.Tensor):
-            raise TypeError(f"{name} has type {type(value).__name__}, but must be of type torch.Tensor")
+def check_annotated(function: Callable[..., object], arguments: Mapping[str, Any]) -> None:
+    """Checks those of a function's `arguments`, which are its `locals()`, whose annotation is one of `_CHECKS`."""
+    for name, kind in function.__annotations__.items():
+        if name in arguments and kind in _CHECKS and not (arguments[name] is None and isinstance(None, kind)):
+            _CHECKS[kind](name, arguments[name])
+
+
+_CHECKS: dict[object, Callable[[str, Any], object]] = {
+    bool: as_flag,
+    int: as_int,
+    int | None: as_int,
+    float: as_float,
+    torch.Tensor | None: check_tensor,
+}
 
 
 def attribute_of(name: str, value: object, attribute: str, kind: str) -> Any:

@@ -28,10 +28,9 @@ GOAL_SEND_OWED: Final = 4
 # pkg/ep
 MAX_ROWS: Final = 2147483392
 
-# pkg/ep
-LINK_SPEED: Final = 400
-SM_READ_SPEED: Final = 200
-SM_WRITE_SPEED: Final = 50
+# pkg/ep/internal/protocol
+THROUGH_SLOTS: Final = 0
+THROUGH_RINGS: Final = 1
 
 # pkg/ep/internal/protocol
 ROUTE_COLUMNS: Final = 2

@@ -21,19 +21,29 @@ class Entries:
         self,
         x: torch.Tensor,
         clamp: float,
-        pdl: bool,
+        sms: int,
+        row_multiple: int,
+        column_multiple: int,
+        stream: int | None,
+        dependent: bool,
         out: torch.Tensor,
         scales: torch.Tensor | None,
         round_scale: bool,
+        weights: torch.Tensor | None,
+        ends: torch.Tensor | None,
         /,
     ) -> None:
-        """Activate is SwiGLU."""
+        """Activate is SwiGLU. With weights and ends it is Mega MoE's activation, whose rounding a whole call would hide from a test."""
 
     def ActivateBackward(
         self,
         x: torch.Tensor,
         clamp: float,
-        pdl: bool,
+        sms: int,
+        row_multiple: int,
+        column_multiple: int,
+        stream: int | None,
+        dependent: bool,
         gradients: torch.Tensor,
         positions: torch.Tensor,
         topk_weights: torch.Tensor,
@@ -41,19 +51,6 @@ class Entries:
         /,
     ) -> None:
         """ActivateBackward is the backward pass of SwiGLU and of the slots' weights. It rewrites x and the gradients."""
-
-    def ActivateInterleaved(
-        self,
-        x: torch.Tensor,
-        clamp: float,
-        pdl: bool,
-        out: torch.Tensor,
-        scales: torch.Tensor | None,
-        weights: torch.Tensor,
-        ends: torch.Tensor,
-        /,
-    ) -> None:
-        """ActivateInterleaved is Mega MoE's activation by itself, whose rounding a whole call would hide from a test."""
 
     def AttachBuffer(
         self,
@@ -77,27 +74,19 @@ class Entries:
     ) -> None:
         """BufferFault raises what an earlier call found wrong."""
 
-    def BufferMemory(
-        self,
-        buffer_id: int,
-        use_rdma_buffer: bool,
-        /,
-    ) -> tuple[int, int]:
-        """BufferMemory returns the address and size of a rank's memory for one mode."""
-
-    def BufferOffer(
+    def BufferMemories(
         self,
         buffer_id: int,
         /,
-    ) -> str:
-        """BufferOffer returns, in JSON, what the other ranks need from this one."""
+    ) -> tuple[tuple[int, int], tuple[int, int]]:
+        """BufferMemories returns the address and size of a rank's memory for slots, and of that for rings."""
 
     def BufferStatus(
         self,
         buffer_id: int,
         /,
-    ) -> tuple[bool, bool, int]:
-        """BufferStatus says whether a buffer is broken and whether a layer's pass was interrupted on it, and counts its calls."""
+    ) -> tuple[bool, bool, int, int]:
+        """BufferStatus returns an ep.Status."""
 
     def CloseBuffer(
         self,
@@ -155,6 +144,18 @@ class Entries:
     ) -> None:
         """DropCommunicator says that the communicator to a peer has failed."""
 
+    def EditMask(
+        self,
+        buffer_id: int,
+        stream: int | None,
+        status: torch.Tensor | None,
+        first: int,
+        end: int,
+        masks: bool,
+        /,
+    ) -> None:
+        """EditMask masks or unmasks a range of ranks, or copies the mask to a tensor."""
+
     def Einsum(
         self,
         flags: int,
@@ -196,10 +197,9 @@ class Entries:
         self,
         buffer_id: int,
         /,
-    ) -> tuple[bool, bool, list[int], list[int]]:
-        """FastCheckCommunicators says whether the buffer is still open and whether all its transfers must be aborted. It then
-        lists the peers whose communicators must be, and those whose transfers have taken half the timeout. Daemon threads call
-        it and the next, which could not take the GIL back while the interpreter exits."""
+    ) -> tuple[bool, tuple[bool, list[int], list[int]]]:
+        """FastCheckCommunicators says whether the buffer is still open, and returns its ep.Report. Daemon threads call it and the
+        next, which could not take the GIL back while the interpreter exits."""
 
     def FastCheckForNVFP4(
         self,
@@ -256,7 +256,7 @@ class Entries:
         experts: int,
         alignment: int,
         tokens: int,
-        topk: int,
+        top_k: int,
         counted: bool,
         arrivals: int,
         expanded_rows: int,
@@ -430,11 +430,11 @@ class Entries:
     def FastPlanMega(
         self,
         ranks: int,
-        num_experts: int,
-        num_max_tokens_per_rank: int,
-        num_topk: int,
+        experts: int,
+        tokens: int,
+        top_k: int,
         hidden: int,
-        intermediate_hidden: int,
+        intermediate: int,
         fp8: bool,
         /,
     ) -> tuple[int, int]:
@@ -541,18 +541,6 @@ class Entries:
     ) -> tuple[int, int]:
         """FastSignalGrid returns the rows of a GEMM's tiles, and how many tiles signal for those rows."""
 
-    def FastSuggestSMs(
-        self,
-        buffer_id: int,
-        num_topk: int,
-        overlaps: bool,
-        nvlink_gbs: float,
-        sm_read_gbs: float,
-        sm_write_gbs: float,
-        /,
-    ) -> int:
-        """FastSuggestSMs returns an even number of SMs for a call: all of them, or if compute overlaps, enough to fill the links."""
-
     def FastTotals(
         self,
         buffer_id: int,
@@ -639,12 +627,12 @@ class Entries:
         stream: int | None,
         ticket: int,
         calls: int,
-        through_rings: bool,
+        flow: int,
         interrupts_pass: bool,
         /,
-    ) -> None:
+    ) -> bool:
         """GiveUp follows an exception in a call of Python's that was to make so many of the exchange's. Refusals take the place
-        of those that have not started."""
+        of those that have not started. It says whether any has."""
 
     def JoinIslands(
         self,
@@ -654,46 +642,6 @@ class Entries:
         /,
     ) -> None:
         """JoinIslands gives a buffer across islands its side stream, and the memory for its headers."""
-
-    def LayerBackward(
-        self,
-        gate_up: torch.Tensor,
-        gate_up_scales: torch.Tensor | None,
-        down: torch.Tensor,
-        down_scales: torch.Tensor | None,
-        clamp: float,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor,
-        num_sms: int,
-        row_multiple: int,
-        column_multiple: int,
-        pdl: bool,
-        gradient: torch.Tensor,
-        trains_experts: bool,
-        /,
-        *outputs: torch.Tensor,
-    ) -> list[TensorDescription]:
-        """LayerBackward is the same for the backward pass."""
-
-    def LayerForward(
-        self,
-        gate_up: torch.Tensor,
-        gate_up_scales: torch.Tensor | None,
-        down: torch.Tensor,
-        down_scales: torch.Tensor | None,
-        clamp: float,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor,
-        num_sms: int,
-        row_multiple: int,
-        column_multiple: int,
-        pdl: bool,
-        /,
-        *outputs: torch.Tensor,
-    ) -> list[TensorDescription]:
-        """LayerForward runs one device's experts. Without the outputs that it needs, it only describes them."""
 
     def Locate(
         self,
@@ -730,16 +678,6 @@ class Entries:
     ) -> None:
         """MarkCleanExit says that the process is about to exit with its work done."""
 
-    def MaskRank(
-        self,
-        buffer_id: int,
-        stream: int | None,
-        rank_to_mask: int,
-        mask: bool,
-        /,
-    ) -> None:
-        """MaskRank masks one rank, or unmasks it."""
-
     def NewBuffer(
         self,
         rank: int,
@@ -752,9 +690,9 @@ class Entries:
         timeout_seconds: float,
         sites: str,
         /,
-    ) -> tuple[int, int, bool]:
+    ) -> tuple[int, int, bool, str]:
         """NewBuffer allocates a rank's buffer, given a JSON list of where all the ranks are. It returns the buffer's id, the size
-        of a header, and whether a peer shares this process and its device."""
+        of a header, whether a peer shares this process and its device, and in JSON what the other ranks need from this one."""
 
     def OrderAfterLastCall(
         self,
@@ -843,14 +781,27 @@ class Entries:
     ) -> None:
         """QuantiseNVFP4 casts BF16 matrices to NVFP4."""
 
-    def ReadMask(
+    def RunPass(
         self,
-        buffer_id: int,
+        gate_up: torch.Tensor,
+        gate_up_scales: torch.Tensor | None,
+        down: torch.Tensor,
+        down_scales: torch.Tensor | None,
+        clamp: float,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        sms: int,
+        row_multiple: int,
+        column_multiple: int,
         stream: int | None,
-        mask_status: torch.Tensor,
+        dependent: bool,
+        gradient: torch.Tensor | None,
+        trains_experts: bool,
         /,
-    ) -> None:
-        """ReadMask copies the mask to a tensor."""
+        *outputs: torch.Tensor,
+    ) -> list[TensorDescription]:
+        """RunPass runs one device's experts, forward or backward. Without the outputs that it needs, it only describes them."""
 
     def ScheduleLogits(
         self,
@@ -899,7 +850,7 @@ class Entries:
         experts: int,
         alignment: int,
         tokens: int,
-        topk: int,
+        top_k: int,
         counted: bool,
         arrivals: int,
         expanded_rows: int,
@@ -911,7 +862,6 @@ class Entries:
         do_expand: bool,
         hybrid: bool,
         num_sms: int,
-        overlaps: bool,
         bias: torch.Tensor | None,
         second_bias: torch.Tensor | None,
         reduces: bool,
@@ -930,7 +880,7 @@ class Entries:
         experts: int,
         alignment: int,
         tokens: int,
-        topk: int,
+        top_k: int,
         counted: bool,
         arrivals: int,
         expanded_rows: int,
@@ -942,28 +892,27 @@ class Entries:
         do_expand: bool,
         hybrid: bool,
         num_sms: int,
-        overlaps: bool,
         scales: torch.Tensor | None,
         topk_idx: torch.Tensor | None,
         cumulative_counts: torch.Tensor | None,
         waits_for_counts: bool,
-        zeroes_gaps: bool,
-        column_major_scales: bool,
+        do_zero_padding: bool,
+        use_tma_aligned_col_major_sf: bool,
         /,
         *outputs: torch.Tensor,
     ) -> int:
         """StartElasticDispatch begins the call. With a record it repeats that routing."""
 
-    def StartGroupBackward(
+    def StartGroupPass(
         self,
         buffer_id: int,
         ticket: int,
         layer: int,
-        graph_tokens: int,
-        ring_sms: int,
         decodes: bool,
-        decode_graphs: bool,
+        ring_sms: int,
         captured: bool,
+        graph_tokens: int,
+        decode_graphs: bool,
         gate_up: torch.Tensor,
         gate_up_scales: torch.Tensor | None,
         down: torch.Tensor,
@@ -972,41 +921,16 @@ class Entries:
         x: torch.Tensor,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
-        num_sms: int,
+        sms: int,
         row_multiple: int,
         column_multiple: int,
-        pdl: bool,
-        gradient: torch.Tensor,
+        stream: int | None,
+        dependent: bool,
+        gradient: torch.Tensor | None,
         trains_experts: bool,
         /,
     ) -> int:
-        """StartGroupBackward begins the collective pass, which Continue takes to its end."""
-
-    def StartGroupForward(
-        self,
-        buffer_id: int,
-        ticket: int,
-        layer: int,
-        graph_tokens: int,
-        ring_sms: int,
-        decodes: bool,
-        decode_graphs: bool,
-        captured: bool,
-        gate_up: torch.Tensor,
-        gate_up_scales: torch.Tensor | None,
-        down: torch.Tensor,
-        down_scales: torch.Tensor | None,
-        clamp: float,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor,
-        num_sms: int,
-        row_multiple: int,
-        column_multiple: int,
-        pdl: bool,
-        /,
-    ) -> int:
-        """StartGroupForward begins the collective pass, which Continue takes to its end."""
+        """StartGroupPass begins the collective pass, which Continue takes to its end."""
 
     def StartLowLatencyCombine(
         self,
@@ -1027,6 +951,7 @@ class Entries:
         wait_times: torch.Tensor | None,
         zero_copy: torch.Tensor | None,
         overlap: bool,
+        packed_recv_count: torch.Tensor | None,
         comp_signal: torch.Tensor | None,
         block_m: int,
         threshold: int,
@@ -1067,11 +992,11 @@ class Entries:
         ticket: int,
         captured: bool,
         ranks: int,
-        num_experts: int,
-        num_max_tokens_per_rank: int,
-        num_topk: int,
+        experts: int,
+        tokens: int,
+        top_k: int,
         hidden: int,
-        intermediate_hidden: int,
+        intermediate: int,
         fp8: bool,
         x: torch.Tensor,
         scales: torch.Tensor | None,
@@ -1084,10 +1009,11 @@ class Entries:
         activation_clamp: float,
         y: torch.Tensor,
         counters: torch.Tensor | None,
-        num_sms: int,
+        sms: int,
         row_multiple: int,
         column_multiple: int,
-        pdl: bool,
+        stream: int | None,
+        dependent: bool,
         /,
     ) -> int:
         """StartMega begins a call of Mega MoE, which Continue takes to its end."""
@@ -1195,11 +1121,3 @@ class Entries:
         /,
     ) -> int:
         """SynchronizeBuffer starts to wait for the buffer's device, and returns a ticket for Await."""
-
-    def UnmaskAll(
-        self,
-        buffer_id: int,
-        stream: int | None,
-        /,
-    ) -> None:
-        """UnmaskAll unmasks every rank."""

@@ -18,10 +18,6 @@ class Settings:
 settings = Settings()
 
 
-def overlaps_launches() -> bool:
-    return settings.pdl is not False
-
-
-def layer_settings() -> tuple[int, int, int, bool]:
-    """Those that a layer follows, which cannot change its result, in the order that its entries take them."""
-    return settings.num_sms, settings.row_multiple, settings.column_multiple, settings.pdl is not False
+def layer_options() -> tuple[int, int, int, None, bool]:
+    """A `moe.Options`: the settings that a layer follows, which cannot change its result, and the current stream."""
+    return settings.num_sms, settings.row_multiple, settings.column_multiple, None, settings.pdl is not False

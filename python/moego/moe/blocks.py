@@ -16,7 +16,7 @@ from transformers.activations import SiLUActivation
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
 
-from moego._runtime.swiglu import limit_of
+from moego._runtime.swiglu import as_limit
 from moego.moe import operator
 from moego.moe.experts import Experts
 from moego.moe.layer import check_experts
@@ -60,7 +60,7 @@ def _experts_of(block: Any) -> Experts:
         return Experts(block.gate_up_proj, None, block.down_proj, None, math.inf)
     # Despite their name, the scales multiply the values, as ours do.
     weights = block.gate_up_proj, block.gate_up_proj_scale_inv, block.down_proj, block.down_proj_scale_inv
-    return Experts(*weights, float(limit_of(block.limit)))
+    return Experts(*weights, as_limit(block.limit))
 
 
 def _dtype_obstacle(experts: Experts) -> str | None:

@@ -8,6 +8,7 @@ import torch
 
 from deep_ep import Buffer
 from deep_ep._handles import Handle
+from moego._runtime.constants import THROUGH_RINGS
 from moego._runtime.transforms import SECOND_ORDER, is_transformed, refuse_gradients, refuse_transforms, uncompiled
 from moego.moe.gating import densely
 
@@ -37,12 +38,10 @@ def before_a_call(buffer: Buffer) -> Iterator[None]:
     """Guards the preparation of a normal-mode call: if the block raises, the peers' call fails instead of waiting."""
     try:
         yield
-    except Exception as error:
+    except Exception:
         runtime = buffer._live()
-        with runtime.turn:
-            runtime.begin()
-            runtime.give_up(error, through_rings=True)
-        raise
+        with runtime.turn, runtime.collective(THROUGH_RINGS):
+            raise
 
 
 def _send(

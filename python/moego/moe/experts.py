@@ -7,7 +7,7 @@ import torch
 from moego._runtime.checks import check_tensor
 from moego._runtime.core import core
 from moego._runtime.outputs import Descriptions, Outputs, allocate
-from moego._runtime.settings import layer_settings
+from moego._runtime.settings import layer_options
 from moego._runtime.transforms import refuse_transforms
 from moego.moe.gating import densely
 
@@ -65,11 +65,11 @@ _last_forward: tuple[object, Descriptions] = None, ()
 def forward(inputs: Inputs, experts: Experts) -> Tensor:
     """Crosses into the core once if the sizes are those of the last call, and otherwise twice."""
     global _last_forward
-    x, arguments = inputs[0], (*experts, *inputs, *layer_settings())
+    x, arguments = inputs[0], (*experts, *inputs, *layer_options(), None, False)
     last_sizes, described = _last_forward
     sizes = x.device, x.shape, inputs[1].shape, getattr(experts.down, "shape", None)
     outputs = allocate(described, x.device) if sizes == last_sizes else {}
-    while described := core.LayerForward(*arguments, *outputs.values()):
+    while described := core.RunPass(*arguments, *outputs.values()):
         _last_forward = sizes, described
         outputs.clear()
         outputs = allocate(described, x.device)
@@ -77,7 +77,7 @@ def forward(inputs: Inputs, experts: Experts) -> Tensor:
 
 
 def backward(inputs: Inputs, experts: Experts, gradient: Tensor, trains_experts: bool) -> Outputs:
-    arguments = *experts, *inputs, *layer_settings(), gradient, trains_experts
-    outputs = allocate(core.LayerBackward(*arguments), gradient.device)
-    core.LayerBackward(*arguments, *outputs.values())
+    arguments = *experts, *inputs, *layer_options(), gradient, trains_experts
+    outputs = allocate(core.RunPass(*arguments), gradient.device)
+    core.RunPass(*arguments, *outputs.values())
     return outputs

@@ -11,7 +11,7 @@ from moego._runtime.constants import CONTIGUOUS, MASKED, PSUM
 from moego._runtime.core import core
 from moego._runtime.gemm import Grouping
 from moego._runtime.outputs import Rows, empty_rows
-from moego._runtime.settings import overlaps_launches
+from moego._runtime.settings import layer_options
 from moego._runtime.swiglu import Operand, as_limit, run_gated
 from moego._runtime.transforms import is_traced, refuse_gradients, refuse_second_order, refuse_transforms
 
@@ -30,7 +30,7 @@ def _activate(x: torch.Tensor, limit: float, use_fp8: bool, round_scale: bool) -
     refuse_transforms("moego.swiglu")
     rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     results = empty_rows(rows.shape[0], x.shape[-1] // 2, use_fp8, x.device)
-    core.Activate(rows, limit, overlaps_launches(), *results, round_scale)
+    core.Activate(rows, limit, *layer_options(), *results, round_scale, None, None)
     return _with_leading_sizes(results, x)
 
 
@@ -57,7 +57,7 @@ def _backward(gradient: torch.Tensor, x: torch.Tensor, limit: float, use_fp8: bo
     rows, gradient = of_x.view(count, x.shape[-1]), gradient.view(count, gradient.shape[-1])
     positions = torch.arange(count, dtype=torch.int32, device=x.device).view(count, 1)
     weights = torch.ones(count, 1, dtype=torch.float32, device=x.device)
-    core.ActivateBackward(rows, limit, overlaps_launches(), gradient, positions, weights, torch.empty_like(weights))
+    core.ActivateBackward(rows, limit, *layer_options(), gradient, positions, weights, torch.empty_like(weights))
     return of_x
 
 

@@ -2,17 +2,18 @@
 
 import itertools
 import weakref
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
-import torch
+from torch import Tensor
 
 from deep_ep import Buffer
-from moego._runtime.constants import DECODE_TOKENS, MAX_HIDDEN
+from moego._runtime.constants import DECODE_TOKENS, MAX_HIDDEN, THROUGH_RINGS
 from moego._runtime.core import core
 from moego._runtime.exchange.size_hints import elastic_bytes
 from moego._runtime.outputs import Outputs
-from moego._runtime.settings import layer_settings
+from moego._runtime.settings import layer_options
 from moego.moe.experts import Experts, Inputs
 
 NO_GROUP = 0  # in place of an ExpertGroup's id
@@ -40,20 +41,16 @@ class ExpertGroup:
         if self.decodes:
             core.PreparePacked(buffer._live().id)
 
-    def in_pass(self, *, backward: bool) -> AbstractContextManager[None]:
-        """For the block that calls `forward` or `backward`. If that raises, the peers fail instead of waiting."""
-        return self.buffer._live().in_pass(core.FastCountGroupCalls(self.decodes, backward), through_rings=True)
+    @contextmanager
+    def in_pass(self, *, backward: bool) -> Iterator[None]:
+        """For the block that calls `run`. If that raises, the peers fail instead of waiting."""
+        runtime = self.buffer._live()
+        with runtime.turn, runtime.collective(THROUGH_RINGS, core.FastCountGroupCalls(self.decodes, backward)):
+            yield
 
-    def forward(self, inputs: Inputs, experts: Experts) -> torch.Tensor:
-        return self.buffer._live().run_pass(core.StartGroupForward, *self._arguments(inputs, experts))["values"]
-
-    def backward(self, inputs: Inputs, experts: Experts, gradient: torch.Tensor, trains_experts: bool) -> Outputs:
-        arguments = *self._arguments(inputs, experts), gradient, trains_experts
-        return self.buffer._live().run_pass(core.StartGroupBackward, *arguments)
-
-    def _arguments(self, inputs: Inputs, experts: Experts) -> tuple[object, ...]:
-        group = self._layer_number, self._graph_tokens, self.buffer.num_sms, self.decodes, self._decode_graphs
-        return *group, self._is_captured(), *experts, *inputs, *layer_settings()
-
-    def _is_captured(self) -> bool:
-        return self.buffer._live().is_capturing()
+    def run(self, inputs: Inputs, experts: Experts, gradient: Tensor | None = None, trains: bool = False) -> Outputs:
+        """The forward pass, or with a gradient the backward one, which also has the experts' if it `trains` them."""
+        runtime = self.buffer._live()
+        captured = runtime.is_capturing(), self._graph_tokens, self._decode_graphs
+        settings = self._layer_number, self.decodes, self.buffer.num_sms, *captured
+        return runtime.run_pass(core.StartGroupPass, *settings, *experts, *inputs, *layer_options(), gradient, trains)

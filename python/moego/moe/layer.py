@@ -1,6 +1,5 @@
 """`MoELayer`: what it is built from."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import deep_ep
 from moego._runtime.checks import as_flag, as_int, check_tensor
 from moego._runtime.gemm import sized
 from moego._runtime.outputs import Rows
-from moego._runtime.swiglu import Operand, as_limit, limit_of
+from moego._runtime.swiglu import Operand, as_limit
 from moego.moe import operator
 from moego.moe.checkpoints import guard_loads
 from moego.moe.experts import Experts
@@ -119,7 +118,17 @@ class MoELayer(torch.nn.Module):
         decode_graphs: bool = False,
     ) -> None:
         super().__init__()
-        take = functools.partial(self._take, gate_up, down, quantize, clamp, graph_tokens, decode_graphs)
+        self.clamp = clamp
+
+        def take() -> torch.Tensor:
+            as_flag("decode_graphs", decode_graphs)
+            if graph_tokens is not None and as_int("graph_tokens", graph_tokens) < 1:
+                raise RuntimeError(f"graph_tokens is {graph_tokens}, but must be None or positive")
+            self._take_weights("gate_up", gate_up, quantize)
+            self._take_weights("down", down, quantize)
+            check_experts(self._experts())
+            return self.down
+
         if isinstance(group, dist.ProcessGroup):
             group = shared_buffer(group, take)
             number = next_layer_number(group)
@@ -137,30 +146,13 @@ class MoELayer(torch.nn.Module):
         if self._is_split():
             watch(self)
 
-    def _take(
-        self,
-        gate_up: Operand,
-        down: Operand,
-        quantize: bool,
-        clamp: float | None,
-        tokens: int | None,
-        decode_graphs: bool,
-    ) -> torch.Tensor:
-        quantize = as_flag("quantize", quantize)
-        as_flag("decode_graphs", decode_graphs)
-        as_limit(clamp)
-        self.clamp = clamp
-        for name, weights in ("gate_up", gate_up), ("down", down):
-            values, scales = _read_weights(name, weights, quantize)
-            if scales is None:
-                setattr(self, name, values if isinstance(values, torch.nn.Parameter) else torch.nn.Parameter(values))
-            else:
-                self.register_buffer(name, values)
-            self.register_buffer(f"{name}_scales", scales)
-        check_experts(self._experts())
-        if tokens is not None and as_int("graph_tokens", tokens) < 1:
-            raise RuntimeError(f"graph_tokens is {tokens}, but must be None or positive")
-        return self.down
+    def _take_weights(self, name: str, weights: Operand, quantize: bool) -> None:
+        values, scales = _read_weights(name, weights, as_flag("quantize", quantize))
+        if scales is None:
+            setattr(self, name, values if isinstance(values, torch.nn.Parameter) else torch.nn.Parameter(values))
+        else:
+            self.register_buffer(name, values)
+        self.register_buffer(f"{name}_scales", scales)
 
     def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """Returns the weighted sum of each token's experts. With a group it is collective.
@@ -180,7 +172,7 @@ class MoELayer(torch.nn.Module):
         return operator.apply(x, topk_idx, topk_weights, self._experts(), self._group_id)
 
     def _experts(self) -> Experts:
-        return Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, float(limit_of(self.clamp)))
+        return Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, as_limit(self.clamp))
 
     def _is_split(self) -> bool:
         """Whether other ranks have other experts."""

@@ -24,7 +24,7 @@ def _run(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, gr
     else:
         group = ExpertGroup.by_id[group_id]
         with group.in_pass(backward=False):
-            sums = group.forward(as_inputs(x, topk_idx, topk_weights, experts), experts)
+            sums = group.run(as_inputs(x, topk_idx, topk_weights, experts), experts)["values"]
     return sums if x.dim() == 2 else sums.view(x.shape)
 
 
@@ -59,7 +59,7 @@ def _backward(
     experts, group = Experts(gate_up, None, down, None, limit), ExpertGroup.by_id[group_id] if group_id else None
     with group.in_pass(backward=True) if group else contextlib.nullcontext():
         inputs = as_inputs(x, topk_idx, topk_weights, experts)
-        run = group.backward if group else local.backward
+        run = group.run if group else local.backward
         of = run(inputs, experts, densely(gradient.reshape(inputs[0].shape)), trains_experts)
     of_experts = [of["gate_up"], of["down"]] if trains_experts else []
     return [of["values"].view(x.shape), of["weights"].view(topk_weights.shape).to(topk_weights.dtype), *of_experts]

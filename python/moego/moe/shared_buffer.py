@@ -27,14 +27,14 @@ def _usable_and_calls(buffer: deep_ep.Buffer | None) -> tuple[bool, int]:
     """Whether a new layer could use it, and how many calls this rank has started on it."""
     if buffer is None:
         return False, 0
-    is_broken, was_interrupted, calls = core.BufferStatus(buffer._live().id)
+    is_broken, was_interrupted, calls, _ = core.BufferStatus(buffer._live().id)
     return not (is_broken or was_interrupted), calls
 
 
 def _end_unanswered_call(buffer: deep_ep.Buffer, fewest_calls: int) -> None:
     """After Ctrl-C a GPU goes on waiting in a call that a peer never made, and building would wait for that GPU."""
     runtime = buffer._live()
-    _, was_interrupted, calls = core.BufferStatus(runtime.id)
+    _, was_interrupted, calls, _ = core.BufferStatus(runtime.id)
     # Counts differ on a healthy buffer too, if some ranks replay graphs, so this rank must also have been interrupted.
     if was_interrupted and runtime.comm_stream and not runtime.internode and calls > fewest_calls:
         core.StopWaiting(runtime.id)

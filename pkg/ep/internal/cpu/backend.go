@@ -28,9 +28,8 @@ type Backend struct {
 	sent      protocol.Signature
 	heedsMask bool
 	holding   time.Time // since when a combine has waited for its rows; zero once it has sent
-	arrived   []bool
 	waiting   time.Time // since when; zero before the first try to receive
-	streaming bool      // every rank's signature has arrived, and the sequences are left
+	streaming bool      // the sequences are for rows or counts, and no longer for the signatures
 	sequences []sequence
 
 	totals     []int32
@@ -43,7 +42,7 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 	if err != nil {
 		return nil, err
 	}
-	return &Backend{Config: config, islands: islands, areas: areas, memory: memory, arrived: make([]bool, config.Ranks)}, nil
+	return &Backend{Config: config, islands: islands, areas: areas, memory: memory}, nil
 }
 
 // Offer lets the local peers map this rank's memory.
@@ -88,6 +87,17 @@ func (h *Backend) Settled(*protocol.Call) bool { return h.faults.PackedOverflow.
 func reinterpret[T, From any](from []From) []T {
 	bytes := len(from) * int(unsafe.Sizeof(*new(From)))
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(from))), bytes/int(unsafe.Sizeof(*new(T))))
+}
+
+// arrays are those of the call's handle.
+func (h *Backend) arrays(c *protocol.Call) protocol.Arrays[[]int32] {
+	arrays, _ := protocol.ArraysOf(c, len(h.islands.ForwardedRanks), func(v *tensor.View, first, words int) []int32 {
+		if v.Data == nil {
+			return nil
+		}
+		return tensor.Elements[int32](v)[first:][:words]
+	})
+	return arrays
 }
 
 // rowOf is empty for an absent view.
@@ -172,9 +182,8 @@ func (h *Backend) Start(c *protocol.Call) (received bool, err error) {
 func (h *Backend) prepare(c *protocol.Call) {
 	h.number, h.sent, h.heedsMask = h.stateOf(h.Rank).Calls[0]+1, c.Signature(), c.HeedsMask(&h.Config)
 	h.holding, h.waiting, h.streaming = time.Now(), time.Time{}, false
-	clear(h.arrived)
 	if c.HasHandle() {
-		h.sent[protocol.DispatchIDField] = h.dispatchIDToPost(c.Arrays(h.islands).DispatchID[0])
+		h.sent[protocol.DispatchIDField] = h.dispatchIDToPost(h.arrays(c).DispatchID[0])
 	}
 	if c.Flow == protocol.Rings && c.Operation != protocol.Refusal {
 		h.clearOutdatedRings(c.Rings)
@@ -218,14 +227,15 @@ func (h *Backend) Finish(c *protocol.Call) (received bool, err error) {
 	case h.posted(h.Rank, 0) < 0:
 		h.receive(c, false)
 		return true, ErrErased
-	case h.streaming:
-		return h.stream(), nil
-	case !h.awaitSignatures(tensor.Elements[int64](&c.WaitTimes)):
-		return false, nil
+	case h.waiting.IsZero():
+		h.waiting, h.sequences = time.Now(), h.signatureSequences(tensor.Elements[int64](&c.WaitTimes))
+	}
+	if over := h.runSequences(); !over || h.streaming {
+		return over, nil
 	}
 	h.receive(c, !h.broken() && c.Operation != protocol.Refusal && h.faults.Compare(h.sent, h.Ranks, h.posted))
 	h.countCall()
-	return !h.streaming || h.stream(), nil
+	return !h.streaming || h.runSequences(), nil
 }
 
 func (h *Backend) receive(c *protocol.Call, agreed bool) {

@@ -1,8 +1,6 @@
 package cpu
 
 import (
-	"slices"
-	"sync/atomic"
 	"time"
 
 	"moego/pkg/cuda"
@@ -10,17 +8,16 @@ import (
 	"moego/pkg/tensor"
 )
 
-// cpuPacker's transfers end before its next job starts, and their deadline is the caller's.
+// packer's transfers end before its next job starts, and their deadline is the caller's.
 type packer struct {
 	*Backend
-	headers     protocol.Headers
-	forwarded   bool // whether the forwarded ranks' signatures have been posted in this call
-	dropped     [protocol.MaxRanks]atomic.Bool
-	transferIDs [protocol.MaxRanks]atomic.Uint64
+	headers   protocol.Headers
+	forwarded bool // whether the forwarded ranks' signatures have been posted in this call
+	watch     protocol.Watch
 }
 
 // Packer shares this backend's memory and faults.
-func (h *Backend) Packer() (protocol.Packer, error) { return &packer{Backend: h}, nil }
+func (h *Backend) Packer() protocol.Packer { return &packer{Backend: h} }
 
 func (h *packer) Join(memory *tensor.View, _ cuda.Stream) {
 	h.headers = protocol.Headers{Words: tensor.Elements[int32](memory), Ranks: h.Ranks}
@@ -35,14 +32,10 @@ func (h *packer) Begin(c *protocol.Call) error {
 }
 
 func (h *packer) SwitchStream(*protocol.Call, bool) error { return nil }
-func (h *packer) Drop(rank int)                           { h.dropped[rank].Store(true) }
-func (h *packer) IsDropped(rank int) bool                 { return h.dropped[rank].Load() }
-
-func (h *packer) TransferID(communicator int) uint64 { return h.transferIDs[communicator].Load() }
-func (h *packer) Mismatched() *protocol.Headers      { return nil } // the CPU is never optimistic
+func (h *packer) Watch() *protocol.Watch                  { return &h.watch }
 
 func (h *packer) EndTransfer(rank int, _ cuda.Stream) error {
-	h.transferIDs[rank].Store(0)
+	h.watch.TransferIDs[rank].Store(0)
 	return nil
 }
 
@@ -56,7 +49,7 @@ func (h *packer) setTransferID(transfersNext, uneven bool) {
 		transferID = 0
 	}
 	for communicator := range h.Communicators() {
-		h.transferIDs[communicator].Store(transferID)
+		h.watch.TransferIDs[communicator].Store(transferID)
 	}
 }
 
@@ -72,12 +65,13 @@ func (h *packer) leaveOut(missing func(rank int) bool) {
 
 func (h *packer) WatchTransfer(c *protocol.Call, starts bool) error {
 	h.setTransferID(starts, c.Rings.Depth > 0)
-	h.leaveOut(h.IsDropped)
+	h.leaveOut(h.watch.IsDropped)
 	return nil
 }
 
-func (h *packer) SeeHeaders(*protocol.Call) (protocol.Headers, bool, error) {
-	return protocol.Headers{Words: slices.Clone(h.headers.Words), Ranks: h.Ranks}, true, nil
+func (h *packer) AwaitHeaders(*protocol.Call) (seen bool, err error) {
+	copy(h.watch.Headers[:], h.headers.Words)
+	return true, nil
 }
 
 func (h *packer) Abort() {
@@ -88,7 +82,7 @@ func (h *packer) Abort() {
 	}
 }
 
-func (h *packer) WriteHeaders(c *protocol.Call, _ bool) error {
+func (h *packer) WriteHeaders(c *protocol.Call) error {
 	h.holding = time.Time{}
 	h.setTransferID(true, false)
 	clear(h.headers.Words)
@@ -108,11 +102,11 @@ func (h *packer) WriteHeaders(c *protocol.Call, _ bool) error {
 	return nil
 }
 
-func (h *packer) ReadHeaders(c *protocol.Call, _ bool) error {
+func (h *packer) ReadHeaders(c *protocol.Call) error {
 	h.setTransferID(false, false)
 	h.leaveOut(func(rank int) bool {
 		stamp := &h.headers.From(rank)[protocol.StampWord]
-		if h.IsDropped(rank) {
+		if h.watch.IsDropped(rank) {
 			*stamp = protocol.Absent
 		}
 		return *stamp == protocol.Absent || h.heedsMask && *stamp&protocol.Excludes != 0
@@ -143,8 +137,8 @@ func (h *packer) Finish(c *protocol.Call) (received bool, err error) {
 	return h.Backend.Finish(c)
 }
 
-func (h *packer) PackTokens(c *protocol.Call, sendBuffer *tensor.View) error {
-	messages := tensor.Elements[byte](sendBuffer)
+func (h *packer) PackTokens(c *protocol.Call) error {
+	messages := tensor.Elements[byte](&c.ToSend)
 	rowsAt, bytes := c.Shape.Message(c.Slots.SlotBytes)
 	h.keepExpertIDs(c)
 	copy(messages, tensor.Elements[byte](&c.In.TopKIdx))
@@ -157,11 +151,11 @@ func (h *packer) PackTokens(c *protocol.Call, sendBuffer *tensor.View) error {
 	return nil
 }
 
-func (h *packer) ForwardTokens(c *protocol.Call, receiveBuffer *tensor.View) error {
+func (h *packer) ForwardTokens(c *protocol.Call) error {
 	s := c.Shape
 	rowsAt, bytes := s.Message(c.Slots.SlotBytes)
 	for i, rank := range h.islands.ForwardedRanks {
-		message := rowOf[byte](receiveBuffer, i, bytes)
+		message := rowOf[byte](&c.Received, i, bytes)
 		for token := range min(int(h.headers.From(rank)[protocol.TokensField]), s.Capacity) { // a rank that disagrees may have more
 			h.sendToken(c, rank*s.Capacity+token, reinterpret[int64](message)[token*s.TopK:][:s.TopK], slotIn(c, message[rowsAt:], token))
 		}
@@ -178,9 +172,9 @@ func (h *packer) StagePartials(c *protocol.Call) (done bool, err error) {
 }
 
 // PackPartials is the twin of pack_partials in messages.cuh.
-func (h *packer) PackPartials(c *protocol.Call, sendBuffer *tensor.View) error {
-	s, kind, messages := c.Shape, c.Partials(), tensor.Elements[byte](sendBuffer)
-	forwardedIDs, experts, total := c.Arrays(h.islands).ForwardedExpertIDs, make([]int64, s.TopK), make(sum, s.Hidden)
+func (h *packer) PackPartials(c *protocol.Call) error {
+	s, kind, messages := c.Shape, c.Partials(), tensor.Elements[byte](&c.ToSend)
+	forwardedIDs, experts, total := h.arrays(c).ForwardedExpertIDs, make([]int64, s.TopK), make(sum, s.Hidden)
 	for forwarded, source := range h.islands.ForwardedRanks {
 		for token := 0; token < s.Capacity && (kind.ByIsland || source != h.Rank); token++ {
 			for j, expert := range forwardedIDs[(forwarded*s.Capacity+token)*s.TopK:][:s.TopK] {
@@ -224,31 +218,33 @@ func (h *packer) NumberForIslands(c *protocol.Call) error {
 
 func (h *packer) NumberForLocalPeers(c *protocol.Call) error {
 	numberTokens(&c.Handle.Positions, make([]int32, len(h.islands.LocalPeers)), func(token, localPeer int) bool {
-		return *(*bool)(c.Staged.At(0, token, int(c.Rings.UsedBytes)+h.islands.LocalPeers[localPeer]))
+		return rowOf[bool](&c.Received, token, c.CompactedSlotBytes())[int(c.Rings.UsedBytes)+h.islands.LocalPeers[localPeer]]
 	})
 	return nil
 }
 
-func compactedSlots(s protocol.Compacted) slots {
-	return func(island, position int) []byte { return rowOf[byte](s.Slots, s.Starts[island]+position, s.SlotBytes) }
+func compactedSlots(c *protocol.Call, staging *tensor.View) slots {
+	return func(island, position int) []byte {
+		return rowOf[byte](staging, c.IslandStarts[island]+position, c.CompactedSlotBytes())
+	}
 }
 
-func (h *packer) CompactTokens(c *protocol.Call, s protocol.Compacted) error {
-	packed := make([]byte, s.SlotBytes)
+func (h *packer) CompactTokens(c *protocol.Call) error {
+	packed := make([]byte, c.CompactedSlotBytes())
 	for token := range c.Shape.Tokens {
 		packRingSlot(c, token, packed)
 		if c.InRank.Present() {
 			copy(packed[int(c.Rings.UsedBytes):], rowOf[byte](&c.InRank, token, h.Ranks))
 		}
-		fillSlots(packed, rowOf[int32](&c.Handle.Positions, token, h.islands.Count()), compactedSlots(s))
+		fillSlots(packed, rowOf[int32](&c.Handle.Positions, token, h.islands.Count()), compactedSlots(c, &c.ToSend))
 	}
 	return nil
 }
 
-func (h *packer) SumCompacted(c *protocol.Call, s protocol.Compacted) error {
+func (h *packer) SumCompacted(c *protocol.Call) error {
 	total := make(sum, c.Shape.Hidden)
 	for token := range c.Shape.Tokens {
-		total.sumSlots(c, token, rowOf[int32](&c.Handle.Positions, token, h.islands.Count()), compactedSlots(s))
+		total.sumSlots(c, token, rowOf[int32](&c.Handle.Positions, token, h.islands.Count()), compactedSlots(c, &c.Received))
 	}
 	return nil
 }

@@ -10,7 +10,7 @@ func (h *Backend) ringSequences(c *protocol.Call, agreed bool) []sequence {
 	if c.OnlyCounts() {
 		return h.route(c, agreed)
 	}
-	stored := c.Arrays(h.islands).DispatchID[0]
+	stored := h.arrays(c).DispatchID[0]
 	dispatchID := h.dispatchIDToPost(stored)
 	if uint16(dispatchID) != uint16(stored) { // a routing that failed has been reported already, but an outdated one has not
 		h.faults.InvalidHandle.Store(1)
@@ -28,14 +28,14 @@ func (h *Backend) dispatchThroughRings(c *protocol.Call, agreed bool) []sequence
 		return nil
 	}
 	// No room at all is a request to drop the rows.
-	if received := int(c.Arrays(h.islands).SourceEnds[h.Ranks*h.Ranks-1]); received > c.Room && c.Room > 0 {
+	if received := int(h.arrays(c).SourceEnds[h.Ranks*h.Ranks-1]); received > c.Room && c.Room > 0 {
 		h.faults.Overflow.Store(uint64(received)<<32 | uint64(c.Room))
 	}
 	rings, packed := h.ringsOf(c), make([]byte, c.Rings.SlotBytes)
 	return rings.sequences(c,
 		func(token int, positions []int32) {
-			if c.Staged.Present() {
-				copy(packed, rowOf[byte](&c.Staged, token, c.Staged.Size(-1)))
+			if c.Forwards {
+				copy(packed, rowOf[byte](&c.Received, token, c.CompactedSlotBytes()))
 			} else {
 				packRingSlot(c, token, packed)
 			}

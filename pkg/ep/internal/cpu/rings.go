@@ -1,21 +1,9 @@
 package cpu
 
 import (
-	"time"
-
 	"moego/pkg/ep/internal/protocol"
 	"moego/pkg/tensor"
 )
-
-// sequence is some items that a call takes in order, such as its tokens or one peer's rows. A rank works on them all in turn
-// and never blocks on one, which is what separate warps do on a GPU.
-type sequence struct {
-	next, count int
-	try         func(item int) (awaitedRank int)
-}
-
-// moved is what try returns when it has done its item.
-const moved = -1
 
 // clearOutdatedRings is the twin of clear_outdated_rings in rings.cuh.
 func (h *Backend) clearOutdatedRings(layout protocol.RingLayout) {
@@ -67,7 +55,7 @@ func (r rings) sequences(c *protocol.Call, token func(token int, positions []int
 		positions := rowOf[int32](&c.Handle.Positions, item, len(r.islands.LocalPeers))
 		for rank, position := range positions {
 			if position >= 0 && !tokenReady(rank, int(position)) {
-				return rank
+				return r.islands.LocalPeers[rank]
 			}
 		}
 		token(item, positions)
@@ -87,7 +75,7 @@ func (r rings) sequences(c *protocol.Call, token func(token int, positions []int
 	for peer := range rows {
 		sequences = append(sequences, sequence{count: len(rows[peer]), try: func(index int) int {
 			if !rowReady(peer, index) {
-				return peer
+				return r.islands.LocalPeers[peer]
 			}
 			row(peer, index, rows[peer][index])
 			r.mark(rowMark, peer, index)
@@ -95,54 +83,4 @@ func (r rings) sequences(c *protocol.Call, token func(token int, positions []int
 		}})
 	}
 	return sequences
-}
-
-// stream works on the current call's sequences for a short while, and says whether the call has ended.
-func (h *Backend) stream() bool {
-	for start := time.Now(); ; {
-		var awaited []int
-		if progressed := h.advance(&awaited); progressed {
-			h.waiting = time.Now()
-		} else if awaited == nil {
-			return true
-		} else if time.Since(h.waiting) > spinTime {
-			time.Sleep(pollInterval)
-		}
-		if time.Since(start) > min(protocol.WaitSlice, h.Timeout) {
-			return h.giveUpOnRows(awaited)
-		}
-	}
-}
-
-// advance tries each sequence once, and lists the local peers that hold some up.
-func (h *Backend) advance(awaited *[]int) (progressed bool) {
-	for i := range h.sequences {
-		if s := &h.sequences[i]; s.next < s.count {
-			if localPeer := s.try(s.next); localPeer == moved {
-				s.next, progressed = s.next+1, true
-			} else {
-				*awaited = append(*awaited, h.islands.LocalPeers[localPeer])
-			}
-		}
-	}
-	return progressed
-}
-
-// giveUpOnRows tries once more before it gives up, since a mark may have come just before its rank went.
-func (h *Backend) giveUpOnRows(awaited []int) bool {
-	waitStatuses := make([]protocol.WaitStatus, h.Ranks)
-	for _, rank := range awaited {
-		waitStatuses[rank] = h.statusOfWait(rank, time.Since(h.waiting), h.Timeout)
-	}
-	awaited = nil
-	if h.advance(&awaited) {
-		h.waiting = time.Now()
-		return false
-	}
-	for _, rank := range awaited {
-		if waitStatuses[rank] != protocol.KeepWaiting {
-			h.giveUpOn(rank, waitStatuses[rank])
-		}
-	}
-	return h.broken()
 }

@@ -52,7 +52,7 @@ func (h *Backend) mostPostedTokens() (most int) {
 
 // route numbers this rank's tokens and sends its counts. The sequence that it returns gathers the peers' counts.
 func (h *Backend) route(c *protocol.Call, agreed bool) []sequence {
-	handle, inRank, words := c.Arrays(h.islands), tensor.Elements[bool](&c.InRank), 1+c.Shape.LocalExperts()
+	handle, inRank, words := h.arrays(c), tensor.Elements[bool](&c.InRank), 1+c.Shape.LocalExperts()
 	clear(handle.SourceEnds)
 	fill(handle.DispatchID, -1)
 	numberTokens(&c.Handle.Positions, handle.Sent, func(token, rank int) bool { return inRank[token*h.Ranks+rank] })

@@ -80,7 +80,7 @@ func outputsOf(c *protocol.Call, token int) (values []byte, weights []int32) {
 }
 
 func (h *Backend) sendPartials(c *protocol.Call) {
-	s, handle, width := c.Shape, c.Arrays(h.islands), protocol.RouteColumns+c.Shape.TopK
+	s, handle, width := c.Shape, h.arrays(c), protocol.RouteColumns+c.Shape.TopK
 	experts, rows, total := make([]int64, s.TopK), make([]int, s.TopK), make(sum, s.Hidden)
 	for index := range min(int(handle.Arrivals[0]), len(handle.Routes)/width) {
 		route := handle.Routes[index*width:][:width]
@@ -144,7 +144,7 @@ func (h *Backend) returned(c *protocol.Call, messageOf []int, token int, part pa
 	if !kind.ByIsland && message > messageOf[h.Rank] {
 		message--
 	}
-	return slotIn(c, tensor.Elements[byte](&c.Staged), (message*c.Shape.Capacity+token)*kind.MessageSlots(c.Shape)+part.slot)
+	return slotIn(c, tensor.Elements[byte](&c.Received), (message*c.Shape.Capacity+token)*kind.MessageSlots(c.Shape)+part.slot)
 }
 
 // checkGivenIDs is the twin of check_expert_id in slots_combine.cuh.
@@ -165,7 +165,7 @@ func (h *Backend) checkGivenIDs(s protocol.Shape, token int, given, dispatched [
 // sumPartials writes NaN for a token that has lost a row, so that it cannot be taken for a result.
 func (h *Backend) sumPartials(c *protocol.Call, agreed bool) {
 	s, messageOf, total := c.Shape, h.islands.MessageOf(), make(sum, c.Shape.Hidden)
-	expertIDs := reinterpret[int64](c.Arrays(h.islands).ExpertIDs)
+	expertIDs := reinterpret[int64](h.arrays(c).ExpertIDs)
 	for token := range s.Tokens {
 		dispatched, given := expertIDs[token*s.TopK:][:s.TopK], rowOf[int64](&c.In.TopKIdx, token, s.TopK)
 		values, weights := outputsOf(c, token)

@@ -23,7 +23,7 @@ func (h *Backend) checkExpertIDs(c *protocol.Call) (valid bool) {
 func (h *Backend) keepExpertIDs(c *protocol.Call) {
 	h.checkExpertIDs(c)
 	if !c.Repeats {
-		copy(c.Arrays(h.islands).ExpertIDs, tensor.Elements[int32](&c.In.TopKIdx))
+		copy(h.arrays(c).ExpertIDs, tensor.Elements[int32](&c.In.TopKIdx))
 	}
 }
 
@@ -73,7 +73,7 @@ type count struct {
 
 // countArrivals also fills in the handle's ForwardedExpertIDs.
 func (h *Backend) countArrivals(c *protocol.Call, agreed bool) count {
-	s, forwardedIDs := c.Shape, c.Arrays(h.islands).ForwardedExpertIDs
+	s, forwardedIDs := c.Shape, h.arrays(c).ForwardedExpertIDs
 	if c.Repeats {
 		forwardedIDs = nil
 	}
@@ -159,7 +159,7 @@ func (h *Backend) describe(c *protocol.Call, found *count) {
 	if c.Repeats {
 		return
 	}
-	handle := c.Arrays(h.islands)
+	handle := h.arrays(c)
 	copy(handle.Counts, found.rows)
 	handle.Arrivals[0], handle.MostTokens[0] = int32(len(found.arrivals)), int32(found.mostTokens)
 	handle.DispatchID[0] = protocol.InvalidDispatchID
@@ -209,7 +209,7 @@ func (n *count) describeRuns(runs []int64, ranks int) {
 }
 
 func (h *Backend) placeTokens(c *protocol.Call, found *count) {
-	s, out, handle, next := c.Shape, &c.Out, c.Arrays(h.islands), found.firstRows(c)
+	s, out, handle, next := c.Shape, &c.Out, h.arrays(c), found.firstRows(c)
 	if !c.Repeats {
 		fill(handle.Routes, -1)
 	}

@@ -24,75 +24,99 @@ func (h *Backend) masks(rank int) bool { return h.heedsMask && h.mask.Masked[ran
 // ignores leaves out the masked ranks but this one, whose own signature and expert ids it still needs.
 func (h *Backend) ignores(rank int) bool { return h.masks(rank) && rank != h.Rank }
 
-// awaitSignatures waits a short while for every rank's, and says whether the waiting is over.
-func (h *Backend) awaitSignatures(waitTimes []int64) bool {
-	start := time.Now()
-	if h.waiting.IsZero() {
-		h.waiting = start
+// sequence is some items that a call takes in order, such as its tokens or one peer's rows. A rank works on them all in turn
+// and never blocks on one, which is what separate warps do on a GPU.
+type sequence struct {
+	next, count int
+	try         func(item int) (awaitedRank int)
+}
+
+// moved is what try returns when it has done its item.
+const moved = -1
+
+// signatureSequences wait for every rank's signature, and add the nanoseconds that each took to waitTimes.
+func (h *Backend) signatureSequences(waitTimes []int64) (sequences []sequence) {
+	for rank := range h.Ranks {
+		sequences = append(sequences, sequence{count: 1, try: func(int) int {
+			if h.posted(rank, protocol.TokensField) < 0 {
+				return h.islands.Writer(rank)
+			}
+			if waitTimes != nil && !h.ignores(rank) {
+				waitTimes[rank] += time.Since(h.waiting).Nanoseconds()
+			}
+			return moved
+		}})
 	}
-	for !h.pollSignatures(waitTimes) {
-		switch elapsed := time.Since(start); {
-		case elapsed > min(protocol.WaitSlice, h.Timeout):
-			return h.giveUpOnSome(waitTimes)
-		case elapsed > spinTime:
+	return sequences
+}
+
+// runSequences works on the current call's for a short while, and says whether they have ended or been given up.
+func (h *Backend) runSequences() (over bool) {
+	for start := time.Now(); ; {
+		switch progressed, awaited := h.advance(); {
+		case !progressed && awaited == nil:
+			return true
+		case time.Since(start) > min(protocol.WaitSlice, h.Timeout):
+			return h.giveUpOnSome(awaited)
+		case !progressed && time.Since(h.waiting) > spinTime:
 			time.Sleep(pollInterval)
-		default:
+		case !progressed:
 			runtime.Gosched()
 		}
 	}
-	return true
 }
 
-// pollSignatures notes those that have arrived, and adds the nanoseconds that each took to waitTimes.
-func (h *Backend) pollSignatures(waitTimes []int64) (all bool) {
-	all = true
-	for rank := range h.arrived {
-		if h.arrived[rank] || h.ignores(rank) {
-			continue
-		}
-		h.arrived[rank] = h.posted(rank, protocol.TokensField) >= 0
-		all = all && h.arrived[rank]
-		if h.arrived[rank] && waitTimes != nil {
-			waitTimes[rank] += time.Since(h.waiting).Nanoseconds()
-		}
-	}
-	return all
-}
-
-// giveUpOnSome is the twin of arrives_in_time in masking.cuh, and of the end of a spin in link.cuh.
-func (h *Backend) giveUpOnSome(waitTimes []int64) (over bool) {
-	waited, waitStatuses := time.Since(h.waiting), make([]protocol.WaitStatus, h.Ranks)
-	for rank := range waitStatuses {
-		limit := h.Timeout
-		if h.heedsMask && h.stateOf(h.Rank).Notices[rank].Load() == protocol.HeldUpIn(h.number-1) {
-			limit *= 2
-		}
-		waitStatuses[rank] = h.statusOfWait(h.islands.Writer(rank), waited, limit)
-	}
-	h.pollSignatures(waitTimes)
-	for rank, found := range waitStatuses {
-		switch {
-		case h.ignores(rank):
-		case h.arrived[rank] || found == protocol.KeepWaiting:
-			if h.heedsMask && waited > h.Timeout/2 {
-				h.notify(rank, protocol.HeldUpIn(h.number))
+// advance tries each sequence once, and lists the ranks that hold some up. Each row starts the timeout afresh.
+func (h *Backend) advance() (progressed bool, awaited []int) {
+	for i := range h.sequences {
+		if s := &h.sequences[i]; s.next < s.count {
+			if rank := s.try(s.next); rank == moved {
+				s.next, progressed = s.next+1, true
+			} else {
+				awaited = append(awaited, rank)
 			}
+		}
+	}
+	if progressed && h.streaming {
+		h.waiting = time.Now()
+	}
+	return progressed, awaited
+}
+
+// giveUpOnSome is the twin of arrives_in_time in masking.cuh, and of the end of a spin in link.cuh. It tries once more
+// before it gives up, since a signal may have come just before its rank went.
+func (h *Backend) giveUpOnSome(awaited []int) (over bool) {
+	waited, statuses := time.Since(h.waiting), make([]protocol.WaitStatus, h.Ranks)
+	for _, rank := range awaited {
+		statuses[rank] = h.statusOfWait(rank, waited)
+	}
+	progressed, awaited := h.advance()
+	for _, rank := range awaited {
+		switch {
+		case progressed || statuses[rank] == protocol.KeepWaiting:
 		case h.heedsMask && rank != h.Rank:
 			h.mask.Masked[rank] = 1
 			h.notify(rank, protocol.Left)
 		default:
-			h.giveUpOn(h.islands.Writer(rank), found)
+			h.giveUpOn(rank, statuses[rank])
 		}
 	}
-	return h.broken() || h.pollSignatures(waitTimes)
+	for rank := range h.Ranks {
+		if h.heedsMask && waited > h.Timeout/2 && !h.ignores(rank) {
+			h.notify(rank, protocol.HeldUpIn(h.number))
+		}
+	}
+	return h.broken()
 }
 
 // statusOfWait and the three below have their twins in deadline.cuh.
-func (h *Backend) statusOfWait(writer int, waited, limit time.Duration) protocol.WaitStatus {
+func (h *Backend) statusOfWait(writer int, waited time.Duration) protocol.WaitStatus {
+	notice := h.stateOf(h.Rank).Notices[writer].Load()
+	isExtended := h.heedsMask && notice == protocol.HeldUpIn(h.number-1)
 	switch {
-	case waited > limit:
+	case waited > 2*h.Timeout || waited > h.Timeout && !isExtended:
 		return protocol.Late
-	case h.faults.Absences[writer].Load() != 0 || h.stateOf(h.Rank).Notices[writer].Load() == protocol.Left:
+	case h.faults.Absences[writer].Load() != 0 || notice == protocol.Left:
 		return protocol.Gone
 	}
 	return protocol.KeepWaiting
@@ -127,7 +151,7 @@ func (h *Backend) pollTiles(c *protocol.Call) (over bool) {
 	s, p, start := c.Shape, &c.Progress, time.Now()
 	for expert := 0; p.Present() && expert < s.LocalExperts(); expert++ {
 		tileRows, tiles := p.Tiles(s)
-		lastRun := reinterpret[int64](c.Arrays(h.islands).Runs)[(expert+1)*s.Ranks-1]
+		lastRun := reinterpret[int64](h.arrays(c).Runs)[(expert+1)*s.Ranks-1]
 		signals := rowOf[atomic.Int32](&p.Signals, expert, tiles)
 		for tile := 0; tile < tiles && tile*tileRows < int(lastRun>>32)+int(int32(lastRun)); {
 			switch value := signals[tile].Load(); {

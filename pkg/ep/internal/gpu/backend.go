@@ -10,6 +10,7 @@ import (
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep/internal/protocol"
+	"moego/pkg/jit"
 	"moego/pkg/peer"
 )
 
@@ -20,17 +21,25 @@ type backend struct {
 	areas   protocol.Areas
 	device  *cuda.Device
 
-	paddedSlots, packedSlots, routedRings, packedRings, headerJobs kernels // those that the buffer can use
+	paddedSlots, packedSlots, routedRings, packedRings, headerJobs jit.Kernels // those that the buffer can use
 
-	memory       *peer.GPUMemory
-	mask, tables cuda.Memory
-	faults       *protocol.Faults
-	counts       *hostCounts
-	ticket       uint64 // of the last launch that the host waits for
+	memory      *peer.GPUMemory
+	tables      groupTables
+	tablesOnGPU cuda.Memory
+	mapped      *mappedMemory
+	ticket      uint64 // of the last launch that the host waits for
 
 	blocks  int
 	ownsGPU bool
 	order   callOrder
+	err     error // the first in the current run of queue
+}
+
+// mappedMemory is the host memory that kernels write.
+type mappedMemory struct {
+	faults protocol.Faults
+	counts hostCounts
+	watch  protocol.Watch
 }
 
 // New loads and allocates everything now: later, either could have to wait for a kernel that waits for us.
@@ -40,23 +49,17 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 		return nil, err
 	}
 	g := &backend{Config: config, islands: islands, areas: areas, device: device}
-	if err := loadAll(device, g.programs()); err != nil {
+	if err := g.loadKernels(); err != nil {
 		return nil, err
 	}
 	err = device.SetUp(func() (err error) {
 		if g.memory, err = peer.NewGPUMemory(device, bytes); err != nil {
 			return err
 		}
-		if g.mask, err = cuda.Allocate(int(unsafe.Sizeof(protocol.Mask{}))); err != nil {
+		if g.tablesOnGPU, err = cuda.Allocate(int(unsafe.Sizeof(g.tables))); err != nil {
 			return err
 		}
-		if g.tables, err = cuda.Allocate(int(unsafe.Sizeof(groupTables{}))); err != nil {
-			return err
-		}
-		if g.counts, err = cuda.AllocateMapped[hostCounts](); err != nil {
-			return err
-		}
-		g.faults, err = cuda.AllocateMapped[protocol.Faults]()
+		g.mapped, err = cuda.AllocateMapped[mappedMemory]()
 		return err
 	})
 	if err != nil {
@@ -67,21 +70,7 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 
 func (g *backend) crosses() bool { return g.islands.Count() > 1 }
 
-func (g *backend) programs() map[*kernels]variant {
-	packed := g.TopK != 0
-	programs := map[*kernels]variant{g.slotKernels(!packed): slotsVariant(packed, g.Shrinks, g.crosses())}
-	if g.RingBytes > 0 {
-		programs[&g.routedRings] = routedRings
-	}
-	if g.crosses() {
-		programs[&g.headerJobs] = headerJobs
-	} else if packed {
-		programs[&g.packedRings] = packedRings
-	}
-	return programs
-}
-
-func (g *backend) slotKernels(padded bool) *kernels {
+func (g *backend) slotKernels(padded bool) *jit.Kernels {
 	if padded {
 		return &g.paddedSlots
 	}
@@ -95,7 +84,7 @@ func (g *backend) PreparePacked() (err error) {
 }
 
 func (g *backend) Offer() peer.Offer           { return g.memory.Offer }
-func (g *backend) Faults() *protocol.Faults    { return g.faults }
+func (g *backend) Faults() *protocol.Faults    { return &g.mapped.faults }
 func (g *backend) Settled(*protocol.Call) bool { return false }
 func (g *backend) Address() uint64             { return uint64(g.memory.Offer.Address) }
 
@@ -132,42 +121,46 @@ func (g *backend) Attach(offers []peer.Offer) error {
 	})
 }
 
-func (g *backend) Start(c *protocol.Call) (received bool, err error) {
-	return !c.Split, g.device.Do(func() (err error) {
-		if refuses := c.Operation == protocol.Refusal; c.Split || refuses {
-			// No peer waits for a call that is only being captured, so there is nothing to refuse.
-			if c.Capture, err = c.Stream.Capture(); err != nil || c.Capture != 0 && refuses {
-				return err
-			}
-		}
-		if err := g.followFor(c); err != nil {
-			return err
-		}
-		return g.launch(c, !c.Continues, !c.Split)
+// queue runs some launches, and returns the first error. After one, the others do nothing.
+func (g *backend) queue(launches func()) error {
+	return g.device.Do(func() error {
+		g.err = nil
+		launches()
+		return g.err
 	})
 }
 
-func (g *backend) followFor(c *protocol.Call) error {
-	if c.Ordered {
-		return g.order.record(c.Stream)
+func (g *backend) launchKernel(kernel cuda.Kernel, launch cuda.Launch, parameters unsafe.Pointer) {
+	if g.err == nil {
+		g.err = kernel.Launch(launch, parameters)
 	}
-	return g.order.follow(c.Stream)
+}
+
+func (g *backend) Start(c *protocol.Call) (received bool, err error) {
+	return !c.Split, g.queue(func() {
+		if refuses := c.Operation == protocol.Refusal; c.Split || refuses {
+			// No peer waits for a call that is only being captured, so there is nothing to refuse.
+			if c.Capture, g.err = c.Stream.Capture(); g.err != nil || c.Capture != 0 && refuses {
+				return
+			}
+		}
+		g.err = g.order.add(c.Stream, c.Ordered)
+		g.launch(c, !c.Continues, !c.Split)
+	})
 }
 
 func (g *backend) Finish(c *protocol.Call) (received bool, err error) {
-	return true, g.device.Do(func() error {
-		if err := g.order.follow(c.Stream); err != nil { // the mask may have been read on another stream meanwhile
-			return err
-		}
-		return g.launch(c, false, true)
+	return true, g.queue(func() {
+		g.err = g.order.add(c.Stream, false) // the mask may have been read on another stream meanwhile
+		g.launch(c, false, true)
 	})
 }
 
 func (g *backend) Totals(c *protocol.Call) (totals []int32, mostTokens int, err error) {
-	if done, err := g.awaitTicket(&g.counts.done, c.Stream); !done {
+	if done, err := g.awaitTicket(&g.mapped.counts.done, c.Stream); !done {
 		return nil, 0, err
 	}
-	return slices.Clone(g.counts.totals[:1+c.Shape.LocalExperts()]), int(g.counts.mostTokens), nil
+	return slices.Clone(g.mapped.counts.totals[:1+c.Shape.LocalExperts()]), int(g.mapped.counts.mostTokens), nil
 }
 
 // awaitTicket waits a short while, and needs no deadline of its own: what it waits for has one. It polls memory, since
@@ -183,43 +176,32 @@ func (g *backend) awaitTicket(done *atomic.Uint64, stream cuda.Stream) (bool, er
 }
 
 func (g *backend) CaptureOf(stream cuda.Stream) (capture uint64, err error) {
-	err = g.device.Do(func() error {
-		capture, err = stream.Capture()
-		return err
-	})
+	err = g.queue(func() { capture, g.err = stream.Capture() })
 	return capture, err
 }
 
 func (g *backend) IsIdle(stream cuda.Stream) (idle bool, err error) {
-	err = g.device.Do(func() error {
-		idle, err = stream.IsIdle()
-		return err
-	})
+	err = g.queue(func() { idle, g.err = stream.IsIdle() })
 	return idle, err
 }
 
 func (g *backend) OrderAfterLastCall(stream cuda.Stream) error {
-	return g.device.Do(func() error { return g.order.wait(stream) })
+	order := g.order // a copy, since the stream has no call
+	return g.device.Do(func() error { return order.add(stream, false) })
 }
 
 func (g *backend) Synchronize() error { return g.device.Do(cuda.Synchronize) }
 
 func (g *backend) Close() error {
-	return g.device.SetUp(func() error {
-		var err error
+	return g.device.SetUp(func() (err error) {
 		if g.memory != nil {
-			err = errors.Join(err, g.memory.Close())
+			err = g.memory.Close()
 		}
-		for _, memory := range []cuda.Memory{g.mask, g.tables} {
-			if memory != 0 {
-				err = errors.Join(err, memory.Free())
-			}
+		if g.tablesOnGPU != 0 {
+			err = errors.Join(err, g.tablesOnGPU.Free())
 		}
-		if g.counts != nil {
-			err = errors.Join(err, cuda.FreeMapped(g.counts))
-		}
-		if g.faults != nil {
-			err = errors.Join(err, cuda.FreeMapped(g.faults))
+		if g.mapped != nil {
+			err = errors.Join(err, cuda.FreeMapped(g.mapped))
 		}
 		return err
 	})

@@ -1,9 +1,6 @@
 package gpu
 
 import (
-	"errors"
-	"slices"
-	"sync/atomic"
 	"unsafe"
 
 	"moego/pkg/cuda"
@@ -11,77 +8,37 @@ import (
 	"moego/pkg/tensor"
 )
 
-// watch lies in mapped host memory, where a thread of the host gives transfers their deadline.
-type watch struct {
-	transferIDs [protocol.MaxRanks]atomic.Uint64 // of each communicator: differs for each transfer, and is 0 between them
-	dropped     [protocol.MaxRanks]atomic.Uint64 // set by the host before it aborts the communicator to one peer
-	aborted     atomic.Uint64                    // set by the host before it aborts all the transfers
-	mismatched  atomic.Uint64                    // ranks have queued transfers that do not match
-	ticket      atomic.Uint64                    // of the launch that wrote the headers
-	headers     [protocol.MaxHeaderWords]int32
+// headerParams is for the kernels in headers.cuh.
+type headerParams struct {
+	dispatchParams
+	headers              uint64 `cuda:"int*"` // [outgoing, incoming][ranks][words]
+	watch                uint64 `cuda:"Watch*"`
+	words, communicators int32
+	optimistic           bool
 }
 
-// The parameters of the kernels in headers.cuh, messages.cuh and compacted.cuh.
-type (
-	headerParams struct {
-		dispatchParams
-		headers       uint64 `cuda:"int*"` // [outgoing, incoming][ranks][words]
-		watch         uint64 `cuda:"Watch*"`
-		words         int32
-		communicators int32
-		hasHandle     bool
-		optimistic    bool
-	}
-
-	packParams struct {
-		dispatch                      dispatchParams
-		messages                      uint64 `cuda:"u8*"`
-		messageBytes, rowsAt, islands int
-	}
-
-	numberingParams struct {
-		inRank                       uint64 `cuda:"const bool*"`
-		positions, sent              uint64 `cuda:"int*"`
-		islands                      uint64 `cuda:"const Islands*"`
-		pitch, tokens, ranks, places int32
-	}
-
-	compactedParams struct {
-		slots     uint64 `cuda:"u8*"`
-		slotBytes int
-		starts    [protocol.MaxRanks]int32 // each island's first slot
-	}
-
-	compactParams struct {
-		dispatch  dispatchParams
-		compacted compactedParams `cuda:"Compacted"`
-	}
-
-	sumParams struct {
-		combine   combineParams
-		compacted compactedParams `cuda:"Compacted"`
-	}
-)
+// stagingParams is for those in messages.cuh and compacted.cuh. Each reads only the part for its operation.
+type stagingParams struct {
+	dispatch             dispatchParams
+	combine              combineParams
+	memory               uint64 `cuda:"u8*"`
+	messageBytes, rowsAt int
+	slotBytes            int
+	starts               [protocol.MaxRanks]int32 // each island's first compacted slot
+}
 
 type packer struct {
 	*backend
-	watch     *watch
 	headers   uint64
 	side      cuda.Stream
 	jobStream cuda.Stream // the call's stream, or the side stream
 }
 
-func (g *backend) Packer() (protocol.Packer, error) {
-	p := &packer{backend: g}
-	return p, g.device.SetUp(func() (err error) {
-		p.watch, err = cuda.AllocateMapped[watch]()
-		return err
-	})
-}
+func (g *backend) Packer() protocol.Packer { return &packer{backend: g} }
 
-func (g *packer) Close() error {
-	return errors.Join(g.backend.Close(), g.device.SetUp(func() error { return cuda.FreeMapped(g.watch) }))
-}
+func (g *packer) Watch() *protocol.Watch { return &g.mapped.watch }
+func (g *packer) Abort()                 { g.Watch().Aborted.Store(1) }
+func (g *packer) BreakBuffer()           { g.Faults().TimedOut.Store(1) }
 
 func (g *packer) Join(headers *tensor.View, side cuda.Stream) {
 	g.headers, g.side = headers.Address(), side
@@ -93,7 +50,7 @@ func (g *packer) Begin(c *protocol.Call) error {
 		if c.Capture, err = c.Stream.Capture(); err != nil {
 			return err
 		}
-		return g.followFor(c)
+		return g.order.add(c.Stream, c.Ordered)
 	})
 }
 
@@ -123,138 +80,106 @@ func (g *packer) sending(c *protocol.Call) *callParams {
 	return &common
 }
 
-func (g *packer) headerParams(c *protocol.Call, optimistic bool) *headerParams {
-	p := &headerParams{
-		dispatchParams: g.dispatchParams(c, g.sending(c)), headers: g.headers, watch: addressOf(g.watch),
-		words: int32(protocol.HeaderWords(g.Ranks)), communicators: int32(g.Communicators()),
-		hasHandle: c.HasHandle(), optimistic: optimistic,
+// runOnHeaders is told whether a transfer follows the job.
+func (g *packer) runOnHeaders(c *protocol.Call, job string, transfersNext bool) error {
+	p := headerParams{
+		dispatchParams: g.dispatchParams(c, g.sending(c)), headers: g.headers, watch: addressOf(g.Watch()),
+		words: int32(protocol.HeaderWords(g.Ranks)), communicators: int32(g.Communicators()), optimistic: c.Optimistic,
 	}
-	p.ticket, p.call.receives = g.ticket, c.HasFixedSize()
-	return p
+	p.ticket, p.call.sends, p.call.receives = g.ticket, transfersNext, c.HasFixedSize()
+	return g.run(c, g.headerJobs[job], 1, unsafe.Pointer(&p))
 }
 
-func (g *packer) WriteHeaders(c *protocol.Call, optimistic bool) error {
+func (g *packer) WriteHeaders(c *protocol.Call) error {
 	g.ticket++
-	return g.run(c, g.headerJobs["write_headers"], 1, unsafe.Pointer(g.headerParams(c, optimistic)))
+	return g.runOnHeaders(c, "write_headers", true)
 }
 
-func (g *packer) ReadHeaders(c *protocol.Call, optimistic bool) error {
-	return g.run(c, g.headerJobs["read_headers"], 1, unsafe.Pointer(g.headerParams(c, optimistic)))
+func (g *packer) ReadHeaders(c *protocol.Call) error {
+	return g.runOnHeaders(c, "read_headers", c.Optimistic)
 }
 
-func (g *packer) published() protocol.Headers {
-	return protocol.Headers{Words: slices.Clone(g.watch.headers[:2*g.Ranks*protocol.HeaderWords(g.Ranks)]), Ranks: g.Ranks}
-}
-
-func (g *packer) SeeHeaders(c *protocol.Call) (h protocol.Headers, seen bool, err error) {
-	seen, err = g.awaitTicket(&g.watch.ticket, c.Stream)
-	if seen {
-		h = g.published()
-	}
-	return h, seen, err
+func (g *packer) AwaitHeaders(c *protocol.Call) (seen bool, err error) {
+	return g.awaitTicket(&g.Watch().Ticket, c.Stream)
 }
 
 func (g *packer) WatchTransfer(c *protocol.Call, starts bool) error {
-	p := g.headerParams(c, false)
-	p.call.sends = starts
-	return g.run(c, g.headerJobs["watch_transfer"], 1, unsafe.Pointer(p))
+	return g.runOnHeaders(c, "watch_transfer", starts)
 }
 
 func (g *packer) EndTransfer(rank int, stream cuda.Stream) error {
-	transferID := addressOf(&g.watch.transferIDs[rank])
+	transferID := addressOf(&g.Watch().TransferIDs[rank])
 	return g.device.Do(func() error {
 		return g.headerJobs["end_transfer"].Launch(cuda.Launch{Blocks: 1, Threads: 1, Stream: stream}, unsafe.Pointer(&transferID))
 	})
-}
-
-func (g *packer) BreakBuffer()            { g.faults.TimedOut.Store(1) }
-func (g *packer) Abort()                  { g.watch.aborted.Store(1) }
-func (g *packer) Drop(rank int)           { g.watch.dropped[rank].Store(1) }
-func (g *packer) IsDropped(rank int) bool { return g.watch.dropped[rank].Load() != 0 }
-
-func (g *packer) TransferID(communicator int) uint64 { return g.watch.transferIDs[communicator].Load() }
-
-func (g *packer) Mismatched() *protocol.Headers {
-	if g.watch.mismatched.Load() == 0 {
-		return nil
-	}
-	h := g.published()
-	return &h
 }
 
 func (g *packer) slotJob(c *protocol.Call, name string) cuda.Kernel {
 	return (*g.slotKernels(c.IsPadded()))[name]
 }
 
-func (g *packer) PackTokens(c *protocol.Call, sendBuffer *tensor.View) error {
-	rowsAt, bytes := c.Shape.Message(c.Slots.SlotBytes)
-	return g.run(c, g.slotJob(c, entriesOf(c.Format).pack), g.blocksFor(c), unsafe.Pointer(&packParams{
-		dispatch: g.dispatchParams(c, g.sending(c)),
-		messages: sendBuffer.Address(), messageBytes: bytes, rowsAt: rowsAt, islands: g.islands.Count(),
-	}))
+func (g *packer) PackTokens(c *protocol.Call) error {
+	p := stagingParams{dispatch: g.dispatchParams(c, g.sending(c)), memory: c.ToSend.Address()}
+	p.rowsAt, p.messageBytes = c.Shape.Message(c.Slots.SlotBytes)
+	return g.run(c, g.slotJob(c, c.Format.Kernel("pack")), g.blocksFor(c), unsafe.Pointer(&p))
 }
 
 // ForwardTokens points the dispatch at each forwarded rank's message in turn, and sends it on.
-func (g *packer) ForwardTokens(c *protocol.Call, receiveBuffer *tensor.View) error {
+func (g *packer) ForwardTokens(c *protocol.Call) error {
 	p := g.dispatchParams(c, g.sending(c))
 	if c.Format == protocol.FP8PackedExponents {
 		p.row.format = protocol.FP8PowersOfTwo // the receivers pack the scales
 	}
 	rowsAt, bytes := c.Shape.Message(c.Slots.SlotBytes)
-	for i, rank := range g.islands.ForwardedRanks {
-		message := receiveBuffer.Address() + uint64(i*bytes)
-		p.call.rank, p.call.tokens = int32(rank), p.call.capacity
-		p.tokens.topkIdx, p.tokens.values = message, message+uint64(rowsAt)
-		if err := g.run(c, g.slotJob(c, entriesOf(c.Format).forward), g.blocksFor(c), unsafe.Pointer(&p)); err != nil {
-			return err
+	return g.queue(func() {
+		for i, rank := range g.islands.ForwardedRanks {
+			message := c.Received.Address() + uint64(i*bytes)
+			p.call.rank, p.call.tokens = int32(rank), p.call.capacity
+			p.tokens.topkIdx, p.tokens.values = message, message+uint64(rowsAt)
+			g.launchKernel(g.slotJob(c, c.Format.Kernel("forward")), g.jobShape(c, g.blocksFor(c)), unsafe.Pointer(&p))
 		}
-	}
-	return nil
+	})
 }
 
 func (g *packer) StagePartials(c *protocol.Call) (done bool, err error) {
 	common := g.sending(c)
-	common.memories = g.table(forwarderMemoriesAt)
-	return true, g.device.Do(func() error { return g.launchSlots(c, common, g.jobShape(c, g.blocksFor(c))) })
+	common.memories = onGPU(g.backend, &g.tables.forwarderMemories)
+	return true, g.queue(func() { g.launchSlots(c, common, g.jobShape(c, g.blocksFor(c))) })
 }
 
-func (g *packer) PackPartials(c *protocol.Call, sendBuffer *tensor.View) error {
+func (g *packer) PackPartials(c *protocol.Call) error {
 	p := g.combineParams(c, g.sending(c))
-	p.messages = sendBuffer.Address()
+	p.messages = c.ToSend.Address()
 	return g.run(c, g.slotJob(c, "pack_partials"), g.blocksFor(c), unsafe.Pointer(&p))
 }
 
+// runOnCompacted gives the job some places in place of the call's ranks: islands, or local peers.
+func (g *packer) runOnCompacted(c *protocol.Call, job string, blocks, places int, staging *tensor.View) error {
+	common := g.sending(c)
+	common.ranks = int32(places)
+	p := stagingParams{
+		dispatch: g.dispatchParams(c, common), combine: g.combineParams(c, common),
+		memory: staging.Address(), slotBytes: c.CompactedSlotBytes(),
+	}
+	for island, start := range c.IslandStarts {
+		p.starts[island] = int32(start)
+	}
+	return g.run(c, g.headerJobs[job], min(max(1, blocks), g.blocks), unsafe.Pointer(&p))
+}
+
 func (g *packer) NumberForIslands(c *protocol.Call) error {
-	return g.run(c, g.headerJobs["number_for_islands"], 1, unsafe.Pointer(&numberingParams{
-		inRank: c.InRank.Address(), positions: c.Handle.Positions.Address(), sent: c.Handle.Sent.Address(), islands: g.table(islandsAt),
-		pitch: int32(g.Ranks), tokens: int32(c.Shape.Tokens), ranks: int32(g.Ranks), places: int32(g.islands.Count()),
-	}))
+	return g.runOnCompacted(c, "number_for_islands", 1, g.islands.Count(), &c.ToSend)
 }
 
 func (g *packer) NumberForLocalPeers(c *protocol.Call) error {
-	return g.run(c, g.headerJobs["number_for_local_peers"], 1, unsafe.Pointer(&numberingParams{
-		inRank: c.Staged.Address() + uint64(c.Rings.UsedBytes), positions: c.Handle.Positions.Address(), islands: g.table(islandsAt),
-		pitch: int32(c.Staged.Size(-1)), tokens: int32(c.Shape.Tokens), places: int32(len(g.islands.LocalPeers)),
-	}))
+	return g.runOnCompacted(c, "number_for_local_peers", 1, len(g.islands.LocalPeers), &c.Received)
 }
 
-// overIslands describes a job on compacted slots. These take as many SMs as the rings do, each with twice the blocks.
-func (g *packer) overIslands(c *protocol.Call, s protocol.Compacted) (common *callParams, p compactedParams, blocks int) {
-	common = g.sending(c)
-	common.ranks = int32(g.islands.Count())
-	p.slots, p.slotBytes = s.Slots.Address(), s.SlotBytes
-	for island, start := range s.Starts {
-		p.starts[island] = int32(start)
-	}
-	return common, p, min(max(1, 2*c.SMs), g.blocks)
+// CompactTokens and the next take as many SMs as the rings do, each with twice the blocks.
+func (g *packer) CompactTokens(c *protocol.Call) error {
+	return g.runOnCompacted(c, "compact_tokens", 2*c.SMs, g.islands.Count(), &c.ToSend)
 }
 
-func (g *packer) CompactTokens(c *protocol.Call, s protocol.Compacted) error {
-	common, compacted, blocks := g.overIslands(c, s)
-	return g.run(c, g.headerJobs["compact_tokens"], blocks, unsafe.Pointer(&compactParams{g.dispatchParams(c, common), compacted}))
-}
-
-func (g *packer) SumCompacted(c *protocol.Call, s protocol.Compacted) error {
-	common, compacted, blocks := g.overIslands(c, s)
-	return g.run(c, g.headerJobs["sum_compacted"], blocks, unsafe.Pointer(&sumParams{g.combineParams(c, common), compacted}))
+func (g *packer) SumCompacted(c *protocol.Call) error {
+	return g.runOnCompacted(c, "sum_compacted", 2*c.SMs, g.islands.Count(), &c.Received)
 }

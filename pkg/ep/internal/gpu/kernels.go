@@ -1,6 +1,8 @@
 package gpu
 
 import (
+	"sync"
+
 	"moego/pkg/cuda"
 	"moego/pkg/ep/internal/protocol"
 	"moego/pkg/jit"
@@ -53,88 +55,38 @@ func (v variant) program() jit.Program {
 	}}
 }
 
-// entries are the names of a program's kernels, less the prefix that they all have.
-func (v variant) entries() (names []string) {
-	switch {
-	case v.file == internodeFile:
-		return []string{
-			"write_headers", "read_headers", "watch_transfer", "end_transfer",
-			"number_for_islands", "number_for_local_peers", "compact_tokens", "sum_compacted",
-		}
-	case v == packedRings:
-		return []string{"ring_dispatch", "ring_combine"}
-	case v == routedRings:
-		return []string{"ring_dispatch", "ring_combine", "ring_forward", "layout", "route"}
-	}
-	names, formats := []string{"combine", "barrier"}, []protocol.Format{protocol.Plain, protocol.FP8}
-	if !v.packed {
-		names, formats = append(names, "send_finished"), append(formats, protocol.NVFP4)
-	}
-	for _, format := range formats {
-		own := entriesOf(format)
-		names = append(names, own.dispatch)
-		if v.crosses {
-			names = append(names, own.pack, own.forward)
-		}
-	}
-	if v.crosses {
-		names = append(names, "pack_partials")
-	}
-	if v.mayMask {
-		names = append(names, "check_liveness", "edit_mask")
-	}
-	return names
-}
-
-// formatEntries are the kernels that FORMAT_ENTRIES in slots.cu defines.
-type formatEntries struct{ dispatch, pack, forward string }
-
-func entriesOf(format protocol.Format) formatEntries {
-	switch {
-	case format == protocol.Plain:
-		return formatEntries{"dispatch_plain", "pack_plain", "forward_plain"}
-	case format.IsNVFP4():
-		return formatEntries{"dispatch_nvfp4", "pack_nvfp4", "forward_nvfp4"}
-	}
-	return formatEntries{"dispatch_fp8", "pack_fp8", "forward_fp8"}
-}
-
-type kernels map[string]cuda.Kernel
-
 type kernelsKey struct {
 	device int
 	variant
 }
 
-var loadedKernels jit.Memo[kernelsKey, kernels]
+var loadedKernels jit.Memo[kernelsKey, jit.Kernels]
 
-func (v variant) load(device *cuda.Device) (kernels, error) {
-	return loadedKernels.Get(kernelsKey{device.Ordinal, v}, func() (kernels, error) {
-		names := v.entries()
-		symbols := make([]string, len(names))
-		for i, name := range names {
-			symbols[i] = "moego_" + name
-		}
-		found, err := v.program().Load(device, sharedBytes(1, protocol.MaxExperts), symbols...)
-		byName := kernels{}
-		for i, kernel := range found {
-			byName[names[i]] = kernel
-		}
-		return byName, err
+func (v variant) load(device *cuda.Device) (jit.Kernels, error) {
+	return loadedKernels.Get(kernelsKey{device.Ordinal, v}, func() (jit.Kernels, error) {
+		return v.program().LoadAll(device, sharedBytes(1, protocol.MaxExperts))
 	})
 }
 
-// loadAll compiles programs side by side.
-func loadAll(device *cuda.Device, programs map[*kernels]variant) (err error) {
-	var waits []func()
+// loadKernels compiles the programs that the buffer can use side by side.
+func (g *backend) loadKernels() (err error) {
+	packed := g.TopK != 0
+	programs := map[*jit.Kernels]variant{g.slotKernels(!packed): slotsVariant(packed, g.Shrinks, g.crosses())}
+	if g.RingBytes > 0 {
+		programs[&g.routedRings] = routedRings
+	}
+	if g.crosses() {
+		programs[&g.headerJobs] = headerJobs
+	} else if packed {
+		programs[&g.packedRings] = packedRings
+	}
+	var compiling sync.WaitGroup
 	for _, v := range programs {
-		waits = append(waits, jit.Beside(func() { _, _ = v.load(device) }))
+		compiling.Go(jit.Beside(func() { _, _ = v.load(g.device) }))
 	}
-	for _, wait := range waits {
-		wait()
-	}
+	compiling.Wait()
 	for target, v := range programs {
-		if *target, err = v.load(device); err != nil {
+		if *target, err = v.load(g.device); err != nil {
 			return err
 		}
 	}

@@ -8,29 +8,27 @@ import (
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep/internal/protocol"
+	"moego/pkg/jit"
 	"moego/pkg/tensor"
 )
 
 // launch queues the half of a call that sends, the half that receives, or both.
-func (g *backend) launch(c *protocol.Call, sends, receives bool) error {
+func (g *backend) launch(c *protocol.Call, sends, receives bool) {
 	switch {
 	case c.HeedsMask(&g.Config) && !g.crosses(): // across islands the headers show who is alive
-		return g.launchWithLivenessCheck(c, sends, receives)
+		g.launchWithLivenessCheck(c, sends, receives)
 	case c.Operation == protocol.Barrier || c.Operation == protocol.Refusal:
-		return g.launchBarrier(c, sends)
+		g.launchBarrier(c, sends)
 	case c.Flow == protocol.Rings:
-		return g.launchRings(c, g.routedRings, sends)
+		g.launchRings(c, g.routedRings, sends)
 	case !c.IsPadded():
-		return g.launchPacked(c, sends, receives)
+		g.launchPacked(c, sends, receives)
+	case sends && receives && c.Operation == protocol.Combine && (c.Progress.Present() || c.Out.Values.MayOverlap(&c.In.Values)):
+		g.launchPadded(c, true, false) // the sums may overwrite the rows, so all those must have been sent first
+		g.launchPadded(c, false, true)
+	default:
+		g.launchPadded(c, sends, receives)
 	}
-	// A combine whose sums may overwrite its rows must first have sent them all.
-	if sends && receives && c.Operation == protocol.Combine && (c.Progress.Present() || c.Out.Values.MayOverlap(&c.In.Values)) {
-		if err := g.launchPadded(c, true, false); err != nil {
-			return err
-		}
-		sends = false
-	}
-	return g.launchPadded(c, sends, receives)
 }
 
 func (g *backend) launchShape(c *protocol.Call, blocks int) cuda.Launch {
@@ -43,43 +41,44 @@ func (g *backend) launchShape(c *protocol.Call, blocks int) cuda.Launch {
 // blocksFor follows a call's hint.
 func (g *backend) blocksFor(c *protocol.Call) int { return min(cmp.Or(c.SMs, g.blocks), g.blocks) }
 
-func (g *backend) launchBarrier(c *protocol.Call, sends bool) error {
+func (g *backend) launchBarrier(c *protocol.Call, sends bool) {
 	p := dispatchParams{call: g.callParams(c, sends, true)}
 	if c.WaitsForCounts {
 		g.reportCounts(&p)
 	}
-	return (*g.slotKernels(g.TopK == 0))["barrier"].Launch(g.launchShape(c, 1), unsafe.Pointer(&p))
+	g.launchKernel((*g.slotKernels(g.TopK == 0))["barrier"], g.launchShape(c, 1), unsafe.Pointer(&p))
 }
 
-func (g *backend) launchPadded(c *protocol.Call, sends, receives bool) error {
+func (g *backend) launchPadded(c *protocol.Call, sends, receives bool) {
 	common := g.callParams(c, sends, receives)
-	return g.launchSlots(c, &common, g.launchShape(c, g.blocks))
+	g.launchSlots(c, &common, g.launchShape(c, g.blocks))
 }
 
-func (g *backend) launchSlots(c *protocol.Call, common *callParams, launch cuda.Launch) error {
+func (g *backend) launchSlots(c *protocol.Call, common *callParams, launch cuda.Launch) {
 	kernels := *g.slotKernels(c.IsPadded())
 	switch {
 	case kernels == nil:
-		return errors.New("the buffer has not been prepared for rows of this layout")
+		g.err = errors.New("the buffer has not been prepared for rows of this layout")
 	case c.Operation == protocol.Dispatch:
 		p := g.dispatchParams(c, common)
 		if c.OnlyCounts() && common.receives {
 			g.reportCounts(&p)
 		}
-		return kernels[entriesOf(c.Format).dispatch].Launch(launch, unsafe.Pointer(&p))
+		g.launchKernel(kernels[c.Format.Kernel("dispatch")], launch, unsafe.Pointer(&p))
 	case common.sends && c.Progress.Present():
-		return g.sendAsFinished(c, common, launch)
+		g.sendAsFinished(c, common, launch)
+	default:
+		p := g.combineParams(c, common)
+		g.launchKernel(kernels["combine"], launch, unsafe.Pointer(&p))
 	}
-	p := g.combineParams(c, common)
-	return kernels["combine"].Launch(launch, unsafe.Pointer(&p))
 }
 
 // sendAsFinished leaves most SMs to the GEMM that it waits for.
-func (g *backend) sendAsFinished(c *protocol.Call, common *callParams, launch cuda.Launch) error {
+func (g *backend) sendAsFinished(c *protocol.Call, common *callParams, launch cuda.Launch) {
 	progress := &c.Progress
 	tileRows, tiles := progress.Tiles(c.Shape)
 	common.admitsNextKernel, launch.Dependent, launch.Blocks = false, false, max(1, min(progress.SMs, g.blocks/2))
-	return g.paddedSlots["send_finished"].Launch(launch, unsafe.Pointer(&progressParams{
+	g.launchKernel(g.paddedSlots["send_finished"], launch, unsafe.Pointer(&progressParams{
 		combine: g.combineParams(c, common), signals: progress.Signals.Address(),
 		tileRows: int32(tileRows), tiles: int32(tiles), finished: int32(progress.Finished), counts: progress.TileRows != 0,
 	}))
@@ -87,7 +86,7 @@ func (g *backend) sendAsFinished(c *protocol.Call, common *callParams, launch cu
 
 // launchPacked queues the slots' kernel, the rings' or both. Where the host does not know the ranks' numbers of tokens,
 // each of the two kernels finds out for itself whether the rows are its to move.
-func (g *backend) launchPacked(c *protocol.Call, sends, receives bool) error {
+func (g *backend) launchPacked(c *protocol.Call, sends, receives bool) {
 	mostSlotTokens := int(c.Rings.MostSlotTokens)
 	mayStream := c.Handle.MostTokens > mostSlotTokens
 	streams := c.Shape.Tokens > mostSlotTokens || mayStream && c.Handle.Counted && !c.Repeats && !c.OnlyCounts()
@@ -101,52 +100,41 @@ func (g *backend) launchPacked(c *protocol.Call, sends, receives bool) error {
 	if hasFirstLaunch && !onlyStreams {
 		first := common
 		first.completes, first.admitsNextKernel = false, common.admitsNextKernel && few == g.blocks
-		if err := g.launchSlots(c, &first, g.launchShape(c, few)); err != nil {
-			return err
-		}
+		g.launchSlots(c, &first, g.launchShape(c, few))
 		common.sends, common.continues = false, true
 	}
 	if completes {
-		if err := g.launchSlots(c, &common, g.launchShape(c, g.blocks)); err != nil {
-			return err
-		}
+		g.launchSlots(c, &common, g.launchShape(c, g.blocks))
 	}
 	if mayStream && receives && !c.OnlyCounts() {
-		return g.launchRings(c, g.packedRings, sends)
+		g.launchRings(c, g.packedRings, sends)
 	}
-	return nil
 }
 
-// sideWarps is the half of a block that takes the row side. See rings.cuh.
-const sideWarps = ringThreads / 32 / 2
+// SideWarps is the half of a block that takes the row side. See rings.cuh.
+const SideWarps = ringThreads / 32 / 2
 
-// ringBlocks follows the hint as far as every peer still has a warp and all the blocks can be resident.
-func (g *backend) ringBlocks(c *protocol.Call) (int, error) {
+// launchRings follows the call's hint as far as every peer still has a warp and all the blocks can be resident.
+func (g *backend) launchRings(c *protocol.Call, kernels jit.Kernels, sends bool) {
 	ranks := len(g.islands.LocalPeers)
-	least := tensor.CeilDiv(ranks, sideWarps)
+	least := tensor.CeilDiv(ranks, SideWarps)
 	if least > g.blocks {
-		return 0, fmt.Errorf("the rings need %d SMs for each of %d ranks, but so many share this GPU that each has %d", least, ranks, g.blocks)
+		g.err = fmt.Errorf("the rings need %d SMs for each of %d ranks, but so many share this GPU that each has %d", least, ranks, g.blocks)
 	}
+	blocks := max(min(c.SMs, g.blocks), least)
 	if c.Flow == protocol.Slots {
-		return max(g.blocksFor(c), least), nil
-	}
-	return min(max(c.SMs, least), g.blocks), nil
-}
-
-func (g *backend) launchRings(c *protocol.Call, kernels kernels, sends bool) error {
-	blocks, err := g.ringBlocks(c)
-	if err != nil {
-		return err
+		blocks = max(g.blocksFor(c), least)
 	}
 	// These calls are long and leave most SMs to other streams, so no later kernel should come early and sit on those.
 	common, launch := g.callParams(c, sends, true), g.launchShape(c, blocks)
 	launch.Threads, launch.Dependent, common.admitsNextKernel = ringThreads, false, false
-	common.memories, common.writers = g.table(localPeerMemoriesAt), g.table(localPeersAt)
-	common.rank, common.ranks = int32(g.islands.Index()), int32(len(g.islands.LocalPeers))
-	c.Rings.PeerWarps = int32(blocks*sideWarps) / common.ranks
+	common.memories, common.writers = onGPU(g, &g.tables.localPeerMemories), onGPU(g, &g.tables.islands.localPeers)
+	common.rank, common.ranks = int32(g.islands.Index()), int32(ranks)
+	c.Rings.PeerWarps = int32(blocks*SideWarps) / common.ranks
 	if c.Operation == protocol.Combine {
 		p := g.combineParams(c, &common)
-		return kernels["ring_combine"].Launch(launch, unsafe.Pointer(&p))
+		g.launchKernel(kernels["ring_combine"], launch, unsafe.Pointer(&p))
+		return
 	}
 	p, name := g.dispatchParams(c, &common), "ring_dispatch"
 	switch {
@@ -155,10 +143,10 @@ func (g *backend) launchRings(c *protocol.Call, kernels kernels, sends bool) err
 	case c.OnlyCounts():
 		name, launch.Blocks = "route", 1
 		g.reportCounts(&p)
-	case c.Staged.Present():
-		name, p.tokens.values, p.tokens.pitch = "ring_forward", c.Staged.Address(), int32(c.Staged.Size(-1))
+	case c.Forwards:
+		name, p.tokens.values, p.tokens.pitch = "ring_forward", c.Received.Address(), int32(c.CompactedSlotBytes())
 	}
-	return kernels[name].Launch(launch, unsafe.Pointer(&p))
+	g.launchKernel(kernels[name], launch, unsafe.Pointer(&p))
 }
 
 func (g *backend) CountDestinations(d *protocol.Destinations, stream cuda.Stream) error {
@@ -169,9 +157,8 @@ func (g *backend) CountDestinations(d *protocol.Destinations, stream cuda.Stream
 	p := layoutParams{
 		topkIdx: d.TopKIdx.Address(), inRank: d.InRank.Address(), rankCounts: d.RankCounts.Address(),
 		expertCounts: d.ExpertCounts.Address(), islandCounts: d.IslandCounts.Address(),
-		faults: addressOf(g.faults), tables: g.table(islandsAt),
+		faults: addressOf(g.Faults()), islands: onGPU(g, &g.tables.islands),
 		tokens: int32(d.TopKIdx.Size(-2)), topk: int32(d.TopKIdx.Size(-1)), ranks: int32(g.Ranks), experts: int32(d.Experts),
-		islands: int32(g.islands.Count()),
 	}
 	launch := cuda.Launch{Blocks: 1, Threads: ringThreads, SharedBytes: sharedBytes(g.Ranks, d.Experts), Stream: stream}
 	return g.device.Do(func() error { return kernels["layout"].Launch(launch, unsafe.Pointer(&p)) })

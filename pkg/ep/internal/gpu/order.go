@@ -10,47 +10,21 @@ type callOrder struct {
 	lastEager cuda.Stream
 }
 
-// wait makes a stream wait for the earlier calls.
-func (o *callOrder) wait(stream cuda.Stream) error {
-	if o.isLastOfBoth(stream) {
+// add notes the stream of a new call, and makes it wait for the earlier calls unless it is known to follow them.
+func (o *callOrder) add(stream cuda.Stream, isOrdered bool) error {
+	if stream == o.last && stream == o.lastEager { // which is usual, and needs no query of the driver
 		return nil
 	}
 	capture, err := stream.Capture()
-	switch {
-	case err != nil:
-		return err
-	case capture != 0:
-		return stream.Follow(o.last)
+	next, earlier := callOrder{last: stream, lastEager: stream}, o.lastEager
+	if capture != 0 {
+		next.lastEager, earlier = o.lastEager, o.last
 	}
-	return stream.Follow(o.lastEager)
-}
-
-// record notes the stream of a call that already follows the earlier ones.
-func (o *callOrder) record(stream cuda.Stream) error {
-	if o.isLastOfBoth(stream) {
-		return nil
+	if err == nil && !isOrdered {
+		err = stream.Follow(earlier)
 	}
-	capture, err := stream.Capture()
-	if err != nil {
-		return err
+	if err == nil {
+		*o = next
 	}
-	o.last = stream
-	if capture == 0 {
-		o.lastEager = stream
-	}
-	return nil
-}
-
-// follow orders a new call on the stream.
-func (o *callOrder) follow(stream cuda.Stream) error {
-	if err := o.wait(stream); err != nil {
-		return err
-	}
-	return o.record(stream)
-}
-
-// isLastOfBoth says that the last call and the last eager call were on this stream. That is usual, and needs no wait
-// and no query of the driver.
-func (o *callOrder) isLastOfBoth(stream cuda.Stream) bool {
-	return stream == o.last && stream == o.lastEager
+	return err
 }

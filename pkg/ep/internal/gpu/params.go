@@ -12,11 +12,9 @@ import (
 // kernelStructs has every struct that the exchange's kernels share with the host.
 var kernelStructs = jit.Structs{
 	"State": protocol.State{}, "Mask": protocol.Mask{}, "Faults": protocol.Faults{}, "Islands": islandTables{},
-	"HostCounts": hostCounts{}, "Watch": watch{},
-	"DispatchParams": dispatchParams{}, "CombineParams": combineParams{}, "ProgressParams": progressParams{},
-	"LivenessParams": livenessParams{}, "MaskParams": maskParams{}, "LayoutParams": layoutParams{},
-	"HeaderParams": headerParams{}, "PackParams": packParams{}, "NumberingParams": numberingParams{},
-	"CompactParams": compactParams{}, "SumParams": sumParams{},
+	"HostCounts": hostCounts{}, "Watch": protocol.Watch{}, "DispatchParams": dispatchParams{}, "CombineParams": combineParams{},
+	"ProgressParams": progressParams{}, "MaskParams": maskParams{}, "LayoutParams": layoutParams{},
+	"HeaderParams": headerParams{}, "StagingParams": stagingParams{},
 }
 
 // divisor has 2^63 over its value, rounded up.
@@ -76,14 +74,9 @@ type rowsParams struct {
 	weightsPitch                                       int32 // in words, of a combine's sums
 }
 
-// handleParams has the protocol.Arrays.
 type handleParams struct {
-	expertIDs, runs                        uint64 `cuda:"i64*"`
-	dispatchID, arrivals, mostTokens       uint64 `cuda:"int*"`
-	sourceTokens, counts, ends, sourceEnds uint64 `cuda:"int*"`
-	routes, positions, expertPositions     uint64 `cuda:"int*"`
-	sent, forwardedExpertIDs               uint64 `cuda:"int*"`
-	routeCount, sourceEndsPitch            int32
+	protocol.Arrays[uint64]
+	routeCount, sourceEndsPitch int32
 }
 
 // hostCounts lies in mapped host memory.
@@ -107,25 +100,21 @@ type dispatchParams struct {
 	alignment, groups int32
 	expands           bool // to a row for each expert of a token
 	zeroesGaps        bool
-	repeats           bool // an earlier dispatch, whose handle it does not change
+	repeats           bool // it has the handle of an earlier dispatch, which it does not change
 }
 
 type combineParams struct {
-	call            callParams   `cuda:"Call"`
-	results, sums   rowsParams   `cuda:"Rows"`
-	handle          handleParams `cuda:"Handle"`
-	rings           protocol.RingLayout
-	topkIdx         uint64    `cuda:"const i64*"` // this and the next come with padded rows
-	topkWeights     uint64    `cuda:"const float*"`
-	biases          [2]uint64 `cuda:"const u8*"`
-	messages        uint64    `cuda:"u8*"` // across islands
-	returnSlots     int32     // of a token
-	expanded        bool
-	bySlot          bool
-	byIsland        bool
-	returnsWeights  bool
-	weighs          bool
-	sumsInRankOrder bool
+	call                                    callParams   `cuda:"Call"`
+	results, sums                           rowsParams   `cuda:"Rows"`
+	handle                                  handleParams `cuda:"Handle"`
+	rings                                   protocol.RingLayout
+	topkIdx                                 uint64    `cuda:"const i64*"` // this and the next come with padded rows
+	topkWeights                             uint64    `cuda:"const float*"`
+	biases                                  [2]uint64 `cuda:"const u8*"`
+	messages                                uint64    `cuda:"u8*"` // across islands
+	returnSlots                             int32     // of a token
+	expanded, bySlot, byIsland              bool
+	returnsWeights, weighs, sumsInRankOrder bool
 }
 
 type progressParams struct {
@@ -141,8 +130,8 @@ type layoutParams struct {
 	inRank                                 uint64 `cuda:"bool*"`
 	rankCounts, islandCounts, expertCounts uint64 `cuda:"int*"` // the second is optional
 	faults                                 uint64 `cuda:"Faults*"`
-	tables                                 uint64 `cuda:"const Islands*"`
-	tokens, topk, ranks, islands, experts  int32
+	islands                                uint64 `cuda:"const Islands*"`
+	tokens, topk, ranks, experts           int32
 }
 
 func addressOf[T any](mapped *T) uint64 { return uint64(uintptr(unsafe.Pointer(mapped))) }
@@ -150,12 +139,12 @@ func addressOf[T any](mapped *T) uint64 { return uint64(uintptr(unsafe.Pointer(m
 func (g *backend) callParams(c *protocol.Call, sends, receives bool) callParams {
 	s, mask := &c.Shape, uint64(0)
 	if c.HeedsMask(&g.Config) {
-		mask = uint64(g.mask)
+		mask = onGPU(g, &g.tables.mask)
 	}
 	return callParams{
-		memories: g.table(memoriesAt), ownMemory: g.Address(), faults: addressOf(g.faults), waitCycles: c.WaitTimes.Address(),
-		maskIfAny: mask, islands: g.table(islandsAt),
-		groupMemories: g.table(memoriesAt), writers: g.table(writersAt), groupRank: int32(g.Rank), groupSize: int32(g.Ranks),
+		memories: onGPU(g, &g.tables.memories), ownMemory: g.Address(), faults: addressOf(g.Faults()), waitCycles: c.WaitTimes.Address(),
+		maskIfAny: mask, islands: onGPU(g, &g.tables.islands),
+		groupMemories: onGPU(g, &g.tables.memories), writers: onGPU(g, &g.tables.writers), groupRank: int32(g.Rank), groupSize: int32(g.Ranks),
 		timeoutNs: g.Timeout.Nanoseconds(), firstArea: protocol.StateBytes, areaBytes: g.areas.AreaBytes,
 		senderRegionBytes: g.areas.SenderRegionBytes, SlotLayout: c.Slots,
 		rank: int32(g.Rank), ranks: int32(s.Ranks), capacity: int32(s.Capacity), hidden: int32(s.Hidden),
@@ -178,18 +167,15 @@ func rowsParamsOf(r *protocol.Rows, count, pitch int) rowsParams {
 
 func pitchOf(v *tensor.View) int { return v.Stride(-2) * v.DType.Bytes() }
 
+func addressIn(v *tensor.View, first, _ int) uint64 { return v.Address() + uint64(4*first) }
+
 func (g *backend) handleParams(c *protocol.Call) handleParams {
-	a := c.Arrays(g.islands)
-	at := func(array []int32) uint64 { return addressOf(unsafe.SliceData(array)) }
-	p := handleParams{
-		expertIDs: at(a.ExpertIDs), runs: at(a.Runs), dispatchID: at(a.DispatchID), arrivals: at(a.Arrivals), mostTokens: at(a.MostTokens),
-		sourceTokens: at(a.SourceTokens), counts: at(a.Counts), ends: at(a.Ends), sourceEnds: at(a.SourceEnds),
-		routes: at(a.Routes), positions: at(a.Positions), expertPositions: at(a.ExpertPositions),
-		sent: at(a.Sent), forwardedExpertIDs: at(a.ForwardedExpertIDs),
-		routeCount: int32(len(a.Routes) / (protocol.RouteColumns + c.Shape.TopK)), sourceEndsPitch: 1,
-	}
+	p := handleParams{sourceEndsPitch: 1}
+	p.Arrays, _ = protocol.ArraysOf(c, len(g.islands.ForwardedRanks), addressIn)
 	if c.Flow == protocol.Rings {
 		p.sourceEndsPitch = int32(g.Ranks)
+	} else if p.Routes != 0 {
+		p.routeCount = int32(c.Handle.Arrivals)
 	}
 	return p
 }
@@ -204,7 +190,7 @@ func (g *backend) dispatchParams(c *protocol.Call, common *callParams) dispatchP
 		handle: g.handleParams(c), rings: c.Rings,
 		inRank: c.InRank.Address(), expertCounts: c.ExpertCounts.Address(), cumulativeCounts: c.CumulativeCounts.Address(),
 		nonce: uint64(c.Nonce), alignment: int32(c.Handle.Alignment), groups: int32(g.islands.Groups(c.Hybrid)),
-		expands: c.IsExpanded(), zeroesGaps: c.ZeroesGaps && c.IsExpanded(), repeats: c.Repeats,
+		expands: c.IsExpanded(), zeroesGaps: c.ZeroesGaps && c.IsExpanded(), repeats: c.HasHandle(),
 	}
 	if c.In.TopKWeights.Present() {
 		p.row.weights = int32(c.Shape.TopK)
@@ -215,7 +201,7 @@ func (g *backend) dispatchParams(c *protocol.Call, common *callParams) dispatchP
 // reportCounts has a launch write what it counts where the host can wait for it.
 func (g *backend) reportCounts(p *dispatchParams) {
 	g.ticket++
-	p.hostCounts, p.ticket = addressOf(g.counts), g.ticket
+	p.hostCounts, p.ticket = addressOf(&g.mapped.counts), g.ticket
 }
 
 func (g *backend) combineParams(c *protocol.Call, common *callParams) combineParams {
@@ -224,7 +210,7 @@ func (g *backend) combineParams(c *protocol.Call, common *callParams) combinePar
 		call:    *common,
 		results: rowsParamsOf(&c.In, c.ResultRows(), c.Row.ValueBytes), sums: rowsParamsOf(&c.Out, c.Shape.Tokens, pitchOf(&c.Out.Values)),
 		handle: g.handleParams(c), rings: c.Rings, topkIdx: c.In.TopKIdx.Address(), topkWeights: c.In.TopKWeights.Address(),
-		biases: [2]uint64{c.Biases[0].Address(), c.Biases[1].Address()}, messages: c.Staged.Address(),
+		biases: [2]uint64{c.Biases[0].Address(), c.Biases[1].Address()}, messages: c.Received.Address(),
 		returnSlots: int32(partials.ReturnSlots(c.Shape)), expanded: c.IsExpanded(),
 		bySlot: partials.BySlot, byIsland: partials.ByIsland, returnsWeights: partials.Weights,
 		weighs: c.Reduction.Weighs, sumsInRankOrder: c.Reduction.InRankOrder,

@@ -38,26 +38,22 @@ type Backend struct {
 type progress struct {
 	steps        []step // that are left
 	request      *protocol.Request
-	optimistic   bool
 	movesRows    bool // or else the ranks have not agreed
 	heedsMask    bool
 	onSideStream bool
 	pairing      pairing
 
-	transfer                  protocol.Transfer // of the rows
-	sendBuffer, receiveBuffer tensor.View
-	starts                    []int          // each island's first slot, through the rings
-	onIsland                  *protocol.Call // the part of such a call that the forwarders make
-	dummyIsStaged             bool
+	transfer      protocol.Transfer // of the rows
+	onIsland      *protocol.Call    // the part of such a call that the forwarders make
+	dummyIsStaged bool
 }
 
 // New joins a device's ranks to those of other islands.
-func New(device protocol.Device, config *protocol.Config, islands *protocol.Islands) (*Backend, error) {
-	packer, err := device.Packer()
+func New(device protocol.Device, config *protocol.Config, islands *protocol.Islands) *Backend {
 	return &Backend{
-		Packer: packer, device: device, config: config, islands: islands, onGPU: config.Device != tensor.CPU,
+		Packer: device.Packer(), device: device, config: config, islands: islands, onGPU: config.Device != tensor.CPU,
 		pairwise: config.Shrinks, agreedBefore: map[protocol.Signature]bool{},
-	}, err
+	}
 }
 
 // Start only chooses the call's steps. Both ends of a transfer must give the same size, so a call normally checks the
@@ -74,8 +70,8 @@ func (r *Backend) Start(c *protocol.Call) (received bool, err error) {
 	case c.Continues && c.Flow == protocol.Slots: // its rows have crossed already
 		return r.Packer.Start(c)
 	}
-	r.optimistic = c.HasFixedSize() && (c.Capture != 0 || r.onGPU && r.agreedBefore[c.Signature().Sizes()])
-	r.steps, r.movesRows = stepsOf(c), r.optimistic || c.Continues && r.agreedHeaders != nil
+	c.Optimistic = c.HasFixedSize() && (c.Capture != 0 || r.onGPU && r.agreedBefore[c.Signature().Sizes()])
+	r.steps, r.movesRows = stepsOf(c), c.Optimistic || c.Continues && r.agreedHeaders != nil
 	return false, nil
 }
 
@@ -162,9 +158,9 @@ func (r *Backend) Fail(cause error) {
 func (r *Backend) Explain(missing *protocol.MissingRanksError) error {
 	r.watching.Lock()
 	defer r.watching.Unlock()
-	if mismatched := r.Mismatched(); mismatched != nil {
+	if r.Watch().Mismatched.Load() != 0 {
 		var faults protocol.Faults
-		mismatched.Agree(&faults)
+		r.Watch().CopyHeaders(r.config.Ranks).Agree(&faults)
 		return fmt.Errorf("%w, and its transfer between hosts was already queued: build a new buffer", faults.Take())
 	}
 	missing.Cause = r.cause

@@ -43,25 +43,24 @@ func (l *transferClock) overdue(transferID uint64, peerEnded bool, timeout time.
 	return transferID != 0 && (now.Sub(l.since) > timeout && now.After(l.notBefore) || peerEnded && now.Sub(l.peerEndedAt) > peerEndedLimit)
 }
 
-// checkCommunicators drops the overdue communicators to single peers, and says whether the one for all ranks is
-// overdue.
-func (r *Backend) checkCommunicators() bool {
+// isOverdue says whether the communicator for all ranks is, and drops the overdue ones to single peers.
+func (r *Backend) isOverdue() bool {
 	record, timeout := r.device.Faults(), r.config.Timeout
 	if !r.pairwise {
 		if !r.onGPU {
 			timeout = math.MaxInt64 // gloo has its own, and gives a cause
 		}
-		transferID, counts := r.TransferID(0), record.HasEnded
+		transferID, counts := r.Watch().TransferIDs[0].Load(), record.HasEnded
 		if transferID&protocol.UnevenBit != 0 { // so a process may have finished any amount sooner
 			counts = record.HasEndedBusy
 		}
 		return r.clocks[0].overdue(transferID, protocol.RanksWhere(counts) != nil, timeout)
 	}
 	for _, rank := range protocol.RanksWhere(r.hasCommunicator) {
-		if !r.clocks[rank].overdue(r.TransferID(rank), record.HasEnded(rank), timeout) {
+		if !r.clocks[rank].overdue(r.Watch().TransferIDs[rank].Load(), record.HasEnded(rank), timeout) {
 			continue
 		}
-		r.Drop(rank)
+		r.Watch().Dropped[rank].Store(1)
 		for later := rank + 1; r.onGPU && later < r.config.Ranks; later++ {
 			r.clocks[later].notBefore = time.Now().Add(abortTime)
 		}
@@ -70,7 +69,7 @@ func (r *Backend) checkCommunicators() bool {
 }
 
 func (r *Backend) hasCommunicator(rank int) bool {
-	return r.pairwise && rank < r.config.Ranks && rank != r.config.Rank && !r.IsDropped(rank)
+	return r.pairwise && rank < r.config.Ranks && rank != r.config.Rank && !r.Watch().IsDropped(rank)
 }
 
 // pairing is what a call with a communicator to each peer has learnt from the headers. Each pair decides alone whether
@@ -102,35 +101,31 @@ func pair(h protocol.Headers) (p pairing) {
 func (r *Backend) skipped(partners []int) []int {
 	return protocol.RanksWhere(func(rank int) bool {
 		return rank < len(r.islands.Of) && rank != r.islands.Rank &&
-			(r.heedsMask && r.maskedByHand[rank] || r.IsDropped(rank) || partners != nil && !slices.Contains(partners, rank))
+			(r.heedsMask && r.maskedByHand[rank] || r.Watch().IsDropped(rank) || partners != nil && !slices.Contains(partners, rank))
 	})
 }
 
-// MustAbort says that the client of the calls must abort the transfers that it has queued on a GPU, since they may never
-// end. A thread of its own should ask now and then. Like the two below, it never waits.
-func (r *Backend) MustAbort() bool {
-	r.watching.Lock()
-	defer r.watching.Unlock()
-	if !r.closed && !r.aborted {
-		r.aborted = r.Mismatched() != nil || r.lost() || r.checkCommunicators()
-		if r.aborted {
-			r.Abort()
-		}
-	}
-	return r.aborted
+// Report says what the client of the calls must do about the transfers that it has queued on a GPU.
+type Report struct {
+	AbortsAll bool  // since they may never end
+	Dropped   []int // the peers whose communicators it must abort
+	Slow      []int // those whose transfers have taken half the timeout
 }
 
-// Communicators follows MustAbort. It lists the peers whose communicators must be aborted, and those whose transfers
-// have taken half the timeout.
-func (r *Backend) Communicators() (dropped, slow []int) {
+// CheckCommunicators is for a thread of the client's own to ask now and then. Like the next, it never waits.
+func (r *Backend) CheckCommunicators() Report {
 	r.watching.Lock()
 	defer r.watching.Unlock()
 	if r.closed {
-		return nil, nil
+		return Report{AbortsAll: r.aborted}
 	}
-	return protocol.RanksWhere(r.IsDropped), protocol.RanksWhere(func(rank int) bool {
+	if !r.aborted && (r.Watch().Mismatched.Load() != 0 || r.lost() || r.isOverdue()) {
+		r.aborted = true
+		r.Abort()
+	}
+	return Report{r.aborted, protocol.RanksWhere(r.Watch().IsDropped), protocol.RanksWhere(func(rank int) bool {
 		return r.hasCommunicator(rank) && r.clocks[rank].transferID != 0 && time.Since(r.clocks[rank].since) > r.config.Timeout/2
-	})
+	})}
 }
 
 // ExtendTimeout doubles the timeout of the current transfer with a peer, which is itself waiting for another.

@@ -20,8 +20,7 @@ func backendOver(t *testing.T, pairwise, uneven bool) *Backend {
 	islands := protocol.MapIslands(0, []int{0, 1, 2, 3})
 	device, err := cpu.New(config, islands, protocol.Areas{}, protocol.StateBytes)
 	require.NoError(t, err)
-	r, err := New(device, &config, islands)
-	require.NoError(t, err)
+	r := New(device, &config, islands)
 	t.Cleanup(func() { assert.NoError(t, r.Close()) })
 	r.onGPU = true // whose transfers have no deadline but ours
 
@@ -30,7 +29,7 @@ func backendOver(t *testing.T, pairwise, uneven bool) *Backend {
 		call.Rings.Depth = 1
 	}
 	require.NoError(t, r.WatchTransfer(&call, true))
-	r.checkCommunicators()
+	r.isOverdue()
 	return r
 }
 
@@ -40,11 +39,11 @@ func TestALocalPeerThatHasEndedCutsATransferShortUnlessItMayJustHaveFinished(t *
 			for _, why := range []peer.Absence{peer.Ended, peer.EndedIdle} {
 				r := backendOver(t, false, uneven)
 				r.device.Faults().Absences[1].Store(uint64(why))
-				assert.False(t, r.checkCommunicators())
+				assert.False(t, r.isOverdue())
 				time.Sleep(time.Second)
-				assert.Equal(t, !uneven || why == peer.Ended, r.checkCommunicators())
+				assert.Equal(t, !uneven || why == peer.Ended, r.isOverdue())
 				time.Sleep(time.Minute)
-				assert.True(t, r.checkCommunicators())
+				assert.True(t, r.isOverdue())
 			}
 		}
 	})
@@ -54,11 +53,11 @@ func TestCommunicatorsQueuedBehindAStalledOneGetTimeToMove(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := backendOver(t, true, false)
 		time.Sleep(61 * time.Second)
-		r.checkCommunicators()
-		assert.Equal(t, []int{1}, protocol.RanksWhere(r.IsDropped))
+		r.isOverdue()
+		assert.Equal(t, []int{1}, protocol.RanksWhere(r.Watch().IsDropped))
 		require.NoError(t, r.EndTransfer(2, 0))
 		time.Sleep(3 * time.Second)
-		r.checkCommunicators()
-		assert.Equal(t, []int{1, 3}, protocol.RanksWhere(r.IsDropped))
+		r.isOverdue()
+		assert.Equal(t, []int{1, 3}, protocol.RanksWhere(r.Watch().IsDropped))
 	})
 }

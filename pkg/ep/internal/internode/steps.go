@@ -18,52 +18,57 @@ type step struct {
 
 func always(*Backend, *protocol.Call) bool               { return true }
 func onCPU(r *Backend, _ *protocol.Call) bool            { return !r.onGPU }
-func unlessOptimistic(r *Backend, _ *protocol.Call) bool { return !r.optimistic }
+func unlessOptimistic(_ *Backend, c *protocol.Call) bool { return !c.Optimistic }
 func forGEMM(r *Backend, c *protocol.Call) bool          { return !r.onGPU && c.Progress.Present() }
 
+// job is a step that is done once it has run.
+type job = func(*Backend, *protocol.Call) error
+
+func do(run job) step {
+	return step{run: func(r *Backend, c *protocol.Call) (bool, error) { return true, run(r, c) }}
+}
+
+func ifAgreed(run job) step { return step{run: do(run).run, needsAgreement: true} }
+
 var (
+	stageMessages = do((*Backend).stageMessages)
+	onSideStream  = do(func(r *Backend, c *protocol.Call) error { return r.useSideStream(c, c.Split) })
 	// A transfer on the CPU ends before the call's client comes back, so it waits.
-	exchangeHeaders = []step{
-		{run: (*Backend).sendHeaders, waits: onCPU}, {run: (*Backend).readHeaders}, {run: (*Backend).checkHeaders, waits: unlessOptimistic},
-	}
-	exchangeRows = ifAgreed((*Backend).sendRows, (*Backend).endRows)
-	matchOthers  = do((*Backend).sendDummies)
-	receive      = []step{{run: (*Backend).receive, waits: always}}
-	awaitRings   = []step{{run: (*Backend).awaitRings, waits: always, needsAgreement: true}}
-
-	slotsDispatch = slices.Concat(
-		do((*Backend).stageMessages, (*Backend).packTokens, (*Backend).moveToSideStream),
-		exchangeHeaders, exchangeRows, ifAgreed((*Backend).forwardTokens), matchOthers, receive)
-	slotsCombine = slices.Concat(
-		do((*Backend).stageMessages), []step{{run: (*Backend).StagePartials, waits: forGEMM}}, do((*Backend).moveToSideStream),
-		exchangeHeaders, ifAgreed((*Backend).packPartials), exchangeRows, matchOthers, receive)
-	barrier = slices.Concat(do((*Backend).stageMessages), exchangeHeaders, exchangeRows, matchOthers, receive)
-	refusal = slices.Concat(exchangeHeaders, matchOthers)
-
-	ringsRoute = slices.Concat(do((*Backend).numberForIslands), exchangeHeaders, matchOthers)
-	ringsRows  = slices.Concat(
-		ifAgreed((*Backend).stageCompacted, (*Backend).compactTokens), exchangeRows, ifAgreed((*Backend).forwardThroughRings), awaitRings)
-	ringsRepeat = slices.Concat(exchangeHeaders, ringsRows, matchOthers)
-	// Each forwarder sums its island's rows for a token, so that one row comes back from each island.
-	ringsCombine = slices.Concat(
-		exchangeHeaders, ifAgreed((*Backend).stageCompacted, (*Backend).sumThroughRings), awaitRings,
-		exchangeRows, ifAgreed((*Backend).sumCompacted), matchOthers)
+	sendHeaders  = step{run: do((*Backend).sendHeaders).run, waits: onCPU}
+	readHeaders  = do((*Backend).ReadHeaders)
+	checkHeaders = step{run: (*Backend).checkHeaders, waits: unlessOptimistic}
+	sendRows     = ifAgreed((*Backend).sendRows)
+	endRows      = ifAgreed(func(r *Backend, c *protocol.Call) error { return r.WatchTransfer(c, false) })
+	sendDummies  = step{run: (*Backend).sendDummies}
+	receive      = step{run: func(r *Backend, c *protocol.Call) (bool, error) { return r.Packer.Finish(c) }, waits: always}
+	awaitRings   = step{run: (*Backend).awaitRings, waits: always, needsAgreement: true}
 )
 
-func do(runs ...func(*Backend, *protocol.Call) (bool, error)) (steps []step) {
-	for _, run := range runs {
-		steps = append(steps, step{run: run})
+// The steps of each kind of call.
+var (
+	slotsDispatch = []step{
+		stageMessages, do((*Backend).PackTokens), onSideStream, sendHeaders, readHeaders, checkHeaders,
+		sendRows, endRows, ifAgreed((*Backend).ForwardTokens), sendDummies, receive,
 	}
-	return steps
-}
+	slotsCombine = []step{
+		stageMessages, {run: (*Backend).StagePartials, waits: forGEMM}, onSideStream, sendHeaders, readHeaders, checkHeaders,
+		ifAgreed((*Backend).PackPartials), sendRows, endRows, sendDummies, receive,
+	}
+	barrier = []step{stageMessages, sendHeaders, readHeaders, checkHeaders, sendRows, endRows, sendDummies, receive}
+	refusal = []step{sendHeaders, readHeaders, checkHeaders, sendDummies}
 
-func ifAgreed(runs ...func(*Backend, *protocol.Call) (bool, error)) []step {
-	steps := do(runs...)
-	for i := range steps {
-		steps[i].needsAgreement = true
+	ringsRoute = []step{do((*Backend).NumberForIslands), sendHeaders, readHeaders, checkHeaders, sendDummies}
+	ringsRows  = []step{
+		ifAgreed((*Backend).stageCompacted), ifAgreed((*Backend).CompactTokens), sendRows, endRows,
+		ifAgreed((*Backend).forwardThroughRings), awaitRings,
 	}
-	return steps
-}
+	ringsRepeat = slices.Concat([]step{sendHeaders, readHeaders, checkHeaders}, ringsRows, []step{sendDummies})
+	// Each forwarder sums its island's rows for a token, so that one row comes back from each island.
+	ringsCombine = []step{
+		sendHeaders, readHeaders, checkHeaders, ifAgreed((*Backend).stageCompacted), ifAgreed((*Backend).sumThroughRings), awaitRings,
+		sendRows, endRows, ifAgreed((*Backend).SumCompacted), sendDummies,
+	}
+)
 
 func stepsOf(c *protocol.Call) []step {
 	switch {
@@ -101,26 +106,23 @@ func (r *Backend) askForTransfer(t protocol.Transfer, partners []int) {
 	}
 }
 
-func (r *Backend) sendHeaders(c *protocol.Call) (bool, error) {
+func (r *Backend) sendHeaders(c *protocol.Call) error {
 	sizes := slices.Repeat([]int{4 * protocol.HeaderWords(r.config.Ranks)}, r.config.Ranks)
 	r.askForTransfer(protocol.Transfer{Send: sizes, Receive: sizes}, nil)
 	r.request.OfHeaders = true
-	return true, r.WriteHeaders(c, r.optimistic)
-}
-
-func (r *Backend) readHeaders(c *protocol.Call) (bool, error) {
-	return true, r.ReadHeaders(c, r.optimistic)
+	return r.WriteHeaders(c)
 }
 
 func (r *Backend) checkHeaders(c *protocol.Call) (done bool, err error) {
-	if r.optimistic {
+	if c.Optimistic {
 		return true, nil
 	}
-	h, seen, err := r.SeeHeaders(c)
+	seen, err := r.AwaitHeaders(c)
 	r.agreedHeaders = nil
 	if !seen || r.lost() {
 		return false, err
 	}
+	h := r.Watch().CopyHeaders(r.config.Ranks)
 	throughRings := c.Flow == protocol.Rings && c.Operation != protocol.Refusal
 	faults := new(protocol.Faults) // a refusal has its own error, and the receive of a call through slots finds the same difference
 	if throughRings {
@@ -142,19 +144,17 @@ func (r *Backend) checkHeaders(c *protocol.Call) (done bool, err error) {
 	return true, nil
 }
 
-func (r *Backend) sendRows(c *protocol.Call) (bool, error) {
+func (r *Backend) sendRows(c *protocol.Call) error {
 	partners := r.pairing.partners
 	if c.Flow == protocol.Rings {
 		partners = nil
 	}
 	r.askForTransfer(r.transfer, partners)
-	if r.optimistic { // so reading the headers has started the watch
-		return true, nil
+	if c.Optimistic { // so reading the headers has started the watch
+		return nil
 	}
-	return true, r.WatchTransfer(c, true)
+	return r.WatchTransfer(c, true)
 }
-
-func (r *Backend) endRows(c *protocol.Call) (bool, error) { return true, r.WatchTransfer(c, false) }
 
 // sendDummies matches the transfers that other ranks have queued for other calls, so that they do not hang. Nobody reads
 // them.
@@ -169,128 +169,81 @@ func (r *Backend) sendDummies(c *protocol.Call) (done bool, err error) {
 		r.askForTransfer(queued[0].signature.Messages(r.islands), queued[0].ranks)
 		return false, r.WatchTransfer(c, true)
 	case r.dummyIsStaged:
-		return r.endRows(c)
+		return endRows.run(r, c)
 	}
 	return true, nil
 }
 
-// Calls through slots. messages.cuh describes what they send.
-
-func (r *Backend) stageMessages(c *protocol.Call) (bool, error) {
+// stageMessages is for a call through slots. messages.cuh describes what that sends.
+func (r *Backend) stageMessages(c *protocol.Call) error {
 	r.transfer = c.Signature().Messages(r.islands)
-	r.askForStaging("rows", r.transfer, &r.sendBuffer, &r.receiveBuffer)
-	return true, nil
-}
-
-func (r *Backend) moveToSideStream(c *protocol.Call) (bool, error) {
-	return true, r.useSideStream(c, c.Split)
-}
-
-func (r *Backend) packTokens(c *protocol.Call) (bool, error) {
-	return true, r.PackTokens(c, &r.sendBuffer)
-}
-
-func (r *Backend) forwardTokens(c *protocol.Call) (bool, error) {
-	return true, r.ForwardTokens(c, &r.receiveBuffer)
-}
-
-func (r *Backend) packPartials(c *protocol.Call) (bool, error) {
-	return true, r.PackPartials(c, &r.sendBuffer)
-}
-
-func (r *Backend) receive(c *protocol.Call) (bool, error) {
-	c.Staged = r.receiveBuffer
-	return r.Packer.Finish(c)
+	r.askForStaging("rows", r.transfer, &c.ToSend, &c.Received)
+	return nil
 }
 
 // Calls through the rings. compacted.cuh describes what they send.
 
-func (r *Backend) numberForIslands(c *protocol.Call) (bool, error) {
-	return true, r.NumberForIslands(c)
-}
-
-// compactedSlotBytes has room, while routing, for the token's row of InRank.
-func compactedSlotBytes(c *protocol.Call) int {
-	if c.Continues {
-		return int(c.Rings.UsedBytes) + tensor.Align(c.Shape.Ranks, tensor.VectorBytes)
-	}
-	return int(c.Rings.UsedBytes)
-}
-
 // stageCompacted sizes the transfer from the headers.
-func (r *Backend) stageCompacted(c *protocol.Call) (bool, error) {
+func (r *Backend) stageCompacted(c *protocol.Call) error {
 	h, localPeers := r.agreedHeaders, len(r.islands.LocalPeers)
 	t := r.islands.Outward(
 		func(forwarder int) int { return int(h.To(forwarder)[protocol.IslandRowsWord]) },
 		func(forwardedRank int) int { return int(h.From(forwardedRank)[protocol.IslandRowsWord]) })
 	forwarded := protocol.Total(t.Receive)
-	r.starts = r.islands.Starts(t.Send)
+	c.IslandStarts = r.islands.Starts(t.Send)
 	for rank := range t.Send {
-		t.Send[rank] *= compactedSlotBytes(c)
-		t.Receive[rank] *= compactedSlotBytes(c)
+		t.Send[rank] *= c.CompactedSlotBytes()
+		t.Receive[rank] *= c.CompactedSlotBytes()
 	}
 	r.transfer = t
 	if c.Operation == protocol.Combine {
 		r.transfer = t.Reversed()
 	}
-	r.askForStaging("rows", r.transfer, &r.sendBuffer, &r.receiveBuffer)
+	r.askForStaging("rows", r.transfer, &c.ToSend, &c.Received)
 	if c.Continues {
 		c.Handle.Forwarded = tensor.Describe("forwarded", r.config.Device, tensor.Int32, forwarded, localPeers)
 		r.request.Tensors = append(r.request.Tensors, &c.Handle.Forwarded)
 	}
 	if forwarded > protocol.MaxTokens || c.Handle.Forwarded.Count() != forwarded*localPeers {
-		return true, fmt.Errorf("this rank has %d tokens to forward, but may have at most %d, and as many as its handle has", forwarded, protocol.MaxTokens)
+		return fmt.Errorf("this rank has %d tokens to forward, but may have at most %d, and as many as its handle has", forwarded, protocol.MaxTokens)
 	}
-	return true, nil
-}
-
-func (r *Backend) compacted(c *protocol.Call, slots *tensor.View) protocol.Compacted {
-	return protocol.Compacted{Slots: slots, SlotBytes: compactedSlotBytes(c), Starts: r.starts}
-}
-
-func (r *Backend) compactTokens(c *protocol.Call) (bool, error) {
-	return true, r.CompactTokens(c, r.compacted(c, &r.sendBuffer))
-}
-
-func (r *Backend) sumCompacted(c *protocol.Call) (bool, error) {
-	return true, r.SumCompacted(c, r.compacted(c, &r.receiveBuffer))
+	return nil
 }
 
 // forwardersPart is the call as this island's ranks make it, for the tokens that they forward.
 func forwardersPart(c *protocol.Call) *protocol.Call {
 	part := *c
 	part.Continues, part.Handle.Positions, part.Shape.Tokens = true, c.Handle.Forwarded, c.Handle.Forwarded.Size(-2)
+	part.Forwards, part.Biases = true, [2]tensor.View{}
 	return &part
 }
 
-func (r *Backend) forwardThroughRings(c *protocol.Call) (bool, error) {
-	part, slotBytes := forwardersPart(c), compactedSlotBytes(c)
-	part.Staged = r.receiveBuffer.Matrix(r.receiveBuffer.Data, part.Shape.Tokens, slotBytes, slotBytes)
+func (r *Backend) forwardThroughRings(c *protocol.Call) error {
+	part := forwardersPart(c)
 	if c.Continues {
 		if err := r.NumberForLocalPeers(part); err != nil {
-			return true, err
+			return err
 		}
 	}
 	return r.startOnIsland(part)
 }
 
-func (r *Backend) sumThroughRings(c *protocol.Call) (bool, error) {
-	part, slotBytes := forwardersPart(c), compactedSlotBytes(c)
+func (r *Backend) sumThroughRings(c *protocol.Call) error {
+	part, slotBytes := forwardersPart(c), c.CompactedSlotBytes()
 	sums, forwarded := &part.Out, part.Shape.Tokens
-	part.Biases = [2]tensor.View{}
-	sums.Values = sums.Values.Matrix(r.sendBuffer.Data, forwarded, c.Shape.Hidden, slotBytes/2)
+	sums.Values = sums.Values.Matrix(c.ToSend.Data, forwarded, c.Shape.Hidden, slotBytes/2)
 	if forwarded > 0 && c.ReturnsWeights() {
-		sums.TopKWeights = sums.TopKWeights.Matrix(r.sendBuffer.At(0, 0, c.Row.ValueBytes), forwarded, c.Shape.TopK, slotBytes/4)
+		sums.TopKWeights = sums.TopKWeights.Matrix(c.ToSend.At(0, 0, c.Row.ValueBytes), forwarded, c.Shape.TopK, slotBytes/4)
 	}
 	return r.startOnIsland(part)
 }
 
-func (r *Backend) startOnIsland(part *protocol.Call) (bool, error) {
+func (r *Backend) startOnIsland(part *protocol.Call) error {
 	received, err := r.Packer.Start(part)
 	if !received {
 		r.onIsland = part
 	}
-	return true, err
+	return err
 }
 
 func (r *Backend) awaitRings(*protocol.Call) (bool, error) {

@@ -54,7 +54,7 @@ type Device interface {
 	Attach(offers []peer.Offer) error
 	Address() uint64
 	Faults() *Faults
-	Packer() (Packer, error)
+	Packer() Packer
 	PreparePacked() error
 	CountDestinations(d *Destinations, stream cuda.Stream) error
 
@@ -66,59 +66,40 @@ type Device interface {
 	Synchronize() error
 }
 
-// Packer is a Backend that also works on what crosses between islands. headers.cuh, messages.cuh and compacted.cuh
-// describe its jobs.
+// Packer is a Backend that also works on what crosses between islands, in a call's staging. headers.cuh, messages.cuh and
+// compacted.cuh describe its jobs.
 type Packer interface {
 	Backend
-	Watch
 	Join(headers *tensor.View, side cuda.Stream)
 	// Begin orders a call after the last one, and sets its Capture.
 	Begin(c *Call) error
 	// SwitchStream puts the following jobs on the side stream, or back on the call's.
 	SwitchStream(c *Call, onSideStream bool) error
 
-	WriteHeaders(c *Call, optimistic bool) error
-	ReadHeaders(c *Call, optimistic bool) error
-	// SeeHeaders waits a WaitSlice at most for the headers to reach the host.
-	SeeHeaders(c *Call) (h Headers, seen bool, err error)
+	WriteHeaders(c *Call) error
+	ReadHeaders(c *Call) error
+	// AwaitHeaders waits a WaitSlice at most for the headers to reach the Watch.
+	AwaitHeaders(c *Call) (seen bool, err error)
 	WatchTransfer(c *Call, starts bool) error
 	EndTransfer(rank int, stream cuda.Stream) error
 
-	PackTokens(c *Call, sendBuffer *tensor.View) error
-	ForwardTokens(c *Call, receiveBuffer *tensor.View) error
+	PackTokens(c *Call) error
+	ForwardTokens(c *Call) error
 	// StagePartials is not done while the host waits for a GEMM.
 	StagePartials(c *Call) (done bool, err error)
-	PackPartials(c *Call, sendBuffer *tensor.View) error
+	PackPartials(c *Call) error
 
 	NumberForIslands(c *Call) error
-	CompactTokens(c *Call, s Compacted) error
+	CompactTokens(c *Call) error
 	NumberForLocalPeers(c *Call) error
-	SumCompacted(c *Call, s Compacted) error
+	SumCompacted(c *Call) error
 
 	BreakBuffer()
-}
 
-// Watch is the part of a Packer that another thread may use during any of its other methods but Close.
-type Watch interface {
+	// Another thread may use the next two during any of the other methods but Close.
+	Watch() *Watch
 	// Abort gives up on the transfers.
 	Abort()
-	// Drop gives up on the communicator to one peer.
-	Drop(rank int)
-	IsDropped(rank int) bool
-	// TransferID differs for each transfer on a communicator, and is 0 between them.
-	TransferID(communicator int) uint64
-	// Mismatched returns the headers, if ranks have optimistically queued transfers that do not match.
-	Mismatched() *Headers
-}
-
-// UnevenBit is set in the id of a transfer of rows for the rings, which ranks may end any time apart.
-const UnevenBit = 2
-
-// Compacted is a staging buffer with a run of slots for each island.
-type Compacted struct {
-	Slots     *tensor.View
-	SlotBytes int
-	Starts    []int
 }
 
 // Destinations is what each rank works out alone before a dispatch through Rings: where its tokens go.
@@ -131,7 +112,8 @@ type Destinations struct {
 
 // MaskEdit masks or unmasks a range of ranks, or reads the mask.
 type MaskEdit struct {
-	Status     tensor.View // if present, it gets a copy, and nothing changes
-	First, End int
-	Masks      bool
+	Status tensor.View `name:"mask_status" optional:"true"` // if present, it gets 1 for each masked rank, and nothing changes
+	First  int         `name:"rank_to_mask"`
+	End    int
+	Masks  bool `name:"mask"`
 }

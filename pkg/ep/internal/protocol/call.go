@@ -24,6 +24,8 @@ const (
 type Flow int
 
 // The flows.
+//
+//python:export THROUGH_
 const (
 	// Slots has room in each receiver for a capacity of tokens from every rank, so rows leave without a handshake. On a
 	// GPU, packed rows go through rings in that room whenever a rank has many tokens.
@@ -114,9 +116,11 @@ type Plan struct {
 	// wait for the rest of that stream's work, which includes the GEMM that it is to overlap.
 	Ordered bool
 
-	// Staged is what has come from other islands. For a dispatch through Rings it has the tokens to forward, as rows of
-	// bytes that each start with a whole slot. For a combine through Slots it has the messages.
-	Staged tensor.View
+	// Across islands.
+	Optimistic       bool        // the transfer of the rows is queued without a wait for the headers
+	ToSend, Received tensor.View // the staging, as bytes: messages for a call through Slots, or else compacted slots
+	IslandStarts     []int       // the first of each island's compacted slots
+	Forwards         bool        // this is the forwarders' part of a call through Rings, whose tokens are in the staging
 }
 
 // IsPadded says that the rows are PaddedByExpert.

@@ -18,7 +18,14 @@ const (
 	NVFP4Exponents                   // E2M1 with an exponent byte for each 16 values
 )
 
-var formatNames = [...]string{"BF16", "FP8", "FP8 with round_scale", "FP8 with use_ue8m0", "NVFP4", "NVFP4 with use_ue8m0_for_sf"}
+// formats has the name that errors give each, and that of its FORMAT_ENTRIES in slots.cu.
+var formats = [...]struct{ name, kernels string }{
+	{"BF16", "plain"}, {"FP8", "fp8"}, {"FP8 with round_scale", "fp8"}, {"FP8 with use_ue8m0", "fp8"},
+	{"NVFP4", "nvfp4"}, {"NVFP4 with use_ue8m0_for_sf", "nvfp4"},
+}
+
+// Kernel names the one that does a job in this format.
+func (f Format) Kernel(job string) string { return job + "_" + formats[f].kernels }
 
 // IsNVFP4 holds for both kinds of scales.
 func (f Format) IsNVFP4() bool { return f == NVFP4 || f == NVFP4Exponents }

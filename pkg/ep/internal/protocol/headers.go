@@ -1,5 +1,10 @@
 package protocol
 
+import (
+	"slices"
+	"sync/atomic"
+)
+
 // A header is what one rank tells another at the start of a call across islands: its signature, and then these words.
 // headers.cuh has their twins.
 const (
@@ -20,8 +25,26 @@ const (
 // HeaderWords is the length of one header.
 func HeaderWords(ranks int) int { return ExpertsWord + MaxExperts/ranks }
 
-// MaxHeaderWords is enough for the headers that any rank sends and receives in one call.
-const MaxHeaderWords = 2 * (MaxRanks*ExpertsWord + MaxExperts)
+// Watch is what a thread of the host needs to give transfers their deadline. For a GPU it lies in mapped host memory.
+type Watch struct {
+	TransferIDs [MaxRanks]atomic.Uint64 // of each communicator: differs for each transfer, and is 0 between them
+	Dropped     [MaxRanks]atomic.Uint64 // set by the host before it aborts the communicator to one peer
+	Aborted     atomic.Uint64           // set by the host before it aborts all the transfers
+	Mismatched  atomic.Uint64           // ranks have optimistically queued transfers that do not match
+	Ticket      atomic.Uint64           // of the launch that wrote the headers
+	Headers     [2 * (MaxRanks*ExpertsWord + MaxExperts)]int32
+}
+
+// UnevenBit is set in the id of a transfer of rows for the rings, which ranks may end any time apart.
+const UnevenBit = 2
+
+// IsDropped says that the communicator to a peer has been given up.
+func (w *Watch) IsDropped(rank int) bool { return w.Dropped[rank].Load() != 0 }
+
+// CopyHeaders returns those of the last call that was checked or mismatched.
+func (w *Watch) CopyHeaders(ranks int) Headers {
+	return Headers{slices.Clone(w.Headers[:2*ranks*HeaderWords(ranks)]), ranks}
+}
 
 // Headers has those that a rank has sent, and then those that it has received.
 type Headers struct {

@@ -15,7 +15,7 @@ type Islands struct {
 	LocalPeers     []int // the ranks of this island
 	Forwarders     []int // for each rank, the index among the local peers of its forwarder here
 	ReturnRegions  []int // for each rank, its region in that forwarder's memory; 0 is the forwarder's own
-	ForwardedRanks []int // those that this rank forwards for, itself included
+	ForwardedRanks []int // those that this rank forwards for, itself included; none on one island
 	OwnForwarders  []int // this rank's forwarder on each island
 }
 
@@ -36,7 +36,7 @@ func MapIslands(rank int, of []int) *Islands {
 			taken[forwarder]++
 			m.ReturnRegions[forwardedRank] = taken[forwarder]
 		}
-		if m.LocalPeers[forwarder] == rank {
+		if m.LocalPeers[forwarder] == rank && len(members) > 1 {
 			m.ForwardedRanks = append(m.ForwardedRanks, forwardedRank)
 		}
 	}

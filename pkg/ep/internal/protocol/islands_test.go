@@ -29,7 +29,7 @@ func TestRanksAgreeOnTheirForwardersAndShareThemEvenly(t *testing.T) {
 			require.Equal(t, rank, m.OwnForwarders[of[rank]])
 			require.InDelta(t, m.MostReturnRegions(), len(m.ForwardedRanks), 1)
 			for other, theirs := range maps {
-				require.Equal(t, m.OwnForwarders[of[other]] == other, slices.Contains(theirs.ForwardedRanks, rank))
+				require.Equal(t, m.Count() > 1 && m.OwnForwarders[of[other]] == other, slices.Contains(theirs.ForwardedRanks, rank))
 			}
 			others := slices.DeleteFunc(slices.Clone(m.ForwardedRanks), func(forwardedRank int) bool { return forwardedRank == rank })
 			for i, forwardedRank := range others {

@@ -218,6 +218,14 @@ func (c *Call) ringSlots() RingLayout {
 	return RingLayout{UsedBytes: int32(tensor.Align(bytes, tensor.VectorBytes)), SlotBytes: tensor.Align(bytes, LineBytes)}
 }
 
+// CompactedSlotBytes is the size of a ring's slot between islands. While routing, it has room for the token's row of InRank.
+func (c *Call) CompactedSlotBytes() int {
+	if c.Continues && !c.Repeats && c.Operation == Dispatch {
+		return int(c.Rings.UsedBytes) + tensor.Align(c.Shape.Ranks, tensor.VectorBytes)
+	}
+	return int(c.Rings.UsedBytes)
+}
+
 // RingsIn lays out a call's rings for some ranks, in some bytes from an offset on. A depth of 0 means that they do not
 // fit.
 func (c *Call) RingsIn(offset, bytes, ranks int) RingLayout {

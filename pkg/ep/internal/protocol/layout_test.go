@@ -44,7 +44,7 @@ func drawCall(draw *rand.Rand, operation Operation, layout Layout) *Call {
 		c.Row = Plain.Row(s.Hidden)
 	case c.IsPadded():
 		s.Hidden = tensor.Align(s.Hidden, 64) // which every format can have
-		c.Row = Format(draw.IntN(len(formatNames))).Row(s.Hidden)
+		c.Row = Format(draw.IntN(len(formats))).Row(s.Hidden)
 	default:
 		c.Row = PlainRow(2*s.Hidden, draw.IntN(2)*draw.IntN(200), tensor.E4M3, tensor.Float32)
 	}

@@ -162,7 +162,7 @@ func (s Signature) Messages(m *Islands) Transfer {
 
 func describeFormat(kind Kind, value int) string {
 	if kind.isPadded() {
-		return "dispatched " + formatNames[value]
+		return "dispatched " + formats[value].name
 	}
 	weights := ""
 	if kind.isPacked() {

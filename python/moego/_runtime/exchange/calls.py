@@ -1,8 +1,8 @@
 """A buffer's calls. The core plans and runs each, and this allocates and transfers what it asks for."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 
@@ -31,15 +31,7 @@ Call = tuple[Sequence[object], Outputs, Ordering | None]
 
 
 class Calls:
-    """A call holds `turn`, and goes like this:
-
-    runtime.begin()
-    try:
-        outputs = runtime.run(core.Start..., inputs)
-    except BaseException as error:
-        runtime.give_up(error)
-        raise
-    """
+    """Each is made in a block `with calls.turn, calls.collective(flow):`, which also checks its arguments."""
 
     id: int
     device: torch.device
@@ -73,6 +65,17 @@ class Calls:
         if self.internode:
             self.internode.stream = self.current_stream()
         self._ticket += 1
+
+    def collective(self, flow: int, pass_calls: int = 0) -> Self:
+        """For the block that calls `run`, or `run_pass` for so many calls. If it raises, no peer is left waiting."""
+        self._flow, self._pass_calls = flow, pass_calls
+        return self
+
+    __enter__ = begin  # a generator would take 1 µs of a decode step's few
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._give_up(is_interrupt=not isinstance(error, Exception))
 
     def run(
         self,
@@ -110,32 +113,6 @@ class Calls:
         if self._unfinished is not None:
             self._serve(NEEDS_TIME, GOAL_COMPLETE)
 
-    def give_up(self, error: BaseException, through_rings: bool = False, pass_calls: int = 0) -> None:
-        """Keeps the ranks in step after a call, or a pass of `pass_calls`, has raised. No peer is left waiting."""
-        is_interrupt = not isinstance(error, Exception)
-        self._unfinished = self._unfinished or ((), {}, None)
-        order = self._unfinished[2]
-        stream = order.stream.cuda_stream if order and order.stream else self.current_stream_handle()
-        # A single call that Ctrl-C has kept from starting may simply be made again.
-        calls = pass_calls or int(not is_interrupt)
-        core.GiveUp(self.id, stream, self._ticket, calls, through_rings, is_interrupt and pass_calls > 0)
-        # After Ctrl-C nothing may wait for a peer, and only a GPU's calls on one island are sure not to.
-        if not is_interrupt or (self.comm_stream and not self.internode):
-            self._serve(NEEDS_TIME, GOAL_SEND_OWED)
-        if order:
-            order.rejoin()
-
-    @contextlib.contextmanager
-    def in_pass(self, calls: int, through_rings: bool) -> Iterator[None]:
-        """For the block that checks the arguments of a layer's pass and calls `run_pass`."""
-        with self.turn:
-            self.begin()
-            try:
-                yield
-            except BaseException as error:
-                self.give_up(error, through_rings, calls)
-                raise
-
     def run_pass(self, start: Start, *inputs: object) -> Outputs:
         """Returns the last tensor of each name that the pass has asked for."""
         outputs: Outputs = {}
@@ -163,6 +140,21 @@ class Calls:
             self.begin()
             self.open_hooks.clear()
 
+    def _give_up(self, is_interrupt: bool) -> None:
+        """Keeps the ranks in step after a call or a pass has raised."""
+        order = self._unfinished[2] if self._unfinished else None
+        stream = order.stream.cuda_stream if order and order.stream else self.current_stream_handle()
+        # A single call that Ctrl-C has kept from starting may simply be made again.
+        calls, interrupts_pass = self._pass_calls or int(not is_interrupt), is_interrupt and self._pass_calls > 0
+        has_started = core.GiveUp(self.id, stream, self._ticket, calls, self._flow, interrupts_pass)
+        if not (has_started and self._unfinished):
+            self._unfinished = (), {}, order
+        # After Ctrl-C nothing may wait for a peer, and only a GPU's calls on one island are sure not to.
+        if not is_interrupt or (self.comm_stream and not self.internode):
+            self._serve(NEEDS_TIME, GOAL_SEND_OWED)
+        if order:
+            order.rejoin()
+
     def _begin_on_stream(self, order: Ordering, inputs: Sequence[object], outputs: Outputs) -> int | None:
         """From here on, a refusal would take the call's stream too."""
         stream = order.begin(inputs)
@@ -181,12 +173,14 @@ class Calls:
                 tensors = self._allocate_requested(order)
                 inputs = *inputs, *tensors.values()  # which a later one of the same name must not free
                 self._unfinished = inputs, outputs, order
+                outputs.update(tensors)
             elif need == WAS_ABANDONED:
                 self.open_hooks.discard(self._ticket)
                 self._abandoned.add(self._ticket)
             elif need != NEEDS_TIME and self.internode:
                 tensors = self.internode.serve(need)
-            outputs.update(tensors)
+                if "forwarded" in tensors:  # which comes with the staging, but is part of a handle
+                    outputs["forwarded"] = tensors["forwarded"]
             need = core.Continue(self.id, goal, self.internode.served if self.internode else 0, *tensors.values())
         if need == NEEDS_NOTHING:
             self._unfinished = None
@@ -194,6 +188,8 @@ class Calls:
                 self.internode.release_staging()
 
     def _allocate_requested(self, order: Ordering | None) -> Outputs:
+        if self.internode:  # no call asks for outputs while it uses its staging, and a pass must not keep that
+            self.internode.release_staging()
         described = core.FastRequestedTensors(self.id)
         if order is None:
             return allocate(described, self.device)

@@ -167,7 +167,7 @@ class InternodeTransport:
 
     def _watch(self) -> bool:
         """Aborts the communicators that have stalled, and says whether the buffer is still open."""
-        is_open, aborts_all, dropped, slow = core.FastCheckCommunicators(self._id)
+        is_open, (aborts_all, dropped, slow) = core.FastCheckCommunicators(self._id)
         for peer, communicator in self.communicators.items():
             if aborts_all or peer in dropped:
                 communicator.abort()

@@ -1,11 +1,9 @@
 """What `Buffer` and `ElasticBuffer` have in common."""
 
-import functools
 import math
 import os
-from collections.abc import Callable
 from numbers import Real
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,9 +12,6 @@ from moego._runtime.checks import attribute_of
 from moego._runtime.core import core
 from moego._runtime.exchange.gathering import CollectiveGather, Gather, MessageGather, StoreGather, backends_of
 from moego._runtime.exchange.runtime import Runtime
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 DEFAULT_TIMEOUT_SECONDS = 300
 # A peer that has said that it is held up gets twice this, and across hosts each further silent peer adds 2 s. That
@@ -83,17 +78,6 @@ def default_timeout(shrinks: bool = False) -> float:
     if seconds is None:
         return SHRINKING_TIMEOUT_SECONDS if shrinks else DEFAULT_TIMEOUT_SECONDS
     return seconds
-
-
-def in_turn(call: Callable[Concatenate[Any, Arguments], Result]) -> Callable[Concatenate[Any, Arguments], Result]:
-    """Keeps other threads' calls on the buffer out until this one has returned."""
-
-    @functools.wraps(call)
-    def locked(buffer: Any, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-        with buffer._live().turn:
-            return call(buffer, *arguments, **named)
-
-    return locked
 
 
 class RuntimeOwner:

@@ -134,13 +134,11 @@ class Runtime(Calls):
             self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
             self.settings = configure()
             built = core.NewBuffer(rank, ranks, _ordinal(self.device), *self.settings, sites)
-            self.id, self._header_bytes, self._shares_queues = built
+            self.id, self._header_bytes, self._shares_queues, offer = built
             # Closing waits for the GPU, which may be waiting for a peer. A program may be on its way out.
             self._finalizer = weakref.finalize(self, _close, self.id, self._transports, COLLECTING_SECONDS)
             self._finalizer.atexit = False
-            if self.settings.topk:
-                core.PreparePacked(self.id)
-            return core.BufferOffer(self.id)
+            return offer
 
         def connect(name: str) -> str:
             store = dist.PrefixStore(f"moego/{name}", store_of(group))
