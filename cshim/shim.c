@@ -54,7 +54,8 @@ static int describe_unusable(PyObject* object, const char* prefix, Argument* arg
   if (text) snprintf(argument->type_name, sizeof argument->type_name, "%s%s", prefix, text);
   Py_DECREF(name);
   argument->kind = ARGUMENT_OTHER;
-  if (text && strcmp(argument->type_name, "bool") == 0) {  // NumPy's, which is no subclass of Python's
+  // NumPy's, which is no subclass of Python's. The second name is that of NumPy 1.
+  if (text && (strcmp(argument->type_name, "bool") == 0 || strcmp(argument->type_name, "bool_") == 0)) {
     argument->kind = ARGUMENT_BOOL;
     argument->integer = PyObject_IsTrue(object) == 1;
   }

@@ -16,7 +16,7 @@ constexpr u32 kMaskGenerations = MASK_GENERATIONS;
 static_assert(kMaxRanks <= kThreads);
 
 // These choices are compiled in, because a call of a few tokens is short enough to feel even the tests for them.
-constexpr bool kPacked = PACKED;  // the rows are packed as a slots dispatch has counted them, by token or by expert
+constexpr bool kPacked = PACKED;  // ByToken or PackedByExpert through slots; not so for normal mode's rows
 constexpr bool kMayMask = MAY_MASK;
 constexpr bool kCrosses = CROSSES;  // between islands
 

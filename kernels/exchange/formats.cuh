@@ -9,7 +9,8 @@
 
 namespace exchange {
 
-enum class Format { kPlain, kFp8, kFp8PowersOfTwo, kFp8PackedExponents, kNvfp4, kNvfp4Exponents };
+// A protocol.Format. Go defines FORMAT_* for those that the kernels must tell apart.
+using Format = int;
 
 // A row as it travels.
 struct RowFormat {
@@ -124,10 +125,11 @@ struct Fp8Part : Vectors<kPartChannels> {
     if (has_scale()) reinterpret_cast<u32*>(slot + row_bytes)[block] = scale;
   }
 
+  // Packed exponents cannot be sent on, so a forwarder is told that the format is FP8PowersOfTwo.
   void receive(const u8* slot) {
     load(slot);
     if (has_scale()) scale = __ldcg(reinterpret_cast<const u32*>(slot + row_bytes) + block);
-    if (format == Format::kFp8PackedExponents) {
+    if (format == FORMAT_FP8_PACKED_EXPONENTS) {
       scale = scale >> 23 << 8 * (lane_index() % 4);
       scale |= __shfl_xor_sync(kAllLanes, scale, 1);
       scale |= __shfl_xor_sync(kAllLanes, scale, 2);
@@ -136,7 +138,7 @@ struct Fp8Part : Vectors<kPartChannels> {
 
   void place(const Rows& to, int matrix, int row) const {
     store(to.values_of(matrix, row));
-    const bool packed = format == Format::kFp8PackedExponents;
+    const bool packed = format == FORMAT_FP8_PACKED_EXPONENTS;
     if (has_scale() && (!packed || block % 4 == 0)) to.scale(matrix, row, packed ? block / 4 : block) = scale;
   }
 
@@ -146,7 +148,7 @@ struct Fp8Part : Vectors<kPartChannels> {
     u32 largest = 0;
 #pragma unroll
     for (u32 pair : pairs) keep_larger_magnitudes(largest, pair);
-    const Fp8Scale<kBlockLanes> found(largest, format != Format::kFp8);
+    const Fp8Scale<kBlockLanes> found(largest, format != FORMAT_FP8);
     auto cast = [&](int i) { return found.cast(pairs[i], pairs[i + 1]); };
     codes = {cast(0), cast(2), cast(4), cast(6)};
     return found.bits;
@@ -168,7 +170,7 @@ struct Nvfp4Part : Vectors<kPartChannels / 2> {
     if (!inside()) return;
     const uint4* source = reinterpret_cast<const uint4*>(from.values_of(0, token) + 4 * first_byte);
     const uint4 wide[4] = {source[0], source[1], source[2], source[3]};
-    const Nvfp4Scaling scaling(format.global_scale, format.format == Format::kNvfp4Exponents);
+    const Nvfp4Scaling scaling(format.global_scale, format.format == FORMAT_NVFP4_EXPONENTS);
     uint4& codes = vectors[0];
     scales = scaling.quantise(wide[0], wide[1], codes.x, codes.y);
     scales |= scaling.quantise(wide[2], wide[3], codes.z, codes.w) << 8;

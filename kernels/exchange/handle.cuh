@@ -7,12 +7,12 @@ namespace exchange {
 
 // A token that has arrived has a route: its slot, its rank, and then the row of each top-k slot, or -1 for another
 // rank's.
-constexpr int kSlotColumn = 0, kRankColumn = 1, kRowColumns = 2;
+constexpr int kSlotColumn = 0, kRankColumn = 1, kRouteColumns = 2;
 
 struct Handle {
   FIELDS(Handle);
 
-  int* route_of(const Call& call, i64 arrival) const { return routes + arrival * (kRowColumns + call.topk); }
+  int* route_of(const Call& call, i64 arrival) const { return routes + arrival * (kRouteColumns + call.topk); }
   int routes_in_use() const { return min(*arrivals, route_count); }
   int rows_before(int source) const { return source ? source_ends[(source - 1) * source_ends_pitch] : 0; }
 };

@@ -55,7 +55,7 @@ struct Partial {
 
 // The result of this lane's top-k slot of a token that has arrived, or -1.
 inline int result_row(const CombineParams& p, int arrival) {
-  int row = lane_index() < p.call.topk ? p.handle.route_of(p.call, arrival)[kRowColumns + lane_index()] : -1;
+  int row = lane_index() < p.call.topk ? p.handle.route_of(p.call, arrival)[kRouteColumns + lane_index()] : -1;
   if (!p.expanded && row >= 0) row = arrival;
   return row < p.results.count ? row : -1;
 }

@@ -24,7 +24,7 @@ inline void record_arrival(const DispatchParams& p, const Arrival& arrival, u32 
   const int row = kPacked || arrival.row < 0 ? arrival.row : arrival.expert * to.count + arrival.row;
   if (!p.repeats && arrival.index < p.handle.route_count) {
     int* route = p.handle.route_of(call, arrival.index);
-    if (lane < call.topk) route[kRowColumns + lane] = row;
+    if (lane < call.topk) route[kRouteColumns + lane] = row;
     if (lane == 0) route[kSlotColumn] = arrival.sender * call.capacity + arrival.token;
     if (lane == 0) route[kRankColumn] = arrival.sender;
   }
@@ -51,7 +51,7 @@ inline void fill_unused_rows(const DispatchParams& p, const Count& count) {
   const Call& call = p.call;
   const Rows& to = p.received;
   const Offsets& offsets = count.offsets;
-  const i64 used = count.delivers ? offsets.tokens() : 0, route_words = kRowColumns + call.topk;
+  const i64 used = count.delivers ? offsets.tokens() : 0, route_words = kRouteColumns + call.topk;
   const int worker = worker_count() - 1 - worker_index(), thread = worker * kLanes + lane_index();
 
   // Engines route whatever ids they find, so the rows that no token has must have none.

@@ -59,7 +59,7 @@ struct FinishedRow {
         first_above(source_slot - 1, arrivals, [&](int i) { return handle.route_of(call, i)[kSlotColumn]; });
     if (arrival == arrivals) return;
     for (int topk_slot = 0; topk_slot < call.topk; topk_slot++) {
-      if (handle.route_of(call, arrival)[kRowColumns + topk_slot] != wanted) continue;
+      if (handle.route_of(call, arrival)[kRouteColumns + topk_slot] != wanted) continue;
       const int own_expert = call.rank * call.local_experts + expert;
       slot = ReturnSlot(p.combine, link, source_slot, return_slot_of_padded(call, topk_slot, own_expert));
     }

@@ -15,7 +15,9 @@ ENTRY moego_ring_dispatch(const __grid_constant__ DispatchParams p) { dispatch_r
 
 ENTRY moego_ring_forward(const __grid_constant__ DispatchParams p) { dispatch_routed_rows<true>(p, link_of(p.call)); }
 
-ENTRY moego_layout(const __grid_constant__ LayoutParams p) { count_destinations(p, reinterpret_cast<int*>(shared)); }
+ENTRY moego_count_destinations(const __grid_constant__ DestinationsParams p) {
+  count_destinations(p, reinterpret_cast<int*>(shared));
+}
 
 ENTRY moego_route(const __grid_constant__ DispatchParams p) { route(p, link_of(p.call)); }
 #endif

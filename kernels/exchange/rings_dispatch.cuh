@@ -33,7 +33,7 @@ inline void copy_to_slots(const Slots& slots, const Destinations& destinations, 
 template <class Slots>
 inline void fill_slots(const DispatchParams& p, const Slots& slots, const Destinations& destinations, int token) {
   const Call& call = p.call;
-  const bool has_topk_slot = lane_index() < call.topk, casts = !kPacked && p.row.format != Format::kPlain;
+  const bool has_topk_slot = lane_index() < call.topk, casts = !kPacked && p.row.format != FORMAT_PLAIN;
   const i64 entry = i64(token) * call.topk + lane_index();
   // Counting has reported the ids that are out of range.
   const int expert = call.expert_of(read_expert_id(call, kPacked ? p.handle.expert_ids : p.tokens.topk_idx, token));

@@ -9,9 +9,9 @@
 
 namespace exchange {
 
-STRUCT(LayoutParams);
+STRUCT(DestinationsParams);
 
-inline bool island_is_new(const LayoutParams& p, const i64* expert_ids, int topk_slot, int island) {
+inline bool island_is_new(const DestinationsParams& p, const i64* expert_ids, int topk_slot, int island) {
   for (int earlier = 0; earlier < topk_slot; earlier++) {
     const i64 expert_id = expert_ids[earlier];
     if (u64(expert_id) < u64(p.experts) && p.islands->island_of[int(expert_id) / (p.experts / p.ranks)] == island)
@@ -21,7 +21,7 @@ inline bool island_is_new(const LayoutParams& p, const i64* expert_ids, int topk
 }
 
 // `counts` is shared memory with a word for each rank, expert and island.
-inline void count_destinations(const LayoutParams& p, int* counts) {
+inline void count_destinations(const DestinationsParams& p, int* counts) {
   const int local_experts = p.experts / p.ranks;
   int *const expert_counts = counts + p.ranks, *const island_counts = expert_counts + p.experts;
   for (int i = threadIdx.x; i < p.ranks + p.experts + p.islands->count; i += kThreads) counts[i] = 0;

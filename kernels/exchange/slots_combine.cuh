@@ -55,7 +55,7 @@ inline ReturnSlot find_row(const CombineParams& p, const Link& link, int arrival
   const Call& call = p.call;
   const int* route = p.handle.route_of(call, arrival);
   const int source_slot = route[kSlotColumn];
-  row = route[kRowColumns + topk_slot];
+  row = route[kRouteColumns + topk_slot];
   if (u32(row) >= u32(kPacked ? p.results.count : call.local_experts * p.results.count)) return {};
   if constexpr (kPacked) return ReturnSlot(p, link, source_slot, topk_slot);
   const int expert = call.rank * call.local_experts + row / call.by_capacity / call.by_ranks;

@@ -11,8 +11,8 @@ import (
 
 // Low-latency mode is calls through slots, with rows that are padded by expert.
 
-// formatFlags are those of low_latency_dispatch. The second and third mean nothing without the first, nor the last
-// without the fourth.
+// formatFlags are those of low_latency_dispatch. RoundScale and UseUe8m0 count only with UseFp8, and UseUe8m0ForSf
+// only with UseNvfp4.
 type formatFlags struct {
 	UseFp8, RoundScale, UseUe8m0, UseNvfp4, UseUe8m0ForSf bool
 }

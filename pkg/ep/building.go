@@ -18,7 +18,7 @@ import (
 )
 
 func bytesName(c *Config) string {
-	if c.TopK != 0 {
+	if c.IsElastic() {
 		return "num_bytes"
 	}
 	return "num_rdma_bytes"
@@ -81,7 +81,7 @@ func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	return b, nil
 }
 
-// PreparePacked lets a buffer without a TopK take packed rows. It must come while no peer waits for this rank.
+// PreparePacked lets a buffer that is not elastic take packed rows. It must come while no peer waits for this rank.
 func (b *Buffer) PreparePacked() error {
 	return b.locked(func() error { return b.device.PreparePacked() })
 }

@@ -66,8 +66,8 @@ func (b *Buffer) checkSlotSizes(check *tensor.Check, c *Call) {
 		return
 	}
 	// Kernels number the parts of all routes in 32 bits.
-	if s.ExpertRows()*s.TopK*tensor.CeilDiv(s.Hidden, protocol.PartChannels) > math.MaxInt32/2 {
-		check.Failf("ranks x capacity x top-k x hidden is %d, but must be at most 2^40", s.ExpertRows()*s.TopK*s.Hidden)
+	if s.GroupCapacity()*s.TopK*tensor.CeilDiv(s.Hidden, protocol.PartChannels) > math.MaxInt32/2 {
+		check.Failf("ranks x capacity x top-k x hidden is %d, but must be at most 2^40", s.GroupCapacity()*s.TopK*s.Hidden)
 	}
 	if c.WaitTimes.Present() {
 		check.Dense(&c.WaitTimes, tensor.Int64, s.Ranks)
@@ -102,10 +102,10 @@ func (b *Buffer) checkSlotsFit(check *tensor.Check, c *Call, needed int) {
 	}
 }
 
-// mayStream says whether a call through slots may use rings instead. They have kernels only for a buffer of packed rows,
+// mayStream says whether a call through slots may use rings instead. They have kernels only in an elastic buffer,
 // and only on one island. The CPU would gain nothing from them, and many ranks that share GPUs may have too few SMs.
 func (b *Buffer) mayStream(c *Call) bool {
-	hasKernels := b.TopK != 0 && b.internode == nil && b.Device != tensor.CPU && (b.Ranks <= gpu.SideWarps || !b.sharesGPUs)
+	hasKernels := b.IsElastic() && b.internode == nil && b.Device != tensor.CPU && (b.Ranks <= gpu.SideWarps || !b.sharesGPUs)
 	if c.Operation == Dispatch {
 		return hasKernels && c.Format == Plain
 	}

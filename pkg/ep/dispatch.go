@@ -202,7 +202,7 @@ func (b *Buffer) describeRows(c *Call, outputs []*tensor.View) []*tensor.View {
 	return outputs
 }
 
-// describeValues has the scales too.
+// describeValues appends the rows' values, and their scales if they have any.
 func (b *Buffer) describeValues(c *Call, outputs []*tensor.View) []*tensor.View {
 	s, out := &c.Shape, &c.Out
 	if c.Format.IsNVFP4() {

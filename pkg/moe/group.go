@@ -128,7 +128,7 @@ func (s *steps) prefill(f *Forward, room int) {
 // send dispatches through the rings, and returns the inputs of this rank's experts. Outside a graph the host waits for
 // the counts, and so allocates only the rows that are needed.
 func (s *steps) send(e *Experts, in *Inputs, room int) (*ep.Call, Inputs) {
-	if s.Captured && s.Buffer.Islands() > 1 {
+	if s.err == nil && s.Captured && s.Buffer.Islands() > 1 {
 		s.err = errors.New("across hosts normal mode waits for the ranks' counts, so it cannot be captured in a graph")
 	}
 	c := s.dispatchOf(e, in)

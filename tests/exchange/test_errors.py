@@ -19,7 +19,7 @@ DISPATCH_MISTAKES = {
     },
     "x has strides [512, 1], but must be contiguous": lambda x, ids: {"x": x.repeat(1, 2)[:, :256]},
     "x has type tuple, but must be of type torch.Tensor": lambda x, ids: {"x": (x, x)},
-    "num_experts has type torch.Tensor, but must be of type int": lambda x, ids: {"num_experts": ids},
+    "num_experts has type Tensor, but must be of type int": lambda x, ids: {"num_experts": ids},
     "num_experts has type ndarray, but must be of type int": lambda x, ids: {"num_experts": ids.cpu().numpy()},
     "num_experts has type float, but must be of type int": lambda x, ids: {"num_experts": 8.0},
     "topk_idx has dtype int32, but must have dtype int64": lambda x, ids: {"topk_idx": ids.int()},

@@ -28,7 +28,7 @@ def assert_clear(error, arguments, mistake):
     assert mistake, f"valid arguments were refused: {error!r}"
     origin = traceback.extract_tb(error.__traceback__)[-1]
     assert any(Path(origin.filename).is_relative_to(package) for package in PACKAGES), f"not worded by us: {error!r}"
-    assert re.match(r"raise |.*(core\.|entry\(|attempt\()", origin.line), f"not worded by us: {error!r}"
+    assert re.match(r"raise |.*(core\.|entry\(|start\(|attempt\()", origin.line), f"not worded by us: {error!r}"
     assert "internal error" not in str(error)
     names = [SPELLINGS.get(name, name) for name in arguments]
     assert re.search(rf"\b({'|'.join(names)})\b", str(error)), f"names no argument: {error!r}"

@@ -20,7 +20,6 @@ import torch
 
 import deep_gemm
 from moego import MoELayer, nvfp4, swiglu_gemm_masked
-from moego._runtime.outputs import empty_nvfp4
 
 N, K, GROUPS, HEADS = 4096, 7168, 8, 64
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
@@ -90,7 +89,7 @@ def fp4_weights(m):
 
 
 def both_nvfp4(m):
-    a, b = (empty_nvfp4(GROUPS, rows, K, False, torch.device("cuda")) for rows in (m, N))
+    a, b = (nvfp4._empty_nvfp4(GROUPS, rows, K, False, torch.device("cuda")) for rows in (m, N))
     return on_groups(nvfp4.gemm_masked, a, b, m)
 
 

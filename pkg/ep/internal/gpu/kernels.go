@@ -51,7 +51,8 @@ func (v variant) program() jit.Program {
 		"SIGNAL_VALUE_BITS": protocol.SignalValueBits, "SIGNATURE_FIELDS": protocol.SignatureFields,
 		"DISPATCH_ID_FIELD": protocol.DispatchIDField, "REFUSAL_KIND": protocol.RefusalKind,
 		"INVALID_DISPATCH_ID": protocol.InvalidDispatchID, "MASK_GENERATIONS": protocol.MaskGenerations,
-		"GENERATION_SHIFT": protocol.GenerationShift,
+		"GENERATION_SHIFT": protocol.GenerationShift, "FORMAT_PLAIN": protocol.Plain, "FORMAT_FP8": protocol.FP8,
+		"FORMAT_FP8_PACKED_EXPONENTS": protocol.FP8PackedExponents, "FORMAT_NVFP4_EXPONENTS": protocol.NVFP4Exponents,
 	}}
 }
 
@@ -70,7 +71,7 @@ func (v variant) load(device *cuda.Device) (jit.Kernels, error) {
 
 // loadKernels compiles the programs that the buffer can use side by side.
 func (g *backend) loadKernels() (err error) {
-	packed := g.TopK != 0
+	packed := g.IsElastic()
 	programs := map[*jit.Kernels]variant{g.slotKernels(!packed): slotsVariant(packed, g.Shrinks, g.crosses())}
 	if g.RingBytes > 0 {
 		programs[&g.routedRings] = routedRings

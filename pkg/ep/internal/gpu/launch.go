@@ -46,7 +46,7 @@ func (g *backend) launchBarrier(c *protocol.Call, sends bool) {
 	if c.WaitsForCounts {
 		g.reportCounts(&p)
 	}
-	g.launchKernel((*g.slotKernels(g.TopK == 0))["barrier"], g.launchShape(c, 1), unsafe.Pointer(&p))
+	g.launchKernel((*g.slotKernels(!g.IsElastic()))["barrier"], g.launchShape(c, 1), unsafe.Pointer(&p))
 }
 
 func (g *backend) launchPadded(c *protocol.Call, sends, receives bool) {
@@ -154,12 +154,12 @@ func (g *backend) CountDestinations(d *protocol.Destinations, stream cuda.Stream
 	if err != nil {
 		return err
 	}
-	p := layoutParams{
+	p := destinationsParams{
 		topkIdx: d.TopKIdx.Address(), inRank: d.InRank.Address(), rankCounts: d.RankCounts.Address(),
 		expertCounts: d.ExpertCounts.Address(), islandCounts: d.IslandCounts.Address(),
 		faults: addressOf(g.Faults()), islands: onGPU(g, &g.tables.islands),
 		tokens: int32(d.TopKIdx.Size(-2)), topk: int32(d.TopKIdx.Size(-1)), ranks: int32(g.Ranks), experts: int32(d.Experts),
 	}
 	launch := cuda.Launch{Blocks: 1, Threads: ringThreads, SharedBytes: sharedBytes(g.Ranks, d.Experts), Stream: stream}
-	return g.device.Do(func() error { return kernels["layout"].Launch(launch, unsafe.Pointer(&p)) })
+	return g.device.Do(func() error { return kernels["count_destinations"].Launch(launch, unsafe.Pointer(&p)) })
 }

@@ -13,7 +13,7 @@ import (
 var kernelStructs = jit.Structs{
 	"State": protocol.State{}, "Mask": protocol.Mask{}, "Faults": protocol.Faults{}, "Islands": islandTables{},
 	"HostCounts": hostCounts{}, "Watch": protocol.Watch{}, "DispatchParams": dispatchParams{}, "CombineParams": combineParams{},
-	"ProgressParams": progressParams{}, "MaskParams": maskParams{}, "LayoutParams": layoutParams{},
+	"ProgressParams": progressParams{}, "MaskParams": maskParams{}, "DestinationsParams": destinationsParams{},
 	"HeaderParams": headerParams{}, "StagingParams": stagingParams{},
 }
 
@@ -125,7 +125,7 @@ type progressParams struct {
 	counts          bool  // a signal only rises, so a higher value is a mistake
 }
 
-type layoutParams struct {
+type destinationsParams struct {
 	topkIdx                                uint64 `cuda:"const i64*"`
 	inRank                                 uint64 `cuda:"bool*"`
 	rankCounts, islandCounts, expertCounts uint64 `cuda:"int*"` // the second is optional

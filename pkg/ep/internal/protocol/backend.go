@@ -16,8 +16,11 @@ type Config struct {
 	RingBytes   int           // for calls through Rings
 	Timeout     time.Duration // of any one wait for a peer
 	Shrinks     bool          // calls through Slots mask ranks that do not answer, and carry on
-	TopK        int           // 0, or for a buffer of packed rows alone, the widest that Bytes is meant for
+	TopK        int           // the widest that an elastic buffer's Bytes is meant for; 0 in any other buffer
 }
+
+// IsElastic says that the buffer's calls all have packed rows.
+func (c *Config) IsElastic() bool { return c.TopK != 0 }
 
 // Communicators is the number that the buffer has across islands: one for all ranks, or one for each.
 func (c *Config) Communicators() int {

@@ -38,7 +38,7 @@ const (
 // order of source rank and then source token.
 type Layout int
 
-// The layouts. The first two are called packed.
+// The layouts. Through Slots, rows in the first two are called packed.
 const (
 	ByToken        Layout = iota // [rows][hidden], with a row for each token that has an expert here
 	PackedByExpert               // [rows][hidden], with a row for each top-k slot; an expert starts at a multiple of Alignment
@@ -51,7 +51,7 @@ type Reduction struct {
 	OnRanks     bool // each rank first sums its own rows of a token
 	OnIslands   bool // and then each island sums its ranks'
 	Weighs      bool // under OnRanks, rows are first multiplied by their weights, which then do not go back
-	InRankOrder bool // and not in the order of the last top-k slot that each covers; always so through Rings
+	InRankOrder bool // sum the partials by rank, as Rings always does, and not by the last top-k slot that each covers
 }
 
 // Rows is a matrix of rows and what goes with each. All but Values are optional.
@@ -164,6 +164,6 @@ func (p *TileProgress) Present() bool { return p.Signals.Present() }
 
 // Tiles returns the rows that a signal stands for, and the number of each expert's signals.
 func (p *TileProgress) Tiles(s Shape) (rows, count int) {
-	rows = min(cmp.Or(p.TileRows, s.ExpertRows()), s.ExpertRows())
-	return rows, tensor.CeilDiv(s.ExpertRows(), rows)
+	rows = min(cmp.Or(p.TileRows, s.GroupCapacity()), s.GroupCapacity())
+	return rows, tensor.CeilDiv(s.GroupCapacity(), rows)
 }

@@ -5,7 +5,7 @@ import (
 	"moego/pkg/tensor"
 )
 
-// Format is what a dispatch sends rows as. It is the twin of Format in formats.cuh.
+// Format is what a dispatch sends rows as.
 type Format int32
 
 // The formats. All but the first are cast from BF16.
@@ -20,8 +20,8 @@ const (
 
 // formats has the name that errors give each, and that of its FORMAT_ENTRIES in slots.cu.
 var formats = [...]struct{ name, kernels string }{
-	{"BF16", "plain"}, {"FP8", "fp8"}, {"FP8 with round_scale", "fp8"}, {"FP8 with use_ue8m0", "fp8"},
-	{"NVFP4", "nvfp4"}, {"NVFP4 with use_ue8m0_for_sf", "nvfp4"},
+	Plain: {"BF16", "plain"}, NVFP4: {"NVFP4", "nvfp4"}, NVFP4Exponents: {"NVFP4 with use_ue8m0_for_sf", "nvfp4"},
+	FP8: {"FP8", "fp8"}, FP8PowersOfTwo: {"FP8 with round_scale", "fp8"}, FP8PackedExponents: {"FP8 with use_ue8m0", "fp8"},
 }
 
 // Kernel names the one that does a job in this format.
@@ -67,5 +67,5 @@ func (r RowFormat) WeightsAt() int { return r.ValueBytes + 4*r.ScaleWords }
 // NVFP4Layout is that of the rows that the call delivers.
 func (c *Call) NVFP4Layout() nvfp4.Layout {
 	s := c.Shape
-	return nvfp4.Layout{Matrices: s.LocalExperts(), Rows: s.ExpertRows(), Channels: s.Hidden, Exponents: c.Format == NVFP4Exponents}
+	return nvfp4.Layout{Matrices: s.LocalExperts(), Rows: s.GroupCapacity(), Channels: s.Hidden, Exponents: c.Format == NVFP4Exponents}
 }

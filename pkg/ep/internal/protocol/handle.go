@@ -2,7 +2,7 @@ package protocol
 
 import "moego/pkg/tensor"
 
-// RouteColumns is how many a route has before its rows. See Handle in handle.cuh.
+// RouteColumns is the number of words that a route starts with: its token's slot and rank. A row for each top-k slot follows.
 //
 //python:export
 const RouteColumns = 2
@@ -43,9 +43,9 @@ type Routing struct {
 
 // AssumeWorstCase sets a handle's counts, unless they have been Counted. Tokens that repeat an expert can exceed them.
 func (h *Handle) AssumeWorstCase(s Shape) {
-	expanded := s.ExpertRows()*min(s.TopK, s.LocalExperts()) + (h.Alignment-1)*s.LocalExperts()
+	expanded := s.GroupCapacity()*min(s.TopK, s.LocalExperts()) + (h.Alignment-1)*s.LocalExperts()
 	if !h.Counted {
-		h.Arrivals, h.ExpandedRows, h.MostTokens = s.ExpertRows(), tensor.Align(expanded, h.Alignment), s.Capacity
+		h.Arrivals, h.ExpandedRows, h.MostTokens = s.GroupCapacity(), tensor.Align(expanded, h.Alignment), s.Capacity
 	}
 }
 
@@ -67,7 +67,7 @@ type Arrays[Array any] struct {
 	Runs         Array `cuda:"i64*"` // [ranks]: first row << 32 | count, for each source
 	SourceTokens Array `cuda:"int*"` // [rows]: each row's index on its source rank. Through Rings there is one list for all
 	Counts       Array `cuda:"int*"`
-	Ends         Array `cuda:"int*"` // the expert's end row, or ByToken the end of its padding had it been expanded
+	Ends         Array `cuda:"int*"` // the expert's end row. With the layout ByToken, where its aligned rows would end if packed by expert
 
 	SourceEnds Array `cuda:"int*"` // the tokens from the sources up to each. Through Rings each is repeated for every rank
 	Routes     Array `cuda:"int*"` // [arrivals][RouteColumns + topk]
@@ -109,7 +109,7 @@ func ArraysOf[Array any](c *Call, forwardedRanks int, span Span[Array]) (a Array
 	}
 	a.DispatchID, a.Arrivals, a.MostTokens, a.Routes = next(1), next(1), next(1), whole(&h.Routes)
 	if !h.Counted {
-		a.Routes = next(s.ExpertRows() * (RouteColumns + s.TopK))
+		a.Routes = next(s.GroupCapacity() * (RouteColumns + s.TopK))
 	}
 	if forwardedRanks > 0 {
 		a.ForwardedExpertIDs = next(forwardedRanks * s.Capacity * s.TopK)

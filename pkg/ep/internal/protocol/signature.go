@@ -53,7 +53,7 @@ func (c *Call) kind() Kind {
 }
 
 func (k Kind) isPadded() bool     { return k < RefusalKind }
-func (k Kind) isPacked() bool     { return k > RefusalKind && k < routeKind }
+func (k Kind) isPacked() bool     { return k > RefusalKind && k < barrierKind }
 func (k Kind) throughRings() bool { return k >= routeKind }
 
 // postsCaller holds for the calls without a handle that layers make.

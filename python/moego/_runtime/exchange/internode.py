@@ -50,7 +50,8 @@ class InternodeTransport:
         self.name = "NCCL" if side else "gloo"
         self.stream = side  # of the current call
         self.served = 0  # the number of the last transfer that has ended
-        self.communicators: dict[int, Communicator] = {}  # by peer; one for all the ranks goes by this one's
+        # By the peer's rank. The key of a communicator among all the ranks is this rank.
+        self.communicators: dict[int, Communicator] = {}
         (self._rank, self._ranks), self._store = membership, store
         self._id, self._side, self._device = buffer_id, side, side.device if side else torch.device("cpu")
         self._staging: list[Outputs] = []  # of the current call

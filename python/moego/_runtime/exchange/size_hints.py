@@ -1,6 +1,6 @@
 """Size hints. Servers ask for them before they fork, so they cannot come from Go.
 
-They follow pkg/ep/internal/protocol/layout.go at the widest top-k and format, and tests hold the two together.
+They follow pkg/ep/internal/protocol/memory.go at the widest top-k and format, and tests hold the two together.
 """
 
 from moego._runtime.checks import as_int

@@ -90,7 +90,7 @@ func TestADispatchStaysInsideTheMemoryThatItAsksFor(t *testing.T) {
 	draw, withRings := rand.New(rand.NewPCG(3, 4)), 0
 	for range 3000 {
 		c := drawCall(draw, Dispatch, Layout(draw.IntN(3)))
-		s, rows := c.Shape, c.Shape.ExpertRows()
+		s, rows := c.Shape, c.Shape.GroupCapacity()
 		_, needs := Areas{}.DispatchSlots(s, c.Row, c.IsPadded())
 		a := drawAreas(t, draw, needs)
 		c.Slots, _ = a.DispatchSlots(s, c.Row, c.IsPadded())

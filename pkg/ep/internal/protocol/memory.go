@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"math"
+	"sync/atomic"
 
 	"moego/pkg/tensor"
 )
@@ -35,6 +36,25 @@ const (
 	SignalShare     = 8 // signals take one part in this many of an area
 )
 
+// MaxBlocks is the most that a kernel of the exchange has.
+const MaxBlocks = 256
+
+// State is the start of each rank's memory. Zeroing it resets the buffer.
+type State struct {
+	Broken uint64 // set by a wait that gave up
+	// The completed calls. Each block has its own copy, so counting needs no sync across the grid. The CPU uses the first.
+	Calls           [MaxBlocks]uint64
+	RingsAreCurrent uint64                  // 0 in a new or zeroed buffer, whose rings may have marks from calls that it has forgotten
+	Generation      uint64                  // which reset this is, counted from 1; 0 until the first dispatch after it
+	Notices         [MaxRanks]atomic.Uint32 // the only part that peers write: see deadline.cuh
+}
+
+// Mask has the ranks that calls leave out. It lies outside the memory that users zero.
+type Mask struct {
+	Masked     [MaxRanks]int32 `cuda:"u32"`
+	Unmaskings uint32
+}
+
 // Shape is what the ranks of a call must agree on, and its own number of tokens.
 type Shape struct {
 	Ranks, Capacity, Hidden, Experts, TopK int
@@ -44,8 +64,8 @@ type Shape struct {
 // LocalExperts is the number of experts on each rank.
 func (s Shape) LocalExperts() int { return s.Experts / s.Ranks }
 
-// ExpertRows is the number of tokens that can come to a rank, and so to one expert.
-func (s Shape) ExpertRows() int { return s.Ranks * s.Capacity }
+// GroupCapacity is the number of tokens that can come to a rank, and so to one expert.
+func (s Shape) GroupCapacity() int { return s.Ranks * s.Capacity }
 
 // IsExpertID holds for -1 too.
 func (s Shape) IsExpertID(expertID int64) bool { return expertID >= -1 && expertID < int64(s.Experts) }
@@ -115,9 +135,9 @@ func dispatchSlotBytes(row RowFormat, padded bool, topK int) int {
 func (a Areas) DispatchSlots(s Shape, row RowFormat, padded bool) (SlotLayout, Needs) {
 	l := SlotLayout{CountsAt: SignatureBytes(s.Ranks), RowsAt: a.SignalBytes, SlotBytes: dispatchSlotBytes(row, padded, s.TopK)}
 	l.ExpertsAt = l.CountsAt + (s.Experts+2*s.Ranks)*SignalBytes
-	l.PositionsAt = l.ExpertsAt + s.ExpertRows()*s.TopK*SignalBytes
-	l.FlagsAt = l.PositionsAt + s.ExpertRows()*(s.TopK+1)*SignalBytes
-	return l, Needs{l.FlagsAt + s.ExpertRows()*row.Parts*SignalBytes, s.ExpertRows() * l.SlotBytes}
+	l.PositionsAt = l.ExpertsAt + s.GroupCapacity()*s.TopK*SignalBytes
+	l.FlagsAt = l.PositionsAt + s.GroupCapacity()*(s.TopK+1)*SignalBytes
+	return l, Needs{l.FlagsAt + s.GroupCapacity()*row.Parts*SignalBytes, s.GroupCapacity() * l.SlotBytes}
 }
 
 // Partials is what the ranks must agree on about the partial sums of a combine through slots. See partials.cuh.
