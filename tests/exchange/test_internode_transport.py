@@ -53,11 +53,12 @@ def test_nothing_keeps_the_gil_while_any_buffer_is_connected_to_other_hosts(monk
     monkeypatch.setattr(outputs, "_current_gpu", lambda: 0)
     monkeypatch.setattr(torch, "empty_strided", lambda *_, **__: "usual")
 
-    def keeps_gil():
-        allocated = outputs.allocate([("counts", (1,), (1,), DTYPE_INT32)], torch.device("cuda", 0))
+    def keeps_gil(is_short=True):
+        allocated = outputs.allocate([("counts", (1,), (1,), DTYPE_INT32)], torch.device("cuda", 0), is_short)
         return not other_threads_run_during(lambda: core.FastCheckForNVFP4(x)), allocated == {"counts": "quick"}
 
     assert keeps_gil() == (True, True)
+    assert keeps_gil(is_short=False) == (True, False)
     world = World(Shape(hosts="ab"), "cpu")
     assert keeps_gil() == (False, False)
     for buffer in world.buffers:

@@ -185,9 +185,9 @@ def test_across_hosts_a_pass_frees_its_staging_before_it_takes_more_memory(monke
         staging.append((threading.get_ident(), weakref.ref(next(iter(tensors.values())))))
         return tensors
 
-    def note_staging(described, device):
+    def note_staging(*arguments):
         overlaps.extend(tensor() is not None for thread, tensor in staging if thread == threading.get_ident())
-        return allocate(described, device)
+        return allocate(*arguments)
 
     monkeypatch.setattr(internode, "allocate", stage)
     monkeypatch.setattr(calls, "allocate", note_staging)

@@ -24,11 +24,14 @@ class _DTypes(dict[int, torch.dtype]):
 _dtypes = _DTypes()
 
 
-def allocate(described: Descriptions, device: torch.device) -> Outputs:
-    """The `device` is a GPU with its index, or the CPU. Asking for its type would take longer than all the rest."""
+def allocate(described: Descriptions, device: torch.device, is_short: bool = False) -> Outputs:
+    """The `device` is a GPU with its index, or the CPU. Asking for its type would take longer than all the rest.
+
+    The quick allocator keeps the GIL even if it has to wait, so it is only for a call that `is_short`. It would also
+    stop any transport from aborting NCCL.
+    """
     outputs, gpu = {}, device.index
-    # The quick allocator keeps the GIL even if it has to wait, which would stop any transport from aborting NCCL.
-    if _allocate_on_current_gpu and gpu is not None and gpu == _current_gpu() and not open_transports:
+    if is_short and _allocate_on_current_gpu and gpu is not None and gpu == _current_gpu() and not open_transports:
         for name, shape, strides, code in described:
             outputs[name] = _allocate_on_current_gpu(shape, strides, _dtypes[code])
     else:

@@ -68,11 +68,11 @@ def forward(inputs: Inputs, experts: Experts) -> Tensor:
     x, arguments = inputs[0], (*experts, *inputs, *layer_options(), None, False)
     last_sizes, described = _last_forward
     sizes = x.device, x.shape, inputs[1].shape, getattr(experts.down, "shape", None)
-    outputs = allocate(described, x.device) if sizes == last_sizes else {}
+    outputs = allocate(described, x.device, is_short=True) if sizes == last_sizes else {}
     while described := core.RunPass(*arguments, *outputs.values()):
         _last_forward = sizes, described
         outputs.clear()
-        outputs = allocate(described, x.device)
+        outputs = allocate(described, x.device, is_short=True)
     return outputs["values"]
 
 

@@ -15,6 +15,7 @@ from moego._runtime.constants import (
     NEEDS_OUTPUTS,
     NEEDS_RECEIVING,
     NEEDS_TIME,
+    THROUGH_SLOTS,
     WAS_ABANDONED,
 )
 from moego._runtime.core import core
@@ -91,7 +92,7 @@ class Calls:
         before the core has described them, which spares it two crossings. The core checks them.
         """
         last_plan = self._last_plans.get(start)
-        outputs = allocate(last_plan[1], self.device) if last_plan and last_plan[0] == sizes and not order else {}
+        outputs = allocate(last_plan[1], self.device, True) if last_plan and last_plan[0] == sizes and not order else {}
         self._unfinished = inputs, outputs, None
         need = start(self.id, self._ticket, goal, order is not None, *inputs, *outputs.values())
         if need == IS_PLANNED:
@@ -99,7 +100,7 @@ class Calls:
             if sizes is not None:
                 self._last_plans[start] = sizes, described
             outputs.clear()
-            outputs.update(order.allocate(described) if order else allocate(described, self.device))
+            outputs.update(self._allocate(described, order))
             stream = self._begin_on_stream(order, inputs, outputs) if order else None
             need = core.StartPlanned(self.id, self._ticket, goal, False, stream, *outputs.values())
         if need:
@@ -190,10 +191,12 @@ class Calls:
     def _allocate_requested(self, order: Ordering | None) -> Outputs:
         if self.internode:  # no call asks for outputs while it uses its staging, and a pass must not keep that
             self.internode.release_staging()
-        described = core.FastRequestedTensors(self.id)
-        if order is None:
-            return allocate(described, self.device)
-        outputs = order.allocate(described)
-        order.begin(())
-        order.wait_for(order.before_epilogue)
+        outputs = self._allocate(core.FastRequestedTensors(self.id), order)
+        if order:
+            order.begin(())
+            order.wait_for(order.before_epilogue)
         return outputs
+
+    def _allocate(self, described: Descriptions, order: Ordering | None) -> Outputs:
+        is_short = self._flow == THROUGH_SLOTS
+        return order.allocate(described, is_short) if order else allocate(described, self.device, is_short)

@@ -40,11 +40,11 @@ class Ordering:
         self._inputs: list[object] = []
         self._outputs: list[torch.Tensor] = []
 
-    def allocate(self, described: Descriptions) -> Outputs:
+    def allocate(self, described: Descriptions, is_short: bool = False) -> Outputs:
         if self._allocates_on_stream and not self._outputs:
             self.begin(())  # joins a graph capture, whose pool the outputs must come from
         with on_stream(self.stream if self._allocates_on_stream else None):
-            outputs = allocate(described, self._device)
+            outputs = allocate(described, self._device, is_short)
         self._outputs += outputs.values()
         return outputs
 
