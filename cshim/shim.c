@@ -173,17 +173,16 @@ static PyObject* outcome(long status, const Frame* frame) {
   return take_result(&words);
 }
 
-static PyObject* call(PyObject* module, PyObject* const* objects, Py_ssize_t count) {
+static PyObject* call(PyObject* entry, PyObject* const* objects, Py_ssize_t count) {
   if (go_lost) return refuse_after_fork();
-  if (!go_started || count < 1 || count > FRAME_MAX_ARGUMENTS + 1) {
-    return PyErr_Format(PyExc_TypeError, "call() follows start(), with an entry and at most %d arguments",
-                        FRAME_MAX_ARGUMENTS);
+  if (count > FRAME_MAX_ARGUMENTS) {
+    return PyErr_Format(PyExc_TypeError, "an entry takes at most %d arguments", FRAME_MAX_ARGUMENTS);
   }
   Frame frame;
   PyObject *kept = NULL, *status = NULL;
-  if (!fill_frame(objects + 1, count - 1, &frame, &kept)) {
+  if (!fill_frame(objects, count, &frame, &kept)) {
     PyObject* address = PyLong_FromVoidPtr(&frame);
-    status = address ? PyObject_CallFunctionObjArgs(objects[0], address, NULL) : NULL;
+    status = address ? PyObject_CallFunctionObjArgs(entry, address, NULL) : NULL;
     Py_XDECREF(address);
   }
   PyObject* result = status ? outcome(PyLong_AsLong(status), &frame) : NULL;
@@ -192,6 +191,13 @@ static PyObject* call(PyObject* module, PyObject* const* objects, Py_ssize_t cou
   free(frame.message);
   free(frame.long_result);
   return result;
+}
+
+// A functools.partial would copy the arguments to the heap in every call.
+static PyObject* bind(PyObject* module, PyObject* entry) {
+  static PyMethodDef method = {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, NULL};
+  if (!go_started) return PyErr_Format(PyExc_TypeError, "bind() follows start()");
+  return PyCFunction_NewEx(&method, entry, NULL);
 }
 
 static PyObject* start(PyObject* module, PyObject* arguments) {
@@ -231,7 +237,7 @@ static PyObject* lost_in_fork(PyObject* module, PyObject* unused) { return PyBoo
 
 static PyMethodDef methods[] = {
     {"start", start, METH_VARARGS, "Loads the Go library, which starts its runtime."},
-    {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL, "Calls a Go entry point with a frame of arguments."},
+    {"bind", bind, METH_O, "Returns a function that calls a Go entry point with a frame of its arguments."},
     {"lost_in_fork", lost_in_fork, METH_NOARGS, "Whether this process was forked after Go had started."},
     {NULL},
 };

@@ -336,8 +336,8 @@ class Buffer(NormalMode):
             as_flag("use_logfmt", use_logfmt)
             if as_flag("zero_copy", zero_copy) and self._zero_copy_rows is None:
                 raise RuntimeError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
-            inputs = (
-                *handle.sizes, handle.record, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats,
+            inputs = handle.sizes + (  # noqa: RUF005, since unpacking would append the rest one by one
+                handle.record, x, topk_idx, topk_weights, out, combine_wait_recv_cost_stats,
                 self._zero_copy_rows if zero_copy else None, overlap, packed_recv_count, comp_signal,
                 block_m, threshold, num_sms, src_signals, src_signal_expect_value,
             )  # fmt: skip

@@ -56,7 +56,7 @@ def _start() -> ModuleType:
     )
     module = importlib.import_module("moego._core")
     if nvrtc := find_nvrtc():
-        _shim.call(module.api_SuggestCompiler, nvrtc)
+        _shim.bind(module.api_SuggestCompiler)(nvrtc)
     return module
 
 
@@ -67,7 +67,7 @@ class _Core:
         # Tools that inspect modules probe their objects for attributes, which must not start Go.
         if not name[0].isupper():
             raise AttributeError(name)
-        entry = functools.partial(_shim.call, getattr(_start(), f"api_{name}"))
+        entry = _shim.bind(getattr(_start(), f"api_{name}"))
         setattr(self, name, entry)
         return entry
 
