@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Self
 
 import torch
 
@@ -67,7 +66,7 @@ class Calls:
             self.internode.stream = self.current_stream()
         self._ticket += 1
 
-    def collective(self, flow: int, pass_calls: int = 0) -> Self:
+    def collective(self, flow: int, pass_calls: int = 0) -> "Calls":
         """For the block that calls `run`, or `run_pass` for so many calls. If it raises, no peer is left waiting."""
         self._flow, self._pass_calls = flow, pass_calls
         return self
