@@ -1,12 +1,11 @@
 """Calls vLLM's own wrappers and warm-ups of DeepGEMM. The result has each check's failure, or null."""
 
-import json
 import sys
-import traceback
 from pathlib import Path
 
 import torch
 
+from support.engines.checks import record_failures
 from support.layers import assert_near
 from support.reference import E4M3, dequantise, random_operand
 
@@ -42,16 +41,7 @@ def main(result):
     from vllm.utils import deep_gemm as wrappers
 
     assert wrappers._import_deep_gemm().__name__ == "deep_gemm", "vLLM took its bundled copy"
-    failures = {}
-    for check in CHECKS:
-        torch.manual_seed(0)
-        try:
-            check(wrappers, warm_ups)
-        except Exception:
-            failures[check.__name__] = traceback.format_exc()
-        else:
-            failures[check.__name__] = None
-    result.write_text(json.dumps(failures))
+    record_failures(result, CHECKS, wrappers, warm_ups)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,138 @@
+"""vLLM's routed experts on moego's layer. Importing this registers them.
+
+vLLM still loads, shards and owns the weights, routes the tokens, runs the shared experts and sums over the ranks.
+"""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
+from vllm.platforms import current_platform
+
+from moego._runtime.swiglu import as_limit
+from moego.moe import operator
+from moego.moe.experts import Experts
+from moego.vllm_plugin import logger
+
+HOPPER = 90
+SCALE_BLOCK = 128
+BF16_SIZE_UNIT = 8
+MOST_TOP_K = 32
+MOST_EXPERTS = 992  # of vLLM's Triton backend, which must accept the layer too
+
+
+def _parallel_obstacle(config: FusedMoEConfig) -> str | None:
+    parallel = config.moe_parallel_config
+    if parallel.use_ep or parallel.enable_eplb or config.num_local_experts != config.num_experts:
+        return "it uses expert parallelism"
+    if max(parallel.dp_size, parallel.pcp_size, parallel.sp_size) > 1:
+        return "it uses data, context or sequence parallelism"
+    return None
+
+
+def _expert_obstacle(config: FusedMoEConfig) -> str | None:
+    if config.activation is not MoEActivation.SILU:
+        return f"its activation is {config.activation.value}, but must be silu"
+    if config.swiglu_alpha is not None or config.swiglu_beta is not None:
+        return "its activation has swiglu_alpha or swiglu_beta"
+    if config.swiglu_limit is not None and not config.swiglu_limit > 0:
+        return f"its swiglu_limit is {config.swiglu_limit}, but must be None or positive"
+    if config.has_bias:
+        return "its experts have biases"
+    if config.is_lora_enabled:
+        return "LoRA is enabled"
+    if config.in_dtype != torch.bfloat16:
+        return f"its activations are {config.in_dtype}, but must be bfloat16"
+    if config.num_experts > MOST_EXPERTS or config.experts_per_token > MOST_TOP_K:
+        sizes = f"{config.num_experts} experts and a top-k of {config.experts_per_token}"
+        return f"it has {sizes}, but may have at most {MOST_EXPERTS} and {MOST_TOP_K}"
+    return None
+
+
+def _quantization_obstacle(config: FusedMoEConfig, quantization: Any) -> str | None:
+    if quantization is not None:
+        if type(quantization) is not Fp8Config or quantization.online_quantization_config is not None:
+            return f"its quantization is {quantization.get_name()}, but must be none or a checkpoint's block FP8"
+        if list(quantization.weight_block_size or ()) != [SCALE_BLOCK, SCALE_BLOCK]:
+            return f"its weight_block_size is {quantization.weight_block_size}, but must be [128, 128]"
+        if quantization.store_dtype is not None or quantization.scale_fmt is not None:
+            return f"its store_dtype is {quantization.store_dtype} and its scale_fmt {quantization.scale_fmt}"
+    if config.qat_activation_key is not None:
+        return "it was trained for activations in a format of its own"
+    unit = BF16_SIZE_UNIT if quantization is None else SCALE_BLOCK
+    hidden, intermediate = config.hidden_dim, config.intermediate_size_per_partition
+    if hidden % unit or intermediate % unit:
+        return f"this rank's hidden and intermediate sizes are {hidden} and {intermediate}, not multiples of {unit}"
+    return None
+
+
+def _config_obstacle(config: FusedMoEConfig, quantization: Any) -> str | None:
+    """Why moego cannot take a layer that is about to be built, or None."""
+    if not (current_platform.is_cuda() and current_platform.is_device_capability(HOPPER)):
+        return "its device is not a Hopper GPU"
+    if type(config) is not FusedMoEConfig:
+        return f"its model has a configuration of its own, {type(config).__name__}"
+    if config.moe_backend not in ("auto", "triton"):
+        return f"moe_backend is {config.moe_backend!r}"
+    return _parallel_obstacle(config) or _expert_obstacle(config) or _quantization_obstacle(config, quantization)
+
+
+@RoutedExperts.register_oot
+class MoegoRoutedExperts(RoutedExperts):  # type: ignore[misc]
+    """Takes the place of each `RoutedExperts`, and is one in all but `forward_modular`."""
+
+    def __init__(
+        self,
+        layer_name: str,
+        params_dtype: torch.dtype,
+        moe_config: FusedMoEConfig,
+        quant_config: Any,
+        *arguments: Any,
+        **options: Any,
+    ) -> None:
+        obstacle = _config_obstacle(moe_config, quant_config)
+        if options.get("apply_router_weight_on_input"):
+            obstacle = obstacle or "it weighs its tokens before the experts (apply_router_weight_on_input)"
+        if obstacle is None:
+            moe_config.moe_backend = "triton"  # which leaves the weights as the checkpoint has them
+        super().__init__(layer_name, params_dtype, moe_config, quant_config, *arguments, **options)
+        self._obstacle = obstacle
+        if obstacle:
+            logger.warning("moego leaves %s to vLLM: %s", layer_name, obstacle)
+        else:
+            logger.info("moego runs %s", layer_name)
+
+    def forward_modular(
+        self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, *arguments: Any, **options: Any
+    ) -> Any:
+        """The other arguments are for backends that run the shared experts, which vLLM's Triton one leaves to vLLM."""
+        if not self._obstacle and (obstacle := self._kernel_obstacle()):
+            self._obstacle = obstacle
+            logger.warning("moego leaves %s to vLLM after all: %s", self.layer_name, obstacle)
+        if self._obstacle:
+            return super().forward_modular(x, topk_weights, topk_ids, *arguments, **options)
+        return operator.apply(x, topk_ids, topk_weights, self._experts())
+
+    def _kernel_obstacle(self) -> str | None:
+        """Asked in every call, because models and reloads change these after the layer is built."""
+        method = self.quant_method
+        if type(method) not in (UnquantizedFusedMoEMethod, Fp8MoEMethod):
+            return f"its method is {type(method).__name__}"
+        kernel = method.moe_kernel.fused_experts
+        if type(kernel) is not TritonExperts:
+            return f"its weights are laid out for {type(kernel).__name__}"
+        if kernel.post_gemm2_hook is not None or kernel.defer_finalize:
+            return "its model works on each expert's result before the sum"
+        return None
+
+    def _experts(self) -> Experts:
+        """Read in every call, so that weights may be updated or replaced."""
+        limit = as_limit(self.swiglu_limit)
+        if type(self.quant_method) is UnquantizedFusedMoEMethod:
+            return Experts(self.w13_weight, None, self.w2_weight, None, limit)
+        # Despite their name, the scales multiply the values, as ours do.
+        return Experts(self.w13_weight, self.w13_weight_scale_inv, self.w2_weight, self.w2_weight_scale_inv, limit)
