@@ -112,6 +112,6 @@ func (b *Backward) Run() error {
 		s.runGEMM(&b.gateUpGradient, &b.copyRoom, false)
 	}
 	s.runGEMM(&b.ofRows, &b.copyRoom, false)
-	p.sum(s, &b.rowGradients.Values, &tensor.View{}, &b.OfTokens)
+	p.sum(s, &b.rowGradients.Values, &tensor.View{}, &tensor.View{}, &b.OfTokens)
 	return s.err
 }

@@ -62,6 +62,10 @@ type Inputs struct {
 	Tokens               Rows // BF16, or for FP8 experts also FP8
 	TopKIdx, TopKWeights tensor.View
 
+	// AllExperts sends each token to every expert, in their order. TopKIdx then has only a shape, [tokens, experts], and
+	// TopKWeights may be absent, for ones.
+	AllExperts bool
+
 	Slots         int         // at most so many top-k slots have an expert; 0 if any may
 	ExpectedSlots int         // a guess, where that is not known
 	Arrived       tensor.View // optional: one word, past which tokens have no expert, and a GPU does not look at them

@@ -16,6 +16,10 @@ type Forward struct {
 	Inputs
 	Options
 
+	// Addend is optional: a BF16 row for each token, which joins its sum after the slots and before the rounding. It may
+	// be Out itself.
+	Addend tensor.View
+
 	// OutInWorkspace suits sums that are only sent on. They then take the place of the activations.
 	OutInWorkspace bool
 	Out, Workspace tensor.View
@@ -64,7 +68,7 @@ func (f *Forward) Run() error {
 	s := steps{Options: &f.Options}
 	f.packing.pack(&s, &f.Tokens, &f.packing.rows)
 	f.gemms.run(&s)
-	f.packing.sum(&s, &f.gemms.down.D, &f.TopKWeights, &f.Out)
+	f.packing.sum(&s, &f.gemms.down.D, &f.TopKWeights, &f.Addend, &f.Out)
 	return s.err
 }
 

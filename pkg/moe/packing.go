@@ -67,8 +67,22 @@ func (p *packing) pack(s *steps, tokens, rows *Rows) {
 	}
 }
 
+func (p *packing) choicesOnCPU() []int64 {
+	if p.TopKIdx.DType == tensor.Int64 && !p.AllExperts {
+		return tensor.Elements[int64](&p.TopKIdx)
+	}
+	choices := make([]int64, p.TopKIdx.Count())
+	for slot := range choices {
+		choices[slot] = int64(slot % p.experts)
+		if !p.AllExperts {
+			choices[slot] = int64(tensor.Elements[int32](&p.TopKIdx)[slot])
+		}
+	}
+	return choices
+}
+
 func (p *packing) packOnCPU(tokens, rows *Rows) error {
-	choices, topK := tensor.Elements[int64](&p.TopKIdx), p.TopKIdx.Size(-1)
+	choices, topK := p.choicesOnCPU(), p.TopKIdx.Size(-1)
 	positions, ends, counts := tensor.Elements[int32](&p.positions), tensor.Elements[int32](&p.ends), make([]int, p.experts)
 	used := 0
 	for slot, choice := range choices {
@@ -107,7 +121,7 @@ func (p *packing) packOnCPU(tokens, rows *Rows) error {
 
 // sum adds up each token's BF16 rows, in FP32 and in the order of its slots, with their weights if those are present.
 // The rows hold anything afterwards, and so do the sums of tokens that have not arrived.
-func (p *packing) sum(s *steps, rows, weights, sums *tensor.View) {
+func (p *packing) sum(s *steps, rows, weights, addend, sums *tensor.View) {
 	tokens, topK, width := p.positions.Size(-2), p.positions.Size(-1), rows.Size(-1)
 	if tokens == 0 || s.err != nil {
 		return
@@ -129,6 +143,9 @@ func (p *packing) sum(s *steps, rows, weights, sums *tensor.View) {
 			if row >= 0 {
 				cpu.AddRow(total, rowOf[uint16](rows, int(row)), factors[slot])
 			}
+		}
+		if addend.Present() {
+			cpu.AddRow(total, rowOf[uint16](addend, token), 1)
 		}
 		cpu.RoundRow(total, rowOf[uint16](sums, token))
 	})
