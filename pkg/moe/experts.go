@@ -111,7 +111,7 @@ func (in *Inputs) checkPlain(e *Experts, alignment int) error {
 	x, topK := &in.Tokens.Values, in.TopKIdx.Size(-1)
 	c := tensor.CheckOn(x.Device, x.Name)
 	in.Tokens.check(&c, x.Size(-2), x.Size(-1), false)
-	c.Dense(&in.TopKIdx, tensor.Int64, x.Size(-2), topK)
+	c.Dense(&in.TopKIdx, in.TopKIdx.DType, x.Size(-2), topK)
 	c.Dense(&in.TopKWeights, tensor.Float32, x.Size(-2), topK)
 	c.Range("the number of entries of topk_idx", in.TopKIdx.Count(), 0, MaxSlots-e.count()*alignment)
 	return c.Err

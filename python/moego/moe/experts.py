@@ -12,7 +12,7 @@ from moego._runtime.transforms import refuse_transforms
 from moego.moe.gating import densely
 
 Tensor = torch.Tensor
-Inputs = tuple[Tensor, Tensor, Tensor]  # dense matrices: x, int64 topk_idx and float32 topk_weights
+Inputs = tuple[Tensor, Tensor, Tensor]  # dense matrices: x, int32 or int64 topk_idx, and float32 topk_weights
 
 
 class Experts(NamedTuple):
@@ -37,7 +37,7 @@ def _need_no_conversion(x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> bo
         type(x) is type(topk_idx) is type(topk_weights) is Tensor
         and x.layout is topk_idx.layout is topk_weights.layout is torch.strided
         and not (x.is_nested or topk_idx.is_nested or topk_weights.is_nested)
-        and topk_idx.dtype is torch.int64
+        and (topk_idx.dtype is torch.int64 or topk_idx.dtype is torch.int32)
         and topk_weights.dtype is torch.float32
         and x.dim() == topk_idx.dim() == topk_weights.dim() == 2
         and x.shape[0] == topk_idx.shape[0] == topk_weights.shape[0]
@@ -55,7 +55,7 @@ def as_inputs(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Expert
     rows, ids = _rows_of("x", x, x), _rows_of("topk_idx", topk_idx, x)
     weights = _rows_of("topk_weights", topk_weights, x)
     core.FastCheckLayer(*experts, rows, ids, weights)
-    return densely(rows), ids.long().contiguous(), weights.float().contiguous()
+    return densely(rows), ids.contiguous(), weights.float().contiguous()
 
 
 # The sizes of the last forward pass, and what it needed. A model's layers are alike, so that mostly fits the next.

@@ -50,7 +50,8 @@ class ExpertGroup:
 
     def run(self, inputs: Inputs, experts: Experts, gradient: Tensor | None = None, trains: bool = False) -> Outputs:
         """The forward pass, or with a gradient the backward one, which also has the experts' if it `trains` them."""
-        runtime = self.buffer._live()
+        runtime, (x, topk_idx, topk_weights) = self.buffer._live(), inputs
+        inputs = x, topk_idx.long(), topk_weights  # the exchange takes no int32 ids
         captured = runtime.is_capturing(), self._graph_tokens, self._decode_graphs
         settings = self._layer_number, self.decodes, self.buffer.num_sms, *captured
         return runtime.run_pass(core.StartGroupPass, *settings, *experts, *inputs, *layer_options(), gradient, trains)
