@@ -1,6 +1,8 @@
 package api
 
 import (
+	"cmp"
+	"errors"
 	"sync"
 
 	"moego/pkg/ep"
@@ -33,15 +35,62 @@ func FastCheckLayer(address int64) int64 {
 	})
 }
 
+// sharedInputs are all None for a layer without shared experts.
+type sharedInputs struct {
+	SharedGateUp       tensor.View `optional:"true"`
+	SharedGateUpScales tensor.View `name:"shared_gate_up[1]" optional:"true"`
+	SharedDown         tensor.View `optional:"true"`
+	SharedDownScales   tensor.View `name:"shared_down[1]" optional:"true"`
+	SharedWeights      tensor.View `optional:"true"`
+}
+
+// shared returns the shared experts, and their inputs.
+func (a *passArguments) shared() (e moe.Experts, in moe.Inputs, err error) {
+	if !a.SharedGateUp.Present() && !a.SharedDown.Present() {
+		return e, in, errors.New("shared_weights is a tensor, but must be None, since the layer has no shared experts")
+	}
+	e.GateUp = moe.Weights{Values: stacked(a.SharedGateUp), Scales: stacked(a.SharedGateUpScales)}
+	e.Down, e.Limit = moe.Weights{Values: stacked(a.SharedDown), Scales: stacked(a.SharedDownScales)}, float32(a.Clamp)
+	err = cmp.Or(frame.Require(&a.SharedGateUp, "shared_gate_up"), frame.Require(&a.SharedDown, "shared_down"))
+	return e, moe.SharedInputs(&e, &moe.Rows{Values: a.X}, &a.SharedWeights), err
+}
+
+// stacked takes a matrix for that of a single expert.
+func stacked(v tensor.View) tensor.View {
+	if v.Dims == 2 {
+		v.Dims, v.Shape = 3, [tensor.MaxDims]int{1, v.Shape[0], v.Shape[1]}
+		v.Strides = [tensor.MaxDims]int{v.Shape[1] * v.Shape[2], v.Strides[0], v.Strides[1]}
+	}
+	return v
+}
+
 type passArguments struct {
 	layerInputs
+	sharedInputs
 	moe.Options
 	Gradient      tensor.View `optional:"true"` // of the result, for the backward pass
 	TrainsExperts bool
+	TrainsShared  bool
 }
 
-// pass is given the room for a forward one.
-func (a *passArguments) pass(f *moe.Forward) moe.Pass {
+// forwardRoom is the memory of a forward pass.
+type forwardRoom struct{ routed, shared moe.Forward }
+
+func (a *passArguments) pass(room *forwardRoom) (moe.Pass, error) {
+	routed := a.routedPass(&room.routed)
+	if !a.SharedGateUp.Present() && !a.SharedDown.Present() && !a.SharedWeights.Present() {
+		return routed, nil
+	}
+	experts, inputs, err := a.shared()
+	if a.Gradient.Present() {
+		shared := &moe.Backward{Experts: experts, Inputs: inputs, Gradient: a.Gradient, TrainsExperts: a.TrainsShared, Options: a.Options}
+		return &moe.WithShared{Routed: routed, Shared: shared}, err
+	}
+	room.shared.Experts, room.shared.Inputs, room.shared.Options = experts, inputs, a.Options
+	return &moe.WithShared{Routed: routed, Shared: &room.shared}, err
+}
+
+func (a *passArguments) routedPass(f *moe.Forward) moe.LocalPass {
 	if a.Gradient.Present() {
 		b := &moe.Backward{Gradient: a.Gradient, TrainsExperts: a.TrainsExperts, Options: a.Options}
 		a.copyTo(&b.Experts, &b.Inputs)
@@ -53,7 +102,7 @@ func (a *passArguments) pass(f *moe.Forward) moe.Pass {
 }
 
 // forwards keeps a decode step from allocating kilobytes.
-var forwards = sync.Pool{New: func() any { return new(moe.Forward) }}
+var forwards = sync.Pool{New: func() any { return new(forwardRoom) }}
 
 // RunPass runs one device's experts, forward or backward. Without the outputs that it needs, it only describes them.
 func RunPass(address int64) int64 {
@@ -62,13 +111,16 @@ func RunPass(address int64) int64 {
 		Outputs []tensor.View
 	}
 	return frame.Serve(address, func(a *arguments) ([]*tensor.View, error) {
-		f := forwards.Get().(*moe.Forward)
-		pass := a.pass(f)
+		room := forwards.Get().(*forwardRoom)
+		pass, err := a.pass(room)
+		if err != nil {
+			return nil, err
+		}
 		outputs, err := pass.Plan(make([]*tensor.View, 0, len(a.Outputs)))
 		if err != nil || !provide(outputs, a.Outputs) {
-			return outputs, err // which point into f
+			return outputs, err // which point into the room
 		}
-		defer forwards.Put(f)
+		defer forwards.Put(room)
 		return nil, pass.Run()
 	})
 }
@@ -82,7 +134,11 @@ func StartGroupPass(address int64) int64 {
 		passArguments
 	}
 	return serveBuffer(address, func(b *buffer, a *arguments) (ep.Need, error) {
-		return b.startPass(a.Ticket, a.GroupSettings, a.pass(new(moe.Forward)).RunOn)
+		pass, err := a.pass(new(forwardRoom))
+		if err != nil {
+			return 0, err
+		}
+		return b.startPass(a.Ticket, a.GroupSettings, pass.RunOn)
 	})
 }
 

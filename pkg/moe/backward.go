@@ -17,6 +17,7 @@ type Backward struct {
 	Experts Experts
 	Inputs
 	Gradient      tensor.View // of the forward pass's Out
+	Addend        tensor.View // optional: joins OfTokens as a Forward's joins its Out
 	TrainsExperts bool
 	Options
 
@@ -36,11 +37,14 @@ func (b *Backward) check() error {
 	if b.Experts.Down.fp8() {
 		return errors.New("the layer's experts are FP8, but only BF16 ones have a backward pass")
 	}
-	x := &b.Tokens.Values
-	c := tensor.CheckOn(x.Device, x.Name)
-	c.Dense(&b.Gradient, tensor.BFloat16, x.Size(-2), x.Size(-1))
-	c.AlignedRows(&b.Gradient)
-	return cmp.Or(b.checkPlain(&b.Experts, kAlignment), c.Err)
+	if !b.TopKWeights.Present() {
+		return errors.New("TopKWeights is absent, but a backward pass needs it, even with AllExperts")
+	}
+	err := cmp.Or(b.checkPlain(&b.Experts, kAlignment), b.checkLikeTokens(&b.Gradient))
+	if err == nil && b.Addend.Present() {
+		err = b.checkLikeTokens(&b.Addend)
+	}
+	return err
 }
 
 // Plan is that of a Pass.
@@ -112,6 +116,6 @@ func (b *Backward) Run() error {
 		s.runGEMM(&b.gateUpGradient, &b.copyRoom, false)
 	}
 	s.runGEMM(&b.ofRows, &b.copyRoom, false)
-	p.sum(s, &b.rowGradients.Values, &tensor.View{}, &tensor.View{}, &b.OfTokens)
+	p.sum(s, &b.rowGradients.Values, &tensor.View{}, &b.Addend, &b.OfTokens)
 	return s.err
 }

@@ -39,19 +39,21 @@ func (e *Experts) Check() error {
 	checkWeights(&c, &e.GateUp)
 	count, hidden, intermediate := down.Size(-3), down.Size(-2), down.Size(-1)
 	if shape := [3]int{count, 2 * intermediate, hidden}; gateUp.DType != down.DType || [3]int(gateUp.Shape[:3]) != shape {
-		c.Failf("%s is %v %s, but to go with down must be %v %s",
-			gateUp.Name, gateUp.DType, tensor.List(gateUp.Shape[:gateUp.Dims]), down.DType, tensor.List(shape[:]))
+		c.Failf("%s is %v %s, but to go with %s must be %v %s",
+			gateUp.Name, gateUp.DType, tensor.List(gateUp.Shape[:gateUp.Dims]), down.Name, down.DType, tensor.List(shape[:]))
 	}
-	c.Range("the number of experts in down", count, 1, MaxExperts)
-	c.Range("the hidden size of down", hidden, 1, MaxWidth)
-	c.Range("the intermediate size of down", intermediate, 1, MaxWidth)
+	if down.Count() == 0 || count > MaxExperts || max(hidden, intermediate) > MaxWidth { // or else the names are not worth their allocation
+		c.Range("the number of experts in "+down.Name, count, 1, MaxExperts)
+		c.Range("the hidden size of "+down.Name, hidden, 1, MaxWidth)
+		c.Range("the intermediate size of "+down.Name, intermediate, 1, MaxWidth)
+	}
 	format, hiddenUnit, intermediateUnit := "BF16", laneChannels, laneChannels
 	if e.Down.fp8() {
 		format, hiddenUnit, intermediateUnit = "FP8", tensor.VectorBytes, scaleBlock
 	}
 	if hidden%hiddenUnit != 0 || intermediate%intermediateUnit != 0 {
-		c.Failf("down has a hidden size of %d and an intermediate size of %d, but in %s they must be multiples of %d and %d",
-			hidden, intermediate, format, hiddenUnit, intermediateUnit)
+		c.Failf("%s has a hidden size of %d and an intermediate size of %d, but in %s they must be multiples of %d and %d",
+			down.Name, hidden, intermediate, format, hiddenUnit, intermediateUnit)
 	}
 	checkLimit(&c, e.Limit)
 	return c.Err
@@ -79,6 +81,10 @@ func (in *Inputs) Check(e *Experts) error {
 	}
 	down, x, ids, weights := &e.Down.Values, &in.Tokens.Values, &in.TopKIdx, &in.TopKWeights
 	c := tensor.CheckOn(down.Device, "the experts")
+	if in.AllExperts {
+		c = tensor.CheckOn(down.Device, down.Name)
+		in.checkAllExperts(&c, e)
+	}
 	if in.Tokens.fp8() && e.Down.fp8() {
 		c.Kind(x, tensor.E4M3, 2)
 	} else {
@@ -87,20 +93,45 @@ func (in *Inputs) Check(e *Experts) error {
 	if x.Size(-1) != down.Size(-2) {
 		c.Failf("the last size of %s is %d, but must be %d, the experts' hidden size", x.Name, x.Size(-1), down.Size(-2))
 	}
+	if in.AllExperts {
+		return c.Err
+	}
 	if ids.DType != tensor.Int32 && ids.DType != tensor.Int64 {
 		c.Failf("%s has dtype %v, but must have dtype int32 or int64", ids.Name, ids.DType)
 	}
 	topK := ids.Size(-1)
 	c.Shape(ids, ids.DType, x.Size(-2), topK)
 	c.Range("top-k, the last size of topk_idx,", topK, 1, MaxTopK)
-	if !weights.DType.IsFloat() {
-		c.Failf("%s has dtype %v, but must have a floating-point dtype", weights.Name, weights.DType)
-	}
+	checkFloat(&c, weights)
 	if weights.Size(-1) != topK {
 		c.Failf("the last size of %s is %d, but must be %d like that of %s", weights.Name, weights.Size(-1), topK, ids.Name)
 	}
 	c.Shape(weights, weights.DType, x.Size(-2), topK)
 	return c.Err
+}
+
+func checkFloat(c *tensor.Check, v *tensor.View) {
+	if !v.DType.IsFloat() {
+		c.Failf("%s has dtype %v, but must have a floating-point dtype", v.Name, v.DType)
+	}
+}
+
+func (in *Inputs) checkAllExperts(c *tensor.Check, e *Experts) {
+	down, x, ids, weights := &e.Down.Values, &in.Tokens.Values, &in.TopKIdx, &in.TopKWeights
+	tokens, count := x.Size(-2), e.count()
+	switch {
+	case count > MaxSharedExperts:
+		c.Failf("%s has %d experts, but may have at most %d, since each token takes them all", down.Name, count, MaxSharedExperts)
+	case e.hidden() != x.Size(-1):
+		c.Failf("%s has a hidden size of %d, but must have %d, the last size of %s", down.Name, e.hidden(), x.Size(-1), x.Name)
+	case ids.Dims != 2 || ids.Size(-2) != tokens || ids.Size(-1) != count:
+		c.Failf("%s has shape %s, but with AllExperts must have shape [%d, %d]", ids.Name, tensor.List(ids.Shape[:ids.Dims]), tokens, count)
+	case weights.Present() && weights.Size(-1) != count:
+		c.Failf("the last size of %s is %d, but must be %d, the number of experts in %s", weights.Name, weights.Size(-1), count, down.Name)
+	case weights.Present():
+		checkFloat(c, weights)
+		c.Shape(weights, weights.DType, tokens, count)
+	}
 }
 
 // checkPlain also requires the types and the strides that the kernels read.
@@ -111,8 +142,31 @@ func (in *Inputs) checkPlain(e *Experts, alignment int) error {
 	x, topK := &in.Tokens.Values, in.TopKIdx.Size(-1)
 	c := tensor.CheckOn(x.Device, x.Name)
 	in.Tokens.check(&c, x.Size(-2), x.Size(-1), false)
-	c.Dense(&in.TopKIdx, in.TopKIdx.DType, x.Size(-2), topK)
-	c.Dense(&in.TopKWeights, tensor.Float32, x.Size(-2), topK)
+	if !in.AllExperts {
+		c.Dense(&in.TopKIdx, in.TopKIdx.DType, x.Size(-2), topK)
+	}
+	if in.TopKWeights.Present() {
+		c.Dense(&in.TopKWeights, tensor.Float32, x.Size(-2), topK)
+	}
 	c.Range("the number of entries of topk_idx", in.TopKIdx.Count(), 0, MaxSlots-e.count()*alignment)
 	return c.Err
 }
+
+// checkLikeTokens requires a BF16 matrix of the tokens' shape, as the kernels read it.
+func (in *Inputs) checkLikeTokens(v *tensor.View) error {
+	x := &in.Tokens.Values
+	c := tensor.CheckOn(x.Device, x.Name)
+	c.Dense(v, tensor.BFloat16, x.Size(-2), x.Size(-1))
+	c.AlignedRows(v)
+	return c.Err
+}
+
+// checkPlain is that of the inputs, and covers the Addend too.
+func (f *Forward) checkPlain(e *Experts, alignment int) error {
+	if err := f.Inputs.checkPlain(e, alignment); err != nil || !f.Addend.Present() {
+		return err
+	}
+	return f.checkLikeTokens(&f.Addend)
+}
+
+func (f *Forward) check() error { return f.checkPlain(&f.Experts, rowAlignment) }

@@ -3,6 +3,7 @@ package moe
 import (
 	"errors"
 
+	"moego/pkg/cuda"
 	"moego/pkg/ep"
 	"moego/pkg/tensor"
 )
@@ -27,7 +28,10 @@ type GroupSettings struct {
 	// Decodes says that the buffer has slots for DecodeTokens, and has been prepared for packed rows. Otherwise all
 	// tokens go through the rings, as they do in prefill.
 	Decodes bool
-	RingSMs int
+	RingSMs int // which a dispatch through slots also keeps to, beside shared experts
+
+	// SideStream takes the shared experts. If it is 0 or the pass's own stream, they run before the dispatch instead.
+	SideStream cuda.Stream
 
 	// Captured says that the pass is going into a graph, which cannot wait for counts.
 	Captured     bool
@@ -56,13 +60,15 @@ func (g *Group) inPass(caller ep.Caller, options *Options, checkErr error, take 
 }
 
 // RunOn is that of a Pass.
-func (f *Forward) RunOn(g *Group) error {
-	return g.inPass(ep.CallerOf(g.Layer, false), &f.Options, f.checkPlain(&f.Experts, rowAlignment), func(s *steps) {
+func (f *Forward) RunOn(g *Group) error { return f.runOn(g, f.check(), nil) }
+
+func (f *Forward) runOn(g *Group, checkErr error, shared LocalPass) error {
+	return g.inPass(ep.CallerOf(g.Layer, false), &f.Options, checkErr, func(s *steps) {
 		tokens := f.Tokens.Values.Size(-2)
 		if room := s.roomInGraph(tokens); s.allDecode(max(room, tokens)) {
-			s.decode(f, room)
+			s.decode(f, shared, room)
 		} else {
-			s.prefill(f, room)
+			s.prefill(f, shared, room)
 		}
 	})
 }
@@ -107,22 +113,28 @@ func (s *steps) dispatchOf(e *Experts, in *Inputs) *ep.Call {
 }
 
 // decode has the dispatch pack the rows, and the combine weigh and sum them as the other path would.
-func (s *steps) decode(f *Forward, room int) {
-	t := &roundTrip{steps: s, dispatch: s.dispatchOf(&f.Experts, &f.Inputs)}
+func (s *steps) decode(f *Forward, shared LocalPass, room int) {
+	t := &roundTrip{steps: s, dispatch: s.dispatchOf(&f.Experts, &f.Inputs), bias: f.Addend}
+	if shared != nil && s.hasSideStream() {
+		t.dispatch.SMs = s.RingSMs
+	}
 	t.layOut = func(w *workspace) { f.gemms.layOut(w, &f.Experts, &t.rows, &t.results, &t.ends, t.likelySlots) }
-	t.deliver(room)
+	s.duringDispatch(shared, &t.bias, func() { t.deliver(room) })
 	f.gemms.run(s)
 	f.Out = t.combine(ep.Reduction{OnRanks: true, OnIslands: true, Weighs: true, InRankOrder: true}, tensor.View{})
 }
 
-func (s *steps) prefill(f *Forward, room int) {
-	dispatch, arrived := s.send(&f.Experts, &f.Inputs, room)
+func (s *steps) prefill(f *Forward, shared LocalPass, room int) {
+	var dispatch *ep.Call
+	var arrived Inputs
+	bias := f.Addend
+	s.duringDispatch(shared, &bias, func() { dispatch, arrived = s.send(&f.Experts, &f.Inputs, room) })
 	if ends := &dispatch.Handle.SourceEnds; s.Captured && s.err == nil { // the room for more tokens must not cost time
 		arrived.Arrived = ends.Matrix(ends.At(0, s.Buffer.Ranks-1, 0), 1, 1, 1)
 	}
 	local := &Forward{Experts: f.Experts, Inputs: arrived, Options: f.Options, OutInWorkspace: true}
 	s.runPass(local)
-	f.Out = s.callWith(dispatch, ep.Combine, ep.Rows{Values: local.Out}).Values
+	f.Out = s.callWith(dispatch, ep.Combine, ep.Rows{Values: local.Out}, bias).Values
 }
 
 // send dispatches through the rings, and returns the inputs of this rank's experts. Outside a graph the host waits for
@@ -144,21 +156,28 @@ func (s *steps) send(e *Experts, in *Inputs, room int) (*ep.Call, Inputs) {
 	}
 }
 
-// callWith makes a call through the rings with the handle of a dispatch.
-func (s *steps) callWith(dispatch *ep.Call, operation ep.Operation, in ep.Rows) *ep.Rows {
+// callWith makes a call through the rings with the handle of a dispatch. Only a combine may have a bias.
+func (s *steps) callWith(dispatch *ep.Call, operation ep.Operation, in ep.Rows, bias tensor.View) *ep.Rows {
 	return s.call(&ep.Call{
 		Operation: operation, Flow: ep.Rings, Repeats: operation == ep.Dispatch, In: in, Handle: dispatch.Handle,
-		SMs: s.RingSMs, Stream: s.Stream,
+		Biases: [2]tensor.View{bias}, SMs: s.RingSMs, Stream: s.Stream,
 	})
 }
 
 // RunOn is that of a Pass. The experts' gradients are those of this rank's.
-func (b *Backward) RunOn(g *Group) error {
-	return g.inPass(ep.CallerOf(g.Layer, true), &b.Options, b.check(), func(s *steps) {
-		dispatch, arrived := s.send(&b.Experts, &b.Inputs, s.roomInGraph(b.Tokens.Values.Size(-2)))
-		b.Inputs, b.Gradient = arrived, s.callWith(dispatch, ep.Dispatch, ep.Rows{Values: b.Gradient}).Values
+func (b *Backward) RunOn(g *Group) error { return b.runOn(g, b.check(), nil) }
+
+func (b *Backward) runOn(g *Group, checkErr error, shared LocalPass) error {
+	return g.inPass(ep.CallerOf(g.Layer, true), &b.Options, checkErr, func(s *steps) {
+		var dispatch *ep.Call
+		bias := b.Addend
+		s.duringDispatch(shared, &bias, func() {
+			dispatch, b.Inputs = s.send(&b.Experts, &b.Inputs, s.roomInGraph(b.Tokens.Values.Size(-2)))
+			b.Gradient = s.callWith(dispatch, ep.Dispatch, ep.Rows{Values: b.Gradient}, tensor.View{}).Values
+		})
+		b.Addend = tensor.View{} // which has a row for each of this rank's tokens, and not for those that have arrived
 		s.runPass(b)
-		sums := s.callWith(dispatch, ep.Combine, ep.Rows{Values: b.OfTokens, TopKWeights: b.OfWeights})
+		sums := s.callWith(dispatch, ep.Combine, ep.Rows{Values: b.OfTokens, TopKWeights: b.OfWeights}, bias)
 		b.OfTokens, b.OfWeights = sums.Values, sums.TopKWeights
 	})
 }

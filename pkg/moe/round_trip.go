@@ -16,6 +16,7 @@ type roundTrip struct {
 	layOut func(w *workspace)
 
 	dispatch      *ep.Call
+	bias          tensor.View // optional: the combine's
 	rows          Rows
 	results, ends tensor.View
 	likelySlots   int
@@ -83,7 +84,7 @@ func (t *roundTrip) combine(reduction ep.Reduction, sums tensor.View) tensor.Vie
 	d := t.dispatch
 	c := &ep.Call{
 		Operation: ep.Combine, Layout: d.Layout, Reduction: reduction, Handle: d.Handle, Room: d.Room, Stream: d.Stream,
-		In: ep.Rows{Values: t.results}, Out: ep.Rows{Values: sums},
+		In: ep.Rows{Values: t.results}, Out: ep.Rows{Values: sums}, Biases: [2]tensor.View{t.bias},
 	}
 	if reduction.Weighs {
 		c.In.TopKWeights = d.Out.TopKWeights

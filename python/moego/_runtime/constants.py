@@ -90,6 +90,9 @@ DECODE_TOKENS: Final = 256
 MEGA_TOKEN_UNIT: Final = 384
 MEGA_CALLS: Final = 2
 
+# pkg/moe
+MAX_SHARED_EXPERTS: Final = 32
+
 # pkg/scale
 SCALES_KEEP: Final = 0
 SCALES_MAKE_MN_MAJOR: Final = 1

@@ -23,6 +23,19 @@ class Experts(NamedTuple):
     limit: float
 
 
+class Shared(NamedTuple):
+    """The shared experts' part of a call, where it has one. They have the routed experts' limit."""
+
+    gate_up: Tensor | None = None
+    gate_up_scales: Tensor | None = None
+    down: Tensor | None = None
+    down_scales: Tensor | None = None
+    weights: Tensor | None = None  # for each token and shared expert
+
+
+NO_SHARED = Shared()
+
+
 def _rows_of(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     """A matrix with a row for each token, since Go takes few dimensions."""
     check_tensor(name, tensor)
@@ -58,26 +71,35 @@ def as_inputs(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Expert
     return densely(rows), ids.contiguous(), weights.float().contiguous()
 
 
+def as_shared(shared: Shared, x: Tensor) -> Shared:
+    """Makes the weights a dense float32 matrix. It leaves integers for the core to refuse."""
+    if shared.weights is None:
+        return shared
+    weights = _rows_of("shared_weights", shared.weights, x)
+    return Shared(*shared[:4], weights.float().contiguous() if weights.is_floating_point() else weights)
+
+
 # The sizes of the last forward pass, and what it needed. A model's layers are alike, so that mostly fits the next.
 _last_forward: tuple[object, Descriptions] = None, ()
 
 
-def forward(inputs: Inputs, experts: Experts) -> Tensor:
+def forward(inputs: Inputs, experts: Experts, shared: Shared) -> Tensor:
     """Crosses into the core once if the sizes are those of the last call, and otherwise twice."""
     global _last_forward
-    x, arguments = inputs[0], (*experts, *inputs, *layer_options(), None, False)
+    device, arguments = inputs[0].device, experts + inputs + shared + layer_options() + (None, False, False)
     last_sizes, described = _last_forward
-    sizes = x.device, x.shape, inputs[1].shape, getattr(experts.down, "shape", None)
-    outputs = allocate(described, x.device, is_short=True) if sizes == last_sizes else {}
+    sizes = device, inputs[1].shape, getattr(experts.down, "shape", None)
+    outputs = allocate(described, device, is_short=True) if sizes == last_sizes else {}
     while described := core.RunPass(*arguments, *outputs.values()):
         _last_forward = sizes, described
         outputs.clear()
-        outputs = allocate(described, x.device, is_short=True)
+        outputs = allocate(described, device, is_short=True)
     return outputs["values"]
 
 
-def backward(inputs: Inputs, experts: Experts, gradient: Tensor, trains_experts: bool) -> Outputs:
-    arguments = *experts, *inputs, *layer_options(), gradient, trains_experts
+def backward(inputs: Inputs, experts: Experts, shared: Shared, gradient: Tensor, trains: tuple[bool, bool]) -> Outputs:
+    """It has the gradients of the routed experts and of the shared ones, if it `trains` each."""
+    arguments = *experts, *inputs, *shared, *layer_options(), gradient, *trains
     outputs = allocate(core.RunPass(*arguments), gradient.device)
     core.RunPass(*arguments, *outputs.values())
     return outputs

@@ -8,14 +8,15 @@ import torch.distributed as dist
 
 import deep_ep
 from moego._runtime.checks import as_flag, as_int, check_tensor
+from moego._runtime.constants import MAX_SHARED_EXPERTS
 from moego._runtime.gemm import sized
 from moego._runtime.outputs import Rows
 from moego._runtime.swiglu import Operand, as_limit
 from moego.moe import operator
 from moego.moe.checkpoints import guard_loads
-from moego.moe.experts import Experts
+from moego.moe.experts import NO_SHARED, Experts, Shared
 from moego.moe.group import NO_GROUP, ExpertGroup
-from moego.moe.loading import FP8, NAMES, convert_state, quantized, scales_shape
+from moego.moe.loading import FP8, MATRICES, NAMES, ROUTED_NAMES, convert_state, quantized, scales_shape
 from moego.moe.share import Share, is_distributed
 from moego.moe.shared_buffer import next_layer_number, shared_buffer
 from moego.moe.wrappers import keep_from_fsdp_broadcast, refuse_fsdp, refuse_reparametrization, watch
@@ -28,9 +29,10 @@ def _read_weights(name: str, weights: Operand, quantize: bool) -> Rows:
     if is_distributed(values) or is_distributed(scales):
         raise TypeError(f"{name} has type DTensor, but must be a plain tensor, such as its to_local()")
     dtype = torch.bfloat16 if scales is None else FP8
-    if values.dtype != dtype or values.dim() != 3 or not values.numel():
+    dims, other_shape = ((3,), "") if name in ROUTED_NAMES else ((2, 3), " or [rows, columns]")
+    if values.dtype != dtype or values.dim() not in dims or not values.numel():
         raise RuntimeError(
-            f"{name} is {values.dtype} {list(values.shape)}, but must be {dtype} [experts, rows, columns]"
+            f"{name} is {values.dtype} {list(values.shape)}, but must be {dtype} [experts, rows, columns]{other_shape}"
         )
     if scales is not None:
         check_tensor(f"{name}[1]", scales)
@@ -45,51 +47,66 @@ def _read_weights(name: str, weights: Operand, quantize: bool) -> Rows:
     return values, scales
 
 
-def check_experts(experts: Experts) -> None:
+def check_experts(experts: Experts, prefix: str = "") -> None:
     """Raises `RuntimeError` unless the weights match each other, their sizes are allowed and the clamp is positive.
 
     Every call checks the same in Go. Building a layer must not start Go, because a server may fork afterwards.
     """
     gate_up, down, fp8 = experts.gate_up, experts.down, experts.down_scales is not None
-    count, hidden, intermediate = down.shape
-    if (gate_up.shape, gate_up.dtype, gate_up.device) != ((count, 2 * intermediate, hidden), down.dtype, down.device):
+    *count, hidden, intermediate = down.shape
+    if (gate_up.shape, gate_up.dtype, gate_up.device) != ((*count, 2 * intermediate, hidden), down.dtype, down.device):
         raise RuntimeError(
-            f"gate_up is {gate_up.dtype} {list(gate_up.shape)} on {gate_up.device}, but to go with down must be "
-            f"{down.dtype} {[count, 2 * intermediate, hidden]} on {down.device}"
+            f"{prefix}gate_up is {gate_up.dtype} {list(gate_up.shape)} on {gate_up.device}, but to go with "
+            f"{prefix}down must be {down.dtype} {[*count, 2 * intermediate, hidden]} on {down.device}"
         )
     units = (16, 128) if fp8 else (8, 8)
     if hidden % units[0] or intermediate % units[1]:
         raise RuntimeError(
-            f"down has a hidden size of {hidden} and an intermediate size of {intermediate}, but in "
+            f"{prefix}down has a hidden size of {hidden} and an intermediate size of {intermediate}, but in "
             f"{'FP8' if fp8 else 'BF16'} they must be multiples of {units[0]} and {units[1]}"
         )
     if not experts.limit > 0:
         raise RuntimeError(f"clamp is {experts.limit}, but must be None or a positive number")
 
 
+def _check_shared(shared: Experts, routed: Experts) -> None:
+    check_experts(shared, "shared_")
+    down, hidden, device = shared.down, routed.down.shape[1], routed.down.device
+    if (down.shape[-2], down.device) != (hidden, device):
+        raise RuntimeError(
+            f"shared_down has a hidden size of {down.shape[-2]} on {down.device}, but must have {hidden} on {device} "
+            "like down"
+        )
+    if (count := down.shape[:-2].numel()) > MAX_SHARED_EXPERTS:
+        raise RuntimeError(f"shared_down has {count} experts, but may have at most {MAX_SHARED_EXPERTS}")
+
+
 def _retyped(buffers: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
-    matrices = {name: buffers.get(name) for name in ("gate_up", "down")}
+    matrices = {name: buffers.get(name) for name in MATRICES}
     return buffers | {name: t.view(new) for name, t in matrices.items() if t is not None and t.dtype == old}
 
 
 class MoELayer(torch.nn.Module):
-    """The routed experts of a SwiGLU MoE: runs each token through its top-k experts, and sums the weighted results.
+    """The experts of a SwiGLU MoE: runs each token through its top-k experts and any shared ones, and sums the results.
 
-    Call it as `layer(x, topk_idx, topk_weights)`: see `forward`. The router and any shared experts are not included.
+    Call it as `layer(x, topk_idx, topk_weights)`: see `forward`. The router is not included.
     BF16 weights become parameters and can be trained. FP8 weights become buffers, and have no backward pass. The layer
     runs on the weights' device, and does not copy them unless it quantizes them.
 
     With a `group`, building, calling and the backward pass are collective, and all ranks must build and call their
-    layers in the same order. `state_dict` then gives DTensors of all ranks' experts, and DDP and FSDP must be told to
-    ignore them.
+    layers in the same order. `state_dict` then gives DTensors of all ranks' routed experts, and DDP and FSDP must be
+    told to ignore those. Every rank has all the shared experts, which are ordinary parameters.
 
     Args:
         gate_up: `[local_experts, 2 * intermediate, hidden]`, with each expert's gate rows first. It is `bfloat16`, or
             a pair of `float8_e4m3fn` values and `float32` scales, one for each block of 128 x 128. In BF16, `hidden`
             and `intermediate` are multiples of 8. In FP8 they are multiples of 16 and of 128.
         down: `[local_experts, hidden, intermediate]`, in the same form.
-        quantize: Casts BF16 weights to that FP8 form.
-        clamp: A positive number or None, as in `moego.swiglu`.
+        shared: `(shared_gate_up, shared_down)`, up to 32 experts that every token takes, or None. They are in either of
+            those forms, whichever the routed experts have, with an intermediate size of their own. A single one may
+            also be two matrices, `[2 * intermediate, hidden]` and `[hidden, intermediate]`.
+        quantize: Casts BF16 weights to that FP8 form, the shared experts' too.
+        clamp: A positive number or None, as in `moego.swiglu`. It holds for the shared experts too.
         group: A process group, or a `deep_ep.Buffer` with `num_nvl_bytes`. Rank `r` then holds the experts from
             `r * local_experts` on. With None, this layer holds all the experts. There may be 4,096 in all.
         graph_tokens: With a group, the number of tokens from each rank that a call captured in a CUDA graph has room
@@ -102,6 +119,12 @@ class MoELayer(torch.nn.Module):
     gate_up_scales: torch.Tensor | None
     down: torch.Tensor
     down_scales: torch.Tensor | None
+    # Only a layer with shared experts has these four.
+    shared_gate_up: torch.Tensor
+    shared_gate_up_scales: torch.Tensor | None
+    shared_down: torch.Tensor
+    shared_down_scales: torch.Tensor | None
+    _has_shared = False
     _share: Share | None = None
     _group: ExpertGroup | None = None
     _group_id = NO_GROUP
@@ -111,6 +134,7 @@ class MoELayer(torch.nn.Module):
         gate_up: Operand,
         down: Operand,
         *,
+        shared: tuple[Operand, Operand] | None = None,
         quantize: bool = False,
         clamp: float | None = None,
         group: dist.ProcessGroup | deep_ep.Buffer | None = None,
@@ -127,6 +151,8 @@ class MoELayer(torch.nn.Module):
             self._take_weights("gate_up", gate_up, quantize)
             self._take_weights("down", down, quantize)
             check_experts(self._experts())
+            if shared is not None:
+                self._take_shared(shared, quantize)
             return self.down
 
         if isinstance(group, dist.ProcessGroup):
@@ -154,22 +180,46 @@ class MoELayer(torch.nn.Module):
             self.register_buffer(name, values)
         self.register_buffer(f"{name}_scales", scales)
 
-    def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
-        """Returns the weighted sum of each token's experts. With a group it is collective.
+    def _take_shared(self, shared: tuple[Operand, Operand], quantize: bool) -> None:
+        gate_up, down = sized("shared", shared, 2, "(shared_gate_up, shared_down)")
+        self._take_weights("shared_gate_up", gate_up, quantize)
+        self._take_weights("shared_down", down, quantize)
+        routed = self._experts()
+        _check_shared(Experts(*self._shared_tensors(), routed.limit), routed)
+        self._has_shared = True
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        shared_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Returns the weighted sum of each token's experts, routed and shared. With a group it is collective.
 
         Ranks may have different numbers of tokens, including none. The call can be captured in a CUDA graph, and is one
-        operator to `torch.compile`. A BF16 layer has first-order gradients for `x`, `topk_weights` and its weights.
+        operator to `torch.compile`. A BF16 layer has first-order gradients for every floating-point argument and for
+        its own weights.
 
         Args:
             x: `bfloat16 [..., hidden]`, on the layer's device.
             topk_idx: `int32` or `int64 [..., topk]`, each token's experts, where -1 is no expert. The ids count the
                 experts of all ranks, and `topk` is at most 32.
             topk_weights: `[..., topk]` of any floating-point dtype. They are used as given, and not normalized.
+            shared_weights: `[..., shared_experts]` of any floating-point dtype, which multiply the shared experts'
+                results, such as Qwen's `sigmoid(shared_expert_gate(x))`. None stands for ones.
 
         Returns:
             `bfloat16 [..., hidden]`, the shape of `x`.
         """
-        return operator.apply(x, topk_idx, topk_weights, self._experts(), self._group_id)
+        if self._has_shared:
+            shared = Shared(*self._shared_tensors(), shared_weights)
+        else:  # stray weights are refused within the pass, so that the peers are told
+            shared = NO_SHARED if shared_weights is None else Shared(weights=shared_weights)
+        return operator.apply(x, topk_idx, topk_weights, self._experts(), self._group_id, shared)
+
+    def _shared_tensors(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor | None]:
+        return self.shared_gate_up, self.shared_gate_up_scales, self.shared_down, self.shared_down_scales
 
     def _experts(self) -> Experts:
         return Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, as_limit(self.clamp))
@@ -182,7 +232,7 @@ class MoELayer(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         guard_loads()
         if self._share is not None and not keep_vars:  # which asks for the parameters themselves
-            for key in destination.keys() & {prefix + name for name in NAMES}:
+            for key in destination.keys() & {prefix + name for name in ROUTED_NAMES}:
                 destination[key] = self._share.to_global(destination[key])
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
@@ -228,7 +278,7 @@ class MoELayer(torch.nn.Module):
         if self._is_split():
             refuse_fsdp(self, name, value)
         super().__setattr__(name, value)
-        if self._is_split() and name in NAMES:
+        if self._is_split() and name in ROUTED_NAMES:
             keep_from_fsdp_broadcast(self)
 
     def __delattr__(self, name: str) -> None:
@@ -247,6 +297,10 @@ class MoELayer(torch.nn.Module):
         super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
-        """Returns the number of local experts, their sizes and their dtype, for `repr`."""
+        """Returns the numbers of local and shared experts, their sizes and their dtype, for `repr`."""
         count, hidden, intermediate = self.down.shape
-        return f"experts={count}, {hidden=}, {intermediate=}, dtype={self.down.dtype}"
+        routed = f"experts={count}, {hidden=}, {intermediate=}, dtype={self.down.dtype}"
+        if not self._has_shared:
+            return routed
+        shape, dtype = self.shared_down.shape, self.shared_down.dtype
+        return f"{routed}, shared_experts={shape[:-2].numel()}, shared_intermediate={shape[-1]}, shared_dtype={dtype}"

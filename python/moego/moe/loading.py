@@ -8,20 +8,24 @@ from moego._helpers.casts import per_block_cast_to_fp8
 from moego.moe.share import Share, is_distributed, local_share
 
 FP8 = torch.float8_e4m3fn
-MATRICES = "gate_up", "down"
-NAMES = "gate_up", "gate_up_scales", "down", "down_scales"
+MATRICES = "gate_up", "down", "shared_gate_up", "shared_down"
+ROUTED_NAMES = "gate_up", "gate_up_scales", "down", "down_scales"  # which differ between the ranks of a group
+SHARED_NAMES = tuple(f"shared_{name}" for name in ROUTED_NAMES)
+NAMES = *ROUTED_NAMES, *SHARED_NAMES
 _WIDE = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 State = dict[str, torch.Tensor]
 
 
 def scales_shape(values: torch.Tensor) -> list[int]:
-    return [len(values), *(-(-size // 128) for size in values.shape[1:])]
+    return [*values.shape[:-2], *(-(-size // 128) for size in values.shape[-2:])]
 
 
 def quantized(weights: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """One expert at a time, to spare memory."""
-    casts = [per_block_cast_to_fp8(matrix.to(device, torch.bfloat16), use_ue8m0=False) for matrix in weights.detach()]
+    if weights.dim() == 2:
+        return per_block_cast_to_fp8(weights.detach().to(device, torch.bfloat16), use_ue8m0=False)
+    casts = [quantized(matrix, device) for matrix in weights.detach()]
     values, scales = (torch.stack(parts) for parts in zip(*casts, strict=True))
     return values, scales
 
@@ -72,5 +76,6 @@ def convert_state(given: dict[str, Any], own: State, share: Share | None, assign
     converted: State = {}
     for name in MATRICES:
         if name in own and (name in given or f"{name}_scales" in given):
-            converted |= _convert_matrix(name, given, own, share, assign, prefix + name)
+            split = share if name in ROUTED_NAMES else None
+            converted |= _convert_matrix(name, given, own, split, assign, prefix + name)
     return converted

@@ -11,23 +11,24 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from moego._runtime.transforms import is_traced, is_transformed, refuse_second_order, refuse_transforms
 from moego.moe import experts as local
-from moego.moe.experts import Experts, as_inputs
+from moego.moe.experts import NO_SHARED, Experts, Shared, as_inputs, as_shared
 from moego.moe.gating import densely
 from moego.moe.group import NO_GROUP, ExpertGroup
 
 Tensor = torch.Tensor
 
 
-def _run(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int) -> Tensor:
+def _run(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared) -> Tensor:
     if group_id == NO_GROUP:
-        sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts)
+        sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))
     else:
         group = ExpertGroup.by_id[group_id]
         with group.in_pass(backward=False):
-            sums = group.run(as_inputs(x, topk_idx, topk_weights, experts), experts)["values"]
+            sums = group.run(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))["values"]
     return sums if x.dim() == 2 else sums.view(x.shape)
 
 
+# Exported programs hold calls of these operators, so later arguments need defaults.
 def forward(
     x: Tensor,
     topk_idx: Tensor,
@@ -38,8 +39,15 @@ def forward(
     down_scales: Tensor | None,
     limit: float,
     group_id: int,
+    shared_gate_up: Tensor | None = None,
+    shared_gate_up_scales: Tensor | None = None,
+    shared_down: Tensor | None = None,
+    shared_down_scales: Tensor | None = None,
+    shared_weights: Tensor | None = None,
 ) -> Tensor:
-    return _run(x, topk_idx, topk_weights, Experts(gate_up, gate_up_scales, down, down_scales, limit), group_id)
+    experts = Experts(gate_up, gate_up_scales, down, down_scales, limit)
+    shared = Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, shared_weights)
+    return _run(x, topk_idx, topk_weights, experts, group_id, shared)
 
 
 def _backward(
@@ -52,41 +60,74 @@ def _backward(
     limit: float,
     group_id: int,
     trains_experts: bool,
+    shared_gate_up: Tensor | None = None,
+    shared_down: Tensor | None = None,
+    shared_weights: Tensor | None = None,
+    trains_shared: bool = False,
 ) -> list[Tensor]:
     """It dispatches `x` again, so that the forward pass keeps nothing but its inputs."""
-    if down.dtype != torch.bfloat16:  # and no sooner: a compiler traces the backward pass even if it never runs
-        raise RuntimeError("the layer's experts are FP8, but only BF16 ones have a backward pass")
+    for name, matrices in ("experts", down), ("shared experts", shared_down):
+        # And no sooner: a compiler traces the backward pass even if it never runs.
+        if matrices is not None and matrices.dtype != torch.bfloat16:
+            raise RuntimeError(f"the layer's {name} are FP8, but only BF16 ones have a backward pass")
     experts, group = Experts(gate_up, None, down, None, limit), ExpertGroup.by_id[group_id] if group_id else None
     with group.in_pass(backward=True) if group else contextlib.nullcontext():
-        inputs = as_inputs(x, topk_idx, topk_weights, experts)
+        inputs, weights = as_inputs(x, topk_idx, topk_weights, experts), shared_weights
+        if shared_down is not None and weights is None:  # the activation's backward kernel always reads weights
+            weights = x.new_ones(*x.shape[:-1], shared_down.shape[:-2].numel(), dtype=torch.float32)
+        shared = as_shared(Shared(shared_gate_up, None, shared_down, None, weights), x)
         run = group.run if group else local.backward
-        of = run(inputs, experts, densely(gradient.reshape(inputs[0].shape)), trains_experts)
-    of_experts = [of["gate_up"], of["down"]] if trains_experts else []
-    return [of["values"].view(x.shape), of["weights"].view(topk_weights.shape).to(topk_weights.dtype), *of_experts]
+        of = run(inputs, experts, shared, densely(gradient.reshape(inputs[0].shape)), (trains_experts, trains_shared))
+    rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared
+    wanted = _differentiated(x, topk_idx, topk_weights, *rest)
+    return [of[name].view(tensor.shape).to(tensor.dtype) for name, tensor in wanted.items()]
+
+
+def _differentiated(
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    limit: float,
+    group_id: int,
+    trains_experts: bool,
+    shared_gate_up: Tensor | None = None,
+    shared_down: Tensor | None = None,
+    shared_weights: Tensor | None = None,
+    trains_shared: bool = False,
+) -> dict[str, Tensor]:
+    """Those of `_backward`'s arguments whose gradients it returns, in order, by the core's names for the gradients."""
+    tensors = {"values": x, "weights": topk_weights, "shared_weights": shared_weights}
+    if trains_experts:
+        tensors |= {"gate_up": gate_up, "down": down}
+    if trains_shared:
+        tensors |= {"shared_gate_up": shared_gate_up, "shared_down": shared_down}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def _like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)
 
 
-def _backward_shapes(
-    _: Tensor, x: Tensor, __: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, *rest: object
-) -> list[Tensor]:
-    return [_like(x), _like(topk_weights), *([_like(gate_up), _like(down)] if rest[-1] else [])]
+def _backward_shapes(_: Tensor, *arguments: Any) -> list[Tensor]:
+    return [_like(tensor) for tensor in _differentiated(*arguments).values()]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, topk_idx, topk_weights, gate_up, _, down, _, ctx.limit, ctx.group_id = inputs
+    x, topk_idx, topk_weights, gate_up, _, down, _, ctx.limit, ctx.group_id = inputs[:9]
+    shared = Shared(*inputs[9:])
     ctx.group = ExpertGroup.by_id.get(ctx.group_id)  # which the layer may not outlive
-    ctx.save_for_backward(x, topk_idx, topk_weights, gate_up, down)
+    ctx.save_for_backward(x, topk_idx, topk_weights, gate_up, down, shared.gate_up, shared.down, shared.weights)
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    trains_experts = ctx.needs_input_grad[3] or ctx.needs_input_grad[5]
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad  # which leaves out the last arguments if they are None
+    arguments: Any = *saved[:5], ctx.limit, ctx.group_id, any(needs[3:7]), *saved[5:], any(needs[9:13])
     backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
-    of_x, of_weights, *of_experts = backward(gradient, *ctx.saved_tensors, ctx.limit, ctx.group_id, trains_experts)
-    of_gate_up, of_down = of_experts or (None, None)
-    return of_x, None, of_weights, of_gate_up, None, of_down, None, None, None
+    of = dict(zip(_differentiated(*arguments), backward(gradient, *arguments), strict=True)).get
+    of_routed = of("values"), None, of("weights"), of("gate_up"), None, of("down"), None, None, None
+    return (*of_routed, of("shared_gate_up"), None, of("shared_down"), None, of("shared_weights"))[: len(needs)]
 
 
 def _define(name: str, effect: EffectType | None) -> tuple[Any, Any]:
@@ -133,12 +174,12 @@ def _any_requires_grad(*values: object) -> bool:
     return False
 
 
-def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts) -> bool:
+def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, shared: Shared) -> bool:
     """Not for a transform, or a mix of devices or layouts: `_run` must get to refuse those, and tell its peers."""
-    if not (is_traced() or (torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *experts[:4]))):
+    if not (is_traced() or (torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *experts[:4], *shared))):
         return False
     tensors = [x, topk_idx, topk_weights, experts.gate_up, experts.down]
-    tensors += [scales for scales in (experts.gate_up_scales, experts.down_scales) if scales is not None]
+    tensors += [tensor for tensor in (experts.gate_up_scales, experts.down_scales, *shared) if tensor is not None]
     return (
         all(isinstance(tensor, Tensor) for tensor in tensors)
         and all(t.device == x.device and t.layout == torch.strided and not t.is_nested for t in tensors)
@@ -146,12 +187,19 @@ def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: 
     )
 
 
-def apply(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int = NO_GROUP) -> Tensor:
+def apply(
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    experts: Experts,
+    group_id: int = NO_GROUP,
+    shared: Shared = NO_SHARED,
+) -> Tensor:
     """Goes round the operator where nothing needs it, since it costs the host as much as the launches do."""
     if torch.compiler.is_compiling():
         refuse_transforms("moego's layer")
-    elif not _needs_operator(x, topk_idx, topk_weights, experts):
-        return _run(x, topk_idx, topk_weights, experts, group_id)
+    elif not _needs_operator(x, topk_idx, topk_weights, experts, shared):
+        return _run(x, topk_idx, topk_weights, experts, group_id, shared)
     operator = _operator if group_id == NO_GROUP else _collective_operator
-    output: Tensor = operator(x, topk_idx, topk_weights, *experts, group_id)
+    output: Tensor = operator(x, topk_idx, topk_weights, *experts, group_id, *shared)
     return output

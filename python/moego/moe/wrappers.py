@@ -2,10 +2,12 @@
 
 DDP would broadcast one rank's experts over the others', FSDP would mix them, and a checkpoint would keep one rank's
 optimizer state. None of them asks a module first, so from the first such layer on these use PyTorch's global hooks,
-and wrap the three functions that have none.
+and wrap the functions that have none. Shared experts are the same on every rank, and need no guard.
 """
 
 import functools
+import importlib
+import warnings
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -18,10 +20,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from moego.moe.loading import NAMES
+from moego.moe.loading import ROUTED_NAMES, SHARED_NAMES
 from moego.moe.share import Share, is_distributed, local_share
 
 _CAUSE = "the experts of a MoELayer with a group differ between its ranks"
+_FSDP_REFUSAL = (
+    f"FSDP would mix the ranks' weights, but {_CAUSE}: give fully_shard the routed experts' parameters as "
+    "ignored_params, or FullyShardedDataParallel the layer in ignored_modules, or with shared experts those "
+    "parameters as ignored_states"
+)
 
 _layers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -40,13 +47,13 @@ def _install_hooks() -> None:
     _wrap_averaging()
 
 
-def _shares() -> dict[int, Share]:
+def _shares(names: tuple[str, ...] = ROUTED_NAMES) -> dict[int, Share]:
     """By the id of each weight, since a wrapper may be given those without their layer."""
     return {
         id(tensor): layer._share
         for layer in list(_layers)
         for name, tensor in (layer._parameters | layer._buffers).items()
-        if name in NAMES and tensor is not None
+        if name in names and tensor is not None
     }
 
 
@@ -61,24 +68,48 @@ def _refuse_ddp(parent: torch.nn.Module, name: str, module: torch.nn.Module | No
         share = None if is_ignored else shares.get(id(tensor))
         if share and share.differs_within(dist.get_process_group_ranks(parent.process_group)):
             raise RuntimeError(
-                f"DistributedDataParallel would overwrite {key} with rank 0's, but {_CAUSE}: name the layer's weights "
-                "in the model's _ddp_params_and_buffers_to_ignore, or the layer in replicate's ignored_modules"
+                f"DistributedDataParallel would overwrite {key} with rank 0's, but {_CAUSE}: name the routed experts' "
+                "weights in the model's _ddp_params_and_buffers_to_ignore, or give replicate a ParameterList of them "
+                "in ignored_modules"
+            )
+    shared = _shares(SHARED_NAMES)
+    for key, parameter in module.named_parameters():
+        if key in ignored and "." in key and parameter.requires_grad and id(parameter) in shared:
+            warnings.warn(
+                f"{key} is in _ddp_params_and_buffers_to_ignore, so its gradient is not averaged, but shared experts "
+                "must stay the same on every rank: name only the layer's routed experts there",
+                stacklevel=1,
             )
 
 
 def refuse_fsdp(layer: torch.nn.Module, name: str, value: object) -> None:
     """`fully_shard` sets a DTensor in a parameter's place. FullyShardedDataParallel first marks what it manages."""
     is_marked = name == "_is_fsdp_managed_module" and layer.down_scales is None  # neither shards FP8's buffers
-    if is_marked or (name in NAMES and is_distributed(value)):
-        raise RuntimeError(
-            f"FSDP would mix the ranks' weights, but {_CAUSE}: give fully_shard the layer's parameters as "
-            "ignored_params, or FullyShardedDataParallel the layer in ignored_modules"
-        )
+    if (is_marked and not layer._has_shared) or (name in ROUTED_NAMES and is_distributed(value)):
+        raise RuntimeError(_FSDP_REFUSAL)
+    # Both mark a layer with shared experts even if they ignore its routed ones. fully_shard has sharded by then.
+    if is_marked and not is_distributed(layer.shared_down):
+        _wrap_flattening()
+
+
+@functools.cache
+def _wrap_flattening() -> None:
+    """FullyShardedDataParallel calls this function after it marks the modules, and before it changes a parameter."""
+    fsdp: Any = importlib.import_module("torch.distributed.fsdp.fully_sharded_data_parallel")
+    flatten = fsdp._init_param_handle_from_module
+
+    @functools.wraps(flatten)
+    def checked_flatten(wrapper: Any, module: torch.nn.Module, *arguments: Any, **named: Any) -> Any:
+        if _shares().keys() & map(id, set(module.parameters()) - wrapper._ignored_params):
+            raise RuntimeError(_FSDP_REFUSAL)
+        return flatten(wrapper, module, *arguments, **named)
+
+    fsdp._init_param_handle_from_module = checked_flatten
 
 
 def refuse_reparametrization(name: str) -> None:
     """The tensors that would replace a weight may have any shape, so a checkpoint could not tell how to split them."""
-    if name in NAMES:
+    if name in ROUTED_NAMES:
         raise RuntimeError(
             f"{name} cannot be parametrized, pruned or deleted, since {_CAUSE} and checkpoints and DDP would not "
             "know that of what replaces it: change it in place, or assign another parameter to it"
@@ -88,7 +119,7 @@ def refuse_reparametrization(name: str) -> None:
 def keep_from_fsdp_broadcast(layer: torch.nn.Module) -> None:
     """FullyShardedDataParallel's `sync_module_states` broadcasts all other buffers, even an ignored module's."""
     for name, buffer in layer._buffers.items():
-        if name in NAMES and buffer is not None:
+        if name in ROUTED_NAMES and buffer is not None:
             buffer._fsdp_synced = True  # type: ignore[attr-defined]
 
 
