@@ -15,7 +15,7 @@ const MaxSharedExperts = MaxTopK
 
 // WithShared is a Pass of a layer that has shared experts, which every token takes. Its parts are both a Forward or both
 // a Backward, of the same tokens. The shared experts' sums are rounded to BF16, and then join the routed experts', whose
-// pass has the result. Its Addend must be absent.
+// pass has the result. That must have no Addend, and neither may be OutInWorkspace.
 type WithShared struct {
 	Routed LocalPass
 	Shared LocalPass // with the Inputs of SharedInputs
@@ -100,36 +100,30 @@ func (s *steps) duringDispatch(shared LocalPass, bias *tensor.View, dispatch fun
 		dispatch()
 		return
 	}
-	// The memory belongs to the pass's stream, so it is taken before the side stream starts to follow that.
-	s.allocate(planShared(shared, nil))
 	own := shared.ends()
-	*bias = *own.sums
+	var device *cuda.Device
 	if s.err == nil && s.hasSideStream() {
-		defer s.fork(own.options)()
+		device, s.err = cuda.Get(int(s.Buffer.Device))
+	}
+	if device != nil {
+		spareSMs := max(device.SMs-s.RingSMs, device.SMs/2)
+		own.options.Stream, own.options.SMs = s.SideStream, min(cmp.Or(s.SMs, spareSMs), spareSMs)
+	}
+	// The memory belongs to the pass's stream, so it is taken before the side stream waits for that.
+	s.allocate(planShared(shared, nil))
+	*bias = *own.sums
+	if device != nil && s.err == nil {
+		s.order(device, s.SideStream, s.Stream)
+		// After an error too: the memory is about to be freed, and a graph capture cannot end without it.
+		defer s.order(device, s.Stream, s.SideStream)
 	}
 	s.do(func(*Options) error { return shared.Run() })
 	dispatch()
 }
 
-func (s *steps) hasSideStream() bool {
-	return s.SideStream != 0 && s.SideStream != s.Stream
-}
+func (s *steps) hasSideStream() bool { return s.SideStream != 0 && s.SideStream != s.Stream }
 
-// fork moves the work that has some options to the side stream. It returns the step that waits for that work, which runs
-// after an error too: the memory is about to be freed, and a graph capture cannot end without it.
-func (s *steps) fork(options *Options) (join func()) {
-	device, err := cuda.Get(int(s.Buffer.Device))
-	if err == nil {
-		err = device.Do(func() error { return s.SideStream.Wait(s.Stream) })
-	}
-	if s.err = err; err != nil {
-		return func() {}
-	}
-	before := *options
-	spareSMs := max(device.SMs-s.RingSMs, device.SMs/2)
-	options.Stream, options.SMs = s.SideStream, min(cmp.Or(options.SMs, spareSMs), spareSMs)
-	return func() {
-		*options = before
-		s.err = cmp.Or(s.err, device.Do(func() error { return s.Stream.Wait(s.SideStream) }))
-	}
+// order makes a stream wait for what another has queued, even after an error.
+func (s *steps) order(device *cuda.Device, later, earlier cuda.Stream) {
+	s.err = cmp.Or(s.err, device.Do(func() error { return later.Wait(earlier) }))
 }
