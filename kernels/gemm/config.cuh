@@ -9,7 +9,7 @@
 enum class Multicast { kNone, kA, kB, kEither };
 
 constexpr int kTileRows = TILE_ROWS;        // of A and of d
-constexpr int kTileColumns = TILE_COLUMNS;  // of d, which are rows of B
+constexpr int kTileColumns = TILE_COLUMNS;  // rows of B, which are columns of d unless kPairsGates
 constexpr int kStages = STAGES;
 constexpr int kStageBlocks = STAGE_BLOCKS;
 constexpr int kWarpgroups = WARPGROUPS;  // consumers only
@@ -18,6 +18,7 @@ constexpr bool kSwapped = SWAPPED;
 constexpr Multicast kMulticast = Multicast(MULTICAST);
 constexpr bool kSplitsColumns = SPLITS_COLUMNS;  // see kSubtiles
 constexpr bool kMayHalve = MAY_HALVE;            // see units.cuh
+constexpr bool kClaims = CLAIMS;                 // see claims.cuh
 constexpr int kGroupMaps = GROUP_MAPS;           // see pkg/gemm/packed_k_grouped.go
 
 // The form is a constant so that only its code is compiled, which shortens the first call.
@@ -29,7 +30,9 @@ constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
 constexpr bool kAPacked = A_PACKED, kBPacked = B_PACKED;  // scales come as exponent bytes, four blocks to a word
 constexpr bool kBRowScales = B_ROW_SCALES;                // B has a scale for each row, as A does, not for each 128
 constexpr int kOutputBytes = OUTPUT_BYTES;
-constexpr bool kGated = GATED;  // see gating.cuh
+constexpr bool kGated = GATED;             // see gating.cuh
+constexpr bool kPairsGates = PAIRS_GATES;  // likewise
+constexpr bool kGathers = GATHERS;         // see gather.cuh
 constexpr bool kHasAlpha = HAS_ALPHA;
 
 // A block is 128 bytes of each row along K: one swizzle wide, and in FP8 what one scale covers.
@@ -49,6 +52,7 @@ constexpr int kSubtileStep = kSplitsColumns ? kSubtileRows : kWarpgroups * kSubt
 constexpr int kSubtiles = ceil_div(kLeftRows, kSubtileStep);
 constexpr int kWidth = kSplitsColumns ? kRightRows / kWarpgroups : kRightRows;  // of a warpgroup's accumulators
 constexpr int kAccumulators = kWidth / 2;                                       // per thread and subtile
+constexpr int kOutputColumns = kPairsGates ? kTileColumns / 2 : kTileColumns;
 constexpr int kConsumerWarps = 4 * kWarpgroups;
 constexpr int kThreads = (kConsumerWarps + 4) * kLanes;
 constexpr int kClusterBlocks = kMulticast == Multicast::kNone ? 1 : 2;
@@ -56,8 +60,9 @@ constexpr int kClusterBlocks = kMulticast == Multicast::kNone ? 1 : 2;
 constexpr int lowest_bit(int x) { return x & -x; }
 
 // Tiles start at multiples of their width, so a block scale of B can change only between segments of this many columns.
-constexpr int kSegmentColumns = lowest_bit(kTileColumns | kScaleBlock);
-constexpr int kSegments = kTileColumns / kSegmentColumns;
+// Paired gates and ups are two segments, of which each warpgroup has a half.
+constexpr int kSegmentColumns = kPairsGates ? kWidth / 2 : lowest_bit(kTileColumns | kScaleBlock);
+constexpr int kSegments = kPairsGates ? 2 : kTileColumns / kSegmentColumns;
 constexpr int kBScales = kBRowScales ? kTileColumns : kSegments > 1 ? 2 : 1;  // of B, in a block of a tile
 
 // The output goes to TMA in boxes of one warp's rows, as wide as a swizzle can be.
@@ -70,15 +75,16 @@ constexpr int kBoxRowBytes = kOutputBytes * kStoreColumns, kBoxBytes = kWarpRows
 
 static_assert(kLeftRows % kWarpRows == 0 && kRightRows % 8 == 0, "whole warps, and whole 8-row swizzle atoms");
 static_assert(kLeftRows == kSubtiles * kSubtileStep || (kLeftRows < kSubtileRows && !kSwapped), "whole subtiles");
-static_assert(!kFp8 || kBRowScales || kTileColumns - kSegmentColumns <= kScaleBlock, "at most two block scales");
+static_assert(!kFp8 || kBRowScales || kOutputColumns - kSegmentColumns <= kScaleBlock, "at most two block scales");
 static_assert(!kStagedStore || (kTileColumns % 16 == 0 && !kSwapped), "stmatrix moves 16 columns");
 static_assert(!kSwapped || (kFp8 && !kBRowScales && kOutputBytes == 2), "only the decode format can be swapped");
 static_assert(!(kAMnMajor && (kFp8 || kTileRows % 64)) && !(kBMnMajor && (kFp8 || kTileColumns % 64)),
               "wgmma transposes only 16-bit values, which come in squares of 64");
-static_assert(!kGated || !(kStagedStore || kSwapped || (kFp8 && kTileColumns != kScaleBlock)),
-              "a quad has a whole block");
-static_assert(!kSplitsColumns || (kFp8 && !kBRowScales && kStagedStore && kWidth == kScaleBlock),
-              "each warpgroup has one block scale");
+static_assert(!kGated || !(kStagedStore || kSwapped || (kFp8 && kOutputColumns != kScaleBlock)),
+              "a tile has a whole block");
+static_assert(!kSplitsColumns || (kFp8 && !kBRowScales && (kStagedStore || kPairsGates) && kWidth == kScaleBlock),
+              "each warpgroup has whole segments");
+static_assert(!kGathers || (kGated && kTileRows % kLanes == 0), "the output warp is free to gather");
 
 struct Params {
   FIELDS(Params);  // params in pkg/gemm/hopper.go
@@ -86,6 +92,11 @@ struct Params {
   static constexpr Form form = kForm;  // for the code shared with the portable kernel, which gets it at run time
 
   bool reports_tiles() const { return kForm == Form::kMasked && signals; }
+
+  // Rows past a tile's last have that one's source.
+  u32 source_of(int first_row, int rows, int row) const {
+    return sources[rows > 0 ? first_row + min(row, rows - 1) : 0];
+  }
 };
 
 // One block's share of the output.
@@ -124,8 +135,15 @@ struct alignas(1024) Shared {
 #if STAGED_STORE
   u8 d[kStripBoxes][kStrips][kBoxBytes];
 #endif
-#if GATED
+#if PAIRS_GATES
+  u32 largest[2][kWarpgroups][kTileRows];  // by the parity of their barrier
+  u64 largest_written[kConsumerWarps / kWarpgroups];
+#elif GATED
   uint4 gates[kConsumerWarps * kSubtiles][kAccumulators / 8][kLanes];
+#endif
+#if CLAIMS
+  u64 unit_ending[1], claim_sent[1], claim_taken[1];
+  u32 claim;
 #endif
   Tile tiles[kQueuedTiles];
   u64 tile_ready[kQueuedTiles], tile_taken[kQueuedTiles];

@@ -104,12 +104,17 @@ class Consumer {
   void gate(const Tile& tile, FinalAccum& final_accum) {
 #pragma unroll 1
     for (int subtile = 0; subtile < kSubtiles && loop.warp_row(subtile) < tile.rows; subtile++) {
+#if PAIRS_GATES
+      store_paired(p, shared, tile, loop.warp_row(subtile), loop.own_half(), staging.parity, final_accum[0]);
+      staging.advance();
+#else
       SavedGates& saved_gates = shared.gates[loop.warp_row(subtile) / kWarpRows];
       if (tile.first_column < p.n) {
         save_gates(saved_gates, final_accum[0]);
       } else {
         store_gated(p, tile, loop.warp_row(subtile), saved_gates, final_accum[0]);
       }
+#endif
 #pragma unroll
       for (int i = 0; i < (kSubtiles - 1) * kAccumulators; i++)
         final_accum[i / kAccumulators][i % kAccumulators] = final_accum[i / kAccumulators + 1][i % kAccumulators];
@@ -121,5 +126,5 @@ class Consumer {
   Shared& shared;
   MainLoop loop;
   TileQueue queue;
-  Ring<1> staging;
+  Ring<1> staging;  // of the output, or of the largest values of paired gates
 };

@@ -6,13 +6,14 @@
 //   operand warp  has TMA load each tile's A and B into a ring of stages, and A's scales if they lie well for it
 //   scale warp    loads the other scales
 //   consumers     one or two warpgroups that multiply, and store or stage the tiles, or both for a block's last
-//   output warp   has TMA store the staged tiles, after prefetching the first weights
+//   output warp   has TMA store the staged tiles, after prefetching the first weights; or it helps to gather A
 // Each stage has a `full` barrier that the consumers wait on, and an `empty` one that the loading warps wait on.
 // With multicast a stage is empty only when the consumers of both blocks have released it.
 //
 // A row's bits do not depend on the tile or the form, because every element is summed in the order of K by the same
 // steps.
 #include "gemm/consumer.cuh"
+#include "gemm/gather.cuh"
 #include "gemm/operands.cuh"
 #include "gemm/prefetch.cuh"
 #include "gemm/scales.cuh"
@@ -43,7 +44,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void moego_gemm_hopper(cons
       const FirstTilePrefetch prefetch(p);
       wait_for_previous_kernel();
       prefetch.start();
-      store_tiles(p, *shared);
+      kGathers ? gather_rows(p, *shared) : store_tiles(p, *shared);
     } else {
       wait_for_setup();
       // A dense problem's first tile comes at once, so the loading warps get ready for it before they wait.

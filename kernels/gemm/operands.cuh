@@ -1,6 +1,8 @@
 // The warp that fills the ring of stages with A and B, and with A's scales if they come in bulk.
 #pragma once
 
+#include "gemm/claims.cuh"
+#include "gemm/gather.cuh"
 #include "gemm/queue.cuh"
 #include "gemm/scale_column.cuh"
 
@@ -15,11 +17,20 @@ inline void fetch(u32 target, const TensorMap& map, int block, int row, int matr
   }
 }
 
+// The row of B, counted from the tile's first, at which a box of the stage starts.
+inline int b_row_at(const Params& p, int row) {
+  return kPairsGates ? row / kWidth * kSegmentColumns + row / kSegmentColumns % 2 * p.n : row;
+}
+
 template <Multicast kCommon>
-inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile, u64 b_policy) {
+inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile, u64 b_policy,
+                      bool ends_unit) {
 #if GROUP_MAPS
   const TensorMap &a = p.a_of_group[tile.group], &b = p.b_of_group[tile.group];
   const int a_box_rows = p.a_box_rows;
+#elif GATHERS
+  const TensorMap& b = p.b;
+  GatheredRows gathered(p, tile, 1);
 #else
   const bool is_low = tile.loaded_rows <= p.a_low_box_rows;
   const TensorMap &a = is_low ? p.a_low : p.a, &b = p.b;
@@ -29,41 +40,55 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
   AScaleColumn a_scales = a_scales_of(p, tile);
   int scale_block = tile.first_scale_block;
 #endif
-  constexpr int kBBoxRows = kBMnMajor ? kBlockK : kTileColumns;
+  constexpr int kBBoxRows = kBMnMajor ? kBlockK : kPairsGates ? kSegmentColumns : kTileColumns;
   const int scale_bytes = bulk_scale_bytes(p, tile);
-  const int a_matrix = tile.group & p.a_groups, b_matrix = tile.group & p.b_groups;
+  const int b_matrix = tile.group & p.b_groups;
   const int end_block = tile.first_block + tile.k_stages * kStageBlocks;
   int first_block = tile.first_block;
+#if CLAIMS
+  const int claiming_block = ends_unit ? max(first_block, end_block - kClaimingStages * kStageBlocks) : -1;
+#endif
   wait_for_previous_kernel();
 #pragma unroll 1
   do {
     ring.wait_for_release(p, shared.empty);
+#if CLAIMS
+    if (first_block == claiming_block && one_lane()) barrier_arrive(shared_address(shared.unit_ending));
+#endif
     const u32 full = shared_address(&shared.full[ring.slot]);
-    int a_rows;
+    int a_rows = 0;
 #pragma unroll
     for (int i = 0; i < kStageBlocks; i++) {
       const int block = first_block + i;
 #pragma unroll
       for (int row = 0; row < kTileColumns; row += kBBoxRows) {
         fetch<kCommon == Multicast::kB, kBMnMajor>(shared_address(shared.b[ring.slot][i]) + row * kBlockBytes, b, block,
-                                                   tile.first_column + row, b_matrix, full, block + row / kBBoxRows,
-                                                   b_policy);
+                                                   tile.first_column + b_row_at(p, row), b_matrix, full,
+                                                   block + row / kBBoxRows, b_policy);
       }
+#if !GATHERS
       // A tile with no rows loads one box too, which spares the loop a test.
       int turn = block;
       a_rows = 0;
 #pragma unroll 1
       do {
         fetch<kCommon == Multicast::kA, kAMnMajor>(shared_address(shared.a[ring.slot][i]) + a_rows * kBlockBytes, a,
-                                                   block, tile.first_row + a_rows, a_matrix, full, turn++,
-                                                   kDefaultPolicy);
+                                                   block, tile.first_row + a_rows, tile.group & p.a_groups, full,
+                                                   turn++, kDefaultPolicy);
         a_rows += a_box_rows;
       } while (a_rows < tile.loaded_rows);
+#endif
 #if FP8
       if (scale_bytes > 0) a_scales.load_in_bulk(shared_address(shared.scales[ring.slot][i].a), scale_bytes, full);
       a_scales.move_to(p, ++scale_block);
 #endif
     }
+#if GATHERS
+#pragma unroll
+    for (int i = 0; i < kStageBlocks; i++) gathered.load_next_block(shared.a[ring.slot][i]);
+    hold_for_words(full);
+    __syncwarp();
+#endif
     // Bytes may land before they are announced, since the barrier cannot pass without this arrival.
     const int block_bytes = (a_rows + kTileColumns) * kBlockBytes + scale_bytes;
     if (one_lane()) barrier_arrive_expecting(full, kStageBlocks * block_bytes);
@@ -74,15 +99,18 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
 inline void load_operands(const Params& p, Shared& shared) {
   const u64 b_policy = p.reads_b_once ? kReadOnce : kDefaultPolicy;
   Ring<kStages> ring;
+  bool ends_unit = true;
   TileQueue(p, shared).for_each([&](const Tile& tile) {
+    if constexpr (kGated && !kPairsGates) ends_unit = !ends_unit;
 #if MULTICAST_EITHER
     if (tile.stacked) {
-      load_tile<Multicast::kB>(p, shared, ring, tile, b_policy);
+      load_tile<Multicast::kB>(p, shared, ring, tile, b_policy, ends_unit);
     } else {
-      load_tile<Multicast::kA>(p, shared, ring, tile, b_policy);
+      load_tile<Multicast::kA>(p, shared, ring, tile, b_policy, ends_unit);
     }
 #else
-    load_tile<kMulticast>(p, shared, ring, tile, b_policy);
+    load_tile<kMulticast>(p, shared, ring, tile, b_policy, ends_unit);
 #endif
   });
+  if constexpr (kGathers) asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -45,7 +45,7 @@ struct Factors {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kColumns; i++) columns[i] = __uint_as_float(scales.b[half + i]);
+      for (int i = 0; i < kColumns; i++) columns[i] = __uint_as_float(scales.b[kPairsGates ? i : half + i]);
     }
   }
 

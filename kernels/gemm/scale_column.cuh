@@ -7,14 +7,42 @@
 
 #include "gemm/config.cuh"
 
-template <int kCount, bool kPacked>
+// Where a lane's rows of some scales lie, in words: its own, and then every 32nd.
+template <int kCount, bool kGathered>
+class LaneRows {
+ public:
+  explicit LaneRows(const Scales& scales) : row_stride(scales.row_stride) {}
+
+  // Returns what the rows have in common.
+  i64 find(const Params& p, int first_row, int rows) {
+#pragma unroll
+    for (int i = 0; kGathered && i < ceil_div(kCount, kLanes); i++) {
+      offsets[i] = p.source_of(first_row, rows, i * kLanes + lane_index()) * u32(row_stride);
+    }
+    return kGathered ? 0 : (first_row + lane_index()) * row_stride;
+  }
+
+  void move_on(u32 words) {
+#pragma unroll
+    for (u32& offset : offsets) offset += words;
+  }
+
+  i64 operator[](int i) const { return kGathered ? offsets[i] : i * kLanes * row_stride; }
+
+ private:
+  const i64 row_stride;
+  u32 offsets[ceil_div(kCount, kLanes)];
+};
+
+template <int kCount, bool kPacked, bool kGathered = false>
 class ScaleColumn {
  public:
   ScaleColumn(const Scales& scales, int group, int first_row, int wanted_rows, int first_block)
       : rows(max(0, min(wanted_rows, kCount))),
         word_stride(scales.word_stride),
-        row_stride(scales.row_stride),
-        source(scales.data + group * scales.group_stride + first_row * row_stride +
+        first_row(kGathered ? first_row : 0),
+        lane_rows(scales),
+        source(scales.data + group * scales.group_stride + (kGathered ? 0 : first_row * scales.row_stride) +
                (kPacked ? first_block / 4 : first_block) * word_stride) {}
 
   void load_in_bulk(u32 target, int bytes, u32 full) const {
@@ -22,13 +50,13 @@ class ScaleColumn {
   }
 
   // Called once, before load_words.
-  void spread_over_lanes() { source += lane_index() * row_stride; }
+  void spread_over_lanes(const Params& p) { source += lane_rows.find(p, first_row, rows); }
 
   // `target` is for the lane's first row.
   void load_words(const u32* target) const {
 #pragma unroll
     for (int row = 0; row < kCount; row += kLanes) {
-      load_word(row + lane_index() < rows, shared_address(target) + 4 * row, source + row * row_stride);
+      load_word(row + lane_index() < rows, shared_address(target) + 4 * row, source + lane_rows[row / kLanes]);
     }
   }
 
@@ -40,11 +68,13 @@ class ScaleColumn {
 
  private:
   const int rows;
-  const i64 word_stride, row_stride;
+  const i64 word_stride;
+  const int first_row;  // that `source` does not count yet
+  LaneRows<kCount, kGathered> lane_rows;
   const u32* source;
 };
 
-using AScaleColumn = ScaleColumn<kTileRows, kAPacked>;
+using AScaleColumn = ScaleColumn<kTileRows, kAPacked, kGathers>;
 
 inline AScaleColumn a_scales_of(const Params& p, const Tile& tile) {
   return {p.a_scales, tile.group, tile.first_scale_row, tile.rows, tile.first_scale_block};
@@ -52,7 +82,8 @@ inline AScaleColumn a_scales_of(const Params& p, const Tile& tile) {
 
 // Tall tiles have A's scales come by one bulk copy, if they are adjacent and aligned. The operand warp starts it, since
 // TMA takes its work in order, and a copy from another warp would queue behind the operands of later stages.
-constexpr bool kMayLoadScalesInBulk = kFp8 && kTileRows > kSubtileRows && (kStageBlocks == 1 || kBRowScales);
+constexpr bool kMayLoadScalesInBulk =
+    kFp8 && !kGathers && kTileRows > kSubtileRows && (kStageBlocks == 1 || kBRowScales);
 
 // The size of that copy, or 0 if the scale warp must load them.
 inline int bulk_scale_bytes(const Params& p, const Tile& tile) {

@@ -13,7 +13,7 @@ inline void load_tile_scales(const Params& p, Shared& shared, Ring<kStages>& rin
   int block = tile.first_scale_block;
   AScaleColumn a = a_scales_of(p, tile);
   ScaleColumn<kBScales, kBPacked> b(p.b_scales, tile.group, first_b, p.b_scales.rows - first_b, block);
-  a.spread_over_lanes(), b.spread_over_lanes();
+  a.spread_over_lanes(p), b.spread_over_lanes(p);
   wait_for_previous_kernel();
 #pragma unroll 1
   for (int step = 0; step < tile.k_stages; step++, ring.advance()) {

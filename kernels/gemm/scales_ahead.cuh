@@ -45,7 +45,8 @@ class BScalesAhead {
       : segment_scale(u32(tile.first_column) % kScaleBlock + lane_index() * kSegmentColumns >= kScaleBlock) {
     const Scales& scales = p.b_scales;
     const int step = first_step + lane_index() / kBScales;
-    const int row = tile.first_column / kScaleBlock + lane_index() % kBScales, block = tile.first_scale_block + step;
+    const int row = tile.first_column / kScaleBlock + lane_index() % kBScales * (kPairsGates ? p.n / kScaleBlock : 1);
+    const int block = tile.first_scale_block + step;
     const u32* source =
         scales.data + tile.group * scales.group_stride + row * scales.row_stride + block * scales.word_stride;
     read_words(row < scales.rows & step < tile.k_stages, source, word);
@@ -78,17 +79,21 @@ class AScalesAhead {
     return !kAPacked && p.a_scale_rows_aligned & tile.first_scale_block % kSteps == 0 & tile.k_stages % kSteps == 0;
   }
 
-  AScalesAhead(const Scales& scales, const Tile& tile)
+  AScalesAhead(const Params& p, const Tile& tile)
       : rows_from_own(tile.rows - lane_index()),
-        row_stride(scales.row_stride),
-        source(scales.data + tile.group * scales.group_stride + (tile.first_scale_row + lane_index()) * row_stride +
-               tile.first_scale_block) {}
+        lane_rows(p.a_scales),
+        source(p.a_scales.data + (kGathers ? 0 : tile.group * p.a_scales.group_stride) +
+               lane_rows.find(p, tile.first_scale_row, tile.rows) + tile.first_scale_block) {}
 
   void read_next() {
 #pragma unroll
     for (int i = 0; i < kLaneRows; i++)
-      read_words(i * kLanes < rows_from_own, source + i * kLanes * row_stride, words[i]);
-    source += kSteps;
+      read_words(kGathers || i * kLanes < rows_from_own, source + lane_rows[i], words[i]);
+    if constexpr (kGathers) {
+      lane_rows.move_on(kSteps);  // so that `source` needs no registers
+    } else {
+      source += kSteps;
+    }
   }
 
   // `step` is counted from the last read.
@@ -99,7 +104,7 @@ class AScalesAhead {
 
  private:
   const int rows_from_own;
-  const i64 row_stride;
+  LaneRows<kTileRows, kGathers> lane_rows;
   const u32* source;
   u32 words[kLaneRows][kSteps] = {};
 };
@@ -131,14 +136,14 @@ inline void fill_stages(const Params& p, Shared& shared, Ring<kStages>& ring, co
 }
 
 inline void load_row_major_scales(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile) {
-  AScalesAhead a(p.a_scales, tile);
+  AScalesAhead a(p, tile);
   fill_stages<AScalesAhead::kSteps>(
       p, shared, ring, tile, [&] { a.read_next(); }, [&](int i, StageScales& target, u32) { a.write(i, target); });
 }
 
 inline void load_scales_by_words(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile) {
   AScaleColumn a = a_scales_of(p, tile);
-  a.spread_over_lanes();
+  a.spread_over_lanes(p);
   int block = tile.first_scale_block;
   auto load_a = [&](int, StageScales& target, u32 full) {
     a.load_words(target.a + lane_index());

@@ -12,7 +12,7 @@ constexpr int kPacedUnits = 8;  // see put
 
 class Scheduler {
  public:
-  Scheduler(const Params& p, Shared& shared) : p(p), queue(p, shared), assigner(p) {}
+  Scheduler(const Params& p, Shared& shared) : p(p), queue(p, shared), assigner(p, shared) {}
 
   void run() {
     if constexpr (kForm == Form::kDense) {
@@ -31,7 +31,7 @@ class Scheduler {
 #else
   using Reader = SpanReader<Params, kFp8, kAPacked>;
 #endif
-  using Nan = NanFill<Params, kOutputBytes, kGated && kFp8, kTileRows, kTileColumns>;
+  using Nan = NanFill<Params, kOutputBytes, kGated && kFp8, kTileRows, kOutputColumns>;
 
   // Queues this block's tile of a unit, which has `unit_rows` rows from `tile.first_row` on.
   //
@@ -48,7 +48,7 @@ class Scheduler {
     tile.multiplied_rows = group_rows >= kPacedUnits * kUnitRows ? unit.tile_rows : tile.rows;
     tile.k_stages = ceil_div(k_size, kBlockK * kStageBlocks);
     queue.put(tile);
-    if constexpr (kGated) tile.first_column += p.n, queue.put(tile);
+    if constexpr (kGated && !kPairsGates) tile.first_column += p.n, queue.put(tile);
   }
 
   // The first tile needs nothing from memory, so it is placed during the set-up and while the previous kernel ends.

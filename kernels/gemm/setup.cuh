@@ -5,7 +5,7 @@
 #include "gemm/config.cuh"
 
 // A stage is full once each loading warp has arrived, and the copies that it has announced have landed.
-constexpr int kLoadingWarps = kFp8 ? 2 : 1;
+constexpr int kLoadingWarps = 1 + kFp8 + kGathers;
 constexpr int kTileTakers = kConsumerWarps + kLoadingWarps + kStagedStore;
 
 // One lane does it all. The hardware initialises one barrier at a time, so more lanes would only add a loop.
@@ -23,10 +23,17 @@ inline void start_setup(const Params& p, Shared& shared, int warp) {
     init_barriers(shared.tile_taken, kTileTakers);
     if constexpr (kStagedStore) init_barriers(shared.output_staged, kConsumerWarps);
     if constexpr (kStagedStore) init_barriers(shared.output_taken, 1);
+#if PAIRS_GATES
+    init_barriers(shared.largest_written, kWarpgroups);
+#endif
+#if CLAIMS
+    init_barriers(shared.unit_ending, 1), init_barriers(shared.claim_sent, 1), init_barriers(shared.claim_taken, 1);
+#endif
     publish_barriers();
   }
   if (warp == 1 && one_lane()) {
-    if constexpr (kGroupMaps == 0) prefetch_map(p.a), prefetch_map(p.b);
+    if constexpr (kGroupMaps == 0 && !kGathers) prefetch_map(p.a);
+    if constexpr (kGroupMaps == 0) prefetch_map(p.b);
     if (p.a_low_box_rows > 0) prefetch_map(p.a_low);
     if constexpr (kStagedStore) prefetch_map(p.d);
   }

@@ -1,14 +1,15 @@
 // Assigns the output to the clusters, a unit at a time: one tile, or two neighbours that have an operand in common. A
 // unit is cut from one group's rows, so a pair never straddles groups; where the second tile falls outside them it has
-// no rows. Units are numbered group by group, and the clusters take them in turn. A wave is one unit for each cluster.
+// no rows. Units are numbered group by group, and the clusters take them in turn, or claim them. A wave is one unit for
+// each cluster.
 #pragma once
 
-#include "gemm/config.cuh"
+#include "gemm/claims.cuh"
 
 // With Multicast::kEither, units are placed as if they had A in common, and some are then stacked.
 constexpr bool kMayStack = kMulticast == Multicast::kEither;
 constexpr int kUnitRows = kTileRows * (kMulticast == Multicast::kB ? 2 : 1);
-constexpr int kUnitColumns = kTileColumns * (kMulticast == Multicast::kA || kMayStack ? 2 : 1);
+constexpr int kUnitColumns = kOutputColumns * (kMulticast == Multicast::kA || kMayStack ? 2 : 1);
 
 inline int rank_in_cluster() { return blockIdx.x % kClusterBlocks; }
 inline u32 cluster_index() { return blockIdx.x / kClusterBlocks; }
@@ -25,7 +26,7 @@ struct Unit {
 
 class UnitAssigner {
  public:
-  explicit UnitAssigner(const Params& p) : p(p), column_units(ceil_div(p.n, kUnitColumns)) {}
+  UnitAssigner(const Params& p, Shared& shared) : p(p), claims(p, shared), column_units(ceil_div(p.n, kUnitColumns)) {}
 
   u32 units_of(int rows) const { return ceil_div(rows, kUnitRows) * column_units; }
 
@@ -45,13 +46,13 @@ class UnitAssigner {
     }
     const u32 in_band = number - band_start * column_units;
     u32 in_column = in_band % height;
-    if (waves > 0) {
+    if (!kClaims && waves > 0) {
       const u32 column_wave = (waves * clusters() + cluster - in_column) / clusters();
       in_column = (in_column + column_wave % height * (height - (clusters() - 1) % height)) % height;
     }
     waves++;
     Unit unit = {int(band_start + in_column) * kUnitRows,
-                 int(in_band / height) * kUnitColumns + rank_in_cluster() * (kUnitColumns - kTileColumns),
+                 int(in_band / height) * kUnitColumns + rank_in_cluster() * (kUnitColumns - kOutputColumns),
                  kMulticast == Multicast::kB, kTileRows};
     if constexpr (kMayStack) stack(unit, rows);
     return unit;
@@ -72,25 +73,32 @@ class UnitAssigner {
     const u32 units = units_of(lane_rows), units_end = sum_through_this_lane(units);
     const u32 window_units = __shfl_sync(kAllLanes, units_end, kLanes - 1);
     const bool may_halve = kMayHalve && is_last_window && p.halves_last_wave;
-    for (;; next_unit += clusters()) {
+    for (bool has_queued;; advance(has_queued)) {
       // A wave that has started in an earlier window stays whole.
-      const u32 wave_units = window_units - (next_unit - cluster_index());
-      const bool halves = may_halve && next_unit >= cluster_index() && wave_units <= clusters() / 2;
-      const bool takes_lower_half = halves && cluster_index() >= wave_units;
+      const u32 wave_units = window_units - (next_unit - in_wave);
+      const bool halves = may_halve && next_unit >= in_wave && wave_units <= clusters() / 2;
+      const bool takes_lower_half = halves && in_wave >= wave_units;
       const u32 back = takes_lower_half ? wave_units : 0;  // to the cluster that has the upper half
       const u32 later_lanes = __ballot_sync(kAllLanes, next_unit - back < units_end);
       if (!later_lanes) break;
       const int owner = lowest_lane(later_lanes), rows = __shfl_sync(kAllLanes, lane_rows, owner);
       const u32 group_start = __shfl_sync(kAllLanes, units_end - units, owner);
-      Unit unit = place(next_unit - back - group_start, rows, cluster_index() - back);
+      Unit unit = place(next_unit - back - group_start, rows, in_wave - back);
       if (halves) unit.tile_rows /= 2;
       if (takes_lower_half) unit.first_row += unit.height();
-      if (has_columns(unit) && (!kMayHalve || unit.first_row < rows)) work(unit, owner, rows);
+      has_queued = has_columns(unit) && (!kMayHalve || unit.first_row < rows);
+      if (has_queued) work(unit, owner, rows);
     }
     next_unit -= window_units;
   }
 
  private:
+  void advance(bool has_queued) {
+    const u32 number = kClaims ? clusters() + claims.claim(has_queued) : unit_number + clusters();
+    next_unit += number - unit_number, unit_number = number;
+    if constexpr (kClaims) in_wave = number % clusters();
+  }
+
   // Two units of adjacent rows cover the same four tiles as two stacked ones, which share B and so load fewer bytes.
   // They are left as they are unless the lower tiles are more than half full, since a block with a low tile would only
   // wait for the other block.
@@ -98,12 +106,15 @@ class UnitAssigner {
     const int lower = unit.first_row / kTileRows % 2;
     if (rows - (unit.first_row - lower * kTileRows) <= kTileRows + kTileRows / 2) return;
     unit.first_row -= lower * kTileRows;
-    unit.first_column += (lower - rank_in_cluster()) * kTileColumns;
+    unit.first_column += (lower - rank_in_cluster()) * kOutputColumns;
     unit.stacked = true;
   }
 
   const Params& p;
+  Claims claims;
   const u32 column_units;
-  u32 waves = 0;                    // the units that this cluster has had
-  u32 next_unit = cluster_index();  // counted from the start of the window
+  u32 waves = 0;                      // the units that this cluster has had
+  u32 unit_number = cluster_index();  // of the next unit
+  u32 next_unit = cluster_index();    // the same, counted from the start of the window
+  u32 in_wave = cluster_index();      // and from the start of its wave
 };

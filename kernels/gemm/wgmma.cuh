@@ -1,7 +1,7 @@
 // The tensor-core instruction. Its operand list depends on the tile's width, so Go spells it out in macros.
-// https://docs.nvidia.com/cuda/parallel-thread-execution/#asynchronous-warpgroup-level-matrix-instructions
 #pragma once
 
+#include "common/wgmma.cuh"
 #include "gemm/config.cuh"
 
 // A matrix descriptor counts in units of 16 bytes. Groups of 8 swizzled lines of 128 bytes lie 1024 bytes apart. In a
@@ -28,22 +28,4 @@ inline void multiply_block(float (&accum)[kAccumulators], u32 left_descriptor, u
                  " {" WGMMA_REGISTERS "}, %0, %1, adds, 1, 1" WGMMA_TRANSPOSES "; }"
                  : "+l"(left), "+l"(right), "+r"(adds), WGMMA_OPERANDS(accum));
   }
-}
-
-// Stops the compiler from moving a use of the accumulators across the instructions before and after.
-template <int kCount>
-inline void pin(float (&accum)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; i++) asm volatile("" : "+f"(accum[i])::"memory");
-}
-
-// Orders earlier reads of the accumulators before the multiplications that overwrite them.
-inline void begin_multiplying() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-// Closes a batch of multiplications, which can then be waited for.
-inline void commit_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int kStillRunning>
-inline void wait_for_batches() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }

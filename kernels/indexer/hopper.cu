@@ -5,6 +5,7 @@
 // memory is, so they have the same tokens and half of each stage.
 // Each stage has a `full` barrier that the consumers wait on, and an `empty` one that the loader waits on.
 #include "common/barrier.cuh"
+#include "common/wgmma.cuh"
 #include "indexer/heads.cuh"
 
 constexpr int kStages = STAGES, kStageKeys = kSpanKeys;
@@ -112,15 +113,9 @@ inline u32 descriptor_of(const void* shared) { return uniform(shared_address(sha
 // The number of a 128-byte line flips the low bits of its units' numbers, as many as count the units of a row.
 inline u32 swizzled(u32 unit) { return unit ^ (unit / 8 % kRowUnits); }
 
-// Stops the compiler from moving a use of the sums across the instructions before and after.
-inline void pin(float (&sums)[kSums]) {
-#pragma unroll
-  for (int i = 0; i < kSums; i++) asm volatile("" : "+f"(sums[i])::"memory");
-}
-
 inline void start_batch(float (&sums)[kSums], u32 keys_descriptor, u32 q_descriptor) {
   pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  begin_multiplying();
 #pragma unroll
   for (int unit = 0; unit < kRowUnits; unit += 2) {
     u64 left = kDescriptorLayout | (keys_descriptor + unit), right = kDescriptorLayout | (q_descriptor + unit);
@@ -130,7 +125,7 @@ inline void start_batch(float (&sums)[kSums], u32 keys_descriptor, u32 q_descrip
                  ".f32.e4m3.e4m3 {" WGMMA_REGISTERS "}, %0, %1, adds, 1, 1; }"
                  : "+l"(left), "+l"(right), "+r"(adds), WGMMA_OPERANDS(sums));
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  commit_batch();
 }
 
 class Consumer {
@@ -198,9 +193,9 @@ class Consumer {
     for (int batch = 0; batch < kBatches; batch++) {
       if (batch + 1 < kBatches) {
         start(batch + 1);
-        asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        wait_for_batches<1>();
       } else {
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        wait_for_batches<0>();
       }
       pin(sums[batch % 2]);
 #pragma unroll

@@ -15,7 +15,7 @@ inline void activate(const ActivateParams& p) {
                       swiglu(gates.w, ups.w, p.limit)};
     }
     if (p.out.scales) piece.cast(p.rounds_scales);
-    if (channel < p.width) piece.store(p.out, row, channel);
+    if (channel < p.width) piece.store(p.out, row, channel, p.out.scales);
   });
 }
 

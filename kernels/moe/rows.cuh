@@ -3,17 +3,17 @@
 
 #include "common/fp8.cuh"
 
-constexpr int kThreads = THREADS;
+constexpr int kThreads = THREADS, kWarps = kThreads / kLanes;
 constexpr int kLaneChannels = 8, kWarpChannels = kLaneChannels * kLanes;
-
-// Positions of slots that have no row.
-constexpr int kNoExpert = -1, kBadExpert = -2;
 
 // BF16, or FP8 if there are scales.
 struct Rows {
   FIELDS(Rows);  // rowsParams in pkg/moe/launch.go
 
-  uint4& wide(i64 row, int channel) const { return *reinterpret_cast<uint4*>(values + row * pitch + 2 * channel); }
+  template <class Word = uint4>
+  Word& wide(i64 row, int channel) const {
+    return *reinterpret_cast<Word*>(values + row * pitch + 2 * channel);
+  }
   uint2& narrow(i64 row, int channel) const { return *reinterpret_cast<uint2*>(values + row * pitch + channel); }
   u32& scale(i64 row, int channel) const { return scales[row * row_stride + channel / kScaleBlock * word_stride]; }
 };
@@ -33,8 +33,8 @@ struct Piece {
     vector = {found.cast(vector.x, vector.y), found.cast(vector.z, vector.w)}, scale = found.bits;
   }
 
-  void load(const Rows& rows, i64 row, int channel) {
-    if (!rows.scales) {
+  void load(const Rows& rows, i64 row, int channel, bool fp8) {
+    if (!fp8) {
       vector = rows.wide(row, channel);
       return;
     }
@@ -42,8 +42,8 @@ struct Piece {
     vector = {codes.x, codes.y}, scale = rows.scale(row, channel);
   }
 
-  void store(const Rows& rows, i64 row, int channel) const {
-    if (!rows.scales) {
+  void store(const Rows& rows, i64 row, int channel, bool fp8) const {
+    if (!fp8) {
       rows.wide(row, channel) = vector;
       return;
     }
@@ -52,8 +52,8 @@ struct Piece {
   }
 };
 
-inline i64 first_unit() { return i64(blockIdx.x) * (kThreads / kLanes) + warp_index(); }
-inline i64 unit_step() { return i64(gridDim.x) * (kThreads / kLanes); }
+inline i64 first_unit() { return i64(blockIdx.x) * kWarps + warp_index(); }
+inline i64 unit_step() { return i64(gridDim.x) * kWarps; }
 
 // Calls work(row, this lane's first channel) for this warp's strips of some rows. The channel may be past the width.
 template <class Work>
@@ -61,6 +61,51 @@ inline void for_each_strip(i64 rows, int width, Work work) {
   const int strips = ceil_div(width, kWarpChannels);
   for (i64 unit = first_unit(); unit < rows * strips; unit += unit_step()) {
     work(unit / strips, int(unit % strips) * kWarpChannels + lane_index() * kLaneChannels);
+  }
+}
+
+// A few strips of a token, which a warp has in flight together.
+struct Run {
+  static constexpr int kStrips = RUN_STRIPS;
+
+  i64 token;
+  int first_channel, width;
+  Piece pieces[kStrips];
+
+  template <class Work>
+  void for_each_piece(Work work) {
+#pragma unroll
+    for (int i = 0; i < kStrips; i++) {
+      if (first_channel + i * kWarpChannels < width) work(pieces[i], first_channel + i * kWarpChannels);
+    }
+  }
+
+  void load(const Rows& rows, bool fp8) {
+    for_each_piece([&](Piece& piece, int channel) { piece.load(rows, token, channel, fp8); });
+  }
+
+  void cast() {
+#pragma unroll
+    for (Piece& piece : pieces) piece.cast(false);
+  }
+
+  void store(const Rows& rows, i64 row, bool fp8) {
+    for_each_piece([&](Piece& piece, int channel) { piece.store(rows, row, channel, fp8); });
+  }
+};
+
+// Calls `work` on this warp's runs of some tokens. The grid's first few blocks may take no part.
+template <class Work>
+inline void for_each_run(int skipped_blocks, int tokens, int width, Work work) {
+  constexpr int kChannels = Run::kStrips * kWarpChannels;
+  const u32 runs = ceil_div(width, kChannels), first = first_unit() - skipped_blocks * kWarps;
+  const u32 step = unit_step() - skipped_blocks * kWarps, token_step = step / runs, run_step = step % runs;
+#pragma unroll 1
+  for (u32 token = first / runs, index = first % runs; token < tokens;) {
+    Run run = {token, int(index) * kChannels + lane_index() * kLaneChannels, width};
+    work(run);
+    token += token_step, index += run_step;
+    if (index >= runs) index -= runs, token++;
   }
 }
 

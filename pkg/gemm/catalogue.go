@@ -1,5 +1,7 @@
 package gemm
 
+import "slices"
+
 // maxStages asks for as many stages as fit. The tiles with fewer leave room on the SM for the next kernel to start.
 const maxStages = 32
 
@@ -62,6 +64,32 @@ var (
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, Multicast: MulticastA},
 		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, Multicast: MulticastB},
 	}
+
+	// For a GEMM that has a counter, the gated ones last. These were swept over whole layers, where other large tiles gained
+	// less than 1%.
+	countedFP8Tiles = slices.Concat(blockScaleTiles[:7], []Tile{
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
+		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, SplitsColumns: true},
+		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, SplitsColumns: true, Multicast: MulticastEither},
+	})
+
+	countedBF16Tiles = slices.Concat(bf16Tiles[:4], []Tile{
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
+		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
+		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
+	})
+
+	countedGatedFP8Tiles = []Tile{
+		{Rows: 64, Columns: 128, Stages: maxStages, StageBlocks: 2},
+		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, SplitsColumns: true},
+		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, SplitsColumns: true, Multicast: MulticastEither},
+	}
+
+	countedGatedBF16Tiles = []Tile{
+		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, Multicast: MulticastEither},
+		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, Multicast: MulticastEither},
+	}
 )
 
 // Tiles is every tile that the planner can choose for the format.
@@ -71,6 +99,14 @@ func (f Format) Tiles() []Tile {
 		return portableTiles[2:]
 	case f.Portable:
 		return portableTiles
+	case f.HasCounter && f.Gated && f.FP8:
+		return countedGatedFP8Tiles
+	case f.HasCounter && f.Gated:
+		return countedGatedBF16Tiles
+	case f.HasCounter && f.FP8:
+		return countedFP8Tiles
+	case f.HasCounter:
+		return countedBF16Tiles
 	case f.Gated && f.FP8:
 		return gatedFP8Tiles
 	case f.Gated:

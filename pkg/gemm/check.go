@@ -65,6 +65,10 @@ func (p *Problem) checkSizes(c *tensor.Check) {
 	if p.Gating.On {
 		shape[2] /= 2
 	}
+	if p.Sources.Present() {
+		shape[1] = p.Sources.Count()
+		p.checkSources(c)
+	}
 	c.Shape(&p.D, p.D.DType, shape[3-p.D.Dims:]...)
 	if _, groupedB, _ := p.Form.grouped(); groupedB {
 		c.Range("K, the last size of b,", p.k(), 1, maxSize)
@@ -192,6 +196,9 @@ func (p *Problem) checkScales(c *tensor.Check) {
 	aRows := p.m()
 	if p.Form == Offsets {
 		aRows = max(offsetScaleRow(p.m(), p.groups()), p.A.Scales.Size(-2))
+	}
+	if p.Sources.Present() {
+		aRows = p.A.rows()
 	}
 	if p.Form.groupsAlongK() && p.A.packed() != p.B.packed() {
 		c.Failf("%s has dtype %v and %s has dtype %v, but groups along K need the same for both",

@@ -58,6 +58,14 @@ const (
 	sparseTallTileDrag  = 1.15 // a tile of 256 rows is then up to so much slower than the model says
 )
 
+// For a GEMM that has a counter, and several waves. These are set from the times of whole layers.
+const (
+	claimedTail  = 0.35  // the share of a tile's time for which the SMs wait for the last one, on average
+	driftPerRow  = 0.002 // the share of time lost by tiles that do not claim, for each row of a group beyond those below
+	rowsInStep   = 32
+	severalWaves = 2
+)
+
 // A layer ends when its busiest rank does, so waves are counted for loads from the expected one up.
 var heavyLoad = []float64{0, 0.4, 0.8}
 
@@ -95,8 +103,8 @@ func slowest(times ...float64) float64 {
 
 // time has the units run in waves, each held to the rates that the SMs share. The last lasts as long as its tallest tile.
 func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
-	w.K *= k.passes()
-	_, unitColumns := k.unit()
+	w = k.ungated(w)
+	_, unitColumns := k.Tile.unit()
 	groups, columnUnits := float64(w.Groups), float64(tensor.CeilDiv(w.N, unitColumns))
 	units, clusters := groups*g.rowUnits*columnUnits, float64(w.Limits.SMs/k.clusterBlocks())
 	wavesOf := func(units float64) float64 { return math.Ceil(units/clusters - 1e-6) }
@@ -113,6 +121,14 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 	tallest := min(g.mostRows, k.Rows)
 	lastTile := timeOfTile(tallest)
 	halves := k.halvesLastWave(w.Signals) && tallest > k.Rows/2
+
+	if k.claims() && waves > severalWaves {
+		if k.Multicast == MulticastEither { // stacked units past the last column are skipped
+			units -= groups * max(0, g.rowUnits-1) * (columnUnits - float64(tensor.CeilDiv(w.N, k.Columns))/2)
+			memory, l2 = c.unitTraffic(k, w, rows, g, units)
+		}
+		return c.Launch + units/clusters*slowest(meanTile, clusters*memory, clusters*l2) + claimedTail*lastTile
+	}
 
 	// With few groups, chance decides whether there is one more wave.
 	time, deviation := c.Launch, g.rowUnitsDeviation*math.Sqrt(groups)
@@ -136,6 +152,9 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 	}
 	time += c.Imbalance * max(0, lastTile-laterWave) * math.Sqrt(waves-1)
 	time += c.EdgeByte * float64((tallest+k.Columns)*k.StageBlocks*blockBytes+tallest*k.Columns*k.OutputBytes)
+	if k.HasCounter && waves > severalWaves {
+		time *= 1 + driftPerRow*float64(max(0, min(rows, 2*subtileRows)-rowsInStep))
+	}
 	if k.sharedBytes() <= halfSharedBytes {
 		time -= c.SharedSMSaved
 	}
@@ -144,7 +163,7 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 
 // unitTraffic is the time for which one unit keeps memory busy, and L2.
 func (c *CostModel) unitTraffic(k Kernel, w Workload, rows int, g grouping, units float64) (memory, l2 float64) {
-	_, unitColumns := k.unit()
+	_, unitColumns := k.Tile.unit()
 	groups, n, rowBytes := float64(w.Groups), float64(w.N), float64(w.K*blockBytes/k.blockK())
 	perByte, opening := c.MemoryByte, min(1, openingBytes/(groups*n*rowBytes))
 	if k.streams(w.Form, rows) {

@@ -16,12 +16,27 @@ type Gating struct {
 	RoundsScales bool        // up to powers of two
 }
 
-// passes is the number of tiles of B that make one of D.
-func (f Format) passes() int {
-	if f.Gated {
-		return 2
+// pairsGates says that a tile has the gates and the ups of its output, and not each of them in turn.
+func (k Kernel) pairsGates() bool { return k.Gated && k.SplitsColumns }
+
+// unit is the part of D that one cluster takes at a time.
+func (k Kernel) unit() (rows, columns int) {
+	rows, columns = k.Tile.unit()
+	if k.pairsGates() {
+		columns /= 2
 	}
-	return 1
+	return rows, columns
+}
+
+// ungated is the plain GEMM that has a gated one's work.
+func (k Kernel) ungated(w Workload) Workload {
+	switch {
+	case k.pairsGates():
+		w.N *= 2
+	case k.Gated:
+		w.K *= 2
+	}
+	return w
 }
 
 func (p *Problem) gatedOutput() tensor.DType {

@@ -26,8 +26,29 @@ type gpuJob struct {
 	sms    int
 }
 
-// prepareOnGPU plans and loads. It is not ready if that would take a compile that it may not make.
+// Load gets the kernel of a valid problem on a GPU ready. It drops a failure, which the problem's run meets again.
+func Load(p *Problem, limits Limits) {
+	if p.D.Count() > 0 && p.WorkspaceBytes() == 0 {
+		_, _, _ = loadOnGPU(p, &Options{Limits: limits}, true)
+	}
+}
+
+// prepareOnGPU plans, loads, and takes any fault of an earlier call. It is not ready if that would take a compile that
+// it may not make.
 func prepareOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, ready bool, err error) {
+	if job, ready, err = loadOnGPU(p, options, mayCompile); !ready || err != nil {
+		return job, ready, err
+	}
+	if job.faults, err = fault.RecordOf(job.device); err != nil {
+		return job, true, err
+	}
+	if job.units(p) > math.MaxInt32/2 {
+		return job, true, fmt.Errorf("d has %d elements, which is more than one GEMM can write", p.D.Count())
+	}
+	return job, true, job.faults.Take()
+}
+
+func loadOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, ready bool, err error) {
 	device, err := cuda.Get(int(p.D.Device))
 	if err != nil {
 		return job, true, err
@@ -44,21 +65,10 @@ func prepareOnGPU(p *Problem, options *Options, mayCompile bool) (job gpuJob, re
 	job = gpuJob{Kernel: kernel, device: device, sms: w.Limits.SMs}
 	key := kernelKey{device.Ordinal, kernel}
 	job.loaded, ready = loadedKernels.Peek(key)
-	if !ready {
-		if !mayCompile {
-			return job, false, nil
-		}
-		if job.loaded, err = loadedKernels.Get(key, job.load); err != nil {
-			return job, true, err
-		}
+	if !ready && mayCompile {
+		job.loaded, err = loadedKernels.Get(key, job.load)
 	}
-	if job.faults, err = fault.RecordOf(device); err != nil {
-		return job, true, err
-	}
-	if job.units(p) > math.MaxInt32/2 {
-		return job, true, fmt.Errorf("d has %d elements, which is more than one GEMM can write", p.D.Count())
-	}
-	return job, true, job.faults.Take()
+	return job, ready || mayCompile, err
 }
 
 func (j gpuJob) load() (cuda.Kernel, error) {

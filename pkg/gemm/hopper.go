@@ -27,18 +27,22 @@ type (
 		dGroupStride, dRowStride  int    // in bytes
 		bData                     uint64 `cuda:"const u8*"`
 		bGroupStride, bRowStride  int    // likewise
+		aData                     uint64 `cuda:"const u8*"` // this and the next are for a GEMM that gathers
+		sources                   uint64 `cuda:"const u32*"`
+		counter                   uint64 `cuda:"u32*"` // if the kernel claims
 		layout                    uint64 `cuda:"const void*"`
 		badLayout, stalled        uint64 `cuda:"u64*"` // fault records
 		signals                   uint64 `cuda:"int*"` // optional: see report_tile
 		groups, m, n, k           int32
 		alignment                 int32
-		scaleBlocks               int32 // that the scales have room for
-		aGroups, bGroups, dGroups int32 // all ones if the tensor has a matrix for each group, else 0
-		aBoxRows                  int32 // A is loaded in as many boxes as the tile has rows to fill
-		aLowBoxRows               int32 // or noLowBox
-		bandUnits                 int32 // about: see UnitAssigner::place
-		prefetchedBytes           int32 // of each row of B: see prefetch.cuh
-		firstWaveRows             int32 // for each block to prefetch
+		scaleBlocks               int32  // that the scales have room for
+		aGroups, bGroups, dGroups int32  // all ones if the tensor has a matrix for each group, else 0
+		aPitch                    uint32 // in bytes
+		aBoxRows                  int32  // A is loaded in as many boxes as the tile has rows to fill
+		aLowBoxRows               int32  // or noLowBox
+		bandUnits                 int32  // about: see UnitAssigner::place
+		prefetchedBytes           int32  // of each row of B: see prefetch.cuh
+		firstWaveRows             int32  // for each block to prefetch
 		prefetchesFirstTile       bool
 		accumulates, zeroesGaps   bool
 		readsBOnce                bool
@@ -49,7 +53,7 @@ type (
 		alpha                     float32  // what the product is multiplied by, if kHasAlpha
 		scalesMayBePadded         bool     // so a group along K is bad if padding would give it more scales
 		aScaleRowsAligned         bool     // a row's scales are adjacent, and start at a multiple of 16 bytes
-		_                         [42]byte // to the alignment of the tensor maps
+		_                         [14]byte // to the alignment of the tensor maps
 	}
 )
 
@@ -99,6 +103,13 @@ func (k Kernel) aBoxRows(p *Problem) int {
 	return min(divisor, subtileRows)
 }
 
+func (k Kernel) bBoxRows() int {
+	if k.pairsGates() {
+		return k.width() / 2
+	}
+	return k.Columns
+}
+
 const noLowBox = -1 // fewer rows than any tile has, even an empty one
 
 // aLowBoxRows is the height of a second box, for low tiles. With whole rows that is the last tile: TMA is slow to fill
@@ -106,7 +117,7 @@ const noLowBox = -1 // fewer rows than any tile has, even an empty one
 func (k Kernel) aLowBoxRows(p *Problem) int {
 	lastRows := p.m() % k.Rows
 	switch {
-	case k.AMNMajor || k.GroupMaps:
+	case k.AMNMajor || k.GroupMaps || k.Gathers:
 		return noLowBox
 	case p.Form.hasWholeRows() && lastRows != 0 && lastRows != p.m():
 		return lastRows
@@ -148,7 +159,7 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 	arguments := params{
 		aScales: scalesOf(&p.A.Scales), bScales: scalesOf(&p.B.Scales),
 		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
-		layout: p.Layout.Address(), badLayout: j.faults.Address(p.layoutFault()), stalled: j.faults.Address(stalled), signals: p.Signals.Address(),
+		counter: p.Counter, layout: p.Layout.Address(), badLayout: j.faults.Address(p.layoutFault()), stalled: j.faults.Address(stalled), signals: p.Signals.Address(),
 		groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()),
 		aGroups: groupMask(groupedA), bGroups: groupMask(groupedB), dGroups: groupMask(groupedD),
@@ -158,6 +169,10 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 	arguments.aScaleRowsAligned = arguments.aScales.isRowMajorAndAligned()
 	if j.Gated {
 		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
+	}
+	if j.Gathers {
+		arguments.aData, arguments.aPitch = p.A.Values.Address(), uint32(p.A.Values.Stride(-2)*p.A.Values.DType.Bytes())
+		arguments.sources = p.Sources.Address()
 	}
 	arguments.readsBOnce, arguments.halvesLastWave = j.readsBOnce(p), j.halvesLastWave(p.Signals.Present())
 	j.planPrefetch(p, &arguments)
@@ -179,10 +194,12 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 				return err
 			}
 		}
-		err := errors.Join(
-			j.encode(&arguments.a, &p.A.Values, j.AMNMajor, int(arguments.aBoxRows)),
-			j.encode(&arguments.b, &p.B.Values, j.BMNMajor, j.Columns))
-		if err != nil {
+		if !j.Gathers {
+			if err := j.encode(&arguments.a, &p.A.Values, j.AMNMajor, int(arguments.aBoxRows)); err != nil {
+				return err
+			}
+		}
+		if err := j.encode(&arguments.b, &p.B.Values, j.BMNMajor, j.bBoxRows()); err != nil {
 			return err
 		}
 		return j.loaded.Launch(launch, unsafe.Pointer(&arguments))

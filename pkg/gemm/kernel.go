@@ -58,6 +58,9 @@ func (k Kernel) mayHalve() bool {
 	return !k.Form.hasWholeRows() && k.Rows > subtileRows && k.StageBlocks == 1
 }
 
+// claims says that clusters claim their units: see kernels/gemm/claims.cuh. Small tiles have no neighbours to keep up with.
+func (k Kernel) claims() bool { return k.HasCounter && k.StageBlocks == 1 }
+
 // halvesLastWave is false for a GEMM with signals, since whoever waits for them counts whole tiles.
 func (k Kernel) halvesLastWave(hasSignals bool) bool { return k.mayHalve() && !hasSignals }
 
@@ -85,7 +88,13 @@ func (k Kernel) sharedBytes() int {
 		block += 4 * (k.Rows + tensor.Align(k.segments(), 4))
 	}
 	bytes := queueAndStaging + k.Stages*(k.StageBlocks*block+stageBarriers)
-	if k.StagedStore || k.Gated {
+	if k.claims() {
+		bytes += 32
+	}
+	switch {
+	case k.pairsGates():
+		bytes += 16*k.Rows + 32
+	case k.StagedStore || k.Gated:
 		bytes += max(k.Rows, subtileRows) * k.Columns * k.OutputBytes
 	}
 	return tensor.Align(bytes, 1024)
@@ -111,6 +120,7 @@ func (k Kernel) Program() jit.Program {
 		"SPLITS_COLUMNS": k.SplitsColumns, "SCALES_AHEAD": k.readsScalesAhead(), "GROUP_MAPS": k.groupMaps(),
 		"FORM": int(k.Form), "MAY_HALVE": k.mayHalve(), "FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
 		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
+		"PAIRS_GATES": k.pairsGates(), "GATHERS": k.Gathers, "CLAIMS": k.claims(),
 		"SHARED_BYTES": k.sharedBytes(), "MAX_PREFETCHED_BYTES": maxPrefetchedBytes, "WGMMA_TRANSPOSES": `""`,
 	}
 	types := "k32.f32.e4m3.e4m3"

@@ -28,6 +28,11 @@ var (
 		{FP8: true, Gated: true, OutputBytes: 2},
 		{Gated: true, OutputBytes: 2},
 		{FP8: true, BRowScales: true, GroupMaps: true, OutputBytes: 4},
+		{FP8: true, Gated: true, Gathers: true, HasCounter: true, OutputBytes: 2},
+		{FP8: true, Gated: true, HasCounter: true, OutputBytes: 2},
+		{FP8: true, HasCounter: true, OutputBytes: 2},
+		{Gated: true, Gathers: true, HasCounter: true, OutputBytes: 2},
+		{HasCounter: true, OutputBytes: 2},
 	}
 )
 
@@ -38,6 +43,8 @@ func usualForms(format Format) []Form {
 		return []Form{Dense, Masked, Contiguous, Psum, Offsets}
 	case format.GroupMaps:
 		return []Form{PackedKGrouped}
+	case format.HasCounter:
+		return []Form{Psum}
 	case format.Gated:
 		return []Form{Masked, Psum}
 	case format.AMNMajor:
@@ -109,7 +116,7 @@ func TestEveryPlanIsLegalAndEveryTileIsPlanned(t *testing.T) {
 		k.Stages = 0
 		planned[w.Format][k.Tile] = true
 	}
-	for _, format := range []Format{formats[0], formats[2], formats[4], formats[6], formats[7]} {
+	for _, format := range []Format{formats[0], formats[2], formats[4], formats[6], formats[7], formats[9], formats[12]} {
 		for _, tile := range format.Tiles() {
 			tile.Stages = 0
 			assert.True(t, planned[format][tile], "%+v is never chosen for %+v", tile, format)

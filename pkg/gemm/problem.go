@@ -76,6 +76,10 @@ type Problem struct {
 	Alpha       Alpha       // in place of DeviceAlpha
 	Gating      Gating
 	Signals     tensor.View // optional: see SignalGrid
+	Sources     tensor.View // optional: see CanGather
+	// Counter is optional, under Psum: the address on the GPU of a word that is 0, and that the GEMM may change. It keeps
+	// large tiles in step: see kernels/gemm/claims.cuh.
+	Counter uint64
 
 	Layout     tensor.View // read on its own device only
 	Alignment  int
@@ -137,14 +141,15 @@ func offsetScaleRow(row, group int) int { return (row + 31*group) / 32 * 32 }
 
 // Format is what a kernel must know of a problem's types and strides.
 type Format struct {
-	FP8                bool // or BF16
-	AMNMajor, BMNMajor bool
-	APacked, BPacked   bool
-	BRowScales         bool
-	OutputBytes        int // before any cast to FP8
-	Gated              bool
-	HasAlpha           bool
-	GroupMaps          bool // each group has tensor maps of its own: see packed_k_grouped.go
+	FP8                 bool // or BF16
+	AMNMajor, BMNMajor  bool
+	APacked, BPacked    bool
+	BRowScales          bool
+	OutputBytes         int // before any cast to FP8
+	Gated               bool
+	HasAlpha            bool
+	Gathers, HasCounter bool
+	GroupMaps           bool // each group has tensor maps of its own: see packed_k_grouped.go
 
 	Portable bool // only then do the next three count, and of those above FP8, OutputBytes and Gated
 	A, B     Encoding
@@ -163,7 +168,7 @@ func (p *Problem) format(device cuda.Properties) Format {
 		FP8: p.fp8(), AMNMajor: !p.A.Values.HasAlignedRows(), BMNMajor: !p.B.Values.HasAlignedRows(),
 		APacked: p.A.packed(), BPacked: p.B.packed(), BRowScales: p.fp8() && p.recipe() == RowRecipe,
 		OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On, HasAlpha: p.Alpha.On,
-		GroupMaps: p.Form == PackedKGrouped,
+		GroupMaps: p.Form == PackedKGrouped, Gathers: p.Sources.Present(), HasCounter: p.Counter != 0,
 	}
 }
 

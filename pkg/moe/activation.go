@@ -54,7 +54,7 @@ func (a *Activation) Run(options *Options) error {
 		return c.Err
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
-		return options.launch(name, device, strips(count, width), 0, unsafe.Pointer(&activateParams{
+		return activationProgram.launch(name, device, grid{units: strips(count, width)}, options, unsafe.Pointer(&activateParams{
 			gateUp: paramsOf(&a.GateUp), out: paramsOf(&a.Out), weights: a.Weights.Address(), end: a.Ends.Address() + uint64(4*(experts-1)),
 			count: count, width: int32(width), limit: a.Limit, roundsScales: a.RoundsScales,
 		}))
@@ -106,7 +106,7 @@ func (a *ActivationBackward) Run(options *Options) error {
 		return c.Err
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
-		return options.launch("activate_backward", device, tokens*topK, 0, unsafe.Pointer(&backwardParams{
+		return activationProgram.launch("activate_backward", device, grid{units: tokens * topK}, options, unsafe.Pointer(&backwardParams{
 			gateUp: paramsOf(&a.GateUp), gradients: paramsOf(&a.Gradients), positions: a.Positions.Address(),
 			weights: a.Weights.Address(), weightGradients: a.WeightGradients.Address(), slots: int32(tokens * topK),
 			width: int32(width), limit: a.Limit,

@@ -10,7 +10,7 @@ import (
 // rowAlignment is that of an expert's first row, so that its scales start on 16 bytes.
 const rowAlignment = 4
 
-// Forward packs the tokens by expert, passes them through two GEMMs, and sums them back.
+// Forward groups the tokens by expert, passes them through two GEMMs, and sums them back.
 type Forward struct {
 	Experts Experts
 	Inputs
@@ -26,6 +26,7 @@ type Forward struct {
 
 	packing packing
 	gemms   swigluGEMMs
+	few     fewTokens // which takes the place of those two, if it suits
 }
 
 // Plan is that of a Pass.
@@ -45,16 +46,18 @@ func (f *Forward) Plan(outputs []*tensor.View) ([]*tensor.View, error) {
 
 func (f *Forward) layOut() tensor.View {
 	w := workspace{device: f.Workspace.Device, base: f.Workspace.Data}
+	if f.few.layOut(&w, f) {
+		return w.describe()
+	}
 	p := &f.packing
 	p.layOut(&w, &f.Inputs, f.Experts.count(), rowAlignment)
-	results := w.take("the results", tensor.BFloat16, p.capacity, f.Experts.hidden())
-	p.rows = Rows{Values: results} // overwriting them spares L2 from writing them back
-	if f.Experts.Down.fp8() {
-		p.rows.Values.DType, p.rows.Scales = tensor.E4M3, w.takeScales(tensor.Float32, p.capacity, f.Experts.hidden())
-	}
+	p.counters = w.take("the GEMMs' counters", tensor.Int32, 2)
+	results, rows := f.layOutRows(&w)
 
 	afterwards := w
-	f.gemms.layOut(&w, &f.Experts, &p.rows, &results, &p.ends, f.likelySlots())
+	f.gemms.layOut(&w, &f.Experts, rows, &results, &p.ends, f.likelySlots())
+	f.gemms.gateUp.Sources = p.sources
+	f.gemms.gateUp.Counter, f.gemms.down.Counter = p.counters.Address(), p.counters.Address()+4
 	if f.OutInWorkspace {
 		afterwards.place(&f.Out)
 		w.used = max(w.used, afterwards.used)
@@ -62,41 +65,61 @@ func (f *Forward) layOut() tensor.View {
 	return w.describe()
 }
 
+// Gathering slows a GEMM's main loop by a tenth or more, and saves writing a row for each slot. That pays where a row is
+// multiplied by few tiles, and while memory sets the pace: with few rows, and tiles enough for all the SMs.
+const (
+	narrowIntermediate  = 768
+	mostGatheredRows    = 160 // of an expert, up to the next size, and fewer in proportion beyond it
+	wideIntermediate    = 2048
+	fewestGatheredTiles = 100
+)
+
+func (f *Forward) gathers() bool {
+	experts, intermediate := f.Experts.count(), f.Experts.intermediate()
+	hasFewRows := f.likelySlots() <= experts*mostGatheredRows*wideIntermediate/max(intermediate, wideIntermediate)
+	pays := intermediate <= narrowIntermediate || hasFewRows && experts*intermediate >= fewestGatheredTiles*scaleBlock
+	return pays && gemm.CanGather(f.Out.Device)
+}
+
+// layOutRows returns what the first GEMM reads, and the results. Those overwrite it, which spares L2 from writing it back.
+func (f *Forward) layOutRows(w *workspace) (results tensor.View, rows *Rows) {
+	p, hidden, fp8 := &f.packing, f.Experts.hidden(), f.Experts.Down.fp8()
+	p.rows, rows = Rows{}, &f.Tokens
+	if !f.gathers() {
+		results = w.take("the results", tensor.BFloat16, p.capacity, hidden)
+		p.rows = Rows{Values: results}
+		if fp8 {
+			p.rows.Values.DType, p.rows.Scales = tensor.E4M3, w.takeScales(tensor.Float32, p.capacity, hidden)
+		}
+		return results, &p.rows
+	}
+
+	p.sources = w.take("the sources", tensor.Int32, p.capacity)
+	before := *w
+	results = w.take("the results", tensor.BFloat16, p.capacity, hidden)
+	if fp8 && !f.Tokens.fp8() {
+		p.rows, rows = before.takeTokens(f.TopKIdx.Size(-2), hidden), &p.rows
+		w.used = max(w.used, before.used)
+	}
+	return results, rows
+}
+
 // Run is that of a Pass.
 func (f *Forward) Run() error {
 	f.layOut()
+	if f.few.suits {
+		return f.few.run(f)
+	}
 	s := steps{Options: &f.Options}
+	if _, isLoaded := packingProgram.loaded.Peek(int(f.Out.Device)); !isLoaded && f.Out.Device != tensor.CPU {
+		wait := f.gemms.startLoading(&f.Options)
+		_, _, s.err = packingProgram.load(f.Out.Device)
+		wait()
+	}
 	f.packing.pack(&s, &f.Tokens, &f.packing.rows)
 	f.gemms.run(&s)
 	f.packing.sum(&s, &f.gemms.down.D, &f.TopKWeights, &f.Addend, &f.Out)
 	return s.err
-}
-
-// swigluGEMMs pass packed rows through their experts. The first has SwiGLU as its epilogue.
-type swigluGEMMs struct {
-	gateUp, down gemm.Problem
-	copyRoom     tensor.View
-}
-
-func (g *swigluGEMMs) layOut(w *workspace, e *Experts, rows *Rows, results, ends *tensor.View, likelySlots int) {
-	activations := w.takeRows("the activations", e.Down.Scales.DType, results.Size(-2), e.intermediate())
-	describeGEMM(&g.gateUp, rows, &e.GateUp, &activations.Values, ends, rowAlignment, likelySlots)
-	g.gateUp.Gating = gemm.Gating{On: true, Limit: e.Limit, Scales: activations.Scales}
-	describeGEMM(&g.down, &activations, &e.Down, results, ends, rowAlignment, likelySlots)
-	g.copyRoom = w.takeCopyRoom(&g.gateUp, &g.down)
-}
-
-func (g *swigluGEMMs) run(s *steps) {
-	s.runGEMM(&g.gateUp, &g.copyRoom, false)
-	s.runGEMM(&g.down, &g.copyRoom, true)
-}
-
-// describeGEMM makes the problem of packed rows, each by its expert's matrix.
-func describeGEMM(p *gemm.Problem, a *Rows, b *Weights, d, ends *tensor.View, alignment, likelySlots int) {
-	*p = gemm.Problem{
-		Form: gemm.Psum, A: gemm.Operand{Values: a.Values, Scales: a.Scales}, B: gemm.Operand{Values: b.Values, Scales: b.Scales}, D: *d,
-		Layout: *ends, Alignment: alignment, ExpectedM: tensor.CeilDiv(likelySlots, ends.Count()),
-	}
 }
 
 // likelySlots is about how many top-k slots have an expert.

@@ -17,28 +17,41 @@ type (
 		rowStride, wordStride int    // of the scales
 	}
 
-	packParams struct {
-		tokens, rows         rowsParams `cuda:"Rows"`
-		topkIdx              uint64     `cuda:"const i64*"`
-		places               uint64     `cuda:"int*"` // [tokens][topk]: how many earlier slots chose the same expert
-		counts               uint64     `cuda:"int*"` // [experts]
-		positions            uint64     `cuda:"int*"` // [tokens][topk]: the slot's row
-		ends                 uint64     `cuda:"int*"` // [experts]: each one's end row; the next starts at a multiple of the alignment
-		badExpert            uint64     `cuda:"u64*"`
-		arrived              uint64     `cuda:"const int*"` // optional
-		count, topk, experts int32
-		width, alignment     int32
+	choicesParams struct {
+		ids                   uint64 `cuda:"const int*"`
+		arrived               uint64 `cuda:"const int*"` // optional
+		badExpert             uint64 `cuda:"u64*"`
+		idWords               int32  // of an id; 0 if each token takes every expert
+		tokens, topk, experts int32
+	}
+
+	numberParams struct {
+		choices              choicesParams `cuda:"Choices"`
+		spanCounts           uint64        `cuda:"int*"` // [spans][experts]
+		positions            uint64        `cuda:"int*"` // [tokens][topk]: the slot's row
+		sources              uint64        `cuda:"int*"` // optional: each row's token
+		ends                 uint64        `cuda:"int*"` // [experts]: each one's end row; the next starts at a multiple of the alignment
+		counterWords         uint64        `cuda:"u32*"` // to set to zero
+		counters             int32
+		spans, countingWarps int32
+		alignment            int32
 		capacity             int32 // in rows
-		zeroesGaps           bool
-		hasFewSlots          bool // no more than a block has threads, so there is no launch to count them
+	}
+
+	packParams struct {
+		numbering                          numberParams `cuda:"NumberParams"`
+		tokens, rows                       rowsParams   `cuda:"Rows"`
+		numberingBlocks, firstCopyingBlock int32
+		width                              int32
+		zeroesGaps                         bool
 	}
 
 	sumParams struct {
-		rows, sums         rowsParams `cuda:"Rows"`
-		positions          uint64     `cuda:"const int*"`
-		weights            uint64     `cuda:"const float*"` // or null for ones
-		arrived            uint64     `cuda:"const int*"`   // optional
-		count, topk, width int32
+		choices            choicesParams `cuda:"Choices"`
+		rows, addend, sums rowsParams    `cuda:"Rows"`
+		positions          uint64        `cuda:"const int*"`
+		weights            uint64        `cuda:"const float*"` // or null for ones
+		width              int32
 		discards           bool
 	}
 
@@ -68,14 +81,24 @@ const (
 	blockWarps   = threads / 32
 	blocksPerSM  = 4 // which leaves room for the next kernel to start up
 	warpChannels = 32 * laneChannels
+	runStrips    = 4
 )
 
+// program is one of two, so that a forward pass does not wait for the activations to compile.
+type program struct {
+	jit.Program
+	loaded jit.Memo[int, jit.Kernels]
+}
+
 var (
-	program = jit.Program{File: "moe/layer.cu", Portable: true, Constants: map[string]any{"THREADS": threads}, Structs: jit.Structs{
-		"PackParams": packParams{}, "SumParams": sumParams{},
+	constants = map[string]any{"THREADS": threads, "BLOCKS_PER_SM": blocksPerSM, "RUN_STRIPS": runStrips, "MAX_EXPERTS": MaxExperts}
+
+	packingProgram = &program{Program: jit.Program{File: "moe/packing.cu", Portable: true, Constants: constants, Structs: jit.Structs{
+		"NumberParams": numberParams{}, "PackParams": packParams{}, "SumParams": sumParams{},
+	}}}
+	activationProgram = &program{Program: jit.Program{File: "moe/activation.cu", Portable: true, Constants: constants, Structs: jit.Structs{
 		"ActivateParams": activateParams{}, "BackwardParams": backwardParams{},
-	}}
-	loadedKernels jit.Memo[int, jit.Kernels]
+	}}}
 )
 
 // Options affect speed and order, never the result.
@@ -95,19 +118,30 @@ func paramsOf(r *Rows) rowsParams {
 
 func strips(rows, width int) int { return rows * tensor.CeilDiv(width, warpChannels) }
 
-// launch runs a kernel whose warps share some units of work. The one that counts has a block for each instead.
-func (o *Options) launch(name string, on tensor.Device, units, sharedBytes int, parameters unsafe.Pointer) error {
+func runs(rows, width int) int { return rows * tensor.CeilDiv(width, runStrips*warpChannels) }
+
+func (p *program) load(on tensor.Device) (*cuda.Device, jit.Kernels, error) {
 	device, err := cuda.Get(int(on))
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
-	kernels, err := loadedKernels.Get(device.Ordinal, func() (jit.Kernels, error) { return program.LoadAll(device, 4*MaxExperts) })
+	kernels, err := p.loaded.Get(device.Ordinal, func() (jit.Kernels, error) { return p.LoadAll(device, 4*maxCounts) })
+	return device, kernels, err
+}
+
+// grid is a kernel's work.
+type grid struct {
+	firstBlocks int // that have work of their own
+	units       int // that the warps of the others share
+	sharedBytes int
+}
+
+func (p *program) launch(name string, on tensor.Device, g grid, o *Options, parameters unsafe.Pointer) error {
+	device, kernels, err := p.load(on)
 	if err != nil {
 		return err
 	}
-	launch := cuda.Launch{Blocks: units, Threads: threads, SharedBytes: sharedBytes, Dependent: o.Dependent, Stream: o.Stream}
-	if name != "count_slots" {
-		launch.Blocks = max(1, min(tensor.CeilDiv(units, blockWarps), blocksPerSM*device.SMs))
-	}
+	blocks := max(1, g.firstBlocks+min(tensor.CeilDiv(g.units, blockWarps), blocksPerSM*device.SMs))
+	launch := cuda.Launch{Blocks: blocks, Threads: threads, SharedBytes: g.sharedBytes, Dependent: o.Dependent, Stream: o.Stream}
 	return device.Do(func() error { return kernels[name].Launch(launch, parameters) })
 }

@@ -6,4 +6,9 @@ import (
 	"moego/pkg/jit/jittest"
 )
 
-func TestKernelsCompileCleanly(t *testing.T) { jittest.CompilesCleanly(t, program) }
+func TestKernelsCompileCleanly(t *testing.T) {
+	jittest.CompilesCleanly(t, packingProgram.Program)
+	jittest.CompilesCleanly(t, activationProgram.Program)
+	jittest.CompilesCleanly(t, fewTokensProgram(true))
+	jittest.CompilesCleanly(t, fewTokensProgram(false))
+}

@@ -26,10 +26,13 @@ type packing struct {
 	capacity           int  // the most rows that the inputs can need
 	zeroesGaps         bool // between an expert's rows and the next multiple
 
-	rows      Rows        // of the tokens; FP8 ones may come from BF16 tokens
-	positions tensor.View // each slot's row, or a negative number
-	ends      tensor.View // each expert's end row
-	scratch   tensor.View // a word for each slot and each expert
+	rows       Rows        // of the tokens: one for each slot, or with sources for each token. FP8 ones may be cast
+	positions  tensor.View // each slot's row, or a negative number
+	ends       tensor.View // each expert's end row
+	sources    tensor.View // optional: each row's token
+	counters   tensor.View // optional: words that a GPU sets to zero, for the GEMMs
+	spanCounts tensor.View
+	isNumbered bool
 }
 
 // layOut leaves the rows to its caller.
@@ -39,31 +42,19 @@ func (p *packing) layOut(w *workspace, in *Inputs, experts, alignment int) {
 	p.capacity = (slots + min(slots, experts)*(alignment-1)) / alignment * alignment
 	p.positions = w.take("the positions", tensor.Int32, in.TopKIdx.Size(-2), in.TopKIdx.Size(-1))
 	p.ends = w.take("the experts' ends", tensor.Int32, experts)
-	p.scratch = w.take("the scratch", tensor.Int32, in.TopKIdx.Count()+experts)
+	p.spanCounts = w.take("the spans' counts", tensor.Int32, p.spans(), experts)
+	p.sources, p.counters, p.isNumbered = tensor.View{}, tensor.View{}, false
 }
 
-// pack takes the tokens, or anything else that has a row for each. An expert id out of range is an error: on a GPU, that
-// of a later call.
+// pack takes the tokens, or anything else that has a row for each. With sources it only casts them, if there are rows for
+// that. An expert id out of range is an error: on a GPU, that of a later call.
 func (p *packing) pack(s *steps, tokens, rows *Rows) {
-	x := &tokens.Values
-	if x.Device == tensor.CPU {
-		s.do(func(*Options) error { return p.packOnCPU(tokens, rows) })
-		return
-	}
-	params := packParams{
-		tokens: paramsOf(tokens), rows: paramsOf(rows), topkIdx: p.TopKIdx.Address(),
-		places: p.scratch.Address() + uint64(4*p.experts), counts: p.scratch.Address(),
-		positions: p.positions.Address(), ends: p.ends.Address(),
-		arrived: p.Arrived.Address(), count: int32(x.Size(-2)), topk: int32(p.TopKIdx.Size(-1)),
-		experts: int32(p.experts), width: int32(x.Size(-1)), alignment: int32(p.alignment),
-		capacity: int32(p.capacity), zeroesGaps: p.zeroesGaps, hasFewSlots: p.TopKIdx.Count() <= threads && !p.zeroesGaps,
-	}
-	s.do(func(*Options) (err error) { params.badExpert, err = badExpert.AddressOn(int(x.Device)); return err })
-	if !params.hasFewSlots && s.err == nil {
-		s.err = s.launch("count_slots", x.Device, p.experts, 0, unsafe.Pointer(&params))
-	}
-	if s.err == nil {
-		s.err = s.launch("pack_rows", x.Device, strips(x.Size(-2), x.Size(-1)), 4*p.experts, unsafe.Pointer(&params))
+	switch {
+	case s.err != nil:
+	case tokens.Values.Device == tensor.CPU:
+		s.err = p.packOnCPU(tokens, rows)
+	default:
+		s.err = p.packOnGPU(s.Options, tokens, rows)
 	}
 }
 
@@ -127,9 +118,9 @@ func (p *packing) sum(s *steps, rows, weights, addend, sums *tensor.View) {
 		return
 	}
 	if rows.Device != tensor.CPU {
-		s.err = s.launch("sum_rows", rows.Device, strips(tokens, width), 0, unsafe.Pointer(&sumParams{
-			rows: paramsOf(&Rows{Values: *rows}), sums: paramsOf(&Rows{Values: *sums}), positions: p.positions.Address(),
-			weights: weights.Address(), arrived: p.Arrived.Address(), count: int32(tokens), topk: int32(topK),
+		s.err = packingProgram.launch("sum_rows", rows.Device, grid{units: strips(tokens, width)}, s.Options, unsafe.Pointer(&sumParams{
+			choices: p.choicesParams(p.experts), rows: paramsOf(&Rows{Values: *rows}), addend: paramsOf(&Rows{Values: *addend}),
+			sums: paramsOf(&Rows{Values: *sums}), positions: p.positions.Address(), weights: weights.Address(),
 			width: int32(width), discards: isWorthDiscarding(rows),
 		}))
 		return

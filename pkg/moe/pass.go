@@ -4,7 +4,6 @@ import (
 	"cmp"
 
 	"moego/pkg/ep"
-	"moego/pkg/gemm"
 	"moego/pkg/tensor"
 )
 
@@ -35,21 +34,6 @@ type steps struct {
 func (s *steps) do(step func(*Options) error) {
 	if s.err == nil {
 		s.err = step(s.Options)
-	}
-}
-
-// runGEMM is told whether the kernel before fills most SMs, beside which it would start.
-func (s *steps) runGEMM(p *gemm.Problem, copyRoom *tensor.View, followsLargeKernel bool) {
-	options := gemm.Options{
-		Limits: gemm.Limits{SMs: s.SMs, RowMultiple: s.RowMultiple, ColumnMultiple: s.ColumnMultiple},
-		Stream: s.Stream, Dependent: s.Dependent, OneBlockPerSM: followsLargeKernel, Workspace: *copyRoom,
-	}
-	hasRun := false
-	if s.err == nil {
-		hasRun, _, s.err = gemm.TryRun(p, &options)
-	}
-	if s.err == nil && !hasRun {
-		s.err = gemm.Run(p, &options)
 	}
 }
 

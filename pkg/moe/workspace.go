@@ -48,6 +48,14 @@ func (w *workspace) takeRows(name string, scalesDType tensor.DType, rows, width 
 	return Rows{w.take(name, tensor.E4M3, rows, width), w.takeScales(scalesDType, rows, width)}
 }
 
+// takeTokens are FP8 rows for a GEMM to gather, which reads four of a row's scales at a time.
+func (w *workspace) takeTokens(count, width int) Rows {
+	words := tensor.CeilDiv(width, scaleBlock)
+	scales := w.take("the tokens' scales", tensor.Float32, count, tensor.Align(words, 4))
+	scales.Shape[1] = words
+	return Rows{w.take("the tokens", tensor.E4M3, count, width), scales}
+}
+
 // takeCopyRoom is for the operands that some GEMMs cannot read in place. They use it in turn.
 func (w *workspace) takeCopyRoom(problems ...*gemm.Problem) tensor.View {
 	bytes := 0

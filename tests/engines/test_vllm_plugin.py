@@ -7,22 +7,33 @@ from support.engines import vllm_layers
 from support.engines.checkpoints import LAYERS, Qwen3
 from support.engines.environment import needs
 from support.engines.jobs import DEADLINE_SECONDS, Job, run_side_by_side
-from support.engines.vllm_runs import GRAPH_SIZES, VARIABLES, Generation, compiled
+from support.engines.vllm_runs import GRAPH_SIZES, TENSOR_PARALLEL, VARIABLES, Generation, compiled
 
 pytestmark = [pytest.mark.gpu, needs("vllm"), pytest.mark.timeout(DEADLINE_SECONDS + 300)]
 
 PLUGIN = {"MOEGO_VLLM_EXPERTS": "1"}
 NO_WARM_UP = {"VLLM_DEEP_GEMM_WARMUP": "skip"}
 
+# A request's generated tokens err alike, and its mean gap varies by a third. With these, the ratio of two runs' gaps
+# varies by about 5%.
+MORE_PROMPTS = (12,) * 136
+MOST_GAP_OVER_STOCK = 1.1
+
+
+def generation(arguments, variables):
+    return Generation("qwen", arguments, NO_WARM_UP | variables, more_prompts=MORE_PROMPTS)
+
+
 # Whether the checkpoint is in FP8, and the run. Both checkpoints have the same weights.
 RUNS = {
-    "reference": (False, Generation("qwen", {}, NO_WARM_UP)),
-    "stock": (True, Generation("qwen", {}, NO_WARM_UP)),
-    "fp8": (True, Generation("qwen", {}, NO_WARM_UP | PLUGIN)),
-    "fp8-compiled": (True, Generation("qwen", compiled(GRAPH_SIZES), NO_WARM_UP | PLUGIN)),
-    "bf16": (False, Generation("qwen", {}, NO_WARM_UP | PLUGIN)),
+    "reference": (False, generation({}, {})),
+    "stock": (True, generation({}, {})),
+    "stock-compiled": (True, generation(compiled(GRAPH_SIZES), {})),
+    "fp8": (True, generation({}, PLUGIN)),
+    "fp8-compiled": (True, generation(compiled(GRAPH_SIZES), PLUGIN)),
+    "fp8-two-ranks": (True, generation(TENSOR_PARALLEL, PLUGIN)),
+    "bf16": (False, generation({}, PLUGIN)),
 }
-MOST_GAP_OVER_STOCK = 1.1
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +48,7 @@ def jobs(tmp_path_factory):
 
 def gaps_to_the_reference(jobs, run):
     """The mean gaps between the log-probabilities of the prompts' tokens, and of the forced generated ones."""
-    (answers,), (reference,) = jobs[run].results(), jobs["reference"].results()
+    answers, (reference,) = jobs[run].results()[0], jobs["reference"].results()
     forced = [index for index in reference if int(index) % 2 == 0]
 
     def mean_gap(part, indices):
@@ -47,9 +58,10 @@ def gaps_to_the_reference(jobs, run):
     return mean_gap("prompt", reference), mean_gap("generated", forced)
 
 
-@pytest.mark.parametrize("run", ["fp8", "fp8-compiled", "bf16"])
+@pytest.mark.parametrize("run", ["fp8", "fp8-compiled", "fp8-two-ranks", "bf16"])
 def test_it_takes_every_layer_and_is_as_close_to_the_reference_as_stock_fp8(jobs, run):
-    gaps, stock_gaps = gaps_to_the_reference(jobs, run), gaps_to_the_reference(jobs, "stock")
+    like = "stock-compiled" if run == "fp8-compiled" else "stock"  # compiling changes the rest of the model's rounding
+    gaps, stock_gaps = gaps_to_the_reference(jobs, run), gaps_to_the_reference(jobs, like)
     print(f"{run}: prefill and decode {gaps}, against stock vLLM's {stock_gaps}")
     assert jobs[run].log().count("moego runs ") == LAYERS
     assert "moego leaves" not in jobs[run].log()

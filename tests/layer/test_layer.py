@@ -43,7 +43,7 @@ def unfused(layer, x, topk_idx, topk_weights):
     ("tokens", "hidden", "experts", "topk", "clamp"),
     [
         *[(0, 16, 2, 1, None), (1, 2880, 3, 8, None), (300, 272, 5, 3, 1.0), (40, 128, 70, 32, None)],
-        *[(32, 128, 5, 8, None), (257, 128, 5, 1, None)],  # up to 256 slots are counted as they are packed
+        *[(32, 128, 5, 8, None), (257, 128, 5, 1, None)],
     ],
 )
 def test_it_has_the_bits_of_the_unfused_calls_and_is_near_pytorch(device, fp8, tokens, hidden, experts, topk, clamp):

@@ -52,14 +52,16 @@ def world_of(shape, device, decodes):
 
 def load_kernels(layer, inputs, with_gradients):
     """A rank that loaded one later would wait for its peers' kernels, which wait for it."""
-    alone = world_of(Shape(1), layer.down.device.type, True).buffers[0]
     weights = [(layer.gate_up, layer.gate_up_scales), (layer.down, layer.down_scales)]
-    layer = moego.MoELayer(*(values if scales is None else (values, scales) for values, scales in weights), group=alone)
-    for tokens in [1, 30, *range(100, 700, 50), DECODE_TOKENS] if layer.down.is_cuda else []:
-        x, topk_idx, topk_weights = (tensor[:tokens] for tensor in inputs)
-        if with_gradients:
-            gradients(layer, x, topk_idx % 2, topk_weights, [layer.down], x)
-        else:
-            layer(x, topk_idx % 2, topk_weights)
-    # A dropped buffer may still be freeing its memory after a second, which would hold up those ranks too.
-    alone.runtime.close()
+    weights = [values if scales is None else (values, scales) for values, scales in weights]
+    for decodes in (True, False) if layer.down.is_cuda else ():
+        [buffer] = world_of(Shape(1), "cuda", decodes).buffers
+        alone = moego.MoELayer(*weights, group=buffer)
+        for tokens in [1, 10, 30, 60, *range(100, 700, 50), DECODE_TOKENS]:
+            x, topk_idx, topk_weights = (tensor[:tokens] for tensor in inputs)
+            if with_gradients:
+                gradients(alone, x, topk_idx % 2, topk_weights, [alone.down], x)
+            else:
+                alone(x, topk_idx % 2, topk_weights)
+        # A dropped buffer may still be freeing its memory after a second, which would hold up those ranks too.
+        buffer.runtime.close()

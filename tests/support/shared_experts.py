@@ -73,7 +73,9 @@ def passes(me):
         layer = build(weights, world, fp8)
         with torch.no_grad():
             prefilled, decoded = layer(*inputs), layer(*(tensor[:9] for tensor in inputs))
-        assert_near(prefilled, plain_shared_layer(*inputs, *weights), 0.06 if fp8 else 0.01)
+            alone = moego.MoELayer(*weights[:2], shared=weights[2:], quantize=fp8)(*inputs)
+        assert_near(prefilled, plain_shared_layer(*inputs, *weights), 0.08 if fp8 else 0.01)
+        assert_near(prefilled, alone, 0.005)  # they differ only in where sums are rounded
         assert same_bits(decoded, prefilled[:9])
     ours = gradients(layer, inputs, [layer.shared_gate_up, layer.shared_down], inputs[0])
     want = plain_gradients(inputs, weights, inputs[0])

@@ -129,7 +129,7 @@ def first_call(case, m):
 
 
 def main(pattern=""):
-    for case, m in [*product(CASES, (16, 4096)), (every_m, 16384)]:
+    for case, m in [*product(CASES, (16, 4096)), (layer, 1), (layer, 512), (every_m, 16384)]:
         if re.search(pattern, name := f"{case.__name__}/m{m}"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
                 seconds, programs = process.submit(first_call, case, m).result()

@@ -44,7 +44,10 @@ def log_probabilities(steps, tokens):
 def main(result, lengths, arguments):
     from vllm import LLM
 
-    rank, ranks = int(os.environ.get("VLLM_DP_RANK", 0)), int(os.environ.get("VLLM_DP_SIZE", 1))
+    rank, ranks = (
+        int(os.environ.get("VLLM_DP_RANK", 0)),
+        int(os.environ.get("VLLM_DP_SIZE") or os.environ.get("WORLD_SIZE", 1)),
+    )
     llm, by_index = LLM(**arguments), requests(lengths, rank)
     prompts, sampling = map(list, zip(*by_index.values(), strict=True))
     answers = {}

@@ -42,6 +42,16 @@ HIGH_THROUGHPUT = DEEP_GEMM_EXPERTS | {
     "compilation_config": {"mode": 0},
 }
 V2 = DEEP_GEMM_EXPERTS | {"enable_expert_parallel": True, "all2all_backend": "deepep_v2"}
+TENSOR_PARALLEL = {
+    "tensor_parallel_size": 2,
+    "distributed_executor_backend": "external_launcher",  # which lets two ranks have one GPU
+    "disable_custom_all_reduce": True,
+}
+ONLY_NCCL_IN_ONE_PROCESS = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+}
 DUAL_BATCH = {"enable_dbo": True, "dbo_decode_token_threshold": 4, "dbo_prefill_token_threshold": 16}
 
 EXCHANGE_CALLS = {
@@ -62,6 +72,7 @@ class Generation:
     arguments: dict
     variables: dict = field(default_factory=dict)
     gemm_library: str | None = "deep_gemm"
+    more_prompts: tuple = ()  # their lengths
 
     @property
     def backend(self):
@@ -72,7 +83,12 @@ class Generation:
         if self.backend:
             group = {"VLLM_DP_SIZE": "2", "VLLM_DP_MASTER_IP": HOST, "VLLM_DP_MASTER_PORT": str(free_ports())}
             variables_by_rank = [VARIABLES | self.variables | group | on_the_first_gpu(rank) for rank in range(2)]
-        arguments = PROMPT_LENGTHS[self.model], ARGUMENTS | self.arguments | {"model": str(checkpoint)}
+        if self.arguments.get("tensor_parallel_size"):
+            group = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": HOST, "MASTER_PORT": str(free_ports())}
+            own = [{"RANK": str(rank), "NCCL_HOSTID": f"rank-{rank}"} for rank in range(2)]
+            variables_by_rank = [VARIABLES | self.variables | ONLY_NCCL_IN_ONE_PROCESS | group | of for of in own]
+        lengths = [*PROMPT_LENGTHS[self.model], *self.more_prompts]
+        arguments = lengths, ARGUMENTS | self.arguments | {"model": str(checkpoint)}
         return Job(folder, "vllm_generate", map(json.dumps, arguments), variables_by_rank, len(variables_by_rank))
 
     def expected_calls(self):

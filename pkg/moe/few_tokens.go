@@ -1,0 +1,201 @@
+package moe
+
+import (
+	"errors"
+	"math"
+	"unsafe"
+
+	"moego/pkg/cuda"
+	"moego/pkg/fault"
+	"moego/pkg/jit"
+	"moego/pkg/tensor"
+)
+
+// The fields of the structs in kernels/moe/few_tokens.cu and vector_product.cuh.
+type (
+	matricesParams struct {
+		Map                                                cuda.TensorMap
+		scales                                             uint64 `cuda:"const u32*"`
+		scaleExpertStride, scaleRowStride, scaleWordStride int
+		k, stages                                          int32
+		lastLoads                                          int32    // that a block has left when it lets the next kernel start
+		_                                                  [20]byte // to the alignment of the tensor map
+	}
+
+	fewTokensParams struct {
+		gateUp, down                      matricesParams `cuda:"Matrices"`
+		choices                           choicesParams  `cuda:"Choices"`
+		tokens, activations, addend, sums rowsParams     `cuda:"Rows"`
+		weights                           uint64         `cuda:"const float*"` // or null for ones
+		stalled                           uint64         `cuda:"u64*"`
+		sideBySide                        int32          // the slots that a block of the second kernel multiplies at once
+		limit                             float32
+		_                                 [32]byte
+	}
+)
+
+const (
+	productThreads, productRows = 128, 64
+	stripRows                   = 16
+	blockBytes, stageBlocks     = 128, 2
+	stageBytes                  = productRows * stageBlocks * blockBytes
+	maxProductStages            = 6
+	firstLastLoads              = 3
+	productHeaderBytes          = 2048
+	halfSharedBytes             = 113 << 10 // two such blocks fit an SM
+	maxSharedBytes              = 227 << 10
+)
+
+var stalled = fault.Define(func(int, uint32) error {
+	return errors.New("internal error in moego: a layer's kernel stalled, and its output is incomplete")
+})
+
+type fewTokensKey struct {
+	device int
+	fp8    bool
+}
+
+var fewTokensKernels jit.Memo[fewTokensKey, jit.Kernels]
+
+func fewTokensProgram(fp8 bool) jit.Program {
+	return jit.Program{File: "moe/few_tokens.cu", Structs: jit.Structs{"Params": fewTokensParams{}}, Constants: map[string]any{
+		"FP8": fp8, "THREADS": threads, "RUN_STRIPS": runStrips, "MAX_TOPK": MaxTopK, "MAX_STAGES": maxProductStages, "HEADER_BYTES": productHeaderBytes,
+	}}
+}
+
+// product is the shape of one kernel's block: see VectorProduct.
+type product struct {
+	weights            *Weights
+	sideBySide, passes int
+}
+
+func (p product) kStages() int {
+	return tensor.CeilDiv(p.weights.Values.Size(-1)*p.weights.Values.DType.Bytes(), stageBlocks*blockBytes)
+}
+
+// sharedBytes has room for the chunks that wgmma reads past the last vector.
+func (p product) sharedBytes(stages int) int {
+	return productHeaderBytes + stages*stageBytes + p.passes*p.sideBySide*p.kStages()*stageBlocks*(blockBytes+4) + blockBytes
+}
+
+// stagesWithin is as many as there are to load, or as fit.
+func (p product) stagesWithin(bytes int) int {
+	return min(p.passes*p.kStages(), (bytes-p.sharedBytes(0))/stageBytes, maxProductStages)
+}
+
+func (p product) describe(m *matricesParams, stages int) error {
+	v, s := &p.weights.Values, &p.weights.Scales
+	m.scales, m.scaleExpertStride, m.scaleRowStride, m.scaleWordStride = s.Address(), s.Stride(-3), s.Stride(-2), s.Stride(-1)
+	m.k, m.stages = int32(v.Size(-1)), int32(stages)
+	return m.Map.Encode(v, stripRows, blockBytes/v.DType.Bytes())
+}
+
+// fewTokens is a forward pass in two kernels, which multiply each top-k slot by itself.
+type fewTokens struct {
+	suits        bool
+	gateUp, down product
+	activations  tensor.View
+}
+
+// layOut says whether the pass should go this way, and takes nothing otherwise.
+func (t *fewTokens) layOut(w *workspace, f *Forward) bool {
+	topK := f.TopKIdx.Size(-1)
+	sideBySide := topK
+	if topK > 2 {
+		sideBySide = 4
+	}
+	t.gateUp, t.down = product{&f.Experts.GateUp, 1, 1}, product{&f.Experts.Down, sideBySide, tensor.CeilDiv(topK, sideBySide)}
+	if t.suits = t.isQuicker(f) && t.isPossible(f); t.suits {
+		t.activations = w.take("the activations", tensor.BFloat16, f.TopKIdx.Count(), f.Experts.intermediate())
+		if f.OutInWorkspace {
+			w.place(&f.Out)
+		}
+	}
+	return t.suits
+}
+
+// What the two ways cost on an H100, in microseconds.
+const (
+	mostSlots        = 128 // beyond which starting the blocks costs more than the other way's kernels
+	savedTime        = 5.8 // in launches
+	memoryByteTime   = 1 / 3e6
+	streamingLoss    = 0.03      // the share of memory's time that small blocks lose
+	repeatedByteTime = 1 / 6.4e6 // for weights that another slot has brought into L2
+	activationTime   = 1 / 8e3   // for each of a token's, which every block of the second kernel casts
+	singleSMByteTime = 1 / 7e4
+)
+
+// isQuicker compares it with the GEMMs, which read each expert once, but may have too few tiles to keep memory busy.
+func (t *fewTokens) isQuicker(f *Forward) bool {
+	slots, e := f.TopKIdx.Count(), &f.Experts
+	if slots > mostSlots {
+		return false
+	}
+	count, rowBytes := float64(e.count()), float64(e.hidden()*e.Down.Values.DType.Bytes())
+	unused := math.Pow(max(0, 1-float64(f.TopKIdx.Size(-1))/count), float64(f.TopKIdx.Size(-2)))
+	used, expertBytes := count*(1-unused), 3*float64(e.intermediate())*rowBytes
+	memoryTime := used * expertBytes * memoryByteTime
+	lost := streamingLoss*memoryTime + (float64(slots)-used)*expertBytes*repeatedByteTime
+	lost += float64(f.TopKIdx.Size(-1)*e.intermediate()) * activationTime
+	// The first GEMM has two thirds of the weights, and a tile has 256 bytes for each channel in either format.
+	tileTime := 2 * blockBytes * float64(e.hidden()) * singleSMByteTime
+	return lost < savedTime+max(0, tileTime-memoryTime*2/3)
+}
+
+func (t *fewTokens) isPossible(f *Forward) bool {
+	if f.Out.Device == tensor.CPU || f.Out.Count() == 0 || f.Tokens.fp8() || f.Arrived.Present() {
+		return false
+	}
+	device, err := cuda.Get(int(f.Out.Device))
+	if err != nil || device.Arch != jit.Hopper || f.SMs > 0 && f.SMs < device.SMs {
+		return false
+	}
+	canRun := func(p product) bool { return p.weights.Values.HasAlignedRows() && p.sharedBytes(2) <= halfSharedBytes }
+	return canRun(t.gateUp) && canRun(t.down)
+}
+
+func (t *fewTokens) run(f *Forward) error {
+	device, err := cuda.Get(int(f.Out.Device))
+	if err != nil {
+		return err
+	}
+	key := fewTokensKey{device.Ordinal, f.Experts.Down.fp8()}
+	kernels, err := fewTokensKernels.Get(key, func() (jit.Kernels, error) { return fewTokensProgram(key.fp8).LoadAll(device, maxSharedBytes) })
+	if err != nil {
+		return err
+	}
+	faults, err := fault.RecordOf(device)
+	if err != nil {
+		return err
+	}
+	if err := faults.Take(); err != nil {
+		return err
+	}
+
+	tokens, slots := f.TopKIdx.Size(-2), f.TopKIdx.Count()
+	params := fewTokensParams{
+		choices: f.choicesParams(f.Experts.count()), tokens: paramsOf(&f.Tokens), activations: paramsOf(&Rows{Values: t.activations}),
+		addend: paramsOf(&Rows{Values: f.Addend}), sums: paramsOf(&Rows{Values: f.Out}), weights: f.TopKWeights.Address(),
+		stalled: faults.Address(stalled), sideBySide: int32(t.down.sideBySide), limit: f.Experts.Limit,
+	}
+	params.choices.badExpert = faults.Address(badExpert)
+	params.gateUp.lastLoads, params.down.lastLoads = firstLastLoads, -1 // the second kernel lets the next start by itself
+
+	first := cuda.Launch{Threads: productThreads, Dependent: f.Dependent, Stream: f.Stream}
+	second := first
+	first.Blocks = slots * tensor.CeilDiv(f.Experts.intermediate(), productRows/2)
+	second.Blocks = tokens * tensor.CeilDiv(f.Experts.hidden(), productRows/t.down.sideBySide)
+	// With few blocks, short rings leave room for the second kernel's. With many, long ones leave fewer for a last wave.
+	firstStages := min(max(3, 3*tensor.CeilDiv(first.Blocks, device.SMs)/2), 6, t.gateUp.stagesWithin(maxSharedBytes))
+	secondStages := t.down.stagesWithin(halfSharedBytes)
+	first.SharedBytes, second.SharedBytes = t.gateUp.sharedBytes(firstStages), t.down.sharedBytes(secondStages)
+	return device.Do(func() error {
+		if err := errors.Join(t.gateUp.describe(&params.gateUp, firstStages), t.down.describe(&params.down, secondStages)); err != nil {
+			return err
+		}
+		if err := kernels["gate_up"].Launch(first, unsafe.Pointer(&params)); err != nil {
+			return err
+		}
+		return kernels["down"].Launch(second, unsafe.Pointer(&params))
+	})
+}
