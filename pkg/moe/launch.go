@@ -39,11 +39,12 @@ type (
 	}
 
 	packParams struct {
-		numbering                          numberParams `cuda:"NumberParams"`
-		tokens, rows                       rowsParams   `cuda:"Rows"`
-		numberingBlocks, firstCopyingBlock int32
-		width                              int32
-		zeroesGaps                         bool
+		numbering         numberParams `cuda:"NumberParams"`
+		tokens, rows      rowsParams   `cuda:"Rows"`
+		numberingBlocks   int32        // the first so many number the slots
+		firstCopyingBlock int32        // 0 if the copies need the numbers, as those that zero the gaps do
+		width             int32
+		zeroesGaps        bool
 	}
 
 	sumParams struct {

@@ -15,6 +15,8 @@ const (
 	fewSlots  = threads // which every block numbers by itself, to spare a launch
 )
 
+const everyBlock = math.MaxInt32
+
 // spans is 1 for as long as that is quicker than a second kernel.
 func (p *packing) spans() int {
 	if p.TopKIdx.Count() <= 2*spanSlots {
@@ -42,6 +44,9 @@ func (p *packing) packOnGPU(o *Options, tokens, rows *Rows) (err error) {
 	if rows.Values.Present() {
 		copies = runs(x.Size(-2), x.Size(-1))
 	}
+	if p.zeroesGaps {
+		copies = max(copies, strips(min(p.experts, p.TopKIdx.Count()), x.Size(-1)))
+	}
 	launch := func(g grid, numberingBlocks int) error {
 		params.numberingBlocks, params.firstCopyingBlock = int32(numberingBlocks), int32(g.firstBlocks)
 		return packingProgram.launch("pack_rows", x.Device, g, o, unsafe.Pointer(&params))
@@ -61,7 +66,7 @@ func (p *packing) packOnGPU(o *Options, tokens, rows *Rows) (err error) {
 		numbering.units = copies
 		return launch(numbering, spans)
 	case p.TopKIdx.Count() <= fewSlots:
-		return launch(grid{units: copies, sharedBytes: numbering.sharedBytes}, math.MaxInt32)
+		return launch(grid{units: copies, sharedBytes: numbering.sharedBytes}, everyBlock)
 	}
 	if err := launch(numbering, spans); err != nil {
 		return err

@@ -24,7 +24,7 @@ type packing struct {
 	*Inputs
 	experts, alignment int
 	capacity           int  // the most rows that the inputs can need
-	zeroesGaps         bool // between an expert's rows and the next multiple
+	zeroesGaps         bool // between an expert's rows and the next multiple; not with sources
 
 	rows       Rows        // of the tokens: one for each slot, or with sources for each token. FP8 ones may be cast
 	positions  tensor.View // each slot's row, or a negative number

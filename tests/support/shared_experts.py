@@ -19,6 +19,7 @@ from support.layers import assert_near, plain_layer, random_experts, random_toke
 from support.processes import main
 from support.reference import same_bits
 from support.wrapped_layers import HIDDEN, Model, assert_holds, gather, share_of
+from support.wrapped_layers import build as build_without_shared
 
 EXPERTS = 4
 
@@ -166,6 +167,12 @@ def check_training(weights, inputs):
         with pytest.raises(RuntimeError, match="the experts of a MoELayer with a group differ between its"):
             wrap(Model(layer))
         assert_holds(layer, weights[:2], world)
+    if device.type == "cpu":  # the one recipe covers a model that also has a layer without shared experts
+        model, plain = Model(layer := build(weights, world)), build_without_shared(weights[:2], world)
+        model.block["plain"] = plain
+        old_fsdp(model, routed_parameters(layer) + routed_parameters(plain))
+        for each in layer, plain:
+            assert_holds(each, weights[:2], world)
     model = Model(layer := build(weights, world))
     model._ddp_params_and_buffers_to_ignore = [f"block.experts.{name}" for name in layer.state_dict()]
     with pytest.warns(UserWarning, match=r"block.experts.shared_\w+ is in _ddp_params_and_buffers_to_ignore"):

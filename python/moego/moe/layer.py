@@ -103,7 +103,7 @@ class MoELayer(torch.nn.Module):
             and `intermediate` are multiples of 8. In FP8 they are multiples of 16 and of 128.
         down: `[local_experts, hidden, intermediate]`, in the same form.
         shared: `(shared_gate_up, shared_down)`, up to 32 experts that every token takes, or None. They are in either of
-            those forms, whichever the routed experts have, with an intermediate size of their own. A single one may
+            those forms, independently of the routed experts, with an intermediate size of their own. A single one may
             also be two matrices, `[2 * intermediate, hidden]` and `[hidden, intermediate]`.
         quantize: Casts BF16 weights to that FP8 form, the shared experts' too.
         clamp: A positive number or None, as in `moego.swiglu`. It holds for the shared experts too.

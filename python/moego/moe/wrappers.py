@@ -26,8 +26,7 @@ from moego.moe.share import Share, is_distributed, local_share
 _CAUSE = "the experts of a MoELayer with a group differ between its ranks"
 _FSDP_REFUSAL = (
     f"FSDP would mix the ranks' weights, but {_CAUSE}: give fully_shard the routed experts' parameters as "
-    "ignored_params, or FullyShardedDataParallel the layer in ignored_modules, or with shared experts those "
-    "parameters as ignored_states"
+    "ignored_params, or FullyShardedDataParallel as ignored_states"
 )
 
 _layers: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -84,11 +83,10 @@ def _refuse_ddp(parent: torch.nn.Module, name: str, module: torch.nn.Module | No
 
 def refuse_fsdp(layer: torch.nn.Module, name: str, value: object) -> None:
     """`fully_shard` sets a DTensor in a parameter's place. FullyShardedDataParallel first marks what it manages."""
-    is_marked = name == "_is_fsdp_managed_module" and layer.down_scales is None  # neither shards FP8's buffers
-    if (is_marked and not layer._has_shared) or (name in ROUTED_NAMES and is_distributed(value)):
+    if name in ROUTED_NAMES and is_distributed(value):
         raise RuntimeError(_FSDP_REFUSAL)
-    # Both mark a layer with shared experts even if they ignore its routed ones. fully_shard has sharded by then.
-    if is_marked and not is_distributed(layer.shared_down):
+    # Both may mark a layer whose routed experts they ignore, and neither shards FP8's buffers.
+    if name == "_is_fsdp_managed_module" and layer.down_scales is None:
         _wrap_flattening()
 
 
