@@ -22,6 +22,7 @@ var (
 		{Portable: true, FP8: true, A: fp8Blocks, B: Encoding{8, 128, FloatScales, true}, OutputBytes: 2},
 		{Portable: true, FP8: true, A: fp8Blocks, B: Encoding{8, 128, FloatScales, true}, OutputBytes: 2, Gated: true},
 		{Portable: true, FP8: true, A: mxFP8, B: mxFP4, OutputBytes: 2},
+		{Portable: true, FP8: true, A: fp8Blocks, B: mxFP4, OutputBytes: 2},
 	}
 )
 

@@ -35,7 +35,7 @@ type Backward struct {
 
 func (b *Backward) check() error {
 	if b.Experts.Down.fp8() {
-		return errors.New("the layer's experts are FP8, but only BF16 ones have a backward pass")
+		return errors.New("the layer's experts are FP8 or MXFP4, but only BF16 ones have a backward pass")
 	}
 	if !b.TopKWeights.Present() {
 		return errors.New("TopKWeights is absent, but a backward pass needs it, even with AllExperts")

@@ -5,11 +5,35 @@ import "moego/pkg/tensor"
 // Weights are Rows with a matrix for each expert.
 type Weights = Rows
 
-// checkWeights takes a BF16 matrix for each expert, or an FP8 one and its scales for each 128 x 128 values.
+// fp4 says that weights are MXFP4: two values to a byte along their rows, and an exponent for each 32, four to a word.
+// Their experts take FP8 rows, as FP8 ones do.
+func (w *Weights) fp4() bool { return w.fp8() && w.Values.DType == tensor.Int8 }
+
+func (w *Weights) valuesPerElement() int {
+	if w.fp4() {
+		return 2
+	}
+	return 1
+}
+
+func checkFP4Weights(c *tensor.Check, w *Weights) {
+	v := &w.Values
+	c.Kind(v, tensor.Int8, 3)
+	if v.Stride(-1) != 1 {
+		c.Failf("%s has strides %s, but the last must be 1, since FP4 values are paired along it", v.Name, tensor.List(v.Strides[:v.Dims]))
+	}
+	c.Shape(&w.Scales, tensor.Int32, v.Size(-3), v.Size(-2), tensor.CeilDiv(2*v.Size(-1), scaleBlock))
+}
+
+// checkWeights takes a matrix for each expert: BF16, MXFP4, or FP8 with a scale for each 128 x 128 values.
 func checkWeights(c *tensor.Check, w *Weights) {
 	v := &w.Values
 	if !w.fp8() {
 		c.Kind(v, tensor.BFloat16, 3)
+		return
+	}
+	if w.fp4() {
+		checkFP4Weights(c, w)
 		return
 	}
 	c.Kind(v, tensor.E4M3, 3)
@@ -29,7 +53,7 @@ type Experts struct {
 
 func (e *Experts) count() int        { return e.Down.Values.Size(-3) }
 func (e *Experts) hidden() int       { return e.Down.Values.Size(-2) }
-func (e *Experts) intermediate() int { return e.Down.Values.Size(-1) }
+func (e *Experts) intermediate() int { return e.Down.Values.Size(-1) * e.Down.valuesPerElement() }
 
 // Check names the first rule that the experts break.
 func (e *Experts) Check() error {
@@ -37,8 +61,8 @@ func (e *Experts) Check() error {
 	c := tensor.CheckOn(down.Device, down.Name)
 	checkWeights(&c, &e.Down)
 	checkWeights(&c, &e.GateUp)
-	count, hidden, intermediate := down.Size(-3), down.Size(-2), down.Size(-1)
-	if shape := [3]int{count, 2 * intermediate, hidden}; gateUp.DType != down.DType || [3]int(gateUp.Shape[:3]) != shape {
+	count, hidden, intermediate := e.count(), e.hidden(), e.intermediate()
+	if shape := [3]int{count, 2 * intermediate, hidden / e.Down.valuesPerElement()}; gateUp.DType != down.DType || [3]int(gateUp.Shape[:3]) != shape {
 		c.Failf("%s is %v %s, but to go with %s must be %v %s",
 			gateUp.Name, gateUp.DType, tensor.List(gateUp.Shape[:gateUp.Dims]), down.Name, down.DType, tensor.List(shape[:]))
 	}
@@ -48,7 +72,10 @@ func (e *Experts) Check() error {
 		c.Range("the intermediate size of "+down.Name, intermediate, 1, MaxWidth)
 	}
 	format, hiddenUnit, intermediateUnit := "BF16", laneChannels, laneChannels
-	if e.Down.fp8() {
+	switch {
+	case e.Down.fp4():
+		format, hiddenUnit, intermediateUnit = "MXFP4", scaleBlock, scaleBlock
+	case e.Down.fp8():
 		format, hiddenUnit, intermediateUnit = "FP8", tensor.VectorBytes, scaleBlock
 	}
 	if hidden%hiddenUnit != 0 || intermediate%intermediateUnit != 0 {

@@ -143,7 +143,7 @@ func (t *fewTokens) isQuicker(f *Forward) bool {
 }
 
 func (t *fewTokens) isPossible(f *Forward) bool {
-	if f.Out.Device == tensor.CPU || f.Out.Count() == 0 || f.Tokens.fp8() || f.Arrived.Present() {
+	if f.Out.Device == tensor.CPU || f.Out.Count() == 0 || f.Tokens.fp8() || f.Experts.Down.fp4() || f.Arrived.Present() {
 		return false
 	}
 	device, err := cuda.Get(int(f.Out.Device))

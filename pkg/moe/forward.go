@@ -78,7 +78,7 @@ func (f *Forward) gathers() bool {
 	experts, intermediate := f.Experts.count(), f.Experts.intermediate()
 	hasFewRows := f.likelySlots() <= experts*mostGatheredRows*wideIntermediate/max(intermediate, wideIntermediate)
 	pays := intermediate <= narrowIntermediate || hasFewRows && experts*intermediate >= fewestGatheredTiles*scaleBlock
-	return pays && gemm.CanGather(f.Out.Device)
+	return pays && !f.Experts.Down.fp4() && gemm.CanGather(f.Out.Device)
 }
 
 // layOutRows returns what the first GEMM reads, and the results. Those overwrite it, which spares L2 from writing it back.

@@ -6,17 +6,31 @@ import (
 	"moego/pkg/tensor"
 )
 
-// swigluGEMMs pass packed rows through their experts. The first has SwiGLU as its epilogue.
+var fp4Recipe = gemm.Recipe{1, scaleBlock, 1, 32}
+
+// swigluGEMMs pass packed rows through their experts. The first has SwiGLU as its epilogue, except with FP4
+// weights, whose kernel has none.
 type swigluGEMMs struct {
 	gateUp, down gemm.Problem
+	activation   Activation // if it is no epilogue
 	copyRoom     tensor.View
 }
 
 func (g *swigluGEMMs) layOut(w *workspace, e *Experts, rows *Rows, results, ends *tensor.View, likelySlots int) {
-	activations := w.takeRows("the activations", e.Down.Scales.DType, results.Size(-2), e.intermediate())
+	var scalesDType tensor.DType
+	if e.Down.fp8() {
+		scalesDType = tensor.Float32
+	}
+	activations := w.takeRows("the activations", scalesDType, results.Size(-2), e.intermediate())
 	describeGEMM(&g.gateUp, rows, &e.GateUp, &activations.Values, ends, rowAlignment, likelySlots)
-	g.gateUp.Gating = gemm.Gating{On: true, Limit: e.Limit, Scales: activations.Scales}
 	describeGEMM(&g.down, &activations, &e.Down, results, ends, rowAlignment, likelySlots)
+	if e.Down.fp4() {
+		gateUp := w.takeRows("the gates and ups", 0, results.Size(-2), 2*e.intermediate())
+		g.gateUp.D, g.activation = gateUp.Values, Activation{GateUp: gateUp, Out: activations, Limit: e.Limit}
+		g.gateUp.Recipe, g.down.Recipe = fp4Recipe, fp4Recipe
+	} else {
+		g.gateUp.Gating = gemm.Gating{On: true, Limit: e.Limit, Scales: activations.Scales}
+	}
 	g.copyRoom = w.takeCopyRoom(&g.gateUp, &g.down)
 }
 
@@ -24,6 +38,9 @@ func (g *swigluGEMMs) run(s *steps) {
 	if !s.tryGEMM(&g.gateUp, &g.copyRoom, false) {
 		g.startLoading(s.Options)()
 		s.runGEMM(&g.gateUp, &g.copyRoom, false)
+	}
+	if !g.gateUp.Gating.On {
+		s.do(g.activation.Run)
 	}
 	s.runGEMM(&g.down, &g.copyRoom, true)
 }

@@ -117,8 +117,5 @@ func (m *Mega) checkWeights(c *tensor.Check, w *Weights, rows, kSize int) {
 		return
 	}
 	c.Shape(v, tensor.Int8, experts, rows, kSize/2)
-	if v.Stride(-1) != 1 {
-		c.Failf("%s has strides %s, but the last must be 1, since FP4 values are paired along it", v.Name, tensor.List(v.Strides[:v.Dims]))
-	}
-	c.Shape(&w.Scales, tensor.Int32, experts, rows, kSize/scaleBlock)
+	checkFP4Weights(c, w)
 }

@@ -51,6 +51,7 @@ FP8, FP8_PACKED, MXFP8, MXFP4 = (8, 1, 128, False), (8, 1, 128, True), (8, 1, 32
 PAIRS = {
     "fp8 x fp4": (FP8_PACKED, MXFP4),
     "fp8 x fp4, any scales": (FP8, (4, 1, 32, False)),
+    "fp8 x fp4, as in the layer": (FP8, MXFP4),
     "fp4 x fp4": (MXFP4, MXFP4),
     "mxfp8": (MXFP8, MXFP8),
     "blocks of 32": ((8, 1, 32, False), (8, 32, 32, False)),

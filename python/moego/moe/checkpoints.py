@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from moego.moe.loading import FP8, MATRICES
+from moego.moe.formats import FP8
+from moego.moe.loading import MATRICES
 
 
 def guard_loads() -> None:
@@ -33,15 +34,15 @@ def _wrap_planner() -> None:
 
 
 def _check_scales(key: str, state: dict[str, Any], saved: dict[str, Any]) -> None:
-    """It goes by the keys, so that it holds for a copy of a state too."""
+    """It goes by the keys, so that it holds for a copy of a state too. MXFP4 has other shapes, which PyTorch checks."""
     scales, dtype = f"{key}_scales", state[key].dtype
     saved_dtype = getattr(getattr(saved.get(key), "properties", None), "dtype", None)
-    if saved_dtype == FP8 != dtype and scales in saved and scales not in state:
+    if saved_dtype == FP8.dtype != dtype and scales in saved and scales not in state:
         raise ValueError(
-            f"the checkpoint has {key} as {FP8} with {scales}, but the state has it as {dtype} with no scales: "
+            f"the checkpoint has {key} as {FP8.dtype} with {scales}, but the state has it as {dtype} with no scales: "
             "to load FP8 weights, build the MoELayer with quantize=True"
         )
-    if dtype == FP8 and scales in state and (key in saved) != (scales in saved):
+    if dtype == FP8.dtype and scales in state and (key in saved) != (scales in saved):
         raise ValueError(
             f"the checkpoint has only one of {key} and {scales}, but an FP8 state must load both: "
             "load BF16 weights into a BF16 MoELayer, and give its state to the FP8 one's load_state_dict"

@@ -1,7 +1,7 @@
 """`MoELayer`: what it is built from."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -15,35 +15,50 @@ from moego._runtime.swiglu import Operand, as_limit
 from moego.moe import operator
 from moego.moe.checkpoints import guard_loads
 from moego.moe.experts import NO_SHARED, Experts, Shared
+from moego.moe.formats import BY_DTYPE, FP8, MXFP4, SCALE_BLOCK, Format, shape_of
 from moego.moe.group import NO_GROUP, ExpertGroup
-from moego.moe.loading import FP8, MATRICES, NAMES, ROUTED_NAMES, convert_state, quantized, scales_shape
+from moego.moe.loading import MATRICES, NAMES, ROUTED_NAMES, convert_state
 from moego.moe.share import Share, is_distributed
 from moego.moe.shared_buffer import next_layer_number, shared_buffer
 from moego.moe.wrappers import keep_from_fsdp_broadcast, refuse_fsdp, refuse_reparametrization, watch
 
 
-def _read_weights(name: str, weights: Operand, quantize: bool) -> Rows:
+def _wanted_format(quantize: bool | str) -> Format | None:
+    if not isinstance(quantize, str):
+        return FP8 if as_flag("quantize", quantize) else None
+    if quantize != "mxfp4":
+        raise TypeError(f"quantize is {quantize!r}, but must be a bool or 'mxfp4'")
+    return MXFP4
+
+
+def _read_weights(name: str, weights: Operand, wanted: Format | None) -> Rows:
     pair: Any = (weights, None) if isinstance(weights, torch.Tensor) else sized(name, weights, 2, "(data, scales)")
     values, scales = pair
     check_tensor(name, values)
     if is_distributed(values) or is_distributed(scales):
         raise TypeError(f"{name} has type DTensor, but must be a plain tensor, such as its to_local()")
-    dtype = torch.bfloat16 if scales is None else FP8
+    form = BY_DTYPE.get(values.dtype, FP8)
+    dtype = torch.bfloat16 if scales is None else form.dtype
     dims, other_shape = ((3,), "") if name in ROUTED_NAMES else ((2, 3), " or [rows, columns]")
     if values.dtype != dtype or values.dim() not in dims or not values.numel():
         raise RuntimeError(
             f"{name} is {values.dtype} {list(values.shape)}, but must be {dtype} [experts, rows, columns]{other_shape}"
+            + ("" if scales is None or form is MXFP4 else ", or torch.int8 for MXFP4")
         )
     if scales is not None:
         check_tensor(f"{name}[1]", scales)
-        shape = scales_shape(values)
-        if (scales.dtype, list(scales.shape), scales.device) != (torch.float32, shape, values.device):
+        shape, scales_dtype = form.scales_shape(values), str(form.scales_dtype).removeprefix("torch.")
+        if (scales.dtype, list(scales.shape), scales.device) != (form.scales_dtype, shape, values.device):
             raise RuntimeError(
-                f"{name}[1] is {scales.dtype} {list(scales.shape)} on {scales.device}, but must be float32 {shape} on "
-                f"{values.device}, a scale for each block of 128 x 128"
+                f"{name}[1] is {scales.dtype} {list(scales.shape)} on {scales.device}, but must be {scales_dtype} "
+                f"{shape} on {values.device}, {form.scales_rule}"
             )
-    elif quantize:
-        values, scales = quantized(values, values.device)
+        if wanted is MXFP4 and form is not MXFP4:
+            raise RuntimeError(f"{name} is {form.name} already, but with {wanted.option} must be BF16 or MXFP4")
+    elif wanted:
+        if wanted is MXFP4 and values.shape[-1] % SCALE_BLOCK:
+            raise RuntimeError(f"{name} has rows of {values.shape[-1]}, but in MXFP4 they must be multiples of 128")
+        values, scales = wanted.quantized(values, values.device)
     return values, scales
 
 
@@ -52,18 +67,20 @@ def check_experts(experts: Experts, prefix: str = "") -> None:
 
     Every call checks the same in Go. Building a layer must not start Go, because a server may fork afterwards.
     """
-    gate_up, down, fp8 = experts.gate_up, experts.down, experts.down_scales is not None
-    *count, hidden, intermediate = down.shape
-    if (gate_up.shape, gate_up.dtype, gate_up.device) != ((*count, 2 * intermediate, hidden), down.dtype, down.device):
+    gate_up, down = experts.gate_up, experts.down
+    *count, hidden, intermediate = shape_of(down)
+    form = None if experts.down_scales is None else BY_DTYPE.get(down.dtype, FP8)
+    shape = [*count, 2 * intermediate, hidden // form.values_per_element if form else hidden]
+    if (list(gate_up.shape), gate_up.dtype, gate_up.device) != (shape, down.dtype, down.device):
         raise RuntimeError(
             f"{prefix}gate_up is {gate_up.dtype} {list(gate_up.shape)} on {gate_up.device}, but to go with "
-            f"{prefix}down must be {down.dtype} {[*count, 2 * intermediate, hidden]} on {down.device}"
+            f"{prefix}down must be {down.dtype} {shape} on {down.device}"
         )
-    units = (16, 128) if fp8 else (8, 8)
+    units = form.units if form else (8, 8)
     if hidden % units[0] or intermediate % units[1]:
         raise RuntimeError(
             f"{prefix}down has a hidden size of {hidden} and an intermediate size of {intermediate}, but in "
-            f"{'FP8' if fp8 else 'BF16'} they must be multiples of {units[0]} and {units[1]}"
+            f"{form.name if form else 'BF16'} they must be multiples of {units[0]} and {units[1]}"
         )
     if not experts.limit > 0:
         raise RuntimeError(f"clamp is {experts.limit}, but must be None or a positive number")
@@ -90,8 +107,8 @@ class MoELayer(torch.nn.Module):
     """The experts of a SwiGLU MoE: runs each token through its top-k experts and any shared ones, and sums the results.
 
     Call it as `layer(x, topk_idx, topk_weights)`: see `forward`. The router is not included.
-    BF16 weights become parameters and can be trained. FP8 weights become buffers, and have no backward pass. The layer
-    runs on the weights' device, and does not copy them unless it quantizes them.
+    BF16 weights become parameters and can be trained. Quantized ones become buffers, and have no backward pass. The
+    layer runs on the weights' device, and does not copy them unless it quantizes them.
 
     With a `group`, building, calling and the backward pass are collective, and all ranks must build and call their
     layers in the same order. `state_dict` then gives DTensors of all ranks' routed experts, and DDP and FSDP must be
@@ -100,12 +117,14 @@ class MoELayer(torch.nn.Module):
     Args:
         gate_up: `[local_experts, 2 * intermediate, hidden]`, with each expert's gate rows first. It is `bfloat16`, or
             a pair of `float8_e4m3fn` values and `float32` scales, one for each block of 128 x 128. In BF16, `hidden`
-            and `intermediate` are multiples of 8. In FP8 they are multiples of 16 and of 128.
+            and `intermediate` are multiples of 8. In FP8 they are multiples of 16 and of 128. Or it is MXFP4,
+            as `deep_gemm.per_token_cast_to_fp4(w, True, 32, True)` gives it: `int8` with two values in each, and
+            `int32` with four exponents in each. Both sizes are then multiples of 128.
         down: `[local_experts, hidden, intermediate]`, in the same form.
-        shared: `(shared_gate_up, shared_down)`, up to 32 experts that every token takes, or None. They are in either of
+        shared: `(shared_gate_up, shared_down)`, up to 32 experts that every token takes, or None. They are in any of
             those forms, independently of the routed experts, with an intermediate size of their own. A single one may
             also be two matrices, `[2 * intermediate, hidden]` and `[hidden, intermediate]`.
-        quantize: Casts BF16 weights to that FP8 form, the shared experts' too.
+        quantize: Casts BF16 weights to that FP8 form, or with `"mxfp4"` to MXFP4; the shared experts' too.
         clamp: A positive number or None, as in `moego.swiglu`. It holds for the shared experts too.
         group: A process group, or a `deep_ep.Buffer` with `num_nvl_bytes`. Rank `r` then holds the experts from
             `r * local_experts` on. With None, this layer holds all the experts. There may be 4,096 in all.
@@ -135,7 +154,7 @@ class MoELayer(torch.nn.Module):
         down: Operand,
         *,
         shared: tuple[Operand, Operand] | None = None,
-        quantize: bool = False,
+        quantize: bool | Literal["mxfp4"] = False,
         clamp: float | None = None,
         group: dist.ProcessGroup | deep_ep.Buffer | None = None,
         graph_tokens: int | None = None,
@@ -172,15 +191,15 @@ class MoELayer(torch.nn.Module):
         if self._is_split():
             watch(self)
 
-    def _take_weights(self, name: str, weights: Operand, quantize: bool) -> None:
-        values, scales = _read_weights(name, weights, as_flag("quantize", quantize))
+    def _take_weights(self, name: str, weights: Operand, quantize: bool | str) -> None:
+        values, scales = _read_weights(name, weights, _wanted_format(quantize))
         if scales is None:
             setattr(self, name, values if isinstance(values, torch.nn.Parameter) else torch.nn.Parameter(values))
         else:
             self.register_buffer(name, values)
         self.register_buffer(f"{name}_scales", scales)
 
-    def _take_shared(self, shared: tuple[Operand, Operand], quantize: bool) -> None:
+    def _take_shared(self, shared: tuple[Operand, Operand], quantize: bool | str) -> None:
         gate_up, down = sized("shared", shared, 2, "(shared_gate_up, shared_down)")
         self._take_weights("shared_gate_up", gate_up, quantize)
         self._take_weights("shared_down", down, quantize)
@@ -252,7 +271,7 @@ class MoELayer(torch.nn.Module):
         state.update({prefix + name: tensor for name, tensor in converted.items()})
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """A cast such as `bfloat16()` only moves FP8 weights and their scales, which have one possible dtype each."""
+        """A cast such as `bfloat16()` only moves quantized weights and their scales, whose dtypes are fixed."""
         fixed = [tensor for name, tensor in self._buffers.items() if name in NAMES and tensor is not None]
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
@@ -268,10 +287,10 @@ class MoELayer(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """FP8 goes as bytes, since `pickle.loads` cannot read PyTorch's FP8 tensors."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_buffers": _retyped(self._buffers, FP8, torch.uint8)}
+        return state | {"_buffers": _retyped(self._buffers, FP8.dtype, torch.uint8)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_buffers": _retyped(state["_buffers"], torch.uint8, FP8)})  # type: ignore[no-untyped-call]
+        super().__setstate__(state | {"_buffers": _retyped(state["_buffers"], torch.uint8, FP8.dtype)})  # type: ignore[no-untyped-call]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP takes a module over by setting its attributes, and offers no other way to object."""
@@ -298,9 +317,9 @@ class MoELayer(torch.nn.Module):
 
     def extra_repr(self) -> str:
         """Returns the numbers of local and shared experts, their sizes and their dtype, for `repr`."""
-        count, hidden, intermediate = self.down.shape
+        count, hidden, intermediate = shape_of(self.down)
         routed = f"experts={count}, {hidden=}, {intermediate=}, dtype={self.down.dtype}"
         if not self._has_shared:
             return routed
-        shape, dtype = self.shared_down.shape, self.shared_down.dtype
+        shape, dtype = torch.Size(shape_of(self.shared_down)), self.shared_down.dtype
         return f"{routed}, shared_experts={shape[:-2].numel()}, shared_intermediate={shape[-1]}, shared_dtype={dtype}"

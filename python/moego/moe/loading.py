@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from moego._helpers.casts import per_block_cast_to_fp8
+from moego.moe.formats import BY_DTYPE, FP8, MXFP4, shape_of
 from moego.moe.share import Share, is_distributed, local_share
 
-FP8 = torch.float8_e4m3fn
 MATRICES = "gate_up", "down", "shared_gate_up", "shared_down"
 ROUTED_NAMES = "gate_up", "gate_up_scales", "down", "down_scales"  # which differ between the ranks of a group
 SHARED_NAMES = tuple(f"shared_{name}" for name in ROUTED_NAMES)
@@ -17,19 +16,6 @@ _WIDE = torch.bfloat16, torch.float16, torch.float32, torch.float64
 State = dict[str, torch.Tensor]
 
 
-def scales_shape(values: torch.Tensor) -> list[int]:
-    return [*values.shape[:-2], *(-(-size // 128) for size in values.shape[-2:])]
-
-
-def quantized(weights: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """One expert at a time, to spare memory."""
-    if weights.dim() == 2:
-        return per_block_cast_to_fp8(weights.detach().to(device, torch.bfloat16), use_ue8m0=False)
-    casts = [quantized(matrix, device) for matrix in weights.detach()]
-    values, scales = (torch.stack(parts) for parts in zip(*casts, strict=True))
-    return values, scales
-
-
 def _own_part(key: str, given: Any, own: torch.Tensor, share: Share | None) -> torch.Tensor:
     """`given` may hold this rank's experts or all of them, as a plain tensor or a DTensor."""
     if not isinstance(given, torch.Tensor):
@@ -37,10 +23,11 @@ def _own_part(key: str, given: Any, own: torch.Tensor, share: Share | None) -> t
     if is_distributed(given) and not is_distributed(own):
         given = local_share(key, given, len(own), share)
     part: torch.Tensor = given
-    if share is not None and share.ranks > 1 and part.shape == (share.ranks * len(own), *own.shape[1:]):
+    shape = shape_of(own) if part.dtype in _WIDE else list(own.shape)
+    if share is not None and share.ranks > 1 and list(part.shape) == [share.ranks * len(own), *shape[1:]]:
         part = part.chunk(share.ranks)[share.rank].clone()  # or `assign` would keep all the experts alive
-    if part.shape != own.shape:
-        raise ValueError(f"size mismatch for {key}: it has shape {list(part.shape)}, but must have {list(own.shape)}")
+    if list(part.shape) != shape:
+        raise ValueError(f"size mismatch for {key}: it has shape {list(part.shape)}, but must have {shape}")
     return part
 
 
@@ -48,27 +35,32 @@ def _convert_matrix(name: str, given: dict[str, Any], own: State, share: Share |
     scales_name = f"{name}_scales"
     if name not in given:
         raise ValueError(f"{key}_scales is in the state, but must come with {key}")
+    form = BY_DTYPE.get(own[name].dtype) if scales_name in own else None
+    saved_form = BY_DTYPE.get(getattr(given[name], "dtype", None))  # type: ignore[arg-type]
+    if saved_form is not None and saved_form is not form:  # before the shapes, which differ too
+        own_dtypes = f"{form.dtype}, or bfloat16 or wider" if form else "bfloat16 or wider"
+        raise ValueError(
+            f"{key} is {saved_form.dtype}, but must be {own_dtypes}, since the layer is not {saved_form.name}: "
+            f"to load {saved_form.name} weights, build it with {saved_form.option}"
+        )
     values = _own_part(key, given[name], own[name], share)
     if values.dtype in _WIDE:
         if scales_name in given:
-            raise ValueError(f"{key} is {values.dtype}, but with {key}_scales it must be {FP8}")
-        if scales_name not in own:
+            raise ValueError(f"{key} is {values.dtype}, but with {key}_scales it must be {(form or FP8).dtype}")
+        if form is None:
             return {name: values.to(own[name].dtype) if assign else values}
         device = values.device if assign or values.is_meta else own[name].device
-        return dict(zip((name, scales_name), quantized(values, device), strict=True))
-    if scales_name not in own:
-        raise ValueError(
-            f"{key} is {values.dtype}, but must be bfloat16 or wider, since the layer is not FP8: "
-            "to load FP8 weights, build it with quantize=True"
-        )
-    if values.dtype != FP8:
-        raise ValueError(f"{key} is {values.dtype}, but must be {FP8}, or bfloat16 or wider")
+        return dict(zip((name, scales_name), form.quantized(values, device), strict=True))
+    if form is None:
+        raise ValueError(f"{key} is {values.dtype}, but must be bfloat16 or wider")
+    if values.dtype != form.dtype:
+        raise ValueError(f"{key} is {values.dtype}, but must be {form.dtype}, or bfloat16 or wider")
     if scales_name not in given:
-        raise ValueError(f"{key} is {FP8}, so it must come with {key}_scales")
+        raise ValueError(f"{key} is {form.dtype}, so it must come with {key}_scales")
     scales = _own_part(f"{key}_scales", given[scales_name], own[scales_name], share)
-    if not scales.is_floating_point():
-        raise ValueError(f"{key}_scales is {scales.dtype}, but must be float32")
-    return {name: values, scales_name: scales.float()}
+    if not (scales.dtype == torch.int32 if form is MXFP4 else scales.is_floating_point()):
+        raise ValueError(f"{key}_scales is {scales.dtype}, but must be {str(form.scales_dtype).removeprefix('torch.')}")
+    return {name: values, scales_name: scales.to(form.scales_dtype)}
 
 
 def convert_state(given: dict[str, Any], own: State, share: Share | None, assign: bool, prefix: str) -> State:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from moego._runtime.transforms import is_traced, is_transformed, refuse_second_order, refuse_transforms
 from moego.moe import experts as local
 from moego.moe.experts import NO_SHARED, Experts, Shared, as_inputs, as_shared
+from moego.moe.formats import BY_DTYPE, FP8
 from moego.moe.gating import densely
 from moego.moe.group import NO_GROUP, ExpertGroup
 
@@ -69,7 +70,8 @@ def _backward(
     for name, matrices in ("experts", down), ("shared experts", shared_down):
         # And no sooner: a compiler traces the backward pass even if it never runs.
         if matrices is not None and matrices.dtype != torch.bfloat16:
-            raise RuntimeError(f"the layer's {name} are FP8, but only BF16 ones have a backward pass")
+            form = BY_DTYPE.get(matrices.dtype, FP8)
+            raise RuntimeError(f"the layer's {name} are {form.name}, but only BF16 ones have a backward pass")
     experts, group = Experts(gate_up, None, down, None, limit), ExpertGroup.by_id[group_id] if group_id else None
     with group.in_pass(backward=True) if group else contextlib.nullcontext():
         inputs, weights = as_inputs(x, topk_idx, topk_weights, experts), shared_weights

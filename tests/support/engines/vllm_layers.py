@@ -38,13 +38,13 @@ class Layer:
 
     def load(self):
         """Returns the weights that it has loaded, in FP32."""
-        from moego.moe.loading import quantized
+        from moego.moe.formats import FP8
 
         checkpoint, exact = {}, []
         for matrices, names in zip(
             random_experts(EXPERTS, HIDDEN, INTERMEDIATE, "cuda"), (["gate", "up"], ["down"]), strict=True
         ):
-            parts = quantized(matrices, matrices.device) if self.fp8 else (matrices,)
+            parts = FP8.quantized(matrices, matrices.device) if self.fp8 else (matrices,)
             exact.append(dequantise(parts, 128) if self.fp8 else matrices.float())
             for suffix, tensors in zip(("weight", "weight_scale_inv"), parts, strict=False):
                 for expert, tensor in enumerate(tensors):
