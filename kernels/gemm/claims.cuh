@@ -37,8 +37,8 @@ class Claims {
 #if CLAIMS
   // The number's bytes count toward the other block's barrier, so this needs no fence.
   void send(u32 number) {
-    mail.wait_for_release(p, shared.claim_taken);
-    mail.advance();
+    sending.wait_for_release(p, shared.claim_taken);
+    sending.advance();
     if (one_lane()) {
       asm volatile(
           "{ .reg .b32 word, barrier; mapa.shared::cluster.u32 word, %0, 1; mapa.shared::cluster.u32 barrier, %1, 1;"
@@ -52,8 +52,8 @@ class Claims {
 
   u32 receive() {
     if (one_lane()) barrier_arrive_expecting(shared_address(shared.claim_sent), sizeof(shared.claim));
-    mail.wait_for_filling(p, shared.claim_sent);
-    mail.advance();
+    sending.wait_for_filling(p, shared.claim_sent);
+    sending.advance();
     const u32 number = uniform(shared.claim);
     if (one_lane()) barrier_arrive_in_block(shared_address(shared.claim_taken), 0);
     __syncwarp();
@@ -63,5 +63,5 @@ class Claims {
 
   const Params& p;
   Shared& shared;
-  Ring<1> ending, mail;
+  Ring<1> ending, sending;  // the phases of `unit_ending`, and of the two barriers around `claim`
 };

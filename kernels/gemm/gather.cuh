@@ -29,7 +29,7 @@ class GatheredRows {
     asm("" : "+l"(column));  // or the compiler adds its two parts again for each row
 #pragma unroll
     for (int row = 0; row < kTileRows; row += kRowStep) {
-      // A branch costs as much as a copy, so there is one. Up to it spare rows become zeros, which take less power.
+      // A branch costs as much as a copy, so there is one. Before it, rows that the tile lacks become zeros.
       if (row == (kTileRows > kSubtileRows ? kSubtileRows : kWarpRows) && row >= rows) break;
       load_chunk(target + row * kBlockBytes, column + u64(sources[row / kRowStep]) * p.a_pitch, row < rows_to_read);
     }

@@ -65,32 +65,37 @@ var (
 		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, Multicast: MulticastB},
 	}
 
-	// For a GEMM that has a counter, the gated ones last. These were swept over whole layers, where other large tiles gained
-	// less than 1%.
-	countedFP8Tiles = slices.Concat(blockScaleTiles[:7], []Tile{
+	// For a GEMM that has a counter. Over whole FP8 layers other large tiles gained about 1% at most. In BF16 only the
+	// gated list has been swept.
+	fp8TilesWithCounter = slices.Concat(smallTiles(blockScaleTiles), []Tile{
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true},
 		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, SplitsColumns: true},
 		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, SplitsColumns: true, Multicast: MulticastEither},
 	})
 
-	countedBF16Tiles = slices.Concat(bf16Tiles[:4], []Tile{
+	bf16TilesWithCounter = slices.Concat(smallTiles(bf16Tiles), []Tile{
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
 		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
 		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
 	})
 
-	countedGatedFP8Tiles = []Tile{
+	gatedFP8TilesWithCounter = []Tile{
 		{Rows: 64, Columns: 128, Stages: maxStages, StageBlocks: 2},
 		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, SplitsColumns: true},
 		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, SplitsColumns: true, Multicast: MulticastEither},
 	}
 
-	countedGatedBF16Tiles = []Tile{
+	gatedBF16TilesWithCounter = []Tile{
 		{Rows: 64, Columns: 64, Stages: maxStages, StageBlocks: 2},
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, Multicast: MulticastEither},
 		{Rows: 128, Columns: 192, Stages: maxStages, StageBlocks: 1, Multicast: MulticastEither},
 	}
 )
+
+// smallTiles are those that have several blocks in a stage.
+func smallTiles(tiles []Tile) []Tile {
+	return slices.DeleteFunc(slices.Clone(tiles), func(t Tile) bool { return t.StageBlocks == 1 })
+}
 
 // Tiles is every tile that the planner can choose for the format.
 func (f Format) Tiles() []Tile {
@@ -100,13 +105,13 @@ func (f Format) Tiles() []Tile {
 	case f.Portable:
 		return portableTiles
 	case f.HasCounter && f.Gated && f.FP8:
-		return countedGatedFP8Tiles
+		return gatedFP8TilesWithCounter
 	case f.HasCounter && f.Gated:
-		return countedGatedBF16Tiles
+		return gatedBF16TilesWithCounter
 	case f.HasCounter && f.FP8:
-		return countedFP8Tiles
+		return fp8TilesWithCounter
 	case f.HasCounter:
-		return countedBF16Tiles
+		return bf16TilesWithCounter
 	case f.Gated && f.FP8:
 		return gatedFP8Tiles
 	case f.Gated:

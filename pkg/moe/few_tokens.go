@@ -40,7 +40,7 @@ const (
 	blockBytes, stageBlocks     = 128, 2
 	stageBytes                  = productRows * stageBlocks * blockBytes
 	maxProductStages            = 6
-	firstLastLoads              = 3
+	gateUpLastLoads             = 3 // see matricesParams
 	productHeaderBytes          = 2048
 	halfSharedBytes             = 113 << 10 // two such blocks fit an SM
 	maxSharedBytes              = 227 << 10
@@ -63,7 +63,7 @@ func fewTokensProgram(fp8 bool) jit.Program {
 	}}
 }
 
-// product is the shape of one kernel's block: see VectorProduct.
+// product is the work of a block of either kernel: see kernels/moe/vector_product.cuh.
 type product struct {
 	weights            *Weights
 	sideBySide, passes int
@@ -114,14 +114,16 @@ func (t *fewTokens) layOut(w *workspace, f *Forward) bool {
 	return t.suits
 }
 
-// What the two ways cost on an H100, in microseconds.
+// mostSlots is where starting a block for each slot and few columns would cost more than the GEMMs' extra launches.
+const mostSlots = 128
+
+// What fewTokens saves and loses against the GEMMs on an H100. Times are in microseconds.
 const (
-	mostSlots        = 128 // beyond which starting the blocks costs more than the other way's kernels
-	savedTime        = 5.8 // in launches
+	savedTime        = 5.8 // by having two kernels and not four
 	memoryByteTime   = 1 / 3e6
 	streamingLoss    = 0.03      // the share of memory's time that small blocks lose
 	repeatedByteTime = 1 / 6.4e6 // for weights that another slot has brought into L2
-	activationTime   = 1 / 8e3   // for each of a token's, which every block of the second kernel casts
+	activationTime   = 1 / 8e3   // for each of a token's activations, which every block of the second kernel casts
 	singleSMByteTime = 1 / 7e4
 )
 
@@ -179,14 +181,14 @@ func (t *fewTokens) run(f *Forward) error {
 		stalled: faults.Address(stalled), sideBySide: int32(t.down.sideBySide), limit: f.Experts.Limit,
 	}
 	params.choices.badExpert = faults.Address(badExpert)
-	params.gateUp.lastLoads, params.down.lastLoads = firstLastLoads, -1 // the second kernel lets the next start by itself
+	params.gateUp.lastLoads, params.down.lastLoads = gateUpLastLoads, -1 // the second kernel lets the next start by itself
 
 	first := cuda.Launch{Threads: productThreads, Dependent: f.Dependent, Stream: f.Stream}
 	second := first
 	first.Blocks = slots * tensor.CeilDiv(f.Experts.intermediate(), productRows/2)
 	second.Blocks = tokens * tensor.CeilDiv(f.Experts.hidden(), productRows/t.down.sideBySide)
 	// With few blocks, short rings leave room for the second kernel's. With many, long ones leave fewer for a last wave.
-	firstStages := min(max(3, 3*tensor.CeilDiv(first.Blocks, device.SMs)/2), 6, t.gateUp.stagesWithin(maxSharedBytes))
+	firstStages := min(max(3, 3*tensor.CeilDiv(first.Blocks, device.SMs)/2), t.gateUp.stagesWithin(maxSharedBytes))
 	secondStages := t.down.stagesWithin(halfSharedBytes)
 	first.SharedBytes, second.SharedBytes = t.gateUp.sharedBytes(firstStages), t.down.sharedBytes(secondStages)
 	return device.Do(func() error {

@@ -82,7 +82,7 @@ const (
 	blockWarps   = threads / 32
 	blocksPerSM  = 4 // which leaves room for the next kernel to start up
 	warpChannels = 32 * laneChannels
-	runStrips    = 4
+	runStrips    = 4 // the strips of a token that a warp copies at once, each of warpChannels
 )
 
 // program is one of two, so that a forward pass does not wait for the activations to compile.

@@ -15,6 +15,7 @@ const (
 	fewSlots  = threads // which every block numbers by itself, to spare a launch
 )
 
+// everyBlock stands for the number of a grid's blocks, whatever that is.
 const everyBlock = math.MaxInt32
 
 // spans is 1 for as long as that is quicker than a second kernel.
@@ -25,7 +26,8 @@ func (p *packing) spans() int {
 	return min(tensor.CeilDiv(p.TopKIdx.Count(), spanSlots), maxSpans)
 }
 
-// packOnGPU numbers the slots once for a pass. Copies wait for that, but a cast for a GEMM that gathers does not.
+// packOnGPU numbers the slots once for a pass. A copy to a slot's row must wait for its number, so it usually takes a
+// launch of its own. Casting the tokens for a GEMM that gathers them needs no numbers, and shares the launch.
 func (p *packing) packOnGPU(o *Options, tokens, rows *Rows) (err error) {
 	x, spans, warps := &tokens.Values, p.spans(), min(blockWarps, maxCounts/p.experts)
 	params := packParams{tokens: paramsOf(tokens), rows: paramsOf(rows), width: int32(x.Size(-1)), zeroesGaps: p.zeroesGaps}
