@@ -16,6 +16,7 @@ import (
 	"unsafe"
 
 	"moego/pkg/ep"
+	"moego/pkg/gemm"
 	"moego/pkg/moe"
 	"moego/pkg/tensor"
 	"moego/pkg/topology"
@@ -60,7 +61,7 @@ func (l *layer) share(part, parts int) *moe.Forward {
 		Experts: moe.Experts{
 			GateUp: moe.Weights{Values: tensor.Of("gate_up", l.gateUp[part*len(l.gateUp)/parts:], tensor.BFloat16, e, 2*intermediate, hidden)},
 			Down:   moe.Weights{Values: tensor.Of("down", l.down[part*len(l.down)/parts:], tensor.BFloat16, e, hidden, intermediate)},
-			Limit:  float32(math.Inf(1)), // SwiGLU is not clamped
+			Swiglu: gemm.Swiglu{Limit: float32(math.Inf(1))}, // SwiGLU is not clamped
 		},
 		Inputs: moe.Inputs{
 			Tokens:      moe.Rows{Values: tensor.Of("x", l.x[part*t*hidden:], tensor.BFloat16, t, hidden)},

@@ -77,21 +77,33 @@ func RoundRow(sums []float32, row []uint16) {
 	C.round_row((*C.float)(&sums[0]), (*C.uint16_t)(&row[:len(sums)][0]), C.int(len(sums)))
 }
 
-// SwigluRow writes silu(gate) * up, after the gate has been held below the limit and the other factor within it.
-func SwigluRow(gates, ups, out []uint16, limit float32) {
-	C.swiglu_row((*C.uint16_t)(&gates[0]), (*C.uint16_t)(&ups[0]), (*C.uint16_t)(&out[0]), C.int(len(out)), C.float(limit))
+// SwigluForm is gemm.Swiglu as the kernels take it, a GPU's too.
+type SwigluForm struct {
+	GateLimit, UpLimit float32
+	Alpha              float32
+	DecayRate          float32 // -Alpha * log2(e)
+	MinusBeta          float32 // since subtracting 0 keeps the sign of a zero, and adding it does not
+}
+
+func (f SwigluForm) toC() C.SwigluForm {
+	return C.SwigluForm{gate_limit: C.float(f.GateLimit), up_limit: C.float(f.UpLimit), alpha: C.float(f.Alpha), minus_beta: C.float(f.MinusBeta)}
+}
+
+// SwigluRow writes SwiGLU of BF16 gates and ups.
+func SwigluRow(gates, ups, out []uint16, form SwigluForm) {
+	C.swiglu_row((*C.uint16_t)(&gates[0]), (*C.uint16_t)(&ups[0]), (*C.uint16_t)(&out[0]), C.int(len(out)), form.toC())
 }
 
 // SwigluBackwardRow takes the gradients of a row that is then weighted. The gates and ups become their own gradients,
 // and the gradients the weighted row. It returns the weight's.
-func SwigluBackwardRow(gates, ups, gradients []uint16, weight, limit float32) float32 {
+func SwigluBackwardRow(gates, ups, gradients []uint16, weight float32, form SwigluForm) float32 {
 	return float32(C.swiglu_backward_row((*C.uint16_t)(&gates[0]), (*C.uint16_t)(&ups[0]), (*C.uint16_t)(&gradients[0]),
-		C.int(len(gradients)), C.float(weight), C.float(limit)))
+		C.int(len(gradients)), C.float(weight), form.toC()))
 }
 
 // InterleavedSwigluRow is SwigluRow on 8 gates and 8 ups in turn, times a weight.
-func InterleavedSwigluRow(gateUp []uint16, out []float32, weight, limit float32) {
-	C.interleaved_swiglu_row((*C.uint16_t)(&gateUp[:2*len(out)][0]), (*C.float)(&out[0]), C.int(len(out)), C.float(weight), C.float(limit))
+func InterleavedSwigluRow(gateUp []uint16, out []float32, weight float32, form SwigluForm) {
+	C.interleaved_swiglu_row((*C.uint16_t)(&gateUp[:2*len(out)][0]), (*C.float)(&out[0]), C.int(len(out)), C.float(weight), form.toC())
 }
 
 // QuantiseMXFP8Row casts a row of whole 128s to E4M3, with an exponent for each 32 values, four to a word.

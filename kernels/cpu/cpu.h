@@ -42,11 +42,16 @@ void add_row(bool avx2, float* sums, const uint16_t* row, float factor, int leng
 void round_row(const float* sums, uint16_t* row, int length);
 
 // SwiGLU on BF16 rows. The backward pass rewrites all three in place, and returns the gradient of the weight.
-void swiglu_row(const uint16_t* gates, const uint16_t* ups, uint16_t* out, int length, float limit);
-float swiglu_backward_row(uint16_t* gates, uint16_t* ups, uint16_t* gradients, int length, float weight, float limit);
+typedef struct {
+  float gate_limit, up_limit, alpha, minus_beta;
+} SwigluForm;
+
+void swiglu_row(const uint16_t* gates, const uint16_t* ups, uint16_t* out, int length, SwigluForm form);
+float swiglu_backward_row(uint16_t* gates, uint16_t* ups, uint16_t* gradients, int length, float weight,
+                          SwigluForm form);
 
 // SwiGLU on a BF16 row of 8 gates and 8 ups in turn, times a weight.
-void interleaved_swiglu_row(const uint16_t* gate_up, float* out, int length, float weight, float limit);
+void interleaved_swiglu_row(const uint16_t* gate_up, float* out, int length, float weight, SwigluForm form);
 
 // Casts an FP32 row of whole 128s to E4M3 codes and an exponent for each 32, four to a word.
 void quantise_mxfp8_row(const float* row, uint8_t* codes, uint32_t* words, int length);

@@ -3,6 +3,8 @@
 
 #include "common/barrier.cuh"
 #include "common/copy.cuh"
+#include "common/interleaving.cuh"
+#include "common/swiglu.cuh"
 #include "gemm/forms.cuh"
 
 // The operand that the two blocks of a cluster have in common. With kEither the scheduler chooses for each unit.
@@ -29,20 +31,28 @@ constexpr bool kFp8 = FP8;  // or BF16, which has no scales
 constexpr bool kAMnMajor = A_MN_MAJOR, kBMnMajor = B_MN_MAJOR;
 constexpr bool kAPacked = A_PACKED, kBPacked = B_PACKED;  // scales come as exponent bytes, four blocks to a word
 constexpr bool kBRowScales = B_ROW_SCALES;                // B has a scale for each row, as A does, not for each 128
+constexpr bool kBWordPerBlock = B_WORD_PER_BLOCK;         // B's packed scales have an exponent for each 32 values
+constexpr bool kBShuffled = B_SHUFFLED;                   // see b_scale_row
+constexpr bool kFp4 = FP4;                                // B is widened to FP8: see widening.cuh
 constexpr int kOutputBytes = OUTPUT_BYTES;
-constexpr bool kGated = GATED;             // see gating.cuh
-constexpr bool kPairsGates = PAIRS_GATES;  // likewise
-constexpr bool kGathers = GATHERS;         // see gather.cuh
+constexpr bool kGated = GATED;              // see gating.cuh
+constexpr bool kPairsGates = PAIRS_GATES;   // likewise
+constexpr bool kInterleaved = INTERLEAVED;  // B has 8 gates and 8 ups in turn
+constexpr bool kGathers = GATHERS;          // see gather.cuh
 constexpr bool kHasAlpha = HAS_ALPHA;
 
 // A block is 128 bytes of each row along K: one swizzle wide, and in FP8 what one scale covers.
 constexpr int kBlockBytes = 128;
 constexpr int kBlockK = kFp8 ? kBlockBytes : kBlockBytes / 2;
 
+// In FP4 a block of B has half as many bytes. Two then share a swizzled line, if a stage has several.
+constexpr int kBBlockBytes = kFp4 ? kBlockBytes / 2 : kBlockBytes;
+constexpr int kBLineBlocks = kFp4 && kStageBlocks > 1 ? 2 : 1, kBLineBytes = kBLineBlocks * kBBlockBytes;
+
 // wgmma multiplies a subtile of 64 rows of its left operand by all of its right one. A is on the left unless the tile
-// is swapped, which suits few rows. Subtile s belongs to warpgroup s % kWarpgroups, so a half-empty tile is shared
-// evenly. A tile lower than a subtile multiplies whatever follows it in shared memory, and drops those rows. Warpgroups
-// that split the columns each take every subtile instead, by their own half.
+// is swapped, which suits few rows, and FP4. Subtile s belongs to warpgroup s % kWarpgroups, so a half-empty tile is
+// shared evenly. A tile lower than a subtile multiplies whatever follows it in shared memory, and drops those rows.
+// Warpgroups that split the columns each take every subtile instead, by their own half.
 constexpr int kLeftRows = kSwapped ? kTileColumns : kTileRows;
 constexpr int kRightRows = kSwapped ? kTileRows : kTileColumns;
 constexpr int kSubtileRows = 64;
@@ -69,22 +79,23 @@ constexpr int kBScales = kBRowScales ? kTileColumns : kSegments > 1 ? 2 : 1;  //
 constexpr int kStoreColumns = lowest_bit(kTileColumns | 128 / kOutputBytes);
 
 // It is staged in strips of one warp's rows, each of which is a row of boxes.
-constexpr int kStrips = kSubtiles * kSubtileStep / kWarpRows;
+constexpr int kStrips = (kSwapped ? kTileRows : kSubtiles * kSubtileStep) / kWarpRows;
 constexpr int kStripBoxes = kTileColumns / kStoreColumns;
 constexpr int kBoxRowBytes = kOutputBytes * kStoreColumns, kBoxBytes = kWarpRows * kBoxRowBytes;
 
 static_assert(kLeftRows % kWarpRows == 0 && kRightRows % 8 == 0, "whole warps, and whole 8-row swizzle atoms");
 static_assert(kLeftRows == kSubtiles * kSubtileStep || (kLeftRows < kSubtileRows && !kSwapped), "whole subtiles");
 static_assert(!kFp8 || kBRowScales || kOutputColumns - kSegmentColumns <= kScaleBlock, "at most two block scales");
-static_assert(!kStagedStore || (kTileColumns % 16 == 0 && !kSwapped), "stmatrix moves 16 columns");
-static_assert(!kSwapped || (kFp8 && !kBRowScales && kOutputBytes == 2), "only the decode format can be swapped");
+static_assert(!kStagedStore || (kTileColumns % 16 == 0 && kSwapped == kFp4), "stmatrix moves 16 columns");
+static_assert(!kSwapped || (kFp8 && kBRowScales == kFp4 && kOutputBytes == 2), "the formats that can be swapped");
+static_assert(!kFp4 || (kSwapped && kTileRows % kWarpRows == 0), "only the left operand can come from registers");
 static_assert(!(kAMnMajor && (kFp8 || kTileRows % 64)) && !(kBMnMajor && (kFp8 || kTileColumns % 64)),
               "wgmma transposes only 16-bit values, which come in squares of 64");
-static_assert(!kGated || !(kStagedStore || kSwapped || (kFp8 && kOutputColumns != kScaleBlock)),
+static_assert(!kGated || !(kStagedStore || kSwapped != kFp4 || (kFp8 && kOutputColumns != kScaleBlock)),
               "a tile has a whole block");
 static_assert(!kSplitsColumns || (kFp8 && !kBRowScales && (kStagedStore || kPairsGates) && kWidth == kScaleBlock),
               "each warpgroup has whole segments");
-static_assert(!kGathers || (kGated && kTileRows % kLanes == 0), "the output warp is free to gather");
+static_assert(!kGathers || (kGated && kTileRows % kWarpRows == 0), "the output warp is free to gather");
 
 struct Params {
   FIELDS(Params);  // params in pkg/gemm/hopper.go
@@ -92,6 +103,13 @@ struct Params {
   static constexpr Form form = kForm;  // for the code shared with the portable kernel, which gets it at run time
 
   bool reports_tiles() const { return kForm == Form::kMasked && signals; }
+
+  // Tiles count the rows of a gated GEMM's B as if the gates came first.
+  InterleavedRow interleaved(int b_row) const { return {b_row >= n ? b_row - n : b_row, b_row >= n}; }
+
+  int b_scale_block(int b_row) const {
+    return kInterleaved && interleaves_scale_blocks ? interleaved(b_row).scale_block() : b_row / kScaleBlock;
+  }
 
   // Rows past a tile's last have that one's source.
   u32 source_of(int first_row, int rows, int row) const {
@@ -120,7 +138,11 @@ constexpr int kQueuedTiles = 2;
 
 // Where a stage keeps the scale of B's row `row`. Of 16 columns, a thread's accumulators have two adjacent ones and the
 // two that are 8 further on. Their scales are kept together, so that one read fetches all four.
-inline int place_of_b_scale(int row) { return kBRowScales ? (row & ~14) | (row & 6) << 1 | (row & 8) >> 2 : row; }
+// In FP4 it has just two, which are 8 apart.
+inline int place_of_b_scale(int row) {
+  if constexpr (kFp4) return (row & ~15) | (row & 7) << 1 | (row & 8) >> 3;
+  return kBRowScales ? (row & ~14) | (row & 6) << 1 | (row & 8) >> 2 : row;
+}
 static_assert(!kBRowScales || kTileColumns % 16 == 0);
 
 struct alignas(16) StageScales {
@@ -131,14 +153,14 @@ struct alignas(16) StageScales {
 struct alignas(1024) Shared {
   // Swizzled arrays first: the pattern follows address bits, and repeats every 1024 bytes.
   u8 a[kStages][kStageBlocks][kTileRows * kBlockBytes];
-  u8 b[kStages][kStageBlocks][kTileColumns * kBlockBytes];
-#if STAGED_STORE
+  u8 b[kStages][kStageBlocks][kTileColumns * kBBlockBytes];
+#if STAGED_STORE || FP4
   u8 d[kStripBoxes][kStrips][kBoxBytes];
 #endif
 #if PAIRS_GATES
   u32 largest[2][kWarpgroups][kTileRows];  // by the parity of their barrier
   u64 largest_written[kConsumerWarps / kWarpgroups];
-#elif GATED
+#elif GATED && !FP4
   uint4 gates[kConsumerWarps * kSubtiles][kAccumulators / 8][kLanes];
 #endif
 #if CLAIMS

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
+#include "gemm/fp4_gating.cuh"
 #include "gemm/gating.cuh"
 #include "gemm/main_loop.cuh"
 #include "gemm/queue.cuh"
@@ -13,10 +14,13 @@ class Consumer {
 
   void run() {
     queue.for_each([&](const Tile& tile) {
-      const int left_rows = !kSwapped ? tile.multiplied_rows : tile.rows > 0 ? p.n - tile.first_column : 0;
+      const int columns = kGated ? kTileColumns : p.n - tile.first_column;
+      const int left_rows = !kSwapped ? tile.multiplied_rows : tile.rows > 0 ? columns : 0;
       FinalAccum final_accum;
       compute_live_subtiles<kSubtiles>(tile, left_rows, final_accum);
-#if GATED
+#if GATED && FP4
+      if (tile.rows > 0) gate_swapped(p, shared, tile, loop.warp_row(0) / kWarpRows, staging, final_accum[0]);
+#elif GATED
       gate(tile, final_accum);
 #endif
     });
@@ -62,8 +66,13 @@ class Consumer {
 #if STAGED_STORE
     stage([&] {
 #pragma unroll
-      for (int subtile = 0; subtile < kLiveSubtiles; subtile++)
-        stage_strip(shared_address(shared.d[first_own_box()][own_strip(subtile)]), final_accum[subtile]);
+      for (int subtile = 0; subtile < kLiveSubtiles; subtile++) {
+        if constexpr (kSwapped) {
+          stage_swapped(shared, loop.warp_row(subtile), final_accum[subtile]);
+        } else {
+          stage_strip(shared_address(shared.d[first_own_box()][own_strip(subtile)]), final_accum[subtile]);
+        }
+      }
     });
     if (consumers_store(p, queue)) store_own_strips<kLiveSubtiles>(tile);
 #else
@@ -99,7 +108,7 @@ class Consumer {
   }
 #endif
 
-#if GATED
+#if GATED && !FP4
   // The subtiles take turns in the first one's registers. A copy of this long code for each would be slow to compile.
   void gate(const Tile& tile, FinalAccum& final_accum) {
 #pragma unroll 1

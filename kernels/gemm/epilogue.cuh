@@ -55,6 +55,14 @@ inline u8* output_at(const Params& p, const Tile& tile, int row, int column) {
          i64(column) * kOutputBytes;
 }
 
+// That of a gated GEMM's FP8 output.
+inline void store_output_scale(bool wanted, const Params& p, const Tile& tile, int row, int column, u32 scale) {
+  const Scales& scales = p.d_scales;
+  const u32* word = scales.data + tile.group * scales.group_stride + (tile.first_row + row) * scales.row_stride +
+                    column / kScaleBlock * scales.word_stride;
+  store_bf16_pair(wanted, false, (u8*)word, scale);
+}
+
 // Straight from registers, and exact to the row: rows past a group's end stay as they were.
 inline void store_directly(const Params& p, const Tile& tile, int first_row, const float (&accum)[kAccumulators]) {
   const int row = first_row + lane_index() / 4, column = tile.first_column + lane_index() % 4 * 2;

@@ -10,7 +10,7 @@
 #include "common/swiglu.cuh"
 #include "gemm/epilogue.cuh"
 
-#if GATED
+#if GATED && !FP4
 // A quad's lanes each have two bytes of four runs of 8. Each ends up with the whole of one run.
 inline uint2 gather_runs(u32 first_two, u32 last_two) {
   const bool far = lane_index() & 2, odd = lane_index() & 1;
@@ -45,10 +45,7 @@ inline void store_fp8_row(const Params& p, const Tile& tile, int row, int column
         "l"(values + i / 8 * 32), "r"(run.x), "r"(run.y)
         : "memory");
   }
-  const Scales& scales = p.d_scales;
-  const u32* word = scales.data + tile.group * scales.group_stride + (tile.first_row + row) * scales.row_stride +
-                    column / kScaleBlock * scales.word_stride;
-  store_bf16_pair(wanted && lane_index() % 4 == 0 && column % kScaleBlock == 0, false, (u8*)word, scale.bits);
+  store_output_scale(wanted && lane_index() % 4 == 0 && column % kScaleBlock == 0, p, tile, row, column, scale.bits);
 }
 
 #if PAIRS_GATES
@@ -59,7 +56,7 @@ inline void store_paired(const Params& p, Shared& shared, const Tile& tile, int 
 #pragma unroll
   for (int i = 0; i < kPairs; i++) {
     const float *gates = accum + 2 * i, *ups = gates + kAccumulators / 2;
-    pairs[i] = swiglu(pack_bf16(gates[0], gates[1]), pack_bf16(ups[0], ups[1]), p.limit);
+    pairs[i] = swiglu(pack_bf16(gates[0], gates[1]), pack_bf16(ups[0], ups[1]), p.swiglu);
   }
   const int row = first_row + lane_index() / 4;
   u32 largest[2];
@@ -102,7 +99,7 @@ inline void store_gated(const Params& p, const Tile& tile, int first_row, const 
     const u32 gates[4] = {saved.x, saved.y, saved.z, saved.w};
 #pragma unroll
     for (int j = 0; j < 4; j++) {
-      pairs[i + j] = swiglu(gates[j], pack_bf16(accum[2 * (i + j)], accum[2 * (i + j) + 1]), p.limit);
+      pairs[i + j] = swiglu(gates[j], pack_bf16(accum[2 * (i + j)], accum[2 * (i + j) + 1]), p.swiglu);
     }
   }
   const int row = first_row + lane_index() / 4, column = tile.first_column - p.n + lane_index() % 4 * 2;

@@ -1,4 +1,4 @@
-// d = A * B^T, for FP8 operands with a scale for each 128 values along K, or for BF16 ones.
+// d = A * B^T, for FP8 operands with a scale for each 128 values along K, or for BF16 ones. B may be MXFP4.
 // docs/internals/gemm.md draws the pipeline.
 //
 // Blocks are persistent. Their warps have five roles:

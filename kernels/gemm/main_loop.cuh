@@ -3,6 +3,7 @@
 
 #include "gemm/promotion.cuh"
 #include "gemm/wgmma.cuh"
+#include "gemm/widening.cuh"
 
 using FinalAccum = float[kSubtiles][kAccumulators];
 
@@ -28,7 +29,8 @@ class MainLoop {
   void sum(const Tile& tile, FinalAccum& final_accum) {
 #pragma unroll
     for (int i = 0; i < kSubtiles * kAccumulators; i++) final_accum[i / kAccumulators][i % kAccumulators] = 0;
-    left = descriptor_of((kSwapped ? shared.b[0][0] : shared.a[0][0]) + subtile_row(0) * kBlockBytes);
+    if constexpr (!kFp4)
+      left = descriptor_of((kSwapped ? shared.b[0][0] : shared.a[0][0]) + subtile_row(0) * kBlockBytes);
     right = descriptor_of((kSwapped ? shared.a[0][0] : shared.b[0][0]) + own_half() * kWidth * kBlockBytes);
     sum_along_k<kLiveSubtiles>(tile, final_accum);
   }
@@ -44,13 +46,56 @@ class MainLoop {
     }
   }
 
+#if FP4
+  template <int kLiveSubtiles>
+  void sum_along_k(const Tile& tile, FinalAccum& final_accum) {
+    const u32 blocks = p.k / u32(kBlockK);
+    u32 block = 0;
+#pragma unroll 1
+    do {
+      ring.wait_for_filling(p, shared.full);
+#pragma unroll 1
+      do {
+#pragma unroll
+        for (int subtile = 0; subtile < kLiveSubtiles; subtile++)
+          add_fp4_block(final_accum[subtile], subtile, block, tile.rows);
+      } while (++block % kStageBlocks > 0 && block < blocks);
+      release_stage(ring.slot);
+      ring.advance();
+    } while (block < blocks);
+  }
+
+  void add_fp4_block(float (&final_accum)[kAccumulators], int subtile, u32 block, int rows) const {
+    const u32 in_stage = block % kStageBlocks;
+    const Fp4Block weights(shared, ring.slot, in_stage, subtile_row(subtile), u32(warp) % 4);
+    const u32 tokens = right + (ring.slot * kStageBlocks + in_stage) * kRightRows * kDescriptorRow;
+    float accum[kAccumulators], row_scales[2];
+    auto promote = [&] {
+      const TokenScales token_scales(shared.scales[ring.slot][in_stage], block);
+      wait_for_batches<0>();
+      pin(accum);
+      token_scales.promote(final_accum, accum, row_scales, rows);
+    };
+    if (__builtin_expect(weights.has_close_exponents, true)) {
+      weights.multiply_all_runs(accum, tokens, row_scales);
+      promote();
+    } else {
+#pragma unroll 1
+      for (int run = 0; run < kRuns; run++) {
+        weights.multiply_one_run(accum, tokens, row_scales, run);
+        promote();
+      }
+    }
+  }
+#else
   void multiply(float (&accum)[kAccumulators], int stage, int subtile, int block, bool keep) const {
     const int slot = stage * kStageBlocks + block;
     multiply_block(accum, left + (slot * kLeftRows + subtile * kSubtileStep) * kDescriptorRow,
                    right + slot * kRightRows * kDescriptorRow, keep);
   }
+#endif
 
-#if FP8
+#if FP8 && !FP4
   // The tensor core accumulates FP8 too coarsely to go on for long, so each block starts from zero and is promoted.
   template <int kLiveSubtiles>
   void sum_along_k(const Tile& tile, FinalAccum& final_accum) {
@@ -153,7 +198,7 @@ class MainLoop {
     Products(factors[kBlock]).promote(final_accum, accum[kBlock]);
     if constexpr (kLaterBlocks > 0) promote_from<kBlock + 1>(final_accum, accum, factors, last_subtile);
   }
-#else
+#elif !FP8
   // BF16 accumulates in the tensor core, so one stage is queued before the previous one is waited for.
   template <int kLiveSubtiles>
   void sum_along_k(const Tile& tile, FinalAccum& final_accum) {

@@ -7,9 +7,9 @@
 #include "gemm/scale_column.cuh"
 
 // Loads one block of some rows. The blocks of a cluster take turns to fetch the boxes of their common operand.
-template <bool kCommon, bool kMnMajor>
+template <bool kCommon, bool kMnMajor, int kElements = kBlockK>
 inline void fetch(u32 target, const TensorMap& map, int block, int row, int matrix, u32 full, int turn, u64 policy) {
-  const int inner = kMnMajor ? row : block * kBlockK, outer = kMnMajor ? block * kBlockK : row;
+  const int inner = kMnMajor ? row : block * kElements, outer = kMnMajor ? block * kBlockK : row;
   if constexpr (!kCommon) {
     if (one_lane()) load_box(target, map, inner, outer, matrix, full, policy);
   } else if ((turn ^ blockIdx.x) % 2 == 0) {
@@ -62,9 +62,15 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
       const int block = first_block + i;
 #pragma unroll
       for (int row = 0; row < kTileColumns; row += kBBoxRows) {
-        fetch<kCommon == Multicast::kB, kBMnMajor>(shared_address(shared.b[ring.slot][i]) + row * kBlockBytes, b, block,
-                                                   tile.first_column + b_row_at(p, row), b_matrix, full,
-                                                   block + row / kBBoxRows, b_policy);
+        if (i % kBLineBlocks > 0) break;
+        int b_row = tile.first_column + b_row_at(p, row), matrix = b_matrix;
+        if constexpr (kInterleaved) {
+          const InterleavedRow first = p.interleaved(b_row);
+          b_row = first.in_band(), matrix = first.band(tile.group, p.bands_per_group);
+        }
+        fetch<kCommon == Multicast::kB, kBMnMajor, kFp4 ? kBBlockBytes : kBlockK>(
+            shared_address(shared.b[ring.slot][i]) + row * kBLineBytes, b, block, b_row, matrix, full,
+            u32(block) / kBLineBlocks + row / kBBoxRows, b_policy);
       }
 #if !GATHERS
       // A tile with no rows loads one box too, which spares the loop a test.
@@ -90,7 +96,7 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
     __syncwarp();
 #endif
     // Bytes may land before they are announced, since the barrier cannot pass without this arrival.
-    const int block_bytes = (a_rows + kTileColumns) * kBlockBytes + scale_bytes;
+    const int block_bytes = a_rows * kBlockBytes + kTileColumns * kBBlockBytes + scale_bytes;
     if (one_lane()) barrier_arrive_expecting(full, kStageBlocks * block_bytes);
     ring.advance();
   } while ((first_block += kStageBlocks) < end_block);

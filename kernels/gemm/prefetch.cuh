@@ -26,20 +26,22 @@ class FirstTilePrefetch {
   explicit FirstTilePrefetch(const Params& p) : p(p) {
     const int column_units = ceil_div(p.n, kUnitColumns), unit = cluster_index(), group = unit / column_units;
     const int first_column = unit % column_units * kUnitColumns + rank_in_cluster() * kRows;
-    first = p.b_data + group * p.b_group_stride + (first_column + lane_index()) * p.b_row_stride;
+    first = p.b_data + group * p.b_group_stride + in_weights(first_column + lane_index()) * p.b_row_stride;
     rows = group < p.groups && p.prefetches_first_tile ? min(kRows, p.n - first_column) : 0;
   }
 
   // Not before the previous kernel has ended: until then it needs the bandwidth itself.
   void start() const {
     for (int row = 0; row + lane_index() < rows; row += kLanes) {
-      prefetch_bytes(first + row * p.b_row_stride, p.prefetched_bytes, kReadOnce);
+      prefetch_bytes(first + in_weights(row) * p.b_row_stride, p.prefetched_bytes, kReadOnce);
     }
     __syncwarp();
   }
 
  private:
   static constexpr int kRows = kUnitColumns / kClusterBlocks;  // of B
+
+  static int in_weights(int row) { return kInterleaved ? InterleavedRow{row}.in_weights() : row; }
 
   const Params& p;
   const u8* first;

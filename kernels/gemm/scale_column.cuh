@@ -7,8 +7,15 @@
 
 #include "gemm/config.cuh"
 
+// Where B has the scales of a row, if each has its own. It only permutes the bits of the row's number, so the results
+// for a tile's first row and for a row within the tile add up.
+constexpr int b_scale_row(u32 column, bool is_up = false) {
+  const u32 row = kInterleaved ? InterleavedRow{int(column), is_up}.in_weights() : column;
+  return kBShuffled ? row / 128 * 128 + row % 32 * 4 + row % 128 / 32 : row;
+}
+
 // Where a lane's rows of some scales lie, in words: its own, and then every 32nd.
-template <int kCount, bool kGathered>
+template <int kCount, bool kGathered, bool kBRows = false>
 class LaneRows {
  public:
   explicit LaneRows(const Scales& scales) : row_stride(scales.row_stride) {}
@@ -19,7 +26,7 @@ class LaneRows {
     for (int i = 0; kGathered && i < ceil_div(kCount, kLanes); i++) {
       offsets[i] = p.source_of(first_row, rows, i * kLanes + lane_index()) * u32(row_stride);
     }
-    return kGathered ? 0 : (first_row + lane_index()) * row_stride;
+    return kGathered ? 0 : (first_row + in_tensor(lane_index())) * row_stride;
   }
 
   void move_on(u32 words) {
@@ -27,14 +34,17 @@ class LaneRows {
     for (u32& offset : offsets) offset += words;
   }
 
-  i64 operator[](int i) const { return kGathered ? offsets[i] : i * kLanes * row_stride; }
+  i64 operator[](int i) const { return kGathered ? offsets[i] : in_tensor(i * kLanes) * row_stride; }
 
  private:
+  static constexpr int in_tensor(int row) { return kBRows ? b_scale_row(row) : row; }
+
   const i64 row_stride;
   u32 offsets[ceil_div(kCount, kLanes)];
 };
 
-template <int kCount, bool kPacked, bool kGathered = false>
+// `kPacked` says that a word has the scales of four blocks.
+template <int kCount, bool kPacked, bool kGathered, bool kBRows = false>
 class ScaleColumn {
  public:
   ScaleColumn(const Scales& scales, int group, int first_row, int wanted_rows, int first_block)
@@ -70,7 +80,7 @@ class ScaleColumn {
   const int rows;
   const i64 word_stride;
   const int first_row;  // that `source` does not count yet
-  LaneRows<kCount, kGathered> lane_rows;
+  LaneRows<kCount, kGathered, kBRows> lane_rows;
   const u32* source;
 };
 

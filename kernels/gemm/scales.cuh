@@ -7,12 +7,23 @@
 #if FP8
 static_assert(SCALES_AHEAD || kBRowScales || kSegments == 1, "only scales_ahead.cuh copies a scale to its segments");
 
+using BScaleColumn = ScaleColumn<kBScales, kBPacked && !kBWordPerBlock, false, kBRowScales>;
+
+inline BScaleColumn b_scales_of(const Params& p, const Tile& tile) {
+  if constexpr (kBRowScales && kInterleaved) {
+    const InterleavedRow first = p.interleaved(tile.first_column);
+    return {p.b_scales, tile.group, b_scale_row(first.column, first.is_up), p.n - first.column, 0};
+  }
+  const int first = kBRowScales ? tile.first_column : p.b_scale_block(tile.first_column);
+  return {p.b_scales, tile.group, kBRowScales ? b_scale_row(first) : first, p.b_scales.rows - first,
+          tile.first_scale_block};
+}
+
 template <bool kLoadsA>
 inline void load_tile_scales(const Params& p, Shared& shared, Ring<kStages>& ring, const Tile& tile) {
-  const int first_b = tile.first_column / (kBRowScales ? 1 : kScaleBlock);
   int block = tile.first_scale_block;
   AScaleColumn a = a_scales_of(p, tile);
-  ScaleColumn<kBScales, kBPacked> b(p.b_scales, tile.group, first_b, p.b_scales.rows - first_b, block);
+  BScaleColumn b = b_scales_of(p, tile);
   a.spread_over_lanes(p), b.spread_over_lanes(p);
   wait_for_previous_kernel();
 #pragma unroll 1

@@ -45,7 +45,7 @@ class BScalesAhead {
       : segment_scale(u32(tile.first_column) % kScaleBlock + lane_index() * kSegmentColumns >= kScaleBlock) {
     const Scales& scales = p.b_scales;
     const int step = first_step + lane_index() / kBScales;
-    const int row = tile.first_column / kScaleBlock + lane_index() % kBScales * (kPairsGates ? p.n / kScaleBlock : 1);
+    const int row = p.b_scale_block(tile.first_column + lane_index() % kBScales * (kPairsGates ? p.n : kScaleBlock));
     const int block = tile.first_scale_block + step;
     const u32* source =
         scales.data + tile.group * scales.group_stride + row * scales.row_stride + block * scales.word_stride;

@@ -21,8 +21,10 @@ inline void start_setup(const Params& p, Shared& shared, int warp) {
     init_barriers(shared.empty, kConsumerWarps * kClusterBlocks);
     init_barriers(shared.tile_ready, 1);
     init_barriers(shared.tile_taken, kTileTakers);
-    if constexpr (kStagedStore) init_barriers(shared.output_staged, kConsumerWarps);
-    if constexpr (kStagedStore) init_barriers(shared.output_taken, 1);
+    if constexpr (kStagedStore || kFp4) {
+      init_barriers(shared.output_staged, kConsumerWarps);
+      init_barriers(shared.output_taken, kStagedStore ? 1 : kConsumerWarps);
+    }
 #if PAIRS_GATES
     init_barriers(shared.largest_written, kWarpgroups);
 #endif

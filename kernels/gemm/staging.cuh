@@ -6,7 +6,7 @@
 #include "gemm/pacing.cuh"
 #include "gemm/queue.cuh"
 
-#if STAGED_STORE
+#if STAGED_STORE || FP4
 // TMA's swizzle, which also keeps the rows in different banks.
 inline u32 staged_at(u32 strip, int row, int column, int lane_bytes) {
   const u32 offset = row * kBoxRowBytes + column % kStoreColumns * kOutputBytes + lane_bytes;
@@ -36,6 +36,31 @@ inline void stage_strip(u32 strip, const float (&accum)[kAccumulators]) {
   }
 }
 
+// A swapped tile holds d transposed, so a warp has 16 columns of every strip. This is where a lane points the
+// transposing moves of 8x8 squares, in the first strip.
+inline u32 swapped_lane_address(const Shared& shared, int first_column) {
+  const u32 lane = lane_index();
+  return staged_at(shared_address(shared.d), lane % 8 + lane / 16 * 8, u32(first_column) + lane / 8 % 2 * 8, 0);
+}
+
+inline uint4 swapped_pairs(const float (&accum)[kAccumulators], int strip) {
+  const float* s = accum + 8 * strip;
+  return {pack_bf16(s[0], s[1]), pack_bf16(s[2], s[3]), pack_bf16(s[4], s[5]), pack_bf16(s[6], s[7])};
+}
+
+inline void stage_transposed(u32 address, uint4 pairs) {
+  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs.x),
+               "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+               : "memory");
+}
+
+inline void stage_swapped(Shared& shared, int first_column, const float (&accum)[kAccumulators]) {
+  const u32 address = swapped_lane_address(shared, first_column);
+#pragma unroll
+  for (int strip = 0; strip < kStrips; strip++)
+    stage_transposed(address + strip * kBoxBytes, swapped_pairs(accum, strip));
+}
+
 inline uint4 read_staged(u32 address) {
   uint4 v;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -44,7 +69,9 @@ inline uint4 read_staged(u32 address) {
                : "memory");
   return v;
 }
+#endif
 
+#if STAGED_STORE
 // After a block's last tile the consumers have nothing else to do, and all their warps start the stores much sooner
 // than one. The output warp is left with the rows of a partial strip, and with all of a tile that it must report.
 // Consumers with row scales or several subtiles have no registers to spare for this.

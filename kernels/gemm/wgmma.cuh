@@ -14,6 +14,18 @@ inline u32 descriptor_of(const void* shared) {
   return uniform(shared_address(shared) / 16 % (1 << 14) | 8192 / 16 << 16);
 }
 
+#if FP4
+// Queues one of a block's four steps, with a thread's part of the left operand in registers.
+inline void multiply_step(float (&accum)[kAccumulators], u32 (&left)[4], u32 right_descriptor, int step, bool keep) {
+  u64 right = kDescriptorLayout | (right_descriptor + step * (kDescriptorRow / 4));
+  int adds = keep;
+  // The inputs pose as outputs so that their numbers do not depend on the width.
+  asm volatile("{ .reg .pred adds; setp.ne.s32 adds, %5, 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE_AND_TYPES
+               " {" WGMMA_REGISTERS "}, {%0, %1, %2, %3}, %4, adds, 1, 1; }"
+               : "+r"(left[0]), "+r"(left[1]), "+r"(left[2]), "+r"(left[3]), "+l"(right), "+r"(adds),
+                 WGMMA_OPERANDS(accum));
+}
+#else
 // Queues left * right^T for one subtile and one block, on top of the accumulators if `keep`. Every form and tile sums a
 // block in this one way.
 inline void multiply_block(float (&accum)[kAccumulators], u32 left_descriptor, u32 right_descriptor, bool keep) {
@@ -29,3 +41,4 @@ inline void multiply_block(float (&accum)[kAccumulators], u32 left_descriptor, u
                  : "+l"(left), "+l"(right), "+r"(adds), WGMMA_OPERANDS(accum));
   }
 }
+#endif

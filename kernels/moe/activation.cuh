@@ -1,4 +1,4 @@
-// SwiGLU on rows that have `width` gates and then as many ups, and its gradients.
+// SwiGLU on rows that have `width` gates and as many ups, and its gradients.
 #pragma once
 
 #include "common/swiglu.cuh"
@@ -6,13 +6,16 @@
 
 STRUCT(ActivateParams);  // activateParams in pkg/moe/launch.go
 
+inline i64 rows_in_use(const ActivateParams& p) { return p.end ? min(i64(*p.end), p.count) : p.count; }
+
 inline void activate(const ActivateParams& p) {
-  for_each_strip(p.count, p.width, [&](i64 row, int channel) {
+  for_each_strip(rows_in_use(p), p.width, [&](i64 row, int channel) {
     Piece piece;
     if (channel < p.width) {
-      const uint4 gates = p.gate_up.wide(row, channel), ups = p.gate_up.wide(row, p.width + channel);
-      piece.vector = {swiglu(gates.x, ups.x, p.limit), swiglu(gates.y, ups.y, p.limit), swiglu(gates.z, ups.z, p.limit),
-                      swiglu(gates.w, ups.w, p.limit)};
+      const uint4 gates = p.gate_up.wide(row, p.interleaved ? 2 * channel : channel);
+      const uint4 ups = p.gate_up.wide(row, p.interleaved ? 2 * channel + kLaneChannels : p.width + channel);
+      piece.vector = {swiglu(gates.x, ups.x, p.swiglu), swiglu(gates.y, ups.y, p.swiglu),
+                      swiglu(gates.z, ups.z, p.swiglu), swiglu(gates.w, ups.w, p.swiglu)};
     }
     if (p.out.scales) piece.cast(p.rounds_scales);
     if (channel < p.width) piece.store(p.out, row, channel, p.out.scales);
@@ -25,11 +28,11 @@ STRUCT(BackwardParams);  // backwardParams in pkg/moe/launch.go
 struct Gradients {
   float gate, up, weighted, weight;
 
-  Gradients(float raw_gate, float raw_up, float gradient, float slot_weight, float limit) {
-    const Swiglu forward(raw_gate, raw_up, limit);
+  Gradients(float raw_gate, float raw_up, float gradient, float slot_weight, const SwigluForm& form) {
+    const Swiglu forward(raw_gate, raw_up, form);
     const float slope = forward.sigmoid * (1 + forward.gate * (1 - forward.sigmoid));
-    gate = raw_gate > limit ? 0 : slot_weight * gradient * forward.up * slope;
-    up = fabsf(raw_up) > limit ? 0 : slot_weight * gradient * forward.silu();
+    gate = raw_gate > form.gate_limit ? 0 : slot_weight * gradient * forward.up * slope;
+    up = fabsf(raw_up) > form.up_limit ? 0 : slot_weight * gradient * forward.silu();
     weighted = slot_weight * forward.value(), weight = gradient * forward.value();
   }
 };
@@ -41,8 +44,8 @@ inline void activate_backward(const BackwardParams& p) {
     const float weight = p.weights[slot];
     float total = 0;
     auto differentiate = [&](u32& gates, u32& ups, u32& gradients) {
-      const Gradients low(low_bf16(gates), low_bf16(ups), low_bf16(gradients), weight, p.limit);
-      const Gradients high(high_bf16(gates), high_bf16(ups), high_bf16(gradients), weight, p.limit);
+      const Gradients low(low_bf16(gates), low_bf16(ups), low_bf16(gradients), weight, p.swiglu);
+      const Gradients high(high_bf16(gates), high_bf16(ups), high_bf16(gradients), weight, p.swiglu);
       gates = pack_bf16(low.gate, high.gate), ups = pack_bf16(low.up, high.up);
       gradients = pack_bf16(low.weighted, high.weighted), total += low.weight + high.weight;
     };

@@ -3,6 +3,7 @@
 // The second kernel loads its weights while the first still runs.
 //
 // The steps and their order are those of the GEMMs and of sum_rows, and so are the bits.
+#include "common/interleaving.cuh"
 #include "common/swiglu.cuh"
 #include "moe/choices.cuh"
 #include "moe/vector_product.cuh"
@@ -13,6 +14,13 @@ extern __shared__ Shared shared[];
 
 #define ENTRY extern "C" __global__ __launch_bounds__(kProductThreads) void
 
+inline Strip gate_up_strip(const Params& p, int column, bool is_up) {
+  const Strip plain = Strip::at(column + is_up * p.down.k);
+  const InterleavedRow first = {column, is_up};
+  if (!p.interleaves_rows) return plain;
+  return {first.in_band(), first.band(0, 0), p.interleaves_scale_blocks ? first.scale_block() : plain.scale_block};
+}
+
 // A block has one slot, and 32 gates and their ups. Slots come first in the grid, so that those of one expert find its
 // weights in L2.
 ENTRY moego_gate_up(const __grid_constant__ Params p) {
@@ -20,18 +28,19 @@ ENTRY moego_gate_up(const __grid_constant__ Params p) {
   const int slots = p.choices.tokens * p.choices.topk, slot = blockIdx.x % slots,
             column = blockIdx.x / slots * kColumns;
   const int warp = warp_index(), intermediate = p.down.k;
-  VectorProduct product(p.gate_up, *shared, column + warp % 2 * kStripRows + warp / 2 * intermediate, 1, 1, p.stalled);
+  VectorProduct product(p.gate_up, *shared, gate_up_strip(p, column + warp % 2 * kStripRows, warp / 2), 1, 1,
+                        p.stalled);
   wait_for_previous_kernel();
   const int id = p.choices.read(slot);
   if (!p.choices.is_expert(id)) return;
 
   product.start(id);
-  product.take_vectors(p.tokens, slot / p.choices.topk, 1);
+  product.take_vectors<FP8_TOKENS>(p.tokens, slot / p.choices.topk, 1);
   product.multiply();
   const int pair = 2 * threadIdx.x;
   if (pair < kColumns && column + pair < intermediate) {
     const u32* results = reinterpret_cast<const u32*>(shared->results);
-    p.activations.wide<u32>(slot, column + pair) = swiglu(results[pair / 2], results[(kColumns + pair) / 2], p.limit);
+    p.activations.wide<u32>(slot, column + pair) = swiglu(results[pair / 2], results[(kColumns + pair) / 2], p.swiglu);
   }
 }
 
@@ -42,7 +51,7 @@ ENTRY moego_down(const __grid_constant__ Params p) {
   const int token = blockIdx.x % p.choices.tokens, first_channel = blockIdx.x / p.choices.tokens * channels;
   const int slot = token * topk + lane_index(), id = lane_index() < topk ? p.choices.read(slot) : kNoExpert;
   const int row = first_channel + warp_index() / p.side_by_side * kStripRows;
-  VectorProduct product(p.down, *shared, row, p.side_by_side, ceil_div(topk, p.side_by_side), p.stalled);
+  VectorProduct product(p.down, *shared, Strip::at(row), p.side_by_side, ceil_div(topk, p.side_by_side), p.stalled);
   product.start(p.choices.is_expert(id) && row < hidden ? id : kNoExpert);
   const float weight = lane_index() < topk && p.weights ? p.weights[slot] : 1;
   const bool is_bad = !p.choices.is_expert(id) && id != kNoExpert;
@@ -52,7 +61,7 @@ ENTRY moego_down(const __grid_constant__ Params p) {
   const int channel = first_channel + threadIdx.x % channels;
   const bool stores = threadIdx.x < channels && channel < hidden;
   const u32 addend = stores && p.addend.values ? p.addend.wide<u16>(token, channel) : 0;
-  product.take_vectors(p.activations, token * topk, topk);
+  product.take_vectors<false>(p.activations, token * topk, topk);
   product.multiply();
 
   float sum = __any_sync(kAllLanes, is_bad) ? __uint_as_float(0x7FC00000) : 0;

@@ -1,5 +1,5 @@
-// Mega MoE's activation: SwiGLU on rows of 8 gates and 8 ups in turn, times each row's weight. It stays in FP32 until
-// it is written. kernels/cpu/swiglu.c has its twin.
+// Mega MoE's activation for BF16 tokens and for those with exponents: SwiGLU on rows of 8 gates and 8 ups in turn,
+// times each row's weight. It stays in FP32 until it is written. kernels/cpu/swiglu.c has its twin.
 #pragma once
 
 #include "moe/activation.cuh"
@@ -29,14 +29,14 @@ inline void store_cast(const Rows& out, i64 row, int channel, const float (&valu
 }
 
 inline void activate_interleaved(const ActivateParams& p) {
-  for_each_strip(min(*p.end, int(p.count)), p.width, [&](i64 row, int channel) {
+  for_each_strip(rows_in_use(p), p.width, [&](i64 row, int channel) {
     float values[kLaneChannels] = {};
     if (channel < p.width) {
       const uint4 gates = p.gate_up.wide(row, 2 * channel), ups = p.gate_up.wide(row, 2 * channel + kLaneChannels);
       const float weight = p.weights[row];
       auto activate_pair = [&](int i, u32 gate, u32 up) {
-        values[i] = __fmul_rn(Swiglu(low_bf16(gate), low_bf16(up), p.limit).value(), weight);
-        values[i + 1] = __fmul_rn(Swiglu(high_bf16(gate), high_bf16(up), p.limit).value(), weight);
+        values[i] = __fmul_rn(Swiglu(low_bf16(gate), low_bf16(up), p.swiglu).value(), weight);
+        values[i + 1] = __fmul_rn(Swiglu(high_bf16(gate), high_bf16(up), p.swiglu).value(), weight);
       };
       activate_pair(0, gates.x, ups.x), activate_pair(2, gates.y, ups.y);
       activate_pair(4, gates.z, ups.z), activate_pair(6, gates.w, ups.w);

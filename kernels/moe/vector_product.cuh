@@ -18,6 +18,13 @@ constexpr int kChunkBytes = 16;
 
 STRUCT(Matrices);  // matricesParams in pkg/moe/few_tokens.go
 
+// Where a strip starts in its expert's matrix: TMA's two coordinates, and the row of its block scales.
+struct Strip {
+  int row, band, scale_block;
+
+  static Strip at(int row) { return {row, 0, row / kScaleBlock}; }
+};
+
 using Stage = u8[kStageBlocks][kProductRows][kBlockBytes];
 
 // The stages follow it, then the vectors, and then their scales.
@@ -30,13 +37,13 @@ static_assert(sizeof(Shared) == HEADER_BYTES);
 
 class VectorProduct {
  public:
-  // `row` is the first of the warp's strip. Warp w has the vectors w % side_by_side, and every side_by_side-th after.
-  VectorProduct(const Matrices& m, Shared& shared, int row, int side_by_side, int passes, u64* stalled)
+  // The strip is the warp's. Warp w has the vectors w % side_by_side, and every side_by_side-th after.
+  VectorProduct(const Matrices& m, Shared& shared, Strip strip, int side_by_side, int passes, u64* stalled)
       : m(m),
         shared(shared),
         stalled(stalled),
         warp(warp_index()),
-        row(row),
+        strip(strip),
         side_by_side(side_by_side),
         passes(passes),
         column(warp & (side_by_side - 1)),
@@ -58,7 +65,8 @@ class VectorProduct {
     for (int stage = 0; stage < m.stages; stage++) load_next(stage);
   }
 
-  // Takes BF16 rows as the vectors, and casts them for FP8 matrices. The vectors of a pass take turns, 16 bytes each.
+  // Takes rows as the vectors, and casts BF16 ones for FP8 matrices. The vectors of a pass take turns, 16 bytes each.
+  template <bool kFp8Rows>
   void take_vectors(const Rows& rows, int first_row, int count) const {
     constexpr int kInFlight = 8;
     const int pieces = k_stages * kStageBlocks * kBlockK / kLaneChannels;
@@ -71,7 +79,7 @@ class VectorProduct {
       for (int i = 0; i < kInFlight; i++) {
         const u32 index = first + i * kProductThreads + threadIdx.x, vector = index / pieces;
         const int channel = (index - vector * pieces) * kLaneChannels;
-        if (vector < count && channel < m.k) taken[i].vector = rows.wide(first_row + vector, channel);
+        if (vector < count && channel < m.k) taken[i].load(rows, first_row + vector, channel, kFp8Rows);
         const u32 byte = ((vector >> shift) * pieces * kLaneChannels + channel) * kValueBytes;
         const u32 chunk = (byte / kChunkBytes << shift) + (vector & (side_by_side - 1));
         places[i] = vector < count ? int(chunk * kChunkBytes + byte % kChunkBytes) : -1;
@@ -79,7 +87,7 @@ class VectorProduct {
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) {
         if (first + i / 2 * 2 * kProductThreads >= count * pieces) break;
-        if constexpr (kFp8) taken[i].cast(false);
+        if constexpr (kFp8 && !kFp8Rows) taken[i].cast(false);
         if (places[i] >= 0) put(taken[i], places[i], shift);
       }
     }
@@ -138,7 +146,7 @@ class VectorProduct {
       const int block = first_block + lane_index();
       const bool wanted = expert >= 0 && lane_index() < kStageBlocks && block * kBlockK < m.k;
       load_word(wanted, shared_address(&shared.scales[stage][warp][lane_index() % kStageBlocks]),
-                m.scales + expert * m.scale_expert_stride + row / kScaleBlock * m.scale_row_stride +
+                m.scales + expert * m.scale_expert_stride + strip.scale_block * m.scale_row_stride +
                     block * m.scale_word_stride);
       hold_for_words(full);
       __syncwarp();
@@ -147,8 +155,8 @@ class VectorProduct {
 #pragma unroll
       for (int i = 0; i < kStageBlocks; i++) {
         if (expert < 0) break;
-        load_box(shared_address(stages[stage][i][warp * kStripRows]), m.map, (first_block + i) * kBlockK, row, expert,
-                 full, kReadOnce);
+        load_box(shared_address(stages[stage][i][warp * kStripRows]), m.map, (first_block + i) * kBlockK, strip.row,
+                 expert * m.bands_per_expert + strip.band, full, kReadOnce);
       }
       barrier_arrive_expecting(full, expert < 0 ? 0 : sizeof(Stage) / 4);
     }
@@ -192,15 +200,18 @@ class VectorProduct {
 
   // Accumulator i of lane l is at row l / 4 + 8 * (i / 2), and at column 2 * (l % 4) + i % 2.
   void keep_results(int pass, u32 pair) const {
-    const int strips = 4 / side_by_side, strip = warp / side_by_side;
-    u16* results = shared.results + ((pass * side_by_side + column) * strips + strip) * kStripRows + lane_index() / 4;
+    const int strips = 4 / side_by_side, own_strip = warp / side_by_side;
+    u16* results =
+        shared.results + ((pass * side_by_side + column) * strips + own_strip) * kStripRows + lane_index() / 4;
     if (lane_index() % 4 == column / 2) results[0] = pair, results[8] = pair >> 16;
   }
 
   const Matrices& m;
   Shared& shared;
   u64* const stalled;
-  const int warp, row, side_by_side, passes, column, k_stages;
+  const int warp;
+  const Strip strip;
+  const int side_by_side, passes, column, k_stages;
   Stage* const stages;
   u8* const vectors;
   float* const vector_scales;

@@ -70,7 +70,7 @@ inline void store_gated(const Params& p, Shared& shared, const Tile& tile, const
     u32 largest = 0;
 #pragma unroll
     for (int j = 0; j < kSquares; j++)
-      keep_larger_magnitudes(largest, pairs[i][j] = swiglu(gates[i][j], pairs[i][j], p.limit));
+      keep_larger_magnitudes(largest, pairs[i][j] = swiglu(gates[i][j], pairs[i][j], p.swiglu));
     if constexpr (kScaled) {
       keep_larger_magnitudes(largest, __shfl_xor_sync(kAllLanes, largest, 1));
       keep_larger_magnitudes(largest, __shfl_xor_sync(kAllLanes, largest, 2));

@@ -89,7 +89,7 @@ func (a *gemmArguments) setGating(p *gemm.Problem) error {
 	if !a.Clamp.Present {
 		return nil
 	}
-	p.Gating = gemm.Gating{On: true, Limit: float32(a.Clamp.Value), RoundsScales: a.RoundScale}
+	p.Gating = gemm.Gating{On: true, Swiglu: gemm.Swiglu{Limit: float32(a.Clamp.Value)}, RoundsScales: a.RoundScale}
 	if !a.has(quantised) {
 		return nil
 	}

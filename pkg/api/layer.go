@@ -22,7 +22,7 @@ type layerInputs struct {
 
 func (a *layerInputs) copyTo(e *moe.Experts, in *moe.Inputs) {
 	e.GateUp.Values, e.GateUp.Scales, e.Down.Values, e.Down.Scales = a.GateUp, a.GateUpScales, a.Down, a.DownScales
-	e.Limit, in.Tokens.Values, in.TopKIdx, in.TopKWeights = float32(a.Clamp), a.X, a.TopkIdx, a.TopkWeights
+	e.Swiglu.Limit, in.Tokens.Values, in.TopKIdx, in.TopKWeights = float32(a.Clamp), a.X, a.TopkIdx, a.TopkWeights
 }
 
 // FastCheckLayer checks a layer's inputs as the user has given them, except that each is a matrix.
@@ -50,7 +50,7 @@ func (a *passArguments) shared() (e moe.Experts, in moe.Inputs, err error) {
 		return e, in, errors.New("shared_weights is a tensor, but must be None, since the layer has no shared experts")
 	}
 	e.GateUp = moe.Weights{Values: stacked(a.SharedGateUp), Scales: stacked(a.SharedGateUpScales)}
-	e.Down, e.Limit = moe.Weights{Values: stacked(a.SharedDown), Scales: stacked(a.SharedDownScales)}, float32(a.Clamp)
+	e.Down, e.Swiglu.Limit = moe.Weights{Values: stacked(a.SharedDown), Scales: stacked(a.SharedDownScales)}, float32(a.Clamp)
 	err = cmp.Or(frame.Require(&a.SharedGateUp, "shared_gate_up"), frame.Require(&a.SharedDown, "shared_down"))
 	return e, moe.SharedInputs(&e, &moe.Rows{Values: a.X}, &a.SharedWeights), err
 }

@@ -2,6 +2,7 @@ package api
 
 import (
 	"moego/pkg/frame"
+	"moego/pkg/gemm"
 	"moego/pkg/moe"
 	"moego/pkg/tensor"
 )
@@ -23,7 +24,7 @@ func Activate(address int64) int64 {
 	}
 	return frame.Serve(address, func(a *arguments) (frame.None, error) {
 		activation := moe.Activation{
-			GateUp: moe.Rows{Values: a.X}, Out: moe.Rows{Values: a.Out, Scales: a.Scales}, Limit: float32(a.Clamp),
+			GateUp: moe.Rows{Values: a.X}, Out: moe.Rows{Values: a.Out, Scales: a.Scales}, Swiglu: gemm.Swiglu{Limit: float32(a.Clamp)},
 			RoundsScales: a.RoundScale, Weights: a.Weights, Ends: a.Ends,
 		}
 		return done(activation.Run(&a.Options))
@@ -39,7 +40,7 @@ func ActivateBackward(address int64) int64 {
 	return frame.Serve(address, func(a *arguments) (frame.None, error) {
 		backward := moe.ActivationBackward{
 			GateUp: moe.Rows{Values: a.X}, Gradients: moe.Rows{Values: a.Gradients}, Positions: a.Positions,
-			Weights: a.TopkWeights, WeightGradients: a.WeightGradients, Limit: float32(a.Clamp),
+			Weights: a.TopkWeights, WeightGradients: a.WeightGradients, Swiglu: gemm.Swiglu{Limit: float32(a.Clamp)},
 		}
 		return done(backward.Run(&a.Options))
 	})

@@ -51,6 +51,16 @@ var (
 		{Rows: 128, Columns: 256, Stages: maxStages, StageBlocks: 1, StagedStore: true, Multicast: MulticastEither},
 	}
 
+	// The gated list is the same without staged stores.
+	fp4Tiles = []Tile{
+		{Rows: 16, Columns: 128, Stages: maxStages, StageBlocks: 4, Swapped: true, StagedStore: true},
+		{Rows: 32, Columns: 128, Stages: maxStages, StageBlocks: 4, Swapped: true, StagedStore: true},
+		{Rows: 64, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, Swapped: true, StagedStore: true},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, Swapped: true, StagedStore: true, Multicast: MulticastA},
+	}
+	gatedFP4Tiles = unstaged(fp4Tiles)
+
 	// A gated FP8 tile is as wide as one of the scales that it writes. These two lists have not been swept.
 	gatedFP8Tiles = []Tile{
 		{Rows: 64, Columns: 128, Stages: maxStages, StageBlocks: 2},
@@ -97,6 +107,14 @@ func smallTiles(tiles []Tile) []Tile {
 	return slices.DeleteFunc(slices.Clone(tiles), func(t Tile) bool { return t.StageBlocks == 1 })
 }
 
+func unstaged(tiles []Tile) []Tile {
+	tiles = slices.Clone(tiles)
+	for i := range tiles {
+		tiles[i].StagedStore = false
+	}
+	return tiles
+}
+
 // Tiles is every tile that the planner can choose for the format.
 func (f Format) Tiles() []Tile {
 	switch {
@@ -104,6 +122,12 @@ func (f Format) Tiles() []Tile {
 		return portableTiles[2:]
 	case f.Portable:
 		return portableTiles
+	case f.FP4 && f.Gated:
+		return gatedFP4Tiles
+	case f.FP4:
+		return fp4Tiles
+	case f.BRowScales:
+		return rowScaleTiles
 	case f.HasCounter && f.Gated && f.FP8:
 		return gatedFP8TilesWithCounter
 	case f.HasCounter && f.Gated:
@@ -118,8 +142,6 @@ func (f Format) Tiles() []Tile {
 		return gatedBF16Tiles
 	case !f.FP8:
 		return bf16Tiles
-	case f.BRowScales:
-		return rowScaleTiles
 	}
 	return blockScaleTiles
 }

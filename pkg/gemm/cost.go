@@ -33,6 +33,8 @@ type CostModel struct {
 	EdgeByte        float64 // per byte of the first stage and of the last tile's output, which nothing overlaps
 	Imbalance       float64 // the share of the tiles' differences in time that does not even out between SMs
 	SharedSMSaved   float64 // when the next kernel fits beside this one
+	Widening        float64 // of a subtile and block of FP4 weights
+	WidenedRow      float64 // to multiply that by one row of A, and promote it
 }
 
 // H100 was fitted to that card's times by tests/tuning. Segment and HalvedTileDrag were set by hand, from the times of an
@@ -42,7 +44,7 @@ var H100 = CostModel{
 	ColumnScaleDrag: 1.43, LoadLatency: 549, LatencyPerLoad: 0.469, ShortRingDrag: 1.18, SMByte: 0.00888,
 	L2Byte: 0.0000861, L2StoredByte: 0.00032, MemoryByte: 0.000377, StreamedByte: 0.000319, TileStart: 273,
 	StagedColumn: 5.76, DirectColumn: 3.95, SwappedRow: 0.622, Cluster: 165, EdgeByte: 0.0153, Imbalance: 0.507,
-	SharedSMSaved: 353, HalvedTileDrag: 1.25,
+	SharedSMSaved: 353, HalvedTileDrag: 1.25, Widening: 120, WidenedRow: 0.75,
 }
 
 // Streaming saves no more time in a long kernel than in a short one, and there small tiles lose a few percent by reading
@@ -165,13 +167,14 @@ func (c *CostModel) time(k Kernel, w Workload, rows int, g grouping) float64 {
 func (c *CostModel) unitTraffic(k Kernel, w Workload, rows int, g grouping, units float64) (memory, l2 float64) {
 	_, unitColumns := k.Tile.unit()
 	groups, n, rowBytes := float64(w.Groups), float64(w.N), float64(w.K*blockBytes/k.blockK())
-	perByte, opening := c.MemoryByte, min(1, openingBytes/(groups*n*rowBytes))
+	bShare := float64(k.bBlockBytes()) / blockBytes
+	perByte, opening := c.MemoryByte, min(1, openingBytes/(groups*n*bShare*rowBytes))
 	if k.streams(w.Form, rows) {
 		perByte += opening * (c.StreamedByte - c.MemoryByte)
 	}
-	memory = perByte * groups * ((g.rows+n)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units
+	memory = perByte * groups * ((g.rows+n*bShare)*rowBytes + float64(k.OutputBytes)*g.rows*n) / units
 	l2OfA := c.L2Byte * g.rows / g.rowUnits * rowBytes
-	l2 = l2OfA + c.L2Byte*float64(unitColumns)*rowBytes
+	l2 = l2OfA + c.L2Byte*float64(unitColumns)*bShare*rowBytes
 	if k.Multicast == MulticastEither { // the units with whole tiles are stacked
 		stacked := max(0, 1-1/g.rowUnits)
 		l2 += stacked * (l2OfA - c.L2Byte*float64(k.Columns)*rowBytes)
@@ -185,6 +188,9 @@ func (c *CostModel) unitTraffic(k Kernel, w Workload, rows int, g grouping, unit
 
 // tileTime is the time that an SM takes over one tile if the other SMs leave it the memory system.
 func (c *CostModel) tileTime(k Kernel, kSize int, rows, subtiles, idleSMs float64) float64 {
+	if k.FP4 {
+		return c.fp4TileTime(k, kSize, rows)
+	}
 	columns, stageBlocks := float64(k.Columns), float64(k.StageBlocks)
 	if k.Swapped {
 		subtiles = columns / subtileRows
@@ -215,6 +221,15 @@ func (c *CostModel) tileTime(k Kernel, kSize int, rows, subtiles, idleSMs float6
 		store = c.SwappedRow
 	}
 	return float64(tensor.CeilDiv(kSize, k.blockK()))*block + fixed + store*float64(k.width()*k.OutputBytes/2)*ownSubtiles
+}
+
+// fp4TileTime follows the consumers' instructions, which take longer than the tensor core or the loads.
+func (c *CostModel) fp4TileTime(k Kernel, kSize int, rows float64) float64 {
+	subtile, fixed := c.Widening+c.WidenedRow*(rows+float64(k.Rows))/2, c.TileStart
+	if k.Multicast != NoMulticast {
+		fixed += c.Cluster
+	}
+	return float64(kSize/scaleBlock*k.Columns/subtileRows)*subtile + fixed
 }
 
 // subtileTime is the tensor core's time for one subtile and block.

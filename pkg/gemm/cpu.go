@@ -24,7 +24,7 @@ func (p *Problem) computeOnCPU(spans []span) {
 		tile, column := tiles[index%len(tiles)], index/len(tiles)*cpu.TileColumns
 		switch columns := min(cpu.TileColumns, p.n()-column); {
 		case !p.Gating.On:
-			p.multiplyTile(tile, column, columns, cpu.Output{
+			p.multiplyTile(tile, p.onCPU(&p.B, tile, column, column), columns, cpu.Output{
 				Data: p.D.At(tile.group, tile.firstRow, column), RowStride: p.D.Stride(-2),
 				FP32: p.D.DType == tensor.Float32, Accumulates: p.accumulates(),
 			})
@@ -55,13 +55,12 @@ func (p *Problem) fillWithNaN(s span) {
 }
 
 // multiplyTile takes as many rows of B as the tile has columns.
-func (p *Problem) multiplyTile(tile span, firstBRow, columns int, d cpu.Output) {
+func (p *Problem) multiplyTile(tile span, b cpu.Operand, columns int, d cpu.Output) {
 	d.Gain = p.Alpha.factor()
 	if p.DeviceAlpha.Present() {
 		d.Gain = tensor.Elements[float32](&p.DeviceAlpha)[tile.group*p.alphaStride()]
 	}
-	a, b := p.onCPU(&p.A, tile, tile.firstRow, tile.firstScaleRow), p.onCPU(&p.B, tile, firstBRow, firstBRow)
-	cpu.GemmTile(a, b, d, tile.rows, columns, tile.kSize)
+	cpu.GemmTile(p.onCPU(&p.A, tile, tile.firstRow, tile.firstScaleRow), b, d, tile.rows, columns, tile.kSize)
 }
 
 func (p *Problem) onCPU(o *Operand, s span, row, scaleRow int) cpu.Operand {

@@ -7,14 +7,18 @@ import (
 	"moego/pkg/tensor"
 )
 
-// Gating makes a problem D = silu(A * G^T) * (A * U^T), where each matrix of B has G's rows and then U's. From FP8
+// Gating makes a problem D = Swiglu(A * G^T, A * U^T), where each matrix of B has G's rows and U's. From FP8
 // operands D is FP8 too. Rows of padding are left as they were.
 type Gating struct {
 	On           bool
-	Limit        float32     // that the gate is held below, and the other factor within; may be infinite
+	Swiglu       Swiglu
+	Interleaving Interleaving
 	Scales       tensor.View // of an FP8 D, for each 128 values of a row
 	RoundsScales bool        // up to powers of two
 }
+
+// GatesAnyWeights says whether a device's gated GEMMs take interleaved weights, and MXFP4 ones beside a scale of A for each 128.
+func GatesAnyWeights(device tensor.Device) bool { return device == tensor.CPU || isHopper(device) }
 
 // pairsGates says that a tile has the gates and the ups of its output, and not each of them in turn.
 func (k Kernel) pairsGates() bool { return k.Gated && k.SplitsColumns }
@@ -51,14 +55,15 @@ func (p *Problem) checkGating(c *tensor.Check) {
 		c.Failf("a gated GEMM must be masked or contiguous, and have no c")
 	}
 	c.Range("the number of rows of each matrix of b", p.B.Values.Size(-2), 0, maxSize)
-	if !(p.Gating.Limit > 0) {
-		c.Failf("clamp is %v, but must be positive", p.Gating.Limit)
+	p.Gating.Swiglu.Check(c)
+	if (p.Gating.Interleaving != NotInterleaved || p.B.fp4()) && !GatesAnyWeights(p.D.Device) {
+		c.Failf("%s is on %v, but a gated GEMM takes interleaved or FP4 weights only on Hopper and the CPU", p.B.Values.Name, p.D.Device)
 	}
 	if !p.fp8() {
 		c.Multiple("the number of rows of each matrix of b", p.B.Values.Size(-2), tensor.VectorBytes)
 		return
 	}
-	if p.recipe() != BlockRecipe {
+	if p.recipe() != BlockRecipe && !p.hasMXFP4Weights() {
 		c.Failf("b[1] has dtype %v, but must have dtype float32", p.B.Scales.DType)
 	}
 	c.Multiple("the number of rows of each matrix of b", p.B.Values.Size(-2), 2*scaleBlock)
@@ -76,11 +81,16 @@ func (p *Problem) checkGating(c *tensor.Check) {
 func (p *Problem) computeGatedTile(tile span, column, columns int) {
 	var halves [2][cpu.TileRows][cpu.TileColumns]uint16
 	for i := range halves {
-		p.multiplyTile(tile, i*p.n()+column, columns, cpu.Output{Data: unsafe.Pointer(&halves[i]), RowStride: cpu.TileColumns})
+		b := p.onCPU(&p.B, tile, i*p.n()+column, i*p.n()+column)
+		if p.Gating.Interleaving != NotInterleaved {
+			b = p.interleavedOnCPU(tile, i, column, columns)
+		}
+		p.multiplyTile(tile, b, columns, cpu.Output{Data: unsafe.Pointer(&halves[i]), RowStride: cpu.TileColumns})
 	}
+	form := p.Gating.Swiglu.Form()
 	for i := range tile.rows {
 		values, target := halves[0][i][:columns], p.D.At(tile.group, tile.firstRow+i, column)
-		cpu.SwigluRow(values, halves[1][i][:], values, p.Gating.Limit)
+		cpu.SwigluRow(values, halves[1][i][:], values, form)
 		if p.fp8() {
 			scale := p.Gating.Scales.At(tile.group, tile.firstRow+i, column/scaleBlock)
 			cpu.QuantiseRow(values, unsafe.Slice((*byte)(target), columns), unsafe.Slice((*float32)(scale), 1), p.Gating.RoundsScales)

@@ -5,6 +5,7 @@ import (
 	"math"
 	"unsafe"
 
+	"moego/kernels/cpu"
 	"moego/pkg/cuda"
 	"moego/pkg/fault"
 	"moego/pkg/tensor"
@@ -47,13 +48,15 @@ type (
 		accumulates, zeroesGaps   bool
 		readsBOnce                bool
 		halvesLastWave            bool // see UnitAssigner::assign_window
-		roundsScales              bool // this and the next two are for a gated GEMM
+		roundsScales              bool // this and the next four are for a gated GEMM
+		interleavesScaleBlocks    bool
 		dScales                   scales
-		limit                     float32
+		swiglu                    cpu.SwigluForm
+		bandsPerGroup             int32
 		alpha                     float32  // what the product is multiplied by, if kHasAlpha
 		scalesMayBePadded         bool     // so a group along K is bad if padding would give it more scales
 		aScaleRowsAligned         bool     // a row's scales are adjacent, and start at a multiple of 16 bytes
-		_                         [14]byte // to the alignment of the tensor maps
+		_                         [58]byte // to the alignment of the tensor maps
 	}
 )
 
@@ -110,6 +113,9 @@ func (k Kernel) bBoxRows() int {
 	return k.Columns
 }
 
+// bLineBytes is the width of B's box, which in FP4 has two blocks if the stage does.
+func (k Kernel) bLineBytes() int { return min(blockBytes, k.StageBlocks*k.bBlockBytes()) }
+
 const noLowBox = -1 // fewer rows than any tile has, even an empty one
 
 // aLowBoxRows is the height of a second box, for low tiles. With whole rows that is the last tile: TMA is slow to fill
@@ -154,6 +160,17 @@ func (k Kernel) encode(m *cuda.TensorMap, v *tensor.View, mnMajor bool, boxRows 
 	return m.Encode(v, boxRows, k.blockK())
 }
 
+func (k Kernel) encodeB(m *cuda.TensorMap, v *tensor.View) error {
+	columns := k.bLineBytes() / v.DType.Bytes()
+	switch {
+	case k.Interleaved:
+		return EncodeInterleaved(m, v, k.bBoxRows(), columns)
+	case k.FP4:
+		return m.Encode(v, k.bBoxRows(), columns)
+	}
+	return k.encode(m, v, k.BMNMajor, k.bBoxRows())
+}
+
 func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 	groupedA, groupedB, groupedD := p.Form.grouped()
 	arguments := params{
@@ -168,7 +185,10 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 	}
 	arguments.aScaleRowsAligned = arguments.aScales.isRowMajorAndAligned()
 	if j.Gated {
-		arguments.roundsScales, arguments.dScales, arguments.limit = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Limit
+		arguments.roundsScales, arguments.dScales, arguments.swiglu = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Swiglu.Form()
+	}
+	if j.Interleaved {
+		arguments.interleavesScaleBlocks, arguments.bandsPerGroup = p.Gating.Interleaving == InterleavedAll, int32(BandsPerGroup(&p.B.Values))
 	}
 	if j.Gathers {
 		arguments.aData, arguments.aPitch = p.A.Values.Address(), uint32(p.A.Values.Stride(-2)*p.A.Values.DType.Bytes())
@@ -199,7 +219,7 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 				return err
 			}
 		}
-		if err := j.encode(&arguments.b, &p.B.Values, j.BMNMajor, j.bBoxRows()); err != nil {
+		if err := j.encodeB(&arguments.b, &p.B.Values); err != nil {
 			return err
 		}
 		return j.loaded.Launch(launch, unsafe.Pointer(&arguments))

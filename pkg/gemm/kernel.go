@@ -27,7 +27,7 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 		return portableKernelFor(t, w)
 	}
 	k = Kernel{t, w.Format, w.Form.inKernels()}
-	k.Stages = min(t.Stages, maxSharedBytes/((t.Rows+t.Columns)*t.StageBlocks*blockBytes)) // were there only operands
+	k.Stages = min(t.Stages, maxSharedBytes/(k.operandBytes()*t.StageBlocks)) // were there only operands
 	for k.Stages > 0 && k.sharedBytes() > maxSharedBytes {
 		k.Stages--
 	}
@@ -36,20 +36,26 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	switch {
 	case w.Form.groupsAlongK():
 		wholeStages = t.StageBlocks*k.blockK() <= scaleBlock
-	case k.APacked || k.BPacked:
+	case k.APacked || k.BPacked && !k.BWordPerBlock:
 		wholeStages = tensor.CeilDiv(w.K, scaleBlock)%t.StageBlocks == 0
 	}
 	wholeSquares := (!k.AMNMajor || t.Rows%subtileRows == 0) && (!k.BMNMajor || t.Columns%subtileRows == 0)
 	loadsScales := !k.FP8 || k.BRowScales || t.segments() == 1 || k.readsScalesAhead()
-	return k, k.Stages >= 3 && wholeStages && wholeSquares && loadsScales && w.Limits.SMs >= t.clusterBlocks() &&
+	// Shuffled scales are found by permuting the bits of a row's number, for the tile and for the row within it.
+	findsScales := !k.BShuffled || t.Columns&(t.Columns-1) == 0
+	isItsKind := k.FP4 == (t.Swapped && t.Columns > subtileRows) && (!k.Gated || !t.StagedStore)
+	return k, k.Stages >= 3 && findsScales && isItsKind && wholeStages && wholeSquares && loadsScales && w.Limits.SMs >= t.clusterBlocks() &&
 		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows)
 }
 
+// operandBytes is the size of one block of a tile's A and B.
+func (k Kernel) operandBytes() int { return k.Rows*blockBytes + k.Columns*k.bBlockBytes() }
+
 // streams says that groups of so many rows have each byte of B read once, and in runs that are long enough to be
-// evicted from L2 first: TMA fetches 256 bytes of a row at a time, so a single block would lose its other half.
+// evicted from L2 first: TMA fetches 256 bytes of a row at a time, so a shorter stage would lose the rest.
 func (k Kernel) streams(form Form, rows int) bool {
 	unitRows, _ := k.unit()
-	return k.StageBlocks > 1 && rows <= unitRows && !k.BMNMajor && !form.groupsAlongK()
+	return k.StageBlocks*k.bBlockBytes() >= 2*blockBytes && rows <= unitRows && !k.BMNMajor && !form.groupsAlongK()
 }
 
 // mayHalve says that the kernel has the code to halve the tiles of a last wave: see kernels/gemm/units.cuh. Small tiles
@@ -80,7 +86,7 @@ func (k Kernel) sharedBytes() int {
 		return k.portableSharedBytes()
 	}
 	const queueAndStaging, stageBarriers = 144, 16
-	block := (k.Rows + k.Columns) * blockBytes
+	block := k.operandBytes()
 	switch {
 	case k.BRowScales:
 		block += 4 * (k.Rows + k.Columns)
@@ -94,6 +100,8 @@ func (k Kernel) sharedBytes() int {
 	switch {
 	case k.pairsGates():
 		bytes += 16*k.Rows + 32
+	case k.FP4:
+		bytes += k.Rows * k.Columns * k.OutputBytes
 	case k.StagedStore || k.Gated:
 		bytes += max(k.Rows, subtileRows) * k.Columns * k.OutputBytes
 	}
@@ -120,6 +128,7 @@ func (k Kernel) Program() jit.Program {
 		"SPLITS_COLUMNS": k.SplitsColumns, "SCALES_AHEAD": k.readsScalesAhead(), "GROUP_MAPS": k.groupMaps(),
 		"FORM": int(k.Form), "MAY_HALVE": k.mayHalve(), "FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
 		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
+		"FP4": k.FP4, "B_WORD_PER_BLOCK": k.BWordPerBlock, "B_SHUFFLED": k.BShuffled, "INTERLEAVED": k.Interleaved,
 		"PAIRS_GATES": k.pairsGates(), "GATHERS": k.Gathers, "CLAIMS": k.claims(),
 		"SHARED_BYTES": k.sharedBytes(), "MAX_PREFETCHED_BYTES": maxPrefetchedBytes, "WGMMA_TRANSPOSES": `""`,
 	}
@@ -128,7 +137,11 @@ func (k Kernel) Program() jit.Program {
 		bit := map[bool]int{true: 1}
 		types, constants["WGMMA_TRANSPOSES"] = "k16.f32.bf16.bf16", fmt.Sprintf(`", %d, %d"`, bit[k.AMNMajor], bit[k.BMNMajor])
 	}
-	spellWgmma(constants, k.width(), types)
+	otherOperands := 3
+	if k.FP4 {
+		otherOperands = 6
+	}
+	spellWgmma(constants, k.width(), otherOperands, types)
 	structs := jit.Structs{"Params": params{}}
 	if k.GroupMaps {
 		structs["Params"] = groupMapsParams{}
@@ -136,11 +149,11 @@ func (k Kernel) Program() jit.Program {
 	return jit.Program{File: "gemm/hopper.cu", Constants: constants, Structs: structs}
 }
 
-// spellWgmma adds the macros for a wgmma of this width, whose accumulators follow three other operands of its asm statement.
-func spellWgmma(constants map[string]any, width int, types string) {
+// spellWgmma adds the macros for a wgmma of this width, whose accumulators follow the other operands of its asm statement.
+func spellWgmma(constants map[string]any, width, otherOperands int, types string) {
 	registers, operands := make([]string, width/2), make([]string, width/2)
 	for i := range registers {
-		registers[i], operands[i] = fmt.Sprintf("%%%d", 3+i), fmt.Sprintf(`"+f"(sums[%d])`, i)
+		registers[i], operands[i] = fmt.Sprintf("%%%d", otherOperands+i), fmt.Sprintf(`"+f"(sums[%d])`, i)
 	}
 	constants["WGMMA_SHAPE_AND_TYPES"] = fmt.Sprintf(`"m64n%d%s"`, width, types)
 	constants["WGMMA_REGISTERS"] = `"` + strings.Join(registers, ", ") + `"`

@@ -17,6 +17,9 @@ type Operand struct {
 	// Shuffled says that within each 128 rows, row 32i + j has its scales at row 4j + i.
 	Shuffled bool
 
+	// RepeatsExponents is a promise about an FP8 B with an exponent for each 32 values: the four of a word are the same.
+	RepeatsExponents bool
+
 	nvfp4 *nvfp4.Layout
 }
 
@@ -58,6 +61,14 @@ func (o *Operand) kSize() int {
 		return 2 * o.Values.Size(-1)
 	}
 	return o.Values.Size(-1)
+}
+
+// scaleRow is where a row has its scales, unless they are NVFP4's.
+func (o *Operand) scaleRow(row int) int {
+	if o.Shuffled {
+		return row&^127 | row%32*4 | row%128/32
+	}
+	return row
 }
 
 // shuffledStride is the distance in words between the scales of one 128 rows and the next, or 0 if they are in order.
@@ -119,7 +130,27 @@ func (p *Problem) encoding(o *Operand) Encoding {
 	return e
 }
 
-// isNarrow says that the problem has FP4 values, or scales that Hopper's own kernel cannot take.
+// hasWordPerBlock says that A is FP8 with a scale for each block, and that B has a word of exponents for each.
+func (p *Problem) hasWordPerBlock() bool {
+	return p.fp8() && !p.A.fp4() && p.B.packed() && p.recipe() == MXRecipe && p.k()%scaleBlock == 0
+}
+
+func (p *Problem) hasMXFP4Weights() bool { return p.B.fp4() && p.hasWordPerBlock() }
+
+// suitsHopperKernel is false for the problems that need the portable kernel on every GPU.
+func (p *Problem) suitsHopperKernel() bool {
+	if !p.isNarrow() {
+		return true
+	}
+	// The FP4 main loop looks at the exponents of a whole subtile, so all of its rows must exist.
+	takesB := p.B.RepeatsExponents
+	if p.B.fp4() {
+		takesB = p.n()%subtileRows == 0 && p.D.DType != tensor.Float32 && !p.Signals.Present()
+	}
+	return takesB && p.hasWordPerBlock() && !p.DeviceAlpha.Present()
+}
+
+// isNarrow says that the problem has FP4 values, or other scales than FP8's usual ones.
 func (p *Problem) isNarrow() bool {
 	r := p.recipe()
 	return p.fp8() && (p.A.fp4() || p.B.fp4() || p.B.Shuffled || p.DeviceAlpha.Present() || r != BlockRecipe && r != RowRecipe)
@@ -159,7 +190,7 @@ func (p *Problem) checkOperands(c *tensor.Check, aDims, bDims int) {
 
 // checkNarrowForm refuses FP4 and other recipes in the forms that have no use for them.
 func (p *Problem) checkNarrowForm(c *tensor.Check) {
-	if !p.isNarrow() || p.Form != Offsets && !p.Form.groupsAlongK() && !p.Gating.On {
+	if !p.isNarrow() || p.Form != Offsets && !p.Form.groupsAlongK() && (!p.Gating.On || p.hasMXFP4Weights()) {
 		return
 	}
 	r, also := p.recipe(), ""

@@ -33,8 +33,22 @@ var (
 		{FP8: true, HasCounter: true, OutputBytes: 2},
 		{Gated: true, Gathers: true, HasCounter: true, OutputBytes: 2},
 		{HasCounter: true, OutputBytes: 2},
+		mxfp4(Format{}),
+		mxfp4(Format{APacked: true}),
+		mxfp4(Format{Gated: true, HasCounter: true}),
+		mxfp4(Format{Gated: true, Gathers: true, HasCounter: true, Interleaved: true, BShuffled: true}),
+		mxfp4(Format{HasCounter: true, BShuffled: true}),
+		{FP8: true, Gated: true, Gathers: true, HasCounter: true, Interleaved: true, OutputBytes: 2},
+		{FP8: true, Gated: true, HasCounter: true, Interleaved: true, OutputBytes: 2},
+		{Gated: true, HasCounter: true, Interleaved: true, OutputBytes: 2},
+		{FP8: true, BRowScales: true, BPacked: true, BWordPerBlock: true, BShuffled: true, HasCounter: true, OutputBytes: 2},
 	}
 )
+
+func mxfp4(f Format) Format {
+	f.FP4, f.FP8, f.BRowScales, f.BPacked, f.BWordPerBlock, f.OutputBytes = true, true, true, true, true, 2
+	return f
+}
 
 // usualForms are those in which engines run a format. Tiles take the other forms in turn.
 func usualForms(format Format) []Form {

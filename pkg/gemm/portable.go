@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"unsafe"
 
+	"moego/kernels/cpu"
 	"moego/pkg/cuda"
 	"moego/pkg/jit"
 	"moego/pkg/tensor"
@@ -31,7 +32,7 @@ type (
 		signals                             uint64        `cuda:"int*"`         // optional: each finished tile adds 1 to that of its rows
 		deviceAlpha                         uint64        `cuda:"const float*"` // optional: what each group's product is multiplied by
 		dScales                             scales        // this and the next two are for a gated GEMM
-		limit                               float32
+		swiglu                              cpu.SwigluForm
 		roundsScales                        bool
 		accumulates, zeroesGaps             bool
 		scalesMayBePadded                   bool // so a group along K is bad if padding would give it more scales
@@ -145,7 +146,7 @@ func (j gpuJob) launchPortable(p *Problem, options *Options) error {
 		a: p.operandParams(&p.A), b: p.operandParams(&p.B),
 		dData: p.D.Address(), dGroupStride: p.D.Stride(-3) * p.D.DType.Bytes(), dRowStride: p.D.Stride(-2) * p.D.DType.Bytes(),
 		layout: p.Layout.Address(), badLayout: j.faults.Address(p.layoutFault()), signals: p.Signals.Address(), deviceAlpha: p.DeviceAlpha.Address(),
-		dScales: scalesOf(&p.Gating.Scales), limit: p.Gating.Limit, roundsScales: p.Gating.RoundsScales,
+		dScales: scalesOf(&p.Gating.Scales), swiglu: p.Gating.Swiglu.Form(), roundsScales: p.Gating.RoundsScales,
 		accumulates: p.accumulates(), zeroesGaps: p.ZeroesGaps, form: p.Form.inKernels(),
 		groups: int32(p.groups()), m: int32(p.m()), n: int32(p.n()), k: int32(p.k()),
 		alignment: int32(p.Alignment), scaleBlocks: int32(p.scaleBlocks()), alphaStride: int32(p.alphaStride()),

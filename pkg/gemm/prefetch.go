@@ -9,7 +9,7 @@ const maxPrefetchedBytes = 4 * blockBytes
 func (j gpuJob) planPrefetch(p *Problem, arguments *params) {
 	b, element := &p.B.Values, p.B.Values.DType.Bytes()
 	arguments.bData, arguments.bGroupStride, arguments.bRowStride = b.Address(), b.Stride(-3)*element, b.Stride(-2)*element
-	arguments.prefetchedBytes = int32(min(maxPrefetchedBytes, p.k()*element) &^ (tensor.VectorBytes - 1))
+	arguments.prefetchedBytes = int32(min(maxPrefetchedBytes, b.Size(-1)*element) &^ (tensor.VectorBytes - 1))
 	// A dense problem has no sizes to read first, so its loads start at once.
 	arguments.prefetchesFirstTile = arguments.readsBOnce && p.Form.HasLayout() && arguments.prefetchedBytes > 0
 	if !arguments.prefetchesFirstTile {

@@ -64,6 +64,7 @@ type Recipe [4]int
 var (
 	BlockRecipe = Recipe{1, scaleBlock, scaleBlock, scaleBlock}
 	RowRecipe   = Recipe{1, scaleBlock, 1, scaleBlock}
+	MXRecipe    = Recipe{1, scaleBlock, 1, 32}
 )
 
 // Problem is D = C + Alpha * A * B^T.
@@ -145,8 +146,11 @@ type Format struct {
 	AMNMajor, BMNMajor  bool
 	APacked, BPacked    bool
 	BRowScales          bool
-	OutputBytes         int // before any cast to FP8
-	Gated               bool
+	BWordPerBlock       bool // B's packed scales have a word for each block, and not for each four
+	BShuffled           bool
+	FP4                 bool // B is MXFP4, which is widened to FP8
+	OutputBytes         int  // before any cast to FP8
+	Gated, Interleaved  bool
 	HasAlpha            bool
 	Gathers, HasCounter bool
 	GroupMaps           bool // each group has tensor maps of its own: see packed_k_grouped.go
@@ -157,7 +161,7 @@ type Format struct {
 }
 
 func (p *Problem) format(device cuda.Properties) Format {
-	if device.Arch != jit.Hopper || p.isNarrow() {
+	if device.Arch != jit.Hopper || !p.suitsHopperKernel() {
 		a, b := p.encoding(&p.A), p.encoding(&p.B)
 		return Format{
 			FP8: p.fp8(), OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On,
@@ -166,7 +170,8 @@ func (p *Problem) format(device cuda.Properties) Format {
 	}
 	return Format{
 		FP8: p.fp8(), AMNMajor: !p.A.Values.HasAlignedRows(), BMNMajor: !p.B.Values.HasAlignedRows(),
-		APacked: p.A.packed(), BPacked: p.B.packed(), BRowScales: p.fp8() && p.recipe() == RowRecipe,
+		APacked: p.A.packed(), BPacked: p.B.packed(), BRowScales: p.fp8() && p.recipe() != BlockRecipe,
+		BWordPerBlock: p.hasWordPerBlock(), BShuffled: p.B.Shuffled, FP4: p.B.fp4(), Interleaved: p.Gating.Interleaving != NotInterleaved,
 		OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On, HasAlpha: p.Alpha.On,
 		GroupMaps: p.Form == PackedKGrouped, Gathers: p.Sources.Present(), HasCounter: p.Counter != 0,
 	}
@@ -178,4 +183,12 @@ func (f Format) blockK() int {
 		return blockBytes
 	}
 	return blockBytes / 2
+}
+
+// bBlockBytes is the size of a block of a row of B.
+func (f Format) bBlockBytes() int {
+	if f.FP4 {
+		return blockBytes / 2
+	}
+	return blockBytes
 }

@@ -119,7 +119,8 @@ func prepare(p Problem, options Options) (step func() error, err error) {
 // staysMNMajor says whether an operand is MN-major and a kernel can take it that way round. Hopper transposes BF16 on
 // its way to the tensor cores, as long as tiles start at whole multiples of their size.
 func (p *Problem) staysMNMajor(o *Operand) bool {
-	return o.Values.Stride(-2) == 1 && !p.fp8() && (o == &p.B || p.Form.hasWholeRows()) && isHopper(p.D.Device)
+	return o.Values.Stride(-2) == 1 && !p.fp8() && (o == &p.B || p.Form.hasWholeRows()) && isHopper(p.D.Device) &&
+		p.Gating.Interleaving == NotInterleaved
 }
 
 // isHopper is a variable for the sake of tests that have no GPU.
@@ -150,7 +151,8 @@ func (p *Problem) copyBytes(o *Operand) int {
 	}
 	// One that overlaps D could be overwritten before it has been read.
 	v := p.lines(o)
-	if (o.Values.HasAlignedRows() || v.HasAlignedRows()) && !o.pairsRows() && v.Stride(-2)*v.DType.Bytes() <= maxPitch && !v.MayOverlap(&p.D) {
+	hasOddStrides := o.pairsRows() || o == &p.B && p.Gating.Interleaving != NotInterleaved && BandsPerGroup(&v) == 0
+	if (o.Values.HasAlignedRows() || v.HasAlignedRows()) && !hasOddStrides && v.Stride(-2)*v.DType.Bytes() <= maxPitch && !v.MayOverlap(&p.D) {
 		return 0
 	}
 	// An expanded operand can be of any size. The cap, which no allocator grants, keeps the product from wrapping.

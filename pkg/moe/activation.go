@@ -4,59 +4,59 @@ import (
 	"unsafe"
 
 	"moego/kernels/cpu"
+	"moego/pkg/gemm"
 	"moego/pkg/tensor"
 )
 
-// Activation is SwiGLU on BF16 rows that have their gates and then their ups. It has the bits of a gated GEMM's.
+// Activation is SwiGLU on BF16 rows of gates and ups. It has the bits of a gated GEMM's.
 type Activation struct {
 	GateUp, Out  Rows
-	Limit        float32 // see gemm.Gating
+	Swiglu       gemm.Swiglu
 	RoundsScales bool
+	Interleaved  bool        // a row has 8 gates and 8 ups in turn, and not all its gates first
+	Ends         tensor.View // optional: each expert's end row; rows after the last are neither read nor written
 
-	// With Ends it is Mega MoE's instead. Rows then have 8 gates and 8 ups in turn, results are multiplied by their rows'
-	// Weights, and FP8 ones have int32 scales: an exponent for each 32 values.
-	Ends    tensor.View // each expert's end row; rows after the last are neither read nor written
+	// With Weights it is Mega MoE's own instead, for interleaved rows. Results are multiplied by their rows' weights before
+	// they are rounded, and FP8 ones have an exponent for each 32 values.
 	Weights tensor.View
 }
 
-func checkLimit(c *tensor.Check, limit float32) {
-	if !(limit > 0) {
-		c.Failf("clamp is %v, but must be positive", limit)
-	}
-}
-
-func checkGateUp(gateUp *Rows, limit float32) (c tensor.Check, count, width int) {
+func checkGateUp(gateUp *Rows, swiglu gemm.Swiglu) (c tensor.Check, count, width int) {
 	x := &gateUp.Values
 	c = tensor.CheckOn(x.Device, x.Name)
 	c.Kind(x, tensor.BFloat16, 2)
 	gateUp.check(&c, x.Size(-2), x.Size(-1), false)
 	c.Multiple("the size of a row of "+x.Name, x.Size(-1), 2*laneChannels)
-	checkLimit(&c, limit)
+	swiglu.Check(&c)
 	return c, x.Size(-2), x.Size(-1) / 2
 }
 
 // Run writes Out.
 func (a *Activation) Run(options *Options) error {
-	c, count, width := checkGateUp(&a.GateUp, a.Limit)
+	c, count, width := checkGateUp(&a.GateUp, a.Swiglu)
 	name, runRow, experts := "activate", a.runRow, a.Ends.Count()
+	var end uint64
 	if a.Ends.Present() {
-		name, runRow = "activate_interleaved", a.runInterleavedRow
 		c.Range("the number of rows", count, 0, MaxSlots)
 		c.Range("the number of experts", experts, 1, MaxExperts)
 		c.Dense(&a.Ends, tensor.Int32, experts)
+		end = a.Ends.Address() + uint64(4*(experts-1))
+	}
+	if a.Weights.Present() {
+		name, runRow = "activate_interleaved", a.runInterleavedRow
 		c.Dense(&a.Weights, tensor.Float32, count)
 	}
 	if a.Out.fp8() {
 		c.Multiple("with use_fp8, the size of a row of x", 2*width, 2*tensor.VectorBytes)
 	}
-	a.Out.check(&c, count, width, a.Ends.Present())
+	a.Out.check(&c, count, width, a.Weights.Present())
 	if c.Err != nil || count == 0 {
 		return c.Err
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
 		return activationProgram.launch(name, device, grid{units: strips(count, width)}, options, unsafe.Pointer(&activateParams{
-			gateUp: paramsOf(&a.GateUp), out: paramsOf(&a.Out), weights: a.Weights.Address(), end: a.Ends.Address() + uint64(4*(experts-1)),
-			count: count, width: int32(width), limit: a.Limit, roundsScales: a.RoundsScales,
+			gateUp: paramsOf(&a.GateUp), out: paramsOf(&a.Out), weights: a.Weights.Address(), end: end,
+			count: count, width: int32(width), swiglu: a.Swiglu.Form(), roundsScales: a.RoundsScales, interleaved: a.Interleaved,
 		}))
 	}
 	if a.Ends.Present() {
@@ -69,13 +69,19 @@ func (a *Activation) Run(options *Options) error {
 func (a *Activation) runRow(row int) {
 	width := a.Out.Values.Size(-1)
 	gateUp, values := rowOf[uint16](&a.GateUp.Values, row), make([]uint16, width)
-	cpu.SwigluRow(gateUp[:width], gateUp[width:], values, a.Limit)
+	run, form := width, a.Swiglu.Form() // the gates that lie together
+	if a.Interleaved {
+		run = laneChannels
+	}
+	for first := 0; first < width; first += run {
+		cpu.SwigluRow(gateUp[2*first:], gateUp[2*first+run:], values[first:first+run], form)
+	}
 	a.Out.write(row, values, a.RoundsScales)
 }
 
 func (a *Activation) runInterleavedRow(row int) {
 	values := make([]float32, a.Out.Values.Size(-1))
-	cpu.InterleavedSwigluRow(rowOf[uint16](&a.GateUp.Values, row), values, tensor.Elements[float32](&a.Weights)[row], a.Limit)
+	cpu.InterleavedSwigluRow(rowOf[uint16](&a.GateUp.Values, row), values, tensor.Elements[float32](&a.Weights)[row], a.Swiglu.Form())
 	if !a.Out.fp8() {
 		cpu.RoundRow(values, rowOf[uint16](&a.Out.Values, row))
 		return
@@ -91,12 +97,12 @@ func (a *Activation) runInterleavedRow(row int) {
 type ActivationBackward struct {
 	GateUp, Gradients                   Rows
 	Positions, Weights, WeightGradients tensor.View
-	Limit                               float32
+	Swiglu                              gemm.Swiglu // which must be plain
 }
 
 // Run works on the rows that Positions, which must come from a packing, leads to.
 func (a *ActivationBackward) Run(options *Options) error {
-	c, count, width := checkGateUp(&a.GateUp, a.Limit)
+	c, count, width := checkGateUp(&a.GateUp, a.Swiglu)
 	tokens, topK := a.Positions.Size(-2), a.Positions.Size(-1)
 	a.Gradients.check(&c, count, width, false)
 	c.Dense(&a.Positions, tensor.Int32, tokens, topK)
@@ -109,7 +115,7 @@ func (a *ActivationBackward) Run(options *Options) error {
 		return activationProgram.launch("activate_backward", device, grid{units: tokens * topK}, options, unsafe.Pointer(&backwardParams{
 			gateUp: paramsOf(&a.GateUp), gradients: paramsOf(&a.Gradients), positions: a.Positions.Address(),
 			weights: a.Weights.Address(), weightGradients: a.WeightGradients.Address(), slots: int32(tokens * topK),
-			width: int32(width), limit: a.Limit,
+			width: int32(width), swiglu: a.Swiglu.Form(),
 		}))
 	}
 	weights, totals := tensor.Elements[float32](&a.Weights), tensor.Elements[float32](&a.WeightGradients)
@@ -117,7 +123,7 @@ func (a *ActivationBackward) Run(options *Options) error {
 		totals[slot] = 0
 		if row := int(tensor.Elements[int32](&a.Positions)[slot]); row >= 0 {
 			gateUp := rowOf[uint16](&a.GateUp.Values, row)
-			totals[slot] = cpu.SwigluBackwardRow(gateUp[:width], gateUp[width:], rowOf[uint16](&a.Gradients.Values, row), weights[slot], a.Limit)
+			totals[slot] = cpu.SwigluBackwardRow(gateUp[:width], gateUp[width:], rowOf[uint16](&a.Gradients.Values, row), weights[slot], a.Swiglu.Form())
 		}
 	})
 	return nil

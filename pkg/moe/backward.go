@@ -37,6 +37,9 @@ func (b *Backward) check() error {
 	if b.Experts.Down.fp8() {
 		return errors.New("the layer's experts are FP8 or MXFP4, but only BF16 ones have a backward pass")
 	}
+	if b.Experts.isInterleaved() || !b.Experts.Swiglu.IsPlain() {
+		return errors.New("the experts are interleaved or their Swiglu has more than a limit, but only plain ones have a backward pass")
+	}
 	if !b.TopKWeights.Present() {
 		return errors.New("TopKWeights is absent, but a backward pass needs it, even with AllExperts")
 	}
@@ -89,7 +92,7 @@ func (b *Backward) layOut() tensor.View {
 	byRows(&b.ofActivations, &b.rowGradients, e.Down.Values.Transposed(), &activations)
 	// The gates and ups become their own gradient, and the activations' gradient becomes the weighted activations.
 	b.activation = ActivationBackward{
-		GateUp: gateUp, Gradients: activations, Positions: p.positions, Weights: b.TopKWeights, WeightGradients: b.OfWeights, Limit: e.Limit,
+		GateUp: gateUp, Gradients: activations, Positions: p.positions, Weights: b.TopKWeights, WeightGradients: b.OfWeights, Swiglu: e.Swiglu,
 	}
 	b.downGradient, b.gateUpGradient = alongK(&b.rowGradients, &activations, &b.OfDown), alongK(&gateUp, &p.rows, &b.OfGateUp)
 	byRows(&b.ofRows, &gateUp, e.GateUp.Values.Transposed(), &b.rowGradients) // which nothing needs by then

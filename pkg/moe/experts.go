@@ -1,6 +1,9 @@
 package moe
 
-import "moego/pkg/tensor"
+import (
+	"moego/pkg/gemm"
+	"moego/pkg/tensor"
+)
 
 // Weights are Rows with a matrix for each expert.
 type Weights = Rows
@@ -25,8 +28,9 @@ func checkFP4Weights(c *tensor.Check, w *Weights) {
 	c.Shape(&w.Scales, tensor.Int32, v.Size(-3), v.Size(-2), tensor.CeilDiv(2*v.Size(-1), scaleBlock))
 }
 
-// checkWeights takes a matrix for each expert: BF16, MXFP4, or FP8 with a scale for each 128 x 128 values.
-func checkWeights(c *tensor.Check, w *Weights) {
+// checkWeights takes a matrix for each expert: BF16, MXFP4, or FP8 with a scale for each 128 x 128 values. Interleaved FP8
+// may have exponents instead.
+func (e *Experts) checkWeights(c *tensor.Check, w *Weights) {
 	v := &w.Values
 	if !w.fp8() {
 		c.Kind(v, tensor.BFloat16, 3)
@@ -37,6 +41,10 @@ func checkWeights(c *tensor.Check, w *Weights) {
 		return
 	}
 	c.Kind(v, tensor.E4M3, 3)
+	if w.hasExponents() && e.isInterleaved() {
+		c.Shape(&w.Scales, tensor.Int32, v.Size(-3), v.Size(-2), v.Size(-1)/scaleBlock)
+		return
+	}
 	shape := [3]int{v.Size(-3), tensor.CeilDiv(v.Size(-2), scaleBlock), tensor.CeilDiv(v.Size(-1), scaleBlock)}
 	if s := &w.Scales; s.Dims != len(shape) || [3]int(s.Shape[:3]) != shape {
 		c.Failf("%s has shape %s, but must have shape %s, a scale for each block of 128 x 128",
@@ -48,8 +56,15 @@ func checkWeights(c *tensor.Check, w *Weights) {
 // Experts are a layer's SwiGLU networks. Any strides will do, since a GEMM copies what it cannot read in place.
 type Experts struct {
 	GateUp, Down Weights
-	Limit        float32 // see gemm.Gating
+	Swiglu       gemm.Swiglu
+
+	// Interleaving is that of GateUp. If there is any, the weights are as Mega MoE takes them: exponents are then shuffled.
+	Interleaving gemm.Interleaving
+
+	repeatsExponents bool // see gemm.Operand
 }
+
+func (e *Experts) isInterleaved() bool { return e.Interleaving != gemm.NotInterleaved }
 
 func (e *Experts) count() int        { return e.Down.Values.Size(-3) }
 func (e *Experts) hidden() int       { return e.Down.Values.Size(-2) }
@@ -59,8 +74,8 @@ func (e *Experts) intermediate() int { return e.Down.Values.Size(-1) * e.Down.va
 func (e *Experts) Check() error {
 	gateUp, down := &e.GateUp.Values, &e.Down.Values
 	c := tensor.CheckOn(down.Device, down.Name)
-	checkWeights(&c, &e.Down)
-	checkWeights(&c, &e.GateUp)
+	e.checkWeights(&c, &e.Down)
+	e.checkWeights(&c, &e.GateUp)
 	count, hidden, intermediate := e.count(), e.hidden(), e.intermediate()
 	if shape := [3]int{count, 2 * intermediate, hidden / e.Down.valuesPerElement()}; gateUp.DType != down.DType || [3]int(gateUp.Shape[:3]) != shape {
 		c.Failf("%s is %v %s, but to go with %s must be %v %s",
@@ -82,7 +97,7 @@ func (e *Experts) Check() error {
 		c.Failf("%s has a hidden size of %d and an intermediate size of %d, but in %s they must be multiples of %d and %d",
 			down.Name, hidden, intermediate, format, hiddenUnit, intermediateUnit)
 	}
-	checkLimit(&c, e.Limit)
+	e.Swiglu.Check(&c)
 	return c.Err
 }
 
@@ -168,7 +183,7 @@ func (in *Inputs) checkPlain(e *Experts, alignment int) error {
 	}
 	x, topK := &in.Tokens.Values, in.TopKIdx.Size(-1)
 	c := tensor.CheckOn(x.Device, x.Name)
-	in.Tokens.check(&c, x.Size(-2), x.Size(-1), false)
+	in.Tokens.check(&c, x.Size(-2), x.Size(-1), in.Tokens.hasExponents() && e.Down.hasExponents())
 	if !in.AllExperts {
 		c.Dense(&in.TopKIdx, in.TopKIdx.DType, x.Size(-2), topK)
 	}

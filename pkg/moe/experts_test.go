@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"moego/pkg/gemm"
 	"moego/pkg/tensor"
 )
 
@@ -19,7 +20,7 @@ func validCall() *Forward {
 		Experts: Experts{
 			GateUp: Weights{described("gate_up", tensor.E4M3, 3, 256, 144), described("gate_up[1]", tensor.Float32, 3, 2, 2)},
 			Down:   Weights{described("down", tensor.E4M3, 3, 144, 128), described("down[1]", tensor.Float32, 3, 2, 1)},
-			Limit:  7,
+			Swiglu: gemm.Swiglu{Limit: 7},
 		},
 		Inputs: Inputs{
 			Tokens:      Rows{Values: described("x", tensor.BFloat16, 5, 144)},
@@ -41,7 +42,7 @@ func TestMistakesInACallAreNamed(t *testing.T) {
 		"gate_up[1] is on cuda:0, but must be on cpu like down":      func(c *Forward) { c.Experts.GateUp.Scales.Device = 0 },
 		"down has dtype float8_e4m3fn, but must have dtype bfloat16": func(c *Forward) { c.Experts.Down.Scales = tensor.View{} },
 		"to go with down must be float8_e4m3fn [3, 256, 144]":        func(c *Forward) { c.Experts.GateUp.Values.Shape[2] = 160 },
-		"clamp is 0, but must be positive":                           func(c *Forward) { c.Experts.Limit = 0 },
+		"clamp is 0, but must be positive":                           func(c *Forward) { c.Experts.Swiglu.Limit = 0 },
 		"x is on cuda:1, but must be on cpu like the experts":        func(c *Forward) { c.Tokens.Values.Device = 1 },
 		"the last size of x is 128, but must be 144":                 func(c *Forward) { c.Tokens.Values.Shape[1] = 128 },
 		"topk_idx has dtype uint8, but must have dtype int32 or":     func(c *Forward) { c.TopKIdx.DType = tensor.Uint8 },

@@ -5,8 +5,10 @@ import (
 	"math"
 	"unsafe"
 
+	"moego/kernels/cpu"
 	"moego/pkg/cuda"
 	"moego/pkg/fault"
+	"moego/pkg/gemm"
 	"moego/pkg/jit"
 	"moego/pkg/tensor"
 )
@@ -18,19 +20,21 @@ type (
 		scales                                             uint64 `cuda:"const u32*"`
 		scaleExpertStride, scaleRowStride, scaleWordStride int
 		k, stages                                          int32
+		bandsPerExpert                                     int32    // the matrices that the map has for each
 		lastLoads                                          int32    // that a block has left when it lets the next kernel start
-		_                                                  [20]byte // to the alignment of the tensor map
+		_                                                  [16]byte // to the alignment of the tensor map
 	}
 
 	fewTokensParams struct {
-		gateUp, down                      matricesParams `cuda:"Matrices"`
-		choices                           choicesParams  `cuda:"Choices"`
-		tokens, activations, addend, sums rowsParams     `cuda:"Rows"`
-		weights                           uint64         `cuda:"const float*"` // or null for ones
-		stalled                           uint64         `cuda:"u64*"`
-		sideBySide                        int32          // the slots that a block of the second kernel multiplies at once
-		limit                             float32
-		_                                 [32]byte
+		gateUp, down                            matricesParams `cuda:"Matrices"`
+		choices                                 choicesParams  `cuda:"Choices"`
+		tokens, activations, addend, sums       rowsParams     `cuda:"Rows"`
+		weights                                 uint64         `cuda:"const float*"` // or null for ones
+		stalled                                 uint64         `cuda:"u64*"`
+		sideBySide                              int32          // the slots that a block of the second kernel multiplies at once
+		swiglu                                  cpu.SwigluForm
+		interleavesRows, interleavesScaleBlocks bool
+		_                                       [14]byte
 	}
 )
 
@@ -51,15 +55,15 @@ var stalled = fault.Define(func(int, uint32) error {
 })
 
 type fewTokensKey struct {
-	device int
-	fp8    bool
+	device         int
+	fp8, fp8Tokens bool
 }
 
 var fewTokensKernels jit.Memo[fewTokensKey, jit.Kernels]
 
-func fewTokensProgram(fp8 bool) jit.Program {
+func fewTokensProgram(fp8, fp8Tokens bool) jit.Program {
 	return jit.Program{File: "moe/few_tokens.cu", Structs: jit.Structs{"Params": fewTokensParams{}}, Constants: map[string]any{
-		"FP8": fp8, "THREADS": threads, "RUN_STRIPS": runStrips, "MAX_TOPK": MaxTopK, "MAX_STAGES": maxProductStages, "HEADER_BYTES": productHeaderBytes,
+		"FP8": fp8, "FP8_TOKENS": fp8Tokens, "THREADS": threads, "RUN_STRIPS": runStrips, "MAX_TOPK": MaxTopK, "MAX_STAGES": maxProductStages, "HEADER_BYTES": productHeaderBytes,
 	}}
 }
 
@@ -67,6 +71,7 @@ func fewTokensProgram(fp8 bool) jit.Program {
 type product struct {
 	weights            *Weights
 	sideBySide, passes int
+	interleaved        bool
 }
 
 func (p product) kStages() int {
@@ -86,7 +91,11 @@ func (p product) stagesWithin(bytes int) int {
 func (p product) describe(m *matricesParams, stages int) error {
 	v, s := &p.weights.Values, &p.weights.Scales
 	m.scales, m.scaleExpertStride, m.scaleRowStride, m.scaleWordStride = s.Address(), s.Stride(-3), s.Stride(-2), s.Stride(-1)
-	m.k, m.stages = int32(v.Size(-1)), int32(stages)
+	m.k, m.stages, m.bandsPerExpert = int32(v.Size(-1)), int32(stages), 1
+	if p.interleaved {
+		m.bandsPerExpert = int32(gemm.BandsPerGroup(v))
+		return gemm.EncodeInterleaved(&m.Map, v, stripRows, blockBytes/v.DType.Bytes())
+	}
 	return m.Map.Encode(v, stripRows, blockBytes/v.DType.Bytes())
 }
 
@@ -104,7 +113,8 @@ func (t *fewTokens) layOut(w *workspace, f *Forward) bool {
 	if topK > 2 {
 		sideBySide = 4
 	}
-	t.gateUp, t.down = product{&f.Experts.GateUp, 1, 1}, product{&f.Experts.Down, sideBySide, tensor.CeilDiv(topK, sideBySide)}
+	t.gateUp = product{&f.Experts.GateUp, 1, 1, f.Experts.isInterleaved()}
+	t.down = product{&f.Experts.Down, sideBySide, tensor.CeilDiv(topK, sideBySide), false}
 	if t.suits = t.isQuicker(f) && t.isPossible(f); t.suits {
 		t.activations = w.take("the activations", tensor.BFloat16, f.TopKIdx.Count(), f.Experts.intermediate())
 		if f.OutInWorkspace {
@@ -145,14 +155,17 @@ func (t *fewTokens) isQuicker(f *Forward) bool {
 }
 
 func (t *fewTokens) isPossible(f *Forward) bool {
-	if f.Out.Device == tensor.CPU || f.Out.Count() == 0 || f.Tokens.fp8() || f.Experts.Down.fp4() || f.Arrived.Present() {
+	if f.Out.Device == tensor.CPU || f.Out.Count() == 0 || f.Tokens.hasExponents() || f.Experts.Down.hasExponents() || f.Arrived.Present() {
 		return false
 	}
 	device, err := cuda.Get(int(f.Out.Device))
 	if err != nil || device.Arch != jit.Hopper || f.SMs > 0 && f.SMs < device.SMs {
 		return false
 	}
-	canRun := func(p product) bool { return p.weights.Values.HasAlignedRows() && p.sharedBytes(2) <= halfSharedBytes }
+	canRun := func(p product) bool {
+		v := &p.weights.Values
+		return v.HasAlignedRows() && (!p.interleaved || gemm.BandsPerGroup(v) > 0) && p.sharedBytes(2) <= halfSharedBytes
+	}
 	return canRun(t.gateUp) && canRun(t.down)
 }
 
@@ -161,8 +174,10 @@ func (t *fewTokens) run(f *Forward) error {
 	if err != nil {
 		return err
 	}
-	key := fewTokensKey{device.Ordinal, f.Experts.Down.fp8()}
-	kernels, err := fewTokensKernels.Get(key, func() (jit.Kernels, error) { return fewTokensProgram(key.fp8).LoadAll(device, maxSharedBytes) })
+	key := fewTokensKey{device.Ordinal, f.Experts.Down.fp8(), f.Tokens.fp8()}
+	kernels, err := fewTokensKernels.Get(key, func() (jit.Kernels, error) {
+		return fewTokensProgram(key.fp8, key.fp8Tokens).LoadAll(device, maxSharedBytes)
+	})
 	if err != nil {
 		return err
 	}
@@ -178,7 +193,8 @@ func (t *fewTokens) run(f *Forward) error {
 	params := fewTokensParams{
 		choices: f.choicesParams(f.Experts.count()), tokens: paramsOf(&f.Tokens), activations: paramsOf(&Rows{Values: t.activations}),
 		addend: paramsOf(&Rows{Values: f.Addend}), sums: paramsOf(&Rows{Values: f.Out}), weights: f.TopKWeights.Address(),
-		stalled: faults.Address(stalled), sideBySide: int32(t.down.sideBySide), limit: f.Experts.Limit,
+		stalled: faults.Address(stalled), sideBySide: int32(t.down.sideBySide), swiglu: f.Experts.Swiglu.Form(),
+		interleavesRows: f.Experts.isInterleaved(), interleavesScaleBlocks: f.Experts.Interleaving == gemm.InterleavedAll,
 	}
 	params.choices.badExpert = faults.Address(badExpert)
 	params.gateUp.lastLoads, params.down.lastLoads = gateUpLastLoads, -1 // the second kernel lets the next start by itself

@@ -57,7 +57,7 @@ func (f *Forward) layOut() tensor.View {
 	afterwards := w
 	f.gemms.layOut(&w, &f.Experts, rows, &results, &p.ends, f.likelySlots())
 	f.gemms.gateUp.Sources = p.sources
-	f.gemms.gateUp.Counter, f.gemms.down.Counter = p.counters.Address(), p.counters.Address()+4
+	f.gemms.setCounters(&p.counters)
 	if f.OutInWorkspace {
 		afterwards.place(&f.Out)
 		w.used = max(w.used, afterwards.used)
@@ -78,7 +78,7 @@ func (f *Forward) gathers() bool {
 	experts, intermediate := f.Experts.count(), f.Experts.intermediate()
 	hasFewRows := f.likelySlots() <= experts*mostGatheredRows*wideIntermediate/max(intermediate, wideIntermediate)
 	pays := intermediate <= narrowIntermediate || hasFewRows && experts*intermediate >= fewestGatheredTiles*scaleBlock
-	return pays && !f.Experts.Down.fp4() && gemm.CanGather(f.Out.Device)
+	return pays && f.Experts.gatesInGEMM(&f.Tokens) && gemm.CanGather(f.Out.Device)
 }
 
 // layOutRows returns what the first GEMM reads, and the results. Those overwrite it, which spares L2 from writing it back.
@@ -89,7 +89,7 @@ func (f *Forward) layOutRows(w *workspace) (results tensor.View, rows *Rows) {
 		results = w.take("the results", tensor.BFloat16, p.capacity, hidden)
 		p.rows = Rows{Values: results}
 		if fp8 {
-			p.rows.Values.DType, p.rows.Scales = tensor.E4M3, w.takeScales(tensor.Float32, p.capacity, hidden)
+			p.rows.Values.DType, p.rows.Scales = tensor.E4M3, w.takeScales(cmp.Or(f.Tokens.Scales.DType, tensor.Float32), p.capacity, hidden)
 		}
 		return results, &p.rows
 	}

@@ -6,10 +6,19 @@ import (
 	"moego/pkg/tensor"
 )
 
-var fp4Recipe = gemm.Recipe{1, scaleBlock, 1, 32}
+// gatesInGEMM says that the first GEMM can have SwiGLU as its epilogue.
+func (e *Experts) gatesInGEMM(rows *Rows) bool {
+	w := &e.GateUp
+	switch {
+	case rows.hasExponents() || w.hasExponents() && !w.fp4():
+		return false
+	case w.fp4() || e.isInterleaved():
+		return gemm.GatesAnyWeights(w.Values.Device)
+	}
+	return true
+}
 
-// swigluGEMMs pass packed rows through their experts. The first has SwiGLU as its epilogue, except with FP4
-// weights, whose kernel has none.
+// swigluGEMMs pass packed rows through their experts.
 type swigluGEMMs struct {
 	gateUp, down gemm.Problem
 	activation   Activation // if it is no epilogue
@@ -22,16 +31,31 @@ func (g *swigluGEMMs) layOut(w *workspace, e *Experts, rows *Rows, results, ends
 		scalesDType = tensor.Float32
 	}
 	activations := w.takeRows("the activations", scalesDType, results.Size(-2), e.intermediate())
-	describeGEMM(&g.gateUp, rows, &e.GateUp, &activations.Values, ends, rowAlignment, likelySlots)
-	describeGEMM(&g.down, &activations, &e.Down, results, ends, rowAlignment, likelySlots)
-	if e.Down.fp4() {
-		gateUp := w.takeRows("the gates and ups", 0, results.Size(-2), 2*e.intermediate())
-		g.gateUp.D, g.activation = gateUp.Values, Activation{GateUp: gateUp, Out: activations, Limit: e.Limit}
-		g.gateUp.Recipe, g.down.Recipe = fp4Recipe, fp4Recipe
+	e.describeGEMM(&g.gateUp, rows, &e.GateUp, &activations.Values, ends, likelySlots)
+	e.describeGEMM(&g.down, &activations, &e.Down, results, ends, likelySlots)
+	if e.gatesInGEMM(rows) {
+		g.gateUp.Gating = gemm.Gating{On: true, Swiglu: e.Swiglu, Interleaving: e.Interleaving, Scales: activations.Scales}
 	} else {
-		g.gateUp.Gating = gemm.Gating{On: true, Limit: e.Limit, Scales: activations.Scales}
+		gateUp := w.takeRows("the gates and ups", 0, results.Size(-2), 2*e.intermediate())
+		g.gateUp.D = gateUp.Values
+		g.activation = Activation{GateUp: gateUp, Out: activations, Swiglu: e.Swiglu, Interleaved: e.isInterleaved(), Ends: *ends}
 	}
 	g.copyRoom = w.takeCopyRoom(&g.gateUp, &g.down)
+}
+
+// layOutWeighing is layOut for activations that are multiplied by their rows' weights, and have the rows' format.
+func (g *swigluGEMMs) layOutWeighing(w *workspace, e *Experts, rows *Rows, results, ends, weights *tensor.View, likelySlots int) {
+	gateUp := w.takeRows("the gates and ups", 0, results.Size(-2), 2*e.intermediate())
+	activations := w.takeRows("the activations", rows.Scales.DType, results.Size(-2), e.intermediate())
+	e.describeGEMM(&g.gateUp, rows, &e.GateUp, &gateUp.Values, ends, likelySlots)
+	g.activation = Activation{GateUp: gateUp, Out: activations, Swiglu: e.Swiglu, Ends: *ends, Weights: *weights}
+	e.describeGEMM(&g.down, &activations, &e.Down, results, ends, likelySlots)
+	g.copyRoom = w.takeCopyRoom(&g.gateUp, &g.down)
+}
+
+// setCounters gives the GEMMs two words that will be 0: see gemm.Problem.Counter.
+func (g *swigluGEMMs) setCounters(counters *tensor.View) {
+	g.gateUp.Counter, g.down.Counter = counters.Address(), counters.Address()+4
 }
 
 func (g *swigluGEMMs) run(s *steps) {
@@ -76,6 +100,17 @@ func (s *steps) runGEMM(p *gemm.Problem, copyRoom *tensor.View, followsLargeKern
 	if !s.tryGEMM(p, copyRoom, followsLargeKernel) {
 		options := s.ofGEMM(copyRoom, followsLargeKernel)
 		s.err = gemm.Run(p, &options)
+	}
+}
+
+// describeGEMM is that of a forward pass, with the recipe that the two operands' scales have.
+func (e *Experts) describeGEMM(p *gemm.Problem, a *Rows, b *Weights, d, ends *tensor.View, likelySlots int) {
+	describeGEMM(p, a, b, d, ends, rowAlignment, likelySlots)
+	if b.hasExponents() {
+		p.Recipe, p.B.Shuffled, p.B.RepeatsExponents = gemm.MXRecipe, e.isInterleaved(), e.repeatsExponents
+	}
+	if a.hasExponents() {
+		p.Recipe[1] = 32
 	}
 }
 

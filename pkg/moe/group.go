@@ -112,7 +112,10 @@ func (s *steps) dispatchOf(e *Experts, in *Inputs) *ep.Call {
 	return c
 }
 
-// decode has the dispatch pack the rows, and the combine weigh and sum them as the other path would.
+// layerReduction has a combine through slots weigh and sum the rows as prefill would.
+var layerReduction = ep.Reduction{OnRanks: true, OnIslands: true, Weighs: true, InRankOrder: true}
+
+// decode has the dispatch pack the rows.
 func (s *steps) decode(f *Forward, shared LocalPass, room int) {
 	t := &roundTrip{steps: s, dispatch: s.dispatchOf(&f.Experts, &f.Inputs), bias: f.Addend}
 	if shared != nil && s.hasSideStream() {
@@ -121,7 +124,7 @@ func (s *steps) decode(f *Forward, shared LocalPass, room int) {
 	t.layOut = func(w *workspace) { f.gemms.layOut(w, &f.Experts, &t.rows, &t.results, &t.ends, t.likelySlots) }
 	s.duringDispatch(shared, &t.bias, func() { t.deliver(room) })
 	f.gemms.run(s)
-	f.Out = t.combine(ep.Reduction{OnRanks: true, OnIslands: true, Weighs: true, InRankOrder: true}, tensor.View{})
+	f.Out = t.combine(layerReduction, tensor.View{})
 }
 
 func (s *steps) prefill(f *Forward, shared LocalPass, room int) {

@@ -3,6 +3,7 @@ package moe
 import (
 	"unsafe"
 
+	"moego/kernels/cpu"
 	"moego/pkg/cuda"
 	"moego/pkg/jit"
 	"moego/pkg/tensor"
@@ -57,13 +58,13 @@ type (
 	}
 
 	activateParams struct {
-		gateUp, out  rowsParams `cuda:"Rows"`
-		weights      uint64     `cuda:"const float*"` // this and the next are for interleaved rows
-		end          uint64     `cuda:"const int*"`   // of the rows that exist
-		count        int
-		width        int32
-		limit        float32
-		roundsScales bool
+		gateUp, out               rowsParams `cuda:"Rows"`
+		weights                   uint64     `cuda:"const float*"` // for activate_interleaved
+		end                       uint64     `cuda:"const int*"`   // optional: of the rows that exist
+		count                     int
+		width                     int32
+		swiglu                    cpu.SwigluForm
+		roundsScales, interleaved bool
 	}
 
 	backwardParams struct {
@@ -73,7 +74,7 @@ type (
 		weights         uint64     `cuda:"const float*"`
 		weightGradients uint64     `cuda:"float*"`
 		slots, width    int32
-		limit           float32
+		swiglu          cpu.SwigluForm
 	}
 )
 

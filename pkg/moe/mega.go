@@ -1,21 +1,25 @@
 package moe
 
 import (
+	"cmp"
+	"slices"
+
 	"moego/pkg/ep"
 	"moego/pkg/gemm"
+	"moego/pkg/restride"
 	"moego/pkg/tensor"
 )
 
 //python:export
 const (
-	megaTokenUnit = 384 // what callers expect a buffer's rows to be a multiple of
-	megaCalls     = 2   // the dispatch and the combine
+	megaTokenUnit = 1920 // what callers expect a buffer's rows to be a multiple of
+	megaCalls     = 2    // the dispatch and the combine
 )
 
 // MegaSizes are those of a buffer for Mega MoE.
 type MegaSizes struct {
 	Ranks, Experts, Tokens, TopK, Hidden, Intermediate int
-	FP8                                                bool // rows, by FP4 weights
+	FP8                                                bool // of the tokens, which are otherwise BF16
 }
 
 // Plan checks the sizes. It returns the rows of the buffer's inputs, and how many of them a call can send.
@@ -40,53 +44,105 @@ func (s *MegaSizes) Plan() (rows, capacity int, err error) {
 	return rows, min(rows, ep.MaxCapacity), c.Err
 }
 
-// Mega is a call of Mega MoE: a dispatch, two GEMMs around an activation, and a combine. Its weights are BF16, or FP4
-// with an exponent for each 32 values.
+// Mega is a call of Mega MoE, whose experts are interleaved.
+//
+// Tokens with float scales take the layer's own steps. For the others each slot's weight applies before the second GEMM.
 type Mega struct {
 	Sizes        MegaSizes
 	Inputs       ep.Rows // of the whole buffer, whose first rows are the call's
-	GateUp, Down Weights
-	Limit        float32
+	Routed       Experts
+	Shared       Experts     // optional: a single one, of any multiple of the intermediate size
+	BF16Tokens   tensor.View // for a BF16 shared expert beside FP8 tokens
 	Sums         tensor.View
 	Counters     tensor.View // optional: gains each local expert's count
+	LikelyTokens int         // optional: the mean of the ranks' tokens
 	Options
 
-	first, second gemm.Problem
-	activation    Activation
-	copyRoom      tensor.View
+	gemms        swigluGEMMs
+	gemmCounters tensor.View
 }
 
-// RunOn makes the call. A graph cannot know its peers' tokens, and so has room for their capacity.
+func (m *Mega) tokens() Rows { return Rows{m.Inputs.Values, m.Inputs.Scales} }
+
+func (m *Mega) hasFloatScales() bool { return m.Inputs.Scales.DType == tensor.Float32 }
+
+func (m *Mega) hasShared() bool { return m.Shared.Down.Values.Present() }
+
+// RunOn makes the call.
 func (m *Mega) RunOn(g *Group) error {
-	return g.inPass(0, &m.Options, m.check(), func(s *steps) {
-		c := &ep.Call{In: m.Inputs, CumulativeCounts: m.Counters, Stream: m.Stream}
-		c.Handle.Capacity, c.Handle.Experts = m.Sizes.Tokens, m.Sizes.Experts
-		for _, input := range []*tensor.View{&c.In.Values, &c.In.Scales, &c.In.TopKIdx, &c.In.TopKWeights} {
-			input.Shape[0] = m.Sums.Size(-2)
+	err := m.check()
+	for _, input := range []*tensor.View{&m.Inputs.Values, &m.Inputs.Scales, &m.Inputs.TopKIdx, &m.Inputs.TopKWeights} {
+		input.Shape[0] = m.Sums.Size(-2)
+	}
+	m.Routed.repeatsExponents, m.Shared.repeatsExponents = m.hasFloatScales(), m.hasFloatScales()
+	var shared LocalPass
+	if err == nil && m.hasShared() {
+		tokens := m.tokens()
+		if m.Sizes.FP8 && !m.Shared.Down.fp8() {
+			tokens = Rows{Values: m.BF16Tokens}
 		}
-		t := &roundTrip{steps: s, dispatch: c}
-		t.layOut = func(w *workspace) { m.layOut(w, t) }
-		t.deliver(m.Sizes.Tokens)
-		s.runGEMM(&m.first, &m.copyRoom, false)
-		s.do(m.activation.Run)
-		s.runGEMM(&m.second, &m.copyRoom, true)
-		t.combine(ep.Reduction{}, m.Sums)
+		shared = &Forward{Experts: m.Shared, Inputs: SharedInputs(&m.Shared, &tokens, &tensor.View{}), Options: m.Options}
+		err = shared.check()
+	}
+	return g.inPass(0, &m.Options, err, func(s *steps) {
+		if m.Sizes.Ranks == 1 && m.hasFloatScales() && !m.Counters.Present() {
+			m.runAlone(s, shared)
+		} else {
+			m.runWithExchange(s, shared)
+		}
 	})
 }
 
-func (m *Mega) layOut(w *workspace, t *roundTrip) {
-	rows := t.results.Size(-2)
-	gateUp := w.takeRows("the gates and ups", 0, rows, 2*m.Sizes.Intermediate)
-	activations := w.takeRows("the activations", t.rows.Scales.DType, rows, m.Sizes.Intermediate)
-	describeGEMM(&m.first, &t.rows, &m.GateUp, &gateUp.Values, &t.ends, rowAlignment, t.likelySlots)
-	m.activation = Activation{GateUp: gateUp, Out: activations, Weights: t.dispatch.Out.TopKWeights, Ends: t.ends, Limit: m.Limit}
-	describeGEMM(&m.second, &activations, &m.Down, &t.results, &t.ends, rowAlignment, t.likelySlots)
-	for _, p := range []*gemm.Problem{&m.first, &m.second} {
-		if m.Sizes.FP8 {
-			p.Recipe, p.B.Shuffled = gemm.Recipe{1, 32, 1, 32}, true
-		}
+func (m *Mega) runAlone(s *steps, shared LocalPass) {
+	routed := &Forward{
+		Experts: m.Routed, Inputs: Inputs{Tokens: m.tokens(), TopKIdx: m.Inputs.TopKIdx, TopKWeights: m.Inputs.TopKWeights}, Options: m.Options,
 	}
-	m.copyRoom = w.takeCopyRoom(&m.first, &m.second)
+	var pass Pass = routed
+	if shared != nil {
+		pass = &WithShared{Routed: routed, Shared: shared}
+	}
+	outputs, err := pass.Plan(nil)
+	s.allocate(slices.DeleteFunc(outputs, func(v *tensor.View) bool { return v == &routed.Out }), err)
+	routed.Out.Data = m.Sums.Data
+	s.do(func(*Options) error { return pass.Run() })
+}
+
+// manyRows is where an expert has enough for its tiles to gain from a counter, by more than clearing that costs.
+const manyRows = 64
+
+func (m *Mega) runWithExchange(s *steps, shared LocalPass) {
+	c := &ep.Call{In: m.Inputs, CumulativeCounts: m.Counters, Stream: m.Stream}
+	c.Handle.Capacity, c.Handle.Experts = m.Sizes.Tokens, m.Sizes.Experts
+	t := &roundTrip{steps: s, dispatch: c, likelyTokens: m.LikelyTokens}
+	t.layOut = func(w *workspace) { m.layOut(w, t) }
+
+	// A GPU does not wait for the counts. It cannot know its peers' tokens, and so has room for their capacity.
+	room := m.Sizes.Tokens
+	if m.Sums.Device == tensor.CPU && !s.Captured {
+		room = 0
+	}
+	s.duringDispatch(shared, &t.bias, func() { t.deliver(room) })
+	if m.gemmCounters.Present() {
+		s.do(func(o *Options) error { return restride.Zero(m.gemmCounters, o.Stream) })
+	}
+	m.gemms.run(s)
+	var reduction ep.Reduction
+	if m.hasFloatScales() {
+		reduction = layerReduction
+	}
+	t.combine(reduction, m.Sums)
+}
+
+func (m *Mega) layOut(w *workspace, t *roundTrip) {
+	if !m.hasFloatScales() {
+		m.gemms.layOutWeighing(w, &m.Routed, &t.rows, &t.results, &t.ends, &t.dispatch.Out.TopKWeights, t.likelySlots)
+		return
+	}
+	m.gemms.layOut(w, &m.Routed, &t.rows, &t.results, &t.ends, t.likelySlots)
+	if t.likelySlots >= manyRows*m.Routed.count() {
+		m.gemmCounters = w.take("the GEMMs' counters", tensor.Int32, 1, 2)
+		m.gemms.setCounters(&m.gemmCounters)
+	}
 }
 
 func (m *Mega) check() error {
@@ -102,20 +158,45 @@ func (m *Mega) check() error {
 	if y.Size(-2) > capacity {
 		c.Failf("%s has %d rows, but may have at most %d, the capacity of sym_buffer", y.Name, y.Size(-2), capacity)
 	}
-	m.checkWeights(&c, &m.GateUp, 2*s.Intermediate, s.Hidden)
-	m.checkWeights(&c, &m.Down, s.Hidden, s.Intermediate)
-	if !(m.Limit > 0) {
-		c.Failf("activation_clamp is %v, but must be None or positive", m.Limit)
+	if limit := m.Routed.Swiglu.Limit; !(limit > 0) {
+		c.Failf("activation_clamp is %v, but must be None or positive", limit)
 	}
-	return c.Err
+	m.checkExperts(&c, &m.Routed, s.Experts/s.Ranks, s.Intermediate, s.FP8)
+	if !m.hasShared() {
+		return cmp.Or(c.Err, m.Routed.Check())
+	}
+	fp8 := s.FP8 && m.Shared.Down.fp8()
+	m.checkExperts(&c, &m.Shared, 1, max(1, m.Shared.intermediate()/s.Intermediate)*s.Intermediate, fp8)
+	if s.FP8 && !fp8 {
+		if !m.BF16Tokens.Present() {
+			c.Failf("x_bf16 is None, but must be given for a bfloat16 shared expert beside FP8 tokens")
+		}
+		c.Shape(&m.BF16Tokens, tensor.BFloat16, y.Size(-2), s.Hidden)
+	}
+	return cmp.Or(c.Err, m.Routed.Check())
 }
 
-func (m *Mega) checkWeights(c *tensor.Check, w *Weights, rows, kSize int) {
-	experts, v := m.Sizes.Experts/m.Sizes.Ranks, &w.Values
-	if !m.Sizes.FP8 {
-		c.Shape(v, tensor.BFloat16, experts, rows, kSize)
+// checkExperts has the rules that Experts.Check does not know.
+func (m *Mega) checkExperts(c *tensor.Check, e *Experts, count, intermediate int, fp8 bool) {
+	dtype, perElement := tensor.BFloat16, e.GateUp.valuesPerElement()
+	switch {
+	case fp8 && e.GateUp.fp4():
+		dtype = tensor.Int8
+	case fp8:
+		dtype = tensor.E4M3
+	}
+	c.Shape(&e.GateUp.Values, dtype, count, 2*intermediate, m.Sizes.Hidden/perElement)
+	c.Shape(&e.Down.Values, dtype, count, m.Sizes.Hidden, intermediate/perElement)
+	if !fp8 {
 		return
 	}
-	c.Shape(v, tensor.Int8, experts, rows, kSize/2)
-	checkFP4Weights(c, w)
+	scales := &e.GateUp.Scales
+	c.Kind(&e.Down.Scales, scales.DType, 3)
+	switch {
+	case e.GateUp.hasExponents():
+	case !m.hasFloatScales():
+		c.Failf("%s has dtype %v, but must have dtype int32, as the x_sf of sym_buffer does", scales.Name, scales.DType)
+	case !gemm.GatesAnyWeights(scales.Device):
+		c.Failf("%s has dtype %v, but block scales need a Hopper GPU or the CPU, and %v is neither", scales.Name, scales.DType, scales.Device)
+	}
 }

@@ -1,6 +1,7 @@
 package moe
 
 import (
+	"cmp"
 	"slices"
 	"unsafe"
 
@@ -17,20 +18,21 @@ type roundTrip struct {
 
 	dispatch      *ep.Call
 	bias          tensor.View // optional: the combine's
+	likelyTokens  int         // optional: the mean of the ranks' tokens
 	rows          Rows
 	results, ends tensor.View
 	likelySlots   int
 }
 
 // deliver makes the dispatch, whose inputs and sizes must be set. It waits for the counts, so that memory follows the
-// tokens; but a graph has room for graphTokens from each rank instead.
-func (t *roundTrip) deliver(graphTokens int) {
+// tokens; but if roomTokens is not 0, it has room for so many from each rank instead.
+func (t *roundTrip) deliver(roomTokens int) {
 	c, topK := t.dispatch, t.dispatch.In.TopKIdx.Size(-1)
 	c.Operation, c.Layout, c.Hybrid, c.ColumnMajorScales = ep.Dispatch, ep.PackedByExpert, true, true
-	c.Handle.Alignment, c.WaitsForCounts = rowAlignment, !t.Captured
-	if t.Captured {
+	c.Handle.Alignment, c.WaitsForCounts = rowAlignment, roomTokens == 0
+	if roomTokens > 0 {
 		padding := c.Handle.Experts / t.Buffer.Ranks * (rowAlignment - 1)
-		c.Room = (t.Buffer.Ranks*graphTokens*topK + padding) / rowAlignment * rowAlignment
+		c.Room = (t.Buffer.Ranks*roomTokens*topK + padding) / rowAlignment * rowAlignment
 	}
 	t.do(func(*Options) error { return t.Buffer.Run(c, t) })
 }
@@ -63,7 +65,7 @@ func (t *roundTrip) placeRows(outputs []*tensor.View, base unsafe.Pointer) tenso
 	if c.Handle.Record.Data != nil {
 		t.ends.Data = c.Handle.Record.At(0, 0, ep.DescribeHandle(c, t.Buffer.Ranks).Ends)
 	}
-	t.likelySlots = max(c.Shape.Tokens, 1) * c.Shape.TopK
+	t.likelySlots = cmp.Or(t.likelyTokens, c.Shape.Tokens, 1) * c.Shape.TopK
 	if c.WaitsForCounts {
 		t.likelySlots = countedSlots(c)
 	}

@@ -4,6 +4,7 @@
 package moe
 
 import (
+	"math"
 	"unsafe"
 
 	"moego/kernels/cpu"
@@ -28,6 +29,9 @@ type Rows struct{ Values, Scales tensor.View }
 
 func (r *Rows) fp8() bool { return r.Scales.Present() }
 
+// hasExponents says that a word of scales has an exponent for each 32 values, and is no float.
+func (r *Rows) hasExponents() bool { return r.Scales.DType == tensor.Int32 }
+
 func (r *Rows) check(c *tensor.Check, count, width int, hasExponents bool) {
 	if width < laneChannels || width > MaxWidth || width%laneChannels != 0 { // or else the name is not worth its allocation
 		c.Range("the size of a row of "+r.Values.Name, width, laneChannels, MaxWidth)
@@ -51,7 +55,7 @@ func rowOf[T any](v *tensor.View, row int) []T {
 	return unsafe.Slice((*T)(v.At(0, row, 0)), v.Size(-1)*v.DType.Bytes()/int(unsafe.Sizeof(*new(T))))
 }
 
-func (r *Rows) scale(row, block int) *float32 { return (*float32)(r.Scales.At(0, row, block)) }
+func (r *Rows) scale(row, block int) *uint32 { return (*uint32)(r.Scales.At(0, row, block)) }
 
 // write stores a BF16 row, cast if need be.
 func (r *Rows) write(row int, values []uint16, roundsScales bool) {
@@ -62,7 +66,7 @@ func (r *Rows) write(row int, values []uint16, roundsScales bool) {
 	scales := make([]float32, r.Scales.Size(-1))
 	cpu.QuantiseRow(values, rowOf[byte](&r.Values, row), scales, roundsScales)
 	for block, scale := range scales {
-		*r.scale(row, block) = scale
+		*r.scale(row, block) = math.Float32bits(scale)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"moego/pkg/gemm"
 	"moego/pkg/tensor"
 )
 
@@ -17,7 +18,7 @@ func validParts() (routed, shared *Forward) {
 	shared = &Forward{Experts: Experts{
 		GateUp: Weights{Values: tensor.Of("shared_gate_up", make([]uint16, 2*4096*144), tensor.BFloat16, 2, 4096, 144)},
 		Down:   Weights{Values: tensor.Of("shared_down", make([]uint16, 2*144*2048), tensor.BFloat16, 2, 144, 2048)},
-		Limit:  7,
+		Swiglu: gemm.Swiglu{Limit: 7},
 	}}
 	shared.Inputs = SharedInputs(&shared.Experts, &routed.Tokens, &tensor.View{})
 	return routed, shared

@@ -95,5 +95,21 @@ class MegaGroup:
             for name, weights in (("l1_weights", l1), ("l2_weights", l2))
         )
         runtime, limit = self.exchange._live(), as_limit(clamp, "activation_clamp")
-        inputs = self.x, self.x_sf, self.topk_idx, self.topk_weights, *first, *second, limit, y, counters
+        inputs = (
+            self.x,
+            self.x_sf,
+            self.topk_idx,
+            self.topk_weights,
+            *first,
+            *second,
+            *[None] * 5,
+            False,
+            limit,
+            1.0,
+            0.0,
+            False,
+            y,
+            counters,
+            0,
+        )
         runtime.run_pass(core.StartMega, runtime.is_capturing(), *self.sizes, *inputs, *layer_options())

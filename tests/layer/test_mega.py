@@ -201,7 +201,7 @@ def test_a_graph_has_room_for_every_slot_on_one_expert():
     world = World(Shape(2, 384, 8, 2, 3), 8, False, "cpu")
     world.fill([384, 384])
     for buffer, batch in zip(world.symm, world.batches, strict=True):
-        buffer.topk_idx.copy_(batch.topk_idx.fill_(1))
+        buffer.topk_idx[:384].copy_(batch.topk_idx.fill_(1))
         buffer._mega.exchange.runtime.is_capturing = lambda: True
     world.together(lambda rank, _: world.call(rank))
     assert all(map(same_bits, world.outputs, world.unfused(torch.inf)))
@@ -243,7 +243,7 @@ def test_a_buffer_on_a_process_group(device, fp8):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         buffer = deep_gemm.mega.SymmBuffer(dist.group.WORLD, 4, 385, 3, 256, 128, 768, MMA_TYPES[fp8], device=device)
-        assert (buffer.group, buffer.num_max_tokens_per_rank, buffer.num_topk) == (dist.group.WORLD, 768, 3)
+        assert (buffer.group, buffer.num_max_tokens_per_rank, buffer.num_topk) == (dist.group.WORLD, 1920, 3)
     finally:
         dist.destroy_process_group()
     assert 2 * _C.get_token_alignment_for_mega_moe() == 768
@@ -285,7 +285,7 @@ def test_mistakes_in_a_call_are_named(device):
     for named, message in [
         ({"y": y.float()}, "y has dtype float32, but must have dtype bfloat16"),
         ({"y": y[:, :128]}, r"y has shape \[20, 128\], but must have shape \[20, 256\]"),
-        ({"y": y.new_empty(385, 256)}, "y has 385 rows, but may have at most 384"),
+        ({"y": y.new_empty(1921, 256)}, "y has 1921 rows, but may have at most 1920"),
         ({"l1_weights": l2}, r"l1_weights\[0\] has shape \[2, 256, 64\], but must have shape \[2, 256, 128\]"),
         ({"l1_weights": l1[0]}, "l1_weights has type Tensor, but must be a tuple"),
         ({"l2_weights": (l2[0], l2[1].float())}, r"l2_weights\[1\] has dtype float32, but must have dtype int32"),

@@ -11,12 +11,11 @@ from moego._runtime import gemm
 from moego._runtime.core import core
 
 
-def catalogue(fp8=True, b_row_scales=False, gated=False, narrow=False):
+def catalogue(fp8=True, b_row_scales=False, gated=False, narrow=False, fp4=False):
     """For the first GPU, which may pose as another."""
     portable = narrow or json.loads(core.Survey())["GPUs"][0]["Arch"] != 90
-    return json.loads(
-        core.GemmTiles(json.dumps({"FP8": fp8, "BRowScales": b_row_scales, "Gated": gated, "Portable": portable}))
-    )
+    kind = {"FP8": fp8, "FP4": fp4, "BRowScales": b_row_scales, "Gated": gated, "Portable": portable}
+    return json.loads(core.GemmTiles(json.dumps(kind)))
 
 
 @contextmanager

@@ -87,7 +87,7 @@ BATCHED: Final = 8
 DECODE_TOKENS: Final = 256
 
 # pkg/moe
-MEGA_TOKEN_UNIT: Final = 384
+MEGA_TOKEN_UNIT: Final = 1920
 MEGA_CALLS: Final = 2
 
 # pkg/moe
