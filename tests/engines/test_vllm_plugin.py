@@ -6,7 +6,7 @@ import torch
 from support.engines import vllm_layers
 from support.engines.checkpoints import LAYERS, Qwen3
 from support.engines.environment import needs
-from support.engines.jobs import DEADLINE_SECONDS, Job, run_side_by_side
+from support.engines.jobs import DEADLINE_SECONDS, Job, run_side_by_side, selected_runs
 from support.engines.vllm_runs import GRAPH_SIZES, TENSOR_PARALLEL, VARIABLES, Generation, compiled
 
 pytestmark = [pytest.mark.gpu, needs("vllm"), pytest.mark.timeout(DEADLINE_SECONDS + 300)]
@@ -24,23 +24,31 @@ def generation(arguments, variables):
     return Generation("qwen", arguments, NO_WARM_UP | variables, more_prompts=MORE_PROMPTS)
 
 
-# Whether the checkpoint is in FP8, and the run. Both checkpoints have the same weights.
+# All have the same weights. So stock vLLM in FP8 is the measure for MXFP4 too: it casts the activations as moego does,
+# which its backends for MXFP4 may not.
+MODEL = Qwen3(experts_fit_mxfp4=True)
+FORMATS = {"bf16": {"quantised": False}, "fp8": {}, "mxfp4": {"mxfp4": True}}
+
+# The checkpoint's format, and the run.
 RUNS = {
-    "reference": (False, generation({}, {})),
-    "stock": (True, generation({}, {})),
-    "stock-compiled": (True, generation(compiled(GRAPH_SIZES), {})),
-    "fp8": (True, generation({}, PLUGIN)),
-    "fp8-compiled": (True, generation(compiled(GRAPH_SIZES), PLUGIN)),
-    "fp8-two-ranks": (True, generation(TENSOR_PARALLEL, PLUGIN)),
-    "bf16": (False, generation({}, PLUGIN)),
+    "reference": ("bf16", generation({}, {})),
+    "stock": ("fp8", generation({}, {})),
+    "stock-compiled": ("fp8", generation(compiled(GRAPH_SIZES), {})),
+    "fp8": ("fp8", generation({}, PLUGIN)),
+    "fp8-compiled": ("fp8", generation(compiled(GRAPH_SIZES), PLUGIN)),
+    "fp8-two-ranks": ("fp8", generation(TENSOR_PARALLEL, PLUGIN)),
+    "bf16": ("bf16", generation({}, PLUGIN)),
+    "mxfp4-compiled": ("mxfp4", generation(compiled(GRAPH_SIZES), PLUGIN)),
+    "mxfp4-two-ranks": ("mxfp4", generation(TENSOR_PARALLEL, PLUGIN)),
 }
+BASELINES = "reference", "stock", "stock-compiled"
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vllm-plugin")
-    checkpoints = {fp8: Qwen3().save(folder / f"qwen-{fp8}", quantised=fp8) for fp8 in (False, True)}
-    jobs = {name: run.job(folder / name, checkpoints[fp8]) for name, (fp8, run) in RUNS.items()}
+def jobs(request, tmp_path_factory):
+    folder, wanted = tmp_path_factory.mktemp("vllm-plugin"), {*BASELINES, *selected_runs(request)}
+    checkpoints = {form: MODEL.save(folder / f"qwen-{form}", **options) for form, options in FORMATS.items()}
+    jobs = {name: run.job(folder / name, checkpoints[form]) for name, (form, run) in RUNS.items() if name in wanted}
     jobs["layers"] = Job(folder / "layers", "vllm_layers", [], [VARIABLES | PLUGIN], ranks=1)
     run_side_by_side(jobs.values())
     return jobs
@@ -58,9 +66,9 @@ def gaps_to_the_reference(jobs, run):
     return mean_gap("prompt", reference), mean_gap("generated", forced)
 
 
-@pytest.mark.parametrize("run", ["fp8", "fp8-compiled", "fp8-two-ranks", "bf16"])
+@pytest.mark.parametrize("run", [name for name in RUNS if name not in BASELINES])
 def test_it_takes_every_layer_and_is_as_close_to_the_reference_as_stock_fp8(jobs, run):
-    like = "stock-compiled" if run == "fp8-compiled" else "stock"  # compiling changes the rest of the model's rounding
+    like = "stock-compiled" if "compiled" in run else "stock"  # compiling changes the rest of the model's rounding
     gaps, stock_gaps = gaps_to_the_reference(jobs, run), gaps_to_the_reference(jobs, like)
     print(f"{run}: prefill and decode {gaps}, against stock vLLM's {stock_gaps}")
     assert jobs[run].log().count("moego runs ") == LAYERS

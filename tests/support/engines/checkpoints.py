@@ -6,9 +6,18 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import save_file
 
-from support.reference import E4M3, dequantise
+from support.reference import E2M1, E4M3, dequantise
 
 LAYERS, HEAD_SIZE = 2, 128
+
+
+def as_mxfp4(weights):
+    """The nearest MXFP4: its codes and its scales, in bytes as a checkpoint has them, and its values in FP32."""
+    groups, levels = weights.float().unflatten(-1, (-1, 32)), E2M1.to(weights.device)
+    exponents = (groups.abs().amax(-1, keepdim=True) / 6).log2().ceil()
+    codes = torch.bucketize(groups.abs() / exponents.exp2(), (levels[:7] + levels[1:8]) / 2) + 8 * (groups < 0)
+    values, codes = (levels[codes] * exponents.exp2()).flatten(-2), codes.flatten(-2).byte()
+    return codes[..., 0::2] | codes[..., 1::2] << 4, (exponents.squeeze(-1) + 127).byte(), values
 
 
 @dataclass
@@ -24,10 +33,15 @@ class Checkpoint:
     router_gain: float = 1
     experts_gain: float = 2
     attention_gain: float = 1
+    experts_fit_mxfp4: bool = False  # the routed ones, which then have the same values in MXFP4, FP8 and BF16
 
-    def save(self, folder, quantised=True):
-        """The weights are the same in every call. Without `quantised`, they are stored in BF16."""
-        self.tensors, self.quantised = {}, quantised
+    def save(self, folder, quantised=True, mxfp4=False):
+        """The weights are the same in every call. Without `quantised` they are stored in BF16.
+
+        With `mxfp4` the routed experts are stored in that, and the rest in FP8.
+        """
+        assert not mxfp4 or (quantised and self.experts_fit_mxfp4)
+        self.tensors, self.quantised, self.mxfp4 = {}, quantised, mxfp4
         self.generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
         self.add_bf16("model.embed_tokens", self.vocabulary, self.embedding_size * self.hidden**0.5)
         self.add_bf16("lm_head", self.vocabulary, self.logits_gain)
@@ -43,6 +57,8 @@ class Checkpoint:
                 "weight_block_size": [128, 128],
                 "modules_to_not_convert": ["lm_head", *(f"model.layers.{index}.mlp.gate" for index in range(LAYERS))],
             }
+        if mxfp4:
+            config["quantization_config"]["store_dtype"] = "mxfp4"
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(config))
         save_file(self.tensors, folder / "model.safetensors", {"format": "pt"})
@@ -95,6 +111,12 @@ class Checkpoint:
         down, across = -(-rows // 128), columns // 128
         sizes = (0.5 + self.draw(torch.rand, down, 1, across, 1)) * gain * columns**-0.5
         blocks = self.draw(torch.randn, down, 128, across, 128) * sizes
+        if self.experts_fit_mxfp4 and ".experts." in name:
+            codes, exponents, rounded = as_mxfp4(blocks.view(-1, columns))
+            blocks = rounded.view_as(blocks)
+            if self.mxfp4:
+                self.tensors |= {f"{name}.weight": codes[:rows].cpu(), f"{name}.weight_scale": exponents[:rows].cpu()}
+                return
         scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
         values, scales = (blocks / scales).to(E4M3).view(-1, columns)[:rows].clone(), scales.view(down, across)
         if self.quantised:
