@@ -749,6 +749,29 @@ class Entries:
     ) -> bool:
         """PagedLogits computes the attention indexer's logits, from a paged cache of keys."""
 
+    def PreDispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        buf_x: torch.Tensor,
+        buf_scales: torch.Tensor,
+        buf_topk_idx: torch.Tensor,
+        buf_topk_weights: torch.Tensor,
+        num_tokens: int,
+        group_size: int,
+        has_exponents: bool,
+        routed_scaling_factor: float,
+        expert_scales: torch.Tensor | None,
+        sms: int,
+        row_multiple: int,
+        column_multiple: int,
+        stream: int | None,
+        dependent: bool,
+        /,
+    ) -> None:
+        """PreDispatch casts tokens into a buffer for Mega MoE, and copies their choices of experts."""
+
     def PrenormGemm(
         self,
         a: torch.Tensor,
