@@ -3,7 +3,7 @@
 from deep_gemm import _switch  # first, since it may refuse the import
 
 # isort: split
-from deep_gemm import _C, mega, utils
+from deep_gemm import _C, mega, mega_moe, utils
 from deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from deep_gemm._gemms.dense import *
 from deep_gemm._gemms.einsum import *

@@ -29,7 +29,15 @@ WRONG_VALUES = {
 SPELLINGS = {"mode": "the compile mode", "alignment": "the alignment"}
 # The indexer's have tests of their own, and the last two are bare arithmetic that also takes tensors.
 LEFT_OUT = {*(name for name in dir(deep_gemm) if "mqa_logits" in name), "ceil_div", "align"}
+LEFT_OUT |= {name for name in dir(deep_gemm) if "inference" in name.lower()}  # other names of the same functions
 MEGA_SIZES = {"num_experts": 2, "num_max_tokens_per_rank": 8, "num_topk": 1, "hidden": 128, "intermediate_hidden": 128}
+# tests/layer/test_mega_*.py have the arguments that take only certain values.
+MEGA_CHOICES = "activation", "mma_type", "weight_layout", "rms_eps", "use_x_scales"
+# These mean another argument, in an older or another fork's order.
+OTHER_ORDERS = {
+    ("get_symm_buffer_for_mega_moe", "num_shared_experts"): bool,
+    ("transform_weights_for_mega_moe", "arch_major"): str,
+}
 
 
 def typed_parameters(function):
@@ -66,11 +74,25 @@ def other_arguments(name):
         return {key if key in parameters else old_name(key, parameters): value for key, value in arguments.items()}
     buffer = {"group": None, **MEGA_SIZES, "device": "cpu", "comm": alone()}
     prenorm = {"a": torch.ones(1, 8).bfloat16(), "b": torch.ones(1, 8), "d": torch.ones(1, 1), "sqr_sum": torch.ones(1)}
+    fp8 = torch.ones(128, 128).to(torch.float8_e4m3fn)
+    filling = dict.fromkeys(["x", "topk_idx", "topk_weights", "buf_x", "buf_x_sf", "buf_topk_idx", "buf_topk_weights"])
     return {
+        "SymmetricBuffer": lambda: {"group": None, "num_bytes": 8},
+        "SM90SymmBuffer": lambda: buffer,
+        "get_symm_buffer_for_sm90_mega_moe": lambda: buffer,
         "SymmBuffer": lambda: buffer,
         "get_symm_buffer_for_mega_moe": lambda: buffer,
         "fp8_fp4_mega_moe": lambda: mega_arguments("fp8xfp4"),
         "bf16_mega_moe": lambda: mega_arguments("bf16xbf16"),
+        "fp8_mega_moe": lambda: mega_arguments("fp8xfp8"),
+        "get_block_m_for_mega_moe": lambda: dict(
+            num_ranks=1, num_experts=2, num_max_tokens_per_rank=8, num_tokens=1, num_topk=1
+        ),
+        "mega_moe_pre_dispatch": lambda: filling | {"num_tokens": 1},
+        "mega_moe_pre_dispatch_sm90": lambda: filling | {"num_tokens": 1},
+        "transform_weights_for_mega_moe": lambda: {"l1_weights": None, "l2_weights": None},
+        "transform_fp8_block_sf_for_sm90_mega_moe": lambda: {"w": fp8, "sf": torch.ones(1, 1)},
+        "requantize_fp8_weights_for_sm90_mega_moe": lambda: {"weights": None},
         "tf32_hc_prenorm_gemm": lambda: prenorm,
         "bench": lambda: {"fn": int},
         "bench_kineto": lambda: {"fn": int, "kernel_names": ""},
@@ -88,9 +110,11 @@ def old_name(key, parameters):
 def test_a_wrong_type_is_named(name):
     function, arguments = FUNCTIONS[name], other_arguments(name)
     for parameter, kind in typed_parameters(function):
-        if parameter in ("activation", "mma_type", "activation_clamp"):  # tests/layer/test_mega.py has these
+        if parameter in MEGA_CHOICES or parameter.startswith("post_expert_norm"):
             continue
         for wrong in WRONG_VALUES[kind]:
+            if type(wrong) is OTHER_ORDERS.get((name, parameter)):
+                continue
             with pytest.raises(TypeError, match=rf"^{SPELLINGS.get(parameter, parameter)} (has type|is) "):
                 function(**arguments | {parameter: wrong})
 
@@ -129,18 +153,33 @@ def test_padded_scales_are_refused(name):
         FUNCTIONS[name](**other_arguments(name) | {"use_padded_sf_layout": True})
 
 
-def test_shared_experts_are_not_taken_for_another_argument():
+def test_mega_moe_s_buffer_in_the_order_of_version_2_6():
     sizes, place = MEGA_SIZES.values(), {"device": "cpu", "comm": alone()}
-    for build in (deep_gemm.SymmBuffer, deep_gemm.get_symm_buffer_for_mega_moe):
-        with pytest.raises((RuntimeError, TypeError), match="take num_shared_experts in its place"):
-            build(None, *sizes, 1, **place)
-    l1, l2 = torch.zeros(2, 256, 128).bfloat16(), torch.zeros(2, 128, 128).bfloat16()
-    y, buffer = torch.zeros(1, 128).bfloat16(), mega_arguments("bf16xbf16")["sym_buffer"]
-    for rest, message in [
-        ((l1[0],), "cumulative_local_expert_recv_stats has"),
-        (((l1[0], l1[0]),), "cumulative_local_expert_recv_stats has"),
-        ((l1[0], l2[0]), "activation is"),
-        ((None, None, TENSOR), "activation is"),
+    for rest, want in [
+        ((1,), (1, "fp8xfp4", "swiglu")),
+        ((True,), (0, "fp8xfp4", "swiglu")),
+        ((False, "bf16xbf16"), (0, "bf16xbf16", "swiglu")),
+        ((None, "bf16xbf16", "swiglustep"), (0, "bf16xbf16", "swiglustep")),
+        ((2, None, "bf16xbf16", "swiglustep"), (2, "bf16xbf16", "swiglustep")),
     ]:
-        with pytest.raises((RuntimeError, TypeError), match=message):
-            deep_gemm.bf16_mega_moe(y, l1, l2, buffer, *rest)
+        buffer = deep_gemm.get_symm_buffer_for_mega_moe(None, *sizes, *rest, **place)
+        assert (buffer.num_shared_experts, buffer.mma_type, buffer.activation) == want
+    with pytest.raises(RuntimeError, match="use_fp8_dispatch is False, but must agree"):
+        deep_gemm.get_symm_buffer_for_mega_moe(None, *sizes, False, **place)
+    with pytest.raises(RuntimeError, match=r"num_shared_experts is 32, .* the place of num_ring_tokens"):
+        deep_gemm.SymmBuffer(None, *sizes, 32, **place)
+
+
+def test_mega_moe_s_call_in_the_order_of_version_2_6():
+    l1, l2 = torch.zeros(2, 256, 128).bfloat16(), torch.zeros(2, 128, 128).bfloat16()
+    y, counters = torch.zeros(3, 128).bfloat16(), torch.zeros(2, dtype=torch.int32)
+    buffer = mega_arguments("bf16xbf16")["sym_buffer"]
+    deep_gemm.bf16_mega_moe(y, l1, l2, buffer, counters)
+    assert counters.tolist() == [3, 0]
+    for function, given, rest in [
+        (deep_gemm.bf16_mega_moe, buffer, (counters, "swiglu")),
+        (deep_gemm.bf16_mega_moe, buffer, (None, "swiglu", 10.0)),
+        (deep_gemm.fp8_fp4_mega_moe, mega_arguments("fp8xfp4")["sym_buffer"], (None, (1, 1, 32))),
+    ]:
+        with pytest.raises(TypeError, match="pass cumulative_local_expert_recv_stats and what follows it by keyword"):
+            function(y, l1, l2, given, *rest)

@@ -29,7 +29,7 @@ def align(x: int, y: int) -> int:
     return ceil_div(x, y) * y
 
 
-def _check_castable(x: torch.Tensor) -> None:
+def check_castable(x: torch.Tensor) -> None:
     check_tensor("x", x)
     if x.is_complex() or x.dtype == torch.bool or (x.is_floating_point() and x.element_size() == 1):
         raise RuntimeError(f"x has dtype {x.dtype}, but must hold integers, or real numbers of 16 bits or more")
@@ -100,7 +100,7 @@ def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
     return torch.where(exponents == UE8M0_NAN, torch.nan, (exponents << MANTISSA_BITS).view(torch.float32))
 
 
-def _e2m1_codes(x: torch.Tensor) -> torch.Tensor:
+def e2m1_codes(x: torch.Tensor) -> torch.Tensor:
     """The nearest values' codes, one to an int8. Ties go to the even code, and zero has no sign."""
     codes, magnitudes = torch.zeros_like(x, dtype=torch.int8), x.abs()
     for lower_code, midpoint in enumerate(E2M1_MIDPOINTS):
@@ -125,13 +125,13 @@ def _cast(
     if as_flag("use_ue8m0", use_ue8m0):
         scales = ceil_to_ue8m0(scales)
     scaled = x / scales if divides else x * (1 / scales)
-    return _e2m1_codes(scaled) if to_fp4 else scaled.to(torch.float8_e4m3fn), scales
+    return e2m1_codes(scaled) if to_fp4 else scaled.to(torch.float8_e4m3fn), scales
 
 
 def _cast_blocks(
     x: torch.Tensor, block_rows: int, block_columns: int, use_ue8m0: bool, to_fp4: bool = False, divides: bool = False
 ) -> Quantised:
-    _check_castable(x)
+    check_castable(x)
     if x.dim() != 2:
         raise RuntimeError(f"x has shape {list(x.shape)}, but must be 2-dimensional")
     rows, columns = x.shape
@@ -211,7 +211,7 @@ def per_custom_dims_cast_to_fp8(x: torch.Tensor, dims: Sequence[int], use_ue8m0:
         `(values, scales)`: float8_e4m3fn with the shape of `x`, and float32 with the dimensions in `dims`, in the order
         that `x` has them. Dimensions of size 1 are dropped from the scales.
     """
-    _check_castable(x)
+    check_castable(x)
     if not isinstance(dims, Iterable):
         raise TypeError(f"dims has type {type(dims).__name__}, but must be a tuple or list of ints")
     dims = [as_int("an entry of dims", dim) for dim in dims]
@@ -222,11 +222,11 @@ def per_custom_dims_cast_to_fp8(x: torch.Tensor, dims: Sequence[int], use_ue8m0:
     return values, scales.squeeze()
 
 
-def _pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
+def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
     return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous()
 
 
-def _unpack_nibbles(name: str, packed: torch.Tensor) -> torch.Tensor:
+def unpack_nibbles(name: str, packed: torch.Tensor) -> torch.Tensor:
     check_tensor(name, packed)
     if packed.dtype not in (torch.int8, torch.uint8) or packed.dim() != 2:
         raise RuntimeError(f"{name} is {packed.dtype} of shape {list(packed.shape)}, but must be an int8 matrix")
@@ -248,7 +248,7 @@ def per_token_cast_to_fp4(
     codes, scales = _cast_blocks(x, 1, gran_k, use_ue8m0, to_fp4=True)
     if x.shape[1] % 2:
         raise RuntimeError(f"x has shape {list(x.shape)}, but must have an even number of columns")
-    return _pack_nibbles(codes), _pack_rows(scales) if use_packed_ue8m0 else scales
+    return pack_nibbles(codes), _pack_rows(scales) if use_packed_ue8m0 else scales
 
 
 def _apply_scales(
@@ -295,7 +295,7 @@ def cast_back_from_fp4(
         sf: The scales, float32 `[m, ceil(n/gran_k)]`, or int32 `[m, ceil(n/(4*gran_k))]` with `use_packed_ue8m0`.
         gran_k, use_packed_ue8m0: What the cast was given.
     """
-    codes = _unpack_nibbles("packed", packed)
+    codes = unpack_nibbles("packed", packed)
     exponent, mantissa = codes >> 1 & 3, codes & 1
     magnitudes = torch.where(exponent == 0, 2 * mantissa, (2 + mantissa) << exponent).float() / 4
     values = torch.where(codes >= E2M1_SIGN, -magnitudes, magnitudes)
@@ -311,7 +311,7 @@ def transpose_packed_fp4(a: torch.Tensor) -> torch.Tensor:
     Returns:
         Contiguous `[n, m/2]` with the dtype of `a`, packed in the same way.
     """
-    codes = _unpack_nibbles("a", a)
+    codes = unpack_nibbles("a", a)
     if a.shape[0] % 2:
         raise RuntimeError(f"a has shape {list(a.shape)}, but must have an even number of rows")
-    return _pack_nibbles(codes.T)
+    return pack_nibbles(codes.T)

@@ -81,7 +81,7 @@ def _mark_clean_exit() -> None:
                 core.MarkCleanExit(runtime.id)
 
 
-def _resolve(device: torch.device | str | int | None) -> torch.device:
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
     try:
         device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     except (RuntimeError, TypeError, ValueError) as error:
@@ -99,8 +99,8 @@ def _ordinal(device: torch.device) -> int:
 
 def locate_ranks(gather: Gather, device: torch.device | str | int | None) -> tuple[torch.device, str]:
     """Returns this rank's device, and a JSON list of where all the ranks are."""
-    sites = together(gather, lambda: core.Locate(_ordinal(_resolve(device))))
-    return _resolve(device), f"[{','.join(sites)}]"
+    sites = together(gather, lambda: core.Locate(_ordinal(resolve_device(device))))
+    return resolve_device(device), f"[{','.join(sites)}]"
 
 
 class Settings(NamedTuple):
