@@ -11,10 +11,16 @@ from support.engines.jobs import DEADLINE_SECONDS, Job, run_side_by_side, select
 from support.engines.loopback import free_ports
 from support.engines.sglang_generate import NEW_TOKENS
 
-FLAGS = {"deepep": [], "deepep_v2": ["--deepep-v2-mode", "hybrid"]}
+FLAGS = {"deepep": [], "deepep_v2": ["--deepep-v2-mode", "hybrid"], "megamoe": []}
 EXCHANGE_CALLS = {
     "deepep": ["Buffer.dispatch", "Buffer.combine", "Buffer.low_latency_dispatch", "Buffer.low_latency_combine"],
     "deepep_v2": ["ElasticBuffer.dispatch", "ElasticBuffer.combine"],
+    "megamoe": [],
+}
+GEMM_CALLS = {
+    "deepep": ["m_grouped_fp8_gemm_nt_contiguous"],
+    "deepep_v2": ["m_grouped_fp8_gemm_nt_contiguous"],
+    "megamoe": ["mega_moe_pre_dispatch_sm90", "fp8_mega_moe"],
 }
 # Small embeddings and a weak attention leave most of each logit to the experts.
 MODEL = Qwen3(
@@ -62,7 +68,7 @@ def test_moego_serves(jobs, run):
     jobs[run].results()
     calls = jobs[run].calls()
     assert {f"deep_ep.{name}" for name in EXCHANGE_CALLS[run]} <= calls
-    assert "deep_gemm.m_grouped_fp8_gemm_nt_contiguous" in calls
+    assert {f"deep_gemm.{name}" for name in GEMM_CALLS[run]} <= calls
 
 
 @torch.no_grad()

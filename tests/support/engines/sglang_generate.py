@@ -15,6 +15,7 @@ NEW_TOKENS = 8
 GRAPHS = {"decode": {"bs": [4], "max_bs": 4}, "prefill": {"backend": "disabled"}}
 VARIABLES = {
     "SGLANG_DEEPEP_V2_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "512",
+    "SGLANG_OPT_DEEPGEMM_MEGA_MOE_NUM_MAX_TOKENS_PER_RANK": "512",
     "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # other engines take and free memory meanwhile
     "TQDM_MININTERVAL": "300",
 }

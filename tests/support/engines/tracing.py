@@ -19,6 +19,8 @@ GEMM_FUNCTIONS = (
     "fp8_m_grouped_gemm_nt_masked",
     "fp8_fp4_mqa_logits",
     "fp8_fp4_paged_mqa_logits",
+    "fp8_mega_moe",
+    "mega_moe_pre_dispatch_sm90",
 )
 BUFFER_METHODS = {
     "Buffer": ("dispatch", "combine", "low_latency_dispatch", "low_latency_combine"),
