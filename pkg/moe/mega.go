@@ -147,16 +147,15 @@ func (m *Mega) layOut(w *workspace, t *roundTrip) {
 
 func (m *Mega) check() error {
 	s, y := &m.Sizes, &m.Sums
-	_, capacity, err := s.Plan()
-	if err != nil {
+	if _, _, err := s.Plan(); err != nil {
 		return err
 	}
 	c := tensor.CheckOn(m.Inputs.Values.Device, "sym_buffer")
 	c.Kind(y, tensor.BFloat16, 2)
 	c.Dense(y, tensor.BFloat16, y.Size(-2), s.Hidden)
 	c.AlignedRows(y)
-	if y.Size(-2) > capacity {
-		c.Failf("%s has %d rows, but may have at most %d, the capacity of sym_buffer", y.Name, y.Size(-2), capacity)
+	if y.Size(-2) > s.Tokens {
+		c.Failf("%s has %d rows, but may have at most %d, the capacity of sym_buffer", y.Name, y.Size(-2), s.Tokens)
 	}
 	if limit := m.Routed.Swiglu.Limit; !(limit > 0) {
 		c.Failf("activation_clamp is %v, but must be None or positive", limit)

@@ -12,7 +12,6 @@ from support.ranks import Shape, World
 from support.reference import E4M3, same_bits
 from support.tiles import catalogue, fitting, forcing_tiles
 
-
 PAIRS = {
     "fp8 x fp4": (FP8_PACKED, MXFP4),
     "fp8 x fp4, any scales": (FP8, (4, 1, 32, False)),

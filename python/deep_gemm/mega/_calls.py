@@ -128,8 +128,6 @@ def _run(
     """`operands` are those of `StartMega` from the weights to the activation."""
     warn_if_untuned(y)
     check_tensor("y", y)
-    if y.dim() == 2 and len(y) > (capacity := buffer._sizes.num_max_tokens_per_rank):
-        raise RuntimeError(f"y has {len(y)} rows, but may have at most {capacity}, the capacity of sym_buffer")
     is_float = y.dtype == torch.float32
     sums = torch.empty(y.shape, dtype=torch.bfloat16, device=y.device) if is_float else y
     inputs = *buffer._sizes, *buffer._inputs, *operands, sums, counters, expected_tokens
