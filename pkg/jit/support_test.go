@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"moego/kernels/cpu"
 	"moego/pkg/cuda"
 	"moego/pkg/jit"
 	"moego/pkg/jit/jittest"
@@ -36,13 +37,13 @@ func TestGPUsBeforeAmpereAreRefused(t *testing.T) {
 }
 
 // casts has each instruction that depends on the architecture, or on the suffix of its target.
-var casts = jit.Program{File: "common/basics.cuh", Constants: map[string]any{"UNUSED": `
+var casts = jit.Program{File: "common/basics.cuh", Structs: jit.Structs{"SwigluForm": cpu.SwigluForm{}}, Constants: map[string]any{"UNUSED": `
 #include "common/fp8.cuh"
 #include "common/swiglu.cuh"
 #include "nvfp4/format.cuh"
 extern "C" __global__ void kernel(u32* out, float* in) {
   wait_for_previous_kernel(), allow_next_kernel();
-  keep_larger_magnitudes(out[0], swiglu(out[1], out[2], in[0]));
+  keep_larger_magnitudes(out[0], swiglu(out[1], out[2], {in[0], in[0]}));
   if (one_lane()) out[3] = to_e2m1_pair(in[1], from_e4m3(to_e4m3_pair(in[2], in[3])));
 }`}}
 
