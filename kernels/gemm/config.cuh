@@ -45,9 +45,8 @@ constexpr bool kHasAlpha = HAS_ALPHA;
 constexpr int kBlockBytes = 128;
 constexpr int kBlockK = kFp8 ? kBlockBytes : kBlockBytes / 2;
 
-// In FP4 a block of B has half as many bytes. Two then share a swizzled line, if a stage has several.
-constexpr int kBBlockBytes = kFp4 ? kBlockBytes / 2 : kBlockBytes;
-constexpr int kBLineBlocks = kFp4 && kStageBlocks > 1 ? 2 : 1, kBLineBytes = kBLineBlocks * kBBlockBytes;
+// In FP4 a block of B has half as many bytes, and two share a swizzled line.
+constexpr int kBLineBlocks = kFp4 ? 2 : 1, kBBlockBytes = kBlockBytes / kBLineBlocks;
 
 // wgmma multiplies a subtile of 64 rows of its left operand by all of its right one. A is on the left unless the tile
 // is swapped, which suits few rows, and FP4. Subtile s belongs to warpgroup s % kWarpgroups, so a half-empty tile is
@@ -200,3 +199,14 @@ struct Ring {
     barrier_wait(shared_address(barriers + slot), parity ^ 1, p.stalled);
   }
 };
+
+// For a consumer warp that has finished with a stage.
+inline void release_stage(Shared& shared, int stage) {
+  const u32 empty = shared_address(&shared.empty[stage]);
+  __syncwarp();  // every lane has read its scales
+  if constexpr (kClusterBlocks == 1) {
+    if (one_lane()) barrier_arrive(empty);
+  } else {
+    if (lane_index() < kClusterBlocks) barrier_arrive_in_block(empty, lane_index());
+  }
+}

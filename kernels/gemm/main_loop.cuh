@@ -1,9 +1,9 @@
 // A consumer warp's loops along K. Each takes a tile's stages from the ring, multiplies them and releases them.
 #pragma once
 
+#include "gemm/fp4_loop.cuh"
 #include "gemm/promotion.cuh"
 #include "gemm/wgmma.cuh"
-#include "gemm/widening.cuh"
 
 using FinalAccum = float[kSubtiles][kAccumulators];
 
@@ -21,7 +21,7 @@ class MainLoop {
   void skip(const Tile& tile) {
     for (int step = 0; step < tile.k_stages; step++, ring.advance()) {
       ring.wait_for_filling(p, shared.full);
-      release_stage(ring.slot);
+      release_stage(shared, ring.slot);
     }
   }
 
@@ -36,58 +36,7 @@ class MainLoop {
   }
 
  private:
-  void release_stage(int stage) const {
-    const u32 empty = shared_address(&shared.empty[stage]);
-    __syncwarp();  // every lane has read its scales
-    if constexpr (kClusterBlocks == 1) {
-      if (one_lane()) barrier_arrive(empty);
-    } else {
-      if (lane_index() < kClusterBlocks) barrier_arrive_in_block(empty, lane_index());
-    }
-  }
-
-#if FP4
-  template <int kLiveSubtiles>
-  void sum_along_k(const Tile& tile, FinalAccum& final_accum) {
-    const u32 blocks = p.k / u32(kBlockK);
-    u32 block = 0;
-#pragma unroll 1
-    do {
-      ring.wait_for_filling(p, shared.full);
-#pragma unroll 1
-      do {
-#pragma unroll
-        for (int subtile = 0; subtile < kLiveSubtiles; subtile++)
-          add_fp4_block(final_accum[subtile], subtile, block, tile.rows);
-      } while (++block % kStageBlocks > 0 && block < blocks);
-      release_stage(ring.slot);
-      ring.advance();
-    } while (block < blocks);
-  }
-
-  void add_fp4_block(float (&final_accum)[kAccumulators], int subtile, u32 block, int rows) const {
-    const u32 in_stage = block % kStageBlocks;
-    const Fp4Block weights(shared, ring.slot, in_stage, subtile_row(subtile), u32(warp) % 4);
-    const u32 tokens = right + (ring.slot * kStageBlocks + in_stage) * kRightRows * kDescriptorRow;
-    float accum[kAccumulators], row_scales[2];
-    auto promote = [&] {
-      const TokenScales token_scales(shared.scales[ring.slot][in_stage], block);
-      wait_for_batches<0>();
-      pin(accum);
-      token_scales.promote(final_accum, accum, row_scales, rows);
-    };
-    if (__builtin_expect(weights.has_close_exponents, true)) {
-      weights.multiply_all_runs(accum, tokens, row_scales);
-      promote();
-    } else {
-#pragma unroll 1
-      for (int run = 0; run < kRuns; run++) {
-        weights.multiply_one_run(accum, tokens, row_scales, run);
-        promote();
-      }
-    }
-  }
-#else
+#if !FP4
   void multiply(float (&accum)[kAccumulators], int stage, int subtile, int block, bool keep) const {
     const int slot = stage * kStageBlocks + block;
     multiply_block(accum, left + (slot * kLeftRows + subtile * kSubtileStep) * kDescriptorRow,
@@ -95,7 +44,12 @@ class MainLoop {
   }
 #endif
 
-#if FP8 && !FP4
+#if FP4
+  template <int kLiveSubtiles>
+  void sum_along_k(const Tile& tile, FinalAccum& final_accum) {
+    Fp4Loop(p, shared, warp, ring, right, tile).sum(final_accum[0]);
+  }
+#elif FP8
   // The tensor core accumulates FP8 too coarsely to go on for long, so each block starts from zero and is promoted.
   template <int kLiveSubtiles>
   void sum_along_k(const Tile& tile, FinalAccum& final_accum) {
@@ -151,7 +105,7 @@ class MainLoop {
         wait_for_batches<0>();
         pin(accum);
         if (last_subtile) {
-          release_stage(stage);
+          release_stage(shared, stage);
           stage = ring.slot;
           ring.advance_if(step + 2 < tile.k_stages);
         }
@@ -194,11 +148,11 @@ class MainLoop {
     constexpr int kLaterBlocks = kStageBlocks - 1 - kBlock;
     wait_for_batches<kLaterBlocks>();
     pin(accum[kBlock]);
-    if (kLaterBlocks == 0 && last_subtile) release_stage(ring.slot);
+    if (kLaterBlocks == 0 && last_subtile) release_stage(shared, ring.slot);
     Products(factors[kBlock]).promote(final_accum, accum[kBlock]);
     if constexpr (kLaterBlocks > 0) promote_from<kBlock + 1>(final_accum, accum, factors, last_subtile);
   }
-#elif !FP8
+#else
   // BF16 accumulates in the tensor core, so one stage is queued before the previous one is waited for.
   template <int kLiveSubtiles>
   void sum_along_k(const Tile& tile, FinalAccum& final_accum) {
@@ -215,13 +169,13 @@ class MainLoop {
         multiply(final_accum[i % kLiveSubtiles], ring.slot, i % kLiveSubtiles, i / kLiveSubtiles, true);
       commit_batch();
       wait_for_batches<1>();
-      if (step > 0) release_stage(previous_stage);
+      if (step > 0) release_stage(shared, previous_stage);
       previous_stage = ring.slot;
     }
     wait_for_batches<0>();
 #pragma unroll
     for (int subtile = 0; subtile < kLiveSubtiles; subtile++) pin(final_accum[subtile]);
-    release_stage(previous_stage);
+    release_stage(shared, previous_stage);
   }
 #endif
 

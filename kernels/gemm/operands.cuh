@@ -69,7 +69,7 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
           b_row = first.in_band(), matrix = first.band(tile.group, p.bands_per_group);
         }
         fetch<kCommon == Multicast::kB, kBMnMajor, kFp4 ? kBBlockBytes : kBlockK>(
-            shared_address(shared.b[ring.slot][i]) + row * kBLineBytes, b, block, b_row, matrix, full,
+            shared_address(shared.b[ring.slot][i]) + row * kBlockBytes, b, block, b_row, matrix, full,
             u32(block) / kBLineBlocks + row / kBBoxRows, b_policy);
       }
 #if !GATHERS

@@ -9,60 +9,49 @@
 #include "gemm/promotion.cuh"
 
 #if FP4
+static_assert(kStageBlocks == 2 && kSubtiles == 1, "a stage has one swizzled line of each of a warp's rows");
+
 constexpr int kRuns = 4;  // of a block
 
-// One block of a subtile's weights. promotion.cuh says which two rows a thread has.
+// A thread's part of the tensor core's left operand, for one run: four values of the upper of its two rows and four of
+// the lower, and then the same 16 values further on. promotion.cuh says which rows those are.
+using Fragment = u32[4];
+
+// One block of a warpgroup's weights.
 class Fp4Block {
  public:
-  Fp4Block(const Shared& shared, int stage, u32 block, int subtile_row, u32 warp_in_group) {
+  Fp4Block(const Shared& shared, int stage, int block, u32 warp) {
     const u32 row = lane_index() / 4, quad_lane = lane_index() % 4;
-    // A quad's lanes look at the rows of one warp each, so that the four warps all make the same choice.
-    const uint2* words = reinterpret_cast<const uint2*>(shared.scales[stage][block].b + subtile_row) + row;
-    const uint2 checked = words[8 * quad_lane], own = words[8 * warp_in_group];
-    u32 most = both_exponents(checked, 0), least = most;
-#pragma unroll
-    for (int run = 1; run < kRuns; run++) {
-      most = __vmaxu2(most, both_exponents(checked, run)), least = __vminu2(least, both_exponents(checked, run));
-    }
-    const u32 spans = most - least;
+    // A quad's lanes look at the rows of one warp each, so that the warpgroup's four warps make the same choice.
+    const uint2* words = reinterpret_cast<const uint2*>(shared.scales[stage][block].b) + row;
+    const uint2 checked = words[8 * (warp / 4 * 4 + quad_lane)], own = words[8 * warp];
+    const u32 spans = over_runs<true>(checked) - over_runs<false>(checked), most = over_runs<true>(own);
     has_close_exponents = __all_sync(kAllLanes, ((spans + (127 - kWidestSpan) * kEveryByte | spans) & kSigns) == 0);
-    most = __shfl_sync(kAllLanes, most, warp_in_group, 4);
     exponents[0] = own.x, exponents[1] = own.y;
     largest[0] = __byte_perm(most, 0, 0x0000), largest[1] = __byte_perm(most, 0, 0x2222);
 
-    const u32 swizzle = kBLineBlocks == 2 ? row ^ block % 2 * kRuns : row / 2;
-    lines = shared.b[stage][block - block % kBLineBlocks] + (subtile_row + warp_in_group * kWarpRows) * kBLineBytes;
-    first_codes = row * kBLineBytes + swizzle * kRunBytes + 2 * quad_lane;
+    lines = shared.b[stage][0] + warp * kWarpRows * kBlockBytes;
+    first_codes = row * kBlockBytes + (row ^ block * kRuns) * kRunBytes + 2 * quad_lane;
   }
 
-  // Each step is widened while the one before it is multiplied.
-  void multiply_all_runs(float (&accum)[kAccumulators], u32 right, float (&row_scales)[2]) const {
-    u32 left[kRuns][4];
+  // The values mean nothing unless the exponents are close.
+  void widen_all_runs(Fragment (&fragments)[kRuns], float (&row_scales)[2]) const {
 #pragma unroll
-    for (int run = 0; run < kRuns; run++) read_codes(left[run], run);
-    pin(accum);
+    for (int run = 0; run < kRuns; run++) read_codes(fragments[run], run);
 #pragma unroll
     for (int run = 0; run < kRuns; run++) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        left[run][i] = widen(left[run][i], __byte_perm(largest[i % 2] - exponents[i % 2], 0, 0x4440 + run));
+        widen(fragments[run][i], __byte_perm(largest[i % 2] - exponents[i % 2], 0, 0x4440 + run));
       }
-      begin_multiplying_with(left[run]);
-      multiply_step(accum, left[run], right, run, run > 0);
     }
-    commit_batch();
     row_scales[0] = scale_of(largest[0]), row_scales[1] = scale_of(largest[1]);
   }
 
-  void multiply_one_run(float (&accum)[kAccumulators], u32 right, float (&row_scales)[2], int run) const {
-    u32 left[4];
-    read_codes(left, run);
+  void widen_one_run(int run, Fragment& fragment, float (&row_scales)[2]) const {
+    read_codes(fragment, run);
 #pragma unroll
-    for (u32& codes : left) codes = widen(codes, 0);
-    pin(accum);
-    begin_multiplying_with(left);
-    multiply_step(accum, left, right, run, false);
-    commit_batch();
+    for (u32& codes : fragment) widen(codes, 0);
     row_scales[0] = scale_of(exponents[0] >> 8 * run), row_scales[1] = scale_of(exponents[1] >> 8 * run);
   }
 
@@ -72,31 +61,35 @@ class Fp4Block {
   static constexpr int kRunBytes = 16, kWidestSpan = 11;
   static constexpr u32 kEveryByte = 0x01010101, kSigns = 0x80808080;
 
-  // A run's exponent of each row, twice, in a half of the result.
-  static u32 both_exponents(uint2 words, int run) { return __byte_perm(words.x, words.y, 0x4400 + 0x1111 * run); }
+  // The largest or the smallest exponent of two rows at once. Each row has a half of the result, with its exponent in
+  // both bytes.
+  template <bool kLargest>
+  static u32 over_runs(uint2 words) {
+    auto pick = [](u32 x, u32 y) { return kLargest ? __vmaxu2(x, y) : __vminu2(x, y); };
+    auto both = [&](int run) { return __byte_perm(words.x, words.y, 0x4400 + 0x1111 * run); };
+    return pick(pick(pick(both(0), both(1)), both(2)), both(3));
+  }
 
-  // In wgmma's order: four codes of the upper row and four of the lower, and then the same 16 values further on.
-  void read_codes(u32 (&codes)[4], int run) const {
+  void read_codes(Fragment& codes, int run) const {
     const u8* first = lines + (first_codes ^ run * kRunBytes);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      codes[i] = *reinterpret_cast<const u16*>(first + i % 2 * 8 * kBLineBytes + i / 2 * kRunBytes / 2);
+      codes[i] = *reinterpret_cast<const u16*>(first + i % 2 * 8 * kBlockBytes + i / 2 * kRunBytes / 2);
     }
   }
 
-  // Returns four values, times 64 and halved `gap` times. Their magnitudes are looked up in a table of eight bytes.
-  static u32 widen(u32 codes, u32 gap) {
+  // Turns four codes into their values, times -64 and halved `gap` times. A table of eight bytes has the magnitudes.
+  static void widen(u32& codes, u32 gap) {
     const u32 magnitudes = __byte_perm(0x6C686000 - gap * 0x08080800, 0x7C787470 - gap * 0x08080808, codes);
-    return magnitudes | __byte_perm(codes << 4, codes, 0x5140) & kSigns;
+    // Where a selector has its highest bit set, as a negative code does, this gives 0 instead of the byte.
+    u32 positives;
+    asm("prmt.b32 %0, 0x40404040, 0x40404040, %1;" : "=r"(positives) : "r"(codes));
+    codes = 2 * positives + magnitudes;
+    asm volatile("" : "+r"(codes));  // or the compiler puts the work off until the tensor core waits for it
   }
 
-  // Takes the lowest byte, and undoes the 64.
-  static float scale_of(u32 word) { return fabsf(__uint_as_float(word << 23)) * (1.0f / 64); }
-
-  static void begin_multiplying_with(u32 (&left)[4]) {
-    asm volatile("" : "+r"(left[0]), "+r"(left[1]), "+r"(left[2]), "+r"(left[3]));
-    begin_multiplying();
-  }
+  // Takes the lowest byte, and undoes the -64.
+  static float scale_of(u32 word) { return fabsf(__uint_as_float(word << 23)) * (-1.0f / 64); }
 
   u32 exponents[2], largest[2];  // of the thread's rows, with a byte for each run
   const u8* lines;
@@ -115,17 +108,19 @@ class TokenScales {
     }
   }
 
-  // It stops at about the last token, since the consumers' instructions set the pace.
+  // A tall tile skips the quarters that have no token, since the consumers' instructions set the pace.
   void promote(float (&final_accum)[kAccumulators], const float (&accum)[kAccumulators], const float (&row_scales)[2],
                int tokens) const {
 #pragma unroll
     for (int i = 0; i < kAccumulators; i++) {
-      if (i > 0 && i % 16 == 0 && 2 * i >= tokens) break;
+      if (kTileRows > 32 && i > 0 && i % kQuarter == 0 && 2 * i >= tokens) break;
       final_accum[i] = fmaf(accum[i] * values[i / 4 * 2 + i % 2], row_scales[i / 2 % 2], final_accum[i]);
     }
   }
 
  private:
+  static constexpr int kQuarter = align_up(kAccumulators / 4, 4);
+
   float values[kAccumulators / 2];
 };
 #endif

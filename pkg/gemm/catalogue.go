@@ -53,11 +53,12 @@ var (
 
 	// The gated list is the same without staged stores.
 	fp4Tiles = []Tile{
-		{Rows: 16, Columns: 128, Stages: maxStages, StageBlocks: 4, Swapped: true, StagedStore: true},
-		{Rows: 32, Columns: 128, Stages: maxStages, StageBlocks: 4, Swapped: true, StagedStore: true},
+		{Rows: 16, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
+		{Rows: 32, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
 		{Rows: 64, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
-		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, Swapped: true, StagedStore: true},
-		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 1, Swapped: true, StagedStore: true, Multicast: MulticastA},
+		{Rows: 96, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
+		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
+		{Rows: 144, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
 	}
 	gatedFP4Tiles = unstaged(fp4Tiles)
 

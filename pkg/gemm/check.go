@@ -260,6 +260,9 @@ func (p *Problem) scalesMayBePadded() bool {
 
 // scaleBlocks is the number of blocks along K that the scales have room for.
 func (p *Problem) scaleBlocks() int {
+	if p.hasWordPerBlock() {
+		return p.k() / scaleBlock
+	}
 	if p.A.packed() {
 		return min(maxSize, 4*p.A.Scales.Size(-1))
 	}

@@ -35,16 +35,17 @@ type CostModel struct {
 	SharedSMSaved   float64 // when the next kernel fits beside this one
 	Widening        float64 // of a subtile and block of FP4 weights
 	WidenedRow      float64 // to multiply that by one row of A, and promote it
+	FP4TileRow      float64 // to start and to store such a tile, for each of its rows
 }
 
 // H100 was fitted to that card's times by tests/tuning. Segment and HalvedTileDrag were set by hand, from the times of an
-// H200, whose SMs are alike.
+// H200, whose SMs are alike. So were the three for FP4, from the times of whole layers.
 var H100 = CostModel{
 	Launch: 1980, Tensor: 0.547, IdleSMGain: 0.254, LoadDrag: 0.165, BatchGap: 18.3, Handover: 72.8, Segment: 2.5,
 	ColumnScaleDrag: 1.43, LoadLatency: 549, LatencyPerLoad: 0.469, ShortRingDrag: 1.18, SMByte: 0.00888,
 	L2Byte: 0.0000861, L2StoredByte: 0.00032, MemoryByte: 0.000377, StreamedByte: 0.000319, TileStart: 273,
 	StagedColumn: 5.76, DirectColumn: 3.95, SwappedRow: 0.622, Cluster: 165, EdgeByte: 0.0153, Imbalance: 0.507,
-	SharedSMSaved: 353, HalvedTileDrag: 1.25, Widening: 120, WidenedRow: 0.75,
+	SharedSMSaved: 353, HalvedTileDrag: 1.25, Widening: 150, WidenedRow: 1.65, FP4TileRow: 10,
 }
 
 // Streaming saves no more time in a long kernel than in a short one, and there small tiles lose a few percent by reading
@@ -225,11 +226,8 @@ func (c *CostModel) tileTime(k Kernel, kSize int, rows, subtiles, idleSMs float6
 
 // fp4TileTime follows the consumers' instructions, which take longer than the tensor core or the loads.
 func (c *CostModel) fp4TileTime(k Kernel, kSize int, rows float64) float64 {
-	subtile, fixed := c.Widening+c.WidenedRow*(rows+float64(k.Rows))/2, c.TileStart
-	if k.Multicast != NoMulticast {
-		fixed += c.Cluster
-	}
-	return float64(kSize/scaleBlock*k.Columns/subtileRows)*subtile + fixed
+	subtile := c.Widening + c.WidenedRow*(rows+float64(k.Rows))/2
+	return float64(kSize/scaleBlock*k.Columns/subtileRows)*subtile + c.TileStart + c.FP4TileRow*float64(k.Rows)
 }
 
 // subtileTime is the tensor core's time for one subtile and block.

@@ -98,7 +98,7 @@ func (k Kernel) aBoxRows(p *Problem) int {
 	switch rows := p.likelyRows(); {
 	case k.AMNMajor:
 		return subtileRows
-	case p.Form.hasWholeRows() || rows >= 4*k.Rows:
+	case p.Form.hasWholeRows() || rows >= 4*k.Rows || k.FP4 && k.Rows >= subtileRows:
 		return min(k.Rows, p.m())
 	case rows <= 2*warpRows:
 		return min(divisor, warpRows)
@@ -112,9 +112,6 @@ func (k Kernel) bBoxRows() int {
 	}
 	return k.Columns
 }
-
-// bLineBytes is the width of B's box, which in FP4 has two blocks if the stage does.
-func (k Kernel) bLineBytes() int { return min(blockBytes, k.StageBlocks*k.bBlockBytes()) }
 
 const noLowBox = -1 // fewer rows than any tile has, even an empty one
 
@@ -161,12 +158,8 @@ func (k Kernel) encode(m *cuda.TensorMap, v *tensor.View, mnMajor bool, boxRows 
 }
 
 func (k Kernel) encodeB(m *cuda.TensorMap, v *tensor.View) error {
-	columns := k.bLineBytes() / v.DType.Bytes()
-	switch {
-	case k.Interleaved:
-		return EncodeInterleaved(m, v, k.bBoxRows(), columns)
-	case k.FP4:
-		return m.Encode(v, k.bBoxRows(), columns)
+	if k.Interleaved {
+		return EncodeInterleaved(m, v, k.bBoxRows(), k.blockK())
 	}
 	return k.encode(m, v, k.BMNMajor, k.bBoxRows())
 }

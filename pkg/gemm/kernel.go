@@ -36,6 +36,7 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	switch {
 	case w.Form.groupsAlongK():
 		wholeStages = t.StageBlocks*k.blockK() <= scaleBlock
+	case k.FP4: // whose main loop stops at K
 	case k.APacked || k.BPacked && !k.BWordPerBlock:
 		wholeStages = tensor.CeilDiv(w.K, scaleBlock)%t.StageBlocks == 0
 	}
@@ -43,7 +44,8 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	loadsScales := !k.FP8 || k.BRowScales || t.segments() == 1 || k.readsScalesAhead()
 	// Shuffled scales are found by permuting the bits of a row's number, for the tile and for the row within it.
 	findsScales := !k.BShuffled || t.Columns&(t.Columns-1) == 0
-	isItsKind := k.FP4 == (t.Swapped && t.Columns > subtileRows) && (!k.Gated || !t.StagedStore)
+	// FP4 has tiles of its own. The warps that gather have registers for the sources of 128 rows.
+	isItsKind := k.FP4 == (t.Swapped && t.Columns > subtileRows) && !(k.FP4 && k.Gathers && t.Rows > 2*subtileRows)
 	return k, k.Stages >= 3 && findsScales && isItsKind && wholeStages && wholeSquares && loadsScales && w.Limits.SMs >= t.clusterBlocks() &&
 		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows)
 }
@@ -52,10 +54,11 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 func (k Kernel) operandBytes() int { return k.Rows*blockBytes + k.Columns*k.bBlockBytes() }
 
 // streams says that groups of so many rows have each byte of B read once, and in runs that are long enough to be
-// evicted from L2 first: TMA fetches 256 bytes of a row at a time, so a shorter stage would lose the rest.
+// evicted from L2 first: TMA fetches 256 bytes of a row at a time, so a single block would lose its other half. An FP4 stage
+// has only 128, but measures no slower for it.
 func (k Kernel) streams(form Form, rows int) bool {
 	unitRows, _ := k.unit()
-	return k.StageBlocks*k.bBlockBytes() >= 2*blockBytes && rows <= unitRows && !k.BMNMajor && !form.groupsAlongK()
+	return k.StageBlocks > 1 && rows <= unitRows && !k.BMNMajor && !form.groupsAlongK()
 }
 
 // mayHalve says that the kernel has the code to halve the tiles of a last wave: see kernels/gemm/units.cuh. Small tiles
@@ -65,7 +68,9 @@ func (k Kernel) mayHalve() bool {
 }
 
 // claims says that clusters claim their units: see kernels/gemm/claims.cuh. Small tiles have no neighbours to keep up with.
-func (k Kernel) claims() bool { return k.HasCounter && k.StageBlocks == 1 }
+func (k Kernel) claims() bool {
+	return k.HasCounter && (k.StageBlocks == 1 || k.FP4 && k.Rows >= subtileRows)
+}
 
 // halvesLastWave is false for a GEMM with signals, since whoever waits for them counts whole tiles.
 func (k Kernel) halvesLastWave(hasSignals bool) bool { return k.mayHalve() && !hasSignals }

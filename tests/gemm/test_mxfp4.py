@@ -80,3 +80,18 @@ def test_every_tile_gives_the_same_bits():
         for tile in tiles:
             attempt(tile, partial(gemm, d=d.zero_()))
             assert same_bits(d, want), tile
+
+
+@pytest.mark.gpu
+def test_every_tile_takes_contiguous_groups():
+    labels = torch.tensor([0] * 300 + [-1] * 84 + [2] * 130, dtype=torch.int32, device="cuda")
+    a, b = Operand((514, 384), FP8_PACKED, "cuda"), weights((3, 192, 384), "cuda", 30)
+    d = torch.empty(514, 192, dtype=torch.bfloat16, device="cuda")
+    gemm = partial(deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous, a.pair, b.pair, d, labels, **recipes(a, b))
+    with forcing_tiles() as attempt:
+        for tile in fitting(attempt, catalogue(fp4=True), gemm):
+            d.fill_(7)
+            attempt(tile, gemm)
+            assert_product(d[:300], a.values[:300], b.values[0], error=FP8_SUM_ERROR)
+            assert_product(d[384:], a.values[384:], b.values[2], error=FP8_SUM_ERROR)
+            assert (d[300:384] == 0).all(), tile

@@ -11,6 +11,7 @@ import moego
 from support.layers import assert_near, load_kernels, plain_layer, random_experts, random_tokens, world_of
 from support.ranks import Shape
 from support.reference import same_bits
+from support.tiles import catalogue
 from support.wrapped_layers import share_of
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -44,6 +45,19 @@ def test_it_is_near_pytorch_and_a_token_has_the_same_bits_alone(device, tokens, 
     assert_near(output, plain_layer(*inputs, *values, clamp), 0.06)
     assert same_bits(layer(*(tensor[-1:] for tensor in inputs)), output[-1:])
     assert layer.down.data_ptr() == pairs[1][0].data_ptr()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("intermediate", [384, 896], ids=["gathered", "packed"])
+def test_every_height_of_tile_gives_the_same_bits(intermediate):
+    shapes = (2 * intermediate, 384), (384, intermediate)
+    pairs, values = zip(*(random_mxfp4(4, *shape, "cuda", range(110, 123)) for shape in shapes), strict=True)
+    layer, inputs = moego.MoELayer(*pairs), random_tokens(700, 384, 4, 2, "cuda")
+    want = layer(*inputs)
+    assert_near(want, plain_layer(*inputs, *values), 0.06)
+    for tile in catalogue(fp4=True, gated=True):
+        deep_gemm.set_block_size_multiple_of((tile["Rows"], 1))
+        assert same_bits(layer(*inputs), want), tile
 
 
 def test_it_quantises_as_the_cast_does_when_built_and_when_loaded(device):
