@@ -119,7 +119,7 @@ class TokenScales {
   }
 
  private:
-  static constexpr int kQuarter = align_up(kAccumulators / 4, 4);
+  static constexpr int kQuarter = kAccumulators / 4;
 
   float values[kAccumulators / 2];
 };

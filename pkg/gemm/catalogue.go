@@ -58,7 +58,6 @@ var (
 		{Rows: 64, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
 		{Rows: 96, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
 		{Rows: 128, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
-		{Rows: 144, Columns: 128, Stages: maxStages, StageBlocks: 2, Swapped: true, StagedStore: true},
 	}
 	gatedFP4Tiles = unstaged(fp4Tiles)
 
