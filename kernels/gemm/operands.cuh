@@ -66,7 +66,7 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
         int b_row = tile.first_column + b_row_at(p, row), matrix = b_matrix;
         if constexpr (kInterleaved) {
           const InterleavedRow first = p.interleaved(b_row);
-          b_row = first.in_band(), matrix = first.band(tile.group, p.bands_per_group);
+          b_row = first.in_bundle(), matrix = first.bundle(tile.group, p.bundles_per_group);
         }
         fetch<kCommon == Multicast::kB, kBMnMajor, kFp4 ? kBBlockBytes : kBlockK>(
             shared_address(shared.b[ring.slot][i]) + row * kBlockBytes, b, block, b_row, matrix, full,

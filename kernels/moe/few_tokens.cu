@@ -18,7 +18,7 @@ inline Strip gate_up_strip(const Params& p, int column, bool is_up) {
   const Strip plain = Strip::at(column + is_up * p.down.k);
   const InterleavedRow first = {column, is_up};
   if (!p.interleaves_rows) return plain;
-  return {first.in_band(), first.band(0, 0), p.interleaves_scale_blocks ? first.scale_block() : plain.scale_block};
+  return {first.in_bundle(), first.bundle(0, 0), p.interleaves_scale_blocks ? first.scale_block() : plain.scale_block};
 }
 
 // A block has one slot, and 32 gates and their ups. Slots come first in the grid, so that those of one expert find its

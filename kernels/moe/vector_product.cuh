@@ -20,7 +20,7 @@ STRUCT(Matrices);  // matricesParams in pkg/moe/few_tokens.go
 
 // Where a strip starts in its expert's matrix: TMA's two coordinates, and the row of its block scales.
 struct Strip {
-  int row, band, scale_block;
+  int row, bundle, scale_block;
 
   static Strip at(int row) { return {row, 0, row / kScaleBlock}; }
 };
@@ -156,7 +156,7 @@ class VectorProduct {
       for (int i = 0; i < kStageBlocks; i++) {
         if (expert < 0) break;
         load_box(shared_address(stages[stage][i][warp * kStripRows]), m.map, (first_block + i) * kBlockK, strip.row,
-                 expert * m.bands_per_expert + strip.band, full, kReadOnce);
+                 expert * m.bundles_per_expert + strip.bundle, full, kReadOnce);
       }
       barrier_arrive_expecting(full, expert < 0 ? 0 : sizeof(Stage) / 4);
     }

@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"fmt"
+	"math"
 
 	"moego/pkg/ep"
 	"moego/pkg/frame"
@@ -11,13 +12,9 @@ import (
 	"moego/pkg/tensor"
 )
 
-// FastPlanMega checks the sizes of a buffer. It returns the rows of its inputs, and how many of them a call can send.
-func FastPlanMega(address int64) int64 {
-	type plan struct{ Rows, Capacity int }
-	return frame.Serve(address, func(a *moe.MegaSizes) (p plan, err error) {
-		p.Rows, p.Capacity, err = a.Plan()
-		return p, err
-	})
+// FastCheckMega checks the sizes of a buffer, and returns the most tokens that any call can send.
+func FastCheckMega(address int64) int64 {
+	return frame.Serve(address, func(a *moe.MegaSizes) (int, error) { return ep.MaxCapacity, a.Check() })
 }
 
 type megaArguments struct {
@@ -86,8 +83,8 @@ func StartMega(address int64) int64 {
 		if err := a.checkPresence(); err != nil {
 			return 0, err
 		}
-		if alpha := float32(a.ActivationAlpha); !(alpha > 0) {
-			return 0, fmt.Errorf("activation_alpha is %v, but must be positive", a.ActivationAlpha)
+		if !(float32(a.ActivationAlpha) > 0 && max(a.ActivationAlpha, math.Abs(a.ActivationBeta)) <= math.MaxFloat32) {
+			return 0, fmt.Errorf("activation_alpha is %v and activation_beta is %v, but both must be finite, and alpha positive", a.ActivationAlpha, a.ActivationBeta)
 		}
 		a.GateUp.Name, a.Down.Name = a.Rename(a.GateUp.Name), a.Rename(a.Down.Name)
 		mega := &moe.Mega{

@@ -20,11 +20,10 @@ const (
 	transposeAScales
 	transposeBValues
 	transposeBScales
-	shuffledBScales // gemm.Operand.Shuffled
-	nvfp4Rows       // A is a dispatch's NVFP4 rows, and so is B unless it is FP8
-	zeroGaps        // gemm.Problem.ZeroesGaps
-	knownCompact    // gemm.Problem.KnownCompact
-	oneBlockPerSM   // gemm.Options.OneBlockPerSM
+	nvfp4Rows     // A is a dispatch's NVFP4 rows, and so is B unless it is FP8
+	zeroGaps      // gemm.Problem.ZeroesGaps
+	knownCompact  // gemm.Problem.KnownCompact
+	oneBlockPerSM // gemm.Options.OneBlockPerSM
 )
 
 // operandArguments open the arguments of every GEMM and einsum.
@@ -55,7 +54,7 @@ func (a *operandArguments) setOperands(p *gemm.Problem) (err error) {
 	p.A.Values, p.B.Values, p.C, p.D = a.A, a.B, a.C, a.D
 	if a.has(quantised) {
 		p.A.Values.Name, p.B.Values.Name = "a[0]", "b[0]"
-		p.A.Scales, p.B.Scales, p.B.Shuffled = a.AScales, a.BScales, a.has(shuffledBScales)
+		p.A.Scales, p.B.Scales = a.AScales, a.BScales
 		p.Recipe, err = a.recipe()
 		if err := cmp.Or(frame.Require(&a.AScales, "a[1]"), frame.Require(&a.BScales, "b[1]"), err); err != nil {
 			return err

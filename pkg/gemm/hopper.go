@@ -52,7 +52,7 @@ type (
 		interleavesScaleBlocks    bool
 		dScales                   scales
 		swiglu                    cpu.SwigluForm
-		bandsPerGroup             int32
+		bundlesPerGroup           int32
 		alpha                     float32  // what the product is multiplied by, if kHasAlpha
 		scalesMayBePadded         bool     // so a group along K is bad if padding would give it more scales
 		aScaleRowsAligned         bool     // a row's scales are adjacent, and start at a multiple of 16 bytes
@@ -181,7 +181,7 @@ func (j gpuJob) launchOnHopper(p *Problem, options *Options) error {
 		arguments.roundsScales, arguments.dScales, arguments.swiglu = p.Gating.RoundsScales, scalesOf(&p.Gating.Scales), p.Gating.Swiglu.Form()
 	}
 	if j.Interleaved {
-		arguments.interleavesScaleBlocks, arguments.bandsPerGroup = p.Gating.Interleaving == InterleavedAll, int32(BandsPerGroup(&p.B.Values))
+		arguments.interleavesScaleBlocks, arguments.bundlesPerGroup = p.Gating.Interleaving == InterleavedAll, int32(BundlesPerGroup(&p.B.Values))
 	}
 	if j.Gathers {
 		arguments.aData, arguments.aPitch = p.A.Values.Address(), uint32(p.A.Values.Stride(-2)*p.A.Values.DType.Bytes())

@@ -18,30 +18,30 @@ const (
 	InterleavedAll                      // and the block scales take turns too
 )
 
-// A band is 8 gates and their ups, in interleaved weights. TMA is told that each is a matrix, so a box can leave out either.
+// A bundle is 8 gates and their ups, in interleaved weights. TMA is told that each is a matrix, so a box can leave out either.
 const (
-	bandGates       = 8
-	interleavedBand = 2 * bandGates
+	bundleGates       = 8
+	interleavedBundle = 2 * bundleGates
 )
 
-// BandsPerGroup is the distance between the groups of interleaved weights, or 0 if that is no whole number of bands.
-func BandsPerGroup(weights *tensor.View) int {
-	bandStride := interleavedBand * weights.Stride(-2)
+// BundlesPerGroup is the distance between the groups of interleaved weights, or 0 if that is no whole number of bundles.
+func BundlesPerGroup(weights *tensor.View) int {
+	bundleStride := interleavedBundle * weights.Stride(-2)
 	switch {
 	case weights.Size(-3) == 1:
-		return weights.Size(-2) / interleavedBand
-	case bandStride <= 0 || weights.Stride(-3)%bandStride != 0 || weights.Stride(-3)/bandStride > maxSize/weights.Size(-3):
+		return weights.Size(-2) / interleavedBundle
+	case bundleStride <= 0 || weights.Stride(-3)%bundleStride != 0 || weights.Stride(-3)/bundleStride > maxSize/weights.Size(-3):
 		return 0
 	}
-	return weights.Stride(-3) / bandStride
+	return weights.Stride(-3) / bundleStride
 }
 
 // EncodeInterleaved describes such weights to TMA, for a box of only gates or only ups. kernels/common/interleaving.cuh finds it.
 func EncodeInterleaved(m *cuda.TensorMap, weights *tensor.View, boxRows, boxColumns int) error {
-	bands := *weights
-	copy(bands.Shape[:], []int{(weights.Size(-3)-1)*BandsPerGroup(weights) + weights.Size(-2)/interleavedBand, interleavedBand})
-	bands.Strides[0] = interleavedBand * weights.Stride(-2)
-	return m.EncodeStack(&bands, boxRows/bandGates, bandGates, boxColumns)
+	bundles := *weights
+	copy(bundles.Shape[:], []int{(weights.Size(-3)-1)*BundlesPerGroup(weights) + weights.Size(-2)/interleavedBundle, interleavedBundle})
+	bundles.Strides[0] = interleavedBundle * weights.Stride(-2)
+	return m.EncodeStack(&bundles, boxRows/bundleGates, bundleGates, boxColumns)
 }
 
 // interleavedOnCPU copies a tile's gates, or its ups, to rows that follow each other. Row scales are copied with them.
@@ -53,7 +53,7 @@ func (p *Problem) interleavedOnCPU(tile span, half, column, columns int) cpu.Ope
 	rowBytes, words := p.B.Values.Size(-1)*p.B.Values.DType.Bytes(), scales.Size(-1)
 	values, rowScales := make([]byte, columns*rowBytes), make([]uint32, columns*words)
 	for i := range columns {
-		row := (column+i)/bandGates*interleavedBand + half*bandGates + i%bandGates
+		row := (column+i)/bundleGates*interleavedBundle + half*bundleGates + i%bundleGates
 		copy(values[i*rowBytes:], unsafe.Slice((*byte)(p.B.Values.At(tile.group, row, 0)), rowBytes))
 		for word := 0; p.B.packed() && word < words; word++ {
 			rowScales[i*words+word] = *(*uint32)(scales.At(tile.group, p.B.scaleRow(row), word))

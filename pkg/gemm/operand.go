@@ -145,7 +145,7 @@ func (p *Problem) suitsHopperKernel() bool {
 	// The FP4 main loop looks at the exponents of a whole subtile, so all of its rows must exist.
 	takesB := p.B.RepeatsExponents
 	if p.B.fp4() {
-		takesB = p.n()%subtileRows == 0 && p.D.DType != tensor.Float32 && !p.Signals.Present()
+		takesB = p.n()%subtileRows == 0 && p.D.DType != tensor.Float32
 	}
 	return takesB && p.hasWordPerBlock() && !p.DeviceAlpha.Present()
 }

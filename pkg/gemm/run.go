@@ -151,7 +151,7 @@ func (p *Problem) copyBytes(o *Operand) int {
 	}
 	// One that overlaps D could be overwritten before it has been read.
 	v := p.lines(o)
-	hasOddStrides := o.pairsRows() || o == &p.B && p.Gating.Interleaving != NotInterleaved && BandsPerGroup(&v) == 0
+	hasOddStrides := o.pairsRows() || o == &p.B && p.Gating.Interleaving != NotInterleaved && BundlesPerGroup(&v) == 0
 	if (o.Values.HasAlignedRows() || v.HasAlignedRows()) && !hasOddStrides && v.Stride(-2)*v.DType.Bytes() <= maxPitch && !v.MayOverlap(&p.D) {
 		return 0
 	}

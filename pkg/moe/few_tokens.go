@@ -20,7 +20,7 @@ type (
 		scales                                             uint64 `cuda:"const u32*"`
 		scaleExpertStride, scaleRowStride, scaleWordStride int
 		k, stages                                          int32
-		bandsPerExpert                                     int32    // the matrices that the map has for each
+		bundlesPerExpert                                   int32    // the matrices that the map has for each
 		lastLoads                                          int32    // that a block has left when it lets the next kernel start
 		_                                                  [16]byte // to the alignment of the tensor map
 	}
@@ -91,9 +91,9 @@ func (p product) stagesWithin(bytes int) int {
 func (p product) describe(m *matricesParams, stages int) error {
 	v, s := &p.weights.Values, &p.weights.Scales
 	m.scales, m.scaleExpertStride, m.scaleRowStride, m.scaleWordStride = s.Address(), s.Stride(-3), s.Stride(-2), s.Stride(-1)
-	m.k, m.stages, m.bandsPerExpert = int32(v.Size(-1)), int32(stages), 1
+	m.k, m.stages, m.bundlesPerExpert = int32(v.Size(-1)), int32(stages), 1
 	if p.interleaved {
-		m.bandsPerExpert = int32(gemm.BandsPerGroup(v))
+		m.bundlesPerExpert = int32(gemm.BundlesPerGroup(v))
 		return gemm.EncodeInterleaved(&m.Map, v, stripRows, blockBytes/v.DType.Bytes())
 	}
 	return m.Map.Encode(v, stripRows, blockBytes/v.DType.Bytes())
@@ -164,7 +164,7 @@ func (t *fewTokens) isPossible(f *Forward) bool {
 	}
 	canRun := func(p product) bool {
 		v := &p.weights.Values
-		return v.HasAlignedRows() && (!p.interleaved || gemm.BandsPerGroup(v) > 0) && p.sharedBytes(2) <= halfSharedBytes
+		return v.HasAlignedRows() && (!p.interleaved || gemm.BundlesPerGroup(v) > 0) && p.sharedBytes(2) <= halfSharedBytes
 	}
 	return canRun(t.gateUp) && canRun(t.down)
 }

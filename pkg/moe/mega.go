@@ -10,10 +10,12 @@ import (
 	"moego/pkg/tensor"
 )
 
+// What the Python side of Mega MoE needs to know.
+//
 //python:export
 const (
-	megaTokenUnit = 1920 // what callers expect a buffer's rows to be a multiple of
-	megaCalls     = 2    // the dispatch and the combine
+	MegaTokenUnit = 1920 // what callers expect a buffer's rows to be a multiple of
+	MegaCalls     = 2    // the dispatch and the combine
 )
 
 // MegaSizes are those of a buffer for Mega MoE.
@@ -22,8 +24,8 @@ type MegaSizes struct {
 	FP8                                                bool // of the tokens, which are otherwise BF16
 }
 
-// Plan checks the sizes. It returns the rows of the buffer's inputs, and how many of them a call can send.
-func (s *MegaSizes) Plan() (rows, capacity int, err error) {
+// Check names the first size that breaks a rule.
+func (s *MegaSizes) Check() error {
 	c := tensor.CheckOn(tensor.CPU, "the sizes")
 	c.Range("the number of ranks", s.Ranks, 1, ep.MaxRanks)
 	c.Range("num_experts", s.Experts, 1, ep.MaxExperts)
@@ -40,8 +42,7 @@ func (s *MegaSizes) Plan() (rows, capacity int, err error) {
 	c.Multiple("hidden", s.Hidden, unit)
 	c.Range("intermediate_hidden", s.Intermediate, unit, MaxWidth/2)
 	c.Multiple("intermediate_hidden", s.Intermediate, unit)
-	rows = tensor.Align(s.Tokens, megaTokenUnit)
-	return rows, min(rows, ep.MaxCapacity), c.Err
+	return c.Err
 }
 
 // Mega is a call of Mega MoE, whose experts are interleaved.
@@ -147,7 +148,7 @@ func (m *Mega) layOut(w *workspace, t *roundTrip) {
 
 func (m *Mega) check() error {
 	s, y := &m.Sizes, &m.Sums
-	if _, _, err := s.Plan(); err != nil {
+	if err := s.Check(); err != nil {
 		return err
 	}
 	c := tensor.CheckOn(m.Inputs.Values.Device, "sym_buffer")
@@ -165,7 +166,7 @@ func (m *Mega) check() error {
 		return cmp.Or(c.Err, m.Routed.Check())
 	}
 	fp8 := s.FP8 && m.Shared.Down.fp8()
-	m.checkExperts(&c, &m.Shared, 1, max(1, m.Shared.intermediate()/s.Intermediate)*s.Intermediate, fp8)
+	m.checkExperts(&c, &m.Shared, 1, max(1, m.Shared.GateUp.Values.Size(-2)/(2*s.Intermediate))*s.Intermediate, fp8)
 	if s.FP8 && !fp8 {
 		if !m.BF16Tokens.Present() {
 			c.Failf("x_bf16 is None, but must be given for a bfloat16 shared expert beside FP8 tokens")
@@ -182,6 +183,9 @@ func (m *Mega) checkExperts(c *tensor.Check, e *Experts, count, intermediate int
 	case fp8 && e.GateUp.fp4():
 		dtype = tensor.Int8
 	case fp8:
+		if v := &e.GateUp.Values; v.DType != tensor.E4M3 {
+			c.Failf("%s has dtype %v, but must have dtype float8_e4m3fn, or int8 for MXFP4", v.Name, v.DType)
+		}
 		dtype = tensor.E4M3
 	}
 	c.Shape(&e.GateUp.Values, dtype, count, 2*intermediate, m.Sizes.Hidden/perElement)

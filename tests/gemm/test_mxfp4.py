@@ -68,6 +68,18 @@ def test_a_nan_exponent_reaches_its_own_column_alone(device):
     assert torch.equal(d.isnan().cpu(), torch.isin(torch.arange(128), torch.tensor([3, 90])).expand(5, -1))
 
 
+@pytest.mark.parametrize("expected_m", [9, 70, 300])
+def test_signals_count_the_tiles_and_change_no_bits(device, expected_m):
+    counts, a, b = [300, 0, 97], Operand((3, 300, 256), FP8, device), weights((3, 320, 256), device, 30)
+    gemm, signal = masked_gemm(a, b, counts, expected_m), torch.zeros(15, dtype=torch.int32, device=device)
+    want, d = torch.zeros(2, 3, 300, 320, dtype=torch.bfloat16, device=device)
+    gemm(d=want)
+    block_m, threshold = gemm(d=d, enable_overlap=True, signal=signal)
+    assert same_bits(d, want)
+    finished = [threshold * (row < count) for count in counts for row in range(0, 300, block_m)]
+    assert signal[: len(finished)].tolist() == finished
+
+
 @pytest.mark.gpu
 def test_every_tile_gives_the_same_bits():
     a, b = Operand((3, 300, 1152), FP8, "cuda"), weights((3, 448, 1152), "cuda", 30)

@@ -49,7 +49,7 @@ def test_mistakes_in_a_call(device, form):
         ({"activation": "relu2"}, "activation is 'relu2', but must be 'swiglu' or 'swiglustep'"),
         ({"activation": "swiglustep", "activation_beta": 1}, "must be 1 and 0 with 'swiglustep'"),
         ({"activation_clamp": -1}, "activation_clamp is -1, but must be None or positive"),
-        ({"activation_alpha": 0}, "activation_alpha is 0, but must be positive"),
+        ({"activation_alpha": 0}, "activation_alpha is 0 and .*, but both must be finite, and alpha positive"),
         ({"num_tokens_for_block_m": -1}, "num_tokens_for_block_m is -1, but must be None or at least 0"),
     ]
     assert_named_and_harmless(world, mistakes)

@@ -139,7 +139,7 @@ class SymmBuffer(SymmetricBuffer):
 
     def _round_up(self, sizes: Sizes) -> tuple[int, Sizes]:
         """Checks the sizes. Returns the rows of the inputs, and the sizes with as many of those as a call can send."""
-        _, most_tokens = core.FastPlanMega(*sizes)
+        most_tokens = core.FastCheckMega(*sizes)
         rows = align(sizes.num_max_tokens_per_rank, self._token_unit)
         return rows, sizes._replace(num_max_tokens_per_rank=min(rows, most_tokens))
 

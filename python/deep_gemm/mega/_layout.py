@@ -65,6 +65,8 @@ def unshuffle(scales: torch.Tensor) -> torch.Tensor:
 
 
 def empty_with_strides(matrices: torch.Tensor) -> torch.Tensor:
+    if 0 in matrices.stride():  # expanded, so its elements could not all be written
+        return matrices.new_empty(matrices.shape)
     return matrices.new_empty_strided(matrices.shape, matrices.stride())
 
 

@@ -232,6 +232,19 @@ class Entries:
     ) -> None:
         """FastCheckLogitsSchedule checks the inputs of ScheduleLogits."""
 
+    def FastCheckMega(
+        self,
+        ranks: int,
+        experts: int,
+        tokens: int,
+        top_k: int,
+        hidden: int,
+        intermediate: int,
+        fp8: bool,
+        /,
+    ) -> int:
+        """FastCheckMega checks the sizes of a buffer, and returns the most tokens that any call can send."""
+
     def FastCheckNVFP4(
         self,
         data: torch.Tensor,
@@ -426,19 +439,6 @@ class Entries:
         /,
     ) -> tuple[int, int, int, int]:
         """FastPlanLogits checks the inputs of Logits. It returns the logits' rows, columns and pitch, and the schedule's rows."""
-
-    def FastPlanMega(
-        self,
-        ranks: int,
-        experts: int,
-        tokens: int,
-        top_k: int,
-        hidden: int,
-        intermediate: int,
-        fp8: bool,
-        /,
-    ) -> tuple[int, int]:
-        """FastPlanMega checks the sizes of a buffer. It returns the rows of its inputs, and how many of them a call can send."""
 
     def FastPlanPagedLogits(
         self,
