@@ -104,6 +104,9 @@ func randomWorkload(draw *rand.Rand) (w Workload, rows int) {
 		Groups: size(9), N: 8 * size(14), K: size(16),
 		Limits: Limits{SMs: 1 + draw.IntN(132), RowMultiple: size(3) - 1, ColumnMultiple: size(9) - 1},
 	}
+	if w.FP4 && w.Form.groupsAlongK() { // which a problem's check refuses
+		w.Form = Masked
+	}
 	w.MayHaveSpareRows = w.Form == Psum && draw.IntN(2) == 0
 	if w.Form == Contiguous {
 		w.PaddedTo = 64 * draw.IntN(5)
@@ -130,7 +133,7 @@ func TestEveryPlanIsLegalAndEveryTileIsPlanned(t *testing.T) {
 		k.Stages = 0
 		planned[w.Format][k.Tile] = true
 	}
-	for _, format := range []Format{formats[0], formats[2], formats[4], formats[6], formats[7], formats[9], formats[12]} {
+	for _, format := range []Format{formats[0], formats[2], formats[4], formats[6], formats[7], formats[9], formats[12], formats[14], formats[17]} {
 		for _, tile := range format.Tiles() {
 			tile.Stages = 0
 			assert.True(t, planned[format][tile], "%+v is never chosen for %+v", tile, format)
