@@ -31,7 +31,7 @@ class Fp4Loop {
   struct Widened {
     Fragment fragments[kRuns];
     float row_scales[2];
-    bool has_close_exponents;
+    bool has_close_exponents, has_one_row_scale;
   };
 
   // For low tiles, which have little but the widening to do. Two blocks at once hide each other's latencies.
@@ -63,8 +63,9 @@ class Fp4Loop {
       add_block(final_accum, even, block, 0, [&] { odd = widen(1); });
       if (block + 1 < blocks) {
         add_block(final_accum, odd, block + 1, 1, [&] {
-          if (block + 2 == blocks) return;
-          ring.advance();
+          // After the last block the tallest tile widens one again, which measures faster than a branch.
+          if (!kMayShareRowScale && block + 2 == blocks) return;
+          ring.advance_if(!kMayShareRowScale || block + 2 < blocks);
           ring.wait_for_filling<true>(p, shared.full);
           even = widen(0);
         });
@@ -90,7 +91,7 @@ class Fp4Loop {
     const Fp4Block block(shared, ring.slot, in_stage, warp);
     Widened weights;
     block.widen_all_runs(weights.fragments, weights.row_scales);
-    weights.has_close_exponents = block.has_close_exponents;
+    weights.has_close_exponents = block.has_close_exponents, weights.has_one_row_scale = block.has_one_row_scale;
     return weights;
   }
 
@@ -111,6 +112,10 @@ class Fp4Loop {
   // Where the exponents are not close, it drops the batch's sums and multiplies the block again, run by run.
   void promote(Accum& final_accum, Accum& accum, Widened& weights, const TokenScales& scales, int stage,
                int in_stage) const {
+    if (kMayShareRowScale && __builtin_expect(weights.has_one_row_scale, true)) {
+      scales.promote(final_accum, accum, {weights.row_scales[0], weights.row_scales[0]}, rows);
+      return;
+    }
     if (__builtin_expect(weights.has_close_exponents, true)) {
       scales.promote(final_accum, accum, weights.row_scales, rows);
       return;

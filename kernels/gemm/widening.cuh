@@ -13,6 +13,10 @@ static_assert(kStageBlocks == 2 && kSubtiles == 1, "a stage has one swizzled lin
 
 constexpr int kRuns = 4;  // of a block
 
+// Where their exponents allow it, a thread's two rows take the same scale, which halves the promotion's products of
+// scales. Those are exact, so the bits stay. Only the tallest tile saves more by that than the test costs.
+constexpr bool kMayShareRowScale = kTileRows >= 128;
+
 // A thread's part of the tensor core's left operand, for one run: four values of the upper of its two rows and four of
 // the lower, and then the same 16 values further on. promotion.cuh says which rows those are.
 using Fragment = u32[4];
@@ -25,8 +29,11 @@ class Fp4Block {
     // A quad's lanes look at the rows of one warp each, so that the warpgroup's four warps make the same choice.
     const uint2* words = reinterpret_cast<const uint2*>(shared.scales[stage][block].b) + row;
     const uint2 checked = words[8 * (warp / 4 * 4 + quad_lane)], own = words[8 * warp];
-    const u32 spans = over_runs<true>(checked) - over_runs<false>(checked), most = over_runs<true>(own);
-    has_close_exponents = __all_sync(kAllLanes, ((spans + (127 - kWidestSpan) * kEveryByte | spans) & kSigns) == 0);
+    const u32 checked_most = over_runs<true>(checked), checked_least = over_runs<false>(checked);
+    has_close_exponents = are_all_close(checked_most - checked_least);
+    has_one_row_scale = kMayShareRowScale && are_all_close(of_both_rows(checked_most) - checked_least);
+    u32 most = over_runs<true>(own);
+    if (has_one_row_scale) most = of_both_rows(most);
     exponents[0] = own.x, exponents[1] = own.y;
     largest[0] = __byte_perm(most, 0, 0x0000), largest[1] = __byte_perm(most, 0, 0x2222);
 
@@ -55,7 +62,7 @@ class Fp4Block {
     row_scales[0] = scale_of(exponents[0] >> 8 * run), row_scales[1] = scale_of(exponents[1] >> 8 * run);
   }
 
-  bool has_close_exponents;
+  bool has_close_exponents, has_one_row_scale;
 
  private:
   static constexpr int kRunBytes = 16, kWidestSpan = 11;
@@ -68,6 +75,12 @@ class Fp4Block {
     auto pick = [](u32 x, u32 y) { return kLargest ? __vmaxu2(x, y) : __vminu2(x, y); };
     auto both = [&](int run) { return __byte_perm(words.x, words.y, 0x4400 + 0x1111 * run); };
     return pick(pick(pick(both(0), both(1)), both(2)), both(3));
+  }
+
+  static u32 of_both_rows(u32 most) { return __vmaxu2(most, __byte_perm(most, 0, 0x1032)); }
+
+  static bool are_all_close(u32 spans) {
+    return __all_sync(kAllLanes, ((spans + (127 - kWidestSpan) * kEveryByte | spans) & kSigns) == 0);
   }
 
   void read_codes(Fragment& codes, int run) const {
@@ -114,7 +127,7 @@ class TokenScales {
 #pragma unroll
     for (int i = 0; i < kAccumulators; i++) {
       if (kTileRows > 32 && i > 0 && i % kQuarter == 0 && 2 * i >= tokens) break;
-      final_accum[i] = fmaf(accum[i] * values[i / 4 * 2 + i % 2], row_scales[i / 2 % 2], final_accum[i]);
+      final_accum[i] = fmaf(accum[i], values[i / 4 * 2 + i % 2] * row_scales[i / 2 % 2], final_accum[i]);
     }
   }
 
