@@ -14,7 +14,7 @@ FP8_SUM_ERROR = 2**-9  # of the sum of the products' magnitudes, on Hopper's FP8
 
 
 def weights(shape, device, span):
-    """Some blocks have exponents up to `span` apart, and the others' are close. Neighbouring rows differ by 0, 8 or 20."""
+    """Some blocks have exponents `span` apart, and the rest are close. Neighbouring rows differ by 0, 8 or 20."""
     scale_shape = (*shape[:-1], shape[-1] // 32)
     exponents = torch.randint(-2, 2, scale_shape)
     rows = torch.arange(shape[-2])[:, None]
