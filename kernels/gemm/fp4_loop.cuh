@@ -27,6 +27,9 @@ class Fp4Loop {
   }
 
  private:
+  // After its last block the tallest tile widens one again and drops it, which measures faster than a branch.
+  static constexpr bool kWidensPastTheEnd = kTileRows >= 128;
+
   // A block's weights, ready for the tensor core.
   struct Widened {
     Fragment fragments[kRuns];
@@ -63,9 +66,8 @@ class Fp4Loop {
       add_block(final_accum, even, block, 0, [&] { odd = widen(1); });
       if (block + 1 < blocks) {
         add_block(final_accum, odd, block + 1, 1, [&] {
-          // After the last block the tallest tile widens one again, which measures faster than a branch.
-          if (!kMayShareRowScale && block + 2 == blocks) return;
-          ring.advance_if(!kMayShareRowScale || block + 2 < blocks);
+          if (!kWidensPastTheEnd && block + 2 == blocks) return;
+          ring.advance_if(!kWidensPastTheEnd || block + 2 < blocks);
           ring.wait_for_filling<true>(p, shared.full);
           even = widen(0);
         });

@@ -29,11 +29,11 @@ class Fp4Block {
     // A quad's lanes look at the rows of one warp each, so that the warpgroup's four warps make the same choice.
     const uint2* words = reinterpret_cast<const uint2*>(shared.scales[stage][block].b) + row;
     const uint2 checked = words[8 * (warp / 4 * 4 + quad_lane)], own = words[8 * warp];
-    const u32 checked_most = over_runs<true>(checked), checked_least = over_runs<false>(checked);
+    const u32 checked_most = extreme_exponents<true>(checked), checked_least = extreme_exponents<false>(checked);
     has_close_exponents = are_all_close(checked_most - checked_least);
-    has_one_row_scale = kMayShareRowScale && are_all_close(of_both_rows(checked_most) - checked_least);
-    u32 most = over_runs<true>(own);
-    if (has_one_row_scale) most = of_both_rows(most);
+    has_one_row_scale = kMayShareRowScale && are_all_close(larger_of_rows(checked_most) - checked_least);
+    u32 most = extreme_exponents<true>(own);
+    if (has_one_row_scale) most = larger_of_rows(most);
     exponents[0] = own.x, exponents[1] = own.y;
     largest[0] = __byte_perm(most, 0, 0x0000), largest[1] = __byte_perm(most, 0, 0x2222);
 
@@ -71,14 +71,16 @@ class Fp4Block {
   // The largest or the smallest exponent of two rows at once. Each row has a half of the result, with its exponent in
   // both bytes.
   template <bool kLargest>
-  static u32 over_runs(uint2 words) {
+  static u32 extreme_exponents(uint2 words) {
     auto pick = [](u32 x, u32 y) { return kLargest ? __vmaxu2(x, y) : __vminu2(x, y); };
     auto both = [&](int run) { return __byte_perm(words.x, words.y, 0x4400 + 0x1111 * run); };
     return pick(pick(pick(both(0), both(1)), both(2)), both(3));
   }
 
-  static u32 of_both_rows(u32 most) { return __vmaxu2(most, __byte_perm(most, 0, 0x1032)); }
+  // Gives both halves the larger of the two.
+  static u32 larger_of_rows(u32 most) { return __vmaxu2(most, __byte_perm(most, 0, 0x1032)); }
 
+  // Adding the constant sets the highest bit of a byte that is above kWidestSpan.
   static bool are_all_close(u32 spans) {
     return __all_sync(kAllLanes, ((spans + (127 - kWidestSpan) * kEveryByte | spans) & kSigns) == 0);
   }
@@ -109,7 +111,7 @@ class Fp4Block {
   u32 first_codes;
 };
 
-// The scales of a thread's tokens, which are the columns of its accumulators.
+// The scales of a thread's tokens: the rows of A, which in a swapped tile are the columns of its accumulators.
 class TokenScales {
  public:
   TokenScales(const StageScales& scales, int block) {

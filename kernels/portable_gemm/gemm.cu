@@ -1,5 +1,5 @@
-// d = A * B^T on any GPU from the A100 on, and on Hopper for the formats that its own kernel lacks: FP4, and scales for
-// fewer than 128 values.
+// d = A * B^T on any GPU from the A100 on, and on Hopper for the formats that its own kernel lacks: see
+// suitsHopperKernel in pkg/gemm/operand.go.
 //
 // Blocks are persistent, and all their warps do the same: they fill a ring of stages with cp.async, with one sync of
 // the block a stage, widen what they read to FP16 where the tensor cores need it, and multiply with mma.sync. Each sum

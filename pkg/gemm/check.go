@@ -260,7 +260,7 @@ func (p *Problem) scalesMayBePadded() bool {
 
 // scaleBlocks is the number of blocks along K that the scales have room for.
 func (p *Problem) scaleBlocks() int {
-	if p.hasWordPerBlock() {
+	if p.hasWordPerBlock() { // B has no spare words, even if A's last one has spare bytes
 		return p.k() / scaleBlock
 	}
 	if p.A.packed() {

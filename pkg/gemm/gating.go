@@ -17,8 +17,10 @@ type Gating struct {
 	RoundsScales bool        // up to powers of two
 }
 
-// GatesAnyWeights says whether a device's gated GEMMs take interleaved weights, and MXFP4 ones beside a scale of A for each 128.
-func GatesAnyWeights(device tensor.Device) bool { return device == tensor.CPU || isHopper(device) }
+// CanGateInterleavedOrFP4 says whether a device's gated GEMMs can take weights that are interleaved, or MXFP4.
+func CanGateInterleavedOrFP4(device tensor.Device) bool {
+	return device == tensor.CPU || isHopper(device)
+}
 
 // pairsGates says that a tile has the gates and the ups of its output, and not each of them in turn.
 func (k Kernel) pairsGates() bool { return k.Gated && k.SplitsColumns }
@@ -56,7 +58,7 @@ func (p *Problem) checkGating(c *tensor.Check) {
 	}
 	c.Range("the number of rows of each matrix of b", p.B.Values.Size(-2), 0, maxSize)
 	p.Gating.Swiglu.Check(c)
-	if (p.Gating.Interleaving != NotInterleaved || p.B.fp4()) && !GatesAnyWeights(p.D.Device) {
+	if (p.Gating.Interleaving != NotInterleaved || p.B.fp4()) && !CanGateInterleavedOrFP4(p.D.Device) {
 		c.Failf("%s is on %v, but a gated GEMM takes interleaved or FP4 weights only on Hopper and the CPU", p.B.Values.Name, p.D.Device)
 	}
 	if !p.fp8() {

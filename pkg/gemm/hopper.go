@@ -93,6 +93,7 @@ func (k Kernel) bandUnits(p *Problem) int {
 }
 
 // aBoxRows keeps TMA from fetching many rows that do not exist, without splitting full tiles into many boxes.
+// A tall FP4 tile has one box, since its height need not be a multiple of a large one.
 func (k Kernel) aBoxRows(p *Problem) int {
 	divisor := k.Rows & -k.Rows
 	switch rows := p.likelyRows(); {

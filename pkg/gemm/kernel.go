@@ -44,8 +44,8 @@ func KernelFor(t Tile, w Workload) (k Kernel, legal bool) {
 	loadsScales := !k.FP8 || k.BRowScales || t.segments() == 1 || k.readsScalesAhead()
 	// Shuffled scales are found by permuting the bits of a row's number, for the tile and for the row within it.
 	findsScales := !k.BShuffled || t.Columns&(t.Columns-1) == 0
-	isItsKind := k.FP4 == (t.Swapped && t.Columns > subtileRows) // FP4 has tiles of its own
-	return k, k.Stages >= 3 && findsScales && isItsKind && wholeStages && wholeSquares && loadsScales && w.Limits.SMs >= t.clusterBlocks() &&
+	suitsFormat := k.FP4 == (t.Swapped && t.Columns > subtileRows) // FP4 has tiles of its own
+	return k, k.Stages >= 3 && findsScales && suitsFormat && wholeStages && wholeSquares && loadsScales && w.Limits.SMs >= t.clusterBlocks() &&
 		(!t.Swapped || k.OutputBytes == 2) && (!w.Signals || t.StagedStore && t.Rows >= leastSignalRows)
 }
 

@@ -64,7 +64,7 @@ type Recipe [4]int
 var (
 	BlockRecipe = Recipe{1, scaleBlock, scaleBlock, scaleBlock}
 	RowRecipe   = Recipe{1, scaleBlock, 1, scaleBlock}
-	MXRecipe    = Recipe{1, scaleBlock, 1, 32}
+	MXRecipe    = Recipe{1, scaleBlock, 1, 32} // FP8 rows by weights that have an exponent for each 32 values
 )
 
 // Problem is D = C + Alpha * A * B^T.

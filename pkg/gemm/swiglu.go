@@ -8,7 +8,8 @@ import (
 	"moego/pkg/tensor"
 )
 
-// Swiglu is gate * sigmoid(Alpha * gate) * (up + Beta), after the gate has been held below Limit and up within it.
+// Swiglu is gate * sigmoid(Alpha * gate) * (up + Beta), after the gate has been held below Limit, and up
+// between -Limit and Limit.
 type Swiglu struct {
 	Limit       float32 // may be infinite
 	Alpha, Beta float32 // an Alpha of 0 stands for 1

@@ -13,7 +13,7 @@ func (e *Experts) gatesInGEMM(rows *Rows) bool {
 	case rows.hasExponents() || w.hasExponents() && !w.fp4():
 		return false
 	case w.fp4() || e.isInterleaved():
-		return gemm.GatesAnyWeights(w.Values.Device)
+		return gemm.CanGateInterleavedOrFP4(w.Values.Device)
 	}
 	return true
 }
@@ -31,8 +31,8 @@ func (g *swigluGEMMs) layOut(w *workspace, e *Experts, rows *Rows, results, ends
 		scalesDType = tensor.Float32
 	}
 	activations := w.takeRows("the activations", scalesDType, results.Size(-2), e.intermediate())
-	e.describeGEMM(&g.gateUp, rows, &e.GateUp, &activations.Values, ends, likelySlots)
-	e.describeGEMM(&g.down, &activations, &e.Down, results, ends, likelySlots)
+	e.describeForwardGEMM(&g.gateUp, rows, &e.GateUp, &activations.Values, ends, likelySlots)
+	e.describeForwardGEMM(&g.down, &activations, &e.Down, results, ends, likelySlots)
 	if e.gatesInGEMM(rows) {
 		g.gateUp.Gating = gemm.Gating{On: true, Swiglu: e.Swiglu, Interleaving: e.Interleaving, Scales: activations.Scales}
 	} else {
@@ -47,9 +47,9 @@ func (g *swigluGEMMs) layOut(w *workspace, e *Experts, rows *Rows, results, ends
 func (g *swigluGEMMs) layOutWeighing(w *workspace, e *Experts, rows *Rows, results, ends, weights *tensor.View, likelySlots int) {
 	gateUp := w.takeRows("the gates and ups", 0, results.Size(-2), 2*e.intermediate())
 	activations := w.takeRows("the activations", rows.Scales.DType, results.Size(-2), e.intermediate())
-	e.describeGEMM(&g.gateUp, rows, &e.GateUp, &gateUp.Values, ends, likelySlots)
+	e.describeForwardGEMM(&g.gateUp, rows, &e.GateUp, &gateUp.Values, ends, likelySlots)
 	g.activation = Activation{GateUp: gateUp, Out: activations, Swiglu: e.Swiglu, Ends: *ends, Weights: *weights}
-	e.describeGEMM(&g.down, &activations, &e.Down, results, ends, likelySlots)
+	e.describeForwardGEMM(&g.down, &activations, &e.Down, results, ends, likelySlots)
 	g.copyRoom = w.takeCopyRoom(&g.gateUp, &g.down)
 }
 
@@ -103,8 +103,8 @@ func (s *steps) runGEMM(p *gemm.Problem, copyRoom *tensor.View, followsLargeKern
 	}
 }
 
-// describeGEMM is that of a forward pass, with the recipe that the two operands' scales have.
-func (e *Experts) describeGEMM(p *gemm.Problem, a *Rows, b *Weights, d, ends *tensor.View, likelySlots int) {
+// describeForwardGEMM adds the recipe that the two operands' scales have.
+func (e *Experts) describeForwardGEMM(p *gemm.Problem, a *Rows, b *Weights, d, ends *tensor.View, likelySlots int) {
 	describeGEMM(p, a, b, d, ends, rowAlignment, likelySlots)
 	if b.hasExponents() {
 		p.Recipe, p.B.Shuffled, p.B.RepeatsExponents = gemm.MXRecipe, e.isInterleaved(), e.repeatsExponents

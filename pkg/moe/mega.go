@@ -52,7 +52,7 @@ type Mega struct {
 	Sizes        MegaSizes
 	Inputs       ep.Rows // of the whole buffer, whose first rows are the call's
 	Routed       Experts
-	Shared       Experts     // optional: a single one, of any multiple of the intermediate size
+	Shared       Experts     // optional: all of them as one expert, whose intermediate size is the sum of theirs
 	BF16Tokens   tensor.View // for a BF16 shared expert beside FP8 tokens
 	Sums         tensor.View
 	Counters     tensor.View // optional: gains each local expert's count
@@ -108,8 +108,8 @@ func (m *Mega) runAlone(s *steps, shared LocalPass) {
 	s.do(func(*Options) error { return pass.Run() })
 }
 
-// manyRows is where an expert has enough for its tiles to gain from a counter, by more than clearing that costs.
-const manyRows = 64
+// From so many rows for each expert, the GEMMs claim their tiles. That needs counters, whose clearing is one more step.
+const leastRowsToClaim = 64
 
 func (m *Mega) runWithExchange(s *steps, shared LocalPass) {
 	c := &ep.Call{In: m.Inputs, CumulativeCounts: m.Counters, Stream: m.Stream}
@@ -140,7 +140,7 @@ func (m *Mega) layOut(w *workspace, t *roundTrip) {
 		return
 	}
 	m.gemms.layOut(w, &m.Routed, &t.rows, &t.results, &t.ends, t.likelySlots)
-	if t.likelySlots >= manyRows*m.Routed.count() {
+	if t.likelySlots >= leastRowsToClaim*m.Routed.count() {
 		m.gemmCounters = w.take("the GEMMs' counters", tensor.Int32, 1, 2)
 		m.gemms.setCounters(&m.gemmCounters)
 	}
@@ -199,7 +199,7 @@ func (m *Mega) checkExperts(c *tensor.Check, e *Experts, count, intermediate int
 	case e.GateUp.hasExponents():
 	case !m.hasFloatScales():
 		c.Failf("%s has dtype %v, but must have dtype int32, as the x_sf of sym_buffer does", scales.Name, scales.DType)
-	case !gemm.GatesAnyWeights(scales.Device):
+	case !gemm.CanGateInterleavedOrFP4(scales.Device):
 		c.Failf("%s has dtype %v, but block scales need a Hopper GPU or the CPU, and %v is neither", scales.Name, scales.DType, scales.Device)
 	}
 }
