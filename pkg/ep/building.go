@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"slices"
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep/internal/cpu"
@@ -97,27 +96,6 @@ func DomainOf(rank int, sites []topology.Site) Domain {
 
 // Islands is the number of sets of ranks that share memory. With more than one, the client moves bytes between them.
 func (b *Buffer) Islands() int { return b.islands.Count() }
-
-func islandsOf(config *Config, sites []topology.Site) *protocol.Islands {
-	of := topology.Islands(sites)
-	if config.Shrinks && slices.Max(of) > 0 { // if a forwarder died, the ranks behind it would be cut off too
-		for rank := range of {
-			of[rank] = rank
-		}
-	}
-	return protocol.MapIslands(config.Rank, of)
-}
-
-func (b *Buffer) layOut() {
-	b.growth = b.islands.Growth(b.TopK)
-	// Even the smallest buffer has room to refuse a call.
-	bytes := max(b.Bytes*b.growth, protocol.Needs{SignalBytes: protocol.SignatureBytes(b.Ranks)}.MemoryBytes())
-	b.areas = protocol.AreasOf(bytes)
-	if b.Shrinks && b.islands.Count() == 1 {
-		b.areas.SenderRegionBytes, b.growth, bytes = 2*b.areas.AreaBytes, b.Ranks, b.Ranks*bytes
-	}
-	b.ringsAt = tensor.Align(bytes, protocol.LineBytes)
-}
 
 // Offer is what the other ranks need from one.
 type Offer struct {
