@@ -27,7 +27,7 @@ func NeedCompiler(t *testing.T) {
 const Trouble = `[1-9]\d* bytes (spill|stack frame)|C75\d\d|serialized|warning`
 
 // OtherArchs are those besides Hopper that portable programs are compiled for.
-var OtherArchs = []int{jit.Ampere, 86, 89, 100, 120, 121}
+var OtherArchs = []int{jit.Ampere, 86, 89, 100, 103, 120, 121}
 
 // CompilesCleanly fails on any Trouble on Hopper and, if the program is portable, on a warning for any of OtherArchs.
 func CompilesCleanly(t *testing.T, program jit.Program) {
