@@ -1,6 +1,7 @@
 # `make demo` and `make test` set up everything they need, in .venv, .venv-newest and .tools.
 PYTHON ?= python3
 RANKS ?= 2
+WHEEL_TOOLS ?= .tools/wheel
 
 BIN := .venv/bin
 NEWEST_BIN := .venv-newest/bin
@@ -22,10 +23,21 @@ NEWEST_TESTS := tests/engines/test_torchtitan.py tests/elastic/test_streams.py t
 	tests/layer/test_gating.py tests/layer/test_state.py tests/package/test_first_use.py \
 	tests/package/test_tensor_kinds.py
 
+# The sysroot's C library is the oldest that the wheel runs on. Python's headers are those of the oldest that is supported.
+GLIBC := 2.28
+WHEEL_PACKAGES := gcc_impl_linux-64=12.4 sysroot_linux-64=$(GLIBC) python=3.10 python-build auditwheel=6 patchelf
+WHEEL_BIN := $(abspath $(WHEEL_TOOLS))/bin
+WHEEL_PLATFORM := manylinux_$(subst .,_,$(GLIBC))_x86_64
+WHEEL_STAGE := .tools/wheel-stage
+
+# What another compiler and C library could break: linking, threads, signals and the CPU's kernels.
+WHEEL_TESTS := tests/package/test_build.py tests/package/test_signals.py tests/exchange/test_round_trips.py \
+	tests/gemm/test_results.py
+
 # go-nvml calls functions that its own header marks as deprecated.
 export CGO_CFLAGS := -O2 -g -Wno-deprecated-declarations
 
-.PHONY: demo test lint format test-go test-python test-newest go-caches prebuilt-linter wheel clean
+.PHONY: demo test lint format test-go test-python test-newest test-wheel go-caches prebuilt-linter wheel clean
 
 demo: .venv/built
 	$(BIN)/moego demo --ranks $(RANKS)
@@ -62,8 +74,16 @@ test-newest: .venv/built .venv-newest/installed
 	cp -r .venv/lib/python*/site-packages/*moego* .venv-newest/lib/python*/site-packages
 	env -u PYTHONDONTWRITEBYTECODE $(NEWEST_BIN)/pytest -p no:cacheprovider -k 'not size_hint' $(NEWEST_TESTS)
 
-wheel: $(BIN)/pip
-	$(BIN)/pip wheel --no-deps --wheel-dir dist .
+test-wheel: .venv/built wheel
+	$(BIN)/pip install --quiet --no-deps --target $(WHEEL_STAGE)/installed dist/moego-*-$(WHEEL_PLATFORM).whl
+	PYTHONPATH=$(abspath $(WHEEL_STAGE))/installed $(BIN)/pytest -p no:cacheprovider $(WHEEL_TESTS)
+
+# `build` compiles a copy of the sources, so the checkout's native modules stay as they are.
+# auditwheel gives the tag, and refuses a wheel that needs a later C library.
+wheel: $(WHEEL_TOOLS)/installed
+	rm -rf $(WHEEL_STAGE) dist/moego-*.whl
+	CC=$(WHEEL_BIN)/x86_64-conda-linux-gnu-gcc $(WHEEL_BIN)/python -m build --outdir $(WHEEL_STAGE)
+	PATH="$(WHEEL_BIN):$$PATH" auditwheel repair --plat $(WHEEL_PLATFORM) --only-plat --wheel-dir dist $(WHEEL_STAGE)/*.whl
 
 clean:
 	rm -rf .venv .venv-newest .tools dist gen python/moego/*.so
@@ -86,6 +106,12 @@ $(BIN)/pip:
 	$(NEWEST_BIN)/pip install --quiet --no-compile --no-cache-dir '$(NEWEST_TORCH)' numpy cuda-pathfinder tqdm \
 		'pytest==9.*' 'pytest-timeout==2.*'
 	$(NEWEST_BIN)/pip install --quiet --no-compile --no-deps $(TORCHTITAN)
+	touch $@
+
+# conda-forge's specs file would give all that gcc links an rpath into this folder.
+$(WHEEL_TOOLS)/installed: Makefile
+	micromamba create --yes --quiet --prefix $(abspath $(WHEEL_TOOLS)) --override-channels --channel conda-forge $(WHEEL_PACKAGES)
+	rm $(WHEEL_TOOLS)/lib/gcc/*/*/specs
 	touch $@
 
 $(GOLANGCI_LINT):

@@ -29,6 +29,7 @@ def test_the_libraries_link_only_to_the_c_library(library):
     needed = set(re.findall(r"\(NEEDED\).*\[([^.]+)", listing))
     assert "libc" in needed
     assert {name for name in needed if not name.startswith("ld-")} <= {"libc", "libm", "libdl", "libpthread"}
+    assert not re.findall(r"\((?:RPATH|RUNPATH)\).*", listing)
     # The build holds Python's symbols to the stable ABI, and NVML's are bound only once it has been opened.
     undefined = re.findall(r"GLOBAL +DEFAULT +UND (\S+)", listing)
     assert "PyModule_Create2" in undefined
