@@ -111,6 +111,15 @@ func runSplit(l *layer) ([]uint16, error) {
 			return nil, err
 		}
 	}
+	for _, buffer := range buffers {
+		failed, err := buffer.CheckLinks()
+		if err != nil {
+			return nil, err
+		}
+		if len(failed) > 0 { // a client with a network would build again
+			return nil, fmt.Errorf("the ranks cannot share memory: %+v", failed)
+		}
+	}
 
 	sums, errs := make([][]uint16, ranks), make([]error, ranks)
 	var running sync.WaitGroup

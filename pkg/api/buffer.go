@@ -51,13 +51,18 @@ func serveBuffer[A, R any, P hasBuffer[A]](address int64, entry func(*buffer, *A
 // done is the outcome of an entry that has no result.
 func done(err error) (frame.None, error) { return frame.None{}, err }
 
-// Locate returns, in JSON, where this process is as a rank on a device.
+// Locate returns, in JSON, where this process is as a rank on a device. An isolated rank shares memory with no other.
 func Locate(address int64) int64 {
-	return frame.Serve(address, func(a *struct{ Device tensor.Device }) (string, error) {
+	type arguments struct {
+		Device   tensor.Device
+		Isolated bool
+	}
+	return frame.Serve(address, func(a *arguments) (string, error) {
 		site, err := ep.Locate(a.Device)
 		if err != nil {
 			return "", err
 		}
+		site.Isolated = a.Isolated
 		return asJSON(site)
 	})
 }
@@ -133,6 +138,17 @@ func AttachBuffer(address int64) int64 {
 		}
 		err := b.Attach(offers)
 		return string(b.Transport), err
+	})
+}
+
+// CheckLinks returns, in JSON, the failed links that a rank knows of once all have attached.
+func CheckLinks(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (string, error) {
+		failed, err := b.CheckLinks()
+		if err != nil {
+			return "", err
+		}
+		return asJSON(failed)
 	})
 }
 

@@ -137,16 +137,3 @@ func (d *Device) SetUp(work func() error) error {
 
 // Synchronize waits for all the work on the current device.
 func Synchronize() error { return check("waiting for the GPU", C.driver_cuCtxSynchronize()) }
-
-// EnablePeerAccess lets the current device use the memory of another that this process has opened.
-func EnablePeerAccess(peer *Device) error {
-	const alreadyEnabled = 704
-	context, err := peer.context()
-	if err != nil {
-		return err
-	}
-	if status := C.driver_cuCtxEnablePeerAccess(context, 0); status != alreadyEnabled {
-		return check("enabling peer access", status)
-	}
-	return nil
-}

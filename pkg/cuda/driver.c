@@ -8,13 +8,36 @@
   int driver_##symbol parameters { return found_##symbol names; }
 DRIVER_FUNCTIONS(DRIVER_DEFINE)
 
+// These came with CUDA 12.4, as green contexts did, so an older driver may lack them.
+static int (*found_cuStreamGetGreenCtx)(Handle stream, Handle* context);
+static int (*found_cuGreenCtxGetDevResource)(Handle context, void* resource, int type);
+
 const char* driver_open(void) {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) return dlerror();
 #define DRIVER_FIND(symbol, parameters, names) \
   if (!(found_##symbol = dlsym(library, #symbol))) return dlerror();
   DRIVER_FUNCTIONS(DRIVER_FIND)
+  found_cuStreamGetGreenCtx = dlsym(library, "cuStreamGetGreenCtx");
+  found_cuGreenCtxGetDevResource = dlsym(library, "cuGreenCtxGetDevResource");
   return NULL;
+}
+
+int driver_stream_sms(Handle stream, unsigned* sms) {
+  enum { SM_RESOURCE = 1 };
+  *sms = 0;
+  if (!found_cuStreamGetGreenCtx || !found_cuGreenCtxGetDevResource) return 0;
+  Handle context = 0;
+  int status = found_cuStreamGetGreenCtx(stream, &context);
+  if (status || !context) return status;
+  struct {  // CUdevResource, which has 144 bytes in CUDA 13.0, with room to grow
+    _Alignas(8) char header[96];
+    unsigned sms;
+    char rest[924];
+  } resource = {0};
+  status = found_cuGreenCtxGetDevResource(context, &resource, SM_RESOURCE);
+  *sms = resource.sms;
+  return status;
 }
 
 // CUlaunchAttribute and CUlaunchConfig.

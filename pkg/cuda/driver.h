@@ -6,9 +6,21 @@
 #include <stdint.h>
 
 typedef uintptr_t Handle;
+
+// CUmemLocation, CUmemAllocationProp and CUmemAccessDesc.
 typedef struct {
-  char bytes[64];
-} IpcHandle;
+  int kind, id;
+} MemoryLocation;
+typedef struct {
+  int kind, handle_types;
+  MemoryLocation location;
+  Handle win32_metadata;
+  unsigned char flags[8];
+} AllocationProperties;
+typedef struct {
+  MemoryLocation location;
+  int flags;
+} MemoryAccess;
 
 // Each row gives a symbol, its parameters and their names. Go calls it as driver_<symbol>.
 #define DRIVER_FUNCTIONS(F)                                                                                       \
@@ -24,7 +36,6 @@ typedef struct {
   F(cuCtxGetCurrent, (Handle * context), (context))                                                               \
   F(cuCtxSetCurrent, (Handle context), (context))                                                                 \
   F(cuCtxSynchronize, (void), ())                                                                                 \
-  F(cuCtxEnablePeerAccess, (Handle peer, unsigned flags), (peer, flags))                                          \
   F(cuMemGetInfo_v2, (size_t* available, size_t* total), (available, total))                                      \
   F(cuMemAlloc_v2, (uint64_t* address, size_t bytes), (address, bytes))                                           \
   F(cuMemFree_v2, (uint64_t address), (address))                                                                  \
@@ -37,9 +48,23 @@ typedef struct {
     (uint64_t address, size_t pitch, unsigned char value, size_t width, size_t rows, Handle stream),              \
     (address, pitch, value, width, rows, stream))                                                                 \
   F(cuMemsetD8_v2, (uint64_t address, unsigned char value, size_t bytes), (address, value, bytes))                \
-  F(cuIpcGetMemHandle, (IpcHandle * handle, uint64_t address), (handle, address))                                 \
-  F(cuIpcOpenMemHandle_v2, (uint64_t* address, IpcHandle handle, unsigned flags), (address, handle, flags))       \
-  F(cuIpcCloseMemHandle, (uint64_t address), (address))                                                           \
+  F(cuMemsetD32_v2, (uint64_t address, unsigned value, size_t words), (address, value, words))                    \
+  F(cuMemGetAllocationGranularity, (size_t* bytes, const AllocationProperties* properties, int option),           \
+    (bytes, properties, option))                                                                                  \
+  F(cuMemCreate, (uint64_t* handle, size_t bytes, const AllocationProperties* properties, uint64_t flags),        \
+    (handle, bytes, properties, flags))                                                                           \
+  F(cuMemRelease, (uint64_t handle), (handle))                                                                    \
+  F(cuMemExportToShareableHandle, (int* descriptor, uint64_t handle, int type, uint64_t flags),                   \
+    (descriptor, handle, type, flags))                                                                            \
+  F(cuMemImportFromShareableHandle, (uint64_t* handle, Handle descriptor, int type), (handle, descriptor, type))  \
+  F(cuMemAddressReserve, (uint64_t* address, size_t bytes, size_t alignment, uint64_t hint, uint64_t flags),      \
+    (address, bytes, alignment, hint, flags))                                                                     \
+  F(cuMemAddressFree, (uint64_t address, size_t bytes), (address, bytes))                                         \
+  F(cuMemMap, (uint64_t address, size_t bytes, size_t offset, uint64_t handle, uint64_t flags),                   \
+    (address, bytes, offset, handle, flags))                                                                      \
+  F(cuMemUnmap, (uint64_t address, size_t bytes), (address, bytes))                                               \
+  F(cuMemSetAccess, (uint64_t address, size_t bytes, const MemoryAccess* access, size_t count),                   \
+    (address, bytes, access, count))                                                                              \
   F(cuModuleLoadData, (Handle * module, const void* image), (module, image))                                      \
   F(cuModuleGetFunction, (Handle * function, Handle module, const char* name), (function, module, name))          \
   F(cuFuncSetAttribute, (Handle function, int attribute, int value), (function, attribute, value))                \
@@ -63,6 +88,9 @@ DRIVER_FUNCTIONS(DRIVER_DECLARE)
 
 // Opens the driver. Returns NULL, or what went wrong.
 const char* driver_open(void);
+
+// Gives the SMs of a stream's green context, or 0 if it has none.
+int driver_stream_sms(Handle stream, unsigned* sms);
 
 // The parameter is not a void*, whose target cgo would search for Go pointers on every call.
 int driver_launch(Handle function, Handle stream, unsigned blocks, unsigned threads, unsigned shared_bytes,

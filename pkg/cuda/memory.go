@@ -11,27 +11,43 @@ import (
 // Memory is an address on a GPU.
 type Memory uint64
 
-// IPCHandle lets another process map an allocation.
-type IPCHandle [64]byte
-
 // Allocate returns zeroed device memory.
 func Allocate(bytes int) (Memory, error) {
 	var address C.uint64_t
 	if status := C.driver_cuMemAlloc_v2(&address, C.size_t(bytes)); status != 0 {
-		var free, total C.size_t
-		C.driver_cuMemGetInfo_v2(&free, &total)
-		return 0, check(fmt.Sprintf("allocating %d bytes on a GPU with %d bytes free", bytes, free), status)
+		return 0, allocationError(bytes, status)
 	}
-	if err := check("zeroing GPU memory", C.driver_cuMemsetD8_v2(address, 0, C.size_t(bytes)), C.driver_cuCtxSynchronize()); err != nil {
+	if err := Memory(address).Zero(bytes); err != nil {
 		C.driver_cuMemFree_v2(address)
 		return 0, err
 	}
 	return Memory(address), nil
 }
 
+func allocationError(bytes int, status C.int) error {
+	var free, total C.size_t
+	C.driver_cuMemGetInfo_v2(&free, &total)
+	return check(fmt.Sprintf("allocating %d bytes on a GPU with %d bytes free", bytes, free), status)
+}
+
 // Free releases what Allocate returned.
 func (m Memory) Free() error {
 	return check("freeing GPU memory", C.driver_cuMemFree_v2(C.uint64_t(m)))
+}
+
+// Zero clears memory, and waits until every stream can see that.
+func (m Memory) Zero(bytes int) error {
+	return check("zeroing GPU memory", C.driver_cuMemsetD8_v2(C.uint64_t(m), 0, C.size_t(bytes)), C.driver_cuCtxSynchronize())
+}
+
+// Store has the current device write a word, on the default stream.
+func (m Memory) Store(word uint32) error {
+	return check("writing GPU memory", C.driver_cuMemsetD32_v2(C.uint64_t(m), C.uint(word), 1))
+}
+
+// Load copies words to the host, once the default stream's queued work is done.
+func (m Memory) Load(words []uint32) error {
+	return check("copying from the GPU", C.driver_cuMemcpyDtoHAsync_v2(unsafe.Pointer(&words[0]), C.uint64_t(m), C.size_t(4*len(words)), 0))
 }
 
 // Write copies words from the host, and waits until every stream can see them.
@@ -51,27 +67,6 @@ func (m Memory) Read(stream Stream) (word uint64, err error) {
 func (m Memory) ZeroRows(rows, width, pitch int, stream Stream) error {
 	return check("zeroing GPU memory",
 		C.driver_cuMemsetD2D8Async(C.uint64_t(m), C.size_t(pitch), 0, C.size_t(width), C.size_t(rows), C.Handle(stream)))
-}
-
-// Export makes an allocation available to other processes.
-func (m Memory) Export() (IPCHandle, error) {
-	var handle IPCHandle
-	err := check("exporting GPU memory", C.driver_cuIpcGetMemHandle((*C.IpcHandle)(unsafe.Pointer(&handle)), C.uint64_t(m)))
-	return handle, err
-}
-
-// Import maps another process's allocation.
-func Import(handle IPCHandle) (Memory, error) {
-	const enablePeerAccess = 1
-	var address C.uint64_t
-	err := check("mapping GPU memory by CUDA IPC",
-		C.driver_cuIpcOpenMemHandle_v2(&address, *(*C.IpcHandle)(unsafe.Pointer(&handle)), enablePeerAccess))
-	return Memory(address), err
-}
-
-// Unmap releases what Import returned.
-func (m Memory) Unmap() error {
-	return check("unmapping GPU memory", C.driver_cuIpcCloseMemHandle(C.uint64_t(m)))
 }
 
 // AllocateMapped returns a zeroed T in host memory that kernels can write at the same address.

@@ -1,5 +1,7 @@
 package cuda
 
+// #cgo noescape driver_stream_sms
+// #cgo nocallback driver_stream_sms
 // #include "driver.h"
 import "C"
 
@@ -15,6 +17,14 @@ func (s Stream) Capture() (uint64, error) {
 		return 0, err
 	}
 	return uint64(id) + 1, nil
+}
+
+// SMs returns those of the stream's green context, or 0 for an ordinary stream, which has the whole device. It queues
+// nothing, so it may be asked during a graph capture.
+func (s Stream) SMs() (int, error) {
+	var sms C.uint
+	err := check("asking for a stream's SMs", C.driver_stream_sms(C.Handle(s), &sms))
+	return int(sms), err
 }
 
 // IsIdle says whether the work that the stream has queued has ended, and reports its failure. It does not wait.

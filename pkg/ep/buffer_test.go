@@ -40,6 +40,11 @@ func connect(t *testing.T, shrinks bool, hosts ...string) (buffers []*Buffer) {
 	for _, b := range buffers {
 		require.NoError(t, b.Attach(offers))
 	}
+	for _, b := range buffers {
+		failed, err := b.CheckLinks()
+		require.NoError(t, err)
+		require.Empty(t, failed)
+	}
 	return buffers
 }
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep/internal/cpu"
@@ -36,7 +37,7 @@ func Locate(device tensor.Device) (topology.Site, error) {
 }
 
 // NewBuffer allocates a rank's memory, given what Locate returned on each rank. The ranks then exchange their offers, and
-// each calls Attach.
+// each calls Attach and then CheckLinks.
 func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	c := tensor.CheckOn(config.Device, "the buffer")
 	c.Range("the number of ranks", config.Ranks, 1, MaxRanks)
@@ -71,6 +72,9 @@ func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	}
 	if b.device, err = newDevice(config, b.islands, b.areas, b.ringsAt+config.RingBytes); err != nil {
 		return nil, errors.Join(err, b.livenessFile.Close())
+	}
+	if slices.ContainsFunc(b.islands.LocalPeers, func(rank int) bool { return sites[rank].Process != sites[b.Rank].Process }) {
+		b.device.Export()
 	}
 	b.backend = b.device
 	if b.islands.Count() > 1 {
@@ -113,7 +117,7 @@ func (b *Buffer) Offer() Offer {
 	return Offer{b.device.Offer(), b.Bytes, b.RingBytes, b.TopK, uint16(rand.Uint32()), b.Shrinks, b.livenessFile.FileRef}
 }
 
-// Attach connects to the ranks, given their offers in order. No rank may make a call until all have attached.
+// Attach maps the local peers' memory and writes a word to each, given all the ranks' offers in order.
 func (b *Buffer) Attach(offers []Offer) error {
 	if len(offers) != b.Ranks {
 		return fmt.Errorf("%d ranks made offers, but the group has %d", len(offers), b.Ranks)
@@ -139,3 +143,8 @@ func (b *Buffer) Attach(offers []Offer) error {
 	b.watch = peer.NewWatch(livenessFiles, func(rank int, why peer.Absence) { absences[rank].Store(uint64(why)) })
 	return b.device.Attach(memories)
 }
+
+// CheckLinks follows Attach, once all the ranks have attached, and returns the failed links that this rank knows of. No
+// rank may make a call until all have found none. Otherwise they all close their buffers, add the links to their sites,
+// and build again: the ranks of a failed link are then on different islands, which changes the size of the memory.
+func (b *Buffer) CheckLinks() ([]topology.FailedLink, error) { return b.device.CheckLinks() }

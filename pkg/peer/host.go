@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -15,6 +17,7 @@ type HostMemory struct {
 	Offer Offer
 	Ranks [][]byte // every rank's memory, after Attach
 	file  *os.File
+	links links
 }
 
 // NewHostMemory allocates this rank's zeroed memory. Pages are committed as they are touched.
@@ -37,23 +40,41 @@ func NewHostMemory(bytes int) (*HostMemory, error) {
 	return &HostMemory{Offer: Offer{Place: place, Bytes: bytes, FileRef: fileRef}, file: file}, nil
 }
 
-// Attach maps every rank's memory. A zero offer stands for a rank out of reach, whose memory is nil.
-func (m *HostMemory) Attach(offers []Offer) error {
-	for rank, offer := range offers {
-		memory, err := mapFile(offer)
+// Attach maps every rank's memory, and writes a word to each peer's for CheckLinks. A zero offer stands for a rank out of
+// reach. Its memory is nil, as is that of a peer whose link fails.
+func (m *HostMemory) Attach(rank int, offers []Offer) (err error) {
+	m.links, m.Ranks = linksOf(rank, offers), make([][]byte, len(offers))
+	if m.Ranks[rank], err = mapShared(m.file, m.Offer.Bytes); err != nil {
+		return fmt.Errorf("mapping this rank's shared memory: %w", err)
+	}
+	for _, peer := range m.links.peers {
+		memory, err := mapOffer(offers[peer])
 		if err != nil {
-			return fmt.Errorf("mapping the memory of rank %d, which must run as the same user and in the same process "+
-				"namespace: %w", rank, err)
+			m.links.cannotWrite(peer, fmt.Errorf("%w; ranks must run as the same user and in the same process namespace", err))
+			continue
 		}
-		m.Ranks = append(m.Ranks, memory)
+		m.Ranks[peer] = memory
+		atomic.StoreUint32(&m.probes(peer)[rank], probeFor(peer))
 	}
 	return nil
 }
 
-func mapFile(offer Offer) (memory []byte, err error) {
-	if offer == (Offer{}) {
-		return nil, nil
-	}
+func (m *HostMemory) probes(owner int) []uint32 {
+	return unsafe.Slice((*uint32)(unsafe.Pointer(&m.Ranks[owner][0])), len(m.Ranks))
+}
+
+// CheckLinks returns the failed links that this rank knows of, once all have attached. It leaves the memory zeroed.
+func (m *HostMemory) CheckLinks() []topology.FailedLink {
+	probes := m.probes(m.links.rank)
+	defer clear(probes)
+	return m.links.check(probes)
+}
+
+func mapShared(file *os.File, bytes int) ([]byte, error) {
+	return unix.Mmap(int(file.Fd()), 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+}
+
+func mapOffer(offer Offer) (memory []byte, err error) {
 	if err := offer.verify(offer.Bytes); err != nil {
 		return nil, err
 	}
@@ -62,7 +83,7 @@ func mapFile(offer Offer) (memory []byte, err error) {
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, file.Close()) }()
-	return unix.Mmap(int(file.Fd()), 0, offer.Bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	return mapShared(file, offer.Bytes)
 }
 
 // Close waits for nobody: a rank's memory lasts until its last peer has unmapped it.

@@ -15,8 +15,11 @@ type Offer struct {
 
 	FileRef // on the CPU
 
-	Address cuda.Memory // on a GPU, for the same process
-	IPC     cuda.IPCHandle
+	// On a GPU.
+	Address    cuda.Memory
+	Allocation uint64 // its number, for the same process
+	Socket     string // for other processes: where to get its file descriptor
+	NoSocket   string // or why there is no such place
 }
 
 // Transport is the way that ranks reach each other's memory.

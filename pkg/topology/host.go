@@ -2,8 +2,8 @@
 package topology
 
 import (
-	"cmp"
 	"crypto/rand"
+	"fmt"
 	"os"
 	"strings"
 
@@ -20,8 +20,17 @@ type Place struct {
 // thisProcess is unique even among containers, whose process ids repeat.
 var thisProcess = rand.Text()
 
+var bootIDFile = "/proc/sys/kernel/random/boot_id"
+
 // Here describes this process. The host is known by its kernel's boot, which its containers share.
 func Here(gpu string) (Place, error) {
-	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return Place{Host: cmp.Or(env.Get("MOEGO_HOST_ID"), strings.TrimSpace(string(boot))), Process: thisProcess, GPU: gpu}, err
+	host := env.Get("MOEGO_HOST_ID")
+	if host == "" {
+		boot, err := os.ReadFile(bootIDFile)
+		if err != nil {
+			return Place{}, fmt.Errorf("identifying this host: %w; set MOEGO_HOST_ID to a name that only its ranks have", err)
+		}
+		host = strings.TrimSpace(string(boot))
+	}
+	return Place{Host: host, Process: thisProcess, GPU: gpu}, nil
 }

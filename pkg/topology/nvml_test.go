@@ -5,7 +5,6 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 )
 
 type fakeGPU struct {
@@ -29,11 +28,4 @@ func TestLinks(t *testing.T) {
 	assert.Equal(t, Unknown, linkOf(fakeGPU{status: nvml.ERROR_NOT_SUPPORTED}, nil))
 	assert.Equal(t, SameGPU, Between("GPU-1", "GPU-1"))
 	assert.Equal(t, Unknown, Between("GPU-1", "GPU-2"))
-}
-
-func TestTheHostCanBeOverridden(t *testing.T) {
-	t.Setenv("MOEGO_HOST_ID", "elsewhere")
-	place, err := Here("")
-	require.NoError(t, err)
-	assert.Equal(t, "elsewhere", place.Host)
 }

@@ -52,19 +52,24 @@ class Buffer(NormalMode):
     still counts, so no rank should repeat one alone. Tensors must be on the buffer's device, and contiguous unless a
     method says otherwise. The limits are 256 ranks, 4,096 experts and a top-k of 32.
 
+    Ranks of one host write to each other's memory, and building tests each such link. Ranks whose link fails get a
+    `UserWarning` and use NCCL or gloo, as ranks on different hosts do. `transport` names what is used.
+
     Args:
         group: A process group of any backend, or None to use `comm`.
         num_nvl_bytes: Each rank's memory for normal mode, the same on all. See `Config.get_nvl_buffer_size_hint`.
         num_rdma_bytes: Each rank's memory for low-latency mode, the same on all. See `get_low_latency_rdma_size_hint`.
         low_latency_mode: Must be True for low-latency calls. Without it `num_rdma_bytes` is not allocated.
+        allow_nvlink_for_low_latency_mode: If False, with `low_latency_mode`, this rank shares memory with no other.
+            All its calls, in normal mode too, then go through NCCL, or gloo on the CPU, which is slower.
         enable_shrink: Low-latency calls mask a peer that does not answer, and carry on without it. The same on all
             ranks. See `low_latency_query_mask_buffer`.
         comm: An mpi4py communicator, used if `group` is None.
         device: By default the current GPU, or the CPU if there is none.
         timeout_seconds: The longest wait for a peer. By default it is the environment's `MOEGO_TIMEOUT_SECONDS`, or
             else 300, or 40 with `enable_shrink`. Building waits at least 10 s.
-        num_qps_per_rank, allow_nvlink_for_low_latency_mode, allow_mnnvl, explicitly_destroy,
-            allow_nvlink_for_normal_mode, use_fabric, num_nvl_peers: No effect.
+        num_qps_per_rank, allow_mnnvl, explicitly_destroy, allow_nvlink_for_normal_mode, use_fabric,
+            num_nvl_peers: No effect.
 
     Raises:
         MissingRanksError: A peer did not answer in time, while building or in a later call. On a GPU a call's faults
@@ -103,7 +108,9 @@ class Buffer(NormalMode):
             check_annotated(Buffer.__init__, arguments)
             seconds = default_timeout(enable_shrink) if timeout_seconds is None else timeout_seconds
             slot_bytes = num_rdma_bytes if low_latency_mode else 0
-            return Settings(slot_bytes, num_nvl_bytes, bool(enable_shrink), 0, as_float("timeout_seconds", seconds))
+            seconds = as_float("timeout_seconds", seconds)
+            isolated = bool(low_latency_mode and not allow_nvlink_for_low_latency_mode)
+            return Settings(slot_bytes, num_nvl_bytes, bool(enable_shrink), 0, seconds, isolated)
 
         self.runtime = Runtime(self.rank, self.group_size, gather, group, device, configure)
         self.device, self.transport = self.runtime.device, self.runtime.transport

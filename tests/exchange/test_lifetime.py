@@ -24,7 +24,7 @@ def test_exit_waits_for_no_peer(device):
     run_ranks("failures", "leaving", "aaaa", device, exit_codes=[0, 0, 1, 0])
 
 
-def test_a_hundred_buffers_leave_nothing_behind_and_open_no_socket(device):
+def test_a_hundred_buffers_leave_nothing_behind_and_keep_no_socket(device):
     run_ranks("failures", "cycles", "aaaa", device)
 
 

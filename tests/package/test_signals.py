@@ -55,7 +55,7 @@ while time.monotonic() < deadline:
     for _ in range(200):
         deep_gemm.bf16_gemm_nt(a, a, d.zero_())
         assert d[7, 7] == 64
-        core.FindDomain(0, "[" + ",".join([core.Locate(-1)] * 64) + "]")  # which makes Go's collector run
+        core.FindDomain(0, "[" + ",".join([core.Locate(-1, False)] * 64) + "]")  # which makes Go's collector run
 handled = (ctypes.c_long * signal.NSIG).in_dll(handlers, "handled")
 print(sum(count > 0 for count in handled), signal.pthread_sigmask(signal.SIG_BLOCK, []), flush=True)
 os._exit(0)

@@ -88,6 +88,13 @@ class Entries:
     ) -> tuple[bool, bool, int, int]:
         """BufferStatus returns an ep.Status."""
 
+    def CheckLinks(
+        self,
+        buffer_id: int,
+        /,
+    ) -> str:
+        """CheckLinks returns, in JSON, the failed links that a rank knows of once all have attached."""
+
     def CloseBuffer(
         self,
         buffer_id: int,
@@ -646,9 +653,10 @@ class Entries:
     def Locate(
         self,
         device: int,
+        isolated: bool,
         /,
     ) -> str:
-        """Locate returns, in JSON, where this process is as a rank on a device."""
+        """Locate returns, in JSON, where this process is as a rank on a device. An isolated rank shares memory with no other."""
 
     def Logits(
         self,

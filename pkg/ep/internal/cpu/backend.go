@@ -49,7 +49,7 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 func (h *Backend) Offer() peer.Offer { return h.memory.Offer }
 
 // Attach maps the local peers' memory.
-func (h *Backend) Attach(offers []peer.Offer) error { return h.memory.Attach(offers) }
+func (h *Backend) Attach(offers []peer.Offer) error { return h.memory.Attach(h.Rank, offers) }
 
 // Faults is what the calls have found wrong.
 func (h *Backend) Faults() *protocol.Faults { return &h.faults }

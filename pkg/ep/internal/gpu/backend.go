@@ -114,7 +114,7 @@ func (g *backend) Attach(offers []peer.Offer) error {
 	// For the same reason such ranks admit no later kernel early: it would sit on the SMs that a peer needs.
 	g.blocks, g.ownsGPU = max(1, min(protocol.MaxBlocks, g.device.SMs/sharers)), sharers == 1
 	return g.device.SetUp(func() error {
-		if err := g.memory.Attach(offers); err != nil {
+		if err := g.memory.Attach(g.Rank, offers); err != nil {
 			return err
 		}
 		return g.writeTables()

@@ -4,7 +4,6 @@ import (
 	"time"
 
 	"moego/pkg/cuda"
-	"moego/pkg/peer"
 	"moego/pkg/tensor"
 )
 
@@ -53,8 +52,7 @@ type Backend interface {
 // Device is a Backend for the ranks of one island, and this rank's memory.
 type Device interface {
 	Backend
-	Offer() peer.Offer
-	Attach(offers []peer.Offer) error
+	Linker
 	Address() uint64
 	Faults() *Faults
 	Packer() Packer

@@ -23,6 +23,7 @@ from moego._runtime.exchange.communicator import store_of
 from moego._runtime.exchange.events import EventHandle
 from moego._runtime.exchange.gathering import Gather
 from moego._runtime.exchange.internode import InternodeTransport, PairwiseTransport
+from moego._runtime.exchange.links import Links
 from moego._runtime.exchange.streams import Ordering
 
 COLLECTING_SECONDS = 1
@@ -97,20 +98,23 @@ def _ordinal(device: torch.device) -> int:
     return device.index if device.type == "cuda" else -1
 
 
-def locate_ranks(gather: Gather, device: torch.device | str | int | None) -> tuple[torch.device, str]:
+def locate_ranks(
+    gather: Gather, device: torch.device | str | int | None, is_isolated: Callable[[], bool] = lambda: False
+) -> tuple[torch.device, str]:
     """Returns this rank's device, and a JSON list of where all the ranks are."""
-    sites = together(gather, lambda: core.Locate(_ordinal(resolve_device(device))))
+    sites = together(gather, lambda: core.Locate(_ordinal(resolve_device(device)), is_isolated()))
     return resolve_device(device), f"[{','.join(sites)}]"
 
 
 class Settings(NamedTuple):
-    """Those of `ep.Config`."""
+    """Those of `ep.Config`, and one of `topology.Site`."""
 
     slot_bytes: int
     ring_bytes: int
     shrinks: bool
     topk: int  # 0, or an ElasticBuffer's
     timeout_seconds: float
+    isolated: bool = False  # shares memory with no other rank
 
 
 class Runtime(Calls):
@@ -128,12 +132,18 @@ class Runtime(Calls):
         _runtimes.add(self)
         self._finalizer: weakref.finalize[..., Runtime] | None = None
         self._transports: list[InternodeTransport] = []
+        self.transport: str
         self.borrowers: weakref.WeakSet[object] = weakref.WeakSet()  # of its memory
+
+        def is_isolated() -> bool:
+            self.settings = configure()
+            return self.settings.isolated
 
         def allocate() -> str:
             self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
-            self.settings = configure()
-            built = core.NewBuffer(rank, ranks, _ordinal(self.device), *self.settings, sites)
+            slot_bytes, ring_bytes, shrinks, topk, seconds, _ = self.settings
+            ordinal = _ordinal(self.device)
+            built = core.NewBuffer(rank, ranks, ordinal, slot_bytes, ring_bytes, shrinks, topk, seconds, links.sites)
             self.id, self._header_bytes, self._shares_queues, offer = built
             # Closing waits for the GPU, which may be waiting for a peer. A program may be on its way out.
             self._finalizer = weakref.finalize(self, _close, self.id, self._transports, COLLECTING_SECONDS)
@@ -148,18 +158,27 @@ class Runtime(Calls):
             self._transports.append(self.internode)
             return self.internode.name
 
-        self.device, sites = locate_ranks(gather, device)
-        self.domain = core.FindDomain(rank, sites)  # ep.Domain
-        islands = self.domain[0]
-        try:
+        def share_memory() -> bool:
+            """Says whether all the links inside the islands work."""
             compiling_seconds = LEAST_COMPILING_SECONDS if self.device.type == "cuda" else 0
             after_compiling = functools.partial(gather, least_seconds=compiling_seconds)
             offers = f"[{','.join(together(after_compiling, allocate))}]"
             self.transport = together(gather, lambda: core.AttachBuffer(self.id, offers))[rank]
-            if islands > 1:
-                name = gather(uuid.uuid4().hex)[0]
-                between = together(gather, lambda: connect(name))[rank]
-                self.transport = between if islands == ranks else f"{self.transport} and {between}"
+            return not links.add_failures(together(gather, lambda: core.CheckLinks(self.id)))
+
+        self.device, sites = locate_ranks(gather, device, is_isolated)
+        links = Links(sites)
+        try:
+            with links.explaining_errors():
+                while not share_memory():  # each try rules out a link, so this ends
+                    together(gather, self.close)  # on all ranks, since memory is free only once none maps it
+                self.domain = core.FindDomain(rank, links.sites)  # ep.Domain
+                islands = self.domain[0]
+                if islands > 1:
+                    name = gather(uuid.uuid4().hex)[0]
+                    between = together(gather, lambda: connect(name))[rank]
+                    self.transport = between if islands == ranks else f"{self.transport} and {between}"
+                    links.warn(rank, between)
         except BaseException:
             self.close()
             raise
