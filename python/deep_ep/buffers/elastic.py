@@ -1,5 +1,6 @@
 """`ElasticBuffer`, the one buffer of DeepEP 2."""
 
+import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep._handles import EPHandle
+from deep_ep.utils._links import get_nvlink_gbs
 from deep_ep.utils.event import EventHandle, EventOverlap
 from moego._runtime.checks import as_flag, as_int, attribute_of, check_annotated, pair
 from moego._runtime.constants import GOAL_COMPLETE, GOAL_SEND, MAX_TOP_K, THROUGH_SLOTS
@@ -24,7 +26,7 @@ from moego._runtime.tracing import refuse_tracing
 __all__ = ["EPHandle", "ElasticBuffer"]
 
 # In GB/s: what an H100's NVLink is rated to carry one way, less a tenth; and one SM's loads and stores.
-LINK_SPEED, SM_READ_SPEED, SM_WRITE_SPEED = 400, 200, 50
+LEAST_LINK_SPEED, SM_READ_SPEED, SM_WRITE_SPEED = 400, 200, 50
 FEWEST_SMS, CPU_SMS = 4, 64
 
 
@@ -33,6 +35,12 @@ class _Default(int):
 
 
 _CPU_TIMEOUT, _GPU_TIMEOUT = _Default(300), _Default(100)
+
+
+@functools.cache
+def _gpu_link_speed() -> float:
+    """Never below an H100's: a GPU with slower links, or with none, still copies its own rows with these SMs."""
+    return max(get_nvlink_gbs(), LEAST_LINK_SPEED)
 
 
 def _event(name: str, event: Any) -> Any:
@@ -150,6 +158,8 @@ class ElasticBuffer(RuntimeOwner):
         self._hybrid, self._reduces = bool(allow_hybrid_mode), bool(allow_multiple_reduction)
         sms = torch.cuda.get_device_properties(self.device).multi_processor_count if runtime.comm_stream else CPU_SMS
         self._all_sms = sms // 2 * 2
+        # Asked now, because nvidia-smi takes too long for a call that peers wait for.
+        self._link_gbs = _gpu_link_speed() if runtime.comm_stream else LEAST_LINK_SPEED
 
     @staticmethod
     def get_buffer_size_hint(
@@ -209,12 +219,12 @@ class ElasticBuffer(RuntimeOwner):
 
         Args:
             num_topk: The top-k, from 1 to 32.
-            nvlink_gbs: NVLink's speed in one direction, in GB/s. 0 stands for 400.
+            nvlink_gbs: NVLink's speed in one direction, in GB/s. 0 stands for `get_nvlink_gbs()`, and at least 400.
             sm_read_gbs, sm_write_gbs: The speeds at which one SM reads and writes, in GB/s.
             num_experts, num_scaleout_topk, rdma_gbs: No effect.
         """
         check_annotated(ElasticBuffer.get_theoretical_num_sms, locals())
-        speeds = nvlink_gbs or LINK_SPEED, sm_read_gbs, sm_write_gbs
+        speeds = nvlink_gbs or self._link_gbs, sm_read_gbs, sm_write_gbs
         if not 1 <= num_topk <= MAX_TOP_K:
             raise RuntimeError(f"num_topk is {num_topk}, but must be from 1 to {MAX_TOP_K}")
         if not all(speed > 0 for speed in speeds):
@@ -421,7 +431,7 @@ class ElasticBuffer(RuntimeOwner):
             check_annotated(ElasticBuffer._sms, locals())
         if num_sms or not (is_async and self.prefer_overlap_with_compute):
             return num_sms or 0
-        return self._enough_sms(topk or 1, LINK_SPEED, SM_READ_SPEED, SM_WRITE_SPEED)
+        return self._enough_sms(topk or 1, self._link_gbs, SM_READ_SPEED, SM_WRITE_SPEED)
 
     def _enough_sms(self, topk: int, link_gbs: float, read_gbs: float, write_gbs: float) -> int:
         """A token is read once, and for each rank that it reaches is written to a slot, read and written again."""
