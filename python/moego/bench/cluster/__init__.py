@@ -1,0 +1,1 @@
+"""`moego bench` under torchrun: checks and times dispatch and combine between real ranks."""
