@@ -38,6 +38,7 @@ struct Mask {
 STRUCT(Faults);
 
 // This rank's map of the group, which never changes.
+struct Trace;
 STRUCT(Islands);
 
 // Divides by multiplying, which is exact for any u32. A division takes over 100 cycles, and a short call makes a dozen
@@ -58,7 +59,11 @@ struct Call {
   u16 caller() const { return signature[kDispatchIdField]; }
   Mask* mask() const { return kMayMask ? mask_if_any : nullptr; }
   bool masks(int peer) const { return mask() && __ldcg(mask()->masked + peer); }
-  i64 sender_region_of(int sender) const { return kMayMask ? sender * sender_region_bytes : 0; }
+  i64 sender_region_of(int sender) const {
+    if (!kMayMask || (kCrosses && sender_region_bytes == 0)) return 0;
+    return (kCrosses ? islands->forwarder_of[sender] : sender) * sender_region_bytes;
+  }
+  bool is_local_peer(int peer) const { return islands->island_of[peer] == islands->island_of[group_rank]; }
 
   // Both are -1 unless the id names an expert.
   int expert_of(i64 expert_id) const { return u64(expert_id) < u64(experts) ? int(expert_id) : -1; }

@@ -9,29 +9,75 @@
 
 namespace exchange {
 
-// For a rank's own tokens.
-inline void number_for_islands(const DispatchParams& p) {
-  const int tokens = p.call.tokens, ranks = p.call.group_size, islands = p.call.ranks;
-  int* const positions = p.handle.positions;
-  auto goes_to_rank = [&](i64 token, int rank) { return p.in_rank[token * ranks + rank]; };
-  for (i64 token = threadIdx.x; token < tokens; token += kThreads) {
-    for (int island = 0; island < islands; island++) positions[token * islands + island] = -1;
-    for (int rank = 0; rank < ranks; rank++) {
-      if (goes_to_rank(token, rank)) positions[token * islands + p.call.islands->island_of[rank]] = 0;
+// For one whole block: numbers the tokens that go to one of some places, and returns how many do. The positions may be
+// null. Each warp takes a span of the tokens, first to count and then to number.
+template <class Goes>
+inline int number_for_place(int tokens, Goes goes, int* positions, int places, int place) {
+  constexpr int kInFlight = 8;
+  __shared__ int span_counts[kWarps];
+  const int lane = lane_index(), warp = warp_index(), span = align_up(ceil_div(tokens, kWarps), kLanes);
+  const int end = min(tokens, (warp + 1) * span);
+  auto count_on = [&](int count, bool writes) {
+    for (int first = warp * span + lane; first - lane < end; first += kInFlight * kLanes) {
+      bool going[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) going[i] = goes(min(first + i * kLanes, end - 1));
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        const i64 token = first + i * kLanes;
+        const u32 lanes = __ballot_sync(kAllLanes, token < end && going[i]);
+        if (writes && token < end)
+          positions[token * places + place] = going[i] ? count + __popc(lanes & lanes_below()) : -1;
+        count += __popc(lanes);
+      }
     }
-  }
+    return count;
+  };
+  span_counts[warp] = count_on(0, false);
   __syncthreads();
-  number_tokens(tokens, ranks, goes_to_rank, nullptr, p.handle.sent);
-  auto goes_to_island = [&](i64 token, int island) { return positions[token * islands + island] >= 0; };
-  number_tokens(tokens, islands, goes_to_island, positions, p.handle.sent + ranks);
+  const int count = lane < kWarps ? span_counts[lane] : 0;
+  if (positions) count_on(__reduce_add_sync(kAllLanes, lane < warp ? count : 0), true);
+  return __reduce_add_sync(kAllLanes, count);
 }
 
-// For the tokens that a forwarder has received. Here the call's "ranks" are its local peers.
+// For a rank's own tokens: a block counts them for each rank, and then one numbers them for each island.
+inline void number_for_islands(const DispatchParams& p) {
+  __shared__ int members[kMaxRanks], member_count;
+  const int ranks = p.call.group_size, island = int(blockIdx.x) - ranks;
+  if (threadIdx.x == 0) member_count = 0;
+  __syncthreads();
+  if (const int rank = threadIdx.x;
+      rank < ranks && (island < 0 ? rank == blockIdx.x : p.call.islands->island_of[rank] == island)) {
+    members[atomicAdd(&member_count, 1)] = rank;
+  }
+  __syncthreads();
+  auto goes = [&](i64 token) {
+    bool found = false;
+    for (int i = 0; i < member_count; i++) found |= p.in_rank[token * ranks + members[i]];
+    return found;
+  };
+  const int total =
+      number_for_place(p.call.tokens, goes, island < 0 ? nullptr : p.handle.positions, p.call.ranks, island);
+  if (threadIdx.x == 0) p.handle.sent[blockIdx.x] = total;
+}
+
+// For the tokens that a forwarder has received so far. Here the call's "ranks" are its local peers, and each has a
+// block.
 inline void number_for_local_peers(const StagingParams& p) {
   const Call& call = p.dispatch.call;
-  const u8* in_rank = p.memory + p.dispatch.rings.used_bytes;
-  auto goes = [&](i64 token, int peer) { return in_rank[token * p.slot_bytes + call.islands->local_peers[peer]] != 0; };
-  number_tokens(call.tokens, call.ranks, goes, p.dispatch.handle.positions, nullptr);
+  const u8* marks = p.memory + p.dispatch.rings.used_bytes + call.islands->local_peers[blockIdx.x];
+  auto goes = [&](i64 token) { return marks[token * p.slot_bytes] != 0; };
+  number_for_place(call.tokens, goes, p.dispatch.handle.positions, call.ranks, blockIdx.x);
+}
+
+// The same for a combine, in which the forwarder's own tokens come last instead of first.
+inline void renumber_for_combine(const StagingParams& p) {
+  const Call& call = p.combine.call;
+  auto goes = [&](int token) {
+    const i64 dispatched = token + p.own_tokens - (token + p.own_tokens < call.tokens ? 0 : call.tokens);
+    return p.dispatched_positions[dispatched * call.ranks + blockIdx.x] >= 0;
+  };
+  number_for_place(call.tokens, goes, p.combine.handle.positions, call.ranks, blockIdx.x);
 }
 
 inline void compact_tokens(const StagingParams& p) {

@@ -49,6 +49,7 @@ struct Vectors {
   }
 
   void store(u8* row) const {
+    trace_write(row, min(kBytes, row_bytes - first_byte));
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
       if (byte_of(i) < row_bytes) *reinterpret_cast<uint4*>(row + byte_of(i)) = vectors[i];

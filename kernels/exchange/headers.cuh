@@ -10,7 +10,13 @@ namespace exchange {
 // A header is the call's signature, and then these.
 constexpr int kStampWord = kSignatureFields, kRowsWord = kStampWord + 1, kIslandRowsWord = kRowsWord + 1;
 constexpr int kExpertsWord = kIslandRowsWord + 1;
-enum Stamp { kAbsent, kChecked, kOptimistic, kExcludes = 4 };  // the last is added to one of the others
+enum Stamp {
+  kAbsent,
+  kChecked,
+  kOptimistic,
+  kExcludes = 4,
+  kFitsTokens = 8
+};  // the last two are added to one of the others
 
 // In mapped host memory, where a thread of the host gives transfers their deadline.
 STRUCT(Watch);
@@ -38,12 +44,15 @@ inline bool leave_out(const HeaderParams& p, bool missing) {
 }
 
 // An aborted transfer may deliver the headers of an earlier call, so a stamp has the call's number too. With a
-// communicator for each peer it has none: an aborted one is never read again, and masked ranks may have counted other
-// calls.
-inline int stamp_number(const HeaderParams& p, const Link& link) { return p.communicators > 1 ? 0 : u16(link.number); }
+// communicator for each peer, an aborted one is never read again, and masked ranks may have counted other calls. Then
+// only local peers compare numbers, since those are the tags of what they write to each other.
+inline int stamp_number(const HeaderParams& p, const Link& link, int rank) {
+  return p.communicators > 1 && !p.call.is_local_peer(rank) ? 0 : u16(link.number);
+}
 
 inline int stamp_for(const HeaderParams& p, const Link& link, int rank) {
-  return stamp_number(p, link) << 8 | (p.optimistic ? kOptimistic : kChecked) | kExcludes * p.call.masks(rank);
+  const int flags = kExcludes * p.call.masks(rank) | kFitsTokens * p.fits_tokens;
+  return stamp_number(p, link, rank) << 8 | (p.optimistic ? kOptimistic : kChecked) | flags;
 }
 
 inline int header_word(const HeaderParams& p, const Link& link, int rank, int word) {
@@ -85,14 +94,17 @@ inline bool sizes_differ(const HeaderParams& p, const int* incoming) {
   return __syncthreads_or(differs);
 }
 
-// Posts the signature of each rank that this one forwards for to this island's ranks.
+// Posts the signature of each rank that this one forwards for to this island's ranks. With a direct map it posts them
+// all to itself instead, since a local peer may have died since it sent its header.
 inline void post_forwarded_signatures(const HeaderParams& p, const Link& link, const int* incoming) {
   const Call& call = p.call;
   for (int i = threadIdx.x; i < call.ranks * kSignatureFields; i += kThreads) {
-    const int forwarded_rank = i / kSignatureFields;
-    if (call.writers[forwarded_rank] != call.rank) continue;
-    for (int rank = 0; rank < call.ranks; rank++)
-      link.post(rank, 0, i, incoming[forwarded_rank * p.words + i % kSignatureFields]);
+    const int sender = i / kSignatureFields, field = i % kSignatureFields, value = incoming[sender * p.words + field];
+    if (call.islands->is_direct) {
+      link.post(const_cast<u64*>(link.signature_of(sender)) + field, value);
+    } else if (call.writers[sender] == call.rank) {
+      for (int rank = 0; rank < call.ranks; rank++) link.post(rank, 0, i, value);
+    }
   }
 }
 
@@ -111,7 +123,7 @@ inline void read_headers(const HeaderParams& p, const Link& link) {
   int* const incoming = p.headers + call.ranks * p.words;
   if (link.may_send()) {
     int* const stamp = threadIdx.x < call.ranks ? incoming + threadIdx.x * p.words + kStampWord : nullptr;
-    if (is_dropped(p) || (stamp && *stamp >> 8 != stamp_number(p, link))) *stamp = kAbsent;
+    if (is_dropped(p) || (stamp && *stamp >> 8 != stamp_number(p, link, threadIdx.x))) *stamp = kAbsent;
     const bool lost = leave_out(p, stamp && (*stamp == kAbsent || (call.mask() && *stamp & kExcludes)));
     const bool mismatched = !lost && sizes_differ(p, incoming);
     for (int i = threadIdx.x; (mismatched || !p.optimistic) && i < 2 * call.ranks * p.words; i += kThreads) {

@@ -18,6 +18,8 @@ ENTRY moego_number_for_islands(const __grid_constant__ StagingParams p) { number
 
 ENTRY moego_number_for_local_peers(const __grid_constant__ StagingParams p) { number_for_local_peers(p); }
 
+ENTRY moego_renumber_for_combine(const __grid_constant__ StagingParams p) { renumber_for_combine(p); }
+
 ENTRY moego_compact_tokens(const __grid_constant__ StagingParams p) { compact_tokens(p); }
 
 ENTRY moego_sum_compacted(const __grid_constant__ StagingParams p) { sum_compacted(p, link_of(p.combine.call)); }

@@ -3,6 +3,7 @@
 
 #include "exchange/deadline.cuh"
 #include "exchange/dispatch_id.cuh"
+#include "exchange/trace.cuh"
 
 namespace exchange {
 
@@ -25,6 +26,7 @@ class Link {
     // The table of addresses never changes, so it may be read while the previous kernel runs.
     if (threadIdx.x < call.ranks) memories[threadIdx.x] = call.memories[threadIdx.x];
     if (threadIdx.x == 0) *failed = false;
+    start_trace(call);
     __syncthreads();
     wait_for_previous_kernel();
     if (call.admits_next_kernel && !call.receives) allow_next_kernel();

@@ -38,6 +38,12 @@ struct Partial {
     is_last = rank >= 0 && last == lane_index();
   }
 
+  // Across islands, the padded rows that one message has are a single partial.
+  void merge_by_message(const Call& call, int rank) {
+    const bool is_in_message = rank >= 0 && !call.is_local_peer(rank);
+    is_last &= last_lane_with(is_in_message ? kLanes + call.islands->message_of[rank] : key) == lane_index();
+  }
+
   // Partials are summed in the order of the last top-k slot that each covers, or else of their keys. Returns the lane
   // whose partial takes this lane's turn, or -1.
   int lane_to_sum(const CombineParams& p) const {
@@ -70,12 +76,14 @@ inline u32* weight_in(const Call& call, Byte* slot, int topk_slot = lane_index()
 }
 
 // Writes one strip of the sum of some lanes' rows, each times its lane's factor.
+template <int kInFlight = 8>
 inline void write_strip(const Call& call, const u8* rows, u32 pitch, u32 lanes, int row, float factor, int strip,
                         u8* to) {
   const int channel = strip * kStripChannels + 8 * lane_index();
   const u8* strips = rows + 2 * min(channel, call.hidden - 8);
   StripSums sums(false);
-  sums.add_rows(lanes, row, factor, [&](u32 from) { return load_delivered(strips + u64(from) * pitch); });
+  sums.add_rows<kInFlight>(lanes, row, factor, [&](u32 from) { return load_delivered(strips + u64(from) * pitch); });
+  trace_write(to, 2 * min(kStripChannels, call.hidden - channel));
   if (channel < call.hidden) *reinterpret_cast<uint4*>(to + 2 * channel) = sums.rounded();
 }
 

@@ -51,7 +51,10 @@ struct FinishedRow {
     const Handle& handle = p.combine.handle;
     if (number >= ends[call.local_experts - 1]) return;
     expert = first_above(number, call.local_experts, [&](int i) { return ends[i]; });
-    row = number - (expert ? ends[expert - 1] : 0);
+    // An expert's rows are in the order of their sources. Each rank starts elsewhere, so that not all write to one at
+    // once.
+    const int first = expert ? ends[expert - 1] : 0, rows = ends[expert] - first;
+    row = (number - first + u32(rows * call.rank) / call.by_ranks) % rows;
     const int wanted = expert * p.combine.results.count + row, arrivals = handle.routes_in_use();
     const int rank = first_above(row, call.ranks, [&](int sender) { return end_of_run(p, expert, sender); });
     const int source_slot = rank * call.capacity + handle.source_tokens[wanted];

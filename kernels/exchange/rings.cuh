@@ -7,8 +7,11 @@
 // Normal mode's rings lie after the two areas. There is only one set, so a rank writes none of it until every rank's
 // signature for the call has arrived. Packed rows have theirs in the call's area, in place of the slots.
 //
-// Half of a block's warps take the token side: a token at a time, with all the ranks that it visits. The other half
-// take the row side, each for one peer only. So the oldest token in flight can always move, and no wait forms a cycle.
+// About half of a block's warps take the token side: a token at a time, with all the ranks that it visits. Half take
+// the row side, each for one peer only. So the oldest token in flight can always move, and no wait forms a cycle.
+//
+// A mark must follow a system fence, which costs a trip over the link. So those warps leave their marks in shared
+// memory and go on, and one marking warp posts all that have gathered after a single fence. It never waits for a peer.
 #pragma once
 
 #include "exchange/handle.cuh"
@@ -27,10 +30,10 @@ inline void clear_outdated_rings(const Call& call, const RingLayout& layout) {
   current = 1;
 }
 
-// Begins a call, unless an earlier launch has, and says whether its rows can move.
+// For a whole block. Begins a call, unless an earlier launch has, and says whether its rows can move.
 // In normal mode the lowest bit of the tokens field says whether the rank has an expert id out of range.
 inline bool handshake(const Link& link, const RingLayout& layout, u16 dispatch_id, bool has_bad_expert = false) {
-  if (link.call.continues) return dispatch_id != kInvalidDispatchId && link.may_send();
+  if (link.call.continues) return __syncthreads_and(dispatch_id != kInvalidDispatchId && link.may_send());
   if (!kPacked && blockIdx.x == gridDim.x - 1) clear_outdated_rings(link.call, layout);
   link.post_signature(dispatch_id, link.call.signature[kTokensField] | has_bad_expert);
   link.await_signatures<true>(dispatch_id);
@@ -46,20 +49,28 @@ inline bool handshake(const Link& link, const RingLayout& layout, const Handle& 
   return handshake(link, layout, dispatch_id);
 }
 
-constexpr int kSideWarps = kWarps / 2;
+constexpr int kSideWarps = kWarps / 2, kMarkingWarp = kSideWarps - 1;  // the token side has the warps before that
 
-inline bool on_token_side() { return warp_index() < kSideWarps; }
 inline int side_worker() { return warp_index() % kSideWarps * gridDim.x + blockIdx.x; }
-inline int side_workers() { return kSideWarps * gridDim.x; }
+inline int token_workers() { return kMarkingWarp * gridDim.x; }
 
 class Rings {
  public:
   // For a whole block.
   Rings(const Link& link, const RingLayout& layout) : link(link), layout(layout), depth(layout.depth) {
-    if constexpr (kPacked) {
-      if (threadIdx.x < link.call.ranks) areas()[threadIdx.x] = link.memories[threadIdx.x] + link.area();
-      __syncthreads();
-    }
+    if (kPacked && threadIdx.x < link.call.ranks) areas()[threadIdx.x] = link.memories[threadIdx.x] + link.area();
+    marks().waiting[threadIdx.x] = kNoMark;
+    if (threadIdx.x == 0) marks().working_warps = kWarps - 1;
+    __syncthreads();
+  }
+
+  // For a whole block: gives each warp its part.
+  template <class TokenSide, class RowSide>
+  void run(TokenSide token_side, RowSide row_side) const {
+    if (warp_index() == kMarkingWarp) return post_marks();
+    warp_index() < kMarkingWarp ? token_side() : row_side();
+    release();
+    if (lane_index() == 0) atomicSub(const_cast<int*>(&marks().working_warps), 1);
   }
 
   u8* outgoing(int receiver, u32 row) const { return slot(receiver, link.call.rank, row); }
@@ -74,8 +85,12 @@ class Rings {
     return link.await_value(signal(link.call.rank, layout.filled_at, sender, row), row / depth, sender);
   }
 
-  // Comes before the marks, to order the warp's writes, or its reads, before them.
-  static void release() { Link::release_rows(); }
+  // Comes before the marks, to order the warp's writes, or its reads, before them. Pairs with the fence in post_marks,
+  // which extends that order to the peers.
+  static void release() {
+    __syncwarp();
+    asm volatile("fence.acq_rel.cta;" ::: "memory");
+  }
 
   // Spares L2 from writing back a row that has been read. It counts as a write, so it too comes before the release.
   void forget(int sender, u32 row) const {
@@ -85,12 +100,8 @@ class Rings {
     }
   }
 
-  void mark_filled(int receiver, u32 row) const {
-    link.post(signal(receiver, layout.filled_at, link.call.rank, row), row / depth);
-  }
-  void mark_freed(int sender, u32 row) const {
-    link.post(signal(sender, layout.freed_at, link.call.rank, row), row / depth);
-  }
+  void mark_filled(int receiver, u32 row) const { leave_mark(receiver << kPeerShift | row); }
+  void mark_freed(int sender, u32 row) const { leave_mark(sender << kPeerShift | kFreed | row); }
 
   // Calls work(peer, index from that peer, row of this rank's output) for this warp's share, until one returns false.
   // The call's ranks are those with rings. Across islands they forward for others, so there are more sources.
@@ -103,16 +114,63 @@ class Rings {
         if (!work(peer, index, rows_before(peer) + index)) return;
       }
     }
-    for (int source = 0, index = side_worker() / ranks, end = 0; !kPacked && source < link.call.group_size; source++) {
+    for (int turn = 0, index = side_worker() / ranks, end = 0; !kPacked && turn < layout.end_source; turn++) {
+      const int source = layout.source_order[turn];
       if (link.call.islands->forwarder_of[source] != peer) continue;
       const u32 shift = rows_before(source) - end;
-      for (end = rows_before(source + 1) - shift; index < end; index += sharers) {
+      end = rows_before(source + 1) - shift;
+      while (turn < layout.first_source && index < end) index += sharers;  // an earlier round has had those
+      for (; index < end; index += sharers) {
         if (!work(peer, index, index + shift)) return;
       }
     }
   }
 
  private:
+  // A mark is a peer, a bit for its kind, and a row. No row has all its bits set.
+  static constexpr u32 kPeerShift = 24, kFreed = 1 << 23, kNoMark = ~0u;
+  static_assert(kMaxRanks <= 1 << (32 - kPeerShift) && MAX_RING_ROWS < kFreed);
+
+  struct Marks {
+    u32 waiting[kThreads];  // a row of lanes for each warp
+    int working_warps;
+  };
+
+  static volatile Marks& marks() {
+    __shared__ Marks shared_marks;
+    return shared_marks;
+  }
+
+  // Each warp starts at another lane, since most marks come from the first few and a lane posts its own one by one.
+  static void leave_mark(u32 mark) {
+    volatile u32& place = marks().waiting[threadIdx.x ^ threadIdx.x / kLanes];
+    while (place != kNoMark) continue;
+    place = mark;
+  }
+
+  void post_marks() const {
+    volatile u32* const waiting = marks().waiting + lane_index();
+    for (bool is_last = false; !is_last;) {
+      is_last = __all_sync(kAllLanes, marks().working_warps == 0);
+      if (is_last) release();  // pairs with that in `run`, so that the last marks are seen
+      u32 warps = 0;
+#pragma unroll
+      for (int warp = 0; warp < kWarps; warp++) warps |= u32(waiting[warp * kLanes] != kNoMark) << warp;
+      if (!__any_sync(kAllLanes, warps)) {
+        __nanosleep(100);
+        continue;
+      }
+      Link::release_rows();
+      for (; warps; warps &= warps - 1) {
+        volatile u32& place = waiting[lowest_lane(warps) * kLanes];
+        const u32 mark = place, row = mark % kFreed;
+        place = kNoMark;
+        link.post(signal(mark >> kPeerShift, mark & kFreed ? layout.freed_at : layout.filled_at, link.call.rank, row),
+                  row / depth);
+      }
+    }
+  }
+
   static u8** areas() {
     __shared__ u8* table[kMaxRanks];
     return table;
@@ -150,6 +208,7 @@ inline void copy_row(const u8* source, int bytes, Deliver deliver) {
         vectors[i] = kDirection == kIntoSlot ? load_once(address) : load_delivered(address);
     }
     deliver([&](u8* target) {
+      trace_write(target, min(kInFlight * kStep, bytes - start));
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) {
         if (first + i * kStep >= bytes) continue;

@@ -80,9 +80,14 @@ inline void fill_return_slot(const CombineParams& p, u32 arrival, u8* slot) {
   if (lanes == 0) {
     fill_bytes(slot, bytes, kNanBits);
   } else if (lanes & (lanes - 1)) {
+    // There are registers for only so many rows at a time. Moving them to the first lanes makes that enough for most
+    // tokens.
+    constexpr int kInFlight = 6;
+    const int sorted_row = __shfl_sync(kAllLanes, row, __fns(lanes, 0, lane_index() + 1));
 #pragma unroll 1
     for (int strip = 0; strip < strips_of(p.call); strip++) {
-      write_strip(p.call, p.results.values, p.results.pitch, lanes, row, 1, strip, slot);
+      write_strip<kInFlight>(p.call, p.results.values, p.results.pitch, kAllLanes >> (kLanes - __popc(lanes)),
+                             sorted_row, 1, strip, slot);
     }
   } else {
     const u8* result = p.results.values_of(0, __shfl_sync(kAllLanes, row, lowest_lane(lanes)));
@@ -95,22 +100,25 @@ inline void combine_through_rings(const CombineParams& p, const Link& link) {
   if (kPacked && !p.streams()) return;  // the launch before has used the slots
   const bool agreed = handshake(link, p.rings, p.handle);
   const Rings rings(link, p.rings);
-  if (on_token_side()) {
+  auto sum_tokens = [&] {
     bool healthy = agreed;
-    for (int token = side_worker(); token < p.call.tokens; token += side_workers()) {
+    for (int token = (kPacked ? 0 : p.rings.first_token) + side_worker(); token < p.call.tokens;
+         token += token_workers()) {
       healthy = healthy && sum_token(p, rings, token);
       if (!healthy) fill_token_with_nan(p, token);
     }
-  } else if (agreed) {
-    auto rows_before = [&](int source) { return p.handle.rows_before(source); };
-    rings.for_each_row(rows_before, [&](int receiver, int index, u32 arrival) {
-      if (!__all_sync(kAllLanes, rings.await_room(receiver, index))) return false;
-      fill_return_slot(p, arrival, rings.outgoing(receiver, index));
-      Rings::release();
-      if (lane_index() == 0) rings.mark_filled(receiver, index);
-      return true;
-    });
-  }
+  };
+  auto rows_before = [&](int source) { return p.handle.rows_before(source); };
+  auto return_row = [&](int receiver, int index, u32 arrival) {
+    if (!__all_sync(kAllLanes, rings.await_room(receiver, index))) return false;
+    fill_return_slot(p, arrival, rings.outgoing(receiver, index));
+    Rings::release();
+    if (lane_index() == 0) rings.mark_filled(receiver, index);
+    return true;
+  };
+  rings.run(sum_tokens, [&] {
+    if (agreed) rings.for_each_row(rows_before, return_row);
+  });
 }
 
 }  // namespace exchange

@@ -123,14 +123,14 @@ inline void leave_empty(const DispatchParams& p, i64 row, bool lost) {
 template <bool kForwarded, class RowsBefore>
 inline void stream_tokens(const DispatchParams& p, const Link& link, RowsBefore rows_before, u32 room) {
   const Rings rings(link, p.rings);
-  if (on_token_side()) {
-    for (int token = side_worker(); token < p.call.tokens; token += side_workers()) {
+  auto send_tokens = [&] {
+    for (int token = (kForwarded ? p.rings.first_token : 0) + side_worker(); token < p.call.tokens;
+         token += token_workers()) {
       if (!send_token<kForwarded>(p, rings, token)) return;
     }
-    return;
-  }
+  };
   bool healthy = true;
-  rings.for_each_row(rows_before, [&](int sender, int index, u32 row) {
+  auto place_row = [&](int sender, int index, u32 row) {
     healthy = healthy && __all_sync(kAllLanes, rings.await_row(sender, index));
     if (!healthy) {
       if (row < room) leave_empty(p, row, true);
@@ -141,7 +141,8 @@ inline void stream_tokens(const DispatchParams& p, const Link& link, RowsBefore 
     Rings::release();
     if (lane_index() == 0) rings.mark_freed(sender, index);
     return true;
-  });
+  };
+  rings.run(send_tokens, [&] { rings.for_each_row(rows_before, place_row); });
 }
 
 // Normal mode's rows, which route.cuh has counted.
@@ -150,7 +151,8 @@ inline void dispatch_routed_rows(const DispatchParams& p, const Link& link) {
   const bool agreed = handshake(link, p.rings, p.handle);
   const int rows = agreed ? p.handle.rows_before(p.call.group_size) : 0, room = p.received.count;
   // No room at all is a request to drop the rows.
-  if (rows > room && room > 0 && threadIdx.x == 0) record_fault(&p.call.faults->overflow, u64(rows) << 32 | room);
+  const bool reports = threadIdx.x == 0 && p.rings.first_source == 0;
+  if (rows > room && room > 0 && reports) record_fault(&p.call.faults->overflow, u64(rows) << 32 | room);
   for (i64 row = max(0, rows) + worker_index(); row < room; row += worker_count()) leave_empty(p, row, !agreed);
   if (agreed) stream_tokens<kForwarded>(p, link, [&](int source) { return p.handle.rows_before(source); }, room);
 }

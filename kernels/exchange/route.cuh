@@ -1,4 +1,4 @@
-// Normal mode's counting: which ranks each token visits, and where its row will be on each. One block does each job.
+// Normal mode's counting: which ranks each token visits, and where its row will be on each.
 //
 // The one signal, beside the rings:
 //   counts  [sender][1 + local expert]   the sender's rows for this rank, and its tokens for each expert here
@@ -11,47 +11,41 @@ namespace exchange {
 
 STRUCT(DestinationsParams);
 
-inline bool island_is_new(const DestinationsParams& p, const i64* expert_ids, int topk_slot, int island) {
-  for (int earlier = 0; earlier < topk_slot; earlier++) {
-    const i64 expert_id = expert_ids[earlier];
-    if (u64(expert_id) < u64(p.experts) && p.islands->island_of[int(expert_id) / (p.experts / p.ranks)] == island)
-      return false;
-  }
-  return true;
-}
-
-// `counts` is shared memory with a word for each rank, expert and island.
+// A block for each rank, and then one for each island. `counts` is shared memory with a word for its tokens, and one
+// for each of a rank's experts.
 inline void count_destinations(const DestinationsParams& p, int* counts) {
-  const int local_experts = p.experts / p.ranks;
-  int *const expert_counts = counts + p.ranks, *const island_counts = expert_counts + p.experts;
-  for (int i = threadIdx.x; i < p.ranks + p.experts + p.islands->count; i += kThreads) counts[i] = 0;
+  const int local_experts = p.experts / p.ranks, rank = blockIdx.x, island = rank - p.ranks;
+  int* const expert_counts = counts + 1;
+  for (int i = threadIdx.x; i <= local_experts; i += kThreads) counts[i] = 0;
   __syncthreads();
+  int tokens = 0;
   for (i64 token = threadIdx.x; token < p.tokens; token += kThreads) {
-    const i64* expert_ids = p.topk_idx + token * p.topk;
-    bool* in_rank = p.in_rank + token * p.ranks;
-    for (int rank = 0; rank < p.ranks; rank++) in_rank[rank] = false;
+    bool goes = false;
+#pragma unroll 4
     for (int topk_slot = 0; topk_slot < p.topk; topk_slot++) {
-      const i64 expert_id = expert_ids[topk_slot];
+      const i64 expert_id = __ldg(p.topk_idx + token * p.topk + topk_slot);
       if (u64(expert_id) >= u64(p.experts)) {
-        if (expert_id != -1) record_fault(&p.faults->bad_expert, expert_id);
-        continue;
+        if (expert_id != -1 && rank == 0) record_fault(&p.faults->bad_expert, expert_id);
+      } else if (island >= 0) {
+        goes |= p.islands->island_of[int(expert_id) / local_experts] == island;
+      } else if (const u32 expert = int(expert_id) - rank * local_experts; expert < local_experts) {
+        atomicAdd(expert_counts + expert, 1);
+        goes = true;
       }
-      const int rank = int(expert_id) / local_experts, island = p.islands->island_of[rank];
-      atomicAdd(expert_counts + expert_id, 1);
-      if (in_rank[rank]) continue;
-      in_rank[rank] = true;
-      atomicAdd(counts + rank, 1);
-      if (p.island_counts && island_is_new(p, expert_ids, topk_slot, island)) atomicAdd(island_counts + island, 1);
     }
+    if (island < 0) p.in_rank[token * p.ranks + rank] = goes;
+    tokens += goes;
   }
+  tokens = __reduce_add_sync(kAllLanes, tokens);
+  if (lane_index() == 0) atomicAdd(counts, tokens);
   __syncthreads();
-  for (int i = threadIdx.x; i < p.ranks; i += kThreads) p.rank_counts[i] = counts[i];
-  for (int i = threadIdx.x; i < p.experts; i += kThreads) p.expert_counts[i] = expert_counts[i];
-  for (int i = threadIdx.x; p.island_counts && i < p.islands->count; i += kThreads)
-    p.island_counts[i] = island_counts[i];
+  if (threadIdx.x == 0) (island < 0 ? p.rank_counts[rank] : p.island_counts[island]) = *counts;
+  for (int i = threadIdx.x; island < 0 && i < local_experts; i += kThreads) {
+    p.expert_counts[rank * local_experts + i] = expert_counts[i];
+  }
 }
 
-// For one whole block: numbers the tokens that go to each of some places. Either output may be null.
+// For one whole block: numbers the tokens that go to each of some places.
 // A warp takes a span of the tokens, and counts for 32 places at a time, a lane to a place.
 template <class Goes>
 inline void number_tokens(int tokens, int places, Goes goes, int* positions, int* totals) {
@@ -77,8 +71,8 @@ inline void number_tokens(int tokens, int places, Goes goes, int* positions, int
     __syncthreads();
     int before = 0;
     for (int earlier = 0; earlier < warp; earlier++) before += span_counts[earlier][lane];
-    if (totals && warp == kWarps - 1 && lane < width) totals[first_place + lane] = before + span_counts[warp][lane];
-    if (positions) count_on(before, true);
+    if (warp == kWarps - 1 && lane < width) totals[first_place + lane] = before + span_counts[warp][lane];
+    count_on(before, true);
     __syncthreads();
   }
 }

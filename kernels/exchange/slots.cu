@@ -12,7 +12,11 @@ namespace exchange {
   ENTRY moego_pack_##format(const __grid_constant__ StagingParams p) { pack_tokens<Part>(p); } \
   ENTRY moego_forward_##format(const __grid_constant__ DispatchParams p) { send<Part, true>(p, link_of(p.call)); }
 
-ENTRY moego_pack_partials(const __grid_constant__ CombineParams p) { pack_partials(p, link_of(p.call)); }
+ENTRY moego_pack_partials(const __grid_constant__ StagingParams p) { pack_partials(p, link_of(p.combine.call)); }
+
+#if !PACKED
+ENTRY moego_pack_weights(const __grid_constant__ StagingParams p) { pack_weights(p); }
+#endif
 #else
 #define FORWARDING_ENTRIES(format, Part)
 #endif

@@ -33,12 +33,22 @@ struct ReturnSlot {
     const Call& call = p.call;
     const u32 source = source_slot / call.by_capacity;
     if (source >= call.ranks || !link.reaches(source)) return;
-    const int region = kCrosses ? call.islands->return_region_of[source] : 0;
     rank = source;
+    const int region = !kCrosses         ? 0
+                       : is_staged(call) ? call.islands->message_of[rank]
+                                         : call.islands->return_region_of[rank];
     index = (region * call.capacity + source_slot % call.by_capacity) * p.return_slots + slot;
   }
 
-  u8* address(const Link& link) const { return link.at_rank(rank, link.call.rows_at + index * link.call.slot_bytes); }
+  bool is_staged(const Call& call) const {
+    return kCrosses && !kPacked && call.islands->is_direct && !call.is_local_peer(rank);
+  }
+
+  u8* address(const Link& link) const {
+    const Call& call = link.call;
+    if (is_staged(call)) return call.staged_partials + index * call.slot_bytes;
+    return link.at_rank(rank, call.rows_at + index * call.slot_bytes);
+  }
 
   FlagPlace flag(const Link& link, int strip) const { return {rank, index * strips_of(link.call) + strip}; }
 
@@ -49,6 +59,18 @@ struct ReturnSlot {
     return theirs;
   }
 };
+
+// Routes are in the order of their sources. If all ranks took them so, all would write to the same rank at once, and
+// share its link while the others idle. So they are cut into a stretch for each rank, and turns go round the stretches.
+inline int turns_for(const Call& call, int arrivals) {
+  return u32(arrivals + call.ranks - 1) / call.by_ranks * call.ranks;
+}
+
+// It is past the last for a few turns.
+inline int arrival_in_turn(const Call& call, int arrivals, u32 turn) {
+  const u32 stretch = u32(arrivals + call.ranks - 1) / call.by_ranks;
+  return (turn + call.rank) % call.by_ranks * stretch + turn / call.by_ranks;
+}
 
 // The return slot of one top-k slot's row, which it also finds.
 inline ReturnSlot find_row(const CombineParams& p, const Link& link, int arrival, int topk_slot, int& row) {
@@ -65,12 +87,13 @@ inline ReturnSlot find_row(const CombineParams& p, const Link& link, int arrival
 // Returns a row for each top-k slot. Most top-k slots are other ranks', so each lane looks up one part of one.
 inline void return_rows(const CombineParams& p, const Link& link, int arrivals) {
   const Call& call = p.call;
-  const int units = arrivals * call.topk * call.parts;
+  const int units = turns_for(call, arrivals) * call.topk * call.parts;
   for (int first = worker_index(); first < units; first += kLanes * worker_count()) {
     const u32 unit = first + lane_index() * worker_count(), entry = unit / call.by_parts, part = unit % call.by_parts;
+    const int arrival = arrival_in_turn(call, arrivals, entry / call.by_topk);
     int row = -1;
     const ReturnSlot mine =
-        unit < units ? find_row(p, link, entry / call.by_topk, entry % call.by_topk, row) : ReturnSlot();
+        unit < units && arrival < arrivals ? find_row(p, link, arrival, entry % call.by_topk, row) : ReturnSlot();
     u32 lanes = __ballot_sync(kAllLanes, mine.rank >= 0);
     if (lanes == 0) continue;
     if (kPacked && p.returns_weights && part == 0 && mine.rank >= 0) {
@@ -138,13 +161,15 @@ inline void return_sums(const CombineParams& p, const Link& link, int arrivals) 
   // The fence is slow, so one serves up to a part for each lane. Their flags wait in shared memory, since the sums need
   // every register.
   __shared__ int2 flags[kThreads];
-  const u32 units = arrivals * call.parts;
+  const u32 units = turns_for(call, arrivals) * call.parts;
 #pragma unroll 1
   for (u32 unit = worker_index(); unit < units;) {
     flags[threadIdx.x].x = -1;
 #pragma unroll 1
     for (int keeper = 0; keeper < kLanes && unit < units; keeper++, unit += worker_count()) {
-      return_sum<kWholePart>(p, link, unit / call.by_parts, unit % call.by_parts * kPartStrips, [&](FlagPlace place) {
+      const int arrival = arrival_in_turn(call, arrivals, unit / call.by_parts);
+      if (arrival >= arrivals) continue;
+      return_sum<kWholePart>(p, link, arrival, unit % call.by_parts * kPartStrips, [&](FlagPlace place) {
         if (lane_index() == keeper) flags[threadIdx.x] = {place.rank, place.index};
       });
     }
@@ -178,9 +203,11 @@ inline Place place_of(const CombineParams& p, const Link& link, int rank, int to
   const Call& call = p.call;
   if constexpr (kCrosses) {
     const int own = call.islands->message_of[call.rank], theirs = call.islands->message_of[rank];
-    if (p.by_island) return Place(p.messages + (theirs * call.capacity + token) * call.slot_bytes);
+    if (p.by_island) return Place(p.messages + (theirs * p.message_tokens + token) * call.slot_bytes);
     const i64 message = theirs - (theirs > own);  // there is none from this island
-    if (theirs != own) return Place(p.messages + (message * call.capacity * p.return_slots + index) * call.slot_bytes);
+    const i64 message_token = message * p.message_tokens + token;
+    if (theirs != own)
+      return Place(p.messages + (kPacked ? message_token * p.return_slots + slot : message_token) * call.slot_bytes);
   }
   return Place(link.here(rank, call.rows_at + index * call.slot_bytes));
 #else
@@ -211,12 +238,16 @@ inline void sum_partials(const CombineParams& p, const Link& link, bool agreed) 
     // Find this lane's partial, and wait for it.
     const i64 dispatched = read_expert_id(call, p.handle.expert_ids, token);
     const i64 expert_id = kPacked ? dispatched : read_expert_id(call, p.topk_idx, token);
-    const float factor = !kPacked && lane < call.topk ? p.topk_weights[token * call.topk + lane] : 1;
+    float factor = !kPacked && lane < call.topk ? p.topk_weights[token * call.topk + lane] : 1;
     bool lost =
         !agreed || (kPacked ? call.is_bad_expert(expert_id) : !check_expert_id(call, token, expert_id, dispatched));
     int rank = lost ? -1 : call.rank_of(expert_id);
     if (rank >= 0 && call.masks(rank)) rank = -1;
-    const Partial partial(p, call.expert_of(dispatched), rank, kCrosses && p.by_island);
+    Partial partial(p, call.expert_of(dispatched), rank, kCrosses && p.by_island);
+    if constexpr (kCrosses && !kPacked) {
+      partial.merge_by_message(call, rank);
+      if (rank >= 0 && !call.is_local_peer(rank)) factor = 1;  // its forwarder has applied the weights
+    }
     const Place place = place_of(p, link, max(rank, 0), token, partial.slot);
     if (!kCrosses && rank >= 0) lost = !await_strip(link, rank, token * p.return_slots + partial.slot, strip);
     __syncwarp();  // passes each lane's acquire on to the others, which read the rows too

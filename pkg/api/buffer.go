@@ -91,6 +91,7 @@ type bufferArguments struct {
 	Shrinks        bool `name:"enable_shrink"`
 	Topk           int  `name:"num_topk"`
 	TimeoutSeconds float64
+	TransferSms    int
 	Sites          string
 }
 
@@ -113,7 +114,7 @@ func NewBuffer(address int64) int64 {
 		const century = 3e9 // seconds, which still fit a Duration
 		b, err := ep.NewBuffer(ep.Config{
 			Rank: a.Rank, Ranks: a.Ranks, Device: a.Device, Bytes: a.SlotBytes, RingBytes: a.RingBytes, Shrinks: a.Shrinks, TopK: a.Topk,
-			Timeout: time.Duration(min(a.TimeoutSeconds, century) * float64(time.Second)),
+			TransferSMs: a.TransferSms, Timeout: time.Duration(min(a.TimeoutSeconds, century) * float64(time.Second)),
 		}, sites)
 		if err != nil {
 			return built{}, err

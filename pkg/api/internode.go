@@ -18,16 +18,18 @@ func JoinIslands(address int64) int64 {
 }
 
 // FastRequestedTransfer returns the request's number, whether it is on the side stream, and for a transfer whether it is
-// of the headers, the bytes to and from each rank, and the peers to leave out.
+// of the headers, the bytes to and from each rank, where those start, and the peers to leave out.
 func FastRequestedTransfer(address int64) int64 {
 	type transfer struct {
 		Number                  int
 		OnSideStream, OfHeaders bool
-		Send, Receive, Skip     []int
+		Send, Receive           []int
+		SendAt, ReceiveAt       int
+		Skip                    []int
 	}
 	return serveBuffer(address, func(b *buffer, _ *onBuffer) (transfer, error) {
 		r := b.request
-		return transfer{r.Number, r.OnSideStream, r.OfHeaders, r.Send, r.Receive, r.Skip}, nil
+		return transfer{r.Number, r.OnSideStream, r.OfHeaders, r.Send, r.Receive, r.SendAt, r.ReceiveAt, r.Skip}, nil
 	})
 }
 

@@ -26,6 +26,7 @@ type Buffer struct {
 
 	sites        []topology.Site
 	islands      *protocol.Islands
+	slotIslands  *protocol.Islands // the map of its calls through slots
 	areas        protocol.Areas
 	growth       int // its memory for slots is this many times Bytes
 	ringsAt      int
@@ -133,17 +134,15 @@ func (b *Buffer) EditMask(edit *MaskEdit, stream cuda.Stream) error {
 	})
 }
 
-// Memory is a part of a rank's, which lasts until Close.
-type Memory struct{ Address, Bytes int }
-
-// Memories are those for the two flows.
-type Memories struct{ Slots, Rings Memory }
+// Memories are those for the two flows, and for development the trace of the kernels' writes.
+type Memories struct{ Slots, Rings, Trace protocol.Memory }
 
 // Memories returns this rank's.
 func (b *Buffer) Memories() (m Memories, err error) {
 	err = b.locked(func() error {
 		start := int(b.device.Address())
-		m = Memories{Memory{start, b.Bytes * b.growth}, Memory{start + b.ringsAt, b.RingBytes}}
+		m.Slots = protocol.Memory{Address: start, Bytes: b.Bytes * b.growth}
+		m.Rings, m.Trace = protocol.Memory{Address: start + b.ringsAt, Bytes: b.RingBytes}, b.device.Trace()
 		return nil
 	})
 	return m, err

@@ -20,7 +20,12 @@ import (
 const hidden = 128
 
 // connect builds a buffer on the CPU for each rank, given the name of its host.
-func connect(t *testing.T, shrinks bool, hosts ...string) (buffers []*Buffer) {
+func connect(t *testing.T, shrinks bool, hosts ...string) []*Buffer {
+	t.Helper()
+	return connectWith(t, Config{Bytes: 1 << 18, RingBytes: 1 << 17, Timeout: time.Minute, Shrinks: shrinks}, hosts...)
+}
+
+func connectWith(t *testing.T, config Config, hosts ...string) (buffers []*Buffer) {
 	t.Helper()
 	site, err := Locate(tensor.CPU)
 	require.NoError(t, err)
@@ -30,9 +35,8 @@ func connect(t *testing.T, shrinks bool, hosts ...string) (buffers []*Buffer) {
 	}
 	var offers []Offer
 	for rank := range sites {
-		b, err := NewBuffer(Config{
-			Rank: rank, Ranks: len(sites), Device: tensor.CPU, Bytes: 1 << 18, RingBytes: 1 << 17, Timeout: time.Minute, Shrinks: shrinks,
-		}, sites)
+		config.Rank, config.Ranks, config.Device = rank, len(sites), tensor.CPU
+		b, err := NewBuffer(config, sites)
 		require.NoError(t, err)
 		t.Cleanup(func() { _ = b.Close() }) // some tests close it themselves
 		buffers, offers = append(buffers, b), append(offers, b.Offer())

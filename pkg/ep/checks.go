@@ -77,7 +77,7 @@ func (b *Buffer) checkSlotSizes(check *tensor.Check, c *Call) {
 
 // checkRecord checks the tensors of an earlier dispatch through slots.
 func (b *Buffer) checkRecord(check *tensor.Check, c *Call) {
-	_, words := protocol.ArraysOf(c, len(b.islands.ForwardedRanks), protocol.Offset)
+	_, words := protocol.ArraysOf(c, len(b.slotIslands.ForwardedRanks), protocol.Offset)
 	check.Dense(&c.Handle.Record, tensor.Int32, words)
 	if c.Handle.Counted {
 		check.Dense(&c.Handle.Routes, tensor.Int32, c.Handle.Arrivals, protocol.RouteColumns+c.Shape.TopK)
@@ -86,8 +86,8 @@ func (b *Buffer) checkRecord(check *tensor.Check, c *Call) {
 
 // combineBytes is the least Bytes with which a combine's return regions fit.
 func (b *Buffer) combineBytes(s protocol.Shape, partials protocol.Partials) int {
-	_, needs := b.areas.CombineSlots(s, partials, b.islands.MostReturnRegions())
-	return tensor.CeilDiv(needs.MemoryBytes(), b.islands.Growth(b.TopK))
+	_, needs := b.areas.CombineSlots(s, partials, b.slotIslands.MostReturnRegions())
+	return tensor.CeilDiv(needs.MemoryBytes(), b.slotIslands.Growth(b.TopK))
 }
 
 func (b *Buffer) checkSlotsFit(check *tensor.Check, c *Call, needed int) {

@@ -156,7 +156,7 @@ func (b *Buffer) describeDispatch(c *Call, outputs []*tensor.View) []*tensor.Vie
 		outputs = b.describe(outputs, &h.Positions, "positions", tensor.Int32, c.Shape.Tokens, places)
 	default:
 		h.Counted = c.WaitsForCounts
-		_, words := protocol.ArraysOf(c, len(b.islands.ForwardedRanks), protocol.Offset)
+		_, words := protocol.ArraysOf(c, len(b.slotIslands.ForwardedRanks), protocol.Offset)
 		outputs = b.describe(outputs, &h.Record, "record", tensor.Int32, words)
 	}
 	if c.WaitsForCounts {

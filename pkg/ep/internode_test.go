@@ -18,24 +18,25 @@ import (
 // networked is a client whose network is a channel from each rank to each.
 type networked struct {
 	*Buffer
-	wires                  [][]chan []byte // [sender][receiver]
-	headers, send, receive []byte
-	rowBytesSent           int // to other hosts
+	wires            [][]chan []byte // [sender][receiver]
+	headers, staging []byte
+	rowBytesSent     int // to other hosts
 }
 
 func (n *networked) Serve(request *Request) error {
 	switch {
 	case request.Need == NeedsStaging:
 		allocate(request.Tensors...)
-		n.send, n.receive = tensor.Elements[byte](request.Tensors[0]), tensor.Elements[byte](request.Tensors[1])
+		n.staging = tensor.Elements[byte](request.Tensors[0])
 		return nil
 	case request.Need != NeedsTransfer:
 		return allocator{}.Serve(request)
 	}
-	send, receive := n.send, n.receive
+	memory := n.staging
 	if request.OfHeaders {
-		send, receive = n.headers[:len(n.headers)/2], n.headers[len(n.headers)/2:]
+		memory = n.headers
 	}
+	send, receive := memory[request.SendAt:], memory[request.ReceiveAt:]
 	for rank, bytes := range request.Send {
 		n.wires[n.Rank][rank] <- slices.Clone(send[:bytes])
 		send = send[bytes:]

@@ -15,7 +15,7 @@ from moego._runtime.constants import GOAL_COMPLETE, GOAL_SEND_FOR_HOOK, THROUGH_
 from moego._runtime.core import core
 from moego._runtime.exchange.calls import Hook, Start
 from moego._runtime.exchange.owner import default_timeout, membership
-from moego._runtime.exchange.runtime import Runtime, Settings
+from moego._runtime.exchange.runtime import MOST_TRANSFER_SMS, Runtime, Settings
 from moego._runtime.exchange.size_hints import low_latency_bytes
 from moego._runtime.outputs import Outputs, shapes_of, values_and_scales
 
@@ -110,7 +110,8 @@ class Buffer(NormalMode):
             slot_bytes = num_rdma_bytes if low_latency_mode else 0
             seconds = as_float("timeout_seconds", seconds)
             isolated = bool(low_latency_mode and not allow_nvlink_for_low_latency_mode)
-            return Settings(slot_bytes, num_nvl_bytes, bool(enable_shrink), 0, seconds, isolated)
+            transfer_sms = min(max(1, self.num_sms // 2), MOST_TRANSFER_SMS)  # the rings beside it have the rest
+            return Settings(slot_bytes, num_nvl_bytes, bool(enable_shrink), 0, seconds, transfer_sms, isolated)
 
         self.runtime = Runtime(self.rank, self.group_size, gather, group, device, configure)
         self.device, self.transport = self.runtime.device, self.runtime.transport

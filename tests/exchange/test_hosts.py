@@ -9,8 +9,8 @@ import torch
 import deep_ep
 from moego._runtime.constants import NEEDS_TIME
 from moego._runtime.core import core
-from support import normal
-from support.ranks import Shape, World, communicators, in_threads
+from support import elastic, normal
+from support.ranks import Batch, Shape, World, communicators, in_threads, masked_ranks
 
 LAYOUTS = ["aabb", "abcd", "abbb", "abacba"]
 
@@ -20,7 +20,7 @@ def on(hosts, **sizes):
 
 
 @pytest.mark.parametrize("hosts", LAYOUTS)
-def test_low_latency_gives_the_same_bits_as_on_one_host(device, hosts):
+def test_low_latency(device, hosts):
     world = World(on(hosts, capacity=21, hidden=1152, topk=5), device)
     for flags in ({"use_fp8": False}, {}, {"round_scale": True, "use_ue8m0": True}):
         world.round_trip(**flags)
@@ -33,7 +33,7 @@ def test_the_size_hint_holds_for_the_widest_top_k(device, shape):
     World(shape, device).round_trip(shape.batches(device, shape.capacity), use_fp8=False)
 
 
-@pytest.mark.parametrize("hosts", [*LAYOUTS, "aaaaabbbcc"])
+@pytest.mark.parametrize("hosts", [*LAYOUTS, "aaaaabbbcc", "abcdeb"])
 def test_normal_mode(device, hosts):
     world = normal.World(on(hosts, hidden=264), device)
     batches = world.batches(0, *[None] * (len(hosts) - 2), 700)
@@ -58,46 +58,88 @@ def test_the_layout_counts_each_host_s_tokens(device, hosts):
     assert per_host.tolist() == [int(in_rank.cpu()[:, ranks].any(1).sum()) for ranks in members]
 
 
-def bytes_between_hosts(world, call):
-    """What each rank sends to other hosts in a call, less its headers, and the call's results."""
-    hosts = world.shape.hosts
-    backends = [buffer.runtime.internode.communicators[buffer.rank].backend for buffer in world.buffers]
-    for backend in backends:
-        backend.sent.zero_()
-    results, header = call(), 4 * (11 + 4096 // len(hosts))
-    return [
-        sum(int(sent) - header for sent, there in zip(backend.sent, hosts, strict=True) if there != host)
-        for backend, host in zip(backends, hosts, strict=True)
-    ], results
+@pytest.mark.parametrize("enable_shrink", [False, True])
+def test_a_token_s_sum_depends_on_neither_its_batch_nor_the_slots_left_out(device, enable_shrink):
+    world = World(on("aabb", topk=6), device, enable_shrink=enable_shrink)
+    batches = elastic.distinct(world.shape.batches(device, 8))
+    dispatched = world.dispatch(batches, use_fp8=False)
+    results = world.check(batches, dispatched, use_fp8=False)
+    for rank in (1, 2):  # whose rows must then not be read
+        results[rank][0] = torch.nan
+    for batch in batches:
+        batch.topk_idx[(batch.topk_idx == 3) | (batch.topk_idx == 6)] = -1
+    world.check_combine(batches, results, dispatched)
+
+    whole = world.combine(batches, results, dispatched)
+    last = [Batch(batch.x[-1:], batch.topk_idx[-1:], batch.weights[-1:]) for batch in batches]
+    dispatched = world.dispatch(last, use_fp8=False)
+    alone = world.combine(last, world.check(last, dispatched, use_fp8=False), dispatched)
+    assert all(torch.equal(one, many[-1:]) for one, many in zip(alone, whole, strict=True))
 
 
-@pytest.mark.parametrize("hosts", ["aabb", "aaabbc"])
-def test_in_normal_mode_a_token_crosses_to_a_host_once(device, hosts):
-    shape = on(hosts, hidden=1024, topk=8)
-    world = normal.World(shape, device)
-    batches = world.batches(*[100] * shape.ranks)
-    visits = [[normal.here(shape, b.topk_idx, rank).any(1) for rank in range(shape.ranks)] for b in batches]
-    once, per_rank = [0] * shape.ranks, 0
-    for rank, host in ((r, other) for r in range(shape.ranks) for other in set(hosts) - {hosts[r]}):
-        there = torch.stack([goes for goes, at in zip(visits[rank], hosts, strict=True) if at == host])
-        once[rank] += int(there.any(0).sum())
-        per_rank += int(there.sum())
-    assert per_rank > 1.3 * sum(once)
-
-    crossed, dispatched = bytes_between_hosts(world, lambda: world.dispatch(batches))
-    assert crossed == [tokens * (2048 + 80 + 16) for tokens in once]  # the row, its top-k and index, and its ranks
-    crossed, _ = bytes_between_hosts(world, lambda: world.check_combine(batches, dispatched))
-    assert sum(crossed) == sum(once) * (2048 + 32)
+def test_a_weight_with_the_bits_that_mark_a_skipped_slot_is_still_nan(device):
+    world = World(on("ab", topk=1), device)
+    batches = world.shape.batches(device, 1)
+    for rank, batch in enumerate(batches):
+        batch.topk_idx.fill_(3 * (1 - rank))
+        batch.weights.view(torch.int32).fill_(-1)
+    dispatched = world.dispatch(batches)
+    assert all(sums.isnan().all() for sums in world.combine(batches, world.check(batches, dispatched), dispatched))
 
 
-def test_low_latency_sends_one_message_to_each_other_host(device):
-    world = World(on("aabbcc", capacity=16, hidden=4096, topk=8), device)
-    batches = world.shape.batches(device)
-    crossed, dispatched = bytes_between_hosts(world, lambda: world.dispatch(batches))
-    assert crossed == [2 * 16 * (8 * 8 + 4096 + 128)] * 6
+@pytest.mark.parametrize("enable_shrink", [False, True])
+def test_a_combine_that_one_rank_rejects_fails_on_all_and_the_next_works(device, enable_shrink):
+    world = World(on("aab"), device, enable_shrink=enable_shrink)
+    world.round_trip()  # so that on a GPU the others queue both transfers without looking
+    batches = world.shape.batches(device, 8)
+    dispatched = world.dispatch(batches)
     results = world.check(batches, dispatched)
-    crossed, _ = bytes_between_hosts(world, lambda: world.check_combine(batches, results, dispatched))
-    assert crossed == [2 * 16 * 8 * 8192] * 6
+
+    def combine(rank, buffer):
+        weights = "weights" if rank == 1 else batches[rank].weights
+        buffer.low_latency_combine(results[rank], batches[rank].topk_idx, weights, dispatched[rank][2])
+
+    assert ["rank 1 rejected its own" in error for error in world.errors(combine)] == [True, False, True]
+    world.check_combine(batches, results, dispatched)
+
+
+def test_with_enable_shrink_a_local_peer_that_has_missed_a_call_is_masked_again(device):
+    world = World(on("aab"), device, enable_shrink=True)
+    batch = world.shape.batch(device)
+
+    def dispatch(rank, buffer):
+        buffer.low_latency_dispatch(batch.x, batch.topk_idx, 8, 9)
+
+    for masks in (True, False):
+        for rank in (0, 2):
+            world.buffers[rank].low_latency_update_mask_buffer(1, masks)
+        world.together(lambda rank, buffer, masks=masks: (rank != 1 or not masks) and dispatch(rank, buffer))
+    assert [masked_ranks(buffer) for buffer in world.buffers] == [[1], [0], []]
+
+
+@pytest.mark.gpu
+def test_normal_mode_delivers_a_host_s_own_rows_while_the_network_is_busy():
+    world = normal.World(on("ab"), "cuda")
+    batches, backend = world.batches(40, 40), world.buffers[0].runtime.internode.communicators[0].backend
+    sent, transfer, watcher = world.dispatch(batches), backend.alltoall_base, torch.cuda.Stream()
+    own_rows = int(sent[0][4][0][0, 0])
+    fresh = [batch.x + 1 for batch in batches]
+    want = normal.arriving(world.shape, batches, 0, fresh)[:own_rows]
+    torch.cuda._sleep(1)  # loads the kernel
+
+    def slow_transfer(inbox, outbox, receive, send, options):
+        transfer(inbox, outbox, receive, send, options)
+        torch.cuda._sleep(2_000_000_000 * (send[0] == 0))  # headers go to the rank itself too, and rows do not
+
+    def dispatch(rank, buffer):
+        rows, stream = buffer.dispatch(fresh[rank], sent[rank][4])[0], torch.cuda.current_stream()
+        time.sleep(0.3)
+        with torch.cuda.stream(watcher):
+            return rank == 0 and (rows[:own_rows].cpu(), stream.query())
+
+    backend.alltoall_base = slow_transfer
+    early_rows, has_ended = world.together(dispatch)[0]
+    assert (own_rows > 0, torch.equal(early_rows, want), has_ended) == (True, True, False)
 
 
 def test_mistakes_reach_every_host_and_the_next_call_works(device):

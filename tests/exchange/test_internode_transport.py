@@ -70,7 +70,9 @@ def test_nothing_keeps_the_gil_while_any_buffer_is_connected_to_other_hosts(monk
 class Backend:
     """Records how it is made and called."""
 
-    Options = SimpleNamespace
+    @staticmethod
+    def Options():
+        return SimpleNamespace(config=SimpleNamespace())
 
     def __init__(self, *arguments):
         self.arguments, self.blocking_wait, self.calls = arguments, os.environ.get(communicator.BLOCKING_WAIT), []
@@ -91,11 +93,12 @@ def test_nccl_is_opened_on_the_buffer_s_gpu_whatever_the_rank(monkeypatch, is_ne
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 5)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.delenv(communicator.BLOCKING_WAIT, raising=False)
-    connection = communicator.Communicator("store", 13, [2, 13], True, 3600)
+    connection = communicator.Communicator("store", 13, [2, 13], True, communicator.Limits(3600, 6))
     connection.start(None, None, [], [])
 
     store, rank, ranks, options, *device = connection.backend.arguments
     assert (store, rank, ranks, device) == ("store", 1, 2, [torch.device("cuda", 5)] * is_new)
+    assert options.config.max_ctas == 6
     assert options._timeout > timedelta(hours=2)
     assert getattr(options, "lazy_init", False) == is_new
     assert (connection.backend.blocking_wait, os.environ.get(communicator.BLOCKING_WAIT)) == ("1", None)

@@ -50,7 +50,9 @@ def spoil(monkeypatch):
 def elsewhere(device):
     """Makes an offer lead to memory that can be mapped, but is not its rank's."""
     ordinal = {"cpu": -1, "cuda": 0}[device]
-    buffer_id, *_, offer = core.NewBuffer(0, 1, ordinal, 1 << 20, 0, False, 0, 1.0, f"[{core.Locate(ordinal, False)}]")
+    buffer_id, *_, offer = core.NewBuffer(
+        0, 1, ordinal, 1 << 20, 0, False, 0, 1.0, 1, f"[{core.Locate(ordinal, False)}]"
+    )
     yield lambda _: json.loads(offer)["Memory"]
     ticket = core.CloseBuffer(buffer_id)
     while not core.Await(ticket):

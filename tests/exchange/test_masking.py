@@ -16,10 +16,11 @@ from support.ranks import (
     experts_left,
     in_threads,
     masked_ranks,
+    messages_to,
     senders_left,
 )
 
-pytestmark = pytest.mark.parametrize("hosts", [None, "aab"])
+pytestmark = pytest.mark.parametrize("hosts", [None, "aab", "aba", "abc"])
 
 
 def shrinking(device, hosts, **options):
@@ -50,12 +51,16 @@ def combiner(batches, dispatched):
     )
 
 
+def sum_without(world, rank, batch, masked):
+    return expected_sum(experts_left(world.shape, batch, masked), messages_to(world.shape, world.buffers[rank]))
+
+
 def combine(world, masks, batches, dispatched):
     combined = world.together(lambda rank, buffer: rank in masks and combiner(batches, dispatched)(rank, buffer))
     for rank, masked in masks.items():
         world.buffers[rank].synchronize()
         assert masked_ranks(world.buffers[rank]) == masked
-        assert torch.equal(combined[rank][0].cpu(), expected_sum(experts_left(world.shape, batches[rank], masked)))
+        assert torch.equal(combined[rank][0].cpu(), sum_without(world, rank, batches[rank], masked))
 
 
 def round_trip(world, masks, **flags):
@@ -76,7 +81,7 @@ def test_with_no_rank_masked_nothing_changes(device, hosts):
         world.round_trip(**flags)
         world.round_trip(hook=True, **flags)
     world.round_trip(world.shape.batches(device, 0))
-    normal.World(Shape(3, experts=6, hosts=hosts and "abc"), device, enable_shrink=True).round_trip()
+    normal.World(Shape(3, experts=6, hosts=hosts), device, enable_shrink=True).round_trip()
 
 
 def test_a_masked_rank_is_left_out_until_all_are_reset_and_cleaned(device, hosts):
@@ -127,7 +132,7 @@ def test_a_masked_rank_that_wakes_up_spoils_nothing(device, hosts):
     combiner(early, first)(2, world.buffers[2])
     world.together(lambda rank, buffer: rank in masks and outs[rank][2]())
     for rank in masks:
-        assert torch.equal(outs[rank][0].cpu(), expected_sum(experts_left(world.shape, late[rank], [2])))
+        assert torch.equal(outs[rank][0].cpu(), sum_without(world, rank, late[rank], [2]))
     round_trip(world, {2: [0, 1]})
 
 
@@ -195,7 +200,7 @@ def test_a_rank_whose_dispatch_failed_cannot_mislead_one_whose_did_not(device, h
 
 
 def test_normal_mode_ignores_the_mask(device, hosts):
-    world = normal.World(Shape(3, experts=6, hosts=hosts and "abc"), device, enable_shrink=True)
+    world = normal.World(Shape(3, experts=6, hosts=hosts), device, enable_shrink=True)
     batches = world.batches(8, 8, 8)
     mask(world, {0: [2], 2: [0]})
     errors = world.errors(

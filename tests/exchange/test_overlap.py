@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deep_gemm
-from support.ranks import Shape, World, expected_sum
+from support.ranks import Shape, World, expected_sum, messages_to
 from support.reference import random_operand, same_bits
 
 
@@ -36,7 +36,13 @@ def test_the_gemm_counts_each_tile_once_and_keeps_its_bits(device, expected_m, m
 @pytest.mark.parametrize("by_expert", [False, True])
 @pytest.mark.parametrize(
     ("ranks", "hosts", "shrinks", "hook"),
-    [(1, None, False, False), (3, None, False, True), (3, None, True, False), (2, "ab", False, False)],
+    [
+        (1, None, False, False),
+        (3, None, False, True),
+        (3, None, True, False),
+        (2, "ab", False, False),
+        (3, "aab", True, False),
+    ],
 )
 def test_rows_are_read_only_once_their_signal_has_come(device, ranks, hosts, shrinks, hook, by_expert):
     shape = Shape(ranks, capacity=20, hidden=3088, experts=3 * ranks, hosts=hosts)
@@ -69,8 +75,8 @@ def test_rows_are_read_only_once_their_signal_has_come(device, ranks, hosts, shr
 
     world.buffers[0].synchronize()
     threading.Timer(0, produce).start()
-    for batch, (combined, _) in zip(batches, world.together(combine), strict=True):
-        assert torch.equal(combined.cpu(), expected_sum(batch))
+    for buffer, batch, (combined, _) in zip(world.buffers, batches, world.together(combine), strict=True):
+        assert torch.equal(combined.cpu(), expected_sum(batch, messages_to(shape, buffer)))
     world.round_trip()
 
 

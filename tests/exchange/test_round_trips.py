@@ -211,3 +211,11 @@ def test_the_size_hint_is_exactly_what_the_widest_call_needs(case):
         World(shape, "cpu", num_bytes=128).buffers[0].low_latency_dispatch(
             batch.x, batch.topk_idx, shape.capacity, shape.experts, use_fp8=False
         )
+
+
+@pytest.mark.gpu
+def test_a_green_context_with_few_sms_gets_a_grid_that_fits_it():
+    world = World(Shape(ranks=1, capacity=128, hidden=7168, topk=8), "cuda", timeout_seconds=5)
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=torch.cuda.current_device())
+    world.streams = [context.Stream()]
+    world.round_trip(world.shape.batches("cuda", 128))

@@ -6,7 +6,9 @@ from support.programs import run_module
 from support.soak import Soak
 
 
-@pytest.mark.parametrize("options", [{}, {"hosts": "aabc"}, {"enable_shrink": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"hosts": "aabc"}, {"enable_shrink": True}, {"hosts": "aabb", "enable_shrink": True}], ids=str
+)
 def test_ranks_with_random_delays_never_see_a_stale_row(options):
     Soak("cpu", **options).run(200)
 

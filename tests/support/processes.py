@@ -15,7 +15,16 @@ import torch.distributed as dist
 import deep_ep
 from moego import nvfp4
 from support import elastic, normal
-from support.ranks import Shape, arrivals, check_dispatch, expected_sum, experts_left, masked_ranks, senders_left
+from support.ranks import (
+    Shape,
+    arrivals,
+    check_dispatch,
+    expected_sum,
+    experts_left,
+    masked_ranks,
+    messages_to,
+    senders_left,
+)
 
 DEADLINE_SECONDS = 80
 
@@ -51,7 +60,8 @@ class Rank:
         rows = check_dispatch(self.shape, self.rank, senders_left(batches, self.masked()), dispatched, **flags)
         combined = finished(self.buffer.low_latency_combine(rows, batch.topk_idx, batch.weights, dispatched[2], **mode))
         self.buffer.synchronize()
-        assert torch.equal(combined[0].cpu(), expected_sum(experts_left(self.shape, batch, self.masked())))
+        want = expected_sum(experts_left(self.shape, batch, self.masked()), messages_to(self.shape, self.buffer))
+        assert torch.equal(combined[0].cpu(), want)
 
     def masked(self):
         return masked_ranks(self.buffer) if self.buffer.enable_shrink else []
@@ -109,6 +119,7 @@ class Rank:
         def replay():
             fresh = self.shape.batches(self.device, tokens)[self.rank]
             batch.x.copy_(fresh.x), batch.topk_idx.copy_(fresh.topk_idx), batch.weights.fill_(1)
+            batch.x.copy_(batch.x.to(torch.float8_e4m3fn))  # so that every host's sum is exact
             graph.replay()
             self.buffer.synchronize()
             answered = (experts_left(self.shape, batch, self.masked()).topk_idx >= 0).sum(1, keepdim=True)

@@ -37,9 +37,9 @@ def communicators(count, hosts=None):
 class ThreadBackend:
     """Gloo, counting what it sends. It also stands in for NCCL, which cannot join threads on one GPU."""
 
-    def __init__(self, store, rank, ranks, on_gpu, timeout_seconds):
+    def __init__(self, store, rank, ranks, on_gpu, limits):
         self.gloo, self.sent = (
-            connect(store, rank, ranks, False, timeout_seconds),
+            connect(store, rank, ranks, False, limits),
             torch.zeros(ranks, dtype=torch.int64),
         )
         self.abort = self.shutdown = self.gloo.shutdown
@@ -141,13 +141,37 @@ def check_dispatch(shape, rank, batches, result, use_fp8=True, round_scale=False
     return results.to(counts.device)
 
 
-def expected_sum(batch):
-    """Fused multiply-adds in FP32, in slot order."""
-    total = torch.zeros(batch.x.shape)
-    for experts, weights in zip(batch.topk_idx.cpu().T, batch.weights.cpu().T, strict=True):
-        term = (weights.double() * gain(experts))[:, None] * batch.x.cpu().double()
-        total = torch.where(experts[:, None] >= 0, (total + term).float(), total)
+def expected_sum(batch, messages=None):
+    """Fused multiply-adds in FP32, in slot order. `messages` has the number of each expert's, or -1 if it is on the
+    token's host. A message's rows are summed and rounded first, and then count at the last of their slots."""
+    x, ids, weights = batch.x.cpu().double(), batch.topk_idx.cpu(), batch.weights.cpu().double()
+    message = torch.full_like(ids, -1) if messages is None else torch.where(ids >= 0, messages[ids], -1)
+
+    def add(total, term, counts):
+        return torch.where(counts[:, None], (total + term).float(), total)
+
+    terms = [(weights[:, slot] * gain(ids[:, slot]))[:, None] * x for slot in range(ids.shape[1])]
+    total = torch.zeros(x.shape)
+    for slot, term in enumerate(terms):
+        total = add(total, term, (ids[:, slot] >= 0) & (message[:, slot] < 0))
+        alike = (message == message[:, slot, None]) & (message >= 0)
+        if alike.any():
+            partial = torch.zeros(x.shape)
+            for earlier in range(slot + 1):
+                partial = add(partial, terms[earlier], alike[:, earlier])
+            total = add(total, partial.bfloat16().double(), alike[:, slot] & ~alike[:, slot + 1 :].any(1))
     return total.bfloat16()
+
+
+def messages_to(shape, buffer):
+    """For `expected_sum`. Each other host sums its rows, or with `enable_shrink` each rank there."""
+    if not shape.hosts:
+        return None
+    numbers = [
+        -1 if host == shape.hosts[buffer.rank] else rank if buffer.enable_shrink else shape.hosts.index(host)
+        for rank, host in enumerate(shape.hosts)
+    ]
+    return torch.tensor(numbers).repeat_interleave(shape.experts // shape.ranks)
 
 
 def senders_left(batches, masked):
@@ -253,8 +277,9 @@ class World(Ranks):
         return [check_dispatch(self.shape, rank, batches, result, **flags) for rank, result in enumerate(dispatched)]
 
     def check_combine(self, batches, results, dispatched, **options):
-        for batch, combined in zip(batches, self.combine(batches, results, dispatched, **options), strict=True):
-            assert torch.equal(combined.cpu(), expected_sum(batch))
+        sums = self.combine(batches, results, dispatched, **options)
+        for buffer, batch, combined in zip(self.buffers, batches, sums, strict=True):
+            assert torch.equal(combined.cpu(), expected_sum(batch, messages_to(self.shape, buffer)))
 
     def round_trip(self, batches=None, hook=False, **flags):
         batches = batches or self.shape.batches(self.device)

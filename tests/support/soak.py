@@ -6,7 +6,7 @@ import time
 import torch
 
 from moego.bench.ranks import in_threads
-from support.ranks import Shape, World, gain
+from support.ranks import Shape, World, gain, messages_to
 
 BLOCK = 50  # round trips
 SHAPE = {"ranks": 4, "capacity": 16, "hidden": 1280, "experts": 12, "topk": 4}
@@ -50,6 +50,16 @@ class Soak:
             pause()
             buffer.low_latency_combine(results, ids, self.weights[step, rank], handle, out=self.sums[step, rank])
 
+    def expected_sums(self):
+        """Each other host's share is rounded."""
+        factors = self.weights * self.gains[self.ids] * (self.ids >= 0)
+        if not self.shape.hosts:
+            return (self.x * factors.sum(3, keepdim=True)).bfloat16()
+        buffers = self.world.buffers
+        messages = torch.stack([messages_to(self.shape, b)[self.ids[:, b.rank]] for b in buffers], 1)
+        own, *others = (self.x * (factors * (messages == m)).sum(3, keepdim=True) for m in range(-1, len(buffers)))
+        return sum((share.bfloat16() for share in others), own).bfloat16()
+
     def mismatches(self):
         """The elements that differ, of the counts, the delivered rows and the sums."""
         experts = torch.arange(self.shape.experts, device=self.x.device)
@@ -57,11 +67,10 @@ class Soak:
         filled, tokens = chosen.to(torch.uint8).sort(dim=2, descending=True, stable=True)
         steps = torch.arange(BLOCK, device=self.x.device)[:, None, None]
         rows = self.x.flatten(1, 2)[steps, tokens] * self.gains[:, None, None]
-        factors = (self.weights * self.gains[self.ids] * (self.ids >= 0)).sum(3, keepdim=True)
         return (
             (self.counts.flatten(1) != chosen.sum(2)).sum()
             + ((self.results.flatten(1, 2) != rows) & filled.bool()[..., None]).sum()
-            + (self.sums != (self.x * factors).bfloat16()).sum()
+            + (self.sums != self.expected_sums()).sum()
         )
 
     def in_threads(self):

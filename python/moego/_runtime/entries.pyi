@@ -78,7 +78,7 @@ class Entries:
         self,
         buffer_id: int,
         /,
-    ) -> tuple[tuple[int, int], tuple[int, int]]:
+    ) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int]]:
         """BufferMemories returns the address and size of a rank's memory for slots, and of that for rings."""
 
     def BufferStatus(
@@ -510,9 +510,9 @@ class Entries:
         self,
         buffer_id: int,
         /,
-    ) -> tuple[int, bool, bool, list[int], list[int], list[int]]:
+    ) -> tuple[int, bool, bool, list[int], list[int], int, int, list[int]]:
         """FastRequestedTransfer returns the request's number, whether it is on the side stream, and for a transfer whether it is
-        of the headers, the bytes to and from each rank, and the peers to leave out."""
+        of the headers, the bytes to and from each rank, where those start, and the peers to leave out."""
 
     def FastSignalGrid(
         self,
@@ -696,6 +696,7 @@ class Entries:
         shrinks: bool,
         topk: int,
         timeout_seconds: float,
+        transfer_sms: int,
         sites: str,
         /,
     ) -> tuple[int, int, bool, str]:

@@ -17,11 +17,11 @@ import (
 // Backend is a protocol.Device.
 type Backend struct {
 	protocol.Config
-	islands *protocol.Islands
-	areas   protocol.Areas
-	memory  *peer.HostMemory
-	faults  protocol.Faults
-	mask    protocol.Mask
+	islands, slotIslands *protocol.Islands
+	areas                protocol.Areas
+	memory               *peer.HostMemory
+	faults               protocol.Faults
+	mask                 protocol.Mask
 
 	// Of the current call.
 	number    uint64
@@ -42,7 +42,7 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 	if err != nil {
 		return nil, err
 	}
-	return &Backend{Config: config, islands: islands, areas: areas, memory: memory}, nil
+	return &Backend{Config: config, islands: islands, slotIslands: islands.ForSlots(&config), areas: areas, memory: memory}, nil
 }
 
 // Offer lets the local peers map this rank's memory.
@@ -56,6 +56,9 @@ func (h *Backend) Faults() *protocol.Faults { return &h.faults }
 
 // Address is the start of this rank's memory.
 func (h *Backend) Address() uint64 { return uint64(uintptr(unsafe.Pointer(h.stateOf(h.Rank)))) }
+
+// Trace is empty, since only kernels are traced.
+func (h *Backend) Trace() protocol.Memory { return protocol.Memory{} }
 
 // PreparePacked has no kernels to load.
 func (h *Backend) PreparePacked() error { return nil }
@@ -91,7 +94,7 @@ func reinterpret[T, From any](from []From) []T {
 
 // arrays are those of the call's handle.
 func (h *Backend) arrays(c *protocol.Call) protocol.Arrays[[]int32] {
-	arrays, _ := protocol.ArraysOf(c, len(h.islands.ForwardedRanks), func(v *tensor.View, first, words int) []int32 {
+	arrays, _ := protocol.ArraysOf(c, len(h.slotIslands.ForwardedRanks), func(v *tensor.View, first, words int) []int32 {
 		if v.Data == nil {
 			return nil
 		}
@@ -137,12 +140,12 @@ func (h *Backend) read(memory []byte, index int) int {
 
 // area is where this rank writes the current call in a rank's memory, from an offset on.
 func (h *Backend) area(rank, offset int) []byte {
-	return h.memory.Ranks[rank][h.areas.Start(h.number, h.Rank):][offset:h.areas.AreaBytes]
+	return h.memory.Ranks[rank][h.areas.Start(h.number, h.islands.Index()):][offset:h.areas.AreaBytes]
 }
 
 // delivered is where a sender writes it in this rank's.
 func (h *Backend) delivered(sender, offset int) []byte {
-	return h.memory.Ranks[h.Rank][h.areas.Start(h.number, sender)+offset:]
+	return h.memory.Ranks[h.Rank][h.areas.Start(h.number, h.slotIslands.Forwarders[sender])+offset:]
 }
 
 // posted reads a field of a rank's signature. A rank that is left out seems to agree, and to send no tokens.

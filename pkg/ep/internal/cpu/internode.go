@@ -31,8 +31,9 @@ func (h *packer) Begin(c *protocol.Call) error {
 	return nil
 }
 
-func (h *packer) SwitchStream(*protocol.Call, bool) error { return nil }
-func (h *packer) Watch() *protocol.Watch                  { return &h.watch }
+func (h *packer) UseSideStream(bool)      {}
+func (h *packer) AwaitOtherStream() error { return nil }
+func (h *packer) Watch() *protocol.Watch  { return &h.watch }
 
 func (h *packer) EndTransfer(rank int, _ cuda.Stream) error {
 	h.watch.TransferIDs[rank].Store(0)
@@ -82,13 +83,24 @@ func (h *packer) Abort() {
 	}
 }
 
+// stampNumber is the twin of stamp_number in headers.cuh.
+func (h *packer) stampNumber(rank int) int32 {
+	if h.Shrinks && !h.islands.IsLocalPeer(rank) {
+		return 0
+	}
+	return int32(uint16(h.number))
+}
+
 func (h *packer) WriteHeaders(c *protocol.Call) error {
 	h.holding = time.Time{}
 	h.setTransferID(true, false)
 	clear(h.headers.Words)
 	for rank := range h.Ranks {
 		header := h.headers.To(rank)
-		header[copy(header, h.sent[:])] = protocol.Checked
+		header[copy(header, h.sent[:])] = protocol.Checked | h.stampNumber(rank)<<protocol.StampNumberShift
+		if c.FitsTokens {
+			header[protocol.StampWord] += protocol.FitsTokens
+		}
 		if h.masks(rank) {
 			header[protocol.StampWord] += protocol.Excludes
 		}
@@ -106,7 +118,7 @@ func (h *packer) ReadHeaders(c *protocol.Call) error {
 	h.setTransferID(false, false)
 	h.leaveOut(func(rank int) bool {
 		stamp := &h.headers.From(rank)[protocol.StampWord]
-		if h.watch.IsDropped(rank) {
+		if h.watch.IsDropped(rank) || *stamp>>protocol.StampNumberShift != h.stampNumber(rank) {
 			*stamp = protocol.Absent
 		}
 		return *stamp == protocol.Absent || h.heedsMask && *stamp&protocol.Excludes != 0
@@ -124,10 +136,18 @@ func (h *packer) ReadHeaders(c *protocol.Call) error {
 }
 
 func (h *packer) postForwardedSignatures() {
-	for _, forwardedRank := range h.islands.ForwardedRanks {
-		h.postSignature(forwardedRank, protocol.Signature(h.headers.From(forwardedRank)))
-	}
 	h.forwarded = true
+	if !h.slotIslands.IsDirect {
+		for _, forwardedRank := range h.islands.ForwardedRanks {
+			h.postSignature(forwardedRank, protocol.Signature(h.headers.From(forwardedRank)))
+		}
+		return
+	}
+	for sender := range h.Ranks { // a local peer may have died since it sent its header
+		for field, value := range h.headers.From(sender)[:protocol.SignatureFields] {
+			h.post(h.delivered(sender, 0), sender*protocol.SignatureFields+field, int(value))
+		}
+	}
 }
 
 func (h *packer) Finish(c *protocol.Call) (received bool, err error) {
@@ -137,114 +157,5 @@ func (h *packer) Finish(c *protocol.Call) (received bool, err error) {
 	return h.Backend.Finish(c)
 }
 
-func (h *packer) PackTokens(c *protocol.Call) error {
-	messages := tensor.Elements[byte](&c.ToSend)
-	rowsAt, bytes := c.Shape.Message(c.Slots.SlotBytes)
-	h.keepExpertIDs(c)
-	copy(messages, tensor.Elements[byte](&c.In.TopKIdx))
-	for token := range c.Shape.Tokens {
-		packToken(c, token, slotIn(c, messages[rowsAt:], token))
-	}
-	for island := 1; island < h.islands.Count(); island++ {
-		copy(messages[island*bytes:], messages[:bytes])
-	}
-	return nil
-}
-
-func (h *packer) ForwardTokens(c *protocol.Call) error {
-	s := c.Shape
-	rowsAt, bytes := s.Message(c.Slots.SlotBytes)
-	for i, rank := range h.islands.ForwardedRanks {
-		message := rowOf[byte](&c.Received, i, bytes)
-		for token := range min(int(h.headers.From(rank)[protocol.TokensField]), s.Capacity) { // a rank that disagrees may have more
-			h.sendToken(c, rank*s.Capacity+token, reinterpret[int64](message)[token*s.TopK:][:s.TopK], slotIn(c, message[rowsAt:], token))
-		}
-	}
-	return nil
-}
-
-func (h *packer) StagePartials(c *protocol.Call) (done bool, err error) {
-	if !h.pollTiles(c) {
-		return false, nil
-	}
-	h.sendPartials(c)
-	return true, nil
-}
-
-// PackPartials is the twin of pack_partials in messages.cuh.
-func (h *packer) PackPartials(c *protocol.Call) error {
-	s, kind, messages := c.Shape, c.Partials(), tensor.Elements[byte](&c.ToSend)
-	forwardedIDs, experts, total := h.arrays(c).ForwardedExpertIDs, make([]int64, s.TopK), make(sum, s.Hidden)
-	for forwarded, source := range h.islands.ForwardedRanks {
-		for token := 0; token < s.Capacity && (kind.ByIsland || source != h.Rank); token++ {
-			for j, expert := range forwardedIDs[(forwarded*s.Capacity+token)*s.TopK:][:s.TopK] {
-				experts[j] = -1
-				if rank := s.RankOf(int64(expert)); rank >= 0 && h.islands.IsLocalPeer(rank) {
-					experts[j] = int64(expert)
-				}
-			}
-			first, partials := (h.islands.ReturnRegions[source]*s.Capacity+token)*kind.ReturnSlots(s), h.partialsOf(c, experts, false)
-			clear(total)
-			for _, part := range partials {
-				slot := slotIn(c, h.area(h.Rank, c.Slots.RowsAt), first+part.slot)
-				if kind.ByIsland {
-					total.addPartial(c, part, slot, 1, wordsAfterScales(c, messages))
-				} else {
-					copy(slotIn(c, messages, part.slot), slot)
-				}
-			}
-			if kind.ByIsland && partials != nil {
-				total.round(messages)
-			}
-			messages = messages[kind.MessageSlots(s)*c.Slots.SlotBytes:]
-		}
-	}
-	return nil
-}
-
-func (h *packer) NumberForIslands(c *protocol.Call) error {
-	islands := h.islands.Count()
-	sent, reached := tensor.Elements[int32](&c.Handle.Sent), make([]bool, c.Shape.Tokens*islands)
-	clear(sent)
-	for i, goes := range tensor.Elements[bool](&c.InRank) {
-		if goes {
-			sent[i%h.Ranks]++
-			reached[i/h.Ranks*islands+h.islands.Of[i%h.Ranks]] = true
-		}
-	}
-	numberTokens(&c.Handle.Positions, sent[h.Ranks:], func(token, island int) bool { return reached[token*islands+island] })
-	return nil
-}
-
-func (h *packer) NumberForLocalPeers(c *protocol.Call) error {
-	numberTokens(&c.Handle.Positions, make([]int32, len(h.islands.LocalPeers)), func(token, localPeer int) bool {
-		return rowOf[bool](&c.Received, token, c.CompactedSlotBytes())[int(c.Rings.UsedBytes)+h.islands.LocalPeers[localPeer]]
-	})
-	return nil
-}
-
-func compactedSlots(c *protocol.Call, staging *tensor.View) slots {
-	return func(island, position int) []byte {
-		return rowOf[byte](staging, c.IslandStarts[island]+position, c.CompactedSlotBytes())
-	}
-}
-
-func (h *packer) CompactTokens(c *protocol.Call) error {
-	packed := make([]byte, c.CompactedSlotBytes())
-	for token := range c.Shape.Tokens {
-		packRingSlot(c, token, packed)
-		if c.InRank.Present() {
-			copy(packed[int(c.Rings.UsedBytes):], rowOf[byte](&c.InRank, token, h.Ranks))
-		}
-		fillSlots(packed, rowOf[int32](&c.Handle.Positions, token, h.islands.Count()), compactedSlots(c, &c.ToSend))
-	}
-	return nil
-}
-
-func (h *packer) SumCompacted(c *protocol.Call) error {
-	total := make(sum, c.Shape.Hidden)
-	for token := range c.Shape.Tokens {
-		total.sumSlots(c, token, rowOf[int32](&c.Handle.Positions, token, h.islands.Count()), compactedSlots(c, &c.Received))
-	}
-	return nil
-}
+// staged is the call's staging from an offset on.
+func staged(c *protocol.Call, at int) []byte { return tensor.Elements[byte](&c.Staging)[at:] }

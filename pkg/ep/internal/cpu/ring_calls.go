@@ -22,7 +22,9 @@ func (h *Backend) ringSequences(c *protocol.Call, agreed bool) []sequence {
 }
 
 func (h *Backend) dispatchThroughRings(c *protocol.Call, agreed bool) []sequence {
-	fillWithNaN(tensor.Elements[byte](&c.Out.TopKIdx))
+	if c.Round == nil || c.Round.FirstSource == 0 || !agreed {
+		fillWithNaN(tensor.Elements[byte](&c.Out.TopKIdx))
+	}
 	if !agreed {
 		fillWithNaN(tensor.Elements[byte](&c.Out.Values))
 		return nil
@@ -34,8 +36,8 @@ func (h *Backend) dispatchThroughRings(c *protocol.Call, agreed bool) []sequence
 	rings, packed := h.ringsOf(c), make([]byte, c.Rings.SlotBytes)
 	return rings.sequences(c,
 		func(token int, positions []int32) {
-			if c.Forwards {
-				copy(packed, rowOf[byte](&c.Received, token, c.CompactedSlotBytes()))
+			if c.Round != nil {
+				copy(packed, forwardedSlot(c, token))
 			} else {
 				packRingSlot(c, token, packed)
 			}

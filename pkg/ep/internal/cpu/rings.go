@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"cmp"
+
 	"moego/pkg/ep/internal/protocol"
 	"moego/pkg/tensor"
 )
@@ -51,7 +53,8 @@ func (r rings) sequences(c *protocol.Call, token func(token int, positions []int
 	if c.Operation == protocol.Combine {
 		tokenReady, tokenMark, rowReady, rowMark = rowReady, rowMark, tokenReady, tokenMark
 	}
-	sequences := []sequence{{count: c.Shape.Tokens, try: func(item int) int {
+	round := cmp.Or(c.Round, &protocol.Round{EndSource: r.Ranks})
+	sequences := []sequence{{next: round.FirstToken, count: c.Shape.Tokens, try: func(item int) int {
 		positions := rowOf[int32](&c.Handle.Positions, item, len(r.islands.LocalPeers))
 		for rank, position := range positions {
 			if position >= 0 && !tokenReady(rank, int(position)) {
@@ -67,13 +70,22 @@ func (r rings) sequences(c *protocol.Call, token func(token int, positions []int
 		return moved
 	}}}
 	rows := make([][]int, len(r.islands.LocalPeers)) // those that each peer sends, in its order
-	for source, next := 0, 0; source < r.Ranks; source++ {
-		for peer := r.islands.Forwarders[source]; next < int(tensor.Elements[int32](&c.Handle.SourceEnds)[source*r.Ranks]); next++ {
+	earlier := make([]int, len(rows))                // how many of them earlier rounds have taken
+	ends := tensor.Elements[int32](&c.Handle.SourceEnds)
+	for turn, source := range r.islands.SourceOrder(c.Operation, c.Compacted.IsSplit)[:round.EndSource] {
+		peer, first := r.islands.Forwarders[source], 0
+		if source > 0 {
+			first = int(ends[(source-1)*r.Ranks])
+		}
+		for next := first; next < int(ends[source*r.Ranks]); next++ {
 			rows[peer] = append(rows[peer], next)
+		}
+		if turn < round.FirstSource {
+			earlier[peer] = len(rows[peer])
 		}
 	}
 	for peer := range rows {
-		sequences = append(sequences, sequence{count: len(rows[peer]), try: func(index int) int {
+		sequences = append(sequences, sequence{next: earlier[peer], count: len(rows[peer]), try: func(index int) int {
 			if !rowReady(peer, index) {
 				return r.islands.LocalPeers[peer]
 			}

@@ -55,7 +55,7 @@ func (h *Backend) route(c *protocol.Call, agreed bool) []sequence {
 	handle, inRank, words := h.arrays(c), tensor.Elements[bool](&c.InRank), 1+c.Shape.LocalExperts()
 	clear(handle.SourceEnds)
 	fill(handle.DispatchID, -1)
-	numberTokens(&c.Handle.Positions, handle.Sent, func(token, rank int) bool { return inRank[token*h.Ranks+rank] })
+	numberTokens(handle.Positions, handle.Sent, func(token, rank int) bool { return inRank[token*h.Ranks+rank] })
 	h.totals, h.mostTokens = make([]int32, words), -1
 	if !agreed {
 		return nil
@@ -80,9 +80,8 @@ func (h *Backend) route(c *protocol.Call, agreed bool) []sequence {
 }
 
 // numberTokens numbers the tokens that go to each of some places, and counts them.
-func numberTokens(positions *tensor.View, counts []int32, goes func(token, place int) bool) {
+func numberTokens(numbers, counts []int32, goes func(token, place int) bool) {
 	clear(counts)
-	numbers := tensor.Elements[int32](positions)
 	for i := range numbers {
 		place := i % len(counts)
 		numbers[i] = -1

@@ -98,11 +98,20 @@ func (h *Backend) sendPartials(c *protocol.Call) {
 				experts[j] = int64(h.Rank*s.LocalExperts() + rows[j]/c.ResultRows())
 			}
 		}
-		first := (h.islands.ReturnRegions[source]*s.Capacity + token) * c.Partials().ReturnSlots(s)
+		slots := h.returnSlots(c, source, token)
 		for _, part := range h.partialsOf(c, experts, false) {
-			writePartial(c, part, rows, total, slotIn(c, h.area(h.islands.Writer(source), c.Slots.RowsAt), first+part.slot))
+			writePartial(c, part, rows, total, slotIn(c, slots, part.slot))
 		}
 	}
+}
+
+// returnSlots starts with those that this island's ranks write the partials of a source's token to.
+func (h *Backend) returnSlots(c *protocol.Call, source, token int) []byte {
+	m, tokenBytes := h.slotIslands, c.Partials().ReturnSlots(c.Shape)*c.Slots.SlotBytes
+	if m.IsStaged(source) {
+		return staged(c, c.Messages.PartialsAt+(slices.Index(m.ForwardedRanks, source)*c.Shape.Capacity+token)*tokenBytes)
+	}
+	return h.area(m.Writer(source), c.Slots.RowsAt+(m.ReturnRegions[source]*c.Shape.Capacity+token)*tokenBytes)
 }
 
 // writePartial is given the row of each top-k slot, and room for a sum.
@@ -144,7 +153,25 @@ func (h *Backend) returned(c *protocol.Call, messageOf []int, token int, part pa
 	if !kind.ByIsland && message > messageOf[h.Rank] {
 		message--
 	}
-	return slotIn(c, tensor.Elements[byte](&c.Received), (message*c.Shape.Capacity+token)*kind.MessageSlots(c.Shape)+part.slot)
+	slots := kind.MessageSlots(c.Shape)
+	return slotIn(c, staged(c, c.Messages.Rows.ReceiveAt), (message*c.Messages.Tokens[h.Rank]+token)*slots+part.slot%slots)
+}
+
+// weighedPartials are those that a combine of padded rows sums, with the factor of each. The rows in one message have been
+// weighed and summed already, and count at the last of their top-k slots.
+func (h *Backend) weighedPartials(c *protocol.Call, messageOf []int, token int, partials []partial) (kept []partial, factors []float32) {
+	given, weights := rowOf[int64](&c.In.TopKIdx, token, c.Shape.TopK), rowOf[float32](&c.In.TopKWeights, token, c.Shape.TopK)
+	partials = slices.DeleteFunc(partials, func(part partial) bool { return given[part.key] == -1 })
+	for i, part := range partials {
+		isInMessage := func(later partial) bool { return messageOf[later.rank] == messageOf[part.rank] }
+		switch {
+		case h.islands.IsLocalPeer(part.rank):
+			kept, factors = append(kept, part), append(factors, weights[part.key])
+		case !slices.ContainsFunc(partials[i+1:], isInMessage):
+			kept, factors = append(kept, part), append(factors, 1)
+		}
+	}
+	return kept, factors
 }
 
 // checkGivenIDs is the twin of check_expert_id in slots_combine.cuh.
@@ -164,7 +191,7 @@ func (h *Backend) checkGivenIDs(s protocol.Shape, token int, given, dispatched [
 
 // sumPartials writes NaN for a token that has lost a row, so that it cannot be taken for a result.
 func (h *Backend) sumPartials(c *protocol.Call, agreed bool) {
-	s, messageOf, total := c.Shape, h.islands.MessageOf(), make(sum, c.Shape.Hidden)
+	s, messageOf, total := c.Shape, h.slotIslands.MessageOf(), make(sum, c.Shape.Hidden)
 	expertIDs := reinterpret[int64](h.arrays(c).ExpertIDs)
 	for token := range s.Tokens {
 		dispatched, given := expertIDs[token*s.TopK:][:s.TopK], rowOf[int64](&c.In.TopKIdx, token, s.TopK)
@@ -176,14 +203,14 @@ func (h *Backend) sumPartials(c *protocol.Call, agreed bool) {
 		}
 		clear(weights)
 		total.start(c, token)
-		for _, part := range h.partialsOf(c, dispatched, c.Reduction.OnIslands) {
-			factor := float32(1)
-			if c.IsPadded() {
-				factor = rowOf[float32](&c.In.TopKWeights, token, s.TopK)[part.key]
-			}
-			isLeftOut := c.IsPadded() && given[part.key] == -1
-			if !h.masks(part.rank) && !isLeftOut {
-				total.addPartial(c, part, h.returned(c, messageOf, token, part), factor, weights)
+		partials := h.partialsOf(c, dispatched, c.Reduction.OnIslands)
+		factors := slices.Repeat([]float32{1}, len(partials))
+		if c.IsPadded() {
+			partials, factors = h.weighedPartials(c, messageOf, token, partials)
+		}
+		for i, part := range partials {
+			if !h.masks(part.rank) {
+				total.addPartial(c, part, h.returned(c, messageOf, token, part), factors[i], weights)
 			}
 		}
 		total.round(values)

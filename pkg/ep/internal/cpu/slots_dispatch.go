@@ -36,10 +36,10 @@ func (h *Backend) sendTokens(c *protocol.Call) {
 	}
 }
 
-// sendToken fills in a slot on this island's ranks.
+// sendToken fills in a slot on the ranks that this one writes its sender's tokens to.
 func (h *Backend) sendToken(c *protocol.Call, slot int, expertIDs []int64, row []byte) {
 	s, l := c.Shape, c.Slots
-	for _, rank := range h.islands.LocalPeers {
+	for _, rank := range h.slotIslands.Receivers(slot / s.Capacity) {
 		if h.ignores(rank) {
 			continue
 		}
@@ -80,7 +80,7 @@ func (h *Backend) countArrivals(c *protocol.Call, agreed bool) count {
 	fill(forwardedIDs, -1)
 	found := count{rows: make([]int32, s.LocalExperts()), delivers: agreed}
 	for sender := 0; agreed && sender < s.Ranks; sender++ {
-		tokens, forwarded := h.posted(sender, protocol.TokensField), slices.Index(h.islands.ForwardedRanks, sender)
+		tokens, forwarded := h.posted(sender, protocol.TokensField), slices.Index(h.slotIslands.ForwardedRanks, sender)
 		found.mostTokens = max(found.mostTokens, tokens)
 		for token := 0; token < tokens && !h.masks(sender); token++ {
 			experts := make([]int32, s.TopK)

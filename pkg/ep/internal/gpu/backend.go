@@ -2,6 +2,7 @@
 package gpu
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"sync/atomic"
@@ -17,22 +18,24 @@ import (
 // backend is a protocol.Device.
 type backend struct {
 	protocol.Config
-	islands *protocol.Islands
-	areas   protocol.Areas
-	device  *cuda.Device
+	islands, slotIslands *protocol.Islands
+	areas                protocol.Areas
+	device               *cuda.Device
 
 	paddedSlots, packedSlots, routedRings, packedRings, headerJobs jit.Kernels // those that the buffer can use
 
 	memory      *peer.GPUMemory
 	tables      groupTables
 	tablesOnGPU cuda.Memory
+	trace       cuda.Memory // 0 unless writes are traced
 	mapped      *mappedMemory
 	ticket      uint64 // of the last launch that the host waits for
 
-	blocks  int
-	ownsGPU bool
-	order   callOrder
-	err     error // the first in the current run of queue
+	mostBlocks int // this rank's share of the GPU
+	blocks     int // as many of those as fit the current call's stream
+	ownsGPU    bool
+	order      callOrder
+	err        error // the first in the current run of queue
 }
 
 // mappedMemory is the host memory that kernels write.
@@ -48,7 +51,7 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 	if err != nil {
 		return nil, err
 	}
-	g := &backend{Config: config, islands: islands, areas: areas, device: device}
+	g := &backend{Config: config, islands: islands, slotIslands: islands.ForSlots(&config), areas: areas, device: device}
 	if err := g.loadKernels(); err != nil {
 		return nil, err
 	}
@@ -68,7 +71,7 @@ func New(config protocol.Config, islands *protocol.Islands, areas protocol.Areas
 	return g, nil
 }
 
-func (g *backend) crosses() bool { return g.islands.Count() > 1 }
+func (g *backend) crosses() bool { return len(g.islands.LocalPeers) < g.Ranks }
 
 func (g *backend) slotKernels(padded bool) *jit.Kernels {
 	if padded {
@@ -112,7 +115,7 @@ func (g *backend) Attach(offers []peer.Offer) error {
 	}
 	// Blocks wait for each other, so those of all the ranks on this GPU must be resident together.
 	// For the same reason such ranks admit no later kernel early: it would sit on the SMs that a peer needs.
-	g.blocks, g.ownsGPU = max(1, min(protocol.MaxBlocks, g.device.SMs/sharers)), sharers == 1
+	g.mostBlocks, g.ownsGPU = max(1, min(protocol.MaxBlocks, g.device.SMs/sharers)), sharers == 1
 	return g.device.SetUp(func() error {
 		if err := g.memory.Attach(g.Rank, offers); err != nil {
 			return err
@@ -136,6 +139,17 @@ func (g *backend) launchKernel(kernel cuda.Kernel, launch cuda.Launch, parameter
 	}
 }
 
+// begin orders a call after the last one. A stream of a green context has only some of the SMs, and the blocks must all
+// be resident on those.
+func (g *backend) begin(c *protocol.Call) error {
+	sms, err := c.Stream.SMs()
+	if err != nil {
+		return err
+	}
+	g.blocks = min(cmp.Or(sms, g.mostBlocks), g.mostBlocks)
+	return g.order.add(c.Stream, c.Ordered)
+}
+
 func (g *backend) Start(c *protocol.Call) (received bool, err error) {
 	return !c.Split, g.queue(func() {
 		if refuses := c.Operation == protocol.Refusal; c.Split || refuses {
@@ -144,7 +158,7 @@ func (g *backend) Start(c *protocol.Call) (received bool, err error) {
 				return
 			}
 		}
-		g.err = g.order.add(c.Stream, c.Ordered)
+		g.err = g.begin(c)
 		g.launch(c, !c.Continues, !c.Split)
 	})
 }
@@ -197,8 +211,10 @@ func (g *backend) Close() error {
 		if g.memory != nil {
 			err = g.memory.Close()
 		}
-		if g.tablesOnGPU != 0 {
-			err = errors.Join(err, g.tablesOnGPU.Free())
+		for _, memory := range []cuda.Memory{g.tablesOnGPU, g.trace} {
+			if memory != 0 {
+				err = errors.Join(err, memory.Free())
+			}
 		}
 		if g.mapped != nil {
 			err = errors.Join(err, cuda.FreeMapped(g.mapped))

@@ -11,7 +11,7 @@ import (
 const (
 	// Two blocks of this size fit an SM, so that the next call can be set up while this one runs.
 	blockThreads = 512
-	// A warp of the rings spends much of each row in a fence, so a call needs as many warps as its few SMs can hold.
+	// A call through the rings has few SMs, and needs as many warps as those can hold to have enough bytes in flight.
 	ringThreads = 1024
 )
 
@@ -31,7 +31,7 @@ type variant struct {
 var (
 	routedRings = variant{file: ringsFile, mayMask: true}
 	packedRings = variant{file: ringsFile, packed: true}
-	headerJobs  = variant{file: internodeFile, mayMask: true}
+	headerJobs  = variant{file: internodeFile, mayMask: true, crosses: true}
 )
 
 // slotsVariant has no separate program for ranks that cross between islands and do not mask, which would gain nothing.
@@ -46,6 +46,7 @@ func (v variant) program() jit.Program {
 	}
 	return jit.Program{File: "exchange/" + v.file, Portable: true, Structs: kernelStructs, Constants: map[string]any{
 		"PACKED": v.packed, "MAY_MASK": v.mayMask, "CROSSES": v.crosses, "THREADS": threads, "BLOCKS_PER_SM": blocksPerSM,
+		"TRACES_WRITES": tracesWrites(), "MAX_RING_ROWS": protocol.MaxTokens, "SKIPPED_WEIGHT": protocol.SkippedWeight,
 		"MAX_RANKS": protocol.MaxRanks, "MAX_EXPERTS": protocol.MaxExperts, "MAX_BLOCKS": protocol.MaxBlocks,
 		"PART_CHANNELS": protocol.PartChannels, "PART_SCALES": protocol.PartScales, "STRIP_CHANNELS": protocol.StripChannels,
 		"SIGNAL_VALUE_BITS": protocol.SignalValueBits, "SIGNATURE_FIELDS": protocol.SignatureFields,

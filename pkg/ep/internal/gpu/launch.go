@@ -124,6 +124,8 @@ func (g *backend) launchRings(c *protocol.Call, kernels jit.Kernels, sends bool)
 	blocks := max(min(c.SMs, g.blocks), least)
 	if c.Flow == protocol.Slots {
 		blocks = max(g.blocksFor(c), least)
+	} else if c.Round != nil { // they wait for peers, who may wait for a transfer that must find room beside them
+		blocks = max(min(blocks, g.blocks-g.TransferSMs), least)
 	}
 	// These calls are long and leave most SMs to other streams, so no later kernel should come early and sit on those.
 	common, launch := g.callParams(c, sends, true), g.launchShape(c, blocks)
@@ -143,8 +145,8 @@ func (g *backend) launchRings(c *protocol.Call, kernels jit.Kernels, sends bool)
 	case c.OnlyCounts():
 		name, launch.Blocks = "route", 1
 		g.reportCounts(&p)
-	case c.Forwards:
-		name, p.tokens.values, p.tokens.pitch = "ring_forward", c.Received.Address(), int32(c.CompactedSlotBytes())
+	case c.Round != nil:
+		name, p.tokens.values, p.tokens.pitch = "ring_forward", staged(c, c.Compacted.ForwardedAt), int32(c.CompactedSlotBytes())
 	}
 	g.launchKernel(kernels[name], launch, unsafe.Pointer(&p))
 }
@@ -160,6 +162,9 @@ func (g *backend) CountDestinations(d *protocol.Destinations, stream cuda.Stream
 		faults: addressOf(g.Faults()), islands: onGPU(g, &g.tables.islands),
 		tokens: int32(d.TopKIdx.Size(-2)), topk: int32(d.TopKIdx.Size(-1)), ranks: int32(g.Ranks), experts: int32(d.Experts),
 	}
-	launch := cuda.Launch{Blocks: 1, Threads: ringThreads, SharedBytes: sharedBytes(g.Ranks, d.Experts), Stream: stream}
+	launch := cuda.Launch{Blocks: g.Ranks, Threads: ringThreads, SharedBytes: sharedBytes(g.Ranks, d.Experts), Stream: stream}
+	if g.crosses() {
+		launch.Blocks += g.islands.Count()
+	}
 	return g.device.Do(func() error { return kernels["count_destinations"].Launch(launch, unsafe.Pointer(&p)) })
 }

@@ -14,7 +14,7 @@ var kernelStructs = jit.Structs{
 	"State": protocol.State{}, "Mask": protocol.Mask{}, "Faults": protocol.Faults{}, "Islands": islandTables{},
 	"HostCounts": hostCounts{}, "Watch": protocol.Watch{}, "DispatchParams": dispatchParams{}, "CombineParams": combineParams{},
 	"ProgressParams": progressParams{}, "MaskParams": maskParams{}, "DestinationsParams": destinationsParams{},
-	"HeaderParams": headerParams{}, "StagingParams": stagingParams{},
+	"HeaderParams": headerParams{}, "StagingParams": stagingParams{}, "Trace": trace{},
 }
 
 // divisor has 2^63 over its value, rounded up.
@@ -27,12 +27,13 @@ func divisorOf(value int) divisor {
 
 // callParams is what every kernel of a call is given.
 type callParams struct {
-	memories   uint64 `cuda:"u8* const*"` // of the call's ranks; null for those that this one cannot map
-	ownMemory  uint64 `cuda:"u8*"`
-	faults     uint64 `cuda:"Faults*"`
-	waitCycles uint64 `cuda:"i64*"`
-	maskIfAny  uint64 `cuda:"Mask*"` // null unless the call may leave ranks out
-	islands    uint64 `cuda:"const Islands*"`
+	memories       uint64 `cuda:"u8* const*"` // of the call's ranks; null for those that this one cannot map
+	ownMemory      uint64 `cuda:"u8*"`
+	faults         uint64 `cuda:"Faults*"`
+	waitCycles     uint64 `cuda:"i64*"`
+	maskIfAny      uint64 `cuda:"Mask*"` // null unless the call may leave ranks out
+	islands        uint64 `cuda:"const Islands*"`
+	stagedPartials uint64 `cuda:"u8*"` // of a combine whose map is direct
 
 	// The call's ranks may be only this island's, or be reached through forwarders. A rank that a wait gives up on is
 	// known by its rank in the whole group.
@@ -79,6 +80,13 @@ type handleParams struct {
 	routeCount, sourceEndsPitch int32
 }
 
+// ringParams has the sources and the tokens that a launch takes, which across islands are those of one round.
+type ringParams struct {
+	protocol.RingLayout
+	sourceOrder                        uint64 `cuda:"const u8*"`
+	firstSource, endSource, firstToken int32
+}
+
 // hostCounts lies in mapped host memory.
 type hostCounts struct {
 	done       atomic.Uint64 // the ticket of the launch that wrote the rest
@@ -91,11 +99,11 @@ type dispatchParams struct {
 	row               rowFormatParams `cuda:"RowFormat"`
 	tokens, received  rowsParams      `cuda:"Rows"`
 	handle            handleParams    `cuda:"Handle"`
-	rings             protocol.RingLayout
-	inRank            uint64 `cuda:"const bool*"` // this and the next are for routing through the rings
-	expertCounts      uint64 `cuda:"const int*"`
-	cumulativeCounts  uint64 `cuda:"int*"`
-	hostCounts        uint64 `cuda:"HostCounts*"` // null if the host will not wait for this launch
+	rings             ringParams      `cuda:"RingLayout"`
+	inRank            uint64          `cuda:"const bool*"` // this and the next are for routing through the rings
+	expertCounts      uint64          `cuda:"const int*"`
+	cumulativeCounts  uint64          `cuda:"int*"`
+	hostCounts        uint64          `cuda:"HostCounts*"` // null if the host will not wait for this launch
 	ticket, nonce     uint64
 	alignment, groups int32
 	expands           bool // to a row for each expert of a token
@@ -107,12 +115,13 @@ type combineParams struct {
 	call                                    callParams   `cuda:"Call"`
 	results, sums                           rowsParams   `cuda:"Rows"`
 	handle                                  handleParams `cuda:"Handle"`
-	rings                                   protocol.RingLayout
-	topkIdx                                 uint64    `cuda:"const i64*"` // this and the next come with padded rows
-	topkWeights                             uint64    `cuda:"const float*"`
-	biases                                  [2]uint64 `cuda:"const u8*"`
-	messages                                uint64    `cuda:"u8*"` // across islands
-	returnSlots                             int32     // of a token
+	rings                                   ringParams   `cuda:"RingLayout"`
+	topkIdx                                 uint64       `cuda:"const i64*"` // this and the next come with padded rows
+	topkWeights                             uint64       `cuda:"const float*"`
+	biases                                  [2]uint64    `cuda:"const u8*"`
+	messages                                uint64       `cuda:"u8*"` // across islands
+	messageTokens                           int32        // that each of those has room for
+	returnSlots                             int32        // of a token
 	expanded, bySlot, byIsland              bool
 	returnsWeights, weighs, sumsInRankOrder bool
 }
@@ -137,13 +146,16 @@ type destinationsParams struct {
 func addressOf[T any](mapped *T) uint64 { return uint64(uintptr(unsafe.Pointer(mapped))) }
 
 func (g *backend) callParams(c *protocol.Call, sends, receives bool) callParams {
-	s, mask := &c.Shape, uint64(0)
+	s, mask, islands := &c.Shape, uint64(0), &g.tables.slotIslands
+	if c.Flow == protocol.Rings {
+		islands = &g.tables.islands
+	}
 	if c.HeedsMask(&g.Config) {
 		mask = onGPU(g, &g.tables.mask)
 	}
 	return callParams{
 		memories: onGPU(g, &g.tables.memories), ownMemory: g.Address(), faults: addressOf(g.Faults()), waitCycles: c.WaitTimes.Address(),
-		maskIfAny: mask, islands: onGPU(g, &g.tables.islands),
+		maskIfAny: mask, islands: onGPU(g, islands), stagedPartials: staged(c, c.Messages.PartialsAt),
 		groupMemories: onGPU(g, &g.tables.memories), writers: onGPU(g, &g.tables.writers), groupRank: int32(g.Rank), groupSize: int32(g.Ranks),
 		timeoutNs: g.Timeout.Nanoseconds(), firstArea: protocol.StateBytes, areaBytes: g.areas.AreaBytes,
 		senderRegionBytes: g.areas.SenderRegionBytes, SlotLayout: c.Slots,
@@ -171,11 +183,27 @@ func addressIn(v *tensor.View, first, _ int) uint64 { return v.Address() + uint6
 
 func (g *backend) handleParams(c *protocol.Call) handleParams {
 	p := handleParams{sourceEndsPitch: 1}
-	p.Arrays, _ = protocol.ArraysOf(c, len(g.islands.ForwardedRanks), addressIn)
+	p.Arrays, _ = protocol.ArraysOf(c, len(g.slotIslands.ForwardedRanks), addressIn)
 	if c.Flow == protocol.Rings {
 		p.sourceEndsPitch = int32(g.Ranks)
 	} else if p.Routes != 0 {
 		p.routeCount = int32(c.Handle.Arrivals)
+	}
+	return p
+}
+
+func (g *backend) ringParams(c *protocol.Call) ringParams {
+	p := ringParams{RingLayout: c.Rings, endSource: int32(g.Ranks)}
+	if c.Flow == protocol.Slots || c.Operation == protocol.Refusal {
+		return p
+	}
+	orders := &g.tables.sourceOrders[c.Operation]
+	p.sourceOrder = onGPU(g, &orders.whole)
+	if c.Compacted.IsSplit {
+		p.sourceOrder = onGPU(g, &orders.split)
+	}
+	if r := c.Round; r != nil {
+		p.firstSource, p.endSource, p.firstToken = int32(r.FirstSource), int32(r.EndSource), int32(r.FirstToken)
 	}
 	return p
 }
@@ -187,7 +215,7 @@ func (g *backend) dispatchParams(c *protocol.Call, common *callParams) dispatchP
 			globalScale: c.GlobalScale.Address(), format: c.Format, valueBytes: int32(c.Row.ValueBytes), scaleWords: int32(c.Row.ScaleWords),
 		},
 		tokens: rowsParamsOf(&c.In, c.Shape.Tokens, pitchOf(&c.In.Values)), received: rowsParamsOf(&c.Out, c.Room, c.Row.ValueBytes),
-		handle: g.handleParams(c), rings: c.Rings,
+		handle: g.handleParams(c), rings: g.ringParams(c),
 		inRank: c.InRank.Address(), expertCounts: c.ExpertCounts.Address(), cumulativeCounts: c.CumulativeCounts.Address(),
 		nonce: uint64(c.Nonce), alignment: int32(c.Handle.Alignment), groups: int32(g.islands.Groups(c.Hybrid)),
 		expands: c.IsExpanded(), zeroesGaps: c.ZeroesGaps && c.IsExpanded(), repeats: c.HasHandle(),
@@ -205,12 +233,16 @@ func (g *backend) reportCounts(p *dispatchParams) {
 }
 
 func (g *backend) combineParams(c *protocol.Call, common *callParams) combineParams {
-	partials := c.Partials()
+	partials, messageTokens := c.Partials(), 0
+	if c.Messages.Tokens != nil {
+		messageTokens = c.Messages.Tokens[g.Rank]
+	}
 	return combineParams{
 		call:    *common,
 		results: rowsParamsOf(&c.In, c.ResultRows(), c.Row.ValueBytes), sums: rowsParamsOf(&c.Out, c.Shape.Tokens, pitchOf(&c.Out.Values)),
-		handle: g.handleParams(c), rings: c.Rings, topkIdx: c.In.TopKIdx.Address(), topkWeights: c.In.TopKWeights.Address(),
-		biases: [2]uint64{c.Biases[0].Address(), c.Biases[1].Address()}, messages: c.Received.Address(),
+		handle: g.handleParams(c), rings: g.ringParams(c), topkIdx: c.In.TopKIdx.Address(), topkWeights: c.In.TopKWeights.Address(),
+		biases:   [2]uint64{c.Biases[0].Address(), c.Biases[1].Address()},
+		messages: staged(c, c.Messages.Rows.ReceiveAt), messageTokens: int32(messageTokens),
 		returnSlots: int32(partials.ReturnSlots(c.Shape)), expanded: c.IsExpanded(),
 		bySlot: partials.BySlot, byIsland: partials.ByIsland, returnsWeights: partials.Weights,
 		weighs: c.Reduction.Weighs, sumsInRankOrder: c.Reduction.InRankOrder,

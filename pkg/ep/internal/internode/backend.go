@@ -15,10 +15,10 @@ import (
 // Backend is a protocol.Backend whose calls must be taken through Next between Start and Finish.
 type Backend struct {
 	protocol.Packer
-	device  protocol.Device
-	config  *protocol.Config
-	islands *protocol.Islands
-	onGPU   bool
+	device               protocol.Device
+	config               *protocol.Config
+	islands, slotIslands *protocol.Islands
+	onGPU                bool
 
 	pairwise      bool // each peer has a communicator of its own
 	maskedByHand  [protocol.MaxRanks]bool
@@ -41,24 +41,27 @@ type progress struct {
 	movesRows    bool // or else the ranks have not agreed
 	heedsMask    bool
 	onSideStream bool
+	hasForked    bool // the side stream has work that the call's has not waited for
 	pairing      pairing
 
-	transfer      protocol.Transfer // of the rows
-	onIsland      *protocol.Call    // the part of such a call that the forwarders make
-	dummyIsStaged bool
+	onIsland       *protocol.Call      // the forwarders' part of a call through the rings, while it runs
+	dummies        []protocol.Transfer // that are staged, and have not been asked for
+	hasSentDummies bool
 }
 
 // New joins a device's ranks to those of other islands.
 func New(device protocol.Device, config *protocol.Config, islands *protocol.Islands) *Backend {
 	return &Backend{
-		Packer: device.Packer(), device: device, config: config, islands: islands, onGPU: config.Device != tensor.CPU,
+		Packer: device.Packer(), device: device, config: config, islands: islands, slotIslands: islands.ForSlots(config),
+		onGPU:    config.Device != tensor.CPU,
 		pairwise: config.Shrinks, agreedBefore: map[protocol.Signature]bool{},
 	}
 }
 
 // Start only chooses the call's steps. Both ends of a transfer must give the same size, so a call normally checks the
 // headers first, which waits on the host. One through slots on a GPU does so only the first time for each shape. After
-// that, and in a graph, it is optimistic: it queues the transfer at once.
+// that, and in a graph, it is optimistic: it queues the transfer at once. But if the host waits for a dispatch's counts, that call
+// and those with its handle always check, and so learn how few rows they need to transfer.
 func (r *Backend) Start(c *protocol.Call) (received bool, err error) {
 	r.progress = progress{heedsMask: c.HeedsMask(r.config)}
 	if err := r.Begin(c); err != nil {
@@ -70,7 +73,8 @@ func (r *Backend) Start(c *protocol.Call) (received bool, err error) {
 	case c.Continues && c.Flow == protocol.Slots: // its rows have crossed already
 		return r.Packer.Start(c)
 	}
-	c.Optimistic = c.HasFixedSize() && (c.Capture != 0 || r.onGPU && r.agreedBefore[c.Signature().Sizes()])
+	c.FitsTokens = c.HasFixedSize() && c.Handle.Counted && c.Capture == 0 && !c.Split
+	c.Optimistic = c.HasFixedSize() && !c.FitsTokens && (c.Capture != 0 || r.onGPU && r.agreedBefore[c.Signature().Sizes()])
 	r.steps, r.movesRows = stepsOf(c), c.Optimistic || c.Continues && r.agreedHeaders != nil
 	return false, nil
 }
@@ -88,9 +92,9 @@ func (r *Backend) Next(c *protocol.Call, mayWait bool) *protocol.Request {
 			return nil
 		}
 		if waits {
-			err = r.useSideStream(c, false)
+			err = r.join()
 		}
-		if err == nil && (r.movesRows || !current.needsAgreement) {
+		if err == nil && (current.applies == nil || current.applies(r, c)) {
 			done, err = current.run(r, c)
 		}
 		switch {
@@ -105,12 +109,27 @@ func (r *Backend) Next(c *protocol.Call, mayWait bool) *protocol.Request {
 	return r.request
 }
 
-func (r *Backend) useSideStream(c *protocol.Call, onSideStream bool) error {
-	if onSideStream == r.onSideStream || !r.onGPU {
+// fork puts the following jobs and transfers on the side stream, after what the call's has queued.
+func (r *Backend) fork() error {
+	r.onSideStream, r.hasForked = r.onGPU, true
+	r.UseSideStream(true)
+	return r.AwaitOtherStream()
+}
+
+// leaveSideStream puts them back on the call's stream, beside what the side stream has queued.
+func (r *Backend) leaveSideStream() {
+	r.onSideStream = false
+	r.UseSideStream(false)
+}
+
+// join puts them after that.
+func (r *Backend) join() error {
+	if !r.hasForked {
 		return nil
 	}
-	r.onSideStream = onSideStream
-	return r.SwitchStream(c, onSideStream)
+	r.hasForked = false
+	r.leaveSideStream()
+	return r.AwaitOtherStream()
 }
 
 // Finish follows Next, which has done all the work.
@@ -152,6 +171,7 @@ func (r *Backend) Fail(cause error) {
 	r.steps, r.request, r.agreedHeaders = nil, nil, nil
 	r.Abort()
 	r.BreakBuffer()
+	_ = r.join() // the client is about to free the staging, and has the first failure to report
 }
 
 // Explain adds what the transfers have shown to the error of a broken buffer.

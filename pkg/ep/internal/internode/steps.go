@@ -1,7 +1,6 @@
 package internode
 
 import (
-	"fmt"
 	"slices"
 
 	"moego/pkg/ep/internal/protocol"
@@ -11,15 +10,18 @@ import (
 // step is a part of a call. It runs again until it is done, and a request that it makes is served before anything else
 // runs. A goroutine could keep the call's place instead, but would add two wake-ups of a thread to every request.
 type step struct {
-	run            func(*Backend, *protocol.Call) (done bool, err error)
-	waits          func(*Backend, *protocol.Call) bool // for peers, so that a call that only sends stops before it
-	needsAgreement bool                                // or else it is left out
+	run     func(*Backend, *protocol.Call) (done bool, err error)
+	waits   func(*Backend, *protocol.Call) bool // for peers, so that a call that only sends stops before it
+	applies func(*Backend, *protocol.Call) bool // or else it is left out
 }
 
 func always(*Backend, *protocol.Call) bool               { return true }
 func onCPU(r *Backend, _ *protocol.Call) bool            { return !r.onGPU }
 func unlessOptimistic(_ *Backend, c *protocol.Call) bool { return !c.Optimistic }
 func forGEMM(r *Backend, c *protocol.Call) bool          { return !r.onGPU && c.Progress.Present() }
+func agreed(r *Backend, _ *protocol.Call) bool           { return r.movesRows }
+func isSplit(_ *Backend, c *protocol.Call) bool          { return c.Split }
+func isDirect(r *Backend, _ *protocol.Call) bool         { return r.slotIslands.IsDirect }
 
 // job is a step that is done once it has run.
 type job = func(*Backend, *protocol.Call) error
@@ -28,46 +30,65 @@ func do(run job) step {
 	return step{run: func(r *Backend, c *protocol.Call) (bool, error) { return true, run(r, c) }}
 }
 
-func ifAgreed(run job) step { return step{run: do(run).run, needsAgreement: true} }
+func doIf(applies func(*Backend, *protocol.Call) bool, run job) step {
+	return step{run: do(run).run, applies: applies}
+}
+
+func fork(r *Backend, _ *protocol.Call) error       { return r.fork() }
+func startWatch(r *Backend, c *protocol.Call) error { return r.WatchTransfer(c, true) }
+func endWatch(r *Backend, c *protocol.Call) error   { return r.WatchTransfer(c, false) }
 
 var (
 	stageMessages = do((*Backend).stageMessages)
-	onSideStream  = do(func(r *Backend, c *protocol.Call) error { return r.useSideStream(c, c.Split) })
+	stagePartials = step{run: (*Backend).StagePartials, waits: forGEMM}
+	onSideStream  = doIf(isSplit, fork)
 	// A transfer on the CPU ends before the call's client comes back, so it waits.
 	sendHeaders  = step{run: do((*Backend).sendHeaders).run, waits: onCPU}
 	readHeaders  = do((*Backend).ReadHeaders)
 	checkHeaders = step{run: (*Backend).checkHeaders, waits: unlessOptimistic}
-	sendRows     = ifAgreed((*Backend).sendRows)
-	endRows      = ifAgreed(func(r *Backend, c *protocol.Call) error { return r.WatchTransfer(c, false) })
-	sendDummies  = step{run: (*Backend).sendDummies}
-	receive      = step{run: func(r *Backend, c *protocol.Call) (bool, error) { return r.Packer.Finish(c) }, waits: always}
-	awaitRings   = step{run: (*Backend).awaitRings, waits: always, needsAgreement: true}
+	// Reading the headers has started the watch of an optimistic call.
+	watchIfChecked = doIf(func(r *Backend, c *protocol.Call) bool { return r.movesRows && !c.Optimistic }, startWatch)
+	sendRows       = doIf(agreed, (*Backend).sendRows)
+	endRows        = doIf(agreed, endWatch)
+	forward        = doIf(agreed, (*Backend).ForwardTokens)
+	packPartials   = doIf(agreed, (*Backend).PackPartials)
+	sendDummies    = step{run: (*Backend).sendDummies}
+	receive        = step{run: func(r *Backend, c *protocol.Call) (bool, error) { return r.Packer.Finish(c) }, waits: always}
 )
 
 // The steps of each kind of call.
 var (
 	slotsDispatch = []step{
-		stageMessages, do((*Backend).PackTokens), onSideStream, sendHeaders, readHeaders, checkHeaders,
-		sendRows, endRows, ifAgreed((*Backend).ForwardTokens), sendDummies, receive,
+		stageMessages, do((*Backend).PackTokens), doIf(isDirect, (*Backend).SendOwnTokens), onSideStream,
+		sendHeaders, readHeaders, checkHeaders, watchIfChecked, sendRows, endRows, forward, sendDummies, receive,
 	}
-	slotsCombine = []step{
-		stageMessages, {run: (*Backend).StagePartials, waits: forGEMM}, onSideStream, sendHeaders, readHeaders, checkHeaders,
-		ifAgreed((*Backend).PackPartials), sendRows, endRows, sendDummies, receive,
+	fittedDispatch = []step{
+		sendHeaders, readHeaders, checkHeaders, stageMessages, do((*Backend).PackTokens),
+		watchIfChecked, sendRows, endRows, forward, sendDummies, receive,
 	}
-	barrier = []step{stageMessages, sendHeaders, readHeaders, checkHeaders, sendRows, endRows, sendDummies, receive}
+	paddedCombine = []step{
+		stageMessages, do((*Backend).PackWeights), stagePartials, onSideStream, sendHeaders, readHeaders, checkHeaders,
+		watchIfChecked, doIf(agreed, (*Backend).sendWeights), doIf(agreed, startWatch), packPartials, sendRows, endRows, sendDummies, receive,
+	}
+	packedCombine = []step{
+		stageMessages, stagePartials, onSideStream, sendHeaders, readHeaders, checkHeaders, packPartials,
+		watchIfChecked, sendRows, endRows, sendDummies, receive,
+	}
+	fittedCombine = []step{
+		stagePartials, sendHeaders, readHeaders, checkHeaders, stageMessages, packPartials,
+		watchIfChecked, sendRows, endRows, sendDummies, receive,
+	}
+	barrier = []step{stageMessages, sendHeaders, readHeaders, checkHeaders, watchIfChecked, sendRows, endRows, sendDummies, receive}
 	refusal = []step{sendHeaders, readHeaders, checkHeaders, sendDummies}
 
 	ringsRoute = []step{do((*Backend).NumberForIslands), sendHeaders, readHeaders, checkHeaders, sendDummies}
-	ringsRows  = []step{
-		ifAgreed((*Backend).stageCompacted), ifAgreed((*Backend).CompactTokens), sendRows, endRows,
-		ifAgreed((*Backend).forwardThroughRings), awaitRings,
-	}
-	ringsRepeat = slices.Concat([]step{sendHeaders, readHeaders, checkHeaders}, ringsRows, []step{sendDummies})
-	// Each forwarder sums its island's rows for a token, so that one row comes back from each island.
-	ringsCombine = []step{
-		sendHeaders, readHeaders, checkHeaders, ifAgreed((*Backend).stageCompacted), ifAgreed((*Backend).sumThroughRings), awaitRings,
-		sendRows, endRows, ifAgreed((*Backend).SumCompacted), sendDummies,
-	}
+	// A round's rows cross the network before they stream, and in a combine after. Each forwarder then sums its island's
+	// rows for a token, so that one row comes back from each island.
+	ringsRows    = slices.Concat([]step{doIf(agreed, (*Backend).stageCompacted), doIf(agreed, (*Backend).CompactTokens)}, rounds(+1))
+	ringsRepeat  = slices.Concat([]step{sendHeaders, readHeaders, checkHeaders}, ringsRows, []step{sendDummies})
+	ringsCombine = slices.Concat(
+		[]step{sendHeaders, readHeaders, checkHeaders, doIf(agreed, (*Backend).stageCompacted), doIf(agreed, (*Backend).RenumberForCombine)},
+		rounds(-1), []step{doIf(agreed, (*Backend).SumCompacted), sendDummies})
 )
 
 func stepsOf(c *protocol.Call) []step {
@@ -76,10 +97,16 @@ func stepsOf(c *protocol.Call) []step {
 		return refusal
 	case c.Operation == protocol.Barrier:
 		return barrier
-	case c.Flow == protocol.Slots && c.Operation == protocol.Dispatch:
+	case c.Operation == protocol.Dispatch && c.FitsTokens:
+		return fittedDispatch
+	case c.Operation == protocol.Dispatch && c.Flow == protocol.Slots:
 		return slotsDispatch
+	case c.FitsTokens:
+		return fittedCombine
+	case c.IsPadded():
+		return paddedCombine
 	case c.Flow == protocol.Slots:
-		return slotsCombine
+		return packedCombine
 	case c.Operation == protocol.Combine:
 		return ringsCombine
 	case c.Repeats:
@@ -92,10 +119,9 @@ func stepsOf(c *protocol.Call) []step {
 
 // What every call does.
 
-func (r *Backend) askForStaging(purpose string, t protocol.Transfer, sendBuffer, receiveBuffer *tensor.View) {
-	*sendBuffer = tensor.Describe(purpose+" to send", r.config.Device, tensor.Uint8, protocol.Total(t.Send))
-	*receiveBuffer = tensor.Describe(purpose+" to receive", r.config.Device, tensor.Uint8, protocol.Total(t.Receive))
-	r.request = &protocol.Request{Need: protocol.NeedsStaging, Tensors: []*tensor.View{sendBuffer, receiveBuffer}, OnSideStream: r.onSideStream}
+func (r *Backend) askForStaging(staging *tensor.View, bytes int) {
+	*staging = tensor.Describe("staging", r.config.Device, tensor.Uint8, bytes)
+	r.request = &protocol.Request{Need: protocol.NeedsStaging, Tensors: []*tensor.View{staging}, OnSideStream: r.onSideStream}
 }
 
 // askForTransfer leaves out no rank that has a communicator, unless some partners are given.
@@ -108,7 +134,7 @@ func (r *Backend) askForTransfer(t protocol.Transfer, partners []int) {
 
 func (r *Backend) sendHeaders(c *protocol.Call) error {
 	sizes := slices.Repeat([]int{4 * protocol.HeaderWords(r.config.Ranks)}, r.config.Ranks)
-	r.askForTransfer(protocol.Transfer{Send: sizes, Receive: sizes}, nil)
+	r.askForTransfer(protocol.Transfer{Send: sizes, Receive: sizes, ReceiveAt: protocol.Total(sizes)}, nil)
 	r.request.OfHeaders = true
 	return r.WriteHeaders(c)
 }
@@ -144,111 +170,51 @@ func (r *Backend) checkHeaders(c *protocol.Call) (done bool, err error) {
 	return true, nil
 }
 
-func (r *Backend) sendRows(c *protocol.Call) error {
-	partners := r.pairing.partners
-	if c.Flow == protocol.Rings {
-		partners = nil
-	}
-	r.askForTransfer(r.transfer, partners)
-	if c.Optimistic { // so reading the headers has started the watch
-		return nil
-	}
-	return r.WatchTransfer(c, true)
-}
-
 // sendDummies matches the transfers that other ranks have queued for other calls, so that they do not hang. Nobody reads
 // them.
 func (r *Backend) sendDummies(c *protocol.Call) (done bool, err error) {
-	switch queued := r.pairing.queued; {
-	case len(queued) > 0 && !r.dummyIsStaged:
-		r.dummyIsStaged = true
-		r.askForStaging("dummies", queued[0].signature.Messages(r.islands), new(tensor.View), new(tensor.View))
-		return false, nil
-	case len(queued) > 0:
-		r.pairing.queued, r.dummyIsStaged = queued[1:], len(queued) == 1
-		r.askForTransfer(queued[0].signature.Messages(r.islands), queued[0].ranks)
+	queued := r.pairing.queued
+	switch {
+	case len(r.dummies) > 0:
+		r.askForTransfer(r.dummies[0], queued[0].ranks)
+		r.dummies, r.hasSentDummies = r.dummies[1:], true
+		if len(r.dummies) == 0 {
+			r.pairing.queued = queued[1:]
+		}
 		return false, r.WatchTransfer(c, true)
-	case r.dummyIsStaged:
-		return endRows.run(r, c)
+	case len(queued) > 0:
+		messages := protocol.MessagesOf(queued[0].signature, r.slotIslands, nil)
+		r.dummies = messages.Transfers()
+		r.askForStaging(new(tensor.View), messages.Bytes)
+		return false, nil
+	case r.hasSentDummies:
+		return true, endWatch(r, c)
 	}
 	return true, nil
 }
 
-// stageMessages is for a call through slots. messages.cuh describes what that sends.
+// Calls through slots. messages.cuh describes what they send.
+
 func (r *Backend) stageMessages(c *protocol.Call) error {
-	r.transfer = c.Signature().Messages(r.islands)
-	r.askForStaging("rows", r.transfer, &c.ToSend, &c.Received)
+	var tokens []int
+	switch {
+	case c.FitsTokens && r.agreedHeaders == nil: // nothing will cross
+		tokens = make([]int, r.config.Ranks)
+		tokens[r.config.Rank] = c.Shape.Tokens
+	case c.FitsTokens && r.agreedHeaders.AllFitTokens():
+		tokens = r.agreedHeaders.Tokens()
+	}
+	c.Messages = protocol.MessagesOf(c.Signature(), r.slotIslands, tokens)
+	r.askForStaging(&c.Staging, c.Messages.Bytes)
 	return nil
 }
 
-// Calls through the rings. compacted.cuh describes what they send.
-
-// stageCompacted sizes the transfer from the headers.
-func (r *Backend) stageCompacted(c *protocol.Call) error {
-	h, localPeers := r.agreedHeaders, len(r.islands.LocalPeers)
-	t := r.islands.Outward(
-		func(forwarder int) int { return int(h.To(forwarder)[protocol.IslandRowsWord]) },
-		func(forwardedRank int) int { return int(h.From(forwardedRank)[protocol.IslandRowsWord]) })
-	forwarded := protocol.Total(t.Receive)
-	c.IslandStarts = r.islands.Starts(t.Send)
-	for rank := range t.Send {
-		t.Send[rank] *= c.CompactedSlotBytes()
-		t.Receive[rank] *= c.CompactedSlotBytes()
-	}
-	r.transfer = t
-	if c.Operation == protocol.Combine {
-		r.transfer = t.Reversed()
-	}
-	r.askForStaging("rows", r.transfer, &c.ToSend, &c.Received)
-	if c.Continues {
-		c.Handle.Forwarded = tensor.Describe("forwarded", r.config.Device, tensor.Int32, forwarded, localPeers)
-		r.request.Tensors = append(r.request.Tensors, &c.Handle.Forwarded)
-	}
-	if forwarded > protocol.MaxTokens || c.Handle.Forwarded.Count() != forwarded*localPeers {
-		return fmt.Errorf("this rank has %d tokens to forward, but may have at most %d, and as many as its handle has", forwarded, protocol.MaxTokens)
-	}
+func (r *Backend) sendWeights(c *protocol.Call) error {
+	r.askForTransfer(c.Messages.Weights, r.pairing.partners)
 	return nil
 }
 
-// forwardersPart is the call as this island's ranks make it, for the tokens that they forward.
-func forwardersPart(c *protocol.Call) *protocol.Call {
-	part := *c
-	part.Continues, part.Handle.Positions, part.Shape.Tokens = true, c.Handle.Forwarded, c.Handle.Forwarded.Size(-2)
-	part.Forwards, part.Biases = true, [2]tensor.View{}
-	return &part
-}
-
-func (r *Backend) forwardThroughRings(c *protocol.Call) error {
-	part := forwardersPart(c)
-	if c.Continues {
-		if err := r.NumberForLocalPeers(part); err != nil {
-			return err
-		}
-	}
-	return r.startOnIsland(part)
-}
-
-func (r *Backend) sumThroughRings(c *protocol.Call) error {
-	part, slotBytes := forwardersPart(c), c.CompactedSlotBytes()
-	sums, forwarded := &part.Out, part.Shape.Tokens
-	sums.Values = sums.Values.Matrix(c.ToSend.Data, forwarded, c.Shape.Hidden, slotBytes/2)
-	if forwarded > 0 && c.ReturnsWeights() {
-		sums.TopKWeights = sums.TopKWeights.Matrix(c.ToSend.At(0, 0, c.Row.ValueBytes), forwarded, c.Shape.TopK, slotBytes/4)
-	}
-	return r.startOnIsland(part)
-}
-
-func (r *Backend) startOnIsland(part *protocol.Call) error {
-	received, err := r.Packer.Start(part)
-	if !received {
-		r.onIsland = part
-	}
-	return err
-}
-
-func (r *Backend) awaitRings(*protocol.Call) (bool, error) {
-	if r.onIsland == nil {
-		return true, nil
-	}
-	return r.Packer.Finish(r.onIsland)
+func (r *Backend) sendRows(c *protocol.Call) error {
+	r.askForTransfer(c.Messages.Rows, r.pairing.partners)
+	return nil
 }

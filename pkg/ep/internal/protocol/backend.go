@@ -16,6 +16,7 @@ type Config struct {
 	Timeout     time.Duration // of any one wait for a peer
 	Shrinks     bool          // calls through Slots mask ranks that do not answer, and carry on
 	TopK        int           // the widest that an elastic buffer's Bytes is meant for; 0 in any other buffer
+	TransferSMs int           // the most that its client's transfers between islands take
 }
 
 // IsElastic says that the buffer's calls all have packed rows.
@@ -54,6 +55,8 @@ type Device interface {
 	Backend
 	Linker
 	Address() uint64
+	// Trace is where kernels list their writes, if they do.
+	Trace() Memory
 	Faults() *Faults
 	Packer() Packer
 	PreparePacked() error
@@ -67,6 +70,9 @@ type Device interface {
 	Synchronize() error
 }
 
+// Memory is a part of a rank's, which lasts until Close.
+type Memory struct{ Address, Bytes int }
+
 // Packer is a Backend that also works on what crosses between islands, in a call's staging. headers.cuh, messages.cuh and
 // compacted.cuh describe its jobs.
 type Packer interface {
@@ -74,8 +80,10 @@ type Packer interface {
 	Join(headers *tensor.View, side cuda.Stream)
 	// Begin orders a call after the last one, and sets its Capture.
 	Begin(c *Call) error
-	// SwitchStream puts the following jobs on the side stream, or back on the call's.
-	SwitchStream(c *Call, onSideStream bool) error
+	// UseSideStream puts the following jobs on the side stream, or back on the call's.
+	UseSideStream(onSideStream bool)
+	// AwaitOtherStream makes the one that has the following jobs wait for what the other has queued.
+	AwaitOtherStream() error
 
 	WriteHeaders(c *Call) error
 	ReadHeaders(c *Call) error
@@ -85,14 +93,20 @@ type Packer interface {
 	EndTransfer(rank int, stream cuda.Stream) error
 
 	PackTokens(c *Call) error
+	// SendOwnTokens is for a Direct map, where they are not among those that are forwarded.
+	SendOwnTokens(c *Call) error
 	ForwardTokens(c *Call) error
+	PackWeights(c *Call) error
 	// StagePartials is not done while the host waits for a GEMM.
 	StagePartials(c *Call) (done bool, err error)
 	PackPartials(c *Call) error
 
 	NumberForIslands(c *Call) error
 	CompactTokens(c *Call) error
+	// NumberForLocalPeers numbers a dispatch's forwarded tokens up to the end of its Round.
 	NumberForLocalPeers(c *Call) error
+	// RenumberForCombine copies the handle's positions of those to the staging, in the order of a combine's rounds.
+	RenumberForCombine(c *Call) error
 	SumCompacted(c *Call) error
 
 	BreakBuffer()

@@ -117,10 +117,12 @@ type Plan struct {
 	Ordered bool
 
 	// Across islands.
-	Optimistic       bool        // the transfer of the rows is queued without a wait for the headers
-	ToSend, Received tensor.View // the staging, as bytes: messages for a call through Slots, or else compacted slots
-	IslandStarts     []int       // the first of each island's compacted slots
-	Forwards         bool        // this is the forwarders' part of a call through Rings, whose tokens are in the staging
+	Optimistic bool        // the transfer of the rows is queued without a wait for the headers
+	FitsTokens bool        // the host waits for the headers, so that messages need no room for the whole capacity
+	Staging    tensor.View // as bytes
+	Messages   Messages    // in it, through Slots
+	Compacted  Compacted   // or through Rings
+	Round      *Round      // if this is the forwarders' part of a call through Rings, whose tokens are in the staging
 }
 
 // IsPadded says that the rows are PaddedByExpert.
@@ -137,7 +139,7 @@ func (c *Call) OnlyCounts() bool {
 	return c.Operation == Dispatch && !c.Repeats && !c.Continues && (c.Flow == Rings || c.WaitsForCounts)
 }
 
-// HasFixedSize says that across islands the call's transfer has a size that follows from its signature.
+// HasFixedSize says that across islands the call's transfers can have sizes that follow from its signature.
 func (c *Call) HasFixedSize() bool { return c.Operation != Refusal && c.Flow == Slots }
 
 // HeedsMask says whether the call leaves out masked ranks. The rings need every rank.

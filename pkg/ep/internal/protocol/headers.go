@@ -20,6 +20,10 @@ const (
 	Checked        // the sender's host reads the headers before it queues the call's rows
 	Optimistic     // the transfer of the rows is already queued
 	Excludes   = 4 // added to one of the others: the sender has masked the receiver
+	FitsTokens = 8 // likewise: its messages will have room only for the tokens that there are, if all ranks say so
+
+	// StampNumberShift places the low bits of the call's number, which local peers must agree on.
+	StampNumberShift = 8
 )
 
 // HeaderWords is the length of one header.
@@ -68,6 +72,20 @@ func (h Headers) Agree(record *Faults) bool {
 // Present counts the ranks whose headers have come.
 func (h Headers) Present() int {
 	return len(RanksWhere(func(rank int) bool { return rank < h.Ranks && h.From(rank)[StampWord] != Absent }))
+}
+
+// Tokens has that field of each rank's signature.
+func (h Headers) Tokens() []int {
+	tokens := make([]int, h.Ranks)
+	for rank := range tokens {
+		tokens[rank] = int(h.From(rank)[TokensField])
+	}
+	return tokens
+}
+
+// AllFitTokens says that every rank's stamp has FitsTokens.
+func (h Headers) AllFitTokens() bool {
+	return RanksWhere(func(rank int) bool { return rank < h.Ranks && h.From(rank)[StampWord]&FitsTokens == 0 }) == nil
 }
 
 // Queued is the signature of the ranks that have optimistically queued a transfer, if any have.

@@ -17,6 +17,9 @@ type Islands struct {
 	ReturnRegions  []int // for each rank, its region in that forwarder's memory; 0 is the forwarder's own
 	ForwardedRanks []int // those that this rank forwards for, itself included; none on one island
 	OwnForwarders  []int // this rank's forwarder on each island
+
+	// IsDirect marks the map that Direct returns. Its ForwardedRanks and OwnForwarders are both the ranks of the other islands.
+	IsDirect bool
 }
 
 // MapIslands is given each rank's island.
@@ -43,6 +46,31 @@ func MapIslands(rank int, of []int) *Islands {
 	return m
 }
 
+// Direct is the map in which no rank depends on a third: each gets the messages of all other islands' ranks itself, and
+// passes them on to nobody. Their partials wait in the call's staging, so they need no return regions.
+func (m *Islands) Direct() *Islands {
+	direct := &Islands{
+		Rank: m.Rank, Of: m.Of, LocalPeers: m.LocalPeers, IsDirect: true,
+		Forwarders: slices.Clone(m.Forwarders), ReturnRegions: make([]int, len(m.Of)),
+	}
+	for rank := range m.Of {
+		if !m.IsLocalPeer(rank) {
+			direct.Forwarders[rank], direct.ForwardedRanks = m.Index(), append(direct.ForwardedRanks, rank)
+		}
+	}
+	direct.OwnForwarders = direct.ForwardedRanks
+	return direct
+}
+
+// ForSlots is the map of a buffer's calls through Slots. If they may mask ranks, it is Direct, since the ranks behind a
+// forwarder that died would be cut off too.
+func (m *Islands) ForSlots(config *Config) *Islands {
+	if config.Shrinks && m.Count() > 1 {
+		return m.Direct()
+	}
+	return m
+}
+
 // forwardersOn spreads the other islands' ranks evenly over this one's. Between islands of one size, a rank's forwarder
 // has its own index, which keeps their traffic on one rail of the network.
 func forwardersOn(island int, members [][]int) []int {
@@ -55,7 +83,7 @@ func forwardersOn(island int, members [][]int) []int {
 }
 
 // Count is the number of islands.
-func (m *Islands) Count() int { return len(m.OwnForwarders) }
+func (m *Islands) Count() int { return slices.Max(m.Of) + 1 }
 
 // Index is this rank's among its local peers.
 func (m *Islands) Index() int { return m.Forwarders[m.Rank] }
@@ -77,37 +105,30 @@ func (m *Islands) Growth(topK int) int {
 	return tensor.CeilDiv(m.MostReturnRegions()*topK, max(len(m.Of), topK))
 }
 
-// Outward goes from each rank to its forwarders.
-func (m *Islands) Outward(toForwarder, fromForwardedRank func(rank int) int) Transfer {
-	t := Transfer{make([]int, len(m.Of)), make([]int, len(m.Of))}
-	for _, forwarder := range m.OwnForwarders {
-		t.Send[forwarder] = toForwarder(forwarder)
+// Receivers are the ranks that this one writes a sender's tokens to.
+func (m *Islands) Receivers(sender int) []int {
+	if m.IsDirect && sender != m.Rank {
+		return []int{m.Rank}
 	}
-	for _, forwardedRank := range m.ForwardedRanks {
-		t.Receive[forwardedRank] = fromForwardedRank(forwardedRank)
-	}
-	return t
+	return m.LocalPeers
 }
 
-func (m *Islands) outwardEvenly(bytes int) Transfer {
-	size := func(int) int { return bytes }
-	return m.Outward(size, size)
-}
+// IsStaged says that the partials for a rank go to the call's staging, and not to a return region.
+func (m *Islands) IsStaged(rank int) bool { return m.IsDirect && !m.IsLocalPeer(rank) }
 
-// Starts is where each island's share begins, given the size of the share of each rank.
-func (m *Islands) Starts(sizes []int) []int {
-	starts := make([]int, m.Count())
-	for island, forwarder := range m.OwnForwarders {
-		starts[island] = Total(sizes[:forwarder])
-	}
-	return starts
-}
-
-// MessageOf has, for each rank, the index of its island's message among those that a combine can receive.
+// MessageOf has, for each rank, the index of the message that has its partials, among those that a combine can receive.
+// Local peers have that of this rank's own message, whether or not there is one.
 func (m *Islands) MessageOf() []int {
-	order, messages := m.Starts(m.outwardEvenly(1).Send), make([]int, len(m.Of))
+	senders, messages := slices.Sorted(slices.Values(m.OwnForwarders)), make([]int, len(m.Of))
 	for rank, island := range m.Of {
-		messages[rank] = order[island]
+		switch {
+		case !m.IsDirect:
+			messages[rank] = slices.Index(senders, m.OwnForwarders[island])
+		case m.IsLocalPeer(rank):
+			messages[rank] = len(senders)
+		default:
+			messages[rank] = slices.Index(senders, rank)
+		}
 	}
 	return messages
 }

@@ -84,7 +84,7 @@ func (s Shape) RankOf(expertID int64) int {
 type Areas struct {
 	AreaBytes, SignalBytes int
 
-	// Where ranks may be masked, each sender has a region with two areas of its own, so that one that wakes up late
+	// Where ranks may be masked, each local peer has a region with two areas of its own, so that one that wakes up late
 	// overwrites only its own rows. Otherwise this is 0.
 	SenderRegionBytes int
 }
@@ -95,9 +95,9 @@ func AreasOf(memoryBytes int) Areas {
 	return Areas{AreaBytes: share * SignalShare, SignalBytes: share}
 }
 
-// Start is where a sender writes a call.
-func (a Areas) Start(call uint64, sender int) int {
-	return StateBytes + sender*a.SenderRegionBytes + int(call%2)*a.AreaBytes
+// Start is where a local peer writes a call.
+func (a Areas) Start(call uint64, localPeer int) int {
+	return StateBytes + localPeer*a.SenderRegionBytes + int(call%2)*a.AreaBytes
 }
 
 // SlotLayout places one call in an area. Offsets are in bytes from the area's start, where the signatures are.
@@ -144,7 +144,7 @@ func (a Areas) DispatchSlots(s Shape, row RowFormat, padded bool) (SlotLayout, N
 type Partials struct {
 	Padded   bool
 	BySlot   bool // there is one for each top-k slot, and not for each rank
-	ByIsland bool // a forwarder sums its island's
+	ByIsland bool // each island's are summed, this one's too. Of padded rows, only the other islands' are
 	Weights  bool // go back with them
 }
 
@@ -166,7 +166,7 @@ func (p Partials) ReturnSlots(s Shape) int {
 
 // MessageSlots is how many a token has in a message between islands.
 func (p Partials) MessageSlots(s Shape) int {
-	if p.ByIsland {
+	if p.ByIsland || p.Padded {
 		return 1
 	}
 	return p.ReturnSlots(s)
@@ -185,12 +185,6 @@ func (a Areas) CombineSlots(s Shape, p Partials, returnRegions int) (SlotLayout,
 	l := SlotLayout{FlagsAt: SignatureBytes(s.Ranks), RowsAt: a.SignalBytes, SlotBytes: p.slotBytes(s)}
 	slots := s.Capacity * p.ReturnSlots(s)
 	return l, Needs{l.FlagsAt + slots*tensor.CeilDiv(s.Hidden, StripChannels)*SignalBytes, returnRegions * slots * l.SlotBytes}
-}
-
-// Message is what a dispatch through slots sends to an island: expert ids, and then slots.
-func (s Shape) Message(slotBytes int) (rowsAt, bytes int) {
-	rowsAt = tensor.Align(8*s.Capacity*s.TopK, LineBytes)
-	return rowsAt, rowsAt + s.Capacity*slotBytes
 }
 
 // The sizes of rings.

@@ -12,7 +12,7 @@ const (
 	NeedsNothing   Need = iota // it has ended
 	NeedsTime                  // it is waiting for a peer, and gives its client a chance to answer signals
 	NeedsOutputs               // memory for Tensors, which its client keeps
-	NeedsStaging               // memory for Tensors, on its stream and until it has ended. The first two are for transfers
+	NeedsStaging               // memory for Tensors, on its stream and until it has ended. The first is for transfers
 	NeedsTransfer              // an all-to-all on its stream
 	NeedsReceiving             // it has sent, as it was asked to
 	WasAbandoned               // its send was captured in a graph without its receive
@@ -25,20 +25,23 @@ type Request struct {
 	Number  int            // differs from the last request's
 	Tensors []*tensor.View // described, for the client to set their Data
 
-	// The bytes for each rank and from each, between the first two tensors of the latest staging.
+	// It is within the first tensor of the latest staging.
 	Transfer
-	OfHeaders    bool  // between the halves of the headers' memory instead
+	OfHeaders    bool  // within the headers' memory instead
 	OnSideStream bool  // on the side stream instead, which also applies to staging
 	Skip         []int // where each peer has a communicator of its own: those to leave out
 
 	Served bool
 }
 
-// Transfer has the bytes that go to each rank and come from each. They lie in that order, with no gaps.
-type Transfer struct{ Send, Receive []int }
+// Transfer has the bytes that go to each rank and come from each. They lie in that order, with no gaps, from two offsets on.
+type Transfer struct {
+	Send, Receive     []int
+	SendAt, ReceiveAt int
+}
 
 // Reversed is the way back.
-func (t Transfer) Reversed() Transfer { return Transfer{t.Receive, t.Send} }
+func (t Transfer) Reversed() Transfer { return Transfer{t.Receive, t.Send, t.ReceiveAt, t.SendAt} }
 
 // IsLast says that there is nothing to serve.
 func (r *Request) IsLast() bool {

@@ -130,34 +130,27 @@ func (s Signature) Sizes() Signature {
 	return s
 }
 
-// Messages is the transfer between islands of a call that has a fixed size.
-func (s Signature) Messages(m *Islands) Transfer {
+// describe recovers as much of a call through Slots as the size of its messages depends on.
+func (s Signature) describe(ranks int) (Operation, Shape, RowFormat, Partials) {
 	kind, format := Kind(s[kindField]), s[formatField]
 	shape := Shape{
-		Ranks: len(m.Of), Capacity: int(s[capacityField]), Hidden: int(s[rowSizeField]) * HiddenUnit,
+		Ranks: ranks, Capacity: int(s[capacityField]), Hidden: int(s[rowSizeField]) * HiddenUnit,
 		Experts: int(s[expertsField]), TopK: int(s[topKField]),
 	}
 	if kind.isPacked() {
 		shape.TopK = shape.TopK%(1<<topKBits) + 1
 	}
-	row, partials := PlainRow(2*shape.Hidden, int(s[topKField]>>topKBits), 0, 0), Partials{Padded: true}
 	switch kind {
-	case barrierKind:
-		return m.outwardEvenly(tensor.VectorBytes) // nobody reads it, but an optimistic call must transfer something
 	case paddedDispatchKind:
-		row = Format(format).Row(shape.Hidden)
+		return Dispatch, shape, Format(format).Row(shape.Hidden), Partials{Padded: true}
+	case paddedCombineKind:
+		return Combine, shape, RowFormat{}, Partials{Padded: true}
+	case packedDispatchKind, packedRepeatKind:
+		return Dispatch, shape, PlainRow(2*shape.Hidden, int(s[topKField]>>topKBits), 0, 0), Partials{}
 	case packedCombineKind:
-		partials = Partials{BySlot: format&bySlotBit != 0, ByIsland: format&byIslandBit != 0}
+		return Combine, shape, RowFormat{}, Partials{BySlot: format&bySlotBit != 0, ByIsland: format&byIslandBit != 0}
 	}
-	if kind != paddedCombineKind && kind != packedCombineKind {
-		_, bytes := shape.Message(dispatchSlotBytes(row, kind.isPadded(), shape.TopK))
-		return m.outwardEvenly(bytes)
-	}
-	t := m.outwardEvenly(shape.Capacity * partials.MessageSlots(shape) * partials.slotBytes(shape))
-	if !partials.ByIsland {
-		t.Send[m.Rank], t.Receive[m.Rank] = 0, 0 // its own island's partials are in place
-	}
-	return t.Reversed()
+	return Barrier, shape, RowFormat{}, Partials{}
 }
 
 func describeFormat(kind Kind, value int) string {

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -72,20 +72,26 @@ def store_of(group: dist.ProcessGroup | None) -> dist.Store:
     return group.get_group_store()
 
 
-def connect(store: dist.Store, rank: int, ranks: int, on_gpu: bool, timeout_seconds: float) -> Any:
+class Limits(NamedTuple):
+    timeout_seconds: float
+    sms: int  # that NCCL's kernels may take
+
+
+def connect(store: dist.Store, rank: int, ranks: int, on_gpu: bool, limits: Limits) -> Any:
     if not on_gpu:
         gloo = dist.ProcessGroupGloo(store, rank, ranks, dist.default_pg_timeout)
-        gloo.set_timeout(timedelta(seconds=min(timeout_seconds, LONGEST_TIMEOUT_SECONDS)))
+        gloo.set_timeout(timedelta(seconds=min(limits.timeout_seconds, LONGEST_TIMEOUT_SECONDS)))
         return gloo
-    return _open_nccl(store, rank, ranks, timeout_seconds)
+    return _open_nccl(store, rank, ranks, limits)
 
 
-def _open_nccl(store: dist.Store, rank: int, ranks: int, timeout_seconds: float) -> Any:
+def _open_nccl(store: dist.Store, rank: int, ranks: int, limits: Limits) -> Any:
     """A backend for the current GPU, which connects at its first collective."""
     backend_type: Any = dist.ProcessGroupNCCL
     options, arguments = backend_type.Options(), [store, rank, ranks]
     # PyTorch may end the process when its own timeout passes, so ours must pass long before.
-    options._timeout = timedelta(seconds=min(4 * timeout_seconds, LONGEST_TIMEOUT_SECONDS) + NCCL_SPARE_SECONDS)
+    options._timeout = timedelta(seconds=min(4 * limits.timeout_seconds, LONGEST_TIMEOUT_SECONDS) + NCCL_SPARE_SECONDS)
+    options.config.min_ctas, options.config.max_ctas = 1, limits.sms
     arguments.append(options)
     if backend_type is getattr(dist, "ProcessGroupNCCL2", None):
         # From PyTorch 2.16. Left to itself, it connects in its constructor, on GPU `rank % device_count`.
@@ -105,8 +111,8 @@ def _open_nccl(store: dist.Store, rank: int, ranks: int, timeout_seconds: float)
 class Communicator:
     """One backend, among `members`. On a GPU its transfers are queued, and on the CPU they run in gloo's threads."""
 
-    def __init__(self, store: dist.Store, rank: int, members: list[int], on_gpu: bool, timeout_seconds: float) -> None:
-        self.backend = connect(store, members.index(rank), len(members), on_gpu, timeout_seconds)
+    def __init__(self, store: dist.Store, rank: int, members: list[int], on_gpu: bool, limits: Limits) -> None:
+        self.backend = connect(store, members.index(rank), len(members), on_gpu, limits)
         self._on_gpu = on_gpu
         # PyTorch 2.16 deprecates the second name, and 2.10 lacks the first.
         self._all_to_all = "all_to_all_single" if hasattr(self.backend, "all_to_all_single") else "alltoall_base"

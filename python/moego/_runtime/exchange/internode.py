@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from moego._runtime.constants import NEEDS_STAGING
 from moego._runtime.core import core, open_transports
-from moego._runtime.exchange.communicator import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Communicator
+from moego._runtime.exchange.communicator import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Communicator, Limits
 from moego._runtime.exchange.streams import on_stream
 from moego._runtime.outputs import Outputs, allocate
 
@@ -43,17 +43,19 @@ class InternodeTransport:
         store: dist.Store,
         membership: tuple[int, int],
         header_bytes: int,
-        side: torch.cuda.Stream | None,
+        device: torch.device,
         connecting_seconds: float,
-        timeout_seconds: float,
+        limits: Limits,
     ) -> None:
+        # Not the communication stream, which may have the rings that a transfer is to overlap.
+        side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self.name = "NCCL" if side else "gloo"
         self.stream = side  # of the current call
         self.served = 0  # the number of the last transfer that has ended
         # By the peer's rank. The key of a communicator among all the ranks is this rank.
         self.communicators: dict[int, Communicator] = {}
         (self._rank, self._ranks), self._store = membership, store
-        self._id, self._side, self._device = buffer_id, side, side.device if side else torch.device("cpu")
+        self._id, self._side, self._device = buffer_id, side, device
         self._staging: list[Outputs] = []  # of the current call
         self._started: int | None = 0  # the number of the last transfer, or None while one is being started
         self._next_watch = 0.0
@@ -61,7 +63,7 @@ class InternodeTransport:
 
         # Neither backend's connecting can be interrupted, so it too is left to the thread.
         connected: Future[None] = Future()
-        arguments = connected, header_bytes, timeout_seconds
+        arguments = connected, header_bytes, limits
         least_seconds = LEAST_NCCL_CONNECTING_SECONDS if side else LEAST_CONNECTING_SECONDS
         seconds = min(max(connecting_seconds, least_seconds), LONGEST_TIMEOUT_SECONDS)
         try:
@@ -79,7 +81,9 @@ class InternodeTransport:
 
     def serve(self, need: int) -> Outputs:
         """Returns the staging, if that is the need. A failure is left for the call to raise."""
-        number, on_side_stream, of_headers, send, receive, skip = core.FastRequestedTransfer(self._id)
+        number, on_side_stream, of_headers, send, receive, send_at, receive_at, skip = core.FastRequestedTransfer(
+            self._id
+        )
         try:
             with on_stream(self._side if on_side_stream else self.stream):
                 if need == NEEDS_STAGING:
@@ -88,7 +92,9 @@ class InternodeTransport:
                 if self._started is None:
                     raise RuntimeError("a call was interrupted while it started a transfer")
                 if self._started != number:
-                    send_buffer, receive_buffer, *_ = self._headers if of_headers else self._staging[-1].values()
+                    memory = self._headers if of_headers else self._staging[-1]["staging"]
+                    send_buffer = memory[send_at : send_at + sum(send)]
+                    receive_buffer = memory[receive_at : receive_at + sum(receive)]
                     self._started = None
                     self._start_transfer(Transfer(send_buffer, receive_buffer, list(send), list(receive), skip))
                     self._started = number
@@ -128,19 +134,19 @@ class InternodeTransport:
             self._next_watch = time.monotonic() + WATCH_SECONDS
             self._watch()
 
-    def _connect(self, header_bytes: int, timeout_seconds: float) -> None:
+    def _connect(self, header_bytes: int, limits: Limits) -> None:
         if self._side:
             torch.cuda.set_device(self._device)  # or this new thread would make a context on the first GPU
         # Waiting for a peer's address takes up a store's connection, which the group must still be able to use.
         self._store = self._store.clone()  # type: ignore[attr-defined]
-        seconds = timeout_seconds * self.GLOO_TIMEOUTS
+        limits = limits._replace(timeout_seconds=limits.timeout_seconds * self.GLOO_TIMEOUTS)
         with on_stream(self._side):
             headers = torch.zeros(2, self._ranks * header_bytes, dtype=torch.uint8, device=self._device)
             core.JoinIslands(self._id, None, headers)
-            self._headers = list(headers)
+            self._headers = headers.view(-1)
             for peer, members in self._members().items():
                 place = dist.PrefixStore(f"{members[0]}-{members[-1]}", self._store)
-                communicator = Communicator(place, self._rank, members, bool(self._side), seconds)
+                communicator = Communicator(place, self._rank, members, bool(self._side), limits)
                 self.communicators[peer] = communicator
                 sizes = [header_bytes] * len(members)
                 # A first transfer makes the connections.
@@ -149,10 +155,10 @@ class InternodeTransport:
         if self._side:
             self._side.synchronize()
 
-    def _run_watchdog(self, connected: Future[None], header_bytes: int, timeout_seconds: float) -> None:
+    def _run_watchdog(self, connected: Future[None], header_bytes: int, limits: Limits) -> None:
         """Owns the communicators, so that neither exit nor `close` has to wait for them to end."""
         try:
-            self._connect(header_bytes, timeout_seconds)
+            self._connect(header_bytes, limits)
         except Exception as error:
             connected.set_exception(error)
             return
@@ -205,7 +211,7 @@ class PairwiseTransport(InternodeTransport):
             )
             try:
                 with on_stream(self._streams.get(peer)):
-                    if peer not in transfer.skip:
+                    if peer not in transfer.skip and transfer.send[peer] + transfer.receive[peer] > 0:
                         communicator.start(outgoing[peer], incoming[peer], send, receive)
             except RuntimeError:
                 core.DropCommunicator(self._id, peer)

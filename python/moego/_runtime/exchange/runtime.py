@@ -19,7 +19,7 @@ import torch.distributed as dist
 from moego import _shim
 from moego._runtime.core import core
 from moego._runtime.exchange.calls import Calls
-from moego._runtime.exchange.communicator import store_of
+from moego._runtime.exchange.communicator import Limits, store_of
 from moego._runtime.exchange.events import EventHandle
 from moego._runtime.exchange.gathering import Gather
 from moego._runtime.exchange.internode import InternodeTransport, PairwiseTransport
@@ -27,6 +27,7 @@ from moego._runtime.exchange.links import Links
 from moego._runtime.exchange.streams import Ordering
 
 COLLECTING_SECONDS = 1
+MOST_TRANSFER_SMS = 8  # meant to fill one network card, which has not been measured
 LEAST_COMPILING_SECONDS = 60  # for a peer that compiles the kernels that this rank has found in its cache
 
 
@@ -114,6 +115,7 @@ class Settings(NamedTuple):
     shrinks: bool
     topk: int  # 0, or an ElasticBuffer's
     timeout_seconds: float
+    transfer_sms: int = MOST_TRANSFER_SMS  # that NCCL may take
     isolated: bool = False  # shares memory with no other rank
 
 
@@ -141,20 +143,22 @@ class Runtime(Calls):
 
         def allocate() -> str:
             self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
-            slot_bytes, ring_bytes, shrinks, topk, seconds, _ = self.settings
-            ordinal = _ordinal(self.device)
-            built = core.NewBuffer(rank, ranks, ordinal, slot_bytes, ring_bytes, shrinks, topk, seconds, links.sites)
+            built = core.NewBuffer(rank, ranks, _ordinal(self.device), *self.settings[:-1], links.sites)
             self.id, self._header_bytes, self._shares_queues, offer = built
             # Closing waits for the GPU, which may be waiting for a peer. A program may be on its way out.
             self._finalizer = weakref.finalize(self, _close, self.id, self._transports, COLLECTING_SECONDS)
             self._finalizer.atexit = False
             return offer
 
-        def connect(name: str) -> str:
+        def connect(name: str, transfer_sms: int) -> str:
             store = dist.PrefixStore(f"moego/{name}", store_of(group))
-            kind = PairwiseTransport if self.settings.shrinks else InternodeTransport
-            timeouts = gather.step_seconds, self.settings.timeout_seconds
-            self.internode = kind(self.id, store, (rank, ranks), self._header_bytes, self.comm_stream, *timeouts)
+            kind = InternodeTransport
+            if self.settings.shrinks:  # normal mode then uses a communicator for each other island at once
+                kind, transfer_sms = PairwiseTransport, max(1, transfer_sms // (self.domain[0] - 1))
+            limits = Limits(self.settings.timeout_seconds, transfer_sms)
+            self.internode = kind(
+                self.id, store, (rank, ranks), self._header_bytes, self.device, gather.step_seconds, limits
+            )
             self._transports.append(self.internode)
             return self.internode.name
 
@@ -175,8 +179,8 @@ class Runtime(Calls):
                 self.domain = core.FindDomain(rank, links.sites)  # ep.Domain
                 islands = self.domain[0]
                 if islands > 1:
-                    name = gather(uuid.uuid4().hex)[0]
-                    between = together(gather, lambda: connect(name))[rank]
+                    names, transfer_sms = zip(*gather((uuid.uuid4().hex, self.settings.transfer_sms)), strict=True)
+                    between = together(gather, lambda: connect(names[0], min(transfer_sms)))[rank]
                     self.transport = between if islands == ranks else f"{self.transport} and {between}"
                     links.warn(rank, between)
         except BaseException:

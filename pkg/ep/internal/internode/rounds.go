@@ -1,0 +1,83 @@
+package internode
+
+import (
+	"fmt"
+
+	"moego/pkg/ep/internal/protocol"
+	"moego/pkg/tensor"
+)
+
+// The rows of a call through the rings. compacted.cuh describes what they are sent as.
+
+// stageCompacted sizes the transfers from the headers.
+func (r *Backend) stageCompacted(c *protocol.Call) error {
+	c.Compacted = protocol.CompactedOf(c, r.islands, r.agreedHeaders)
+	forwarded, localPeers := c.Compacted.Forwarded, len(r.islands.LocalPeers)
+	r.askForStaging(&c.Staging, c.Compacted.Bytes)
+	if c.Continues {
+		c.Handle.Forwarded = tensor.Describe("forwarded", r.config.Device, tensor.Int32, forwarded, localPeers)
+		r.request.Tensors = append(r.request.Tensors, &c.Handle.Forwarded)
+	}
+	if forwarded > protocol.MaxTokens || c.Handle.Forwarded.Count() != forwarded*localPeers {
+		return fmt.Errorf("this rank has %d tokens to forward, but may have at most %d, and as many as its handle has", forwarded, protocol.MaxTokens)
+	}
+	return nil
+}
+
+// rounds has the steps that stream each round's rows, while the side stream transfers those of the round that is so far
+// ahead of it.
+func rounds(ahead int) (steps []step) {
+	for round := range protocol.MaxRounds {
+		streams := func(r *Backend, c *protocol.Call) bool { return r.movesRows && round < len(c.Compacted.Rounds) }
+		transfers := func(r *Backend, c *protocol.Call) bool {
+			return streams(r, c) && round+ahead >= 0 && round+ahead < len(c.Compacted.Rounds)
+		}
+		steps = append(steps,
+			doIf(transfers, fork), doIf(transfers, startWatch),
+			doIf(transfers, func(r *Backend, c *protocol.Call) error {
+				r.askForTransfer(c.Compacted.Rounds[round+ahead].Transfer, nil)
+				return nil
+			}),
+			doIf(transfers, endWatch),
+			doIf(streams, func(r *Backend, c *protocol.Call) error { return r.startRound(c, round, transfers(r, c)) }),
+			step{run: (*Backend).awaitRound, waits: always, applies: streams})
+	}
+	return steps
+}
+
+// startRound makes the call as this island's ranks do, for the tokens that they forward in one round.
+func (r *Backend) startRound(c *protocol.Call, round int, isBesideTransfer bool) error {
+	r.leaveSideStream()
+	part, l := *c, &c.Compacted
+	part.Continues, part.Round, part.Biases = true, &l.Rounds[round], [2]tensor.View{}
+	part.Handle.Positions, part.Shape.Tokens = c.Handle.Forwarded, part.Round.EndToken
+	if isBesideTransfer {
+		part.SMs = max(1, c.SMs-r.config.TransferSMs)
+	}
+	if c.Operation == protocol.Combine && l.Forwarded > 0 {
+		sums, slotBytes := &part.Out, c.CompactedSlotBytes()
+		part.Handle.Positions.Data = c.Staging.At(0, 0, l.PositionsAt)
+		sums.Values = sums.Values.Matrix(c.Staging.At(0, 0, l.ForwardedAt), l.Forwarded, c.Shape.Hidden, slotBytes/2)
+		if c.ReturnsWeights() {
+			sums.TopKWeights = sums.TopKWeights.Matrix(c.Staging.At(0, 0, l.ForwardedAt+c.Row.ValueBytes), l.Forwarded, c.Shape.TopK, slotBytes/4)
+		}
+	}
+	if c.Continues {
+		if err := r.NumberForLocalPeers(&part); err != nil {
+			return err
+		}
+	}
+	received, err := r.Packer.Start(&part)
+	r.onIsland = nil
+	if !received {
+		r.onIsland = &part
+	}
+	return err
+}
+
+func (r *Backend) awaitRound(*protocol.Call) (bool, error) {
+	if r.onIsland == nil {
+		return true, nil
+	}
+	return r.Packer.Finish(r.onIsland)
+}
