@@ -45,7 +45,8 @@ inline bool handshake(const Link& link, const RingLayout& layout, u16 dispatch_i
 inline bool handshake(const Link& link, const RingLayout& layout, const Handle& handle) {
   const u16 dispatch_id = dispatch_id_to_post(link.call, handle);
   const bool reports = kPacked ? dispatch_id == kInvalidDispatchId : dispatch_id != u16(*handle.dispatch_id);
-  if (reports && threadIdx.x == 0) record_fault(&link.call.faults->invalid_handle, 1);
+  const bool is_first_round = kPacked || layout.first_source == 0;
+  if (reports && is_first_round && threadIdx.x == 0) record_fault(&link.call.faults->invalid_handle, 1);
   return handshake(link, layout, dispatch_id);
 }
 

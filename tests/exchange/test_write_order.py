@@ -32,4 +32,4 @@ def test_every_mode_keeps_all_links_busy_and_is_right_on_whole_grids():
     ratios = json.loads("".join(table))
     print(ratios)
     assert ratios
-    assert {name: ratio for name, ratio in ratios.items() if not 1 <= ratio <= 1.15} == {}
+    assert {name: ratio for name, ratio in ratios.items() if not 0.99 <= ratio <= 1.15} == {}

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moego._runtime.checks import as_flag, attribute_of
-from moego._runtime.exchange.communicator import connect
+from moego._runtime.exchange.communicator import Limits, connect
 
 __all__ = ["NCCLCommHandle", "destroy_all_managed_nccl_comm", "get_nccl_comm_handle"]
 
@@ -41,7 +41,7 @@ def _new_handle(group: dist.ProcessGroup) -> NCCLCommHandle:
     store = group.get_group_store()
     serial = store.add(f"moego-nccl-count/{group.rank()}", 1)  # the same on all ranks, and never used before
     own_store = dist.PrefixStore(f"moego-nccl/{serial}", store)
-    backend = connect(own_store, group.rank(), group.size(), True, dist.default_pg_timeout.total_seconds())
+    backend = connect(own_store, group.rank(), group.size(), True, Limits(dist.default_pg_timeout.total_seconds()))
     _managed.append(NCCLCommHandle(backend, managed=True))
     return _managed[-1]
 

@@ -74,7 +74,7 @@ def store_of(group: dist.ProcessGroup | None) -> dist.Store:
 
 class Limits(NamedTuple):
     timeout_seconds: float
-    sms: int  # that NCCL's kernels may take
+    sms: int | None = None  # that NCCL's kernels may take
 
 
 def connect(store: dist.Store, rank: int, ranks: int, on_gpu: bool, limits: Limits) -> Any:
@@ -91,7 +91,8 @@ def _open_nccl(store: dist.Store, rank: int, ranks: int, limits: Limits) -> Any:
     options, arguments = backend_type.Options(), [store, rank, ranks]
     # PyTorch may end the process when its own timeout passes, so ours must pass long before.
     options._timeout = timedelta(seconds=min(4 * limits.timeout_seconds, LONGEST_TIMEOUT_SECONDS) + NCCL_SPARE_SECONDS)
-    options.config.min_ctas, options.config.max_ctas = 1, limits.sms
+    if limits.sms:
+        options.config.min_ctas, options.config.max_ctas = 1, limits.sms
     arguments.append(options)
     if backend_type is getattr(dist, "ProcessGroupNCCL2", None):
         # From PyTorch 2.16. Left to itself, it connects in its constructor, on GPU `rank % device_count`.
