@@ -10,6 +10,18 @@ namespace exchange {
 // Rows written by peers must not come through L1 or the non-coherent path.
 inline uint4 load_delivered(const void* address) { return __ldcg(static_cast<const uint4*>(address)); }
 
+// The same for the last read of a row, which L2 should then drop before those that have not been read.
+inline uint4 load_delivered_once(const void* address) {
+  u64 policy;
+  uint4 v;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address), "l"(policy)
+               : "memory");
+  return v;
+}
+
 // One call's view of the ranks' memories.
 //
 // A signal is a word with the call's tag above a 24-bit value. It is complete in itself, so it needs neither clearing
@@ -86,9 +98,12 @@ class Link {
     return is_current(word) || spin<kOutlastsFailure>(sender, poll) ? int(word % (1 << kValueBits)) : -1;
   }
 
-  // The next two acquire, and say whether the wait has ended well. This one waits until the signal has some value.
+  // It acquires.
+  bool has_value(const u64* signal, u32 value) const { return peek<true>(signal) == (tag() | value); }
+
+  // The next two acquire too, and say whether the wait has ended well. This one waits until the signal has some value.
   bool await_value(const u64* signal, u32 value, int sender) const {
-    auto poll = [&] { return peek<true>(signal) == (tag() | value); };
+    auto poll = [&] { return has_value(signal, value); };
     return poll() || spin<false>(sender, poll);
   }
 

@@ -1,5 +1,5 @@
 // Any number of rows can stream through a ring of slots for each pair of ranks, in the receiver's memory. Row i from
-// one rank to another takes slot i % depth, on lap i / depth.
+// one rank to another takes slot i % layout.by_depth, on lap i / layout.by_depth.
 //
 // The signals:
 //   filled  [sender][slot]     the lap whose row is in the slot
@@ -7,14 +7,12 @@
 // Normal mode's rings lie after the two areas. There is only one set, so a rank writes none of it until every rank's
 // signature for the call has arrived. Packed rows have theirs in the call's area, in place of the slots.
 //
-// About half of a block's warps take the token side: a token at a time, with all the ranks that it visits. Half take
-// the row side, each for one peer only. So the oldest token in flight can always move, and no wait forms a cycle.
-//
-// A mark must follow a system fence, which costs a trip over the link. So those warps leave their marks in shared
-// memory and go on, and one marking warp posts all that have gathered after a single fence. It never waits for a peer.
+// Half of a block's warps take the token side: a token at a time, with all the ranks that it visits. The other half
+// take the row side, each for one peer only. So the oldest token in flight can always move, and no wait forms a cycle.
+// marks.cuh has how they share their fences.
 #pragma once
 
-#include "exchange/handle.cuh"
+#include "exchange/marks.cuh"
 
 namespace exchange {
 
@@ -50,59 +48,58 @@ inline bool handshake(const Link& link, const RingLayout& layout, const Handle& 
   return handshake(link, layout, dispatch_id);
 }
 
-constexpr int kSideWarps = kWarps / 2, kMarkingWarp = kSideWarps - 1;  // the token side has the warps before that
+constexpr int kSideWarps = kWarps / 2;
 
+inline bool on_token_side() { return warp_index() < kSideWarps; }
 inline int side_worker() { return warp_index() % kSideWarps * gridDim.x + blockIdx.x; }
-inline int token_workers() { return kMarkingWarp * gridDim.x; }
+inline int side_workers() { return kSideWarps * gridDim.x; }
 
 class Rings {
  public:
   // For a whole block.
-  Rings(const Link& link, const RingLayout& layout) : link(link), layout(layout), depth(layout.depth) {
+  Rings(const Link& link, const RingLayout& layout) : link(link), layout(layout) {
     if (kPacked && threadIdx.x < link.call.ranks) areas()[threadIdx.x] = link.memories[threadIdx.x] + link.area();
-    marks().waiting[threadIdx.x] = kNoMark;
-    if (threadIdx.x == 0) marks().working_warps = kWarps - 1;
+    Marks::clear();
     __syncthreads();
-  }
-
-  // For a whole block: gives each warp its part.
-  template <class TokenSide, class RowSide>
-  void run(TokenSide token_side, RowSide row_side) const {
-    if (warp_index() == kMarkingWarp) return post_marks();
-    warp_index() < kMarkingWarp ? token_side() : row_side();
-    release();
-    if (lane_index() == 0) atomicSub(const_cast<int*>(&marks().working_warps), 1);
   }
 
   u8* outgoing(int receiver, u32 row) const { return slot(receiver, link.call.rank, row); }
   const u8* incoming(int sender, u32 row) const { return slot(link.call.rank, sender, row); }
 
-  // Each wait is false if it will never end. It acquires what the peer released before the matching mark.
-  bool await_room(int receiver, u32 row) const {
-    return row < depth ||
-           link.await_value(signal(link.call.rank, layout.freed_at, receiver, row), row / depth - 1, receiver);
-  }
-  bool await_row(int sender, u32 row) const {
-    return link.await_value(signal(link.call.rank, layout.filled_at, sender, row), row / depth, sender);
+  // For a whole warp: waits until the slots of some rows are filled, or else free, and is false if that will never be.
+  // It acquires what the peers released before their marks. `in_lanes` is as in Destinations.
+  template <MarkKind kKind, class InLanes>
+  bool await(InLanes in_lanes) const {
+    auto is_first_lap = [&](u32 row) { return kKind == kFreed && row < layout.depth; };
+    auto signal_of = [&](int peer, u32 row) { return signal(link.call.rank, kKind, peer, row); };
+    auto lap_of = [&](u32 row) { return row / layout.by_depth - (kKind == kFreed); };
+    if (in_lanes(
+            [&](int peer, u32 row) { return is_first_lap(row) || link.has_value(signal_of(peer, row), lap_of(row)); }))
+      return true;
+    finish_marks();  // the peers may be waiting for them
+    return in_lanes([&](int peer, u32 row) {
+      return is_first_lap(row) || link.await_value(signal_of(peer, row), lap_of(row), peer);
+    });
   }
 
-  // Comes before the marks, to order the warp's writes, or its reads, before them. Pairs with the fence in post_marks,
-  // which extends that order to the peers.
-  static void release() {
-    __syncwarp();
-    asm volatile("fence.acq_rel.cta;" ::: "memory");
+  // For a whole warp, after it has written or read the slots of some rows.
+  template <MarkKind kKind, class InLanes>
+  void mark(InLanes in_lanes) const {
+    Marks::release();
+    in_lanes([&](int peer, u32 row) { return Marks::leave({kKind, peer, row}, poster()), true; });
+    Marks::try_to_post(poster());
   }
 
-  // Spares L2 from writing back a row that has been read. It counts as a write, so it too comes before the release.
+  // For a whole warp, before it waits or ends.
+  void finish_marks() const { Marks::finish(poster()); }
+
+  // Spares L2 from writing back a row that has been read. It counts as a write, so it too comes before the mark.
   void forget(int sender, u32 row) const {
     __syncwarp();
     for (int byte = 128 * lane_index(); byte < layout.slot_bytes; byte += 128 * kLanes) {
       asm volatile("discard.global.L2 [%0], 128;" ::"l"(incoming(sender, row) + byte) : "memory");
     }
   }
-
-  void mark_filled(int receiver, u32 row) const { leave_mark(receiver << kPeerShift | row); }
-  void mark_freed(int sender, u32 row) const { leave_mark(sender << kPeerShift | kFreed | row); }
 
   // Calls work(peer, index from that peer, row of this rank's output) for this warp's share, until one returns false.
   // The call's ranks are those with rings. Across islands they forward for others, so there are more sources.
@@ -128,49 +125,14 @@ class Rings {
   }
 
  private:
-  // A mark is a peer, a bit for its kind, and a row. No row has all its bits set.
-  static constexpr u32 kPeerShift = 24, kFreed = 1 << 23, kNoMark = ~0u;
-  static_assert(kMaxRanks <= 1 << (32 - kPeerShift) && MAX_RING_ROWS < kFreed);
-
-  struct Marks {
-    u32 waiting[kThreads];  // a row of lanes for each warp
-    int working_warps;
-  };
-
-  static volatile Marks& marks() {
-    __shared__ Marks shared_marks;
-    return shared_marks;
-  }
-
-  // Each warp starts at another lane, since most marks come from the first few and a lane posts its own one by one.
-  static void leave_mark(u32 mark) {
-    volatile u32& place = marks().waiting[threadIdx.x ^ threadIdx.x / kLanes];
-    while (place != kNoMark) continue;
-    place = mark;
-  }
-
-  void post_marks() const {
-    volatile u32* const waiting = marks().waiting + lane_index();
-    for (bool is_last = false; !is_last;) {
-      is_last = __all_sync(kAllLanes, marks().working_warps == 0);
-      if (is_last) release();  // pairs with that in `run`, so that the last marks are seen
-      u32 warps = 0;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; warp++) warps |= u32(waiting[warp * kLanes] != kNoMark) << warp;
-      if (!__any_sync(kAllLanes, warps)) {
-        __nanosleep(100);
-        continue;
-      }
-      Link::release_rows();
-      for (; warps; warps &= warps - 1) {
-        volatile u32& place = waiting[lowest_lane(warps) * kLanes];
-        const u32 mark = place, row = mark % kFreed;
-        place = kNoMark;
-        link.post(signal(mark >> kPeerShift, mark & kFreed ? layout.freed_at : layout.filled_at, link.call.rank, row),
-                  row / depth);
-      }
+  struct Poster {
+    const Rings& rings;
+    void operator()(Mark mark) const {
+      rings.link.post(rings.signal(mark.peer(), mark.kind(), rings.link.call.rank, mark.row()),
+                      mark.row() / rings.layout.by_depth);
     }
-  }
+  };
+  Poster poster() const { return {*this}; }
 
   static u8** areas() {
     __shared__ u8* table[kMaxRanks];
@@ -178,16 +140,25 @@ class Rings {
   }
   u8* memory_of(int owner) const { return kPacked ? areas()[owner] : link.memories[owner]; }
   u8* slot(int owner, int sender, u32 row) const {
-    return memory_of(owner) + layout.slots_at + sender * layout.ring_bytes + row % depth * layout.slot_bytes;
+    return memory_of(owner) + layout.slots_at + sender * layout.ring_bytes + row % layout.by_depth * layout.slot_bytes;
   }
-  u64* signal(int owner, i64 offset, int peer, u32 row) const {
-    return reinterpret_cast<u64*>(memory_of(owner) + offset) + peer * depth + row % depth;
+  u64* signal(int owner, MarkKind kind, int peer, u32 row) const {
+    const i64 offset = kind == kFilled ? layout.filled_at : layout.freed_at;
+    return reinterpret_cast<u64*>(memory_of(owner) + offset) + peer * layout.depth + row % layout.by_depth;
   }
 
   const Link& link;
   const RingLayout& layout;
-  const u32 depth;
 };
+
+// The `in_lanes` of a single row.
+inline auto one_row(int peer, u32 row) {
+  return [=](auto work) {
+    const bool succeeded = lane_index() > 0 || work(peer, row);
+    __syncwarp();  // passes the lane's acquire on to the others
+    return bool(__all_sync(kAllLanes, succeeded));
+  };
+}
 
 // The caller's tensors pass through once, and should not push the rings out of L2.
 inline uint4 load_once(const u8* address) { return __ldcs(reinterpret_cast<const uint4*>(address)); }

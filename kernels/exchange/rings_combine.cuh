@@ -61,11 +61,12 @@ inline void fill_token_with_nan(const CombineParams& p, int token) {
 
 inline bool sum_token(const CombineParams& p, const Rings& rings, int token) {
   const Destinations destinations(p.call, p.handle, token);
-  if (!destinations.in_lanes([&](int rank, int row) { return rings.await_row(rank, row); })) return false;
+  auto in_lanes = [&](auto work) { return destinations.in_lanes(work); };
+  if (!rings.await<kFilled>(in_lanes)) return false;
   destinations.has_bad_expert() ? fill_token_with_nan(p, token) : sum_slots(p, rings, destinations, token);
   destinations.in_turn([&](int rank, int row) { rings.forget(rank, row); });
-  Rings::release();
-  return destinations.in_lanes([&](int rank, int row) { return rings.mark_freed(rank, row), true; });
+  rings.mark<kFreed>(in_lanes);
+  return true;
 }
 
 // Writes the result of a token that has arrived, or the sum of its expanded rows. It has none after an overflow.
@@ -80,14 +81,9 @@ inline void fill_return_slot(const CombineParams& p, u32 arrival, u8* slot) {
   if (lanes == 0) {
     fill_bytes(slot, bytes, kNanBits);
   } else if (lanes & (lanes - 1)) {
-    // There are registers for only so many rows at a time. Moving them to the first lanes makes that enough for most
-    // tokens.
-    constexpr int kInFlight = 6;
-    const int sorted_row = __shfl_sync(kAllLanes, row, __fns(lanes, 0, lane_index() + 1));
 #pragma unroll 1
     for (int strip = 0; strip < strips_of(p.call); strip++) {
-      write_strip<kInFlight>(p.call, p.results.values, p.results.pitch, kAllLanes >> (kLanes - __popc(lanes)),
-                             sorted_row, 1, strip, slot);
+      write_strip(p.call, p.results.values, p.results.pitch, lanes, row, 1, strip, slot);
     }
   } else {
     const u8* result = p.results.values_of(0, __shfl_sync(kAllLanes, row, lowest_lane(lanes)));
@@ -100,25 +96,23 @@ inline void combine_through_rings(const CombineParams& p, const Link& link) {
   if (kPacked && !p.streams()) return;  // the launch before has used the slots
   const bool agreed = handshake(link, p.rings, p.handle);
   const Rings rings(link, p.rings);
-  auto sum_tokens = [&] {
+  if (on_token_side()) {
     bool healthy = agreed;
     for (int token = (kPacked ? 0 : p.rings.first_token) + side_worker(); token < p.call.tokens;
-         token += token_workers()) {
+         token += side_workers()) {
       healthy = healthy && sum_token(p, rings, token);
       if (!healthy) fill_token_with_nan(p, token);
     }
-  };
-  auto rows_before = [&](int source) { return p.handle.rows_before(source); };
-  auto return_row = [&](int receiver, int index, u32 arrival) {
-    if (!__all_sync(kAllLanes, rings.await_room(receiver, index))) return false;
-    fill_return_slot(p, arrival, rings.outgoing(receiver, index));
-    Rings::release();
-    if (lane_index() == 0) rings.mark_filled(receiver, index);
-    return true;
-  };
-  rings.run(sum_tokens, [&] {
-    if (agreed) rings.for_each_row(rows_before, return_row);
-  });
+  } else if (agreed) {
+    auto rows_before = [&](int source) { return p.handle.rows_before(source); };
+    rings.for_each_row(rows_before, [&](int receiver, int index, u32 arrival) {
+      if (!rings.await<kFreed>(one_row(receiver, index))) return false;
+      fill_return_slot(p, arrival, rings.outgoing(receiver, index));
+      rings.mark<kFilled>(one_row(receiver, index));
+      return true;
+    });
+  }
+  rings.finish_marks();
 }
 
 }  // namespace exchange

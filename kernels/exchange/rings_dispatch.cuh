@@ -65,14 +65,15 @@ inline void fill_slots(const DispatchParams& p, const Slots& slots, const Destin
 template <bool kForwarded>
 inline bool send_token(const DispatchParams& p, const Rings& rings, int token) {
   const Destinations destinations(p.call, p.handle, token);
-  if (!destinations.in_lanes([&](int rank, int row) { return rings.await_room(rank, row); })) return false;
+  auto in_lanes = [&](auto work) { return destinations.in_lanes(work); };
+  if (!rings.await<kFreed>(in_lanes)) return false;
   if constexpr (kForwarded) {
     copy_to_slots(rings, destinations, p.tokens.values_of(0, token), p.rings.used_bytes);
   } else {
     fill_slots(p, rings, destinations, token);
   }
-  Rings::release();
-  return destinations.in_lanes([&](int rank, int row) { return rings.mark_filled(rank, row), true; });
+  rings.mark<kFilled>(in_lanes);
+  return true;
 }
 
 // `offsets` are those of packed rows. Normal mode has a row for each token, and no others.
@@ -123,26 +124,24 @@ inline void leave_empty(const DispatchParams& p, i64 row, bool lost) {
 template <bool kForwarded, class RowsBefore>
 inline void stream_tokens(const DispatchParams& p, const Link& link, RowsBefore rows_before, u32 room) {
   const Rings rings(link, p.rings);
-  auto send_tokens = [&] {
-    for (int token = (kForwarded ? p.rings.first_token : 0) + side_worker(); token < p.call.tokens;
-         token += token_workers()) {
-      if (!send_token<kForwarded>(p, rings, token)) return;
-    }
-  };
-  bool healthy = true;
-  auto place_row = [&](int sender, int index, u32 row) {
-    healthy = healthy && __all_sync(kAllLanes, rings.await_row(sender, index));
-    if (!healthy) {
-      if (row < room) leave_empty(p, row, true);
+  if (on_token_side()) {
+    int token = (kForwarded ? p.rings.first_token : 0) + side_worker();
+    while (token < p.call.tokens && send_token<kForwarded>(p, rings, token)) token += side_workers();
+  } else {
+    bool healthy = true;
+    rings.for_each_row(rows_before, [&](int sender, int index, u32 row) {
+      healthy = healthy && rings.await<kFilled>(one_row(sender, index));
+      if (!healthy) {
+        if (row < room) leave_empty(p, row, true);
+        return true;
+      }
+      if (row < room) place_slot(p, Offsets(link), rings.incoming(sender, index), sender, row);
+      rings.forget(sender, index);
+      rings.mark<kFreed>(one_row(sender, index));
       return true;
-    }
-    if (row < room) place_slot(p, Offsets(link), rings.incoming(sender, index), sender, row);
-    rings.forget(sender, index);
-    Rings::release();
-    if (lane_index() == 0) rings.mark_freed(sender, index);
-    return true;
-  };
-  rings.run(send_tokens, [&] { rings.for_each_row(rows_before, place_row); });
+    });
+  }
+  rings.finish_marks();
 }
 
 // Normal mode's rows, which route.cuh has counted.

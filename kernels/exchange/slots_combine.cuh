@@ -266,7 +266,7 @@ inline void sum_partials(const CombineParams& p, const Link& link, bool agreed) 
     const int source_lane = partial.lane_to_sum(p);
     sums.add_rows(__ballot_sync(kAllLanes, source_lane >= 0),
                   kPacked ? __shfl_sync(kAllLanes, place, source_lane) : place, factor,
-                  [&](Place from) { return load_delivered(address_of(link, from) + byte); });
+                  [&](Place from) { return load_delivered_once(address_of(link, from) + byte); });
     if (channel < call.hidden) *reinterpret_cast<uint4*>(p.sums.values_of(0, token) + byte) = sums.rounded();
   }
 }

@@ -85,6 +85,7 @@ type ringParams struct {
 	protocol.RingLayout
 	sourceOrder                        uint64 `cuda:"const u8*"`
 	firstSource, endSource, firstToken int32
+	byDepth                            divisor `cuda:"Divisor"`
 }
 
 // hostCounts lies in mapped host memory.
@@ -193,7 +194,7 @@ func (g *backend) handleParams(c *protocol.Call) handleParams {
 }
 
 func (g *backend) ringParams(c *protocol.Call) ringParams {
-	p := ringParams{RingLayout: c.Rings, endSource: int32(g.Ranks)}
+	p := ringParams{RingLayout: c.Rings, endSource: int32(g.Ranks), byDepth: divisorOf(int(c.Rings.Depth))}
 	if c.Flow == protocol.Slots || c.Operation == protocol.Refusal {
 		return p
 	}
