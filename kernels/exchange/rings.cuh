@@ -1,5 +1,5 @@
 // Any number of rows can stream through a ring of slots for each pair of ranks, in the receiver's memory. Row i from
-// one rank to another takes slot i % layout.by_depth, on lap i / layout.by_depth.
+// one rank to another takes slot i % depth, on lap i / depth.
 //
 // The signals:
 //   filled  [sender][slot]     the lap whose row is in the slot
@@ -160,11 +160,22 @@ inline auto one_row(int peer, u32 row) {
   };
 }
 
-// The caller's tensors pass through once, and should not push the rings out of L2.
-inline uint4 load_once(const u8* address) { return __ldcs(reinterpret_cast<const uint4*>(address)); }
-inline void store_once(u8* address, uint4 vector) { __stcs(reinterpret_cast<uint4*>(address), vector); }
-
 enum Direction { kIntoSlot, kOutOfSlot };
+
+// The caller's tensors pass through once, and should not push the rings out of L2.
+template <Direction kDirection>
+inline uint4 load_vector(const u8* address) {
+  return kDirection == kIntoSlot ? __ldcs(reinterpret_cast<const uint4*>(address)) : load_delivered(address);
+}
+
+template <Direction kDirection>
+inline void store_vector(u8* address, uint4 vector) {
+  if constexpr (kDirection == kIntoSlot) {
+    *reinterpret_cast<uint4*>(address) = vector;
+  } else {
+    __stcs(reinterpret_cast<uint4*>(address), vector);
+  }
+}
 
 // Calls deliver(store) for each stretch of a row, where store(target) writes that stretch of the row at target.
 template <Direction kDirection, class Deliver>
@@ -175,20 +186,13 @@ inline void copy_row(const u8* source, int bytes, Deliver deliver) {
     uint4 vectors[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
-      const u8* address = source + first + i * kStep;
-      if (first + i * kStep < bytes)
-        vectors[i] = kDirection == kIntoSlot ? load_once(address) : load_delivered(address);
+      if (first + i * kStep < bytes) vectors[i] = load_vector<kDirection>(source + first + i * kStep);
     }
     deliver([&](u8* target) {
       trace_write(target, min(kInFlight * kStep, bytes - start));
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) {
-        if (first + i * kStep >= bytes) continue;
-        if constexpr (kDirection == kIntoSlot) {
-          *reinterpret_cast<uint4*>(target + first + i * kStep) = vectors[i];
-        } else {
-          store_once(target + first + i * kStep, vectors[i]);
-        }
+        if (first + i * kStep < bytes) store_vector<kDirection>(target + first + i * kStep, vectors[i]);
       }
     });
   }

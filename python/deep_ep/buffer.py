@@ -110,7 +110,9 @@ class Buffer(NormalMode):
             slot_bytes = num_rdma_bytes if low_latency_mode else 0
             seconds = as_float("timeout_seconds", seconds)
             isolated = bool(low_latency_mode and not allow_nvlink_for_low_latency_mode)
-            transfer_sms = min(max(1, self.num_sms // 2), MOST_TRANSFER_SMS)  # the rings beside it have the rest
+            transfer_sms = MOST_TRANSFER_SMS
+            if num_nvl_bytes:  # normal mode's rings have the other half
+                transfer_sms = min(max(1, self.num_sms // 2), transfer_sms)
             return Settings(slot_bytes, num_nvl_bytes, bool(enable_shrink), 0, seconds, transfer_sms, isolated)
 
         self.runtime = Runtime(self.rank, self.group_size, gather, group, device, configure)

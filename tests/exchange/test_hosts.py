@@ -88,18 +88,19 @@ def test_a_weight_with_the_bits_that_mark_a_skipped_slot_is_still_nan(device):
 
 
 @pytest.mark.parametrize("enable_shrink", [False, True])
-def test_a_combine_that_one_rank_rejects_fails_on_all_and_the_next_works(device, enable_shrink):
-    world = World(on("aab"), device, enable_shrink=enable_shrink)
+@pytest.mark.parametrize("hosts", ["aab", "abc"])
+def test_a_combine_that_one_rank_rejects_fails_on_all_and_the_next_works(device, hosts, enable_shrink):
+    world = World(on(hosts), device, enable_shrink=enable_shrink)
     world.round_trip()  # so that on a GPU the others queue both transfers without looking
     batches = world.shape.batches(device, 8)
     dispatched = world.dispatch(batches)
     results = world.check(batches, dispatched)
 
     def combine(rank, buffer):
-        weights = "weights" if rank == 1 else batches[rank].weights
+        weights = "weights" if rank == 2 else batches[rank].weights
         buffer.low_latency_combine(results[rank], batches[rank].topk_idx, weights, dispatched[rank][2])
 
-    assert ["rank 1 rejected its own" in error for error in world.errors(combine)] == [True, False, True]
+    assert ["rank 2 rejected its own" in error for error in world.errors(combine)] == [True, True, False]
     world.check_combine(batches, results, dispatched)
 
 
@@ -118,12 +119,13 @@ def test_with_enable_shrink_a_local_peer_that_has_missed_a_call_is_masked_again(
 
 
 @pytest.mark.gpu
-def test_normal_mode_delivers_a_host_s_own_rows_while_the_network_is_busy():
+@pytest.mark.parametrize(("num_sms", "overlaps"), [(20, True), (10, False)])
+def test_normal_mode_delivers_a_host_s_own_rows_while_the_network_is_busy_if_it_has_the_sms(num_sms, overlaps):
     world = normal.World(on("ab"), "cuda")
     batches, backend = world.batches(40, 40), world.buffers[0].runtime.internode.communicators[0].backend
     sent, transfer, watcher = world.dispatch(batches), backend.alltoall_base, torch.cuda.Stream()
     own_rows = int(sent[0][4][0][0, 0])
-    fresh = [batch.x + 1 for batch in batches]
+    fresh = [batch.x + num_sms for batch in batches]
     want = normal.arriving(world.shape, batches, 0, fresh)[:own_rows]
     torch.cuda._sleep(1)  # loads the kernel
 
@@ -132,14 +134,17 @@ def test_normal_mode_delivers_a_host_s_own_rows_while_the_network_is_busy():
         torch.cuda._sleep(2_000_000_000 * (send[0] == 0))  # headers go to the rank itself too, and rows do not
 
     def dispatch(rank, buffer):
-        rows, stream = buffer.dispatch(fresh[rank], sent[rank][4])[0], torch.cuda.current_stream()
+        rows, stream = (
+            buffer.dispatch(fresh[rank], sent[rank][4], config=deep_ep.Config(num_sms))[0],
+            torch.cuda.current_stream(),
+        )
         time.sleep(0.3)
         with torch.cuda.stream(watcher):
             return rank == 0 and (rows[:own_rows].cpu(), stream.query())
 
     backend.alltoall_base = slow_transfer
     early_rows, has_ended = world.together(dispatch)[0]
-    assert (own_rows > 0, torch.equal(early_rows, want), has_ended) == (True, True, False)
+    assert (own_rows > 0, torch.equal(early_rows, want), has_ended) == (True, overlaps, False)
 
 
 def test_mistakes_reach_every_host_and_the_next_call_works(device):
@@ -270,3 +275,10 @@ def test_several_hosts_need_torch_distributed():
             deep_ep.Buffer(None, comm=comms[rank], device="cpu")
 
     in_threads(2, build)
+
+
+@pytest.mark.parametrize(("num_sms", "num_nvl_bytes", "transfer_sms"), [(20, 1, 8), (6, 1, 3), (1, 1, 1), (2, 0, 8)])
+def test_the_network_gets_at_most_half_of_normal_mode_s_sms(monkeypatch, num_sms, num_nvl_bytes, transfer_sms):
+    monkeypatch.setattr(deep_ep.Buffer, "num_sms", num_sms)
+    for buffer in World(on("ab"), "cpu", num_nvl_bytes=num_nvl_bytes).buffers:
+        assert buffer.runtime.internode.communicators[buffer.rank].backend.limits.sms == transfer_sms

@@ -1,5 +1,7 @@
 """The bytes that calls give to the transport between hosts. pkg/ep/network_bytes_test.go has larger groups."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -100,6 +102,14 @@ def test_elastic_messages_fit_the_tokens_if_all_ranks_wait_for_the_counts(device
             cases[rank].check_dispatch(rank, sent[rank])
             visits = sum(normal.here(shape, batch.topk_idx, owner).any(1, keepdim=True) for owner in range(3))
             assert torch.equal(combined[rank][0].cpu(), batch.x.cpu() * visits)
+
+
+def test_a_combine_of_over_half_the_capacity_does_not_wait_to_save_the_rest(device):
+    shape = on("ab", capacity=48, hidden=1024, topk=2)
+    world, batches = elastic.World(shape, device), [shape.batch(device, count) for count in (25, 1)]
+    sent = world.dispatch(batches)
+    combine = partial(world.together, lambda rank, buffer: buffer.combine(sent[rank][0], sent[rank][3]))
+    assert bytes_between_hosts(world, combine)[0] == [48 * (2048 + 128)] * 2
 
 
 def deepseek_batches(tokens):

@@ -42,6 +42,7 @@ class ThreadBackend:
             connect(store, rank, ranks, False, limits),
             torch.zeros(ranks, dtype=torch.int64),
         )
+        self.limits = limits
         self.abort = self.shutdown = self.gloo.shutdown
 
     def alltoall_base(self, inbox, outbox, receive, send, options):

@@ -72,7 +72,7 @@ func (r rings) sequences(c *protocol.Call, token func(token int, positions []int
 	rows := make([][]int, len(r.islands.LocalPeers)) // those that each peer sends, in its order
 	earlier := make([]int, len(rows))                // how many of them earlier rounds have taken
 	ends := tensor.Elements[int32](&c.Handle.SourceEnds)
-	for turn, source := range r.islands.SourceOrder(c.Operation, c.Compacted.IsSplit)[:round.EndSource] {
+	for turn, source := range r.islands.SourceOrder(c.Operation, c.Compacted.IsLarge)[:round.EndSource] {
 		peer, first := r.islands.Forwarders[source], 0
 		if source > 0 {
 			first = int(ends[(source-1)*r.Ranks])

@@ -31,11 +31,12 @@ type backend struct {
 	mapped      *mappedMemory
 	ticket      uint64 // of the last launch that the host waits for
 
-	mostBlocks int // this rank's share of the GPU
-	blocks     int // as many of those as fit the current call's stream
-	ownsGPU    bool
-	order      callOrder
-	err        error // the first in the current run of queue
+	mostBlocks   int // this rank's share of the GPU
+	blocks       int // as many of those as fit the current call's stream
+	blocksStream cuda.Stream
+	ownsGPU      bool
+	order        callOrder
+	err          error // the first in the current run of queue
 }
 
 // mappedMemory is the host memory that kernels write.
@@ -142,11 +143,13 @@ func (g *backend) launchKernel(kernel cuda.Kernel, launch cuda.Launch, parameter
 // begin orders a call after the last one. A stream of a green context has only some of the SMs, and the blocks must all
 // be resident on those.
 func (g *backend) begin(c *protocol.Call) error {
-	sms, err := c.Stream.SMs()
-	if err != nil {
-		return err
+	if g.blocks == 0 || c.Stream != g.blocksStream {
+		sms, err := c.Stream.SMs()
+		if err != nil {
+			return err
+		}
+		g.blocks, g.blocksStream = min(cmp.Or(sms, g.mostBlocks), g.mostBlocks), c.Stream
 	}
-	g.blocks = min(cmp.Or(sms, g.mostBlocks), g.mostBlocks)
 	return g.order.add(c.Stream, c.Ordered)
 }
 

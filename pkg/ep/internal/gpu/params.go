@@ -194,14 +194,17 @@ func (g *backend) handleParams(c *protocol.Call) handleParams {
 }
 
 func (g *backend) ringParams(c *protocol.Call) ringParams {
+	if c.Rings.Depth == 0 {
+		return ringParams{RingLayout: c.Rings}
+	}
 	p := ringParams{RingLayout: c.Rings, endSource: int32(g.Ranks), byDepth: divisorOf(int(c.Rings.Depth))}
-	if c.Flow == protocol.Slots || c.Operation == protocol.Refusal {
+	if c.Flow == protocol.Slots {
 		return p
 	}
 	orders := &g.tables.sourceOrders[c.Operation]
-	p.sourceOrder = onGPU(g, &orders.whole)
-	if c.Compacted.IsSplit {
-		p.sourceOrder = onGPU(g, &orders.split)
+	p.sourceOrder = onGPU(g, &orders.small)
+	if c.Compacted.IsLarge {
+		p.sourceOrder = onGPU(g, &orders.large)
 	}
 	if r := c.Round; r != nil {
 		p.firstSource, p.endSource, p.firstToken = int32(r.FirstSource), int32(r.EndSource), int32(r.FirstToken)

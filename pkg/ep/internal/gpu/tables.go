@@ -41,7 +41,7 @@ type groupTables struct {
 	memories, forwarderMemories, localPeerMemories, ownMemoryOnly [protocol.MaxRanks]uint64
 
 	writers              rankTable                           // each rank's forwarder here
-	sourceOrders         [2]struct{ whole, split rankTable } // of a dispatch and of a combine
+	sourceOrders         [2]struct{ small, large rankTable } // of a dispatch and of a combine
 	islands, slotIslands islandTables
 	mask                 protocol.Mask
 }
@@ -64,7 +64,7 @@ func (g *backend) writeTables() error {
 	t.ownMemoryOnly[g.Rank] = g.Address()
 	for _, operation := range []protocol.Operation{protocol.Dispatch, protocol.Combine} {
 		orders := &t.sourceOrders[operation]
-		orders.whole, orders.split = tableOf(m.SourceOrder(operation, false)), tableOf(m.SourceOrder(operation, true))
+		orders.small, orders.large = tableOf(m.SourceOrder(operation, false)), tableOf(m.SourceOrder(operation, true))
 	}
 	for i, rank := range m.LocalPeers {
 		t.localPeerMemories[i] = g.memory.Ranks[rank]

@@ -13,9 +13,9 @@ func tracesWrites() bool { return env.Get("MOEGO_TRACE_WRITES") != "" }
 
 // trace is what kernels have listed since its count was last zeroed.
 type trace struct {
-	count       uint64
-	memoryBytes uint64
-	writes      [1 << 20]struct{ warp, rank, bytes int32 } `cuda:"TracedWrite"`
+	Count       uint64
+	MemoryBytes uint64
+	Writes      [1 << 20]struct{ Warp, Rank, Bytes int32 } `cuda:"TracedWrite"`
 }
 
 func (g *backend) startTrace() (err error) {

@@ -60,8 +60,7 @@ func New(device protocol.Device, config *protocol.Config, islands *protocol.Isla
 
 // Start only chooses the call's steps. Both ends of a transfer must give the same size, so a call normally checks the
 // headers first, which waits on the host. One through slots on a GPU does so only the first time for each shape. After
-// that, and in a graph, it is optimistic: it queues the transfer at once. But if the host waits for a dispatch's counts, that call
-// and those with its handle always check, and so learn how few rows they need to transfer.
+// that, and in a graph, it is optimistic: it queues the transfer at once.
 func (r *Backend) Start(c *protocol.Call) (received bool, err error) {
 	r.progress = progress{heedsMask: c.HeedsMask(r.config)}
 	if err := r.Begin(c); err != nil {
@@ -73,10 +72,17 @@ func (r *Backend) Start(c *protocol.Call) (received bool, err error) {
 	case c.Continues && c.Flow == protocol.Slots: // its rows have crossed already
 		return r.Packer.Start(c)
 	}
-	c.FitsTokens = c.HasFixedSize() && c.Handle.Counted && c.Capture == 0 && !c.Split
+	c.FitsTokens = fitsTokens(c)
 	c.Optimistic = c.HasFixedSize() && !c.FitsTokens && (c.Capture != 0 || r.onGPU && r.agreedBefore[c.Signature().Sizes()])
 	r.steps, r.movesRows = stepsOf(c), c.Optimistic || c.Continues && r.agreedHeaders != nil
 	return false, nil
+}
+
+// fitsTokens says whether a call checks the headers to learn how few rows it needs to transfer. A dispatch that waits for
+// its counts loses nothing by that. A call with its handle would not wait otherwise, so it must save half the capacity.
+func fitsTokens(c *protocol.Call) bool {
+	mayWait := c.HasFixedSize() && c.Handle.Counted && c.Capture == 0 && !c.Split
+	return mayWait && (!c.HasHandle() || 2*c.Handle.MostTokens <= c.Shape.Capacity)
 }
 
 // Next runs the call up to its next request. It returns nil at the call's end, or before a wait that is not allowed.

@@ -91,10 +91,20 @@ func pair(h protocol.Headers) (p pairing) {
 		case stamp != protocol.Absent && theirs == ours:
 			p.partners = append(p.partners, rank)
 		case stamp&protocol.Optimistic != 0:
-			p.queued = append(p.queued, queuedTransfer{theirs, []int{rank}})
+			p.addQueued(theirs, rank)
 		}
 	}
 	return p
+}
+
+// addQueued puts the ranks that make the same call together. Each makes its first transfer with all its peers before its
+// second with any, so dummies for one rank at a time could wait in a cycle.
+func (p *pairing) addQueued(signature protocol.Signature, rank int) {
+	i := slices.IndexFunc(p.queued, func(queued queuedTransfer) bool { return queued.signature == signature })
+	if i < 0 {
+		i, p.queued = len(p.queued), append(p.queued, queuedTransfer{signature: signature})
+	}
+	p.queued[i].ranks = append(p.queued[i].ranks, rank)
 }
 
 // skipped lists the peers that a transfer leaves out. With no partners given, all ranks are.

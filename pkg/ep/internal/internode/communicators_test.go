@@ -61,3 +61,12 @@ func TestCommunicatorsQueuedBehindAStalledOneGetTimeToMove(t *testing.T) {
 		assert.Equal(t, []int{1, 3}, protocol.RanksWhere(r.Watch().IsDropped))
 	})
 }
+
+func TestRanksThatHaveQueuedTheSameCallGetTheirDummiesTogether(t *testing.T) {
+	h := protocol.Headers{Words: make([]int32, 2*4*protocol.HeaderWords(4)), Ranks: 4}
+	for rank, kind := range []int32{1, 0, 1} {
+		h.From(rank)[0], h.From(rank)[protocol.StampWord] = kind, protocol.Optimistic
+	}
+	h.To(0)[0] = int32(protocol.RefusalKind)
+	assert.Equal(t, []queuedTransfer{{protocol.Signature{1}, []int{0, 2}}, {protocol.Signature{0}, []int{1}}}, pair(h).queued)
+}

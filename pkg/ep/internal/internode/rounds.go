@@ -25,35 +25,36 @@ func (r *Backend) stageCompacted(c *protocol.Call) error {
 }
 
 // rounds has the steps that stream each round's rows, while the side stream transfers those of the round that is so far
-// ahead of it.
+// ahead of it. Nothing is launched between the two, since streams may share a hardware queue, where it would hold up the second.
 func rounds(ahead int) (steps []step) {
 	for round := range protocol.MaxRounds {
 		streams := func(r *Backend, c *protocol.Call) bool { return r.movesRows && round < len(c.Compacted.Rounds) }
+		isNew := func(r *Backend, c *protocol.Call) bool { return streams(r, c) && c.Continues }
 		transfers := func(r *Backend, c *protocol.Call) bool {
 			return streams(r, c) && round+ahead >= 0 && round+ahead < len(c.Compacted.Rounds)
 		}
 		steps = append(steps,
+			doIf(isNew, func(r *Backend, c *protocol.Call) error { return r.NumberForLocalPeers(partOf(c, round)) }),
 			doIf(transfers, fork), doIf(transfers, startWatch),
 			doIf(transfers, func(r *Backend, c *protocol.Call) error {
 				r.askForTransfer(c.Compacted.Rounds[round+ahead].Transfer, nil)
 				return nil
 			}),
-			doIf(transfers, endWatch),
-			doIf(streams, func(r *Backend, c *protocol.Call) error { return r.startRound(c, round, transfers(r, c)) }),
+			doIf(streams, func(r *Backend, c *protocol.Call) error { return r.startRound(partOf(c, round), transfers(r, c)) }),
+			doIf(transfers, func(r *Backend, c *protocol.Call) error {
+				r.UseSideStream(true)
+				return endWatch(r, c)
+			}),
 			step{run: (*Backend).awaitRound, waits: always, applies: streams})
 	}
 	return steps
 }
 
-// startRound makes the call as this island's ranks do, for the tokens that they forward in one round.
-func (r *Backend) startRound(c *protocol.Call, round int, isBesideTransfer bool) error {
-	r.leaveSideStream()
+// partOf is the call as this island's ranks make it, for the tokens that they forward in one round.
+func partOf(c *protocol.Call, round int) *protocol.Call {
 	part, l := *c, &c.Compacted
 	part.Continues, part.Round, part.Biases = true, &l.Rounds[round], [2]tensor.View{}
 	part.Handle.Positions, part.Shape.Tokens = c.Handle.Forwarded, part.Round.EndToken
-	if isBesideTransfer {
-		part.SMs = max(1, c.SMs-r.config.TransferSMs)
-	}
 	if c.Operation == protocol.Combine && l.Forwarded > 0 {
 		sums, slotBytes := &part.Out, c.CompactedSlotBytes()
 		part.Handle.Positions.Data = c.Staging.At(0, 0, l.PositionsAt)
@@ -62,15 +63,23 @@ func (r *Backend) startRound(c *protocol.Call, round int, isBesideTransfer bool)
 			sums.TopKWeights = sums.TopKWeights.Matrix(c.Staging.At(0, 0, l.ForwardedAt+c.Row.ValueBytes), l.Forwarded, c.Shape.TopK, slotBytes/4)
 		}
 	}
-	if c.Continues {
-		if err := r.NumberForLocalPeers(&part); err != nil {
+	return &part
+}
+
+// startRound shares the call's SMs with a transfer. If that would leave the rings under half, they follow it instead.
+func (r *Backend) startRound(part *protocol.Call, hasTransfer bool) error {
+	r.leaveSideStream()
+	if hasTransfer && part.SMs >= 2*r.config.TransferSMs {
+		part.SMs -= r.config.TransferSMs
+	} else if hasTransfer {
+		if err := r.AwaitOtherStream(); err != nil {
 			return err
 		}
 	}
-	received, err := r.Packer.Start(&part)
+	received, err := r.Packer.Start(part)
 	r.onIsland = nil
 	if !received {
-		r.onIsland = &part
+		r.onIsland = part
 	}
 	return err
 }

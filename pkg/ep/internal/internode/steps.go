@@ -66,6 +66,7 @@ var (
 		sendHeaders, readHeaders, checkHeaders, stageMessages, do((*Backend).PackTokens),
 		watchIfChecked, sendRows, endRows, forward, sendDummies, receive,
 	}
+	// The watch after the weights masks the peers that have been dropped meanwhile, and then times the rows.
 	paddedCombine = []step{
 		stageMessages, do((*Backend).PackWeights), stagePartials, onSideStream, sendHeaders, readHeaders, checkHeaders,
 		watchIfChecked, doIf(agreed, (*Backend).sendWeights), doIf(agreed, startWatch), packPartials, sendRows, endRows, sendDummies, receive,
@@ -185,7 +186,7 @@ func (r *Backend) sendDummies(c *protocol.Call) (done bool, err error) {
 	case len(queued) > 0:
 		messages := protocol.MessagesOf(queued[0].signature, r.slotIslands, nil)
 		r.dummies = messages.Transfers()
-		r.askForStaging(new(tensor.View), messages.Bytes)
+		r.askForStaging(new(tensor.View), messages.PartialsAt)
 		return false, nil
 	case r.hasSentDummies:
 		return true, endWatch(r, c)

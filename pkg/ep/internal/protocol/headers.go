@@ -74,11 +74,14 @@ func (h Headers) Present() int {
 	return len(RanksWhere(func(rank int) bool { return rank < h.Ranks && h.From(rank)[StampWord] != Absent }))
 }
 
-// Tokens has that field of each rank's signature.
+// Tokens has each rank's.
 func (h Headers) Tokens() []int {
 	tokens := make([]int, h.Ranks)
 	for rank := range tokens {
 		tokens[rank] = int(h.From(rank)[TokensField])
+		if Kind(h.From(rank)[kindField]).throughRings() {
+			tokens[rank] >>= 1 // past BadExpertBit
+		}
 	}
 	return tokens
 }

@@ -12,7 +12,7 @@ type Messages struct {
 	Tokens     []int    // that each rank's messages have room for
 	Rows       Transfer // a dispatch's go to the forwarders, and a combine's come from them
 	Weights    Transfer // a combine of padded rows first sends these to the forwarders
-	PartialsAt int      // those of the ranks that are IsStaged, with the layout of return regions
+	PartialsAt int      // after all that is transferred: those of the ranks that are IsStaged, laid out as return regions
 	Bytes      int
 }
 
@@ -48,8 +48,9 @@ func MessagesOf(signature Signature, m *Islands, tokens []int) Messages {
 	if operation == Combine && partials.Padded {
 		l.Weights = l.place(m.outward(false, func(int) int { return 4 * s.Capacity * s.TopK }))
 	}
+	l.PartialsAt = l.Bytes
 	if operation == Combine && m.IsDirect {
-		l.PartialsAt = l.take(len(m.ForwardedRanks) * s.Capacity * partials.ReturnSlots(s) * partials.slotBytes(s))
+		l.take(len(m.ForwardedRanks) * s.Capacity * partials.ReturnSlots(s) * partials.slotBytes(s))
 	}
 	return l
 }

@@ -13,8 +13,8 @@ import (
 const (
 	// MaxRounds bounds the transfers of a call, each of which costs the host some time.
 	MaxRounds = 4
-	// FewestSplitTokens is the least that some rank must have for the other islands to be split among several rounds.
-	FewestSplitTokens = 512
+	// FewestLargeTokens makes a call large, if any rank has so many. Otherwise all the other islands are one round.
+	FewestLargeTokens = 512
 )
 
 // Round is a range of the call's sources, in the order of SourceOrder, and of the tokens that this rank forwards for them.
@@ -27,7 +27,7 @@ type Round struct {
 // Compacted is what a call through Rings moves between islands, and where that lies in its staging. compacted.cuh
 // describes its slots.
 type Compacted struct {
-	IsSplit      bool
+	IsLarge      bool
 	Rounds       []Round
 	IslandStarts []int // the first slot of this rank's tokens for each island
 	ForwardedAt  int   // the bytes before the slots of the tokens that it forwards, which are in the order of the rounds
@@ -38,9 +38,9 @@ type Compacted struct {
 }
 
 // roundOf is that of the rows that go from one island to another, or come back.
-func roundOf(from, to, islands int, operation Operation, isSplit bool) int {
+func roundOf(from, to, islands int, operation Operation, isLarge bool) int {
 	transfers, distance := 1, (to-from+islands)%islands
-	if isSplit {
+	if isLarge {
 		transfers = min(islands-1, MaxRounds-1)
 	}
 	round := tensor.CeilDiv(distance*transfers, max(1, islands-1))
@@ -51,9 +51,9 @@ func roundOf(from, to, islands int, operation Operation, isSplit bool) int {
 }
 
 // SourceOrder lists the ranks in the order in which this island's rings take their rows: by round, and then by rank.
-func (m *Islands) SourceOrder(operation Operation, isSplit bool) []int {
+func (m *Islands) SourceOrder(operation Operation, isLarge bool) []int {
 	islands := m.Count()
-	round := func(source int) int { return roundOf(m.Of[source], m.Of[m.Rank], islands, operation, isSplit) }
+	round := func(source int) int { return roundOf(m.Of[source], m.Of[m.Rank], islands, operation, isLarge) }
 	order := RanksWhere(func(rank int) bool { return rank < len(m.Of) })
 	slices.SortStableFunc(order, func(a, b int) int { return round(a) - round(b) })
 	return order
@@ -62,9 +62,9 @@ func (m *Islands) SourceOrder(operation Operation, isSplit bool) []int {
 // CompactedOf lays out a call's staging from its headers. All the calls with one handle have the same rounds.
 func CompactedOf(c *Call, m *Islands, h *Headers) Compacted {
 	islands, own, slotBytes := m.Count(), m.Of[m.Rank], c.CompactedSlotBytes()
-	l := Compacted{IsSplit: slices.Max(h.Tokens())>>1 >= FewestSplitTokens, IslandStarts: make([]int, islands)}
+	l := Compacted{IsLarge: slices.Max(h.Tokens()) >= FewestLargeTokens, IslandStarts: make([]int, islands)}
 	l.Rounds = make([]Round, 2)
-	if l.IsSplit {
+	if l.IsLarge {
 		l.Rounds = make([]Round, min(islands, MaxRounds))
 	}
 
@@ -73,7 +73,7 @@ func CompactedOf(c *Call, m *Islands, h *Headers) Compacted {
 	for round := range l.Rounds {
 		t := Transfer{Send: make([]int, len(m.Of)), Receive: make([]int, len(m.Of)), SendAt: slots * slotBytes}
 		for _, forwarder := range forwarders {
-			if island := m.Of[forwarder]; island != own && roundOf(own, island, islands, c.Operation, l.IsSplit) == round {
+			if island := m.Of[forwarder]; island != own && roundOf(own, island, islands, c.Operation, l.IsLarge) == round {
 				tokens := int(h.To(forwarder)[IslandRowsWord])
 				l.IslandStarts[island], t.Send[forwarder] = slots, tokens*slotBytes
 				slots += tokens
@@ -84,8 +84,8 @@ func CompactedOf(c *Call, m *Islands, h *Headers) Compacted {
 
 	// Those that it forwards. Its own for this island are compacted straight into their place among them.
 	l.ForwardedAt = slots * slotBytes
-	for turn, source := range m.SourceOrder(c.Operation, l.IsSplit) {
-		r := &l.Rounds[roundOf(m.Of[source], own, islands, c.Operation, l.IsSplit)]
+	for turn, source := range m.SourceOrder(c.Operation, l.IsLarge) {
+		r := &l.Rounds[roundOf(m.Of[source], own, islands, c.Operation, l.IsLarge)]
 		if r.EndSource == 0 {
 			r.FirstSource, r.FirstToken, r.Transfer.ReceiveAt = turn, l.Forwarded, l.ForwardedAt+l.Forwarded*slotBytes
 		}

@@ -137,13 +137,13 @@ class Runtime(Calls):
         self.transport: str
         self.borrowers: weakref.WeakSet[object] = weakref.WeakSet()  # of its memory
 
-        def is_isolated() -> bool:
-            self.settings = configure()
-            return self.settings.isolated
-
         def allocate() -> str:
             self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
-            built = core.NewBuffer(rank, ranks, _ordinal(self.device), *self.settings[:-1], links.sites)
+            given = self.settings
+            sizes = given.slot_bytes, given.ring_bytes, given.shrinks, given.topk
+            built = core.NewBuffer(
+                rank, ranks, _ordinal(self.device), *sizes, given.timeout_seconds, given.transfer_sms, links.sites
+            )
             self.id, self._header_bytes, self._shares_queues, offer = built
             # Closing waits for the GPU, which may be waiting for a peer. A program may be on its way out.
             self._finalizer = weakref.finalize(self, _close, self.id, self._transports, COLLECTING_SECONDS)
@@ -170,7 +170,8 @@ class Runtime(Calls):
             self.transport = together(gather, lambda: core.AttachBuffer(self.id, offers))[rank]
             return not links.add_failures(together(gather, lambda: core.CheckLinks(self.id)))
 
-        self.device, sites = locate_ranks(gather, device, is_isolated)
+        self.device, sites = locate_ranks(gather, device, lambda: configure().isolated)
+        self.settings = configure()  # which has now succeeded on all ranks
         links = Links(sites)
         try:
             with links.explaining_errors():

@@ -101,7 +101,8 @@ class Steps:
         if not self._all_are_right(step, self._first_difference(mode, exchange)):
             return
 
-        moved = traffic.transfers(exchange.data, self._cluster.islands, exchange.use_fp8, exchange.combines_each_slot)
+        islands = gather(self._buffers[mode.buffer]._live().domain[2])  # which a failed link may have split
+        moved = traffic.transfers(exchange.data, islands, exchange.use_fp8, exchange.combines_each_slot)
         baseline_times = {}
         if group is not None:
             self._begin(f"time all_to_all_single for {name}")

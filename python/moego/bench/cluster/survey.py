@@ -57,7 +57,7 @@ class Cluster:
     @staticmethod
     def find(own: Description, device: torch.device) -> "Cluster":
         """Collective. It finds the islands as a buffer does, so that the report has them even if no buffer builds."""
-        ranks, sites = gather(own), gather(core.Locate(device.index if device.type == "cuda" else -1))
+        ranks, sites = gather(own), gather(core.Locate(device.index if device.type == "cuda" else -1, False))
         on_cpu = [rank["rank"] for rank in ranks if rank["gpu"] is None]
         if 0 < len(on_cpu) < len(ranks):
             raise RuntimeError(f"ranks {on_cpu} see no GPU, but all ranks must see one, or none")
