@@ -25,9 +25,8 @@ struct StripSums {
   }
 
   // Adds a row for each of some lanes, from the lowest up: `load` of its place, times its weight.
-  template <class Place, class Load>
+  template <int kInFlight = 8, class Place, class Load>
   void add_rows(u32 lanes, Place place, float weight, Load load) {
-    constexpr int kInFlight = 8;
 #pragma unroll 1
     for (; lanes; lanes >>= kInFlight) {
       uint4 values[kInFlight] = {};

@@ -73,9 +73,10 @@ class Rings {
     auto is_first_lap = [&](u32 row) { return kKind == kFreed && row < layout.depth; };
     auto signal_of = [&](int peer, u32 row) { return signal(link.call.rank, kKind, peer, row); };
     auto lap_of = [&](u32 row) { return row / layout.by_depth - (kKind == kFreed); };
-    if (in_lanes(
-            [&](int peer, u32 row) { return is_first_lap(row) || link.has_value(signal_of(peer, row), lap_of(row)); }))
-      return true;
+    auto is_ready = [&](int peer, u32 row) {
+      return is_first_lap(row) || link.has_value(signal_of(peer, row), lap_of(row));
+    };
+    if (in_lanes(is_ready)) return true;
     finish_marks();  // the peers may be waiting for them
     return in_lanes([&](int peer, u32 row) {
       return is_first_lap(row) || link.await_value(signal_of(peer, row), lap_of(row), peer);
@@ -85,9 +86,10 @@ class Rings {
   // For a whole warp, after it has written or read the slots of some rows.
   template <MarkKind kKind, class InLanes>
   void mark(InLanes in_lanes) const {
-    Marks::release();
-    in_lanes([&](int peer, u32 row) { return Marks::leave({kKind, peer, row}, poster()), true; });
-    Marks::try_to_post(poster());
+    auto for_each = [&](auto leave) {
+      in_lanes([&](int peer, u32 row) { return leave(Mark(kKind, peer, row)), true; });
+    };
+    Marks::leave(for_each, poster());
   }
 
   // For a whole warp, before it waits or ends.

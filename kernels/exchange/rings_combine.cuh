@@ -14,10 +14,11 @@ inline u32& summed_weight(const CombineParams& p, int token) {
   return p.sums.weights[i64(token) * p.sums.weights_pitch + lane_index()];
 }
 
-// Writes the sum of the rows that for_each_row(add) calls add(row) with.
-template <Direction kDirection, class ForEachRow>
-inline void sum_rows(u8* target, int bytes, ForEachRow for_each_row) {
+// `Slots` is Rings, or another place for rows that answers the same calls.
+template <class Slots>
+inline void sum_slots(const CombineParams& p, const Slots& slots, const Destinations& destinations, int token) {
   constexpr int kInFlight = 3, kStep = 16 * kLanes;
+  const int bytes = 2 * p.call.hidden;
   // The last step moves back to end with the row, so that no load needs a condition. With one, ptxas waits for a load
   // before it starts the next.
   const u32 lane_byte = min(16 * lane_index(), bytes - 16), last_step = max(0, bytes - kStep);
@@ -27,30 +28,21 @@ inline void sum_rows(u8* target, int bytes, ForEachRow for_each_row) {
     auto add = [&](const u8* row) {
       uint4 vectors[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; i++) vectors[i] = load_vector<kDirection>(row + lane_byte + step(i));
+      for (int i = 0; i < kInFlight; i++) vectors[i] = load_delivered(row + lane_byte + step(i));
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) sums[i].add(vectors[i], 1);
     };
-    for_each_row(add);
-    trace_write(target, min(kInFlight * kStep, int(bytes - start)));
-#pragma unroll
-    for (int i = 0; i < kInFlight; i++) {
-      if (start + i * kStep < bytes) store_vector<kDirection>(target + lane_byte + step(i), sums[i].rounded());
-    }
-  }
-}
-
-// `Slots` is Rings, or another place for rows that answers the same calls.
-template <class Slots>
-inline void sum_slots(const CombineParams& p, const Slots& slots, const Destinations& destinations, int token) {
-  const int bytes = 2 * p.call.hidden;
-  sum_rows<kOutOfSlot>(p.sums.values_of(0, token), bytes, [&](auto add) {
 #pragma unroll 1
     for (const u8* bias : p.biases) {
       if (bias) add(bias + i64(token) * bytes);
     }
     destinations.in_turn([&](int rank, int row) { add(slots.incoming(rank, row)); });
-  });
+#pragma unroll
+    for (int i = 0; i < kInFlight; i++) {
+      if (start + i * kStep < bytes)
+        store_vector<kOutOfSlot>(p.sums.values_of(0, token) + lane_byte + step(i), sums[i].rounded());
+    }
+  }
 
   // Normal mode sums the ranks' weights. A packed row's weight comes from one rank, and keeps its bits.
   u32 weight = 0;
@@ -90,10 +82,15 @@ inline void fill_return_slot(const CombineParams& p, u32 arrival, u8* slot) {
   if (lanes == 0) {
     fill_bytes(slot, bytes, kNanBits);
   } else if (lanes & (lanes - 1)) {
-    sum_rows<kIntoSlot>(slot, bytes, [&](auto add) {
-      for (u32 left = lanes; left; left &= left - 1)
-        add(p.results.values_of(0, __shfl_sync(kAllLanes, row, lowest_lane(left))));
-    });
+    // There are registers for only so many rows at a time. That is enough for most tokens, once theirs are in the first
+    // lanes.
+    constexpr int kInFlight = 6;
+    const u32 first_lanes = kAllLanes >> (kLanes - __popc(lanes));
+    const int moved_row = __shfl_sync(kAllLanes, row, __fns(lanes, 0, lane_index() + 1));
+#pragma unroll 1
+    for (int strip = 0; strip < strips_of(p.call); strip++) {
+      write_strip<kInFlight>(p.call, p.results.values, p.results.pitch, first_lanes, moved_row, 1, strip, slot);
+    }
   } else {
     const u8* result = p.results.values_of(0, __shfl_sync(kAllLanes, row, lowest_lane(lanes)));
     copy_row<kIntoSlot>(result, bytes, [&](auto store) { store(slot); });
@@ -106,9 +103,12 @@ inline void combine_through_rings(const CombineParams& p, const Link& link) {
   const bool agreed = handshake(link, p.rings, p.handle);
   const Rings rings(link, p.rings);
   if (on_token_side()) {
-    int token = (kPacked ? 0 : p.rings.first_token) + side_worker();
-    while (agreed && token < p.call.tokens && sum_token(p, rings, token)) token += side_workers();
-    for (; token < p.call.tokens; token += side_workers()) fill_token_with_nan(p, token);
+    bool healthy = agreed;
+    for (int token = (kPacked ? 0 : p.rings.first_token) + side_worker(); token < p.call.tokens;
+         token += side_workers()) {
+      healthy = healthy && sum_token(p, rings, token);
+      if (!healthy) fill_token_with_nan(p, token);
+    }
   } else if (agreed) {
     auto rows_before = [&](int source) { return p.handle.rows_before(source); };
     rings.for_each_row(rows_before, [&](int receiver, int index, u32 arrival) {

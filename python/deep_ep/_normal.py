@@ -50,7 +50,8 @@ class NormalMode(RuntimeOwner):
 
         Args:
             new_num_sms: A positive number; it is 20 at first, and ranks may differ. Calls with no `config` use it, and
-                so do later results of `get_dispatch_config` and `get_combine_config`.
+                so do later results of `get_dispatch_config` and `get_combine_config`. Across hosts, a buffer that is
+                built afterwards gives NCCL at most half of them.
         """
         if as_int("new_num_sms", new_num_sms) < 1:
             raise RuntimeError(f"new_num_sms is {new_num_sms}, but must be positive")

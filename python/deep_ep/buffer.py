@@ -305,7 +305,8 @@ class Buffer(NormalMode):
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         """Sends the results back to their tokens' ranks, and returns each token's weighted sum. It is collective.
 
-        The sum is in FP32, in the order of the top-k slots. On a GPU the call can be captured in a CUDA graph.
+        The sum is in FP32, in the order of the top-k slots. Each other host first sums its own rows, and rounds them to
+        BF16. On a GPU the call can be captured in a CUDA graph.
 
         Args:
             x: `bfloat16 [local_experts, ranks * capacity, hidden]`, with each result in the row that its token had in

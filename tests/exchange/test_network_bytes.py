@@ -80,6 +80,10 @@ def test_with_enable_shrink_the_ranks_of_a_host_transfer_only_headers(device):
     assert sent[0, 2] == sent[3, 1] == 2 * header_bytes(world.shape) < sent[0, 1]
 
 
+def combine_unchanged(world, sent):
+    return world.together(lambda rank, buffer: buffer.combine(sent[rank][0], sent[rank][3]))
+
+
 @pytest.mark.parametrize("waiting", [(True, True, True), (True, False, True), (False, False, False)], ids=str)
 def test_elastic_messages_fit_the_tokens_if_all_ranks_wait_for_the_counts(device, waiting):
     shape, tokens = on("abc", capacity=48, hidden=1024, topk=2), (8, 0, 24)
@@ -93,10 +97,7 @@ def test_elastic_messages_fit_the_tokens_if_all_ranks_wait_for_the_counts(device
     for _ in range(2):
         crossed, sent = bytes_between_hosts(world, lambda: world.together(dispatch))
         assert crossed == [2 * room * (2 * 8 + slot_bytes) for room in rooms]
-        crossed, combined = bytes_between_hosts(
-            world,
-            lambda sent=sent: world.together(lambda rank, buffer: buffer.combine(sent[rank][0], sent[rank][3])),
-        )
+        crossed, combined = bytes_between_hosts(world, partial(combine_unchanged, world, sent))
         assert crossed == [(sum(rooms) - room) * slot_bytes for room in rooms]
         for rank, batch in enumerate(batches):
             cases[rank].check_dispatch(rank, sent[rank])
@@ -108,8 +109,7 @@ def test_a_combine_of_over_half_the_capacity_does_not_wait_to_save_the_rest(devi
     shape = on("ab", capacity=48, hidden=1024, topk=2)
     world, batches = elastic.World(shape, device), [shape.batch(device, count) for count in (25, 1)]
     sent = world.dispatch(batches)
-    combine = partial(world.together, lambda rank, buffer: buffer.combine(sent[rank][0], sent[rank][3]))
-    assert bytes_between_hosts(world, combine)[0] == [48 * (2048 + 128)] * 2
+    assert bytes_between_hosts(world, partial(combine_unchanged, world, sent))[0] == [48 * (2048 + 128)] * 2
 
 
 def deepseek_batches(tokens):
@@ -138,4 +138,4 @@ def test_an_eager_elastic_round_trip_of_one_token_costs_little_whatever_the_capa
     shape, batches = on(TWO_HOSTS, capacity=8192, hidden=7168, experts=256, topk=8), deepseek_batches(1)
     world = elastic.World(shape, "cpu", timeout_seconds=120)
     sent, _ = bytes_sent(world, lambda: world.round_trip(batches))
-    assert (sent * apart(shape)).sum(1).max() <= 0.1e6
+    assert (sent * apart(shape)).sum(1).max() <= 0.05e6

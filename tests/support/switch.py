@@ -1,8 +1,8 @@
 """A model of a switch between GPUs, which shows what the order of the kernels' writes costs.
 
-Each rank has a link of the same rate each way. A warp makes its writes one after another, and the warps that are writing
-share the links fairly. Nothing else takes time: not latency, reading the rows, waiting for a ring's slot, or a write to
-the rank's own memory.
+Each rank has a link of the same rate each way. A warp makes its writes one after another, and the warps that are
+writing share the links fairly. Nothing else takes time: not latency, reading the rows, waiting for a ring's slot, or a
+write to the rank's own memory.
 """
 
 import numpy as np

@@ -1,7 +1,7 @@
 """Eight ranks whose kernels list their writes: `python -m support.traced_processes modes aaaaaaaa cuda`.
 
 It prints each call's time in the model of a switch. Each rank takes the others to be on other GPUs, and so launches
-whole grids with dependent launch, as on a real host. Processes that share a GPU have all of it in turn, which allows that.
+whole grids with dependent launch, as on a real host. That works because processes take turns on a GPU.
 """
 
 import json
