@@ -20,7 +20,7 @@ linters:
           deny:
             - {pkg: moego/pkg/ep, desc: the buffer and its backends are built on the protocol}
         operations:
-          files: ["**/pkg/{einsum,ep,gemm,hyper,indexer,nvfp4,scale,survey}/**"]
+          files: ["**/pkg/{einsum,ep,gemm,hybrid,hyper,indexer,nvfp4,scale,survey}/**"]
           deny:
             - {pkg: moego/pkg/frame, desc: only pkg/api reads call frames}
             - {pkg: moego/pkg/moe, desc: the layer is built on the operations}

@@ -62,7 +62,11 @@ const (
 	MaxExperts  = protocol.MaxExperts
 	MaxCapacity = protocol.MaxCapacity
 	MaxHidden   = protocol.MaxHidden
+	MaxTopK     = protocol.MaxTopK
 )
+
+// RouteColumns is the number of words in a handle's route before its rows.
+const RouteColumns = protocol.RouteColumns
 
 // CallerOf names a pass of a buffer's layer. Layers are numbered from 0, in the order in which they were built.
 func CallerOf(layer int, backward bool) Caller { return protocol.CallerOf(layer, backward) }

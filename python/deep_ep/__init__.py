@@ -6,6 +6,7 @@ from deep_ep._domains import get_logical_domain_size, get_physical_domain_size
 from deep_ep.buffer import Buffer
 from deep_ep.buffers.elastic import ElasticBuffer, EPHandle
 from deep_ep.config import Config
+from deep_ep.hybrid_ep_buffer import HybridEPBuffer
 from deep_ep.utils import EventHandle, EventOverlap
 from moego.errors import MissingRanksError
 
@@ -20,6 +21,7 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "HybridEPBuffer",
     "MissingRanksError",
     "get_logical_domain_size",
     "get_physical_domain_size",

@@ -1,4 +1,4 @@
-"""Megatron-Core's MoE layer on its two DeepEP backends, against the same layer on its all-to-all dispatcher."""
+"""Megatron-Core's MoE layer on its three DeepEP backends, against the same layer on its all-to-all dispatcher."""
 
 import typing
 
@@ -12,10 +12,12 @@ from support.engines import cuda_on_cpu
 from support.engines.environment import needs
 from support.layers import assert_near
 
-pytestmark = [needs("megatron"), pytest.mark.parametrize("backend", ["deepep", "deepepv2"])]
+pytestmark = needs("megatron")
 
-BUFFER_CLASSES = {"deepep": deep_ep.Buffer, "deepepv2": deep_ep.ElasticBuffer}
+BUFFER_CLASSES = {"deepep": deep_ep.Buffer, "deepepv2": deep_ep.ElasticBuffer, "hybridep": deep_ep.HybridEPBuffer}
 TOLERANCE = 0.02  # the dispatchers round their BF16 sums at different points
+
+every_backend = pytest.mark.parametrize("backend", BUFFER_CLASSES)
 
 
 def start_engine(device):
@@ -56,20 +58,26 @@ def compare(engine, backend, batches, widths=None, prepare=None, **options):
     return layers, results[backend][-1]
 
 
+@every_backend
 def test_batches_that_grow_and_shrink(engine, backend):
     sizes = engine.tokens // 2, 2 * engine.tokens, engine.tokens
     compare(engine, backend, [engine.batch(tokens, index) for index, tokens in enumerate(sizes)])
 
 
+@every_backend
 def test_ranks_with_different_numbers_of_tokens(engine, backend):
     batches = [engine.batch(engine.tokens - 24 * engine.rank, index) for index in range(2)]
     if backend == "deepep":
         compare(engine, backend, batches)
+    elif backend == "hybridep":
+        compare(engine, backend, batches)
+        compare(engine, backend, batches, moe_hybridep_pad_uneven_dispatch_inputs=True)
     else:  # Megatron-Core passes each rank's own count where DeepEP V2 takes one number for all
         with pytest.raises(RuntimeError, match=r"num_max_tokens_per_rank=.* all ranks must agree"):
             step(engine.layers(backend, [engine.hidden]), batches[0])
 
 
+@every_backend
 def test_a_rank_that_receives_nothing(engine, backend):
     def prefer_the_first_rank(module):
         if hasattr(module, "router"):
@@ -84,16 +92,26 @@ def test_a_rank_that_receives_nothing(engine, backend):
     assert {bool(gradient.any()) for name, gradient in by_name if "local_experts" in name} == {engine.rank == 0}
 
 
+@every_backend
 def test_shared_experts(engine, backend):
     compare(engine, backend, [engine.batch(engine.tokens)], moe_shared_expert_intermediate_size=engine.hidden // 2)
 
 
+@every_backend
 def test_tokens_dropped_at_a_capacity(engine, backend):
     x = engine.batch(engine.tokens)
     _, (loss, _, _) = compare(engine, backend, [x], moe_expert_capacity_factor=0.5)
     assert loss < 0.97 * step(engine.layers(backend, [engine.hidden] * 2), x)[0], "nothing was dropped"
 
 
+@pytest.mark.parametrize("backend", ["hybridep"])
+def test_experts_padded_to_their_capacity(engine, backend):
+    """This takes the non-blocking form, and gives some tokens more experts than the top-k."""
+    options = {"moe_expert_capacity_factor": 1.25, "moe_pad_expert_input_to_capacity": True}
+    compare(engine, backend, [engine.batch(engine.tokens)], **options)
+
+
+@every_backend
 def test_a_wider_layer_replaces_the_buffer_before_the_backward_pass(engine, backend):
     buffers = []
 
@@ -102,9 +120,13 @@ def test_a_wider_layer_replaces_the_buffer_before_the_backward_pass(engine, back
             module.register_forward_hook(lambda *_: buffers.append(engine.buffer(backend)))
 
     compare(engine, backend, [engine.batch(engine.tokens)], [engine.hidden, 8192], note_buffer)
-    assert buffers[-2] is not buffers[-1]
+    if backend == "hybridep":  # which replaces its own memory
+        assert buffers[-1].configurer.buffer_config.hidden_dim == 8192
+    else:
+        assert buffers[-2] is not buffers[-1]
 
 
+@every_backend
 def test_training_follows_the_same_losses(engine, backend):
     def train(dispatcher):
         layers, x, losses = engine.layers(dispatcher, [engine.hidden] * 2), engine.batch(engine.tokens), []

@@ -54,6 +54,7 @@ def test_what_is_said_to_work_exists_and_what_is_said_to_be_absent_does_not(grou
         "deep_ep.Buffer": deep_ep.Buffer(group, size, size, low_latency_mode=True, device="cpu"),
         "deep_ep.EventOverlap": deep_ep.EventOverlap(),
         "deep_ep.ElasticBuffer": elastic,
+        "deep_ep.HybridEPBuffer": deep_ep.HybridEPBuffer(group, hidden, tokens, experts, device="cpu"),
         "deep_ep.EPHandle": elastic.dispatch(x, topk_idx, num_experts=experts)[3],
     }
     names = list(listed_names())

@@ -82,6 +82,13 @@ K_GROUPED_PSUM: Final = 6
 PACKED_K_GROUPED: Final = 7
 BATCHED: Final = 8
 
+# pkg/hybrid
+MAX_PERMUTED_ROWS: Final = 1073741824
+
+# pkg/hybrid
+HYBRID_TOO_MANY_EXPERTS: Final = 281474976710656
+HYBRID_COUNT_BITS: Final = 16
+
 # pkg/moe
 DECODE_TOKENS: Final = 256
 

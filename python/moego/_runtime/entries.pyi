@@ -215,6 +215,25 @@ class Entries:
     ) -> None:
         """FastCheckForNVFP4 checks the BF16 matrices that are to be cast."""
 
+    def FastCheckHybridResults(
+        self,
+        device: int,
+        hidden: torch.Tensor,
+        probs: torch.Tensor | None,
+        rows: int,
+        /,
+    ) -> None:
+        """FastCheckHybridResults checks the rows of a combine."""
+
+    def FastCheckHybridTokens(
+        self,
+        device: int,
+        hidden: torch.Tensor,
+        scaling_factor: torch.Tensor | None,
+        /,
+    ) -> None:
+        """FastCheckHybridTokens checks the rows of a dispatch."""
+
     def FastCheckLayer(
         self,
         gate_up: torch.Tensor,
@@ -641,6 +660,13 @@ class Entries:
         """GiveUp follows an exception in a call of Python's that was to make so many of the exchange's. Refusals take the place
         of those that have not started. It says whether any has."""
 
+    def HybridFault(
+        self,
+        device: int,
+        /,
+    ) -> None:
+        """HybridFault raises what an earlier step found wrong."""
+
     def JoinIslands(
         self,
         buffer_id: int,
@@ -758,6 +784,20 @@ class Entries:
     ) -> bool:
         """PagedLogits computes the attention indexer's logits, from a paged cache of keys."""
 
+    def PermuteRows(
+        self,
+        routes: torch.Tensor,
+        hidden: torch.Tensor,
+        probs: torch.Tensor | None,
+        scales: torch.Tensor | None,
+        counts: torch.Tensor,
+        ends: torch.Tensor,
+        num_permuted_tokens: int,
+        /,
+        *outputs: torch.Tensor,
+    ) -> list[TensorDescription]:
+        """PermuteRows groups the tokens that have arrived by expert, in a fixed number of rows."""
+
     def PreDispatch(
         self,
         x: torch.Tensor,
@@ -795,6 +835,13 @@ class Entries:
         /,
     ) -> None:
         """PrenormGemm runs the hyper-connection's GEMM. The tile, in JSON, overrides the planner."""
+
+    def PrepareHybrid(
+        self,
+        device: int,
+        /,
+    ) -> None:
+        """PrepareHybrid loads the steps' kernels."""
 
     def PreparePacked(
         self,
@@ -841,6 +888,18 @@ class Entries:
     ) -> list[TensorDescription]:
         """RunPass runs one device's experts, forward or backward. Without the outputs that it needs, it only describes them."""
 
+    def ScatterToExperts(
+        self,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor | None,
+        num_of_tokens: int,
+        num_of_experts: int,
+        makes_map: bool,
+        /,
+        *outputs: torch.Tensor,
+    ) -> list[TensorDescription]:
+        """ScatterToExperts turns top-k slots into a column for each expert."""
+
     def ScheduleLogits(
         self,
         context_lens: torch.Tensor,
@@ -866,6 +925,20 @@ class Entries:
         /,
     ) -> None:
         """SchedulePrefill shares out the work of unpaged logits."""
+
+    def SelectExperts(
+        self,
+        device: int,
+        tokens: int,
+        num_of_experts: int,
+        routing_map: torch.Tensor | None,
+        probs: torch.Tensor | None,
+        topk_idx: torch.Tensor | None,
+        topk_weights: torch.Tensor | None,
+        /,
+        *outputs: torch.Tensor,
+    ) -> list[TensorDescription]:
+        """SelectExperts makes the top-k slots of a dispatch."""
 
     def StartBarrier(
         self,
@@ -1176,3 +1249,14 @@ class Entries:
         /,
     ) -> int:
         """SynchronizeBuffer starts to wait for the buffer's device, and returns a ticket for Await."""
+
+    def UnpermuteRows(
+        self,
+        routes: torch.Tensor,
+        hidden: torch.Tensor,
+        probs: torch.Tensor | None,
+        scales: torch.Tensor | None,
+        /,
+        *outputs: torch.Tensor,
+    ) -> list[TensorDescription]:
+        """UnpermuteRows sums such rows by token."""

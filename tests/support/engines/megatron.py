@@ -68,4 +68,5 @@ class Megatron:
 
     def buffer(self, backend):
         """The buffer that Megatron-Core now holds for this backend."""
-        return {"deepep": fused_a2a._buffer, "deepepv2": fused_a2a._elastic_buffer}[backend]
+        names = {"deepep": "_buffer", "deepepv2": "_elastic_buffer", "hybridep": "_hybrid_ep_buffer"}
+        return getattr(fused_a2a, names[backend])
