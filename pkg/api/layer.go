@@ -12,17 +12,19 @@ import (
 )
 
 type layerInputs struct {
-	GateUp                  tensor.View
-	GateUpScales            tensor.View `name:"gate_up[1]" optional:"true"`
-	Down                    tensor.View
-	DownScales              tensor.View `name:"down[1]" optional:"true"`
-	Clamp                   float64
+	GateUp       tensor.View
+	GateUpScales tensor.View `name:"gate_up[1]" optional:"true"`
+	Down         tensor.View
+	DownScales   tensor.View `name:"down[1]" optional:"true"`
+	Clamp        float64
+	formInputs
 	X, TopkIdx, TopkWeights tensor.View
 }
 
-func (a *layerInputs) copyTo(e *moe.Experts, in *moe.Inputs) {
+func (a *layerInputs) copyTo(e *moe.Experts, in *moe.Inputs) error {
 	e.GateUp.Values, e.GateUp.Scales, e.Down.Values, e.Down.Scales = a.GateUp, a.GateUpScales, a.Down, a.DownScales
-	e.Swiglu.Limit, in.Tokens.Values, in.TopKIdx, in.TopKWeights = float32(a.Clamp), a.X, a.TopkIdx, a.TopkWeights
+	in.Tokens.Values, in.TopKIdx, in.TopKWeights = a.X, a.TopkIdx, a.TopkWeights
+	return a.applyTo(e, a.Clamp, false)
 }
 
 // FastCheckLayer checks a layer's inputs as the user has given them, except that each is a matrix.
@@ -30,7 +32,9 @@ func FastCheckLayer(address int64) int64 {
 	return frame.Serve(address, func(a *layerInputs) (frame.None, error) {
 		var experts moe.Experts
 		var inputs moe.Inputs
-		a.copyTo(&experts, &inputs)
+		if err := a.copyTo(&experts, &inputs); err != nil {
+			return done(err)
+		}
 		return done(inputs.Check(&experts))
 	})
 }
@@ -50,8 +54,8 @@ func (a *passArguments) shared() (e moe.Experts, in moe.Inputs, err error) {
 		return e, in, errors.New("shared_weights is a tensor, but must be None, since the layer has no shared experts")
 	}
 	e.GateUp = moe.Weights{Values: stacked(a.SharedGateUp), Scales: stacked(a.SharedGateUpScales)}
-	e.Down, e.Swiglu.Limit = moe.Weights{Values: stacked(a.SharedDown), Scales: stacked(a.SharedDownScales)}, float32(a.Clamp)
-	err = cmp.Or(frame.Require(&a.SharedGateUp, "shared_gate_up"), frame.Require(&a.SharedDown, "shared_down"))
+	e.Down = moe.Weights{Values: stacked(a.SharedDown), Scales: stacked(a.SharedDownScales)}
+	err = cmp.Or(frame.Require(&a.SharedGateUp, "shared_gate_up"), frame.Require(&a.SharedDown, "shared_down"), a.applyTo(&e, a.Clamp, true))
 	return e, moe.SharedInputs(&e, &moe.Rows{Values: a.X}, &a.SharedWeights), err
 }
 
@@ -77,9 +81,9 @@ type passArguments struct {
 type forwardRoom struct{ routed, shared moe.Forward }
 
 func (a *passArguments) pass(room *forwardRoom) (moe.Pass, error) {
-	routed := a.routedPass(&room.routed)
-	if !a.SharedGateUp.Present() && !a.SharedDown.Present() && !a.SharedWeights.Present() {
-		return routed, nil
+	routed, err := a.routedPass(&room.routed)
+	if err != nil || !a.SharedGateUp.Present() && !a.SharedDown.Present() && !a.SharedWeights.Present() {
+		return routed, err
 	}
 	experts, inputs, err := a.shared()
 	if a.Gradient.Present() {
@@ -90,15 +94,13 @@ func (a *passArguments) pass(room *forwardRoom) (moe.Pass, error) {
 	return &moe.WithShared{Routed: routed, Shared: &room.shared}, err
 }
 
-func (a *passArguments) routedPass(f *moe.Forward) moe.LocalPass {
+func (a *passArguments) routedPass(f *moe.Forward) (moe.LocalPass, error) {
 	if a.Gradient.Present() {
 		b := &moe.Backward{Gradient: a.Gradient, TrainsExperts: a.TrainsExperts, Options: a.Options}
-		a.copyTo(&b.Experts, &b.Inputs)
-		return b
+		return b, a.copyTo(&b.Experts, &b.Inputs)
 	}
-	a.copyTo(&f.Experts, &f.Inputs)
 	f.Options = a.Options
-	return f
+	return f, a.copyTo(&f.Experts, &f.Inputs)
 }
 
 // forwards keeps a decode step from allocating kilobytes.

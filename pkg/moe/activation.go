@@ -8,10 +8,12 @@ import (
 	"moego/pkg/tensor"
 )
 
-// Activation is SwiGLU on BF16 rows of gates and ups. It has the bits of a gated GEMM's.
+// Activation is SwiGLU on BF16 rows of gates and ups. It has the bits of a gated GEMM's. With a Form it is that
+// form's bias and activation.
 type Activation struct {
 	GateUp, Out  Rows
 	Swiglu       gemm.Swiglu
+	Form         *Form // optional; it needs Ends
 	RoundsScales bool
 	Interleaved  bool        // a row has 8 gates and 8 ups in turn, and not all its gates first
 	Ends         tensor.View // optional: each expert's end row; rows after the last are neither read nor written
@@ -33,13 +35,14 @@ func checkGateUp(gateUp *Rows, swiglu gemm.Swiglu) (c tensor.Check, count, width
 
 // Run writes Out.
 func (a *Activation) Run(options *Options) error {
+	if a.Form.hasOwnActivation() {
+		return a.runForm(options)
+	}
 	c, count, width := checkGateUp(&a.GateUp, a.Swiglu)
 	name, runRow, experts := "activate", a.runRow, a.Ends.Count()
 	var end uint64
 	if a.Ends.Present() {
-		c.Range("the number of rows", count, 0, MaxSlots)
-		c.Range("the number of experts", experts, 1, MaxExperts)
-		c.Dense(&a.Ends, tensor.Int32, experts)
+		checkEnds(&c, &a.Ends, count)
 		end = a.Ends.Address() + uint64(4*(experts-1))
 	}
 	if a.Weights.Present() {
@@ -60,7 +63,7 @@ func (a *Activation) Run(options *Options) error {
 		}))
 	}
 	if a.Ends.Present() {
-		count = min(int(tensor.Elements[int32](&a.Ends)[experts-1]), count)
+		count = rowsInUse(&a.Ends, count)
 	}
 	cpu.Parallel(count, runRow)
 	return nil
@@ -96,18 +99,21 @@ func (a *Activation) runInterleavedRow(row int) {
 // ActivationBackward has the arguments of backwardParams, which says what is rewritten.
 type ActivationBackward struct {
 	GateUp, Gradients                   Rows
-	Positions, Weights, WeightGradients tensor.View
-	Swiglu                              gemm.Swiglu // which must be plain
+	Positions, Weights, WeightGradients tensor.View // without Weights, the Gradients include them already
+	Swiglu                              gemm.Swiglu
+	Form                                *Form       // optional
+	Ends                                tensor.View // each expert's end row; plain SwiGLU with Weights needs none
 }
 
 // Run works on the rows that Positions, which must come from a packing, leads to.
 func (a *ActivationBackward) Run(options *Options) error {
+	if a.Form.hasOwnActivation() || !a.Swiglu.IsPlain() || !a.Weights.Present() {
+		return a.runForm(options)
+	}
 	c, count, width := checkGateUp(&a.GateUp, a.Swiglu)
 	tokens, topK := a.Positions.Size(-2), a.Positions.Size(-1)
 	a.Gradients.check(&c, count, width, false)
-	c.Dense(&a.Positions, tensor.Int32, tokens, topK)
-	c.Dense(&a.Weights, tensor.Float32, tokens, topK)
-	c.Dense(&a.WeightGradients, tensor.Float32, tokens, topK)
+	checkSlots(&c, &a.Positions, &a.Weights, &a.WeightGradients, true)
 	if c.Err != nil || tokens == 0 {
 		return c.Err
 	}
@@ -118,13 +124,9 @@ func (a *ActivationBackward) Run(options *Options) error {
 			width: int32(width), swiglu: a.Swiglu.Form(),
 		}))
 	}
-	weights, totals := tensor.Elements[float32](&a.Weights), tensor.Elements[float32](&a.WeightGradients)
-	cpu.Parallel(tokens*topK, func(slot int) {
-		totals[slot] = 0
-		if row := int(tensor.Elements[int32](&a.Positions)[slot]); row >= 0 {
-			gateUp := rowOf[uint16](&a.GateUp.Values, row)
-			totals[slot] = cpu.SwigluBackwardRow(gateUp[:width], gateUp[width:], rowOf[uint16](&a.Gradients.Values, row), weights[slot], a.Swiglu.Form())
-		}
+	forEachSlot(&a.Positions, &a.Weights, &a.WeightGradients, func(row int, weight float32) float32 {
+		gateUp := rowOf[uint16](&a.GateUp.Values, row)
+		return cpu.SwigluBackwardRow(gateUp[:width], gateUp[width:], rowOf[uint16](&a.Gradients.Values, row), weight, a.Swiglu.Form())
 	})
 	return nil
 }

@@ -53,10 +53,11 @@ func (e *Experts) checkWeights(c *tensor.Check, w *Weights) {
 	c.Kind(&w.Scales, tensor.Float32, 3)
 }
 
-// Experts are a layer's SwiGLU networks. Any strides will do, since a GEMM copies what it cannot read in place.
+// Experts are a layer's networks. Any strides will do, since a GEMM copies what it cannot read in place.
 type Experts struct {
 	GateUp, Down Weights
 	Swiglu       gemm.Swiglu
+	Form         *Form // nil for SwiGLU without biases
 
 	// Interleaving is that of GateUp. If there is any, the weights are as Mega MoE takes them: exponents are then shuffled.
 	Interleaving gemm.Interleaving
@@ -69,6 +70,7 @@ func (e *Experts) isInterleaved() bool { return e.Interleaving != gemm.NotInterl
 func (e *Experts) count() int        { return e.Down.Values.Size(-3) }
 func (e *Experts) hidden() int       { return e.Down.Values.Size(-2) }
 func (e *Experts) intermediate() int { return e.Down.Values.Size(-1) * e.Down.valuesPerElement() }
+func (e *Experts) gateUpRows() int   { return e.Form.inputsPerActivation() * e.intermediate() }
 
 // Check names the first rule that the experts break.
 func (e *Experts) Check() error {
@@ -77,7 +79,7 @@ func (e *Experts) Check() error {
 	e.checkWeights(&c, &e.Down)
 	e.checkWeights(&c, &e.GateUp)
 	count, hidden, intermediate := e.count(), e.hidden(), e.intermediate()
-	if shape := [3]int{count, 2 * intermediate, hidden / e.Down.valuesPerElement()}; gateUp.DType != down.DType || [3]int(gateUp.Shape[:3]) != shape {
+	if shape := [3]int{count, e.gateUpRows(), hidden / e.Down.valuesPerElement()}; gateUp.DType != down.DType || [3]int(gateUp.Shape[:3]) != shape {
 		c.Failf("%s is %v %s, but to go with %s must be %v %s",
 			gateUp.Name, gateUp.DType, tensor.List(gateUp.Shape[:gateUp.Dims]), down.Name, down.DType, tensor.List(shape[:]))
 	}
@@ -98,7 +100,21 @@ func (e *Experts) Check() error {
 			down.Name, hidden, intermediate, format, hiddenUnit, intermediateUnit)
 	}
 	e.Swiglu.Check(&c)
+	if e.Form != nil {
+		e.checkForm(&c)
+	}
 	return c.Err
+}
+
+func (e *Experts) checkForm(c *tensor.Check) {
+	if e.isInterleaved() {
+		c.Failf("%s is interleaved as Mega MoE takes it, but then its experts must have no Form", e.GateUp.Values.Name)
+	}
+	if e.Form.Transposed && e.Down.fp8() {
+		c.Failf("%s has dtype %v, but transposed weights must have dtype bfloat16", e.Down.Values.Name, e.Down.Values.DType)
+	}
+	e.Form.checkActivation(c, e.Swiglu, e.count(), e.intermediate())
+	e.Form.checkOutput(c, e.count(), e.hidden())
 }
 
 // Inputs are a layer's, each with a row for each token.

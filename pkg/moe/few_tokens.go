@@ -158,6 +158,9 @@ func (t *fewTokens) isPossible(f *Forward) bool {
 	if f.Out.Device == tensor.CPU || f.Out.Count() == 0 || f.Tokens.hasExponents() || f.Experts.Down.hasExponents() || f.Arrived.Present() {
 		return false
 	}
+	if form := f.Experts.Form; form.hasOwnActivation() || form.hasOutputStep() {
+		return false
+	}
 	device, err := cuda.Get(int(f.Out.Device))
 	if err != nil || device.Arch != jit.Hopper || f.SMs > 0 && f.SMs < device.SMs {
 		return false

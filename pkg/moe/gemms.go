@@ -10,6 +10,8 @@ import (
 func (e *Experts) gatesInGEMM(rows *Rows) bool {
 	w := &e.GateUp
 	switch {
+	case e.Form.hasOwnActivation() || e.Form.isTransposed():
+		return false
 	case rows.hasExponents() || w.hasExponents() && !w.fp4():
 		return false
 	case w.fp4() || e.isInterleaved():
@@ -22,6 +24,7 @@ func (e *Experts) gatesInGEMM(rows *Rows) bool {
 type swigluGEMMs struct {
 	gateUp, down gemm.Problem
 	activation   Activation // if it is no epilogue
+	output       *Output    // if the form has such a step
 	copyRoom     tensor.View
 }
 
@@ -36,9 +39,13 @@ func (g *swigluGEMMs) layOut(w *workspace, e *Experts, rows *Rows, results, ends
 	if e.gatesInGEMM(rows) {
 		g.gateUp.Gating = gemm.Gating{On: true, Swiglu: e.Swiglu, Interleaving: e.Interleaving, Scales: activations.Scales}
 	} else {
-		gateUp := w.takeRows("the gates and ups", 0, results.Size(-2), 2*e.intermediate())
+		gateUp := w.takeRows("the gates and ups", 0, results.Size(-2), e.gateUpRows())
 		g.gateUp.D = gateUp.Values
-		g.activation = Activation{GateUp: gateUp, Out: activations, Swiglu: e.Swiglu, Interleaved: e.isInterleaved(), Ends: *ends}
+		g.activation = Activation{GateUp: gateUp, Out: activations, Swiglu: e.Swiglu, Form: e.Form, Interleaved: e.isInterleaved(), Ends: *ends}
+	}
+	g.output = nil
+	if e.Form.hasOutputStep() {
+		g.output = &Output{Form: e.Form, Results: Rows{Values: *results}, Ends: *ends}
 	}
 	g.copyRoom = w.takeCopyRoom(&g.gateUp, &g.down)
 }
@@ -67,6 +74,9 @@ func (g *swigluGEMMs) run(s *steps) {
 		s.do(g.activation.Run)
 	}
 	s.runGEMM(&g.down, &g.copyRoom, true)
+	if g.output != nil {
+		s.do(g.output.Run)
+	}
 }
 
 // startLoading compiles both kernels side by side.

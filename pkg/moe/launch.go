@@ -86,7 +86,7 @@ const (
 	runStrips    = 4 // the strips of a token that a warp copies at once, each of warpChannels
 )
 
-// program is one of two, so that a forward pass does not wait for the activations to compile.
+// program is one of several, so that a pass does not wait for kernels to compile that it does not use.
 type program struct {
 	jit.Program
 	loaded jit.Memo[int, jit.Kernels]

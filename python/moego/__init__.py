@@ -8,11 +8,13 @@ from moego.errors import MissingRanksError
 
 if TYPE_CHECKING:
     from moego.moe.exchange import combine, dispatch
+    from moego.moe.form import ExpertForm
     from moego.moe.gating import swiglu, swiglu_gemm_contiguous, swiglu_gemm_masked
     from moego.moe.layer import MoELayer
     from moego.moe.models import swap_experts
 
 __all__ = [
+    "ExpertForm",
     "MissingRanksError",
     "MoELayer",
     "combine",
@@ -26,7 +28,13 @@ __all__ = [
 __version__ = version("moego")
 
 # These are imported at first use, because they import `deep_ep`, which imports `moego._runtime` and so this file.
-_MODULES = {"MoELayer": "layer", "combine": "exchange", "dispatch": "exchange", "swap_experts": "models"}
+_MODULES = {
+    "ExpertForm": "form",
+    "MoELayer": "layer",
+    "combine": "exchange",
+    "dispatch": "exchange",
+    "swap_experts": "models",
+}
 
 
 def __getattr__(name: str) -> Any:

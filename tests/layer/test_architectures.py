@@ -1,4 +1,4 @@
-"""Every class of experts in the installed transformers either gives its own eager results, or is refused."""
+"""Every class of experts in the installed transformers gives its own eager results and gradients."""
 
 import functools
 import importlib
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from transformers.integrations import finegrained_fp8
 
 import moego
@@ -16,9 +17,12 @@ from support.layers import assert_near
 from support.reference import dequantise, dispatch_cast, random_operand
 
 EXPERTS, WIDTH = 4, 128
-FEWEST_MATCHES = 40  # in BF16 and in FP8, on the oldest transformers that is supported
+# A clamp's gradient jumps at its limit. So gates and ups are exact multiples of 1/16, and the limit is not one.
+LIMIT = 7 + 1 / 32
+FEWEST_ARCHITECTURES = 70 if Version(transformers.__version__) >= Version("5.27") else 40
 COUNTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
 WIDTHS = "hidden_size", "intermediate_size", "moe_intermediate_size", "expert_ffn_hidden_size", "moe_latent_size"
+WIDTHS += ("moe_hidden_size",)
 
 
 @functools.cache
@@ -37,6 +41,9 @@ class SmallConfig:
     def __init__(self, config):
         self._config, self._experts_implementation = config, "eager"
         vars(self).update(dict.fromkeys(COUNTS, EXPERTS) | dict.fromkeys(WIDTHS, WIDTH))
+        self.swiglu_limits = [LIMIT]  # for each layer, where the default is none
+        if getattr(config, "swiglu_limit", None):
+            self.swiglu_limit = LIMIT
         self.hidden_act = getattr(config, "hidden_act", "silu")  # which the FP8 experts need
 
     def __getattr__(self, name):
@@ -72,7 +79,8 @@ def default_block(name):
 def model_of(name, fp8):
     model = Model(default_block(name)).bfloat16().requires_grad_(False)
     for parameter in model.parameters():
-        parameter.normal_(std=WIDTH**-0.5)
+        parameter.normal_(std=WIDTH**-0.5 if parameter.dim() == 3 else 0.5)  # biases and norms must show
+        parameter.mul_(16).round_().div_(16)
     if fp8 and not model.mlp.experts.has_bias:  # transformers has no FP8 experts with biases
         finegrained_fp8.replace_with_fp8_linear(model, [], transformers.FineGrainedFP8Config())
         block = model.mlp.experts.to_empty(device="cpu")
@@ -93,20 +101,32 @@ def fp8_on_the_cpu(monkeypatch):
         monkeypatch.setattr(finegrained_fp8.FP8Experts, method, getattr(finegrained_fp8.FP8Experts, method))
 
 
-def refusal_of(name, fp8):
-    """None if the block gives its own results on moego, for small tokens and for large ones."""
+def results_of(block, x, topk_idx, topk_weights, target):
+    """The output, and unless the block is quantized the gradients of its inputs and of all its parameters."""
+    if isinstance(block, finegrained_fp8.FP8Experts):
+        return [block(x, topk_idx, topk_weights)]
+    inputs = x.clone().requires_grad_(), topk_weights.clone().requires_grad_()
+    output = block.requires_grad_()(inputs[0], topk_idx, inputs[1])
+    return [output, *torch.autograd.grad(output, [*inputs, *block.parameters()], target)]
+
+
+def refusal_of(name, fp8, device="cpu"):
+    """None if the block gives its own results and gradients on moego, for small tokens and for large ones."""
     model = model_of(name, fp8)
-    block, x = model.mlp.experts, torch.randn(12, WIDTH).bfloat16()
+    block, x, target = model.mlp.experts, torch.randn(12, WIDTH).round().bfloat16(), torch.randn(12, WIDTH).bfloat16()
     routing = torch.rand(12, EXPERTS).topk(2).indices, torch.rand(12, 2).bfloat16()
+    calls = [(x * scale, *routing, target) for scale in (1, 8, 64)]
+    stock = [results_of(block, *call) for call in calls]
     try:
-        moego.swap_experts(model)
+        moego.swap_experts(model.to(device))
     except RuntimeError as error:
         refusal = str(error)
     else:
-        ours = [block(x * scale, *routing) for scale in (1, 64)]
-        block.config._experts_implementation = "eager"
-        for got, scale in zip(ours, (1, 64), strict=True):
-            assert_near(got, block(x * scale, *routing), 0.04)
+        for call, (want, *want_gradients) in zip(calls, stock, strict=True):
+            got, *gradients = results_of(block, *(tensor.to(device) for tensor in call))
+            assert_near(got, want, 0.04)
+            for gradient, wanted in zip(gradients, want_gradients, strict=True):
+                assert_near(gradient.flatten(), wanted.flatten(), 0.015)
         return None
     assert re.match(r"model\.mlp\.experts is not supported: its? \w+", refusal)
     assert "could not be checked" not in refusal
@@ -123,17 +143,15 @@ def registered():
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_each_architecture_matches_or_is_refused(fp8):
-    refusals = {name: refusal_of(name, fp8) for name in architectures()}
-    assert list(refusals.values()).count(None) >= FEWEST_MATCHES, refusals
-    assert [refusals[f"{name}Experts"] for name in ("DeepseekV3", "Qwen3Moe", "Mixtral")] == [None] * 3
+def test_each_architecture_matches_its_own_block(fp8):
+    refusals = {name: refusal for name in architectures() if (refusal := refusal_of(name, fp8))}
+    assert len(architectures()) >= FEWEST_ARCHITECTURES
+    assert refusals == {}
 
 
-@pytest.mark.parametrize(
-    ("name", "fp8", "cause"),
-    [("MuseSparkExperts", False, "a norm after each expert"), ("Inkling2Experts", True, "uses gate_softcap")],
-)
-def test_a_part_that_moego_lacks_is_named(name, fp8, cause):
-    if name not in architectures():
-        pytest.skip(f"transformers {transformers.__version__} has no {name}")
-    assert cause in refusal_of(name, fp8)
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["GptOss", "NemotronH", "Gemma4Text", "DeepseekV4", "Inkling2", "Ergo", "MuseSpark"])
+def test_the_unusual_ones_match_on_a_gpu(name):
+    if f"{name}Experts" not in architectures():
+        pytest.skip(f"transformers {transformers.__version__} has no {name}Experts")
+    assert refusal_of(f"{name}Experts", False, "cuda") is None

@@ -10,6 +10,7 @@ from transformers.integrations.moe import use_experts_implementation
 
 import moego
 from moego.moe import experts
+from moego.moe.form import from_text
 from support.layers import assert_near, random_tokens
 from support.programs import run_python
 from support.reference import dequantise, dispatch_cast, random_operand, same_bits
@@ -21,6 +22,7 @@ FAMILIES = {
     | {"first_k_dense_replace": 1, "q_lora_rank": 32, "kv_lora_rank": 32},
     "qwen3_moe": {"moe_intermediate_size": 48, "num_experts": 8, "mlp_only_layers": [0]},
     "mixtral": {"num_local_experts": 8, "num_hidden_layers": 1},
+    "gpt_oss": {"num_local_experts": 8, "num_hidden_layers": 1, "head_dim": 16},
 }  # one layer has experts: in a second, rounding could tip a router's choice
 
 
@@ -62,20 +64,31 @@ def fp8_model_of(family, device="cpu", quantisation=None, **changes):
     return model, block
 
 
-@pytest.mark.parametrize(("family", "limit"), [("deepseek_v3", None), ("qwen3_moe", 1.5)])
-def test_an_fp8_model_s_logits_are_those_of_its_own_experts(device, family, limit, monkeypatch):
-    (model, block), tokens = fp8_model_of(family, device, swiglu_limit=limit), torch.randint(99, (2, 20), device=device)
+@pytest.mark.parametrize(
+    ("family", "changes", "scales_dtype"),
+    [
+        ("deepseek_v3", {}, torch.float32),
+        ("deepseek_v3", {"quantisation": {"scale_fmt": "ue8m0"}}, torch.float8_e8m0fnu),
+        ("qwen3_moe", {"swiglu_limit": 1.5}, torch.bfloat16),
+        ("qwen3_moe", {"swiglu_limit": 1.5, "swiglu_alpha": 1.7}, torch.float32),
+    ],
+)
+def test_an_fp8_model_s_logits_are_those_of_its_own_experts(device, family, changes, scales_dtype, monkeypatch):
+    (model, block), tokens = fp8_model_of(family, device, **changes), torch.randint(99, (2, 20), device=device)
     for name in "gate_up_proj", "down_proj":
         values, scales = random_operand(getattr(block, name).shape, 128, device)
-        block.load_state_dict({name: values, f"{name}_scale_inv": scales / 8}, strict=False)
+        block.load_state_dict({name: values}, strict=False)
+        setattr(block, f"{name}_scale_inv", torch.nn.Parameter((scales / 8).to(scales_dtype), requires_grad=False))
 
     def plain_fp8_linear(x, values, scales, *_, **__):
-        return (dequantise(dispatch_cast(x, False), 1).to(x.device) @ dequantise((values, scales), 128).T).bfloat16()
+        weights = dequantise((values, scales.float()), 128)
+        return (dequantise(dispatch_cast(x, False), 1).to(x.device) @ weights.T).bfloat16()
 
     with monkeypatch.context() as patches, torch.no_grad():
         patches.setattr(finegrained_fp8, "fp8_linear", plain_fp8_linear)
         stock = model(tokens).logits
     assert_near(moego.swap_experts(model)(tokens).logits, stock, 0.02)
+    assert block.state_dict()["down_proj_scale_inv"].dtype == scales_dtype
     assert model.generate(tokens[:1], max_new_tokens=2, min_new_tokens=2).shape == (1, 22)
 
 
@@ -85,9 +98,7 @@ def test_an_fp8_model_s_logits_are_those_of_its_own_experts(device, family, limi
         ({"quantisation": {"weight_block_size": (64, 128)}}, r"weight_block_size is \(64, 128\), but must be"),
         ({"quantisation": {"weight_block_size": None}}, "weight_block_size is None"),
         ({"quantisation": {"activation_scheme": "static"}}, "activation_scheme is 'static', but must be 'dynamic'"),
-        ({"quantisation": {"scale_fmt": "ue8m0"}}, "its scales are torch.float8_e8m0fnu, but must be float32"),
         ({"expert_dtype": "fp4"}, "its weights are torch.int8, but must be float8_e4m3fn"),
-        ({"swiglu_alpha": 1.7, "swiglu_limit": 7.0}, "a gating function of its own"),
         ({"moe_intermediate_size": 192}, "in FP8 they must be multiples of 16 and 128"),
     ],
 )
@@ -106,8 +117,9 @@ def test_other_fp8_models_are_refused_with_the_cause(options, message):
             lambda: model_of("mixtral", dtype=torch.float32),
             r"layers\.0\.mlp\.experts .* torch.float32, but must be bfloat16",
         ),
-        (lambda: model_of("mixtral", hidden_act="gelu"), "its activation is GELUActivation, but must be SiLU"),
-        (lambda: model_of("gpt_oss", num_local_experts=4, head_dim=16), "its experts have biases"),
+        (lambda: model_of("mixtral", hidden_act="mish"), "its forward uses act,"),
+        (lambda: model_of("mixtral", hidden_act="gelu_10"), "its forward uses min,"),
+        (lambda: model_of("mixtral", hidden_act="quick_gelu"), "differs from every ExpertForm"),
         (lambda: torch.nn.Linear(1, 1), "model has type Linear"),
     ],
 )
@@ -140,6 +152,11 @@ def with_class_attribute(block):
     type(block).factor = 1.0
 
 
+def with_unknown_function(block):
+    del block.act_fn
+    block.act_fn = lambda x: x * x.sigmoid()
+
+
 def with_capacity(block):
     usual = type(block).forward
 
@@ -150,10 +167,14 @@ def with_capacity(block):
 
 
 CHANGES = {
-    "its activation is ReLU": lambda block: setattr(block, "act_fn", torch.nn.ReLU()),
-    "its activation has a hook": lambda block: block.act_fn.register_forward_hook(lambda *given: 2 * given[2]),
-    "its activation has .* a forward of its own": lambda block: setattr(block.act_fn, "forward", torch.relu),
-    "differs from SwiGLU experts": lambda block: subclass(block.act_fn, forward=lambda _, x: x.clamp(max=1e4).relu()),
+    "its forward differs from every": lambda block: setattr(block, "act_fn", torch.nn.Tanh()),
+    "its act_fn has weight, which": lambda block: setattr(block, "act_fn", torch.nn.PReLU()),
+    "its forward uses act_fn,": with_unknown_function,
+    "but other gradients": after_forward(lambda _, y: 2 * y - y.detach()),
+    "which its forward does not use": lambda block: subclass(block, _apply_gate=lambda _, x: x.chunk(2, -1)[0]),
+    "its act_fn has a hook": lambda block: block.act_fn.register_forward_hook(lambda *given: 2 * given[2]),
+    "its act_fn has .* a forward of its own": lambda block: setattr(block.act_fn, "forward", torch.relu),
+    "from the nearest, .*relu": lambda block: subclass(block.act_fn, forward=lambda _, x: x.clamp(max=1e4).relu()),
     "it has norm, which": lambda block: block.add_module("norm", torch.nn.LayerNorm(64)),
     "it has gain, which": lambda block: block.register_parameter("gain", torch.nn.Parameter(torch.ones(1))),
     "it has shift, which": lambda block: block.register_buffer("shift", torch.ones(1)),
@@ -183,17 +204,17 @@ def test_a_changed_block_is_refused_before_a_swap_and_after(cause):
 
 
 @pytest.mark.parametrize("road", ["set_experts_implementation", "from_pretrained", "shared config"])
-def test_a_relu_model_is_refused_on_every_road(road, tmp_path):
-    swapped, model = moego.swap_experts(model_of("mixtral")), model_of("mixtral", hidden_act="relu")
+def test_a_tanh_model_is_refused_on_every_road(road, tmp_path):
+    swapped, model = moego.swap_experts(model_of("mixtral")), model_of("mixtral", hidden_act="tanh")
     if road == "set_experts_implementation":
         model.set_experts_implementation("moego")
     elif road == "from_pretrained":
         model.save_pretrained(tmp_path)
         model = type(model).from_pretrained(tmp_path, experts_implementation="moego")
     else:
-        swapped.config.hidden_act = "relu"
+        swapped.config.hidden_act = "tanh"
         model = type(model)(swapped.config).bfloat16()
-    with pytest.raises(RuntimeError, match=r"MixtralExperts is not supported .* its activation is ReLU"):
+    with pytest.raises(RuntimeError, match=r"MixtralExperts is not supported .* its forward differs"):
         model(torch.randint(99, (1, 4)))
 
 
@@ -278,7 +299,7 @@ def test_a_block_compiles_as_one_graph_and_is_judged_again_when_it_changes(devic
     with torch.compiler.set_stance("fail_on_recompile"):  # a model's layers can share one graph
         assert same_bits(compiled_call(copy.deepcopy(block), *inputs), block(*inputs))
     for cause in (
-        "its activation is ReLU",
+        "its forward differs from every",
         "its forward uses cap,",
         "its forward uses factor,",
         "it has shift, which",
@@ -288,6 +309,46 @@ def test_a_block_compiles_as_one_graph_and_is_judged_again_when_it_changes(devic
         with pytest.raises(RuntimeError, match=cause):
             compiled_call(changed, *inputs)
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("family", "options", "change"),
+    [
+        ("gpt_oss", {}, {"limit": 0.5, "alpha": 3.0}),
+        ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}, {"act_fn": torch.nn.ReLU()}),
+    ],
+)
+def test_a_swapped_block_follows_a_change_of_its_form(family, options, change, compiled):
+    model, (x, topk_idx, topk_weights) = model_of(family, **options), random_tokens(5, 64, 8, 3, "cpu")
+    block, inputs = model.model.layers[0].mlp.experts, (x, topk_idx.abs(), topk_weights.bfloat16())
+    stock, call = copy.deepcopy(block), block
+    moego.swap_experts(model)
+    if compiled:
+        call = torch.compile(lambda *at: block(*at), fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_near(call(*inputs), stock(*inputs), 0.01)
+    for name, value in change.items():
+        setattr(block, name, value)
+        setattr(stock, name, value)
+        assert_near(call(*inputs), stock(*inputs), 0.01)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [
+        ("gelu", "gelu"),
+        ("gelu_new", "gelu_tanh"),
+        ("gelu_pytorch_tanh", "gelu_tanh"),
+        ("relu2", "relu2"),
+        ("swish", "silu"),
+    ],
+)
+def test_activations_that_bf16_hardly_tells_apart_are_each_recognized(name, activation, monkeypatch):
+    model, forms, forward = moego.swap_experts(model_of("mixtral", hidden_act=name)), [], experts.forward
+    monkeypatch.setattr(experts, "forward", lambda *given: forms.append(from_text(given[1].form)) or forward(*given))
+    model(torch.randint(99, (1, 4)))
+    assert forms == [moego.ExpertForm(activation=activation)]
 
 
 @pytest.mark.gpu

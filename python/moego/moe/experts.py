@@ -21,10 +21,14 @@ class Experts(NamedTuple):
     down: Tensor
     down_scales: Tensor | None
     limit: float
+    form: str | None = None  # an ExpertForm as text. None is SwiGLU, and then the rest are None too
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    norm_weight: Tensor | None = None
 
 
 class Shared(NamedTuple):
-    """The shared experts' part of a call, where it has one. They have the routed experts' limit."""
+    """The shared experts' part of a call, where it has one. They have the routed experts' limit and form."""
 
     gate_up: Tensor | None = None
     gate_up_scales: Tensor | None = None

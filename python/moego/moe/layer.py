@@ -1,5 +1,6 @@
 """`MoELayer`: what it is built from."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -8,94 +9,19 @@ import torch.distributed as dist
 
 import deep_ep
 from moego._runtime.checks import as_flag, as_int, check_tensor
-from moego._runtime.constants import MAX_SHARED_EXPERTS
 from moego._runtime.gemm import sized
-from moego._runtime.outputs import Rows
 from moego._runtime.swiglu import Operand, as_limit
 from moego.moe import operator
 from moego.moe.checkpoints import guard_loads
 from moego.moe.experts import NO_SHARED, Experts, Shared
-from moego.moe.formats import BY_DTYPE, FP8, MXFP4, SCALE_BLOCK, Format, shape_of
+from moego.moe.form import ExpertForm, as_text, from_text
+from moego.moe.formats import FP8
 from moego.moe.group import NO_GROUP, ExpertGroup
-from moego.moe.loading import MATRICES, NAMES, ROUTED_NAMES, convert_state
-from moego.moe.share import Share, is_distributed
+from moego.moe.loading import MATRICES, NAMES, ROUTED_NAMES, VECTORS, convert_state
+from moego.moe.share import Share
 from moego.moe.shared_buffer import next_layer_number, shared_buffer
+from moego.moe.weights import check_experts, check_shared, read_weights, refuse_distributed, sizes_of, wanted_format
 from moego.moe.wrappers import keep_from_fsdp_broadcast, refuse_fsdp, refuse_reparametrization, watch
-
-
-def _wanted_format(quantize: bool | str) -> Format | None:
-    if not isinstance(quantize, str):
-        return FP8 if as_flag("quantize", quantize) else None
-    if quantize != "mxfp4":
-        raise TypeError(f"quantize is {quantize!r}, but must be a bool or 'mxfp4'")
-    return MXFP4
-
-
-def _read_weights(name: str, weights: Operand, wanted: Format | None) -> Rows:
-    pair: Any = (weights, None) if isinstance(weights, torch.Tensor) else sized(name, weights, 2, "(data, scales)")
-    values, scales = pair
-    check_tensor(name, values)
-    if is_distributed(values) or is_distributed(scales):
-        raise TypeError(f"{name} has type DTensor, but must be a plain tensor, such as its to_local()")
-    form = BY_DTYPE.get(values.dtype, FP8)
-    dtype = torch.bfloat16 if scales is None else form.dtype
-    dims, other_shape = ((3,), "") if name in ROUTED_NAMES else ((2, 3), " or [rows, columns]")
-    if values.dtype != dtype or values.dim() not in dims or not values.numel():
-        raise RuntimeError(
-            f"{name} is {values.dtype} {list(values.shape)}, but must be {dtype} [experts, rows, columns]{other_shape}"
-            + ("" if scales is None or form is MXFP4 else ", or torch.int8 for MXFP4")
-        )
-    if scales is not None:
-        check_tensor(f"{name}[1]", scales)
-        shape, scales_dtype = form.scales_shape(values), str(form.scales_dtype).removeprefix("torch.")
-        if (scales.dtype, list(scales.shape), scales.device) != (form.scales_dtype, shape, values.device):
-            raise RuntimeError(
-                f"{name}[1] is {scales.dtype} {list(scales.shape)} on {scales.device}, but must be {scales_dtype} "
-                f"{shape} on {values.device}, {form.scales_rule}"
-            )
-        if wanted is MXFP4 and form is not MXFP4:
-            raise RuntimeError(f"{name} is {form.name} already, but with {wanted.option} must be BF16 or MXFP4")
-    elif wanted:
-        if wanted is MXFP4 and values.shape[-1] % SCALE_BLOCK:
-            raise RuntimeError(f"{name} has rows of {values.shape[-1]}, but in MXFP4 they must be multiples of 128")
-        values, scales = wanted.quantized(values, values.device)
-    return values, scales
-
-
-def check_experts(experts: Experts, prefix: str = "") -> None:
-    """Raises `RuntimeError` unless the weights match each other, their sizes are allowed and the clamp is positive.
-
-    Every call checks the same in Go. Building a layer must not start Go, because a server may fork afterwards.
-    """
-    gate_up, down = experts.gate_up, experts.down
-    *count, hidden, intermediate = shape_of(down)
-    form = None if experts.down_scales is None else BY_DTYPE.get(down.dtype, FP8)
-    shape = [*count, 2 * intermediate, hidden // form.values_per_element if form else hidden]
-    if (list(gate_up.shape), gate_up.dtype, gate_up.device) != (shape, down.dtype, down.device):
-        raise RuntimeError(
-            f"{prefix}gate_up is {gate_up.dtype} {list(gate_up.shape)} on {gate_up.device}, but to go with "
-            f"{prefix}down must be {down.dtype} {shape} on {down.device}"
-        )
-    units = form.units if form else (8, 8)
-    if hidden % units[0] or intermediate % units[1]:
-        raise RuntimeError(
-            f"{prefix}down has a hidden size of {hidden} and an intermediate size of {intermediate}, but in "
-            f"{form.name if form else 'BF16'} they must be multiples of {units[0]} and {units[1]}"
-        )
-    if not experts.limit > 0:
-        raise RuntimeError(f"clamp is {experts.limit}, but must be None or a positive number")
-
-
-def _check_shared(shared: Experts, routed: Experts) -> None:
-    check_experts(shared, "shared_")
-    down, hidden, device = shared.down, routed.down.shape[1], routed.down.device
-    if (down.shape[-2], down.device) != (hidden, device):
-        raise RuntimeError(
-            f"shared_down has a hidden size of {down.shape[-2]} on {down.device}, but must have {hidden} on {device} "
-            "like down"
-        )
-    if (count := down.shape[:-2].numel()) > MAX_SHARED_EXPERTS:
-        raise RuntimeError(f"shared_down has {count} experts, but may have at most {MAX_SHARED_EXPERTS}")
 
 
 def _retyped(buffers: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
@@ -104,9 +30,10 @@ def _retyped(buffers: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dic
 
 
 class MoELayer(torch.nn.Module):
-    """The experts of a SwiGLU MoE: runs each token through its top-k experts and any shared ones, and sums the results.
+    """The experts of a MoE: runs each token through its top-k experts and any shared ones, and sums the results.
 
-    Call it as `layer(x, topk_idx, topk_weights)`: see `forward`. The router is not included.
+    Call it as `layer(x, topk_idx, topk_weights)`: see `forward`. The router is not included. The experts are
+    SwiGLU without biases, unless `form` and the arguments after it say otherwise.
     BF16 weights become parameters and can be trained. Quantized ones become buffers, and have no backward pass. The
     layer runs on the weights' device, and does not copy them unless it quantizes them.
 
@@ -126,6 +53,13 @@ class MoELayer(torch.nn.Module):
             also be two matrices, `[2 * intermediate, hidden]` and `[hidden, intermediate]`.
         quantize: Casts BF16 weights to that FP8 form, or with `"mxfp4"` to MXFP4; the shared experts' too.
         clamp: A positive number or None, as in `moego.swiglu`. It holds for the shared experts too.
+        form: A `moego.ExpertForm`: the activation, the order of storage, which changes the shapes above, and the kind
+            of norm. The shared experts have it too, but have no biases and no norm.
+        gate_up_bias: `[local_experts, 2 * intermediate]` in the order of `gate_up`'s rows, or None. This and the next
+            two are `bfloat16` or `float32`. They become parameters beside BF16 weights, and otherwise buffers.
+        down_bias: `[local_experts, hidden]`, or None. It is added before the norm and the top-k weights.
+        norm_weight: `[local_experts, hidden]`, the weights of an RMS norm of each expert's result, or None for no norm.
+            Without a group it may also be `[hidden]`, for all the experts.
         group: A process group, or a `deep_ep.Buffer` with `num_nvl_bytes`. Rank `r` then holds the experts from
             `r * local_experts` on. With None, this layer holds all the experts. There may be 4,096 in all.
         graph_tokens: With a group, the number of tokens from each rank that a call captured in a CUDA graph has room
@@ -143,6 +77,11 @@ class MoELayer(torch.nn.Module):
     shared_gate_up_scales: torch.Tensor | None
     shared_down: torch.Tensor
     shared_down_scales: torch.Tensor | None
+    # Only a layer with a form, a bias or a norm has these three.
+    gate_up_bias: torch.Tensor | None
+    down_bias: torch.Tensor | None
+    norm_weight: torch.Tensor | None
+    _form: str | None = None
     _has_shared = False
     _share: Share | None = None
     _group: ExpertGroup | None = None
@@ -156,6 +95,10 @@ class MoELayer(torch.nn.Module):
         shared: tuple[Operand, Operand] | None = None,
         quantize: bool | Literal["mxfp4"] = False,
         clamp: float | None = None,
+        form: ExpertForm | None = None,
+        gate_up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        norm_weight: torch.Tensor | None = None,
         group: dist.ProcessGroup | deep_ep.Buffer | None = None,
         graph_tokens: int | None = None,
         decode_graphs: bool = False,
@@ -169,10 +112,16 @@ class MoELayer(torch.nn.Module):
                 raise RuntimeError(f"graph_tokens is {graph_tokens}, but must be None or positive")
             self._take_weights("gate_up", gate_up, quantize)
             self._take_weights("down", down, quantize)
+            self._take_form(form, gate_up_bias, down_bias, norm_weight)
             check_experts(self._experts())
+            if group is not None and norm_weight is not None and norm_weight.dim() == 1:
+                raise RuntimeError(
+                    f"norm_weight has shape {list(norm_weight.shape)}, but with a group must have a row for each local "
+                    "expert, since each rank would train a single one differently"
+                )
             if shared is not None:
                 self._take_shared(shared, quantize)
-            return self.down
+            return self.down.mT if form and form.transposed else self.down
 
         if isinstance(group, dist.ProcessGroup):
             group = shared_buffer(group, take)
@@ -186,25 +135,50 @@ class MoELayer(torch.nn.Module):
             raise TypeError(f"group has type {type(group).__name__}, but must be a ProcessGroup, a Buffer or None")
         if group is not None:
             self._share = Share(group)
-            self._group = ExpertGroup(group, number, self.down.shape[1], graph_tokens, bool(decode_graphs))
+            self._group = ExpertGroup(group, number, sizes_of(self._experts())[1], graph_tokens, bool(decode_graphs))
             self._group_id = self._group.id
         if self._is_split():
             watch(self)
 
     def _take_weights(self, name: str, weights: Operand, quantize: bool | str) -> None:
-        values, scales = _read_weights(name, weights, _wanted_format(quantize))
+        values, scales = read_weights(name, weights, wanted_format(quantize))
         if scales is None:
             setattr(self, name, values if isinstance(values, torch.nn.Parameter) else torch.nn.Parameter(values))
         else:
             self.register_buffer(name, values)
         self.register_buffer(f"{name}_scales", scales)
 
+    def _take_form(self, form: ExpertForm | None, *vectors: torch.Tensor | None) -> None:
+        if form is not None and not isinstance(form, ExpertForm):
+            raise TypeError(f"form has type {type(form).__name__}, but must be a moego.ExpertForm or None")
+        form, given = form or ExpertForm(), dict(zip(VECTORS, vectors, strict=True))
+        if given["norm_weight"] is None and (form.norm_offset or form.norm_scales_input):
+            raise RuntimeError(f"norm_weight is None, but must be a tensor, since form is {form}")
+        if form == ExpertForm() and all(tensor is None for tensor in vectors):
+            return
+        self._form = as_text(form)
+        for name, tensor in given.items():
+            if tensor is None:
+                self.register_parameter(name, None)
+                continue
+            check_tensor(name, tensor)
+            refuse_distributed(name, tensor)
+            if self.down_scales is not None or not tensor.is_floating_point():  # the check that follows refuses those
+                self.register_buffer(name, tensor.detach())
+            else:
+                setattr(self, name, tensor if isinstance(tensor, torch.nn.Parameter) else torch.nn.Parameter(tensor))
+
+    @property
+    def form(self) -> ExpertForm:
+        """What the experts compute. It is fixed when the layer is built."""
+        return from_text(self._form)
+
     def _take_shared(self, shared: tuple[Operand, Operand], quantize: bool | str) -> None:
         gate_up, down = sized("shared", shared, 2, "(shared_gate_up, shared_down)")
         self._take_weights("shared_gate_up", gate_up, quantize)
         self._take_weights("shared_down", down, quantize)
         routed = self._experts()
-        _check_shared(Experts(*self._shared_tensors(), routed.limit), routed)
+        check_shared(Experts(*self._shared_tensors(), routed.limit, routed.form), routed)
         self._has_shared = True
 
     def forward(
@@ -241,7 +215,10 @@ class MoELayer(torch.nn.Module):
         return self.shared_gate_up, self.shared_gate_up_scales, self.shared_down, self.shared_down_scales
 
     def _experts(self) -> Experts:
-        return Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, as_limit(self.clamp))
+        if self._form is None:
+            return Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, as_limit(self.clamp))
+        weights = self.gate_up, self.gate_up_scales, self.down, self.down_scales
+        return Experts(*weights, as_limit(self.clamp), self._form, self.gate_up_bias, self.down_bias, self.norm_weight)
 
     def _is_split(self) -> bool:
         """Whether other ranks have other experts."""
@@ -316,10 +293,13 @@ class MoELayer(torch.nn.Module):
         super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
-        """Returns the numbers of local and shared experts, their sizes and their dtype, for `repr`."""
-        count, hidden, intermediate = shape_of(self.down)
+        """Returns the numbers of local and shared experts, their sizes, their dtype and any form, for `repr`."""
+        count, hidden, intermediate = sizes_of(self._experts())
         routed = f"experts={count}, {hidden=}, {intermediate=}, dtype={self.down.dtype}"
+        if self._form is not None:
+            routed += f", form={self.form}"
         if not self._has_shared:
             return routed
-        shape, dtype = torch.Size(shape_of(self.shared_down)), self.shared_down.dtype
+        shared = Experts(*self._shared_tensors(), math.inf, self._form)
+        shape, dtype = torch.Size(sizes_of(shared)), shared.down.dtype
         return f"{routed}, shared_experts={shape[:-2].numel()}, shared_intermediate={shape[-1]}, shared_dtype={dtype}"

@@ -8,8 +8,10 @@ from moego.moe.formats import BY_DTYPE, FP8, MXFP4, shape_of
 from moego.moe.share import Share, is_distributed, local_share
 
 MATRICES = "gate_up", "down", "shared_gate_up", "shared_down"
-ROUTED_NAMES = "gate_up", "gate_up_scales", "down", "down_scales"  # which differ between the ranks of a group
-SHARED_NAMES = tuple(f"shared_{name}" for name in ROUTED_NAMES)
+VECTORS = "gate_up_bias", "down_bias", "norm_weight"
+_WEIGHTS = "gate_up", "gate_up_scales", "down", "down_scales"
+ROUTED_NAMES = *_WEIGHTS, *VECTORS  # which differ between the ranks of a group
+SHARED_NAMES = tuple(f"shared_{name}" for name in _WEIGHTS)
 NAMES = *ROUTED_NAMES, *SHARED_NAMES
 _WIDE = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -70,4 +72,10 @@ def convert_state(given: dict[str, Any], own: State, share: Share | None, assign
         if name in own and (name in given or f"{name}_scales" in given):
             split = share if name in ROUTED_NAMES else None
             converted |= _convert_matrix(name, given, own, split, assign, prefix + name)
+    for name in VECTORS:
+        if name in own and name in given:
+            vectors = _own_part(prefix + name, given[name], own[name], share)
+            if vectors.dtype not in _WIDE:
+                raise ValueError(f"{prefix}{name} is {vectors.dtype}, but must be bfloat16 or wider")
+            converted[name] = vectors.to(own[name].dtype) if assign else vectors
     return converted

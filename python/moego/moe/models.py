@@ -13,8 +13,9 @@ def swap_experts(model: Model) -> Model:
     The parameters stay where they are, so the model can still be moved and saved, and in BF16 trained.
 
     Args:
-        model: A model of transformers 5 or later that computes in BF16. Its experts are SwiGLU without biases, in BF16
-            or in FP8 with a `float32` scale for each block of 128 x 128. Their sizes follow `MoELayer`'s rules.
+        model: A model of transformers 5 or later that computes in BF16. Its experts are any that an `ExpertForm`
+            describes, in BF16 or in FP8 with a scale for each block of 128 x 128. Their form is found by running their
+            own code. Their sizes follow `MoELayer`'s rules.
 
     Returns:
         The same model, changed in place.

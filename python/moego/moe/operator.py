@@ -45,8 +45,12 @@ def forward(
     shared_down: Tensor | None = None,
     shared_down_scales: Tensor | None = None,
     shared_weights: Tensor | None = None,
+    form: str | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
 ) -> Tensor:
-    experts = Experts(gate_up, gate_up_scales, down, down_scales, limit)
+    experts = Experts(gate_up, gate_up_scales, down, down_scales, limit, form, gate_up_bias, down_bias, norm_weight)
     shared = Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, shared_weights)
     return _run(x, topk_idx, topk_weights, experts, group_id, shared)
 
@@ -65,14 +69,19 @@ def _backward(
     shared_down: Tensor | None = None,
     shared_weights: Tensor | None = None,
     trains_shared: bool = False,
+    form: str | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
 ) -> list[Tensor]:
     """It dispatches `x` again, so that the forward pass keeps nothing but its inputs."""
     for name, matrices in ("experts", down), ("shared experts", shared_down):
         # And no sooner: a compiler traces the backward pass even if it never runs.
         if matrices is not None and matrices.dtype != torch.bfloat16:
-            form = BY_DTYPE.get(matrices.dtype, FP8)
-            raise RuntimeError(f"the layer's {name} are {form.name}, but only BF16 ones have a backward pass")
-    experts, group = Experts(gate_up, None, down, None, limit), ExpertGroup.by_id[group_id] if group_id else None
+            kind = BY_DTYPE.get(matrices.dtype, FP8)
+            raise RuntimeError(f"the layer's {name} are {kind.name}, but only BF16 ones have a backward pass")
+    experts = Experts(gate_up, None, down, None, limit, form, gate_up_bias, down_bias, norm_weight)
+    group = ExpertGroup.by_id[group_id] if group_id else None
     with group.in_pass(backward=True) if group else contextlib.nullcontext():
         inputs, weights = as_inputs(x, topk_idx, topk_weights, experts), shared_weights
         if shared_down is not None and weights is None:  # the activation's backward kernel always reads weights
@@ -81,7 +90,7 @@ def _backward(
         run = group.run if group else local.backward
         of = run(inputs, experts, shared, densely(gradient.reshape(inputs[0].shape)), (trains_experts, trains_shared))
     rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared
-    wanted = _differentiated(x, topk_idx, topk_weights, *rest)
+    wanted = _differentiated(x, topk_idx, topk_weights, *rest, form, gate_up_bias, down_bias, norm_weight)
     return [of[name].view(tensor.shape).to(tensor.dtype) for name, tensor in wanted.items()]
 
 
@@ -98,11 +107,16 @@ def _differentiated(
     shared_down: Tensor | None = None,
     shared_weights: Tensor | None = None,
     trains_shared: bool = False,
+    form: str | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """Those of `_backward`'s arguments whose gradients it returns, in order, by the core's names for the gradients."""
     tensors = {"values": x, "weights": topk_weights, "shared_weights": shared_weights}
     if trains_experts:
         tensors |= {"gate_up": gate_up, "down": down}
+        tensors |= {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "norm_weight": norm_weight}
     if trains_shared:
         tensors |= {"shared_gate_up": shared_gate_up, "shared_down": shared_down}
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
@@ -118,18 +132,21 @@ def _backward_shapes(_: Tensor, *arguments: Any) -> list[Tensor]:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, topk_idx, topk_weights, gate_up, _, down, _, ctx.limit, ctx.group_id = inputs[:9]
-    shared = Shared(*inputs[9:])
+    shared, (ctx.form, *vectors) = Shared(*inputs[9:14]), inputs[14:]
     ctx.group = ExpertGroup.by_id.get(ctx.group_id)  # which the layer may not outlive
-    ctx.save_for_backward(x, topk_idx, topk_weights, gate_up, down, shared.gate_up, shared.down, shared.weights)
+    of_shared = shared.gate_up, shared.down, shared.weights
+    ctx.save_for_backward(x, topk_idx, topk_weights, gate_up, down, *of_shared, *vectors)
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad  # which leaves out the last arguments if they are None
-    arguments: Any = *saved[:5], ctx.limit, ctx.group_id, any(needs[3:7]), *saved[5:], any(needs[9:13])
+    routed = *saved[:5], ctx.limit, ctx.group_id, any(needs[3:7]) or any(needs[15:])
+    arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:]
     backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
     of = dict(zip(_differentiated(*arguments), backward(gradient, *arguments), strict=True)).get
     of_routed = of("values"), None, of("weights"), of("gate_up"), None, of("down"), None, None, None
-    return (*of_routed, of("shared_gate_up"), None, of("shared_down"), None, of("shared_weights"))[: len(needs)]
+    of_shared = of("shared_gate_up"), None, of("shared_down"), None, of("shared_weights")
+    return (*of_routed, *of_shared, None, of("gate_up_bias"), of("down_bias"), of("norm_weight"))[: len(needs)]
 
 
 def _define(name: str, effect: EffectType | None) -> tuple[Any, Any]:
@@ -178,10 +195,11 @@ def _any_requires_grad(*values: object) -> bool:
 
 def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, shared: Shared) -> bool:
     """Not for a transform, or a mix of devices or layouts: `_run` must get to refuse those, and tell its peers."""
-    if not (is_traced() or (torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *experts[:4], *shared))):
+    if not (is_traced() or (torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *experts, *shared))):
         return False
     tensors = [x, topk_idx, topk_weights, experts.gate_up, experts.down]
-    tensors += [tensor for tensor in (experts.gate_up_scales, experts.down_scales, *shared) if tensor is not None]
+    optional = experts.gate_up_scales, experts.down_scales, *experts[6:], *shared
+    tensors += [tensor for tensor in optional if tensor is not None]
     return (
         all(isinstance(tensor, Tensor) for tensor in tensors)
         and all(t.device == x.device and t.layout == torch.strided and not t.is_nested for t in tensors)
@@ -203,5 +221,5 @@ def apply(
     elif not _needs_operator(x, topk_idx, topk_weights, experts, shared):
         return _run(x, topk_idx, topk_weights, experts, group_id, shared)
     operator = _operator if group_id == NO_GROUP else _collective_operator
-    output: Tensor = operator(x, topk_idx, topk_weights, *experts, group_id, *shared)
+    output: Tensor = operator(x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:])
     return output
