@@ -55,3 +55,20 @@ func TestMistakesInACallAreNamed(t *testing.T) {
 		assert.ErrorContains(t, call.Check(&call.Experts), message)
 	}
 }
+
+func TestMistakesInAFormAreNamed(t *testing.T) {
+	for message, form := range map[string]Form{
+		"to go with down must be float8_e4m3fn [3, 128, 144]":    {Ungated: true},
+		"but transposed weights must have dtype bfloat16":        {Transposed: true},
+		"function is 5, but must be from 0 to 4":                 {Function: ReLU2 + 1},
+		"up_softcap is -1, but neither may be negative":          {UpCap: -1},
+		"but then its function must be SiLU":                     {Function: GELU, GateCap: 4},
+		"bias has shape [3, 128], but must have shape [3, 256]":  {GateUpBias: described("bias", tensor.Float32, 3, 128)},
+		"bias has dtype int32, but must have dtype bfloat16 or":  {DownBias: described("bias", tensor.Int32, 3, 144)},
+		"norm_weight has shape [128], but must have shape [144]": {NormWeight: described("norm_weight", tensor.BFloat16, 128)},
+	} {
+		call := validCall()
+		call.Experts.Form = &form
+		assert.ErrorContains(t, call.Check(&call.Experts), message)
+	}
+}

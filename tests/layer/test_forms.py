@@ -197,7 +197,7 @@ def test_ranks_have_the_results_and_gradients_of_one_layer(device, name):
     for decodes in (True, False) if device == "cuda" else ():
         [buffer] = world_of(Shape(1), device, decodes).buffers
         alone, (x, topk_idx, topk_weights) = layer_of(case, shares[0], group=buffer), tokens_of(300, 256, device)
-        for count in 1, 5, 10, 15, 20, 30, 40, 60, 80, *range(100, 301, 25):
+        for count in *range(1, 40, 2), *range(40, 301, 10):
             results(alone, x[:count], topk_idx[:count] % 3, topk_weights[:count])
         buffer.runtime.close()
     world = world_of(Shape(2), device, True)

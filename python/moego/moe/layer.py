@@ -215,10 +215,13 @@ class MoELayer(torch.nn.Module):
         return self.shared_gate_up, self.shared_gate_up_scales, self.shared_down, self.shared_down_scales
 
     def _experts(self) -> Experts:
+        buffers, limit = self._buffers, as_limit(self.clamp)  # Module.__getattr__ is a noticeable share of a call
+        gate_up_scales = buffers["gate_up_scales"] if "gate_up_scales" in buffers else self.gate_up_scales  # noqa: SIM401
+        down_scales = buffers["down_scales"] if "down_scales" in buffers else self.down_scales  # noqa: SIM401
         if self._form is None:
-            return Experts(self.gate_up, self.gate_up_scales, self.down, self.down_scales, as_limit(self.clamp))
-        weights = self.gate_up, self.gate_up_scales, self.down, self.down_scales
-        return Experts(*weights, as_limit(self.clamp), self._form, self.gate_up_bias, self.down_bias, self.norm_weight)
+            return Experts(self.gate_up, gate_up_scales, self.down, down_scales, limit)
+        vectors = self.gate_up_bias, self.down_bias, self.norm_weight
+        return Experts(self.gate_up, gate_up_scales, self.down, down_scales, limit, self._form, *vectors)
 
     def _is_split(self) -> bool:
         """Whether other ranks have other experts."""
