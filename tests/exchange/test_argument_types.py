@@ -53,6 +53,7 @@ def test_every_public_flag_and_size_is_checked():
         **{"rank_to_mask": 0, "num_slots": 1, "num_groups": 1, "num_scaleout_ranks": 1, "num_scaleup_ranks": 1},
         **{"ratio": 1.0, "factor": 1.0, "precise": True, "global_seed": 0, "name": "nccl", "kernel_names": "none"},
         **{"scores": weights, "group_idx": topk_idx, "rank_count": topk_idx + 1, "y": x[:, None], "fn": tuple},
+        **{"hidden_dim": 128, "max_num_of_tokens_per_rank": 4, "num_local_experts": 2},
         **{"src_token_global_idx": topk_idx[:, 0], "device": "cpu", **layout},
     }
     special = {
