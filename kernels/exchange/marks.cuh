@@ -29,40 +29,61 @@ class Marks {
   // For a whole block, before a sync.
   static void clear() {
     own() = Mark::kNone;
-    if (threadIdx.x == 0) shared().ready_warps = shared().is_posting = 0;
+    if (threadIdx.x == 0) shared().is_posting = false;
   }
 
-  // For a whole warp, after it has written or read some rows. for_each(leave) calls leave(mark) in some of its lanes.
-  // `finish` must follow before it waits or ends.
-  template <class ForEach, class Post>
-  static void leave(ForEach for_each, Post post) {
-    // It posts them itself if its last ones are still there, since the fence for those may already have begun.
-    const bool has_room = !has_own();
-    release();
-    for_each([&](Mark mark) {
-      if (has_room && own() == Mark::kNone) {  // a lane has several if there are more ranks than lanes
-        own() = mark.bits;
-      } else {
-        asm volatile("fence.acq_rel.sys;" ::: "memory");
-        post(mark);
-      }
-    });
-    if (!has_room || !has_own()) return;
-    release();
-    if (lane_index() == 0) atomicOr(&shared().ready_warps, 1u << threadIdx.x / kLanes);
-    try_to_post(post);
+  // Orders the warp's writes, or its reads, before the marks that it leaves next. The system fence of the warp that
+  // posts them extends that order to the peers.
+  static void release() {
+    __syncwarp();
+    asm volatile("fence.acq_rel.cta;" ::: "memory");
   }
 
-  // For a whole warp: returns once its own marks have been posted, or have been taken by a warp that is posting.
+  // For one lane, which has room for one mark.
+  template <class Post>
+  static void leave(Mark mark, Post post) {
+    if (own() == Mark::kNone) {
+      own() = mark.bits;
+      return;
+    }
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+    post(mark);
+  }
+
+  // For a whole warp. It is false if another is posting.
+  template <class Post>
+  static bool try_to_post(Post post) {
+    if (!__any_sync(kAllLanes, lane_index() == 0 && !atomicExch(&shared().is_posting, true))) return false;
+    release();  // pairs with the last holder's, so that no mark is posted twice
+    volatile u32* const waiting = shared().waiting + lane_index();
+    u32 warps = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; warp++) warps |= u32(waiting[warp * kLanes] != Mark::kNone) << warp;
+    Link::release_rows();
+#pragma unroll 1
+    for (; warps; warps &= warps - 1) {
+      volatile u32& place = waiting[lowest_lane(warps) * kLanes];
+      const Mark mark(place);
+      place = Mark::kNone;
+      post(mark);
+    }
+    release();
+    if (lane_index() == 0) atomicExch(&shared().is_posting, false);
+    return true;
+  }
+
+  // For a whole warp: returns once its own marks have been posted.
   template <class Post>
   static void finish(Post post) {
-    while (has_own() && !try_to_post(post)) __nanosleep(100);
+    while (__any_sync(kAllLanes, own() != Mark::kNone)) {
+      if (!try_to_post(post)) __nanosleep(200);
+    }
   }
 
  private:
   struct Shared {
-    u32 waiting[kWarps][kLanes];
-    u32 ready_warps, is_posting;
+    u32 waiting[kThreads];  // a row of lanes for each warp
+    int is_posting;
   };
 
   static Shared& shared() {
@@ -70,38 +91,12 @@ class Marks {
     return marks;
   }
 
+  // Each warp's row is in another order, since most marks come from the first lanes and a lane posts its own one by
+  // one.
   static volatile u32& own() {
     u32 thread;  // read afresh, or the compiler keeps the address in a register, and has none to spare
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    return shared().waiting[thread / kLanes][thread % kLanes];
-  }
-
-  static bool has_own() { return __any_sync(kAllLanes, own() != Mark::kNone); }
-
-  // Orders what the warp has done before what it does next, for this block. The system fence of the warp that posts its
-  // marks extends that order to the peers.
-  static void release() {
-    __syncwarp();
-    asm volatile("fence.acq_rel.cta;" ::: "memory");
-  }
-
-  // It is false if another warp is posting.
-  template <class Post>
-  static bool try_to_post(Post post) {
-    if (!uniform(lane_index() == 0 && !atomicExch(&shared().is_posting, 1))) return false;
-    u32 warps = uniform(lane_index() == 0 ? atomicExch(&shared().ready_warps, 0) : 0);
-    Link::release_rows();
-    if (lane_index() == 0) atomicExch(&shared().is_posting, 0);
-#pragma unroll 1
-    for (; warps; warps &= warps - 1) {
-      volatile u32& place = shared().waiting[lowest_lane(warps)][lane_index()];
-      const Mark mark(place);
-      __syncwarp();  // the owner may leave new marks once it sees that these have gone
-      if (mark.bits == Mark::kNone) continue;
-      place = Mark::kNone;
-      post(mark);
-    }
-    return true;
+    return shared().waiting[thread ^ thread / kLanes];
   }
 };
 

@@ -76,13 +76,13 @@ inline u32* weight_in(const Call& call, Byte* slot, int topk_slot = lane_index()
 }
 
 // Writes one strip of the sum of some lanes' rows, each times its lane's factor.
-template <int kInFlight = 8>
+template <int kInFlight = 8, uint4 kLoad(const void*) = load_delivered>
 inline void write_strip(const Call& call, const u8* rows, u32 pitch, u32 lanes, int row, float factor, int strip,
                         u8* to) {
   const int channel = strip * kStripChannels + 8 * lane_index();
   const u8* strips = rows + 2 * min(channel, call.hidden - 8);
   StripSums sums(false);
-  sums.add_rows<kInFlight>(lanes, row, factor, [&](u32 from) { return load_delivered(strips + u64(from) * pitch); });
+  sums.add_rows<kInFlight>(lanes, row, factor, [&](u32 from) { return kLoad(strips + u64(from) * pitch); });
   trace_write(to, 2 * min(kStripChannels, call.hidden - channel));
   if (channel < call.hidden) *reinterpret_cast<uint4*>(to + 2 * channel) = sums.rounded();
 }

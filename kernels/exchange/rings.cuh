@@ -86,10 +86,9 @@ class Rings {
   // For a whole warp, after it has written or read the slots of some rows.
   template <MarkKind kKind, class InLanes>
   void mark(InLanes in_lanes) const {
-    auto for_each = [&](auto leave) {
-      in_lanes([&](int peer, u32 row) { return leave(Mark(kKind, peer, row)), true; });
-    };
-    Marks::leave(for_each, poster());
+    Marks::release();
+    in_lanes([&](int peer, u32 row) { return Marks::leave({kKind, peer, row}, poster()), true; });
+    Marks::try_to_post(poster());
   }
 
   // For a whole warp, before it waits or ends.

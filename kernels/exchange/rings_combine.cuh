@@ -84,12 +84,13 @@ inline void fill_return_slot(const CombineParams& p, u32 arrival, u8* slot) {
   } else if (lanes & (lanes - 1)) {
     // There are registers for only so many rows at a time. That is enough for most tokens, once theirs are in the first
     // lanes.
-    constexpr int kInFlight = 6;
+    constexpr int kInFlight = 7;
     const u32 first_lanes = kAllLanes >> (kLanes - __popc(lanes));
     const int moved_row = __shfl_sync(kAllLanes, row, __fns(lanes, 0, lane_index() + 1));
 #pragma unroll 1
     for (int strip = 0; strip < strips_of(p.call); strip++) {
-      write_strip<kInFlight>(p.call, p.results.values, p.results.pitch, first_lanes, moved_row, 1, strip, slot);
+      write_strip<kInFlight, load_delivered_once>(p.call, p.results.values, p.results.pitch, first_lanes, moved_row, 1,
+                                                  strip, slot);
     }
   } else {
     const u8* result = p.results.values_of(0, __shfl_sync(kAllLanes, row, lowest_lane(lanes)));

@@ -94,7 +94,12 @@ def test_a_dummy_batch_expands_past_four_gibibytes():
     for batch in batches:
         batch.x, batch.weights = torch.randn(20_000, 7168, dtype=torch.bfloat16, device="cuda"), None
         batch.topk_idx = torch.arange(8, 16, device="cuda").repeat(20_000, 1)
+    # With little memory free, allocating the rows would wait for the GPU, where the other rank waits for this one.
+    with torch.cuda.stream(world.streams[1]):
+        torch.empty(320_000, 7168, dtype=torch.bfloat16, device="cuda")
     dispatched = world.dispatch(batches, do_expand=True)
+    for buffer in world.buffers:
+        buffer.synchronize()
     assert (len(dispatched[0][0]), len(dispatched[1][0])) == (0, 320_000)
     assert torch.equal(dispatched[1][0][-40_000:], torch.cat([batch.x for batch in batches]))
     combined = world.together(lambda rank, buffer: buffer.combine(dispatched[rank][0], dispatched[rank][3])[0])

@@ -60,5 +60,6 @@ def test_on_one_rank_a_bad_id_makes_its_token_nan_and_fails_the_next_call():
     torch.cuda._sleep(100_000_000)  # or the call's later kernels could already find the fault
     world.call(0)
     assert world.outputs[0].isnan().any(1).nonzero().tolist() == [[1]]
+    world.symm[0].topk_idx[1, 0] = 0  # or the next call would leave a fault of its own for a later test
     with pytest.raises(RuntimeError, match=r"topk_idx\[1\] holds 2"):
         world.call(0)

@@ -27,7 +27,8 @@ class Tracer:
         torch.manual_seed(me.rank)
 
     def build(self, kind, *arguments, **options):
-        attach = core.AttachBuffer
+        attach, self.buffer, self.words = core.AttachBuffer, None, None
+        torch.cuda.empty_cache()  # eight ranks take much of the card
 
         def attach_as_other_gpus(buffer_id, text):
             offers = json.loads(text)

@@ -75,6 +75,7 @@ def check_annotated(function: Callable[..., object], arguments: Mapping[str, Any
 
 _CHECKS: dict[object, Callable[[str, Any], object]] = {
     bool: as_flag,
+    bool | None: as_flag,
     int: as_int,
     int | None: as_int,
     float: as_float,
