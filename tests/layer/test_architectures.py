@@ -155,3 +155,22 @@ def test_the_unusual_ones_match_on_a_gpu(name):
     if f"{name}Experts" not in architectures():
         pytest.skip(f"transformers {transformers.__version__} has no {name}Experts")
     assert refusal_of(f"{name}Experts", False, "cuda") is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_architecture_matches_its_own_block_on_fp32_tokens_under_autocast(dtype):
+    call = torch.randn(12, WIDTH).round(), torch.rand(12, EXPERTS).topk(2).indices, torch.rand(12, 2)
+    target, stock_failures = torch.randn(12, WIDTH), []
+    for name in architectures():
+        model = model_of(name, False).to(dtype)
+        with torch.autocast("cpu", torch.bfloat16):
+            try:
+                stock = results_of(model.mlp.experts, *call, target)
+            except RuntimeError:  # its own forward mixes the dtypes
+                stock_failures.append(name)
+                continue
+            swapped = results_of(moego.swap_experts(model).mlp.experts, *call, target)
+        for got, want in zip(swapped, stock, strict=True):
+            assert got.dtype == want.dtype, name
+            assert_near(got.flatten(), want.flatten(), 0.015)
+    assert len(stock_failures) <= 3, stock_failures

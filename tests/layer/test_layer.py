@@ -286,8 +286,8 @@ def test_mistakes_are_named(device):
 
     for call, message in [
         (
-            lambda: moego.MoELayer(gate_up.float(), down),
-            r"gate_up is torch.float32 \[2, 144, 64\], but must be torch.bfloat16",
+            lambda: moego.MoELayer(gate_up.half(), down),
+            r"gate_up is torch.float16 \[2, 144, 64\], but must be torch.bfloat16 or torch.float32",
         ),
         (lambda: moego.MoELayer(gate_up[:1], down), r"to go with down must be torch.bfloat16 \[2, 144, 64\]"),
         (lambda: moego.MoELayer(gate_up, down, quantize=True), "in FP8 they must be multiples of 16 and 128"),

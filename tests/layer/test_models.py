@@ -12,7 +12,7 @@ import moego
 from moego.moe import experts
 from moego.moe.form import from_text
 from support.layers import assert_near, random_tokens
-from support.programs import run_python
+from support.programs import run_python, run_ranks
 from support.reference import dequantise, dispatch_cast, random_operand, same_bits
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "initializer_range": 0.1}
@@ -52,6 +52,48 @@ def test_logits_and_gradients_are_the_stock_model_s(device, family, monkeypatch)
         assert_near(got, want, 0.02)
     assert calls == [1]
     assert model.generate(tokens[:1], max_new_tokens=2, min_new_tokens=2).shape == (1, 22)
+
+
+@pytest.mark.parametrize("recipe", ["master weights", "norms"])
+def test_a_model_with_fp32_parts_trains_as_the_stock_one_under_autocast(device, recipe):
+    model, tokens = model_of("mixtral", device, torch.float32), torch.randint(99, (2, 20), device=device)
+    if recipe == "norms":
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.data if "norm" in name else parameter.data.bfloat16()
+
+    def run():
+        with torch.autocast(device, torch.bfloat16):
+            output = model(tokens, labels=tokens)
+        return output.logits, *torch.autograd.grad(output.loss, model.parameters())
+
+    stock = run()
+    moego.swap_experts(model)
+    for got, want in zip(run(), stock, strict=True):
+        assert got.dtype == want.dtype
+        assert_near(got.flatten(), want.flatten(), 0.02)
+    with pytest.raises(RuntimeError, match=r"has dtype float32, .* torch\.autocast"):
+        model.model.layers[0].mlp.experts(torch.ones(5, 64, device=device), *random_tokens(5, 64, 8, 3, device)[1:])
+
+
+def test_fsdp_and_transformers_own_expert_parallelism_train_as_with_stock_experts(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # or transformers would put each rank on a GPU of its own
+    run_ranks("parallel_models", "everything", "aa", "cpu")
+
+
+def test_only_a_split_block_takes_num_experts_for_no_expert(device):
+    block = moego.swap_experts(model_of("mixtral", device)).model.layers[0].mlp.experts
+    x, topk_idx, topk_weights = random_tokens(20, 64, 8, 3, device)
+    marked, want = topk_idx.masked_fill(topk_idx < 0, 8), block(x, topk_idx, topk_weights)
+    if device == "cpu":  # a GPU reports a bad id in a later call
+        with pytest.raises(RuntimeError, match="holds 8"):
+            block(x, marked, topk_weights)
+    block._is_expert_parallel = True
+    compiled = torch.compile(lambda *inputs: block(*inputs), fullgraph=True, backend="aot_eager")
+    assert all(same_bits(call(x, marked, topk_weights), want) for call in (block, compiled))
+    torch.compiler.reset()
+    block.num_experts = 4
+    with pytest.raises(RuntimeError, match="num_experts=4 under expert parallelism, but that must be 8"):
+        block(x, marked, topk_weights)
 
 
 def fp8_model_of(family, device="cpu", quantisation=None, **changes):
@@ -114,8 +156,8 @@ def test_other_fp8_models_are_refused_with_the_cause(options, message):
     [
         (lambda: model_of("llama"), "a LlamaForCausalLM, has no experts"),
         (
-            lambda: model_of("mixtral", dtype=torch.float32),
-            r"layers\.0\.mlp\.experts .* torch.float32, but must be bfloat16",
+            lambda: model_of("mixtral", dtype=torch.float16),
+            r"layers\.0\.mlp\.experts .* torch.float16, but must be bfloat16",
         ),
         (lambda: model_of("mixtral", hidden_act="mish"), "its forward uses act,"),
         (lambda: model_of("mixtral", hidden_act="gelu_10"), "its forward uses min,"),
@@ -179,7 +221,6 @@ CHANGES = {
     "it has gain, which": lambda block: block.register_parameter("gain", torch.nn.Parameter(torch.ones(1))),
     "it has shift, which": lambda block: block.register_buffer("shift", torch.ones(1)),
     "a gating function of its own": lambda block: setattr(block, "_apply_gate", torch.relu),
-    "expert parallelism": lambda block: setattr(block, "_is_expert_parallel", True),
     "its forward uses cap,": with_soft_cap,
     "its forward uses factor,": with_class_attribute,
     "its forward uses config.vocab_size": after_forward(lambda self, y: y * (self.config.vocab_size > 0)),

@@ -196,8 +196,8 @@ def test_mistakes_are_named(device):
         (building(gate_up), r"shared has type Tensor, but must be a tuple or list \(shared_gate_up, shared_down\)"),
         (building((gate_up, None)), "shared_down has type NoneType"),
         (
-            building((gate_up.float(), down)),
-            r"shared_gate_up is torch.float32 \[512, 128\], but must be torch.bfloat16",
+            building((gate_up.half(), down)),
+            r"shared_gate_up is torch.float16 \[512, 128\], but must be torch.bfloat16",
         ),
         (building((gate_up[None], down)), r"to go with shared_down must be torch.bfloat16 \[512, 128\]"),
         (building(narrow), "shared_down has a hidden size of 64 on .*, but must have 128"),

@@ -19,6 +19,7 @@ from moego.moe.description import Description, describe
 from moego.moe.experts import Experts
 from moego.moe.form import ExpertForm, as_text
 from moego.moe.recognition import Candidate, UnrecognizedError, recognize
+from moego.moe.share import is_distributed
 from moego.moe.stand_in import Storage
 from moego.moe.weights import check_experts
 
@@ -38,7 +39,22 @@ def _forward(
     experts = _experts_or_obstacle(block)
     if isinstance(experts, str):
         raise RuntimeError(f"{type(block).__name__} is not supported by experts_implementation={NAME!r}: {experts}")
+    if _may_be_split(block):  # other ranks' slots then have the id num_experts
+        if (count := block.num_experts) != experts.down.shape[0]:
+            raise RuntimeError(
+                f"{type(block).__name__} has num_experts={count} under expert parallelism, but that must be "
+                f"{experts.down.shape[0]}, the number of experts in its down_proj"
+            )
+        top_k_index = top_k_index.masked_fill(top_k_index == count, -1)
     return operator.apply(hidden_states, top_k_index, top_k_weights, experts)
+
+
+def _may_be_split(block: Any) -> bool:
+    """By transformers' own expert parallelism. Version 5.17 only marks the modules of a model with any parallel plan."""
+    is_split = getattr(block, "_is_expert_parallel", None)
+    if is_split is None:
+        return hasattr(block, "num_experts") and bool(getattr(block, "_is_hooked", False))
+    return bool(is_split)
 
 
 def swap_obstacle(block: Any) -> str | None:
@@ -46,8 +62,10 @@ def swap_obstacle(block: Any) -> str | None:
     experts = _experts_or_obstacle(block)
     if isinstance(experts, str):
         return experts
-    if (count := getattr(block, "num_experts", None)) not in (None, len(experts.down)):
-        return f"its num_experts is {count} of {len(experts.down)}, as under transformers' own expert parallelism"
+    # Between calls, the weights of a split block are DTensors of all the ranks' experts.
+    is_split = _may_be_split(block) and is_distributed(experts.down)
+    if not is_split and (count := getattr(block, "num_experts", None)) not in (None, len(experts.down)):
+        return f"its num_experts is {count}, but must be {len(experts.down)}, the number of experts in its down_proj"
     try:
         check_experts(experts)
     except RuntimeError as error:
@@ -66,8 +84,8 @@ def _experts_or_obstacle(block: Any) -> Experts | str:
         return str(verdict)
     first = "gate_up_proj" if block.has_gate else "up_proj"
     gate_up, down = getattr(block, first), block.down_proj
-    if down.dtype != (torch.float8_e4m3fn if fp8 else torch.bfloat16):
-        return f"its weights are {down.dtype}, but must be {'float8_e4m3fn' if fp8 else 'bfloat16'}"
+    if down.dtype not in ((torch.float8_e4m3fn,) if fp8 else (torch.bfloat16, torch.float32)):
+        return f"its weights are {down.dtype}, but must be {'float8_e4m3fn' if fp8 else 'bfloat16 or float32'}"
     gate_up_scales = down_scales = gate_up_bias = down_bias = None
     if fp8:  # despite their name, the scales multiply the values, as ours do
         gate_up_scales, down_scales = getattr(block, f"{first}_scale_inv"), block.down_proj_scale_inv
@@ -130,8 +148,6 @@ def _in_new_thread(check: Callable[[], Candidate]) -> Candidate:
 
 def _settings_obstacle(block: Description, storage: Storage) -> str | None:
     settings = dict(block.settings)
-    if "_is_expert_parallel" in block.unknown:
-        return "it is split by transformers' own expert parallelism"
     if "_apply_gate" in block.unknown:
         return "it has a gating function of its own, which its class does not have"
     if settings.get("has_post_expert_norm") and storage.norm_dims not in (1, 2):

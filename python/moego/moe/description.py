@@ -11,8 +11,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 # The attributes that we know, by transformers' names. What each does in a block is found by running its forward.
 _STORAGE = "has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm"
+_COUNTING = "num_experts", "_is_expert_parallel"
 _SETTINGS = frozenset(
-    (*_STORAGE, "num_experts", "limit_after_act", "activation_scheme", "_deepgemm_disabled", "inplace", "approximate")
+    (*_STORAGE, *_COUNTING, "limit_after_act", "activation_scheme", "_deepgemm_disabled", "inplace", "approximate")
 )
 LIMITS, ALPHAS, EPSILONS = ("limit", "swiglu_limit"), ("alpha", "swiglu_alpha"), ("eps", "variance_epsilon")
 _NUMBERS = frozenset((*LIMITS, *ALPHAS, *EPSILONS, "gate_softcap", "up_softcap", "softcap"))
@@ -49,7 +50,7 @@ class Description(NamedTuple):
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def names_used_by(kind: type) -> tuple[str, ...]:
     """Every name in the class's own code, and those that we look at. Its instances' attributes are among them."""
-    names = {*_SETTINGS, *_NUMBERS, "_is_expert_parallel", "forward", "_apply_gate"}
+    names = {*_SETTINGS, *_NUMBERS, "forward", "_apply_gate"}
     for base in set(kind.__mro__) - set(torch.nn.Module.__mro__):
         for name, member in vars(base).items():
             if not name.startswith("__"):

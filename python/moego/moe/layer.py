@@ -46,7 +46,8 @@ class MoELayer(torch.nn.Module):
             a pair of `float8_e4m3fn` values and `float32` scales, one for each block of 128 x 128. In BF16, `hidden`
             and `intermediate` are multiples of 8. In FP8 they are multiples of 16 and of 128. Or it is MXFP4,
             as `deep_gemm.per_token_cast_to_fp4(w, True, 32, True)` gives it: `int8` with two values in each, and
-            `int32` with four exponents in each. Both sizes are then multiples of 128.
+            `int32` with four exponents in each. Both sizes are then multiples of 128. Or it is `float32` master
+            weights, with BF16's sizes: a call then needs BF16 autocast, or FSDP's `param_dtype=torch.bfloat16`.
         down: `[local_experts, hidden, intermediate]`, in the same form.
         shared: `(shared_gate_up, shared_down)`, up to 32 experts that every token takes, or None. They are in any of
             those forms, independently of the routed experts, with an intermediate size of their own. A single one may
@@ -195,7 +196,7 @@ class MoELayer(torch.nn.Module):
         its own weights.
 
         Args:
-            x: `bfloat16 [..., hidden]`, on the layer's device.
+            x: `bfloat16 [..., hidden]`, on the layer's device. Under BF16 autocast it may be `float32`.
             topk_idx: `int32` or `int64 [..., topk]`, each token's experts, where -1 is no expert. The ids count the
                 experts of all ranks, and `topk` is at most 32.
             topk_weights: `[..., topk]` of any floating-point dtype. They are used as given, and not normalized.
@@ -203,7 +204,7 @@ class MoELayer(torch.nn.Module):
                 results, such as Qwen's `sigmoid(shared_expert_gate(x))`. None stands for ones.
 
         Returns:
-            `bfloat16 [..., hidden]`, the shape of `x`.
+            `[..., hidden]`, with the shape and the dtype of `x`.
         """
         if self._has_shared:
             shared = Shared(*self._shared_tensors(), shared_weights)

@@ -10,12 +10,14 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def swap_experts(model: Model) -> Model:
     """Makes every block of experts in a transformers model run on moego. It is not collective.
 
-    The parameters stay where they are, so the model can still be moved and saved, and in BF16 trained.
+    The parameters stay where they are, so the model can still be moved, saved, trained and sharded. It may be split by
+    transformers' own expert parallelism.
 
     Args:
         model: A model of transformers 5 or later that computes in BF16. Its experts are any that an `ExpertForm`
-            describes, in BF16 or in FP8 with a scale for each block of 128 x 128. Their form is found by running their
-            own code. Their sizes follow `MoELayer`'s rules.
+            describes, in BF16, in FP32, or in FP8 with a scale for each block of 128 x 128. Their form is found by
+            running their own code. Their sizes follow `MoELayer`'s rules. FP32 weights or inputs need BF16 autocast, or
+            FSDP's `param_dtype=torch.bfloat16`; without either, calling the model is an error.
 
     Returns:
         The same model, changed in place.

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from moego._runtime.transforms import is_traced, is_transformed, refuse_second_order, refuse_transforms
 from moego.moe import experts as local
+from moego.moe.autocast import cast_operands, casts_to_bfloat16, refuse_float32
 from moego.moe.experts import NO_SHARED, Experts, Shared, as_inputs, as_shared
 from moego.moe.formats import BY_DTYPE, FP8
 from moego.moe.gating import densely
@@ -20,12 +21,16 @@ Tensor = torch.Tensor
 
 
 def _run(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared) -> Tensor:
-    if group_id == NO_GROUP:
-        sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))
-    else:
-        group = ExpertGroup.by_id[group_id]
-        with group.in_pass(backward=False):
-            sums = group.run(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))["values"]
+    try:
+        if group_id == NO_GROUP:
+            sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))
+        else:
+            group = ExpertGroup.by_id[group_id]
+            with group.in_pass(backward=False):
+                sums = group.run(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))["values"]
+    except RuntimeError:
+        refuse_float32(x, experts, shared)
+        raise
     return sums if x.dim() == 2 else sums.view(x.shape)
 
 
@@ -216,10 +221,15 @@ def apply(
     shared: Shared = NO_SHARED,
 ) -> Tensor:
     """Goes round the operator where nothing needs it, since it costs the host as much as the launches do."""
-    if torch.compiler.is_compiling():
+    dtype = None
+    if torch._C._is_any_autocast_enabled() and casts_to_bfloat16(x):
+        dtype = x.dtype  # which the result has too, as in transformers' eager experts
+        x, experts, shared = cast_operands(x, experts, shared)
+    if is_compiling := torch.compiler.is_compiling():
         refuse_transforms("moego's layer")
-    elif not _needs_operator(x, topk_idx, topk_weights, experts, shared):
-        return _run(x, topk_idx, topk_weights, experts, group_id, shared)
-    operator = _operator if group_id == NO_GROUP else _collective_operator
-    output: Tensor = operator(x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:])
-    return output
+    if is_compiling or _needs_operator(x, topk_idx, topk_weights, experts, shared):
+        operator = _operator if group_id == NO_GROUP else _collective_operator
+        output: Tensor = operator(x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:])
+    else:
+        output = _run(x, topk_idx, topk_weights, experts, group_id, shared)
+    return output if dtype is None else output.to(dtype)

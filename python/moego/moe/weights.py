@@ -35,11 +35,12 @@ def read_weights(name: str, weights: Operand, wanted: Format | None) -> Rows:
     check_tensor(name, values)
     refuse_distributed(name, values, scales)
     form = BY_DTYPE.get(values.dtype, FP8)
-    dtype = torch.bfloat16 if scales is None else form.dtype
+    dtypes = (torch.bfloat16, torch.float32) if scales is None else (form.dtype,)
     dims, other_shape = ((3,), "") if name in ROUTED_NAMES else ((2, 3), " or [rows, columns]")
-    if values.dtype != dtype or values.dim() not in dims or not values.numel():
+    if values.dtype not in dtypes or values.dim() not in dims or not values.numel():
         raise RuntimeError(
-            f"{name} is {values.dtype} {list(values.shape)}, but must be {dtype} [experts, rows, columns]{other_shape}"
+            f"{name} is {values.dtype} {list(values.shape)}, but must be {' or '.join(map(str, dtypes))} "
+            f"[experts, rows, columns]{other_shape}"
             + ("" if scales is None or form is MXFP4 else ", or torch.int8 for MXFP4")
         )
     if scales is not None:
