@@ -28,6 +28,10 @@ def test_checkpoints_and_data_parallelism_keep_every_rank_s_experts(device):
     run_ranks("wrapped_layers", "everything", "aaaa", device)
 
 
+def test_a_layer_with_a_group_takes_dtensors_and_can_be_moved_and_copied(device):
+    run_ranks("sharded_layers", "everything", "aaaa" if device == "cpu" else "aa", device)
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 def test_format_1_loads(fp8):
     """Plain tensors under these names. Files that users have saved are like this, so this test must not change."""

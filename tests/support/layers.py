@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import moego
 from moego._runtime.constants import DECODE_TOKENS
-from moego.moe.group import decode_bytes
+from moego.moe.shared_buffer import decode_bytes
 from support.ranks import Ranks, Shape
 
 

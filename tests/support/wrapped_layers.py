@@ -101,9 +101,8 @@ def check_checkpoints(weights, pair, folder):
         assert_holds(loaded.block["experts"], weights, pair)
     with pytest.raises(TypeError, match="gate_up has type DTensor"):
         moego.MoELayer(*model.block["experts"].state_dict().values())
-    for duplicate in copy.deepcopy, pickle.dumps:
-        with pytest.raises(TypeError, match="with a group cannot be deep-copied or pickled"):
-            duplicate(model)
+    with pytest.raises(TypeError, match="with a group cannot be pickled"):
+        pickle.dumps(model)
 
 
 def check_optimizers(weights, pair, folder):

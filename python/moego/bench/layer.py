@@ -13,7 +13,7 @@ import moego
 from moego.bench.ranks import communicators
 from moego.bench.results import Cases, Timing
 from moego.bench.timing import device_us
-from moego.moe.group import decode_bytes
+from moego.moe.shared_buffer import decode_bytes
 
 EXPERTS, HIDDEN, INTERMEDIATE, TOPK = 32, 7168, 2048, 8
 MOST_ERROR = 0.1

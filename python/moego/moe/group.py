@@ -1,27 +1,24 @@
 """A layer's passes where ranks share its experts."""
 
+import copy
 import itertools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from deep_ep import Buffer
-from moego._runtime.constants import DECODE_TOKENS, MAX_HIDDEN, THROUGH_RINGS
+from moego._runtime.constants import THROUGH_RINGS
 from moego._runtime.core import core
-from moego._runtime.exchange.size_hints import elastic_bytes
 from moego._runtime.outputs import Outputs
 from moego._runtime.settings import layer_options
 from moego.moe.experts import Experts, Inputs, Shared
+from moego.moe.shared_buffer import Group, decode_bytes, next_layer_number, shared_buffer
 
 NO_GROUP = 0  # in place of an ExpertGroup's id
-
-
-def decode_bytes(hidden: int, ranks: int) -> int:
-    """The low-latency memory that the decode path needs; 0 if there is none for such rows."""
-    return elastic_bytes(DECODE_TOKENS, hidden, ranks, 0, True) if hidden <= MAX_HIDDEN else 0
 
 
 class ExpertGroup:
@@ -30,20 +27,63 @@ class ExpertGroup:
     by_id: ClassVar["weakref.WeakValueDictionary[int, ExpertGroup]"] = weakref.WeakValueDictionary()
     _ids = itertools.count(NO_GROUP + 1)
 
+    buffer: Buffer  # which a layer that is yet to be moved to its device lacks
+
     def __init__(
-        self, buffer: Buffer, layer_number: int, hidden: int, graph_tokens: int | None, decode_graphs: bool
+        self,
+        group: Group,
+        buffer: Buffer | None,
+        layer_number: int,
+        hidden: int,
+        graph_tokens: int | None,
+        decode_graphs: bool,
     ) -> None:
-        self.buffer, self.id = buffer, next(self._ids)
+        self._group, self._hidden, self._graph_tokens = group, hidden, graph_tokens or 0
+        self._decode_graphs = decode_graphs
+        self._device: torch.device | None = None
+        self._register(layer_number)
+        if buffer is not None:
+            self._use(buffer)
+
+    def _register(self, layer_number: int) -> None:
+        self.id, self._layer_number = next(self._ids), layer_number
         self.by_id[self.id] = self
-        self._layer_number, self._graph_tokens, self._decode_graphs = layer_number, graph_tokens or 0, decode_graphs
+
+    def _use(self, buffer: Buffer) -> None:
         settings = buffer._live().settings
-        self.decodes = 0 < decode_bytes(hidden, buffer.group_size) <= settings.slot_bytes and not settings.shrinks
+        self.decodes = 0 < decode_bytes(self._hidden, buffer.group_size) <= settings.slot_bytes and not settings.shrinks
         if self.decodes:
             core.PreparePacked(buffer._live().id)
+        self.buffer, self._device = buffer, buffer.device
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertGroup":
+        """The copy has a number of its own, so that its calls cannot meet the original's on another rank."""
+        duplicate = copy.copy(self)
+        duplicate._register(next_layer_number(self._group))
+        return duplicate
+
+    def _follow(self, down: Tensor) -> None:
+        """Takes a buffer on the weights' device. A call does this, since moving a module is not collective."""
+        has_device = isinstance(down, Tensor) and down.device.type in ("cpu", "cuda")
+        if self._device is None and not has_device:
+            raise RuntimeError(
+                f"down is on {getattr(down, 'device', None)}, but must be on the CPU or a GPU: "
+                "give the layer weights there, with to_empty() or load_state_dict(assign=True)"
+            )
+        if not has_device or isinstance(self._group, Buffer):
+            return  # the pass refuses the weights, and tells the peers
+        if down.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"the layer has been moved to {down.device}, so its next call builds a buffer, which a CUDA graph "
+                "cannot capture: make an eager call first"
+            )
+        self._use(shared_buffer(self._group, self._hidden, down.device, self._layer_number))
 
     @contextmanager
-    def in_pass(self, *, backward: bool) -> Iterator[None]:
+    def in_pass(self, experts: Experts, *, backward: bool) -> Iterator[None]:
         """For the block that calls `run`. If that raises, the peers fail instead of waiting."""
+        if self._device is None or getattr(experts.down, "device", None) != self._device:
+            self._follow(experts.down)
         runtime = self.buffer._live()
         with runtime.turn, runtime.collective(THROUGH_RINGS, core.FastCountGroupCalls(self.decodes, backward)):
             yield

@@ -18,9 +18,9 @@ from moego.moe.form import ExpertForm, as_text, from_text
 from moego.moe.formats import FP8
 from moego.moe.group import NO_GROUP, ExpertGroup
 from moego.moe.loading import MATRICES, NAMES, ROUTED_NAMES, VECTORS, convert_state
-from moego.moe.share import Share
-from moego.moe.shared_buffer import next_layer_number, shared_buffer
-from moego.moe.weights import check_experts, check_shared, read_weights, refuse_distributed, sizes_of, wanted_format
+from moego.moe.share import Share, as_local, is_distributed
+from moego.moe.shared_buffer import join, next_layer_number
+from moego.moe.weights import check_distributed, check_experts, check_shared, read_weights, sizes_of, wanted_format
 from moego.moe.wrappers import keep_from_fsdp_broadcast, refuse_fsdp, refuse_reparametrization, watch
 
 
@@ -39,7 +39,10 @@ class MoELayer(torch.nn.Module):
 
     With a `group`, building, calling and the backward pass are collective, and all ranks must build and call their
     layers in the same order. `state_dict` then gives DTensors of all ranks' routed experts, and DDP and FSDP must be
-    told to ignore those. Every rank has all the shared experts, which are ordinary parameters.
+    told to ignore those. Every rank has all the shared experts, which are ordinary parameters. The routed
+    experts may be given as `Shard(0)` DTensors of all ranks' experts, on the group's mesh. Such a layer may be built on
+    `meta` or on the CPU and moved, on all ranks; its next call then builds its buffer. `copy.deepcopy` sends nothing,
+    but counts as building a layer, so all ranks must copy.
 
     Args:
         gate_up: `[local_experts, 2 * intermediate, hidden]`, with each expert's gate rows first. It is `bfloat16`, or
@@ -87,6 +90,7 @@ class MoELayer(torch.nn.Module):
     _share: Share | None = None
     _group: ExpertGroup | None = None
     _group_id = NO_GROUP
+    _all_experts: int | None = None  # the number on all the ranks, once a layer with a group is built
 
     def __init__(
         self,
@@ -124,25 +128,26 @@ class MoELayer(torch.nn.Module):
                 self._take_shared(shared, quantize)
             return self.down.mT if form and form.transposed else self.down
 
-        if isinstance(group, dist.ProcessGroup):
-            group = shared_buffer(group, take)
-            number = next_layer_number(group)
-        elif isinstance(group, deep_ep.Buffer):
-            number = next_layer_number(group)  # first, so that a build that fails on one rank counts on all
+        if group is None:
             take()
-        elif group is None:
-            take()
-        else:
+            return
+        if not isinstance(group, (dist.ProcessGroup, deep_ep.Buffer)):
             raise TypeError(f"group has type {type(group).__name__}, but must be a ProcessGroup, a Buffer or None")
-        if group is not None:
-            self._share = Share(group)
-            self._group = ExpertGroup(group, number, sizes_of(self._experts())[1], graph_tokens, bool(decode_graphs))
-            self._group_id = self._group.id
+        self._share = Share(group)
+        if isinstance(group, dist.ProcessGroup):
+            buffer, number = join(group, take)
+        else:
+            buffer, number = group, next_layer_number(group)  # first, so that a build that fails here counts on all
+            take()
+        count, hidden, _ = sizes_of(self._experts())
+        self._all_experts = count * self._share.ranks
+        self._group = ExpertGroup(group, buffer, number, hidden, graph_tokens, bool(decode_graphs))
+        self._group_id = self._group.id
         if self._is_split():
             watch(self)
 
     def _take_weights(self, name: str, weights: Operand, quantize: bool | str) -> None:
-        values, scales = read_weights(name, weights, wanted_format(quantize))
+        values, scales = read_weights(name, weights, wanted_format(quantize), self._share)
         if scales is None:
             setattr(self, name, values if isinstance(values, torch.nn.Parameter) else torch.nn.Parameter(values))
         else:
@@ -163,9 +168,9 @@ class MoELayer(torch.nn.Module):
                 self.register_parameter(name, None)
                 continue
             check_tensor(name, tensor)
-            refuse_distributed(name, tensor)
+            check_distributed(name, tensor, self._share)
             if self.down_scales is not None or not tensor.is_floating_point():  # the check that follows refuses those
-                self.register_buffer(name, tensor.detach())
+                self.register_buffer(name, as_local(tensor.detach()))
             else:
                 setattr(self, name, tensor if isinstance(tensor, torch.nn.Parameter) else torch.nn.Parameter(tensor))
 
@@ -219,10 +224,15 @@ class MoELayer(torch.nn.Module):
         buffers, limit = self._buffers, as_limit(self.clamp)  # Module.__getattr__ is a noticeable share of a call
         gate_up_scales = buffers["gate_up_scales"] if "gate_up_scales" in buffers else self.gate_up_scales  # noqa: SIM401
         down_scales = buffers["down_scales"] if "down_scales" in buffers else self.down_scales  # noqa: SIM401
+        gate_up, down = self.gate_up, self.down
+        if self._share is not None:
+            gate_up, down = as_local(gate_up), as_local(down)
         if self._form is None:
-            return Experts(self.gate_up, gate_up_scales, self.down, down_scales, limit)
+            return Experts(gate_up, gate_up_scales, down, down_scales, limit)
         vectors = self.gate_up_bias, self.down_bias, self.norm_weight
-        return Experts(self.gate_up, gate_up_scales, self.down, down_scales, limit, self._form, *vectors)
+        if self._share is not None:
+            vectors = as_local(vectors[0]), as_local(vectors[1]), as_local(vectors[2])
+        return Experts(gate_up, gate_up_scales, down, down_scales, limit, self._form, *vectors)
 
     def _is_split(self) -> bool:
         """Whether other ranks have other experts."""
@@ -272,14 +282,27 @@ class MoELayer(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_buffers": _retyped(state["_buffers"], torch.uint8, FP8.dtype)})  # type: ignore[no-untyped-call]
+        if self._group is not None:  # a deep copy has its own
+            self._group_id = self._group.id
+        if self._is_split():
+            watch(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP takes a module over by setting its attributes, and offers no other way to object."""
         if self._is_split():
             refuse_fsdp(self, name, value)
+        self._check_assigned(name, value)
         super().__setattr__(name, value)
         if self._is_split() and name in ROUTED_NAMES:
             keep_from_fsdp_broadcast(self)
+
+    def _check_assigned(self, name: str, value: object) -> None:
+        """A call takes the local part of a DTensor on trust."""
+        if self._share is None or name not in ROUTED_NAMES or not is_distributed(value):
+            return
+        self._share.check_sharded(name, value, allows_fsdp=True)
+        if self._all_experts not in (None, len(value)):
+            raise RuntimeError(f"{name} is a DTensor of {len(value)} experts, but must have all {self._all_experts}")
 
     def __delattr__(self, name: str) -> None:
         """A parametrization starts by deleting the weight."""
@@ -290,10 +313,12 @@ class MoELayer(torch.nn.Module):
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         """Adds a parameter as `torch.nn.Module` does, but with several ranks refuses pruning and `weight_norm`.
 
-        Those two are recognized by the names that they move a weight to, which end in `_orig` and `_g`.
+        Those two are recognized by the names that they move a weight to, which end in `_orig` and `_g`. With a group,
+        a DTensor of routed experts must be `Shard(0)` of all the ranks' experts.
         """
         if self._is_split() and name.endswith(("_orig", "_g")):
             refuse_reparametrization(name.rpartition("_")[0])
+        self._check_assigned(name, param)
         super().register_parameter(name, param)
 
     def extra_repr(self) -> str:

@@ -22,6 +22,11 @@ def _own_part(key: str, given: Any, own: torch.Tensor, share: Share | None) -> t
     """`given` may hold this rank's experts or all of them, as a plain tensor or a DTensor."""
     if not isinstance(given, torch.Tensor):
         raise ValueError(f"{key} has type {type(given).__name__}, but must be a tensor")
+    if share is not None and is_distributed(own) and own.device_mesh.ndim == 1:
+        from torch.distributed.tensor import DTensor
+
+        local = _own_part(key, given, own.to_local(), share)
+        return DTensor.from_local(local.detach(), own.device_mesh, own.placements)
     if is_distributed(given) and not is_distributed(own):
         given = local_share(key, given, len(own), share)
     part: torch.Tensor = given

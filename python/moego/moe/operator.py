@@ -26,7 +26,7 @@ def _run(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, gr
             sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))
         else:
             group = ExpertGroup.by_id[group_id]
-            with group.in_pass(backward=False):
+            with group.in_pass(experts, backward=False):
                 sums = group.run(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))["values"]
     except RuntimeError:
         refuse_float32(x, experts, shared)
@@ -87,7 +87,7 @@ def _backward(
             raise RuntimeError(f"the layer's {name} are {kind.name}, but only BF16 ones have a backward pass")
     experts = Experts(gate_up, None, down, None, limit, form, gate_up_bias, down_bias, norm_weight)
     group = ExpertGroup.by_id[group_id] if group_id else None
-    with group.in_pass(backward=True) if group else contextlib.nullcontext():
+    with group.in_pass(experts, backward=True) if group else contextlib.nullcontext():
         inputs, weights = as_inputs(x, topk_idx, topk_weights, experts), shared_weights
         if shared_down is not None and weights is None:  # the activation's backward kernel always reads weights
             weights = x.new_ones(*x.shape[:-1], shared_down.shape[:-2].numel(), dtype=torch.float32)

@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NoReturn, TypeGuard
+from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -21,24 +21,52 @@ def is_distributed(value: object) -> TypeGuard["DTensor"]:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def as_local(weights: Any) -> Any:
+    """This rank's part of a layer's own weights, with gradients. Share.check_sharded has passed any DTensor."""
+    if is_distributed(weights) and len(weights.placements) == 1:  # with more, FSDP has yet to gather it
+        return weights.to_local()
+    return weights
+
+
 class Share:
     """Rank `rank` of `ranks` has that part of the experts, in order."""
 
-    def __init__(self, buffer: Buffer) -> None:
-        self.rank, self.ranks, self._device_type = buffer.rank, buffer.group_size, buffer._live().device.type
-        self._group = buffer.group if isinstance(buffer.group, dist.ProcessGroup) else None
+    def __init__(self, group: dist.ProcessGroup | Buffer) -> None:
+        self._group: dist.ProcessGroup | None
+        if isinstance(group, Buffer):
+            self.rank, self.ranks, self._device_type = group.rank, group.group_size, group._live().device.type
+            self._group = group.group if isinstance(group.group, dist.ProcessGroup) else None
+        else:
+            self.rank, self.ranks, self._group = group.rank(), group.size(), group
+            self._device_type = "cuda" if torch.cuda.is_available() else "cpu"  # for the state of weights on meta
         if self.ranks > 1 and dist.is_initialized():
             importlib.import_module("moego.moe.dtensor")  # or torch.load would refuse a saved copy of a state's tensor
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Share":
+        return self
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a MoELayer with a group cannot be deep-copied or pickled, since building one is collective: "
-            "save its state_dict(), or build another layer and load that"
-        )
+        raise TypeError("a MoELayer with a group cannot be pickled, since its group cannot: save its state_dict()")
+
+    def check_sharded(self, name: str, whole: "DTensor", *, allows_fsdp: bool = False) -> None:
+        """Raises unless this rank has its own experts of `whole`. FSDP puts mesh dimensions before that of those."""
+        from torch.distributed.tensor import Shard
+
+        mesh, placements = whole.device_mesh, whole.placements
+        if (placements[-1:] if allows_fsdp else placements) != (Shard(0),):
+            raise RuntimeError(f"{name} has placements {placements}, but must have (Shard(0),), on a 1-D mesh")
+        place = (mesh.get_coordinate() or [None])[-1]
+        if (place, mesh.shape[-1]) != (self.rank, self.ranks):
+            raise RuntimeError(
+                f"{name} gives this rank part {place} of {mesh.shape[-1]} of the experts, but must give it part "
+                f"{self.rank} of {self.ranks}, its place in the group"
+            )
+        if len(whole) % self.ranks:
+            raise RuntimeError(f"{name} has {len(whole)} experts, but must have a multiple of {self.ranks}, the ranks")
 
     def to_global(self, part: torch.Tensor) -> torch.Tensor:
         """A DTensor on the same memory. A checkpoint takes plain tensors for copies, and keeps only one rank's."""
-        if self.ranks == 1 or not dist.is_initialized():
+        if self.ranks == 1 or not dist.is_initialized() or is_distributed(part):
             return part
         from moego.moe.dtensor import sharded_by_expert
 

@@ -13,7 +13,7 @@ from moego.moe.experts import Experts
 from moego.moe.form import from_text
 from moego.moe.formats import BY_DTYPE, FP8, MXFP4, SCALE_BLOCK, Format, shape_of
 from moego.moe.loading import ROUTED_NAMES
-from moego.moe.share import is_distributed
+from moego.moe.share import Share, as_local, is_distributed
 
 
 def wanted_format(quantize: bool | str) -> Format | None:
@@ -24,16 +24,26 @@ def wanted_format(quantize: bool | str) -> Format | None:
     return MXFP4
 
 
-def refuse_distributed(name: str, *tensors: object) -> None:
-    if any(map(is_distributed, tensors)):
-        raise TypeError(f"{name} has type DTensor, but must be a plain tensor, such as its to_local()")
+def check_distributed(name: str, tensor: object, share: Share | None) -> None:
+    """Only the routed experts of a layer with a group may be DTensors."""
+    if not is_distributed(tensor):
+        return
+    if share is None or name.startswith("shared_"):
+        rule = "since every rank has all the shared experts" if share else "unless the layer has a group"
+        raise TypeError(f"{name} has type DTensor, but must be a plain tensor, {rule}")
+    share.check_sharded(name, tensor)
 
 
-def read_weights(name: str, weights: Operand, wanted: Format | None) -> Rows:
+def read_weights(name: str, weights: Operand, wanted: Format | None, share: Share | None) -> Rows:
+    """Quantized weights have no gradients, so of a DTensor they keep only this rank's part."""
     pair: Any = (weights, None) if isinstance(weights, torch.Tensor) else sized(name, weights, 2, "(data, scales)")
     values, scales = pair
     check_tensor(name, values)
-    refuse_distributed(name, values, scales)
+    check_distributed(name, values, share)
+    check_distributed(f"{name}[1]", scales, share)
+    if scales is not None or wanted:
+        with torch.no_grad():
+            values, scales = as_local(values), as_local(scales)
     form = BY_DTYPE.get(values.dtype, FP8)
     dtypes = (torch.bfloat16, torch.float32) if scales is None else (form.dtype,)
     dims, other_shape = ((3,), "") if name in ROUTED_NAMES else ((2, 3), " or [rows, columns]")

@@ -26,7 +26,8 @@ from moego.moe.share import Share, is_distributed, local_share
 _CAUSE = "the experts of a MoELayer with a group differ between its ranks"
 _FSDP_REFUSAL = (
     f"FSDP would mix the ranks' weights, but {_CAUSE}: give fully_shard the routed experts' parameters as "
-    "ignored_params, or FullyShardedDataParallel as ignored_states"
+    "ignored_params, or FullyShardedDataParallel as ignored_states. A DTensor in their place must have the experts of "
+    "all the ranks"
 )
 
 _layers: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -81,9 +82,10 @@ def _refuse_ddp(parent: torch.nn.Module, name: str, module: torch.nn.Module | No
             )
 
 
-def refuse_fsdp(layer: torch.nn.Module, name: str, value: object) -> None:
+def refuse_fsdp(layer: Any, name: str, value: object) -> None:
     """`fully_shard` sets a DTensor in a parameter's place. FullyShardedDataParallel first marks what it manages."""
-    if name in ROUTED_NAMES and is_distributed(value):
+    # Made from plain weights, that DTensor takes one rank's experts for all of them.
+    if name in ROUTED_NAMES and is_distributed(value) and layer._all_experts not in (None, len(value)):
         raise RuntimeError(_FSDP_REFUSAL)
     # Both may mark a layer whose routed experts they ignore, and neither shards FP8's buffers.
     if name == "_is_fsdp_managed_module" and layer.down_scales is None:
@@ -192,7 +194,7 @@ def _is_by_expert(value: object, parameter: torch.Tensor) -> bool:
 def _make_state_local(optimizer: Optimizer) -> None:
     shares = _shares()
     for parameter, state in optimizer.state.items():
-        if share := shares.get(id(parameter)):
+        if (share := shares.get(id(parameter))) and not is_distributed(parameter):
             for key, value in state.items():
                 if is_distributed(value):
                     state[key] = local_share(f"the optimizer's {key}", value, len(parameter), share)
