@@ -22,12 +22,12 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_t
 
 
 def step(model, tokens):
-    """The logits, and this rank's part of every gradient."""
+    """The logits, and every gradient, whole."""
     model.zero_grad()
     output = model(tokens, labels=tokens)
     output.loss.backward()
     gradients = [parameter.grad for parameter in model.parameters()]
-    return output.logits, *(part.to_local() if isinstance(part, DTensor) else part for part in gradients)
+    return output.logits, *(part.full_tensor() if isinstance(part, DTensor) else part for part in gradients)
 
 
 def assert_same_step(swapped, stock, tokens):
@@ -68,7 +68,7 @@ def check_expert_parallelism(model, tokens):
     for options in ways:
         swapped = moego.swap_experts(split(options))
         assert swapped.model.layers[0].mlp.experts.num_experts == 2
-        assert_same_step(swapped, split(options), tokens)
+        assert_same_step(swapped, model, tokens)  # not split, since 5.17's own split experts can have wrong gradients
 
 
 def everything(me):
@@ -76,7 +76,6 @@ def everything(me):
     model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SIZES, experts_implementation="eager"))
     tokens = torch.randint(96, (2, 2, 12))
     check_fsdp(model, tokens[me.rank])
-    model.set_experts_implementation("batched_mm")  # some versions' eager experts cannot be split
     check_expert_parallelism(model.bfloat16(), tokens[0])
     dist.barrier()
 

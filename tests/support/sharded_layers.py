@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import moego
@@ -126,17 +127,21 @@ def check_copies(weights, inputs, want):
 
 
 def check_fsdp(weights, batches):
-    """FP32 master weights, without a group and then with 2 x 2 ranks, against all the batches in plain PyTorch."""
+    """FP32 master weights, with no group and with groups of one and two, against all the batches in PyTorch."""
     mesh, inputs = init_device_mesh("cpu", (2, 2), mesh_dim_names=("fsdp", "ep")), batches[dist.get_rank()]
     whole, policy = [matrices.float().requires_grad_() for matrices in weights], MixedPrecisionPolicy(torch.bfloat16)
     sum(plain_layer(*batch, *whole).square().sum() for batch in batches).backward()
     masters = [matrices.float() for matrices in weights]
+    on_meta = [distribute_tensor(matrices.to("meta"), mesh["ep"], [Shard(0)]) for matrices in masters]
     for layer, fsdp_mesh in [
-        (moego.MoELayer(*masters), init_device_mesh("cpu", (4,))),
-        (moego.MoELayer(*sharded(masters, mesh["ep"]), group=mesh["ep"].get_group()), mesh["fsdp"]),
+        (moego.MoELayer(*masters), whole_mesh := init_device_mesh("cpu", (4,))),
+        (moego.MoELayer(*masters, group=dist.new_subgroups(1)[0]), whole_mesh),
+        (moego.MoELayer(*on_meta, group=mesh["ep"].get_group()), mesh["fsdp"]),
     ]:
         fully_shard(layer, mesh=fsdp_mesh, mp_policy=policy)
-        layer.load_state_dict(layer.state_dict())
+        layer.to_empty(device="cpu")
+        state = {"gate_up": masters[0], "down": masters[1]}
+        set_model_state_dict(layer, state, options=StateDictOptions(full_state_dict=True))
         output = layer(inputs[0].float(), *inputs[1:])
         output.float().square().sum().backward()
         assert (output.dtype, layer.down.grad.dtype) == (torch.bfloat16, torch.float32)
@@ -148,6 +153,17 @@ def check_autocast(weights, inputs, want):
     layer, x = build(weights, dist.group.WORLD).float(), inputs[0].float()
     autocast = torch.autocast(x.device.type, torch.bfloat16)
     assert_same(gradients(autocast(layer), x, *inputs[1:], layer.parameters(), x), [part.float() for part in want])
+
+
+def frozen_experts(me):
+    """Against the same format without a group, where a token's gradient is rounded once."""
+    weights = random_experts(EXPERTS, HIDDEN, 128, me.device)
+    inputs = [random_tokens(6, HIDDEN, EXPERTS, 2, me.device) for _ in range(2)][me.rank]
+    for quantize in True, "mxfp4":
+        split, whole = (results_of(build(weights, group, quantize), inputs) for group in (dist.group.WORLD, None))
+        for got, want in zip(split, whole, strict=True):
+            assert_near(got, want, 0.005)
+    dist.barrier()
 
 
 def everything(me):

@@ -50,7 +50,7 @@ def _forward(
 
 
 def _may_be_split(block: Any) -> bool:
-    """By transformers' own expert parallelism. Version 5.17 only marks the modules of a model with any parallel plan."""
+    """By transformers' own expert parallelism. Version 5.17 only marks the modules that have any parallel plan."""
     is_split = getattr(block, "_is_expert_parallel", None)
     if is_split is None:
         return hasattr(block, "num_experts") and bool(getattr(block, "_is_hooked", False))

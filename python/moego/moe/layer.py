@@ -18,7 +18,7 @@ from moego.moe.form import ExpertForm, as_text, from_text
 from moego.moe.formats import FP8
 from moego.moe.group import NO_GROUP, ExpertGroup
 from moego.moe.loading import MATRICES, NAMES, ROUTED_NAMES, VECTORS, convert_state
-from moego.moe.share import Share, as_local, is_distributed
+from moego.moe.share import Share, is_distributed
 from moego.moe.shared_buffer import join, next_layer_number
 from moego.moe.weights import check_distributed, check_experts, check_shared, read_weights, sizes_of, wanted_format
 from moego.moe.wrappers import keep_from_fsdp_broadcast, refuse_fsdp, refuse_reparametrization, watch
@@ -34,7 +34,7 @@ class MoELayer(torch.nn.Module):
 
     Call it as `layer(x, topk_idx, topk_weights)`: see `forward`. The router is not included. The experts are
     SwiGLU without biases, unless `form` and the arguments after it say otherwise.
-    BF16 weights become parameters and can be trained. Quantized ones become buffers, and have no backward pass. The
+    BF16 weights become parameters and can be trained. Quantized ones become buffers, and stay frozen. The
     layer runs on the weights' device, and does not copy them unless it quantizes them.
 
     With a `group`, building, calling and the backward pass are collective, and all ranks must build and call their
@@ -170,7 +170,7 @@ class MoELayer(torch.nn.Module):
             check_tensor(name, tensor)
             check_distributed(name, tensor, self._share)
             if self.down_scales is not None or not tensor.is_floating_point():  # the check that follows refuses those
-                self.register_buffer(name, as_local(tensor.detach()))
+                self.register_buffer(name, self._share.to_local(tensor.detach()) if self._share else tensor.detach())
             else:
                 setattr(self, name, tensor if isinstance(tensor, torch.nn.Parameter) else torch.nn.Parameter(tensor))
 
@@ -197,8 +197,8 @@ class MoELayer(torch.nn.Module):
         """Returns the weighted sum of each token's experts, routed and shared. With a group it is collective.
 
         Ranks may have different numbers of tokens, including none. The call can be captured in a CUDA graph, and is one
-        operator to `torch.compile`. A BF16 layer has first-order gradients for every floating-point argument and for
-        its own weights.
+        operator to `torch.compile`. It has first-order gradients for every floating-point argument, and for its own
+        weights unless they are quantized. The backward pass widens quantized ones to BF16, in temporary memory.
 
         Args:
             x: `bfloat16 [..., hidden]`, on the layer's device. Under BF16 autocast it may be `float32`.
@@ -224,14 +224,16 @@ class MoELayer(torch.nn.Module):
         buffers, limit = self._buffers, as_limit(self.clamp)  # Module.__getattr__ is a noticeable share of a call
         gate_up_scales = buffers["gate_up_scales"] if "gate_up_scales" in buffers else self.gate_up_scales  # noqa: SIM401
         down_scales = buffers["down_scales"] if "down_scales" in buffers else self.down_scales  # noqa: SIM401
-        gate_up, down = self.gate_up, self.down
-        if self._share is not None:
-            gate_up, down = as_local(gate_up), as_local(down)
+        own, share = self._parameters if down_scales is None else buffers, self._share
+        gate_up: Any = own["gate_up"] if "gate_up" in own else self.gate_up  # noqa: SIM401
+        down: Any = own["down"] if "down" in own else self.down  # noqa: SIM401
+        if share is not None:
+            gate_up, down = share.to_local(gate_up), share.to_local(down)
         if self._form is None:
             return Experts(gate_up, gate_up_scales, down, down_scales, limit)
         vectors = self.gate_up_bias, self.down_bias, self.norm_weight
-        if self._share is not None:
-            vectors = as_local(vectors[0]), as_local(vectors[1]), as_local(vectors[2])
+        if share is not None:
+            vectors = share.to_local(vectors[0]), share.to_local(vectors[1]), share.to_local(vectors[2])
         return Experts(gate_up, gate_up_scales, down, down_scales, limit, self._form, *vectors)
 
     def _is_split(self) -> bool:
@@ -297,8 +299,8 @@ class MoELayer(torch.nn.Module):
             keep_from_fsdp_broadcast(self)
 
     def _check_assigned(self, name: str, value: object) -> None:
-        """A call takes the local part of a DTensor on trust."""
-        if self._share is None or name not in ROUTED_NAMES or not is_distributed(value):
+        """A call takes the local part of a DTensor on trust. With one rank, FSDP may split the weights as it likes."""
+        if self._share is None or self._share.ranks == 1 or name not in ROUTED_NAMES or not is_distributed(value):
             return
         self._share.check_sharded(name, value, allows_fsdp=True)
         if self._all_experts not in (None, len(value)):

@@ -22,7 +22,7 @@ def _own_part(key: str, given: Any, own: torch.Tensor, share: Share | None) -> t
     """`given` may hold this rank's experts or all of them, as a plain tensor or a DTensor."""
     if not isinstance(given, torch.Tensor):
         raise ValueError(f"{key} has type {type(given).__name__}, but must be a tensor")
-    if share is not None and is_distributed(own) and own.device_mesh.ndim == 1:
+    if share is not None and share.is_one_part_each(own):
         from torch.distributed.tensor import DTensor
 
         local = _own_part(key, given, own.to_local(), share)

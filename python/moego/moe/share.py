@@ -21,13 +21,6 @@ def is_distributed(value: object) -> TypeGuard["DTensor"]:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def as_local(weights: Any) -> Any:
-    """This rank's part of a layer's own weights, with gradients. Share.check_sharded has passed any DTensor."""
-    if is_distributed(weights) and len(weights.placements) == 1:  # with more, FSDP has yet to gather it
-        return weights.to_local()
-    return weights
-
-
 class Share:
     """Rank `rank` of `ranks` has that part of the experts, in order."""
 
@@ -63,6 +56,14 @@ class Share:
             )
         if len(whole) % self.ranks:
             raise RuntimeError(f"{name} has {len(whole)} experts, but must have a multiple of {self.ranks}, the ranks")
+
+    def is_one_part_each(self, weights: object) -> TypeGuard["DTensor"]:
+        """Whether a layer's own weights are a DTensor with a part for each rank. One that FSDP has split is not."""
+        return is_distributed(weights) and len(weights.placements) == 1 and weights.device_mesh.size() == self.ranks
+
+    def to_local(self, weights: Any) -> Any:
+        """This rank's part of a layer's own weights, with gradients. They have passed `check_sharded`."""
+        return weights.to_local() if self.is_one_part_each(weights) else weights
 
     def to_global(self, part: torch.Tensor) -> torch.Tensor:
         """A DTensor on the same memory. A checkpoint takes plain tensors for copies, and keeps only one rank's."""

@@ -13,7 +13,7 @@ from moego.moe.experts import Experts
 from moego.moe.form import from_text
 from moego.moe.formats import BY_DTYPE, FP8, MXFP4, SCALE_BLOCK, Format, shape_of
 from moego.moe.loading import ROUTED_NAMES
-from moego.moe.share import Share, as_local, is_distributed
+from moego.moe.share import Share, is_distributed
 
 
 def wanted_format(quantize: bool | str) -> Format | None:
@@ -41,9 +41,9 @@ def read_weights(name: str, weights: Operand, wanted: Format | None, share: Shar
     check_tensor(name, values)
     check_distributed(name, values, share)
     check_distributed(f"{name}[1]", scales, share)
-    if scales is not None or wanted:
+    if share is not None and (scales is not None or wanted):
         with torch.no_grad():
-            values, scales = as_local(values), as_local(scales)
+            values, scales = share.to_local(values), share.to_local(scales)
     form = BY_DTYPE.get(values.dtype, FP8)
     dtypes = (torch.bfloat16, torch.float32) if scales is None else (form.dtype,)
     dims, other_shape = ((3,), "") if name in ROUTED_NAMES else ((2, 3), " or [rows, columns]")
