@@ -67,6 +67,13 @@ func DequantiseNVFP4Row(row []uint16, codes, scales []byte, global float32, expo
 		C.float(global), C.bool(exponents))
 }
 
+// WidenWeightsRow writes a row of FP8 or MXFP4 weights as BF16. It has a word of scales for each 128 values. The strides
+// count elements, and MXFP4 codes are contiguous.
+func WidenWeightsRow(row []uint16, codes unsafe.Pointer, codeStride int, words unsafe.Pointer, wordStride int, fp4 bool) {
+	C.widen_weights_row((*C.uint16_t)(&row[0]), C.int(len(row)), (*C.uint8_t)(codes), C.int64_t(codeStride),
+		(*C.uint32_t)(words), C.int64_t(wordStride), C.bool(fp4))
+}
+
 // AddRow adds the start of a BF16 row, times a factor, to the sums. Each sum is rounded once.
 func AddRow(sums []float32, row []uint16, factor float32) {
 	C.add_row(avx2, (*C.float)(&sums[0]), (*C.uint16_t)(&row[:len(sums)][0]), C.float(factor), C.int(len(sums)))

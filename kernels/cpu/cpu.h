@@ -37,6 +37,10 @@ void quantise_nvfp4_row(const uint16_t* row, uint8_t* codes, uint8_t* scales, in
 void dequantise_nvfp4_row(uint16_t* row, const uint8_t* codes, const uint8_t* scales, int length, float global,
                           bool exponents);
 
+// Widens FP8 codes with an FP32 scale for each 128, or contiguous MXFP4 ones with four exponents to a word, to BF16.
+void widen_weights_row(uint16_t* row, int length, const uint8_t* codes, int64_t code_stride, const uint32_t* words,
+                       int64_t word_stride, bool fp4);
+
 // Add a BF16 row to FP32 sums, and round the sums to BF16.
 void add_row(bool avx2, float* sums, const uint16_t* row, float factor, int length);
 void round_row(const float* sums, uint16_t* row, int length);

@@ -35,6 +35,11 @@ INLINE uint16_t to_bf16(float value) {
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+INLINE float from_e2m1(uint8_t code) {
+  static const float magnitudes[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+  return code & 8 ? -magnitudes[code & 7] : magnitudes[code & 7];
+}
+
 INLINE float from_e4m3(uint8_t code) {
   const uint32_t magnitude = code & 0x7F;
   const float value = magnitude == 0x7F ? NAN

@@ -12,11 +12,6 @@ INLINE uint8_t to_e2m1(float value) {
   return code | (to_bits(value) >> 28 & 8);
 }
 
-INLINE float from_e2m1(uint8_t code) {
-  static const float magnitudes[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
-  return code & 8 ? -magnitudes[code & 7] : magnitudes[code & 7];
-}
-
 INLINE float from_exponent(uint8_t scale) { return scale == 255 ? NAN : scale == 0 ? 1 : from_bits(scale << 23); }
 
 void quantise_nvfp4_row(const uint16_t* row, uint8_t* codes, uint8_t* scales, int length, float global,

@@ -11,8 +11,9 @@ import (
 // kAlignment is that of an expert's first row, where rows are the K of a weight gradient.
 const kAlignment = 128
 
-// Backward has the gradients of a Forward of BF16 experts. It packs the tokens again and repeats the first GEMM, so the
+// Backward has the gradients of a Forward. It packs the tokens again and repeats the first GEMM, so the
 // forward pass keeps nothing but its inputs. If the experts have an Output step, it repeats the second GEMM too.
+// FP8 and MXFP4 experts are frozen: it widens them to BF16 in its workspace, and is then the pass of those BF16 experts.
 type Backward struct {
 	Experts Experts
 	Inputs
@@ -26,6 +27,7 @@ type Backward struct {
 	OfGateUpBias, OfDownBias, OfNormWeight tensor.View // likewise, for those that the Form has
 	Workspace                              tensor.View
 
+	wide                          Experts // in BF16
 	packing                       packing
 	rowGradients                  Rows
 	activation                    ActivationBackward
@@ -40,8 +42,11 @@ type Backward struct {
 }
 
 func (b *Backward) check() error {
-	if b.Experts.Down.fp8() {
-		return errors.New("the layer's experts are FP8 or MXFP4, but only BF16 ones have a backward pass")
+	if b.Experts.Down.fp8() && b.TrainsExperts {
+		return errors.New("TrainsExperts is set, but the experts are FP8 or MXFP4, and only BF16 ones can be trained")
+	}
+	if b.Tokens.fp8() {
+		return errors.New("the tokens are FP8, but a backward pass needs them in BF16")
 	}
 	if b.Experts.isInterleaved() {
 		return errors.New("the experts are interleaved as Mega MoE takes them, but such ones have no backward pass")
@@ -85,7 +90,8 @@ func (b *Backward) Plan(outputs []*tensor.View) ([]*tensor.View, error) {
 
 func (b *Backward) layOut() tensor.View {
 	w := workspace{device: b.Workspace.Device, base: b.Workspace.Data}
-	p, e := &b.packing, &b.Experts
+	b.wide = w.takeWidened(&b.Experts)
+	p, e := &b.packing, &b.wide
 	p.layOut(&w, &b.Inputs, e.count(), kAlignment)
 	p.rows, p.zeroesGaps = w.takeRows("the rows", 0, p.capacity, e.hidden()), true
 	b.rowGradients = w.takeRows("the rows' gradients", 0, p.capacity, e.hidden())
@@ -138,6 +144,7 @@ func (b *Backward) layOut() tensor.View {
 func (b *Backward) Run() error {
 	b.layOut()
 	s, p := &steps{Options: &b.Options}, &b.packing
+	s.widen(&b.Experts, &b.wide) // before the packing, so that no GEMM starts up while its weights are being written
 	p.pack(s, &b.Tokens, &p.rows)
 	p.pack(s, &Rows{Values: b.Gradient}, &b.rowGradients)
 	s.runGEMM(&b.gateUp, &b.copyRoom, false)

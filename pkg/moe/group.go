@@ -173,9 +173,10 @@ func (b *Backward) RunOn(g *Group) error { return b.runOn(g, b.check(), nil) }
 func (b *Backward) runOn(g *Group, checkErr error, shared LocalPass) error {
 	return g.inPass(ep.CallerOf(g.Layer, true), &b.Options, checkErr, func(s *steps) {
 		var dispatch *ep.Call
-		bias := b.Addend
+		bias, unscaled := b.Addend, b.Experts
+		unscaled.Down.Scales = tensor.View{} // so that the tokens are sent in BF16, whatever the experts' format
 		s.duringDispatch(shared, &bias, func() {
-			dispatch, b.Inputs = s.send(&b.Experts, &b.Inputs, s.roomInGraph(b.Tokens.Values.Size(-2)))
+			dispatch, b.Inputs = s.send(&unscaled, &b.Inputs, s.roomInGraph(b.Tokens.Values.Size(-2)))
 			b.Gradient = s.callWith(dispatch, ep.Dispatch, ep.Rows{Values: b.Gradient}, tensor.View{}).Values
 		})
 		b.Addend = tensor.View{} // which has a row for each of this rank's tokens, and not for those that have arrived

@@ -62,8 +62,6 @@ def test_a_checkpoint_s_tensors_batches_and_other_types(device):
     x, topk_idx, topk_weights = random_tokens(6, 256, 4, 2, device)
     output = loaded(x.view(2, 3, 256), topk_idx.int().view(2, 3, 2), topk_weights.bfloat16().view(2, 3, 2))
     assert same_bits(output, layer(x, topk_idx, topk_weights.bfloat16().float()).view(2, 3, 256))
-    with pytest.raises(RuntimeError, match="only BF16 ones have a backward pass"):
-        layer(x.requires_grad_(), topk_idx, topk_weights).sum().backward()
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -100,13 +98,9 @@ def test_it_compiles_as_one_graph(device, fp8):
     for tokens in (5, 9):
         x, *routing = inputs = random_tokens(tokens, 128, 4, 2, device)
         assert same_bits(compiled(*inputs), layer(x * 2, *routing))
-    if fp8:
-        output = compiled(x.requires_grad_(), *routing)
-        with pytest.raises(RuntimeError, match="only BF16 ones have a backward pass"):
-            output.sum().backward()
-    else:
-        got, want = (gradients(call, *inputs, [layer.down], x) for call in (compiled, lambda x, *at: layer(x * 2, *at)))
-        assert all(map(same_bits, got, want))
+    trained = [] if fp8 else [layer.down]
+    got, want = (gradients(call, *inputs, trained, x) for call in (compiled, lambda x, *at: layer(x * 2, *at)))
+    assert all(map(same_bits, got, want))
 
 
 def test_inductor_gets_the_strides_that_it_was_promised():

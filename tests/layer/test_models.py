@@ -11,7 +11,7 @@ from transformers.integrations.moe import use_experts_implementation
 import moego
 from moego.moe import experts
 from moego.moe.form import from_text
-from support.layers import assert_near, random_tokens
+from support.layers import assert_near, gradients, plain_layer, random_tokens
 from support.programs import run_python, run_ranks
 from support.reference import dequantise, dispatch_cast, random_operand, same_bits
 
@@ -329,6 +329,22 @@ def filled_block(fp8, device):
         values, scales = random_operand(getattr(block, name).shape, 128, device)
         block.load_state_dict({name: values, f"{name}_scale_inv": scales / 8}, strict=False)
     return model, block
+
+
+def test_gradients_pass_through_frozen_fp8_experts(device):
+    (model, block), (x, *routing) = filled_block(True, device), random_tokens(9, 256, 8, 3, device)
+    moego.swap_experts(model).requires_grad_(False)
+    wide = [
+        dequantise((getattr(block, name), getattr(block, f"{name}_scale_inv")), 128).bfloat16()
+        for name in ("gate_up_proj", "down_proj")
+    ]
+    ours = gradients(block, x, *routing, [], x)
+    plain = gradients(lambda *inputs: plain_layer(*inputs, *wide, 1.5), x, *routing, [], x)
+    for got, want in zip(ours, plain, strict=True):
+        assert_near(got.flatten(), want.flatten(), 0.05)
+    block.down_proj.requires_grad_()
+    with pytest.raises(RuntimeError, match=r"experts are FP8 .* requires_grad_\(False\)"):
+        gradients(block, x, *routing, [], x)
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -8,24 +8,13 @@ import torch
 
 import deep_gemm
 import moego
-from support.layers import assert_near, load_kernels, plain_layer, random_experts, random_tokens, world_of
+from support.layers import assert_near, load_kernels, plain_layer, random_experts, random_mxfp4, random_tokens, world_of
 from support.ranks import Shape
 from support.reference import same_bits
 from support.tiles import catalogue
 from support.wrapped_layers import share_of
 
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 EXPERTS, HIDDEN, INTERMEDIATE = 12, 256, 128
-
-
-def random_mxfp4(count, rows, columns, device, exponents=range(118, 123)):
-    """As a checkpoint has them, in bytes, and the values that they stand for."""
-    codes = torch.randint(16, (count, rows, columns), dtype=torch.uint8)
-    scales = torch.randint(exponents.start, exponents.stop, (count, rows, columns // 32), dtype=torch.uint8)
-    values = E2M1[codes.long() % 8] * (1 - 2 * (codes // 8).float())
-    values *= torch.exp2(scales.float() - 127).repeat_interleave(32, -1)
-    packed = codes[..., 0::2] | codes[..., 1::2] << 4
-    return (packed.view(torch.int8).to(device), scales.view(torch.int32).to(device)), values
 
 
 def random_layer(device, **options):
@@ -138,7 +127,6 @@ def test_mistakes_are_named(device):
         (lambda: fp8.load_state_dict(layer.state_dict()), 'build it with quantize="mxfp4"'),
         (lambda: layer.load_state_dict(fp8.state_dict()), "build it with quantize=True"),
         (lambda: layer.load_state_dict(float_scales), "down_scales is torch.float32, but must be int32"),
-        (lambda: layer(x.requires_grad_(), *routing).sum().backward(), "MXFP4, but only BF16 ones have a backward"),
     ]:
         with pytest.raises((RuntimeError, TypeError), match=message):
             call()

@@ -80,13 +80,11 @@ def test_gradients_are_autograd_s(device, tokens, count, gated):
         assert all(map(same_bits, got, [*ours[:-4], want]))
 
 
-def test_the_gate_alone_can_be_trained_and_fp8_cannot(device):
+def test_the_gate_alone_can_be_trained(device):
     weights, inputs = weights_of(device, 1), gated_tokens(9, HIDDEN, EXPERTS, device)
     inputs[3] = inputs[3].bfloat16().requires_grad_()
     layer_of(weights).requires_grad_(False)(*inputs).backward(inputs[0])
     assert_near(inputs[3].grad, plain_gradients(inputs, weights, inputs[0])[3], 0.02)
-    with pytest.raises(RuntimeError, match="shared experts are FP8, but only BF16 ones have a backward pass"):
-        layer_of(weights[:2] + in_fp8(*weights[2:]))(*inputs).sum().backward()
 
 
 @pytest.mark.parametrize("gated", [False, True])

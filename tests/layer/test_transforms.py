@@ -19,7 +19,7 @@ from support.reference import E4M3, random_operand, same_bits
 WIDTH = 256
 OPERATORS = ["swiglu", "FP8 swiglu", "layer", "frozen layer", "FP8 layer"]  # which every tracer sees
 OTHERS = ["masked", "contiguous", "FP8 masked", "exchange", "NVFP4 casts", "NVFP4 GEMM"]
-DIFFERENTIABLE = ["swiglu", "layer", "frozen layer", "exchange"]
+DIFFERENTIABLE = ["swiglu", "layer", "frozen layer", "FP8 layer", "exchange"]
 
 
 def function_of(name, device):
@@ -239,7 +239,7 @@ def test_a_dispatched_fp8_pair_and_an_fp8_layer_s_scales_have_no_gradient(device
     with pytest.raises(RuntimeError, match="x was not one bfloat16 tensor"):
         gradient_of(lambda scales: moego.dispatch(buffer, (x.to(E4M3), scales), *routing, 8).x[1], scales)
     layer = moego.MoELayer(*random_experts(8, WIDTH, 128, device), quantize=True)
-    with pytest.raises(RuntimeError, match="only BF16 ones have a backward pass"):
+    with pytest.raises(RuntimeError, match="only BF16 ones can be trained"):
         gradient_of(lambda _: layer(x, *routing), layer.down_scales.requires_grad_())
 
 

@@ -8,10 +8,22 @@ from moego._runtime.constants import DECODE_TOKENS
 from moego.moe.shared_buffer import decode_bytes
 from support.ranks import Ranks, Shape
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
 
 def random_experts(count, hidden, intermediate, device):
     shapes = (count, 2 * intermediate, hidden), (count, hidden, intermediate)
     return [(torch.randn(shape) * shape[2] ** -0.5).bfloat16().to(device) for shape in shapes]
+
+
+def random_mxfp4(count, rows, columns, device, exponents=range(118, 123)):
+    """As a checkpoint has them, in bytes, and the values that they stand for."""
+    codes = torch.randint(16, (count, rows, columns), dtype=torch.uint8)
+    scales = torch.randint(exponents.start, exponents.stop, (count, rows, columns // 32), dtype=torch.uint8)
+    values = E2M1[codes.long() % 8] * (1 - 2 * (codes // 8).float())
+    values *= torch.exp2(scales.float() - 127).repeat_interleave(32, -1)
+    packed = codes[..., 0::2] | codes[..., 1::2] << 4
+    return (packed.view(torch.int8).to(device), scales.view(torch.int32).to(device)), values
 
 
 def random_tokens(tokens, hidden, experts, topk, device):

@@ -11,7 +11,7 @@ def swap_experts(model: Model) -> Model:
     """Makes every block of experts in a transformers model run on moego. It is not collective.
 
     The parameters stay where they are, so the model can still be moved, saved, trained and sharded. It may be split by
-    transformers' own expert parallelism.
+    transformers' own expert parallelism. Gradients pass through FP8 experts if those are frozen.
 
     Args:
         model: A model of transformers 5 or later that computes in BF16. Its experts are any that an `ExpertForm`

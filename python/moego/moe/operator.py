@@ -13,7 +13,7 @@ from moego._runtime.transforms import is_traced, is_transformed, refuse_second_o
 from moego.moe import experts as local
 from moego.moe.autocast import cast_operands, casts_to_bfloat16, refuse_float32
 from moego.moe.experts import NO_SHARED, Experts, Shared, as_inputs, as_shared
-from moego.moe.formats import BY_DTYPE, FP8
+from moego.moe.formats import BY_DTYPE
 from moego.moe.gating import densely
 from moego.moe.group import NO_GROUP, ExpertGroup
 
@@ -60,6 +60,14 @@ def forward(
     return _run(x, topk_idx, topk_weights, experts, group_id, shared)
 
 
+def _refuse_training_quantized(name: str, down: Tensor | None, is_trained: bool) -> None:
+    if is_trained and down is not None and (kind := BY_DTYPE.get(down.dtype)):
+        raise RuntimeError(
+            f"the layer's {name} are {kind.name} and one of their tensors needs a gradient, but only BF16 ones can be "
+            "trained: freeze their weights, scales, biases and norm with requires_grad_(False)"
+        )
+
+
 def _backward(
     gradient: Tensor,
     x: Tensor,
@@ -78,20 +86,22 @@ def _backward(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     norm_weight: Tensor | None = None,
+    gate_up_scales: Tensor | None = None,
+    down_scales: Tensor | None = None,
+    shared_gate_up_scales: Tensor | None = None,
+    shared_down_scales: Tensor | None = None,
 ) -> list[Tensor]:
     """It dispatches `x` again, so that the forward pass keeps nothing but its inputs."""
-    for name, matrices in ("experts", down), ("shared experts", shared_down):
-        # And no sooner: a compiler traces the backward pass even if it never runs.
-        if matrices is not None and matrices.dtype != torch.bfloat16:
-            kind = BY_DTYPE.get(matrices.dtype, FP8)
-            raise RuntimeError(f"the layer's {name} are {kind.name}, but only BF16 ones have a backward pass")
-    experts = Experts(gate_up, None, down, None, limit, form, gate_up_bias, down_bias, norm_weight)
+    experts = Experts(gate_up, gate_up_scales, down, down_scales, limit, form, gate_up_bias, down_bias, norm_weight)
     group = ExpertGroup.by_id[group_id] if group_id else None
     with group.in_pass(experts, backward=True) if group else contextlib.nullcontext():
+        # And no sooner: a compiler traces the backward pass even if it never runs.
+        _refuse_training_quantized("experts", down, trains_experts)
+        _refuse_training_quantized("shared experts", shared_down, trains_shared)
         inputs, weights = as_inputs(x, topk_idx, topk_weights, experts), shared_weights
         if shared_down is not None and weights is None:  # the activation's backward kernel always reads weights
             weights = x.new_ones(*x.shape[:-1], shared_down.shape[:-2].numel(), dtype=torch.float32)
-        shared = as_shared(Shared(shared_gate_up, None, shared_down, None, weights), x)
+        shared = as_shared(Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, weights), x)
         run = group.run if group else local.backward
         of = run(inputs, experts, shared, densely(gradient.reshape(inputs[0].shape)), (trains_experts, trains_shared))
     rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared
@@ -116,6 +126,7 @@ def _differentiated(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     norm_weight: Tensor | None = None,
+    *scales: Tensor | None,
 ) -> dict[str, Tensor]:
     """Those of `_backward`'s arguments whose gradients it returns, in order, by the core's names for the gradients."""
     tensors = {"values": x, "weights": topk_weights, "shared_weights": shared_weights}
@@ -136,11 +147,12 @@ def _backward_shapes(_: Tensor, *arguments: Any) -> list[Tensor]:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, topk_idx, topk_weights, gate_up, _, down, _, ctx.limit, ctx.group_id = inputs[:9]
+    x, topk_idx, topk_weights, gate_up, gate_up_scales, down, down_scales, ctx.limit, ctx.group_id = inputs[:9]
     shared, (ctx.form, *vectors) = Shared(*inputs[9:14]), inputs[14:]
     ctx.group = ExpertGroup.by_id.get(ctx.group_id)  # which the layer may not outlive
     of_shared = shared.gate_up, shared.down, shared.weights
-    ctx.save_for_backward(x, topk_idx, topk_weights, gate_up, down, *of_shared, *vectors)
+    scales = gate_up_scales, down_scales, shared.gate_up_scales, shared.down_scales
+    ctx.save_for_backward(x, topk_idx, topk_weights, gate_up, down, *of_shared, *vectors, *scales)
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
