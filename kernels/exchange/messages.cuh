@@ -47,7 +47,7 @@ inline void pack_weights(const StagingParams& pack) {
   }
 }
 
-// Packs one part of the partials of a token of the rank that is so far among those that this one forwards for.
+// Packs one part of a token's partials. `forwarded` is its rank's index among those that this one forwards for.
 inline void pack_token_partials(const StagingParams& pack, const Link& link, int forwarded, int token, int part) {
   const CombineParams& p = pack.combine;
   const Call& call = p.call;

@@ -2,6 +2,7 @@
 // runs on a few SMs and admits no later kernel, since the GEMM needs the others.
 #pragma once
 
+#include "common/search.cuh"
 #include "exchange/slots_combine.cuh"
 
 namespace exchange {
@@ -23,17 +24,6 @@ inline bool await_tile(const ProgressParams& p, int expert, int row) {
       return break_buffer(call), false;
     }
   }
-}
-
-// The first of some rising values that is above `limit`.
-template <class Value>
-inline int first_above(int limit, int count, Value value) {
-  int low = 0;
-  for (int high = count; low < high;) {
-    const int middle = (low + high) / 2;
-    value(middle) > limit ? high = middle : low = middle + 1;
-  }
-  return low;
 }
 
 inline int end_of_run(const ProgressParams& p, int expert, int sender) {

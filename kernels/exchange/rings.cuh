@@ -152,7 +152,7 @@ class Rings {
   const RingLayout& layout;
 };
 
-// The `in_lanes` of a single row.
+// Stands in for Destinations::in_lanes where a warp has a single row: it calls work(peer, row) in the first lane.
 inline auto one_row(int peer, u32 row) {
   return [=](auto work) {
     const bool succeeded = lane_index() > 0 || work(peer, row);

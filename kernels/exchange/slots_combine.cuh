@@ -66,7 +66,7 @@ inline int turns_for(const Call& call, int arrivals) {
   return u32(arrivals + call.ranks - 1) / call.by_ranks * call.ranks;
 }
 
-// It is past the last for a few turns.
+// The stretches have one length, so a few turns give an index past the last arrival. Callers skip those.
 inline int arrival_in_turn(const Call& call, int arrivals, u32 turn) {
   const u32 stretch = u32(arrivals + call.ranks - 1) / call.by_ranks;
   return (turn + call.rank) % call.by_ranks * stretch + turn / call.by_ranks;

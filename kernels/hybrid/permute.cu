@@ -1,6 +1,7 @@
 // Moves between a row for each token that has arrived and a fixed number of rows grouped by expert. The dispatch's
 // routes say which row each top-k slot has, and rows past the fixed number are dropped. A warp takes one token or row.
 #include "common/basics.cuh"
+#include "common/search.cuh"
 
 constexpr int kRouteColumns = ROUTE_COLUMNS;
 
@@ -20,16 +21,8 @@ struct Params {
   }
 
   bool is_padding(int row) const {
-    int low = 0, high = local_experts;  // the first expert that ends after the row lies between them
-    while (low < high) {
-      const int middle = (low + high) / 2;
-      if (ends[middle] > row) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
-    }
-    return low == local_experts || row >= first_row(low) + counts[low];
+    const int expert = first_above(row, local_experts, [&](int i) { return ends[i]; });
+    return expert == local_experts || row >= first_row(expert) + counts[expert];
   }
 };
 

@@ -1,6 +1,7 @@
 // A lane's channels of a row in FP32, and the vectors that the row's expert adds to them or multiplies them by.
 #pragma once
 
+#include "common/search.cuh"
 #include "moe/rows.cuh"
 
 #define FOR_EACH_CHANNEL(i) _Pragma("unroll") for (int i = 0; i < kLaneChannels; i++)
@@ -54,16 +55,7 @@ struct ExpertEnds {
 
   // A row of padding gets the next expert.
   int expert_of(int row) const {
-    int low = 0, high = experts - 1;
-    while (low < high) {
-      const int middle = (low + high) / 2;
-      if (ends[middle] > row) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
-    }
-    return low;
+    return first_above(row, experts - 1, [&](int expert) { return ends[expert]; });
   }
 };
 

@@ -175,7 +175,7 @@ func BufferStatus(address int64) int64 {
 	return serveBuffer(address, func(b *buffer, _ *onBuffer) (ep.Status, error) { return b.Status() })
 }
 
-// BufferMemories returns the address and size of a rank's memory for slots, and of that for rings.
+// BufferMemories returns the address and size of a rank's memory for slots, of that for rings, and of the trace of its writes.
 func BufferMemories(address int64) int64 {
 	return serveBuffer(address, func(b *buffer, _ *onBuffer) (ep.Memories, error) { return b.Memories() })
 }

@@ -61,7 +61,8 @@ func NewBuffer(config Config, sites []topology.Site) (*Buffer, error) {
 	if c.Err != nil {
 		return nil, c.Err
 	}
-	b := &Buffer{Config: config, sites: sites, islands: islandsOf(&config, sites), sharesGPUs: len(gpus) < len(sites)}
+	islands := protocol.MapIslands(config.Rank, topology.Islands(sites))
+	b := &Buffer{Config: config, sites: sites, islands: islands, sharesGPUs: len(gpus) < len(sites)}
 	b.layOut()
 	newDevice, err := gpu.New, error(nil)
 	if config.Device == tensor.CPU {

@@ -19,7 +19,7 @@ import (
 )
 
 // Structs has a value of each Go struct that a program's sources may declare, by its name in CUDA. Those that they
-// contain come with them.
+// contain come with them. A nil pointer can stand for a large one.
 type Structs map[string]any
 
 var (
@@ -81,7 +81,11 @@ func cudaFieldOf(goField reflect.StructField, offset uintptr) cudaField {
 func (s Structs) source() string {
 	types := map[string]reflect.Type{}
 	for name, value := range s {
-		collectStructs(types, name, reflect.TypeOf(value))
+		goStruct := reflect.TypeOf(value)
+		if goStruct.Kind() == reflect.Pointer {
+			goStruct = goStruct.Elem()
+		}
+		collectStructs(types, name, goStruct)
 	}
 	var macros strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(types)) {

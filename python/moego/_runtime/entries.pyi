@@ -79,7 +79,7 @@ class Entries:
         buffer_id: int,
         /,
     ) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int]]:
-        """BufferMemories returns the address and size of a rank's memory for slots, and of that for rings."""
+        """BufferMemories returns the address and size of a rank's memory for slots, of that for rings, and of the trace of its writes."""
 
     def BufferStatus(
         self,

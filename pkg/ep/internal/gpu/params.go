@@ -14,7 +14,7 @@ var kernelStructs = jit.Structs{
 	"State": protocol.State{}, "Mask": protocol.Mask{}, "Faults": protocol.Faults{}, "Islands": islandTables{},
 	"HostCounts": hostCounts{}, "Watch": protocol.Watch{}, "DispatchParams": dispatchParams{}, "CombineParams": combineParams{},
 	"ProgressParams": progressParams{}, "MaskParams": maskParams{}, "DestinationsParams": destinationsParams{},
-	"HeaderParams": headerParams{}, "StagingParams": stagingParams{}, "Trace": trace{},
+	"HeaderParams": headerParams{}, "StagingParams": stagingParams{}, "Trace": (*trace)(nil),
 }
 
 // divisor has 2^63 over its value, rounded up.

@@ -36,13 +36,13 @@ type Backend struct {
 
 // progress is how far the current call has come.
 type progress struct {
-	steps        []step // that are left
-	request      *protocol.Request
-	movesRows    bool // or else the ranks have not agreed
-	heedsMask    bool
-	onSideStream bool
-	hasForked    bool // the side stream has work that the call's has not waited for
-	pairing      pairing
+	steps             []step // that are left
+	request           *protocol.Request
+	movesRows         bool // or else the ranks have not agreed
+	heedsMask         bool
+	onSideStream      bool
+	sideStreamHasWork bool // that the call's stream has not waited for
+	pairing           pairing
 
 	onIsland       *protocol.Call      // the forwarders' part of a call through the rings, while it runs
 	dummies        []protocol.Transfer // that are staged, and have not been asked for
@@ -98,7 +98,7 @@ func (r *Backend) Next(c *protocol.Call, mayWait bool) *protocol.Request {
 			return nil
 		}
 		if waits {
-			err = r.join()
+			err = r.awaitSideStream()
 		}
 		if err == nil && (current.applies == nil || current.applies(r, c)) {
 			done, err = current.run(r, c)
@@ -115,9 +115,9 @@ func (r *Backend) Next(c *protocol.Call, mayWait bool) *protocol.Request {
 	return r.request
 }
 
-// fork puts the following jobs and transfers on the side stream, after what the call's has queued.
-func (r *Backend) fork() error {
-	r.onSideStream, r.hasForked = r.onGPU, true
+// enterSideStream puts the following jobs and transfers on the side stream, after what the call's has queued.
+func (r *Backend) enterSideStream() error {
+	r.onSideStream, r.sideStreamHasWork = r.onGPU, true
 	r.UseSideStream(true)
 	return r.AwaitOtherStream()
 }
@@ -128,12 +128,12 @@ func (r *Backend) leaveSideStream() {
 	r.UseSideStream(false)
 }
 
-// join puts them after that.
-func (r *Backend) join() error {
-	if !r.hasForked {
+// awaitSideStream puts them on the call's stream too, but after what the side stream has queued.
+func (r *Backend) awaitSideStream() error {
+	if !r.sideStreamHasWork {
 		return nil
 	}
-	r.hasForked = false
+	r.sideStreamHasWork = false
 	r.leaveSideStream()
 	return r.AwaitOtherStream()
 }
@@ -177,7 +177,7 @@ func (r *Backend) Fail(cause error) {
 	r.steps, r.request, r.agreedHeaders = nil, nil, nil
 	r.Abort()
 	r.BreakBuffer()
-	_ = r.join() // the client is about to free the staging, and has the first failure to report
+	_ = r.awaitSideStream() // the client is about to free the staging, and has the first failure to report
 }
 
 // Explain adds what the transfers have shown to the error of a broken buffer.

@@ -24,18 +24,19 @@ func (r *Backend) stageCompacted(c *protocol.Call) error {
 	return nil
 }
 
-// rounds has the steps that stream each round's rows, while the side stream transfers those of the round that is so far
-// ahead of it. Nothing is launched between the two, since streams may share a hardware queue, where it would hold up the second.
+// rounds has the steps that stream each round's rows. Meanwhile the side stream transfers those of the next round if ahead
+// is 1, or of the previous one if it is -1. Nothing is launched between a transfer and the rings: if their streams
+// share a hardware queue, it would hold the rings up until the transfer had ended.
 func rounds(ahead int) (steps []step) {
 	for round := range protocol.MaxRounds {
 		streams := func(r *Backend, c *protocol.Call) bool { return r.movesRows && round < len(c.Compacted.Rounds) }
-		isNew := func(r *Backend, c *protocol.Call) bool { return streams(r, c) && c.Continues }
+		needsNumbers := func(r *Backend, c *protocol.Call) bool { return streams(r, c) && c.Continues }
 		transfers := func(r *Backend, c *protocol.Call) bool {
 			return streams(r, c) && round+ahead >= 0 && round+ahead < len(c.Compacted.Rounds)
 		}
 		steps = append(steps,
-			doIf(isNew, func(r *Backend, c *protocol.Call) error { return r.NumberForLocalPeers(partOf(c, round)) }),
-			doIf(transfers, fork), doIf(transfers, startWatch),
+			doIf(needsNumbers, func(r *Backend, c *protocol.Call) error { return r.NumberForLocalPeers(partOf(c, round)) }),
+			doIf(transfers, enterSideStream), doIf(transfers, startWatch),
 			doIf(transfers, func(r *Backend, c *protocol.Call) error {
 				r.askForTransfer(c.Compacted.Rounds[round+ahead].Transfer, nil)
 				return nil

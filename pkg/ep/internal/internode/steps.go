@@ -34,14 +34,16 @@ func doIf(applies func(*Backend, *protocol.Call) bool, run job) step {
 	return step{run: do(run).run, applies: applies}
 }
 
-func fork(r *Backend, _ *protocol.Call) error       { return r.fork() }
+func enterSideStream(r *Backend, _ *protocol.Call) error { return r.enterSideStream() }
+
+// The watch gives each transfer its deadline. It also masks, or fails for, the peers whose transfers have been given up.
 func startWatch(r *Backend, c *protocol.Call) error { return r.WatchTransfer(c, true) }
 func endWatch(r *Backend, c *protocol.Call) error   { return r.WatchTransfer(c, false) }
 
 var (
 	stageMessages = do((*Backend).stageMessages)
 	stagePartials = step{run: (*Backend).StagePartials, waits: forGEMM}
-	onSideStream  = doIf(isSplit, fork)
+	onSideStream  = doIf(isSplit, enterSideStream)
 	// A transfer on the CPU ends before the call's client comes back, so it waits.
 	sendHeaders  = step{run: do((*Backend).sendHeaders).run, waits: onCPU}
 	readHeaders  = do((*Backend).ReadHeaders)
@@ -62,6 +64,7 @@ var (
 		stageMessages, do((*Backend).PackTokens), doIf(isDirect, (*Backend).SendOwnTokens), onSideStream,
 		sendHeaders, readHeaders, checkHeaders, watchIfChecked, sendRows, endRows, forward, sendDummies, receive,
 	}
+	// Messages that fit the tokens can be staged only once the headers have come.
 	fittedDispatch = []step{
 		sendHeaders, readHeaders, checkHeaders, stageMessages, do((*Backend).PackTokens),
 		watchIfChecked, sendRows, endRows, forward, sendDummies, receive,
