@@ -19,8 +19,8 @@ struct Fp8Scale {
   u32 bits;
   float inverse;
 
-  Fp8Scale(u32 largest, bool power_of_two) {
-    float amax = fmaxf(1e-4f, fmaxf(fabsf(low_bf16(largest)), fabsf(high_bf16(largest))));
+  Fp8Scale(u32 largest, bool power_of_two, float least_amax = 1e-4f) {
+    float amax = fmaxf(least_amax, fmaxf(fabsf(low_bf16(largest)), fabsf(high_bf16(largest))));
 #pragma unroll
     for (int distance = 1; distance < kSharers; distance *= 2) {
       amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, distance));

@@ -52,6 +52,16 @@ func QuantiseRow(row []uint16, codes []byte, scales []float32, powerOfTwo bool) 
 	C.quantise_row(avx2, (*C.uint16_t)(&row[0]), (*C.uint8_t)(&codes[0]), (*C.float)(&scales[0]), C.int(len(row)), C.bool(powerOfTwo))
 }
 
+// Square has as many BF16 values as share a scale of FP8 weights.
+type Square [128][128]uint16
+
+// QuantiseSquare writes lines of E4M3 codes, which are the rows or the columns, and returns each line's scale.
+func QuantiseSquare(square *Square, transposes, hasOneScale bool, leastAmax float32, codes unsafe.Pointer, pitch int) (scales [128]float32) {
+	C.quantise_square((*C.uint16_t)(&square[0][0]), C.bool(transposes), C.bool(hasOneScale), C.float(leastAmax),
+		(*C.uint8_t)(codes), C.int64_t(pitch), (*C.float)(&scales[0]))
+	return scales
+}
+
 // UsesAVX2 says whether the kernels run their AVX2 code.
 func UsesAVX2() bool { return bool(avx2) }
 

@@ -32,6 +32,11 @@ void gemm_tile(bool avx2, Operand a, Operand b, Output d, int rows, int columns,
 // Casts a BF16 row to E4M3 codes and a scale for each 128.
 void quantise_row(bool avx2, const uint16_t* row, uint8_t* codes, float* scales, int length, bool power_of_two);
 
+// Casts 128 x 128 BF16 values to lines of E4M3 codes, which are their rows or their columns, and gives each line's
+// scale.
+void quantise_square(const uint16_t* square, bool transposes, bool has_one_scale, float least_amax, uint8_t* codes,
+                     int64_t pitch, float* scales);
+
 // Cast a BF16 row to NVFP4 codes and a scale byte for each 16 values, and back. Scales are E4M3, or bare exponents.
 void quantise_nvfp4_row(const uint16_t* row, uint8_t* codes, uint8_t* scales, int length, float global, bool exponents);
 void dequantise_nvfp4_row(uint16_t* row, const uint8_t* codes, const uint8_t* scales, int length, float global,

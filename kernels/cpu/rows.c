@@ -17,16 +17,20 @@ INLINE uint32_t exponent_covering(float scale) {
   return rounded_up < 254 ? rounded_up : 254;
 }
 
+INLINE float largest_magnitude(const uint16_t* values, int count) {
+  uint16_t largest = 0;
+  for (int i = 0; i < count; i++) {
+    const uint16_t magnitude = values[i] & 0x7FFF;
+    const uint16_t number = magnitude > 0x7F80 ? 0 : magnitude;  // a NaN spoils only itself
+    largest = number > largest ? number : largest;
+  }
+  return from_bf16(largest);
+}
+
 INLINE void quantise(const uint16_t* row, uint8_t* restrict codes, float* scales, int length, bool power_of_two) {
   for (int first = 0; first < length; first += SCALE_BLOCK) {
     const int width = block_width(first, length);
-    uint16_t largest = 0;
-    for (int i = 0; i < width; i++) {
-      const uint16_t magnitude = row[first + i] & 0x7FFF;
-      const uint16_t number = magnitude > 0x7F80 ? 0 : magnitude;  // a NaN spoils only itself
-      largest = number > largest ? number : largest;
-    }
-    const float amax = fmaxf(1e-4f, from_bf16(largest));
+    const float amax = fmaxf(1e-4f, largest_magnitude(row + first, width));
     float scale = amax * (1.0f / 448), inverse = 448 / amax;
     if (power_of_two) {
       const uint32_t exponent = exponent_covering(scale);
@@ -47,6 +51,20 @@ void quantise_row(bool avx2, const uint16_t* row, uint8_t* codes, float* scales,
     quantise_avx2(row, codes, scales, length, power_of_two);
   } else {
     quantise(row, codes, scales, length, power_of_two);
+  }
+}
+
+void quantise_square(const uint16_t* square, bool transposes, bool has_one_scale, float least_amax,
+                     uint8_t* restrict codes, int64_t pitch, float* scales) {
+  const float of_square = has_one_scale ? largest_magnitude(square, SCALE_BLOCK * SCALE_BLOCK) : 0;
+  const int line_stride = transposes ? 1 : SCALE_BLOCK, value_stride = transposes ? SCALE_BLOCK : 1;
+  for (int line = 0; line < SCALE_BLOCK; line++) {
+    uint16_t values[SCALE_BLOCK];
+    for (int i = 0; i < SCALE_BLOCK; i++) values[i] = square[line * line_stride + i * value_stride];
+    const float amax = fmaxf(least_amax, has_one_scale ? of_square : largest_magnitude(values, SCALE_BLOCK));
+    const float inverse = 448 / amax;
+    scales[line] = amax * (1.0f / 448);
+    for (int i = 0; i < SCALE_BLOCK; i++) codes[line * pitch + i] = to_e4m3(from_bf16(values[i]) * inverse);
   }
 }
 

@@ -125,6 +125,9 @@ struct alignas(16) Tile {
   int loaded_rows;                     // of A, on which the blocks of a cluster agree if they have it in common
   int first_block, first_scale_block;  // 0 unless the groups lie along K
   int first_scale_row;                 // queued only in the offset form; otherwise `take` sets it to `first_row`
+#if RAGGED_K
+  int end_k;  // `first_block` is then the group's first k, which may lie anywhere: see pkg/gemm/ragged.go
+#endif
 #if MULTICAST_EITHER
   bool stacked;  // the cluster's two tiles lie one above the other, and have B in common
 #endif

@@ -8,8 +8,15 @@
 
 // Loads one block of some rows. The blocks of a cluster take turns to fetch the boxes of their common operand.
 template <bool kCommon, bool kMnMajor, int kElements = kBlockK>
-inline void fetch(u32 target, const TensorMap& map, int block, int row, int matrix, u32 full, int turn, u64 policy) {
+inline void fetch(u32 target, const TensorMap& map, const Tile& tile, int block, int row, int matrix, u32 full,
+                  int turn, u64 policy) {
+#if RAGGED_K
+  // Zeros come first in a group's last block, in place of what lies past the group's end.
+  matrix = tile.first_block + (block - tile.first_block) * kBlockK;
+  const int inner = row, outer = min(0, tile.end_k - matrix - kBlockK);
+#else
   const int inner = kMnMajor ? row : block * kElements, outer = kMnMajor ? block * kBlockK : row;
+#endif
   if constexpr (!kCommon) {
     if (one_lane()) load_box(target, map, inner, outer, matrix, full, policy);
   } else if ((turn ^ blockIdx.x) % 2 == 0) {
@@ -69,7 +76,7 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
           b_row = first.in_bundle(), matrix = first.bundle(tile.group, p.bundles_per_group);
         }
         fetch<kCommon == Multicast::kB, kBMnMajor, kFp4 ? kBBlockBytes : kBlockK>(
-            shared_address(shared.b[ring.slot][i]) + row * kBlockBytes, b, block, b_row, matrix, full,
+            shared_address(shared.b[ring.slot][i]) + row * kBlockBytes, b, tile, block, b_row, matrix, full,
             u32(block) / kBLineBlocks + row / kBBoxRows, b_policy);
       }
 #if !GATHERS
@@ -79,7 +86,7 @@ inline void load_tile(const Params& p, Shared& shared, Ring<kStages>& ring, cons
 #pragma unroll 1
       do {
         fetch<kCommon == Multicast::kA, kAMnMajor>(shared_address(shared.a[ring.slot][i]) + a_rows * kBlockBytes, a,
-                                                   block, tile.first_row + a_rows, tile.group & p.a_groups, full,
+                                                   tile, block, tile.first_row + a_rows, tile.group & p.a_groups, full,
                                                    turn++, kDefaultPolicy);
         a_rows += a_box_rows;
       } while (a_rows < tile.loaded_rows);

@@ -54,6 +54,9 @@ class TileQueue {
       tile.first_block = uniform(t.first_block), tile.first_scale_block = uniform(t.first_scale_block);
     }
     tile.first_scale_row = kForm == Form::kOffsets ? uniform(t.first_scale_row) : tile.first_row;
+#if RAGGED_K
+    tile.end_k = uniform(t.end_k);
+#endif
 #if MULTICAST_EITHER
     tile.stacked = uniform(t.stacked);
 #endif

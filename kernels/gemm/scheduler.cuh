@@ -82,11 +82,18 @@ class Scheduler {
         if constexpr (kGroupsAlongK) {
           tile.first_block = owners(span.first_k) / kBlockK, tile.first_scale_block = owners(first_scale_block);
         }
+#if RAGGED_K
+        tile.first_block = owners(span.first_k), tile.end_k = owners(span.first_k + span.k_size);
+#endif
         put(tile, unit, rows - unit.first_row, kGroupsAlongK ? owners(span.k_size) : p.k, rows);
         if (kForm == Form::kPsum && !kGated && p.zeroes_gaps && rows - unit.first_row <= unit.height()) {
           zero_rows(group_row + rows, min(align_up(group_row + rows, p.alignment), p.m), unit);
         }
       });
+      if (kGroupsAlongK && !p.accumulates) {
+        const bool is_good = first_group + lane_index() < min(p.groups, reader.first_bad_group());
+        zero_groups(first_group, __ballot_sync(kAllLanes, is_good && span.k_size == 0));
+      }
     }
     queue.put({});  // first, so that no other warp waits for the fill
     if (reader.found_bad_group()) Nan::groups(p, reader.first_bad_group());
@@ -119,6 +126,22 @@ class Scheduler {
       }
       row = end;
     }
+  }
+
+  // For empty groups along K, which have no tiles. The blocks share each one's matrix, which is contiguous.
+  void zero_groups(int first_group, u32 lanes) const {
+    constexpr int kVectorBytes = 16;
+    const i64 bytes = i64(p.m) * p.n * kOutputBytes;
+#pragma unroll 1
+    for (; lanes; lanes &= lanes - 1) {
+      u8* const matrix = p.d_data + (first_group + lowest_lane(lanes)) * bytes;
+#pragma unroll 1
+      for (i64 first = blockIdx.x * kLanes * kVectorBytes; first < bytes; first += gridDim.x * kLanes * kVectorBytes) {
+        const i64 own = first + lane_index() * kVectorBytes;
+        store_vector(own < bytes, false, matrix + own, {});
+      }
+    }
+    __syncwarp();
   }
 
   void zero_rows(int first_row, int end_row, const Unit& unit) const {

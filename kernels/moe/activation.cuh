@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/swiglu.cuh"
-#include "moe/rows.cuh"
+#include "moe/kept.cuh"
 
 STRUCT(ActivateParams);  // activateParams in pkg/moe/launch.go
 
@@ -22,7 +22,6 @@ inline void activate(const ActivateParams& p) {
   });
 }
 
-// Both sets of rows are rewritten in place.
 STRUCT(BackwardParams);  // backwardParams in pkg/moe/launch.go
 
 struct Gradients {
@@ -40,7 +39,7 @@ struct Gradients {
 // A warp to a slot.
 inline void activate_backward(const BackwardParams& p) {
   for (i64 slot = first_unit(); slot < p.slots; slot += unit_step()) {
-    const int row = p.positions[slot];
+    const int row = p.positions[slot], kept_row = p.kept.positions[slot];
     const float weight = p.weights[slot];
     float total = 0;
     auto differentiate = [&](u32& gates, u32& ups, u32& gradients) {
@@ -49,8 +48,9 @@ inline void activate_backward(const BackwardParams& p) {
       gates = pack_bf16(low.gate, high.gate), ups = pack_bf16(low.up, high.up);
       gradients = pack_bf16(low.weighted, high.weighted), total += low.weight + high.weight;
     };
-    for (int channel = lane_index() * kLaneChannels; row >= 0 && channel < p.width; channel += kWarpChannels) {
-      uint4 gates = p.gate_up.wide(row, channel), ups = p.gate_up.wide(row, p.width + channel);
+    const int width = min(row, kept_row) >= 0 ? p.width : 0;
+    for (int channel = lane_index() * kLaneChannels; channel < width; channel += kWarpChannels) {
+      uint4 gates = p.kept.rows.wide(kept_row, channel), ups = p.kept.rows.wide(kept_row, p.width + channel);
       uint4 gradients = p.gradients.wide(row, channel);
       differentiate(gates.x, ups.x, gradients.x), differentiate(gates.y, ups.y, gradients.y);
       differentiate(gates.z, ups.z, gradients.z), differentiate(gates.w, ups.w, gradients.w);

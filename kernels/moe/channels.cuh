@@ -1,10 +1,8 @@
 // A lane's channels of a row in FP32, and the vectors that the row's expert adds to them or multiplies them by.
 #pragma once
 
-#include "common/search.cuh"
+#include "moe/ends.cuh"
 #include "moe/rows.cuh"
-
-#define FOR_EACH_CHANNEL(i) _Pragma("unroll") for (int i = 0; i < kLaneChannels; i++)
 
 struct Channels {
   float at[kLaneChannels];
@@ -43,19 +41,6 @@ struct Vectors {
     const Channels own = load(expert, channel);
     FOR_EACH_CHANNEL(i) sums.at[i] += own.at[i];
     return sums;
-  }
-};
-
-// Where each expert's packed rows end.
-struct ExpertEnds {
-  FIELDS(ExpertEnds);  // expertEndsParams in pkg/moe/form_launch.go
-
-  int end_of(int expert) const { return min(ends[expert], capacity); }
-  int rows_in_use() const { return end_of(experts - 1); }
-
-  // A row of padding gets the next expert.
-  int expert_of(int row) const {
-    return first_above(row, experts - 1, [&](int expert) { return ends[expert]; });
   }
 };
 

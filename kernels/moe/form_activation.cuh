@@ -2,6 +2,7 @@
 #pragma once
 
 #include "moe/channels.cuh"
+#include "moe/kept.cuh"
 
 STRUCT(ActivationForm);    // in kernels/cpu/forms.go
 STRUCT(ActivationParams);  // formActivationParams in pkg/moe/form_launch.go
@@ -61,11 +62,11 @@ struct GatesAndUps {
   Channels gates, ups = {};
   int first_column, second_column;
 
-  GatesAndUps(const ActivationParams& p, i64 row, int expert, int channel) {
+  GatesAndUps(const ActivationParams& p, const Rows& rows, i64 row, int expert, int channel) {
     first_column = p.form.alternates ? 2 * channel : channel;
     second_column = first_column + (p.form.alternates ? kLaneChannels : p.width);
-    gates = p.bias.added_to(p.gate_up.wide(row, first_column), expert, first_column);
-    if (p.form.is_gated) ups = p.bias.added_to(p.gate_up.wide(row, second_column), expert, second_column);
+    gates = p.bias.added_to(rows.wide(row, first_column), expert, first_column);
+    if (p.form.is_gated) ups = p.bias.added_to(rows.wide(row, second_column), expert, second_column);
     if (!p.form.alternates) return;
     const Channels a = gates, b = ups;
     gates = {{a.at[0], a.at[2], a.at[4], a.at[6], b.at[0], b.at[2], b.at[4], b.at[6]}};
@@ -88,7 +89,7 @@ inline void activate(const ActivationParams& p) {
   for_each_strip(p.ends.rows_in_use(), p.width, [&](i64 row, int channel) {
     Piece piece;
     if (channel < p.width) {
-      const GatesAndUps in(p, row, p.bias.values ? p.ends.expert_of(row) : 0, channel);
+      const GatesAndUps in(p, p.gate_up, row, p.bias.values ? p.ends.expert_of(row) : 0, channel);
       Channels out;
       FOR_EACH_CHANNEL(i) out.at[i] = gate_factor(in.gates.at[i], p.form).value * up_factor(in.ups.at[i], p.form).value;
       piece.vector = out.rounded();
@@ -98,14 +99,15 @@ inline void activate(const ActivationParams& p) {
   });
 }
 
-// A warp to a slot. It rewrites both sets of rows, as activate_backward in activation.cuh does.
+// A warp to a slot. It writes what activate_backward in activation.cuh does.
 inline void activate_backward(const ActivationParams& p) {
   for (i64 slot = first_unit(); slot < p.slots.count; slot += unit_step()) {
     const int row = p.slots.positions[slot], expert = p.bias.values ? p.ends.expert_of(row) : 0;
     const float weight = p.slots.weights ? p.slots.weights[slot] : 1;
+    const int kept_row = p.kept.positions[slot], width = min(row, kept_row) >= 0 ? p.width : 0;
     float total = 0;
-    for (int channel = lane_index() * kLaneChannels; row >= 0 && channel < p.width; channel += kWarpChannels) {
-      GatesAndUps in(p, row, expert, channel);
+    for (int channel = lane_index() * kLaneChannels; channel < width; channel += kWarpChannels) {
+      GatesAndUps in(p, p.kept.rows, kept_row, expert, channel);
       Channels gradients = Channels::of(p.activations.wide(row, channel));
       FOR_EACH_CHANNEL(i) {
         const Sloped gate = gate_factor(in.gates.at[i], p.form), up = up_factor(in.ups.at[i], p.form);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "moe/channels.cuh"
+#include "moe/kept.cuh"
 
 STRUCT(NormForm);      // in kernels/cpu/forms.go
 STRUCT(OutputParams);  // outputParams in pkg/moe/form_launch.go
@@ -12,7 +13,7 @@ struct OutputTerms {
   Channels biased, before, after;
 
   OutputTerms(const OutputParams& p, i64 row, int expert, int channel) {
-    biased = p.bias.added_to(p.results.wide(row, channel), expert, channel);
+    biased = p.bias.added_to(p.kept.rows.wide(row, channel), expert, channel);
     const Channels weights = p.norm_weight.load(expert, channel);
     FOR_EACH_CHANNEL(i) {
       const float factor = p.norm_weight.values ? p.norm.offset + weights.at[i] : 1;
@@ -58,14 +59,14 @@ inline void finish_output(const OutputParams& p) {
 // OutputBackward in pkg/moe/output.go says what is rewritten.
 inline void finish_output_backward(const OutputParams& p) {
   for (i64 slot = first_unit(); slot < p.slots.count; slot += unit_step()) {
-    const int row = p.slots.positions[slot];
-    if (row < 0) {
+    const int row = p.slots.positions[slot], kept_row = p.kept.positions[slot];
+    if (min(row, kept_row) < 0) {
       if (lane_index() == 0) p.slots.weight_gradients[slot] = 0;
       continue;
     }
     const int expert = p.ends.expert_of(row);
     float squares = 0, products = 0;
-    for_each_piece(p, row, expert, [&](const OutputTerms& terms, int channel) {
+    for_each_piece(p, kept_row, expert, [&](const OutputTerms& terms, int channel) {
       const Channels gradients = Channels::of(p.gradients.wide(row, channel));
       FOR_EACH_CHANNEL(i) {
         squares += terms.input(i) * terms.input(i);
@@ -74,7 +75,7 @@ inline void finish_output_backward(const OutputParams& p) {
     });
     const float inverse = inverse_rms(p, squares), of_weight = inverse * sum_of_lanes(products);
     const float weight = p.slots.weights[slot], projection = p.norm_weight.values ? of_weight / p.width : 0;
-    for_each_piece(p, row, expert, [&](const OutputTerms& terms, int channel) {
+    for_each_piece(p, kept_row, expert, [&](const OutputTerms& terms, int channel) {
       Channels gradients = Channels::of(p.gradients.wide(row, channel)), of_norm;
       FOR_EACH_CHANNEL(i) {
         const float normed = terms.input(i) * inverse;

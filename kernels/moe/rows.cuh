@@ -6,6 +6,8 @@
 constexpr int kThreads = THREADS, kWarps = kThreads / kLanes;
 constexpr int kLaneChannels = 8, kWarpChannels = kLaneChannels * kLanes;
 
+#define FOR_EACH_CHANNEL(i) _Pragma("unroll") for (int i = 0; i < kLaneChannels; i++)
+
 // BF16, or FP8 if there are scales.
 struct Rows {
   FIELDS(Rows);  // rowsParams in pkg/moe/launch.go

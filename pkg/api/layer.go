@@ -18,12 +18,14 @@ type layerInputs struct {
 	DownScales   tensor.View `name:"down[1]" optional:"true"`
 	Clamp        float64
 	formInputs
+	FP8Training             bool `name:"fp8_training"`
 	X, TopkIdx, TopkWeights tensor.View
 }
 
 func (a *layerInputs) copyTo(e *moe.Experts, in *moe.Inputs) error {
 	e.GateUp.Values, e.GateUp.Scales, e.Down.Values, e.Down.Scales = a.GateUp, a.GateUpScales, a.Down, a.DownScales
 	in.Tokens.Values, in.TopKIdx, in.TopKWeights = a.X, a.TopkIdx, a.TopkWeights
+	e.CastsToFP8 = a.FP8Training
 	return a.applyTo(e, a.Clamp, false)
 }
 
@@ -55,6 +57,7 @@ func (a *passArguments) shared() (e moe.Experts, in moe.Inputs, err error) {
 	}
 	e.GateUp = moe.Weights{Values: stacked(a.SharedGateUp), Scales: stacked(a.SharedGateUpScales)}
 	e.Down = moe.Weights{Values: stacked(a.SharedDown), Scales: stacked(a.SharedDownScales)}
+	e.CastsToFP8 = a.FP8Training && !a.SharedDownScales.Present()
 	err = cmp.Or(frame.Require(&a.SharedGateUp, "shared_gate_up"), frame.Require(&a.SharedDown, "shared_down"), a.applyTo(&e, a.Clamp, true))
 	return e, moe.SharedInputs(&e, &moe.Rows{Values: a.X}, &a.SharedWeights), err
 }
@@ -72,9 +75,11 @@ type passArguments struct {
 	layerInputs
 	sharedInputs
 	moe.Options
-	Gradient      tensor.View `optional:"true"` // of the result, for the backward pass
-	TrainsExperts bool
-	TrainsShared  bool
+	Keeps            bool        // for the forward pass; the rest are for the backward one
+	Gradient         tensor.View `optional:"true"` // of the result
+	Kept, SharedKept tensor.View `optional:"true"`
+	TrainsExperts    bool
+	TrainsShared     bool
 }
 
 // forwardRoom is the memory of a forward pass.
@@ -87,19 +92,21 @@ func (a *passArguments) pass(room *forwardRoom) (moe.Pass, error) {
 	}
 	experts, inputs, err := a.shared()
 	if a.Gradient.Present() {
-		shared := &moe.Backward{Experts: experts, Inputs: inputs, Gradient: a.Gradient, TrainsExperts: a.TrainsShared, Options: a.Options}
+		shared := &moe.Backward{
+			Experts: experts, Inputs: inputs, Gradient: a.Gradient, Kept: a.SharedKept, TrainsExperts: a.TrainsShared, Options: a.Options,
+		}
 		return &moe.WithShared{Routed: routed, Shared: shared}, err
 	}
-	room.shared.Experts, room.shared.Inputs, room.shared.Options = experts, inputs, a.Options
+	room.shared.Experts, room.shared.Inputs, room.shared.Options, room.shared.Keeps = experts, inputs, a.Options, a.Keeps
 	return &moe.WithShared{Routed: routed, Shared: &room.shared}, err
 }
 
 func (a *passArguments) routedPass(f *moe.Forward) (moe.LocalPass, error) {
 	if a.Gradient.Present() {
-		b := &moe.Backward{Gradient: a.Gradient, TrainsExperts: a.TrainsExperts, Options: a.Options}
+		b := &moe.Backward{Gradient: a.Gradient, Kept: a.Kept, TrainsExperts: a.TrainsExperts, Options: a.Options}
 		return b, a.copyTo(&b.Experts, &b.Inputs)
 	}
-	f.Options = a.Options
+	f.Options, f.Keeps = a.Options, a.Keeps
 	return f, a.copyTo(&f.Experts, &f.Inputs)
 }
 

@@ -14,6 +14,9 @@ func (p *Problem) check() error {
 	if p.Gating.On && c.Err == nil {
 		p.checkGating(&c)
 	}
+	if p.RaggedK {
+		p.checkRaggedK(&c)
+	}
 	if p.Signals.Present() && c.Err == nil {
 		p.checkSignals(&c)
 	}
@@ -129,7 +132,9 @@ func (p *Problem) checkLayout(c *tensor.Check) {
 // checkHostKSizes keeps groups apart along K: a block of 128 that held two groups would mix them.
 func (p *Problem) checkHostKSizes(c *tensor.Check) {
 	if p.Form == KGroupedPsum {
-		c.Multiple("with use_psum_layout, the alignment for contiguous layouts", p.Alignment, scaleBlock)
+		if !p.RaggedK {
+			c.Multiple("with use_psum_layout, the alignment for contiguous layouts", p.Alignment, scaleBlock)
+		}
 		if len(p.HostKSizes) == 0 {
 			return
 		}

@@ -151,6 +151,9 @@ func groupMask(grouped bool) int32 {
 
 // encode describes an operand to TMA. An MN-major one is loaded in squares of 64.
 func (k Kernel) encode(m *cuda.TensorMap, v *tensor.View, mnMajor bool, boxRows int) error {
+	if k.RaggedK {
+		return k.encodeRagged(m, v)
+	}
 	if mnMajor {
 		transposed := v.Transposed()
 		return m.Encode(&transposed, k.blockK(), k.blockK())

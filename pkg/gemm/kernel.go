@@ -133,7 +133,7 @@ func (k Kernel) Program() jit.Program {
 		"FORM": int(k.Form), "MAY_HALVE": k.mayHalve(), "FP8": k.FP8, "A_MN_MAJOR": k.AMNMajor, "B_MN_MAJOR": k.BMNMajor, "A_PACKED": k.APacked, "B_PACKED": k.BPacked,
 		"B_ROW_SCALES": k.BRowScales, "OUTPUT_BYTES": k.OutputBytes, "GATED": k.Gated, "HAS_ALPHA": k.HasAlpha,
 		"FP4": k.FP4, "B_WORD_PER_BLOCK": k.BWordPerBlock, "B_SHUFFLED": k.BShuffled, "INTERLEAVED": k.Interleaved,
-		"PAIRS_GATES": k.pairsGates(), "GATHERS": k.Gathers, "CLAIMS": k.claims(),
+		"PAIRS_GATES": k.pairsGates(), "GATHERS": k.Gathers, "CLAIMS": k.claims(), "RAGGED_K": k.RaggedK,
 		"SHARED_BYTES": k.sharedBytes(), "MAX_PREFETCHED_BYTES": maxPrefetchedBytes, "WGMMA_TRANSPOSES": `""`,
 	}
 	types := "k32.f32.e4m3.e4m3"

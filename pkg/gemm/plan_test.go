@@ -42,6 +42,8 @@ var (
 		{FP8: true, Gated: true, HasCounter: true, Interleaved: true, OutputBytes: 2},
 		{Gated: true, HasCounter: true, Interleaved: true, OutputBytes: 2},
 		{FP8: true, BRowScales: true, BPacked: true, BWordPerBlock: true, BShuffled: true, HasCounter: true, OutputBytes: 2},
+		{BMNMajor: true, HasCounter: true, OutputBytes: 2},
+		{AMNMajor: true, BMNMajor: true, RaggedK: true, OutputBytes: 2},
 	}
 )
 
@@ -61,6 +63,8 @@ func usualForms(format Format) []Form {
 		return []Form{Psum}
 	case format.Gated:
 		return []Form{Masked, Psum}
+	case format.RaggedK:
+		return []Form{KGroupedPsum}
 	case format.AMNMajor:
 		return []Form{KGrouped}
 	}

@@ -85,6 +85,7 @@ type Problem struct {
 	Layout     tensor.View // read on its own device only
 	Alignment  int
 	ZeroesGaps bool  // under Psum: the rows between a group's end and the next multiple become zeros
+	RaggedK    bool  // see TakesRaggedK
 	ExpectedM  int   // a hint of a group's rows; 0 for none, where the form allows that
 	HostKSizes []int // the host's copy of the groups' shares of K
 	// KnownCompact says that the caller has ruled out scales for the padding between groups: see scalesMayBePadded.
@@ -153,6 +154,7 @@ type Format struct {
 	Gated, Interleaved  bool
 	HasAlpha            bool
 	Gathers, HasCounter bool
+	RaggedK             bool
 	GroupMaps           bool // each group has tensor maps of its own: see packed_k_grouped.go
 
 	Portable bool // only then do the next three count, and of those above FP8, OutputBytes and Gated
@@ -173,7 +175,7 @@ func (p *Problem) format(device cuda.Properties) Format {
 		APacked: p.A.packed(), BPacked: p.B.packed(), BRowScales: p.fp8() && p.recipe() != BlockRecipe,
 		BWordPerBlock: p.hasWordPerBlock(), BShuffled: p.B.Shuffled, FP4: p.B.fp4(), Interleaved: p.Gating.Interleaving != NotInterleaved,
 		OutputBytes: max(2, p.D.DType.Bytes()), Gated: p.Gating.On, HasAlpha: p.Alpha.On,
-		GroupMaps: p.Form == PackedKGrouped, Gathers: p.Sources.Present(), HasCounter: p.Counter != 0,
+		GroupMaps: p.Form == PackedKGrouped, Gathers: p.Sources.Present(), HasCounter: p.Counter != 0, RaggedK: p.RaggedK,
 	}
 }
 

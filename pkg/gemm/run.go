@@ -183,8 +183,14 @@ func (p *Problem) moveToWorkspace(workspace *tensor.View) error {
 	return nil
 }
 
-// accumulates says whether kernels add to D. Groups along K always do, since an empty group's matrix gets no tile.
-func (p *Problem) accumulates() bool { return p.C.Present() || p.Form.groupsAlongK() }
+// accumulates says whether kernels add to D. An empty group along K gets no tile, so most kernels start from zeros.
+func (p *Problem) accumulates() bool {
+	return p.C.Present() || p.Form.groupsAlongK() && !p.zeroesEmptyGroups()
+}
+
+func (p *Problem) zeroesEmptyGroups() bool {
+	return p.Form != PackedKGrouped && isHopper(p.D.Device) && p.suitsHopperKernel()
+}
 
 func (p *Problem) needsStartValues() bool {
 	return p.A.Values.Count() == 0 || p.accumulates() && p.C.Data != p.D.Data

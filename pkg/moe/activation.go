@@ -98,6 +98,7 @@ func (a *Activation) runInterleavedRow(row int) {
 
 // ActivationBackward has the arguments of backwardParams, which says what is rewritten.
 type ActivationBackward struct {
+	Kept                                KeptRows // optional: the gates and ups
 	GateUp, Gradients                   Rows
 	Positions, Weights, WeightGradients tensor.View // without Weights, the Gradients include them already
 	Swiglu                              gemm.Swiglu
@@ -119,13 +120,14 @@ func (a *ActivationBackward) Run(options *Options) error {
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
 		return activationProgram.launch("activate_backward", device, grid{units: tokens * topK}, options, unsafe.Pointer(&backwardParams{
+			kept:   a.Kept.or(&a.GateUp, &a.Positions).params(),
 			gateUp: paramsOf(&a.GateUp), gradients: paramsOf(&a.Gradients), positions: a.Positions.Address(),
 			weights: a.Weights.Address(), weightGradients: a.WeightGradients.Address(), slots: int32(tokens * topK),
 			width: int32(width), swiglu: a.Swiglu.Form(),
 		}))
 	}
-	forEachSlot(&a.Positions, &a.Weights, &a.WeightGradients, func(row int, weight float32) float32 {
-		gateUp := rowOf[uint16](&a.GateUp.Values, row)
+	forEachSlot(&a.Positions, &a.Weights, &a.WeightGradients, func(slot, row int, weight float32) float32 {
+		gateUp := a.Kept.copyTo(rowOf[uint16](&a.GateUp.Values, row), slot)
 		return cpu.SwigluBackwardRow(gateUp[:width], gateUp[width:], rowOf[uint16](&a.Gradients.Values, row), weight, a.Swiglu.Form())
 	})
 	return nil

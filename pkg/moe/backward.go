@@ -4,20 +4,17 @@ import (
 	"cmp"
 	"errors"
 
-	"moego/pkg/gemm"
+	"moego/pkg/restride"
 	"moego/pkg/tensor"
 )
 
-// kAlignment is that of an expert's first row, where rows are the K of a weight gradient.
-const kAlignment = 128
-
-// Backward has the gradients of a Forward. It packs the tokens again and repeats the first GEMM, so the
-// forward pass keeps nothing but its inputs. If the experts have an Output step, it repeats the second GEMM too.
-// FP8 and MXFP4 experts are frozen: it widens them to BF16 in its workspace, and is then the pass of those BF16 experts.
+// Backward has the gradients of a Forward. It packs the tokens again, which costs little and spares keeping their rows.
+// FP8 and MXFP4 experts are frozen: it widens them to BF16 in its workspace, and passes the gradients through those.
 type Backward struct {
 	Experts Experts
 	Inputs
 	Gradient      tensor.View // of the forward pass's Out
+	Kept          tensor.View // optional: the forward pass's. Without it, that pass is repeated as far as need be
 	Addend        tensor.View // optional: joins OfTokens as a Forward's joins its Out
 	TrainsExperts bool
 	Options
@@ -27,18 +24,14 @@ type Backward struct {
 	OfGateUpBias, OfDownBias, OfNormWeight tensor.View // likewise, for those that the Form has
 	Workspace                              tensor.View
 
-	wide                          Experts // in BF16
-	packing                       packing
-	rowGradients                  Rows
-	activation                    ActivationBackward
-	gateUp, ofActivations, ofRows gemm.Problem
-	gateUpGradient, downGradient  gemm.Problem
-	copyRoom                      tensor.View
-
-	// These are for an Output step.
-	forwardActivation Activation
-	down              gemm.Problem
-	output            OutputBackward
+	wide        Experts // in BF16
+	repeated    Forward // if nothing is Kept
+	packing     packing
+	keptPacking packing     // only its positions, and only if the other has another alignment
+	sources     tensor.View // each row's token, for casts to FP8
+	gemms       backwardGEMMs
+	output      OutputBackward // if the form has such a step
+	activation  ActivationBackward
 }
 
 func (b *Backward) check() error {
@@ -66,6 +59,12 @@ func (b *Backward) Plan(outputs []*tensor.View) ([]*tensor.View, error) {
 	if err := b.check(); err != nil {
 		return nil, err
 	}
+	if b.Kept.Present() {
+		c, kept := tensor.CheckOn(b.Gradient.Device, "the gradient"), describeKept(&b.Experts, &b.Inputs)
+		if c.Dense(&b.Kept, kept.DType, kept.Shape[:kept.Dims]...); c.Err != nil {
+			return nil, c.Err
+		}
+	}
 	like := func(name string, v *tensor.View) tensor.View {
 		return tensor.Describe(name, v.Device, v.DType, v.Shape[:v.Dims]...)
 	}
@@ -90,79 +89,111 @@ func (b *Backward) Plan(outputs []*tensor.View) ([]*tensor.View, error) {
 
 func (b *Backward) layOut() tensor.View {
 	w := workspace{device: b.Workspace.Device, base: b.Workspace.Data}
+	kept, leastBytes := b.Kept, 0
+	if !kept.Present() {
+		kept, leastBytes = b.layOutRepeated(&w)
+	}
 	b.wide = w.takeWidened(&b.Experts)
-	p, e := &b.packing, &b.wide
-	p.layOut(&w, &b.Inputs, e.count(), kAlignment)
-	p.rows, p.zeroesGaps = w.takeRows("the rows", 0, p.capacity, e.hidden()), true
-	b.rowGradients = w.takeRows("the rows' gradients", 0, p.capacity, e.hidden())
-	gateUp := w.takeRows("the gates and ups", 0, p.capacity, e.gateUpRows())
-	activations := w.takeRows("the activations", 0, p.capacity, e.intermediate())
+	keptPositions := b.layOutPackings(&w)
+	b.layOutGEMMs(&w)
 
-	byRows := func(problem *gemm.Problem, a *Rows, weights tensor.View, d *Rows) {
-		describeGEMM(problem, a, &Weights{Values: weights}, &d.Values, &p.ends, kAlignment, b.likelySlots())
-		problem.ZeroesGaps = true
-	}
-	alongK := func(left, right *Rows, d *tensor.View) gemm.Problem {
-		if e.Form.isTransposed() {
-			left, right = right, left
-		}
-		return gemm.Problem{
-			Form: gemm.KGroupedPsum, A: gemm.Operand{Values: left.Values.Transposed()}, B: gemm.Operand{Values: right.Values.Transposed()}, D: *d,
-			Layout: p.ends, Alignment: kAlignment,
-		}
-	}
-	byRows(&b.gateUp, &p.rows, e.GateUp.Values, &gateUp)
-	byRows(&b.ofActivations, &b.rowGradients, e.Down.Values.Transposed(), &activations)
-	// The gates and ups become their own gradient, and the activations' gradient becomes the weighted activations.
+	p, e, g, parts := &b.packing, &b.wide, &b.gemms, partsOf(&kept, &b.Experts)
 	b.activation = ActivationBackward{
-		GateUp: gateUp, Gradients: activations, Positions: p.positions, Weights: b.TopKWeights, WeightGradients: b.OfWeights, Swiglu: e.Swiglu,
-		Form: e.Form, Ends: p.ends,
+		Kept: KeptRows{parts.gateUp, keptPositions}, GateUp: g.gateUp.values, Gradients: g.activations.values,
+		Positions: p.positions, Weights: b.TopKWeights, WeightGradients: b.OfWeights, Swiglu: e.Swiglu, Form: e.Form, Ends: p.ends,
 	}
-	b.downGradient, b.gateUpGradient = alongK(&b.rowGradients, &activations, &b.OfDown), alongK(&gateUp, &p.rows, &b.OfGateUp)
-	byRows(&b.ofRows, &gateUp, e.GateUp.Values.Transposed(), &b.rowGradients) // which nothing needs by then
-
-	problems := []*gemm.Problem{&b.gateUp, &b.ofActivations, &b.ofRows}
 	if e.Form.hasOutputStep() {
-		results := w.takeRows("the results", 0, p.capacity, e.hidden())
-		b.forwardActivation = Activation{GateUp: gateUp, Out: activations, Swiglu: e.Swiglu, Form: e.Form, Ends: p.ends}
-		byRows(&b.down, &activations, e.Down.Values, &results)
 		b.output = OutputBackward{
-			Output: Output{Form: e.Form, Results: results, Ends: p.ends}, Gradients: b.rowGradients,
+			Output: Output{Form: e.Form, Results: w.takeRows("the results", 0, p.capacity, e.hidden()), Ends: p.ends},
+			Kept:   KeptRows{parts.results, keptPositions}, Gradients: g.hidden.values,
 			Positions: p.positions, Weights: b.TopKWeights, WeightGradients: b.OfWeights,
 		}
 		b.activation.Weights, b.activation.WeightGradients = tensor.View{}, tensor.View{}
-		problems = append(problems, &b.down)
 	}
-	if b.TrainsExperts {
-		problems = append(problems, &b.downGradient, &b.gateUpGradient)
-	}
-	b.copyRoom = w.takeCopyRoom(problems...)
+	w.used = max(w.used, leastBytes)
 	return w.describe()
+}
+
+// layOutRepeated takes only what the forward pass keeps. The rest of that pass's memory is free again when it ends.
+func (b *Backward) layOutRepeated(w *workspace) (kept tensor.View, leastBytes int) {
+	kept = describeKept(&b.Experts, &b.Inputs)
+	w.place(&kept)
+	f := &b.repeated
+	*f = Forward{Experts: b.Experts, Inputs: b.Inputs, Options: b.Options, Keeps: true, Kept: kept, onlyKeeps: true}
+	f.Workspace = w.rest()
+	own := f.layOut()
+	return kept, w.used + own.Count()
+}
+
+// layOutPackings returns the positions of the slots in what is kept.
+func (b *Backward) layOutPackings(w *workspace) (keptPositions tensor.View) {
+	p, experts, alignment := &b.packing, b.Experts.count(), kAlignment
+	if b.hasRaggedGroups() {
+		alignment = KeptAlignment
+	}
+	p.layOut(w, &b.Inputs, experts, alignment)
+	p.counters = w.take("the GEMMs' counters", tensor.Int32, 2)
+	p.zeroesGaps = !b.hasRaggedGroups() && !b.Experts.CastsToFP8
+	if b.Experts.CastsToFP8 {
+		b.sources = w.take("the sources", tensor.Int32, p.capacity)
+	}
+	if alignment == KeptAlignment {
+		return p.positions
+	}
+	b.keptPacking.layOut(w, &b.Inputs, experts, KeptAlignment)
+	return b.keptPacking.positions
 }
 
 // Run is that of a Pass.
 func (b *Backward) Run() error {
 	b.layOut()
-	s, p := &steps{Options: &b.Options}, &b.packing
-	s.widen(&b.Experts, &b.wide) // before the packing, so that no GEMM starts up while its weights are being written
-	p.pack(s, &b.Tokens, &p.rows)
-	p.pack(s, &Rows{Values: b.Gradient}, &b.rowGradients)
-	s.runGEMM(&b.gateUp, &b.copyRoom, false)
+	s, p, g := &steps{Options: &b.Options}, &b.packing, &b.gemms
+	if !b.Kept.Present() {
+		s.err = b.repeated.Run()
+	}
+	b.prepare(s)
 	if b.Experts.Form.hasOutputStep() {
-		s.do(b.forwardActivation.Run)
-		s.runGEMM(&b.down, &b.copyRoom, false)
+		p.pack(s, &Rows{Values: b.Gradient}, &g.hidden.values)
 		s.do(b.output.Run)
+		b.cast(s, &g.hidden)
+	} else {
+		b.load(s, &g.hidden, &b.Gradient)
 	}
-	s.runGEMM(&b.ofActivations, &b.copyRoom, false)
+	s.runGEMM(&g.ofActivations, &g.copyRoom, false)
 	s.do(b.activation.Run)
+	b.cast(s, &g.gateUp)
 	if b.TrainsExperts {
-		s.runGEMM(&b.downGradient, &b.copyRoom, false)
-		s.runGEMM(&b.gateUpGradient, &b.copyRoom, false)
-		p.sumColumns(s, &b.activation.GateUp, &b.OfGateUpBias)
-		p.sumColumns(s, &b.rowGradients, &b.OfDownBias)
-		p.sumColumns(s, &b.output.Output.Results, &b.OfNormWeight)
+		b.differentiateExperts(s)
 	}
-	s.runGEMM(&b.ofRows, &b.copyRoom, false)
-	p.sum(s, &b.rowGradients.Values, &tensor.View{}, &b.Addend, &b.OfTokens)
+	s.runGEMM(&g.ofRows, &g.copyRoom, true)
+	p.sum(s, &g.hidden.values.Values, &tensor.View{}, &b.Addend, &b.OfTokens)
 	return s.err
+}
+
+// prepare converts the weights first, so that no GEMM starts up while its own are being written.
+func (b *Backward) prepare(s *steps) {
+	p, g := &b.packing, &b.gemms
+	s.widen(&b.Experts, &b.wide)
+	if b.Experts.CastsToFP8 {
+		s.castWeights(b.Experts.GateUp.Values.Transposed(), &g.gateUpWeights)
+		s.castWeights(b.Experts.Down.Values.Transposed(), &g.downWeights)
+		p.number(s, &b.sources)
+	}
+	if p.alignment != KeptAlignment {
+		b.keptPacking.number(s, &tensor.View{})
+	}
+	if p.zeroesGaps && b.TrainsExperts && p.capacity > 0 { // no other step writes this matrix's gaps
+		s.do(func(o *Options) error { return restride.Zero(g.gateUp.values.Values, o.Stream) })
+	}
+}
+
+func (b *Backward) differentiateExperts(s *steps) {
+	p, g := &b.packing, &b.gemms
+	p.sumColumns(s, &g.gateUp.values, &b.OfGateUpBias)
+	p.sumColumns(s, &g.hidden.values, &b.OfDownBias)
+	p.sumColumns(s, &b.output.Output.Results, &b.OfNormWeight)
+	b.cast(s, &g.activations)
+	s.runGEMM(&g.downGradient, &g.copyRoom, false)
+	b.load(s, &operand{values: g.hidden.values, columns: g.hidden.columns}, &b.Tokens.Values)
+	s.runGEMM(&g.gateUpGradient, &g.copyRoom, false)
 }

@@ -59,6 +59,10 @@ type Experts struct {
 	Swiglu       gemm.Swiglu
 	Form         *Form // nil for SwiGLU without biases
 
+	// CastsToFP8 has every pass cast BF16 weights and rows to FP8, and multiply those, by DeepSeek-V3's recipe. The weights'
+	// rows or their columns must then be aligned.
+	CastsToFP8 bool
+
 	// Interleaving is that of GateUp. If there is any, the weights are as Mega MoE takes them: exponents are then shuffled.
 	Interleaving gemm.Interleaving
 
@@ -100,6 +104,9 @@ func (e *Experts) Check() error {
 			down.Name, hidden, intermediate, format, hiddenUnit, intermediateUnit)
 	}
 	e.Swiglu.Check(&c)
+	if e.CastsToFP8 {
+		e.checkCastsToFP8(&c)
+	}
 	if e.Form != nil {
 		e.checkForm(&c)
 	}

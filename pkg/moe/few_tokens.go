@@ -115,7 +115,7 @@ func (t *fewTokens) layOut(w *workspace, f *Forward) bool {
 	}
 	t.gateUp = product{&f.Experts.GateUp, 1, 1, f.Experts.isInterleaved()}
 	t.down = product{&f.Experts.Down, sideBySide, tensor.CeilDiv(topK, sideBySide), false}
-	if t.suits = t.isQuicker(f) && t.isPossible(f); t.suits {
+	if t.suits = !f.Keeps && !f.Experts.CastsToFP8 && t.isQuicker(f) && t.isPossible(f); t.suits {
 		t.activations = w.take("the activations", tensor.BFloat16, f.TopKIdx.Count(), f.Experts.intermediate())
 		if f.OutInWorkspace {
 			w.place(&f.Out)

@@ -62,13 +62,15 @@ func (a *ActivationBackward) runForm(options *Options) error {
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
 		params := f.activationParams(a.Swiglu, &a.GateUp, &a.Gradients, &a.Ends)
+		params.kept = a.Kept.or(&a.GateUp, &a.Positions).params()
 		params.slots = slotsParamsOf(&a.Positions, &a.Weights, &a.WeightGradients)
 		return formsProgram.launch("activate_form_backward", device, grid{units: params.slots.count}, options, unsafe.Pointer(params))
 	}
 	form := f.activationForm(a.Swiglu)
-	forEachSlot(&a.Positions, &a.Weights, &a.WeightGradients, func(row int, weight float32) float32 {
+	forEachSlot(&a.Positions, &a.Weights, &a.WeightGradients, func(slot, row int, weight float32) float32 {
 		bias := vectorOf(&f.GateUpBias, expertOf(&a.Ends, row))
-		return cpu.ActivateBackwardRow(rowOf[uint16](&a.GateUp.Values, row), rowOf[uint16](&a.Gradients.Values, row), weight, bias, form)
+		gateUp := a.Kept.copyTo(rowOf[uint16](&a.GateUp.Values, row), slot)
+		return cpu.ActivateBackwardRow(gateUp, rowOf[uint16](&a.Gradients.Values, row), weight, bias, form)
 	})
 	return nil
 }

@@ -30,12 +30,14 @@ type (
 		gateUp, activations rowsParams       `cuda:"Rows"`
 		bias                vectorsParams    `cuda:"Vectors"`
 		ends                expertEndsParams `cuda:"ExpertEnds"`
-		slots               slotsParams      `cuda:"Slots"` // in the backward pass
+		slots               slotsParams      `cuda:"Slots"`    // in the backward pass
+		kept                keptParams       `cuda:"KeptRows"` // likewise
 		width               int32
 		form                cpu.ActivationForm
 	}
 
 	outputParams struct {
+		kept               keptParams       `cuda:"KeptRows"` // what is read in place of the results; a forward pass needs no positions
 		results, gradients rowsParams       `cuda:"Rows"`
 		bias, normWeight   vectorsParams    `cuda:"Vectors"`
 		ends               expertEndsParams `cuda:"ExpertEnds"`
@@ -94,7 +96,7 @@ func checkSlots(c *tensor.Check, positions, weights, weightGradients *tensor.Vie
 }
 
 // forEachSlot calls work on the CPU for each slot that has a row. That returns the gradient of the slot's weight.
-func forEachSlot(positions, weights, weightGradients *tensor.View, work func(row int, weight float32) float32) {
+func forEachSlot(positions, weights, weightGradients *tensor.View, work func(slot, row int, weight float32) float32) {
 	rows, factors, totals := tensor.Elements[int32](positions), tensor.Elements[float32](weights), tensor.Elements[float32](weightGradients)
 	cpu.Parallel(len(rows), func(slot int) {
 		weight, total := float32(1), float32(0)
@@ -102,7 +104,7 @@ func forEachSlot(positions, weights, weightGradients *tensor.View, work func(row
 			weight = factors[slot]
 		}
 		if rows[slot] >= 0 {
-			total = work(int(rows[slot]), weight)
+			total = work(slot, int(rows[slot]), weight)
 		}
 		if weights.Present() {
 			totals[slot] = total

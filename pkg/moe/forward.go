@@ -24,6 +24,15 @@ type Forward struct {
 	OutInWorkspace bool
 	Out, Workspace tensor.View
 
+	// Keeps asks for Kept, which spares a Backward from repeating this pass. It does not change the bits of Out. With a
+	// Group, a pass that decodes or is captured keeps nothing.
+	Keeps     bool
+	Kept      tensor.View
+	onlyKeeps bool // and computes no Out
+
+	multiplied *Experts // the Experts, or their cast
+	cast       Experts
+
 	packing packing
 	gemms   swigluGEMMs
 	few     fewTokens // which takes the place of those two, if it suits
@@ -36,12 +45,17 @@ func (f *Forward) Plan(outputs []*tensor.View) ([]*tensor.View, error) {
 	}
 	x := &f.Tokens.Values
 	f.Out = tensor.Describe("values", x.Device, tensor.BFloat16, x.Size(-2), x.Size(-1))
+	if !f.OutInWorkspace {
+		outputs = append(outputs, &f.Out)
+	}
+	f.Kept = tensor.View{}
+	if f.Keeps {
+		f.Kept = describeKept(&f.Experts, &f.Inputs)
+		outputs = append(outputs, &f.Kept)
+	}
 	f.Workspace = tensor.View{Device: x.Device}
 	f.Workspace = f.layOut()
-	if f.OutInWorkspace {
-		return append(outputs, &f.Workspace), nil
-	}
-	return append(outputs, &f.Out, &f.Workspace), nil
+	return append(outputs, &f.Workspace), nil
 }
 
 func (f *Forward) layOut() tensor.View {
@@ -50,12 +64,14 @@ func (f *Forward) layOut() tensor.View {
 		return w.describe()
 	}
 	p := &f.packing
+	f.multiplied = w.takeMultiplied(&f.Experts, &f.cast)
 	p.layOut(&w, &f.Inputs, f.Experts.count(), rowAlignment)
 	p.counters = w.take("the GEMMs' counters", tensor.Int32, 2)
 	results, rows := f.layOutRows(&w)
 
 	afterwards := w
-	f.gemms.layOut(&w, &f.Experts, rows, &results, &p.ends, f.likelySlots())
+	f.gemms.kept = partsOf(&f.Kept, &f.Experts)
+	f.gemms.layOut(&w, f.multiplied, rows, &results, &p.ends, f.likelySlots())
 	f.gemms.gateUp.Sources = p.sources
 	f.gemms.setCounters(&p.counters)
 	if f.OutInWorkspace {
@@ -78,12 +94,12 @@ func (f *Forward) gathers() bool {
 	experts, intermediate := f.Experts.count(), f.Experts.intermediate()
 	hasFewRows := f.likelySlots() <= experts*mostGatheredRows*wideIntermediate/max(intermediate, wideIntermediate)
 	pays := intermediate <= narrowIntermediate || hasFewRows && experts*intermediate >= fewestGatheredTiles*scaleBlock
-	return pays && f.Experts.gatesInGEMM(&f.Tokens) && gemm.CanGather(f.Out.Device)
+	return pays && !f.Keeps && f.multiplied.gatesInGEMM(&f.Tokens) && gemm.CanGather(f.Out.Device)
 }
 
 // layOutRows returns what the first GEMM reads, and the results. Those overwrite it, which spares L2 from writing it back.
 func (f *Forward) layOutRows(w *workspace) (results tensor.View, rows *Rows) {
-	p, hidden, fp8 := &f.packing, f.Experts.hidden(), f.Experts.Down.fp8()
+	p, hidden, fp8 := &f.packing, f.Experts.hidden(), f.multiplied.Down.fp8()
 	p.rows, rows = Rows{}, &f.Tokens
 	if !f.gathers() {
 		results = w.take("the results", tensor.BFloat16, p.capacity, hidden)
@@ -111,14 +127,22 @@ func (f *Forward) Run() error {
 		return f.few.run(f)
 	}
 	s := steps{Options: &f.Options}
-	if _, isLoaded := packingProgram.loaded.Peek(int(f.Out.Device)); !isLoaded && f.Out.Device != tensor.CPU {
+	device := f.Tokens.Values.Device
+	if _, isLoaded := packingProgram.loaded.Peek(int(device)); !isLoaded && device != tensor.CPU {
 		wait := f.gemms.startLoading(&f.Options)
-		_, _, s.err = packingProgram.load(f.Out.Device)
+		_, _, s.err = packingProgram.load(device)
 		wait()
 	}
+	s.castExperts(&f.Experts, &f.cast)
 	f.packing.pack(&s, &f.Tokens, &f.packing.rows)
+	if f.onlyKeeps && !f.Experts.Form.hasOutputStep() {
+		s.runGEMM(&f.gemms.gateUp, &f.gemms.copyRoom, false)
+		return s.err
+	}
 	f.gemms.run(&s)
-	f.packing.sum(&s, &f.gemms.down.D, &f.TopKWeights, &f.Addend, &f.Out)
+	if !f.onlyKeeps {
+		f.packing.sum(&s, &f.gemms.results, &f.TopKWeights, &f.Addend, &f.Out)
+	}
 	return s.err
 }
 

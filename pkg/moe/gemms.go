@@ -22,7 +22,10 @@ func (e *Experts) gatesInGEMM(rows *Rows) bool {
 
 // swigluGEMMs pass packed rows through their experts.
 type swigluGEMMs struct {
+	kept keptParts // optional, and set before they are laid out: where the GEMMs leave their results
+
 	gateUp, down gemm.Problem
+	results      tensor.View
 	activation   Activation // if it is no epilogue
 	output       *Output    // if the form has such a step
 	copyRoom     tensor.View
@@ -36,16 +39,23 @@ func (g *swigluGEMMs) layOut(w *workspace, e *Experts, rows *Rows, results, ends
 	activations := w.takeRows("the activations", scalesDType, results.Size(-2), e.intermediate())
 	e.describeForwardGEMM(&g.gateUp, rows, &e.GateUp, &activations.Values, ends, likelySlots)
 	e.describeForwardGEMM(&g.down, &activations, &e.Down, results, ends, likelySlots)
-	if e.gatesInGEMM(rows) {
+	g.results = *results
+	if e.gatesInGEMM(rows) && !g.kept.gateUp.Present() {
 		g.gateUp.Gating = gemm.Gating{On: true, Swiglu: e.Swiglu, Interleaving: e.Interleaving, Scales: activations.Scales}
 	} else {
-		gateUp := w.takeRows("the gates and ups", 0, results.Size(-2), e.gateUpRows())
+		gateUp := Rows{Values: g.kept.gateUp}
+		if !gateUp.Values.Present() {
+			gateUp = w.takeRows("the gates and ups", 0, results.Size(-2), e.gateUpRows())
+		}
 		g.gateUp.D = gateUp.Values
 		g.activation = Activation{GateUp: gateUp, Out: activations, Swiglu: e.Swiglu, Form: e.Form, Interleaved: e.isInterleaved(), Ends: *ends}
 	}
 	g.output = nil
 	if e.Form.hasOutputStep() {
-		g.output = &Output{Form: e.Form, Results: Rows{Values: *results}, Ends: *ends}
+		g.output = &Output{Form: e.Form, Results: Rows{Values: *results}, Kept: g.kept.results, Ends: *ends}
+		if g.kept.results.Present() {
+			g.down.D = g.kept.results
+		}
 	}
 	g.copyRoom = w.takeCopyRoom(&g.gateUp, &g.down)
 }

@@ -106,7 +106,7 @@ func (s *steps) allDecode(tokens int) bool {
 func (s *steps) dispatchOf(e *Experts, in *Inputs) *ep.Call {
 	c := &ep.Call{Operation: ep.Dispatch, In: ep.Rows{Values: in.Tokens.Values, TopKIdx: in.TopKIdx, TopKWeights: in.TopKWeights}}
 	c.Handle.Capacity, c.Handle.Experts, c.Stream = DecodeTokens, s.Buffer.Ranks*e.count(), s.Stream
-	if e.Down.fp8() {
+	if e.Down.fp8() || e.CastsToFP8 {
 		c.Format = ep.FP8
 	}
 	return c
@@ -121,8 +121,11 @@ func (s *steps) decode(f *Forward, shared LocalPass, room int) {
 	if shared != nil && s.hasSideStream() {
 		t.dispatch.SMs = s.RingSMs
 	}
-	t.layOut = func(w *workspace) { f.gemms.layOut(w, &f.Experts, &t.rows, &t.results, &t.ends, t.likelySlots) }
+	t.layOut = func(w *workspace) {
+		f.gemms.layOut(w, w.takeMultiplied(&f.Experts, &f.cast), &t.rows, &t.results, &t.ends, t.likelySlots)
+	}
 	s.duringDispatch(shared, &t.bias, func() { t.deliver(room) })
+	s.castExperts(&f.Experts, &f.cast)
 	f.gemms.run(s)
 	f.Out = t.combine(layerReduction, tensor.View{})
 }
@@ -135,8 +138,9 @@ func (s *steps) prefill(f *Forward, shared LocalPass, room int) {
 	if ends := &dispatch.Handle.SourceEnds; s.Captured && s.err == nil { // the room for more tokens must not cost time
 		arrived.Arrived = ends.Matrix(ends.At(0, s.Buffer.Ranks-1, 0), 1, 1, 1)
 	}
-	local := &Forward{Experts: f.Experts, Inputs: arrived, Options: f.Options, OutInWorkspace: true}
+	local := &Forward{Experts: f.Experts, Inputs: arrived, Options: f.Options, OutInWorkspace: true, Keeps: f.Keeps && !s.Captured}
 	s.runPass(local)
+	f.Kept = local.Kept
 	f.Out = s.callWith(dispatch, ep.Combine, ep.Rows{Values: local.Out}, bias).Values
 }
 
@@ -174,7 +178,10 @@ func (b *Backward) runOn(g *Group, checkErr error, shared LocalPass) error {
 	return g.inPass(ep.CallerOf(g.Layer, true), &b.Options, checkErr, func(s *steps) {
 		var dispatch *ep.Call
 		bias, unscaled := b.Addend, b.Experts
-		unscaled.Down.Scales = tensor.View{} // so that the tokens are sent in BF16, whatever the experts' format
+		unscaled.Down.Scales, unscaled.CastsToFP8 = tensor.View{}, false // so that the tokens are sent in BF16
+		if s.Captured {                                                  // a graph has room for other rows than an eager pass has kept
+			b.Kept = tensor.View{}
+		}
 		s.duringDispatch(shared, &bias, func() {
 			dispatch, b.Inputs = s.send(&unscaled, &b.Inputs, s.roomInGraph(b.Tokens.Values.Size(-2)))
 			b.Gradient = s.callWith(dispatch, ep.Dispatch, ep.Rows{Values: b.Gradient}, tensor.View{}).Values

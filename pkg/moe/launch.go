@@ -68,8 +68,9 @@ type (
 	}
 
 	backwardParams struct {
-		gateUp          rowsParams `cuda:"Rows"` // becomes its own gradient
-		gradients       rowsParams `cuda:"Rows"` // of the activations, less the slots' weights; becomes the activations times those weights
+		kept            keptParams `cuda:"KeptRows"` // the gates and ups
+		gateUp          rowsParams `cuda:"Rows"`     // gets their gradients, and may be the same rows
+		gradients       rowsParams `cuda:"Rows"`     // of the activations, less the slots' weights; becomes the activations times those weights
 		positions       uint64     `cuda:"const int*"`
 		weights         uint64     `cuda:"const float*"`
 		weightGradients uint64     `cuda:"float*"`

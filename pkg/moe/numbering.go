@@ -64,7 +64,7 @@ func (p *packing) packOnGPU(o *Options, tokens, rows *Rows) (err error) {
 		}
 	}
 	switch {
-	case p.sources.Present():
+	case p.sources.Present() || !rows.Values.Present():
 		numbering.units = copies
 		return launch(numbering, spans)
 	case p.TopKIdx.Count() <= fewSlots:

@@ -11,6 +11,7 @@ import (
 type Output struct {
 	Form    *Form
 	Results Rows
+	Kept    tensor.View // optional: where the GEMM's results are instead, and stay as they are
 	Ends    tensor.View // each expert's end row
 }
 
@@ -27,6 +28,7 @@ func (o *Output) check() (c tensor.Check, count, width int) {
 func (o *Output) params() *outputParams {
 	x := &o.Results.Values
 	return &outputParams{
+		kept:    KeptRows{Values: o.Kept}.or(&o.Results, &tensor.View{}).params(),
 		results: paramsOf(&o.Results), bias: vectorsParamsOf(&o.Form.DownBias), normWeight: vectorsParamsOf(&o.Form.NormWeight),
 		ends: endsParamsOf(&o.Ends, x.Size(-2)), width: int32(x.Size(-1)), norm: o.Form.Norm,
 	}
@@ -48,15 +50,20 @@ func (o *Output) Run(options *Options) error {
 	}
 	cpu.Parallel(rowsInUse(&o.Ends, count), func(row int) {
 		bias, normWeight := o.vectorsOf(row)
-		cpu.FinishRow(rowOf[uint16](&o.Results.Values, row), bias, normWeight, o.Form.Norm)
+		results := rowOf[uint16](&o.Results.Values, row)
+		if o.Kept.Present() {
+			copy(results, rowOf[uint16](&o.Kept, row))
+		}
+		cpu.FinishRow(results, bias, normWeight, o.Form.Norm)
 	})
 	return nil
 }
 
 // OutputBackward has the gradients of an Output whose rows are then multiplied by their slots' Weights.
 type OutputBackward struct {
-	// Output has the Results as the GEMM left them. With a norm they become the rows whose sum is its weight's gradient.
+	// With a norm, the Results of Output become the rows whose sum is its weight's gradient.
 	Output Output
+	Kept   KeptRows // the GEMM's results
 	// Gradients are those of each row's token. They become those of the Results, so they then include the Weights.
 	Gradients                           Rows
 	Positions, Weights, WeightGradients tensor.View
@@ -74,12 +81,13 @@ func (b *OutputBackward) Run(options *Options) error {
 	}
 	if device := o.Results.Values.Device; device != tensor.CPU {
 		params := o.params()
+		params.kept = b.Kept.params()
 		params.gradients, params.slots = paramsOf(&b.Gradients), slotsParamsOf(&b.Positions, &b.Weights, &b.WeightGradients)
 		return formsProgram.launch("finish_output_backward", device, grid{units: params.slots.count}, options, unsafe.Pointer(params))
 	}
-	forEachSlot(&b.Positions, &b.Weights, &b.WeightGradients, func(row int, weight float32) float32 {
+	forEachSlot(&b.Positions, &b.Weights, &b.WeightGradients, func(slot, row int, weight float32) float32 {
 		bias, normWeight := o.vectorsOf(row)
-		results, gradients := rowOf[uint16](&o.Results.Values, row), rowOf[uint16](&b.Gradients.Values, row)
+		results, gradients := b.Kept.copyTo(rowOf[uint16](&o.Results.Values, row), slot), rowOf[uint16](&b.Gradients.Values, row)
 		return cpu.FinishBackwardRow(results, gradients, weight, bias, normWeight, o.Form.Norm)
 	})
 	return nil

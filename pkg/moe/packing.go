@@ -23,7 +23,7 @@ var badExpert = fault.Define(func(token int, choice uint32) error {
 type packing struct {
 	*Inputs
 	experts, alignment int
-	capacity           int  // the most rows that the inputs can need
+	capacity           int
 	zeroesGaps         bool // between an expert's rows and the next multiple; not with sources
 
 	rows       Rows        // of the tokens: one for each slot, or with sources for each token. FP8 ones may be cast
@@ -35,11 +35,15 @@ type packing struct {
 	isNumbered bool
 }
 
+// capacity is the most packed rows that the inputs can need.
+func (in *Inputs) capacity(experts, alignment int) int {
+	slots := cmp.Or(in.Slots, in.TopKIdx.Count())
+	return (slots + min(slots, experts)*(alignment-1)) / alignment * alignment
+}
+
 // layOut leaves the rows to its caller.
 func (p *packing) layOut(w *workspace, in *Inputs, experts, alignment int) {
-	slots := cmp.Or(in.Slots, in.TopKIdx.Count())
-	p.Inputs, p.experts, p.alignment = in, experts, alignment
-	p.capacity = (slots + min(slots, experts)*(alignment-1)) / alignment * alignment
+	p.Inputs, p.experts, p.alignment, p.capacity = in, experts, alignment, in.capacity(experts, alignment)
 	p.positions = w.take("the positions", tensor.Int32, in.TopKIdx.Size(-2), in.TopKIdx.Size(-1))
 	p.ends = w.take("the experts' ends", tensor.Int32, experts)
 	p.spanCounts = w.take("the spans' counts", tensor.Int32, p.spans(), experts)
@@ -56,6 +60,13 @@ func (p *packing) pack(s *steps, tokens, rows *Rows) {
 	default:
 		s.err = p.packOnGPU(s.Options, tokens, rows)
 	}
+}
+
+// number only gives the slots their rows, and notes each row's token if there is a tensor for that.
+func (p *packing) number(s *steps, sources *tensor.View) {
+	p.sources = *sources
+	p.pack(s, &p.Tokens, &Rows{})
+	p.sources = tensor.View{}
 }
 
 func (p *packing) choicesOnCPU() []int64 {
@@ -103,8 +114,11 @@ func (p *packing) packOnCPU(tokens, rows *Rows) error {
 		}
 	}
 	cpu.Parallel(len(choices), func(slot int) {
-		if row := positions[slot]; row >= 0 {
-			rows.copyRow(int(row), tokens, slot/topK)
+		switch row := int(positions[slot]); {
+		case row >= 0 && p.sources.Present():
+			tensor.Elements[int32](&p.sources)[row] = int32(slot / topK)
+		case row >= 0 && rows.Values.Present():
+			rows.copyRow(row, tokens, slot/topK)
 		}
 	})
 	return nil

@@ -65,6 +65,15 @@ func (w *workspace) takeCopyRoom(problems ...*gemm.Problem) tensor.View {
 	return w.take("the room for copies", tensor.Uint8, bytes)
 }
 
+// rest is where the memory that has not been taken starts.
+func (w *workspace) rest() tensor.View {
+	v := tensor.View{Device: w.device}
+	if w.base != nil {
+		v.Data = unsafe.Add(w.base, w.used)
+	}
+	return v
+}
+
 func (w *workspace) describe() tensor.View {
 	return tensor.Describe("workspace", w.device, tensor.Uint8, w.used)
 }

@@ -93,6 +93,9 @@ HYBRID_COUNT_BITS: Final = 16
 DECODE_TOKENS: Final = 256
 
 # pkg/moe
+KEPT_ALIGNMENT: Final = 4
+
+# pkg/moe
 MEGA_TOKEN_UNIT: Final = 1920
 MEGA_CALLS: Final = 2
 

@@ -23,20 +23,25 @@ from moego.moe.share import is_distributed
 from moego.moe.stand_in import Storage
 from moego.moe.weights import check_experts
 
-NAME = "moego"
+NAME, FP8_TRAINING_NAME = "moego", "moego_fp8_training"
 _EXACT_IN_FLOAT32 = torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu
 
 
 def register() -> None:
     ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
+    ALL_EXPERTS_FUNCTIONS.register(FP8_TRAINING_NAME, functools.partial(_forward, fp8_training=True))
     ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _forward)
 
 
 def _forward(
-    block: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    block: Any,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+    fp8_training: bool = False,
 ) -> torch.Tensor:
     """Any block of any model can get here once the name is registered, and a block can change after its swap."""
-    experts = _experts_or_obstacle(block)
+    experts = _experts_or_obstacle(block, fp8_training)
     if isinstance(experts, str):
         raise RuntimeError(f"{type(block).__name__} is not supported by experts_implementation={NAME!r}: {experts}")
     if _may_be_split(block):  # other ranks' slots then have the id num_experts
@@ -57,9 +62,9 @@ def _may_be_split(block: Any) -> bool:
     return bool(is_split)
 
 
-def swap_obstacle(block: Any) -> str | None:
+def swap_obstacle(block: Any, fp8_training: bool = False) -> str | None:
     """What a call would refuse, with the sizes, which there the core checks."""
-    experts = _experts_or_obstacle(block)
+    experts = _experts_or_obstacle(block, fp8_training)
     if isinstance(experts, str):
         return experts
     # Between calls, the weights of a split block are DTensors of all the ranks' experts.
@@ -73,7 +78,7 @@ def swap_obstacle(block: Any) -> str | None:
     return None
 
 
-def _experts_or_obstacle(block: Any) -> Experts | str:
+def _experts_or_obstacle(block: Any, fp8_training: bool) -> Experts | str:
     fp8 = isinstance(block, FP8Experts)
     if fp8 and list(block.block_size or ()) != [128, 128]:
         return f"its weight_block_size is {block.block_size}, but must be (128, 128)"
@@ -96,7 +101,7 @@ def _experts_or_obstacle(block: Any) -> Experts | str:
     if block.has_bias:
         gate_up_bias, down_bias = getattr(block, f"{first}_bias"), block.down_proj_bias
     weights = gate_up, gate_up_scales, down, down_scales
-    return Experts(*weights, float(limit), verdict or None, gate_up_bias, down_bias, norm_weight)
+    return Experts(*weights, float(limit), verdict or None, gate_up_bias, down_bias, norm_weight, fp8_training)
 
 
 def _widened(scales: torch.Tensor) -> torch.Tensor:

@@ -25,6 +25,10 @@ class Experts(NamedTuple):
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     norm_weight: Tensor | None = None
+    fp8_training: bool = False
+
+    def vectors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        return self.gate_up_bias, self.down_bias, self.norm_weight
 
 
 class Shared(NamedTuple):
@@ -38,6 +42,20 @@ class Shared(NamedTuple):
 
 
 NO_SHARED = Shared()
+
+
+class Differentiation(NamedTuple):
+    """What a pass has to do with gradients. The defaults are those of a forward pass that needs none."""
+
+    keeps: bool = False  # asks a forward pass for `kept` and `shared_kept`
+    gradient: Tensor | None = None  # of the result, which makes the pass a backward one
+    kept: Tensor | None = None
+    shared_kept: Tensor | None = None
+    trains_experts: bool = False
+    trains_shared: bool = False
+
+
+NO_GRADIENTS, KEEPING = Differentiation(), Differentiation(keeps=True)
 
 
 def _rows_of(name: str, tensor: Tensor, x: Tensor) -> Tensor:
@@ -90,7 +108,7 @@ _last_forward: tuple[object, Descriptions] = None, ()
 def forward(inputs: Inputs, experts: Experts, shared: Shared) -> Tensor:
     """Crosses into the core once if the sizes are those of the last call, and otherwise twice."""
     global _last_forward
-    device, arguments = inputs[0].device, experts + inputs + shared + layer_options() + (None, False, False)
+    device, arguments = inputs[0].device, experts + inputs + shared + layer_options() + NO_GRADIENTS
     last_sizes, described = _last_forward
     sizes = device, inputs[1].shape, getattr(experts.down, "shape", None)
     outputs = allocate(described, device, is_short=True) if sizes == last_sizes else {}
@@ -101,9 +119,9 @@ def forward(inputs: Inputs, experts: Experts, shared: Shared) -> Tensor:
     return outputs["values"]
 
 
-def backward(inputs: Inputs, experts: Experts, shared: Shared, gradient: Tensor, trains: tuple[bool, bool]) -> Outputs:
-    """It has the gradients of the routed experts and of the shared ones, if it `trains` each."""
-    arguments = *experts, *inputs, *shared, *layer_options(), gradient, *trains
-    outputs = allocate(core.RunPass(*arguments), gradient.device)
+def run(inputs: Inputs, experts: Experts, shared: Shared, differentiation: Differentiation) -> Outputs:
+    """Either pass of a training step."""
+    arguments = *experts, *inputs, *shared, *layer_options(), *differentiation
+    outputs = allocate(core.RunPass(*arguments), inputs[0].device)
     core.RunPass(*arguments, *outputs.values())
     return outputs

@@ -15,7 +15,7 @@ from moego._runtime.constants import THROUGH_RINGS
 from moego._runtime.core import core
 from moego._runtime.outputs import Outputs
 from moego._runtime.settings import layer_options
-from moego.moe.experts import Experts, Inputs, Shared
+from moego.moe.experts import Differentiation, Experts, Inputs, Shared
 from moego.moe.shared_buffer import Group, decode_bytes, next_layer_number, shared_buffer
 
 NO_GROUP = 0  # in place of an ExpertGroup's id
@@ -88,19 +88,12 @@ class ExpertGroup:
         with runtime.turn, runtime.collective(THROUGH_RINGS, core.FastCountGroupCalls(self.decodes, backward)):
             yield
 
-    def run(
-        self,
-        inputs: Inputs,
-        experts: Experts,
-        shared: Shared,
-        gradient: Tensor | None = None,
-        trains: tuple[bool, bool] = (False, False),
-    ) -> Outputs:
-        """The forward pass, or with a gradient the backward one, whose arguments are as on one device."""
+    def run(self, inputs: Inputs, experts: Experts, shared: Shared, differentiation: Differentiation) -> Outputs:
+        """Either pass, with the arguments that it has on one device."""
         runtime, (x, topk_idx, topk_weights) = self.buffer._live(), inputs
         inputs = x, topk_idx.long(), topk_weights  # the exchange takes no int32 ids
         side = None if shared.down is None else runtime.asynchronous_stream()
         captured = runtime.is_capturing(), self._graph_tokens, self._decode_graphs
         settings = self._layer_number, self.decodes, self.buffer.num_sms, side.cuda_stream if side else None, *captured
-        arguments = *experts, *inputs, *shared, *layer_options(), gradient, *trains
+        arguments = *experts, *inputs, *shared, *layer_options(), *differentiation
         return runtime.run_pass(core.StartGroupPass, *settings, *arguments)

@@ -56,6 +56,9 @@ class MoELayer(torch.nn.Module):
             those forms, independently of the routed experts, with an intermediate size of their own. A single one may
             also be two matrices, `[2 * intermediate, hidden]` and `[hidden, intermediate]`.
         quantize: Casts BF16 weights to that FP8 form, or with `"mxfp4"` to MXFP4; the shared experts' too.
+        fp8_training: Multiplies in FP8, forward and backward, by DeepSeek-V3's recipe. The weights stay BF16 or FP32
+            parameters, which each pass casts. Both sizes are then multiples of 128. The attribute of this name may be
+            changed between steps. It holds for the shared experts too, unless they are quantized.
         clamp: A positive number or None, as in `moego.swiglu`. It holds for the shared experts too.
         form: A `moego.ExpertForm`: the activation, the order of storage, which changes the shapes above, and the kind
             of norm. The shared experts have it too, but have no biases and no norm.
@@ -85,6 +88,7 @@ class MoELayer(torch.nn.Module):
     gate_up_bias: torch.Tensor | None
     down_bias: torch.Tensor | None
     norm_weight: torch.Tensor | None
+    fp8_training = False
     _form: str | None = None
     _has_shared = False
     _share: Share | None = None
@@ -99,6 +103,7 @@ class MoELayer(torch.nn.Module):
         *,
         shared: tuple[Operand, Operand] | None = None,
         quantize: bool | Literal["mxfp4"] = False,
+        fp8_training: bool = False,
         clamp: float | None = None,
         form: ExpertForm | None = None,
         gate_up_bias: torch.Tensor | None = None,
@@ -112,6 +117,7 @@ class MoELayer(torch.nn.Module):
         self.clamp = clamp
 
         def take() -> torch.Tensor:
+            self.fp8_training = as_flag("fp8_training", fp8_training)
             as_flag("decode_graphs", decode_graphs)
             if graph_tokens is not None and as_int("graph_tokens", graph_tokens) < 1:
                 raise RuntimeError(f"graph_tokens is {graph_tokens}, but must be None or positive")
@@ -184,7 +190,8 @@ class MoELayer(torch.nn.Module):
         self._take_weights("shared_gate_up", gate_up, quantize)
         self._take_weights("shared_down", down, quantize)
         routed = self._experts()
-        check_shared(Experts(*self._shared_tensors(), routed.limit, routed.form), routed)
+        fp8_training = self.fp8_training and self.shared_down_scales is None
+        check_shared(Experts(*self._shared_tensors(), routed.limit, routed.form, fp8_training=fp8_training), routed)
         self._has_shared = True
 
     def forward(
@@ -230,11 +237,11 @@ class MoELayer(torch.nn.Module):
         if share is not None:
             gate_up, down = share.to_local(gate_up), share.to_local(down)
         if self._form is None:
-            return Experts(gate_up, gate_up_scales, down, down_scales, limit)
+            return Experts(gate_up, gate_up_scales, down, down_scales, limit, None, None, None, None, self.fp8_training)
         vectors = self.gate_up_bias, self.down_bias, self.norm_weight
         if share is not None:
             vectors = share.to_local(vectors[0]), share.to_local(vectors[1]), share.to_local(vectors[2])
-        return Experts(gate_up, gate_up_scales, down, down_scales, limit, self._form, *vectors)
+        return Experts(gate_up, gate_up_scales, down, down_scales, limit, self._form, *vectors, self.fp8_training)
 
     def _is_split(self) -> bool:
         """Whether other ranks have other experts."""
@@ -327,6 +334,8 @@ class MoELayer(torch.nn.Module):
         """Returns the numbers of local and shared experts, their sizes, their dtype and any form, for `repr`."""
         count, hidden, intermediate = sizes_of(self._experts())
         routed = f"experts={count}, {hidden=}, {intermediate=}, dtype={self.down.dtype}"
+        if self.fp8_training:
+            routed += ", fp8_training=True"
         if self._form is not None:
             routed += f", form={self.form}"
         if not self._has_shared:

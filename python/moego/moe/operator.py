@@ -1,63 +1,106 @@
 """The layer as one PyTorch operator, which autograd and `torch.compile` do not look into."""
 
 import contextlib
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
 from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import traceback as fx_traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
+from moego._runtime.constants import KEPT_ALIGNMENT
+from moego._runtime.outputs import Outputs
 from moego._runtime.transforms import is_traced, is_transformed, refuse_second_order, refuse_transforms
 from moego.moe import experts as local
 from moego.moe.autocast import cast_operands, casts_to_bfloat16, refuse_float32
-from moego.moe.experts import NO_SHARED, Experts, Shared, as_inputs, as_shared
+from moego.moe.experts import KEEPING, NO_GRADIENTS, NO_SHARED, Differentiation, Experts, Shared, as_inputs, as_shared
+from moego.moe.form import from_text
 from moego.moe.formats import BY_DTYPE
 from moego.moe.gating import densely
 from moego.moe.group import NO_GROUP, ExpertGroup
+from moego.moe.weights import sizes_of
 
 Tensor = torch.Tensor
 
 
-def _run(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared) -> Tensor:
+def _run_pass(
+    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared, keeps: bool
+) -> Outputs:
+    group = ExpertGroup.by_id[group_id] if group_id else None
     try:
-        if group_id == NO_GROUP:
-            sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))
-        else:
-            group = ExpertGroup.by_id[group_id]
-            with group.in_pass(experts, backward=False):
-                sums = group.run(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))["values"]
+        with group.in_pass(experts, backward=False) if group else contextlib.nullcontext():
+            inputs, run = as_inputs(x, topk_idx, topk_weights, experts), group.run if group else local.run
+            return run(inputs, experts, as_shared(shared, x), KEEPING if keeps else NO_GRADIENTS)
     except RuntimeError:
         refuse_float32(x, experts, shared)
         raise
+
+
+def _run(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared) -> Tensor:
+    """A forward pass that keeps nothing. On one device it has a shorter way, for the sake of decode steps."""
+    if group_id != NO_GROUP:
+        sums = _run_pass(x, topk_idx, topk_weights, experts, group_id, shared, keeps=False)["values"]
+    else:
+        try:
+            sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))
+        except RuntimeError:
+            refuse_float32(x, experts, shared)
+            raise
     return sums if x.dim() == 2 else sums.view(x.shape)
 
 
-# Exported programs hold calls of these operators, so later arguments need defaults.
-def forward(
-    x: Tensor,
-    topk_idx: Tensor,
-    topk_weights: Tensor,
-    gate_up: Tensor,
-    gate_up_scales: Tensor | None,
-    down: Tensor,
-    down_scales: Tensor | None,
-    limit: float,
-    group_id: int,
-    shared_gate_up: Tensor | None = None,
-    shared_gate_up_scales: Tensor | None = None,
-    shared_down: Tensor | None = None,
-    shared_down_scales: Tensor | None = None,
-    shared_weights: Tensor | None = None,
-    form: str | None = None,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-) -> Tensor:
-    experts = Experts(gate_up, gate_up_scales, down, down_scales, limit, form, gate_up_bias, down_bias, norm_weight)
-    shared = Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, shared_weights)
-    return _run(x, topk_idx, topk_weights, experts, group_id, shared)
+# Those of the forward operators. Exported programs hold calls of them, so later arguments need defaults.
+_ARGUMENTS = (
+    "Tensor x, Tensor topk_idx, Tensor topk_weights, Tensor gate_up, Tensor? gate_up_scales, Tensor down, "
+    "Tensor? down_scales, float limit, SymInt group_id, Tensor? shared_gate_up=None, "
+    "Tensor? shared_gate_up_scales=None, Tensor? shared_down=None, Tensor? shared_down_scales=None, "
+    "Tensor? shared_weights=None, str? form=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, "
+    "Tensor? norm_weight=None, bool fp8_training=False"
+)
+
+
+def _grouped(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Experts, int, Shared]:
+    """Returns a forward operator's arguments as `_run` takes them. PyTorch leaves out the last if they are defaults."""
+    x, topk_idx, topk_weights = arguments[:3]
+    return x, topk_idx, topk_weights, Experts(*arguments[3:8], *arguments[14:]), arguments[8], Shared(*arguments[9:14])
+
+
+def _forward(*arguments: Any) -> Tensor:
+    return _run(*_grouped(*arguments)).detach()  # autograd would forbid changing a view in place
+
+
+def _keeping_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and what the routed and the shared experts keep for the backward pass, which may be empty."""
+    x, outputs = arguments[0], _run_pass(*_grouped(*arguments), keeps=True)
+    kept, shared_kept = (outputs[name] if name in outputs else _nothing(x) for name in ("kept", "shared_kept"))
+    return outputs["values"].view(x.shape).detach(), kept, shared_kept
+
+
+def _nothing(x: Tensor) -> Tensor:
+    return x.new_empty(0, dtype=torch.uint8)
+
+
+def _empty_kept(x: Tensor, slots_per_token: int, experts: Experts) -> Tensor:
+    """The twin of describeKept in pkg/moe/kept.go."""
+    (*counts, hidden, intermediate), slots = sizes_of(experts), math.prod(x.shape[:-1]) * slots_per_token
+    padding = torch.sym_min(slots, math.prod(counts)) * (KEPT_ALIGNMENT - 1)
+    width = 2 * intermediate if from_text(experts.form).gated else intermediate
+    if experts.down_bias is not None or experts.norm_weight is not None:
+        width += hidden
+    return x.new_empty((slots + padding) // KEPT_ALIGNMENT * KEPT_ALIGNMENT, 2 * width, dtype=torch.uint8)
+
+
+def _keeping_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    x, topk_idx, _, experts, _, shared = _grouped(*arguments)
+    kept = _empty_kept(x, topk_idx.shape[-1], experts)
+    if shared.gate_up is None or shared.down is None:
+        return _like(x), kept, _nothing(x)
+    of_shared = Experts(shared.gate_up, shared.gate_up_scales, shared.down, shared.down_scales, math.inf, experts.form)
+    return _like(x), kept, _empty_kept(x, math.prod(shared.down.shape[:-2]), of_shared)
 
 
 def _refuse_training_quantized(name: str, down: Tensor | None, is_trained: bool) -> None:
@@ -90,9 +133,13 @@ def _backward(
     down_scales: Tensor | None = None,
     shared_gate_up_scales: Tensor | None = None,
     shared_down_scales: Tensor | None = None,
+    kept: Tensor | None = None,
+    shared_kept: Tensor | None = None,
+    fp8_training: bool = False,
 ) -> list[Tensor]:
-    """It dispatches `x` again, so that the forward pass keeps nothing but its inputs."""
-    experts = Experts(gate_up, gate_up_scales, down, down_scales, limit, form, gate_up_bias, down_bias, norm_weight)
+    """With a group it dispatches `x` again. Where nothing is kept, it also repeats the first GEMM."""
+    vectors = gate_up_bias, down_bias, norm_weight
+    experts = Experts(gate_up, gate_up_scales, down, down_scales, limit, form, *vectors, fp8_training)
     group = ExpertGroup.by_id[group_id] if group_id else None
     with group.in_pass(experts, backward=True) if group else contextlib.nullcontext():
         # And no sooner: a compiler traces the backward pass even if it never runs.
@@ -102,8 +149,11 @@ def _backward(
         if shared_down is not None and weights is None:  # the activation's backward kernel always reads weights
             weights = x.new_ones(*x.shape[:-1], shared_down.shape[:-2].numel(), dtype=torch.float32)
         shared = as_shared(Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, weights), x)
-        run = group.run if group else local.backward
-        of = run(inputs, experts, shared, densely(gradient.reshape(inputs[0].shape)), (trains_experts, trains_shared))
+        kept, shared_kept = (None if t is None or t.numel() == 0 else t.contiguous() for t in (kept, shared_kept))
+        gradient, run = densely(gradient.reshape(inputs[0].shape)), group.run if group else local.run
+        of = run(
+            inputs, experts, shared, Differentiation(False, gradient, kept, shared_kept, trains_experts, trains_shared)
+        )
     rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared
     wanted = _differentiated(x, topk_idx, topk_weights, *rest, form, gate_up_bias, down_bias, norm_weight)
     return [of[name].view(tensor.shape).to(tensor.dtype) for name, tensor in wanted.items()]
@@ -126,7 +176,7 @@ def _differentiated(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     norm_weight: Tensor | None = None,
-    *scales: Tensor | None,
+    *others: object,
 ) -> dict[str, Tensor]:
     """Those of `_backward`'s arguments whose gradients it returns, in order, by the core's names for the gradients."""
     tensors = {"values": x, "weights": topk_weights, "shared_weights": shared_weights}
@@ -146,47 +196,57 @@ def _backward_shapes(_: Tensor, *arguments: Any) -> list[Tensor]:
     return [_like(tensor) for tensor in _differentiated(*arguments).values()]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, topk_idx, topk_weights, gate_up, gate_up_scales, down, down_scales, ctx.limit, ctx.group_id = inputs[:9]
-    shared, (ctx.form, *vectors) = Shared(*inputs[9:14]), inputs[14:]
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, ...]) -> None:
+    x, topk_idx, topk_weights, experts, ctx.group_id, shared = _grouped(*inputs)
+    ctx.limit, ctx.form, ctx.fp8_training = experts.limit, experts.form, experts.fp8_training
     ctx.group = ExpertGroup.by_id.get(ctx.group_id)  # which the layer may not outlive
+    routed = x, topk_idx, topk_weights, experts.gate_up, experts.down
     of_shared = shared.gate_up, shared.down, shared.weights
-    scales = gate_up_scales, down_scales, shared.gate_up_scales, shared.down_scales
-    ctx.save_for_backward(x, topk_idx, topk_weights, gate_up, down, *of_shared, *vectors, *scales)
+    scales = experts.gate_up_scales, experts.down_scales, shared.gate_up_scales, shared.down_scales
+    kept = output[1:] if isinstance(output, tuple) else (None, None)
+    ctx.save_for_backward(*routed, *of_shared, *experts.vectors(), *scales, *kept)
+    ctx.set_materialize_grads(False)  # or autograd would make zeros as large as what is kept
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad  # which leaves out the last arguments if they are None
+    if gradient is None:  # and yet any peers wait for this pass
+        gradient = torch.zeros_like(saved[0])
     routed = *saved[:5], ctx.limit, ctx.group_id, any(needs[3:7]) or any(needs[15:])
-    arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:]
+    arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:], ctx.fp8_training
     backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
     of = dict(zip(_differentiated(*arguments), backward(gradient, *arguments), strict=True)).get
     of_routed = of("values"), None, of("weights"), of("gate_up"), None, of("down"), None, None, None
     of_shared = of("shared_gate_up"), None, of("shared_down"), None, of("shared_weights")
-    return (*of_routed, *of_shared, None, of("gate_up_bias"), of("down_bias"), of("norm_weight"))[: len(needs)]
+    of_vectors = of("gate_up_bias"), of("down_bias"), of("norm_weight")
+    return (*of_routed, *of_shared, None, *of_vectors, None)[: len(needs)]
 
 
-def _define(name: str, effect: EffectType | None) -> tuple[Any, Any]:
-    """An operator, and that of its backward pass."""
-    operator = torch.library.custom_op(
-        name,
-        lambda *arguments: forward(*arguments).detach(),  # autograd would forbid changing a view in place
-        mutates_args=(),
-        schema=torch.library.infer_schema(forward, mutates_args=()),
-    )
-    operator.register_fake(lambda x, *_: _like(x))
+def _define_forward(name: str, run: Callable[..., Any], results: str, effect: EffectType | None) -> Any:
+    operator = torch.library.custom_op(name, run, mutates_args=(), schema=f"({_ARGUMENTS}) -> {results}")
     operator.register_autograd(_differentiate, setup_context=_remember)
     operator.register_effect(effect)
+    return operator
+
+
+def _define(name: str, effect: EffectType | None) -> tuple[Any, Any, Any]:
+    """An operator, one that also keeps what the backward pass needs, and that of the backward pass."""
+    operator = _define_forward(name, _forward, "Tensor", effect)
+    operator.register_fake(lambda x, *_: _like(x))
+    keeping = _define_forward(f"{name}_keeping", _keeping_forward, "(Tensor, Tensor, Tensor)", effect)
     backward = torch.library.custom_op(f"{name}_backward", _backward, mutates_args=())
     backward.register_fake(_backward_shapes)
     backward.register_autograd(refuse_second_order)
     backward.register_effect(effect)
-    return operator, backward
+    return operator, keeping, backward
 
 
-_operator, _backward_operator = _define("moego::layer", None)
+_operator, _keeping_operator, _backward_operator = _define("moego::layer", None)
+_keeping_operator.register_fake(_keeping_shapes)
 # Peers wait for each call, so a compiler must not drop, merge or reorder them, even where a result is empty or unused.
-_collective_operator, _collective_backward_operator = _define("moego::collective_layer", EffectType.ORDERED)
+_collective_operator, _collective_keeping_operator, _collective_backward_operator = _define(
+    "moego::collective_layer", EffectType.ORDERED
+)
 
 
 @_collective_operator.register_torch_dispatch(FunctionalTensorMode)  # type: ignore[untyped-decorator]
@@ -215,13 +275,23 @@ def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: 
     if not (is_traced() or (torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *experts, *shared))):
         return False
     tensors = [x, topk_idx, topk_weights, experts.gate_up, experts.down]
-    optional = experts.gate_up_scales, experts.down_scales, *experts[6:], *shared
+    optional = experts.gate_up_scales, experts.down_scales, *experts.vectors(), *shared
     tensors += [tensor for tensor in optional if tensor is not None]
     return (
         all(isinstance(tensor, Tensor) for tensor in tensors)
         and all(t.device == x.device and t.layout == torch.strided and not t.is_nested for t in tensors)
         and not is_transformed()
     )
+
+
+def _keeps(x: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared) -> bool:
+    """Not in an exported program, which mostly serves. With a group the size depends on the peers' routing, and so
+    cannot be traced."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    if group_id != NO_GROUP and (torch.compiler.is_compiling() or active_fake_mode() is not None):
+        return False
+    return torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *experts, *shared)
 
 
 def apply(
@@ -240,8 +310,13 @@ def apply(
     if is_compiling := torch.compiler.is_compiling():
         refuse_transforms("moego's layer")
     if is_compiling or _needs_operator(x, topk_idx, topk_weights, experts, shared):
-        operator = _operator if group_id == NO_GROUP else _collective_operator
-        output: Tensor = operator(x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:])
+        arguments = x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:]
+        if _keeps(x, topk_weights, experts, group_id, shared):
+            output: Tensor = (_keeping_operator if group_id == NO_GROUP else _collective_keeping_operator)(*arguments)[
+                0
+            ]
+        else:
+            output = (_operator if group_id == NO_GROUP else _collective_operator)(*arguments)
     else:
         output = _run(x, topk_idx, topk_weights, experts, group_id, shared)
     return output if dtype is None else output.to(dtype)

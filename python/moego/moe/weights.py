@@ -100,6 +100,13 @@ def check_experts(experts: Experts, prefix: str = "") -> None:
             f"{prefix}down has a hidden size of {hidden} and an intermediate size of {intermediate}, but in "
             f"{form.name if form else 'BF16'} they must be multiples of {units[0]} and {units[1]}"
         )
+    if experts.fp8_training and form:
+        raise RuntimeError(f"{prefix}down is {form.name}, but with fp8_training must be BF16 or FP32")
+    if experts.fp8_training and (hidden % SCALE_BLOCK or intermediate % SCALE_BLOCK):
+        raise RuntimeError(
+            f"{prefix}down has a hidden size of {hidden} and an intermediate size of {intermediate}, but with "
+            f"fp8_training they must be multiples of {SCALE_BLOCK}"
+        )
     if not experts.limit > 0:
         raise RuntimeError(f"clamp is {experts.limit}, but must be None or a positive number")
     _check_vectors("gate_up_bias", experts.gate_up_bias, down.device, [*count, rows])

@@ -1,0 +1,110 @@
+package moe
+
+import (
+	"moego/pkg/gemm"
+	"moego/pkg/tensor"
+)
+
+// kAlignment is that of an expert's first row, where rows are the K of a weight gradient that cannot have ragged groups.
+const kAlignment = 128
+
+// operand is a matrix of packed rows, in the two ways that the backward pass's GEMMs take it. In BF16 both are views of
+// its values, and in FP8 they are casts.
+type operand struct {
+	values  Rows // in BF16
+	rows    Rows // for a GEMM by the experts' weights
+	columns Rows // transposed, for a weight gradient
+}
+
+// backwardGEMMs are the four of a backward pass, and their operands.
+type backwardGEMMs struct {
+	// hidden has the gradients of the results, then the tokens, and last the gradients of those.
+	hidden operand
+	// gateUp has the gradients of the gates and ups.
+	gateUp operand
+	// activations has their gradients, and then the activations times their slots' weights.
+	activations operand
+
+	gateUpWeights, downWeights   Weights // transposed
+	ofActivations, ofRows        gemm.Problem
+	gateUpGradient, downGradient gemm.Problem
+	copyRoom                     tensor.View
+}
+
+// hasRaggedGroups says that the weight gradients need no gaps of zeros between the experts' rows.
+func (b *Backward) hasRaggedGroups() bool {
+	return !b.Experts.CastsToFP8 && gemm.TakesRaggedK(b.Gradient.Device)
+}
+
+func (b *Backward) takeOperand(w *workspace, name string, width int, isMultipliedByWeights bool) (o operand) {
+	capacity := b.packing.capacity
+	o.values = w.takeRows(name, 0, capacity, width)
+	if !b.Experts.CastsToFP8 {
+		o.rows, o.columns = o.values, Rows{Values: o.values.Values.Transposed()}
+		return o
+	}
+	if isMultipliedByWeights {
+		o.rows = w.takeRows(name+" in FP8", tensor.Float32, capacity, width)
+	}
+	if b.TrainsExperts {
+		o.columns = w.takeRows(name+" in FP8, transposed", tensor.Float32, width, capacity)
+	}
+	return o
+}
+
+// takeTransposed returns BF16 weights as the input gradients' GEMMs take them, or room for their cast.
+func (b *Backward) takeTransposed(w *workspace, weights *Weights) Weights {
+	transposed := weights.Values.Transposed()
+	if b.Experts.CastsToFP8 {
+		return w.takeFP8Weights(&transposed)
+	}
+	return Weights{Values: transposed}
+}
+
+func (b *Backward) layOutGEMMs(w *workspace) {
+	g, p, e := &b.gemms, &b.packing, &b.wide
+	g.gateUpWeights, g.downWeights = b.takeTransposed(w, &e.GateUp), b.takeTransposed(w, &e.Down)
+	g.hidden = b.takeOperand(w, "the rows", e.hidden(), true)
+	g.gateUp = b.takeOperand(w, "the gates and ups", e.gateUpRows(), true)
+	g.activations = b.takeOperand(w, "the activations", e.intermediate(), false)
+
+	describeGEMM(&g.ofActivations, &g.hidden.rows, &g.downWeights, &g.activations.values.Values, &p.ends, p.alignment, b.likelySlots())
+	describeGEMM(&g.ofRows, &g.gateUp.rows, &g.gateUpWeights, &g.hidden.values.Values, &p.ends, p.alignment, b.likelySlots())
+	g.ofActivations.ZeroesGaps = p.zeroesGaps
+	g.ofActivations.Counter, g.ofRows.Counter = p.counters.Address(), p.counters.Address()+4
+	problems := []*gemm.Problem{&g.ofActivations, &g.ofRows}
+	if b.TrainsExperts {
+		g.downGradient = b.weightGradient(&g.hidden.columns, &g.activations.columns, &b.OfDown)
+		g.gateUpGradient = b.weightGradient(&g.gateUp.columns, &g.hidden.columns, &b.OfGateUp)
+		problems = append(problems, &g.downGradient, &g.gateUpGradient)
+	}
+	g.copyRoom = w.takeCopyRoom(problems...)
+}
+
+// weightGradient is the problem whose K is each expert's rows.
+func (b *Backward) weightGradient(left, right *Rows, d *tensor.View) gemm.Problem {
+	if b.Experts.Form.isTransposed() {
+		left, right = right, left
+	}
+	return gemm.Problem{
+		Form: gemm.KGroupedPsum, Recipe: gemm.RowRecipe, D: *d,
+		A: gemm.Operand{Values: left.Values, Scales: left.Scales}, B: gemm.Operand{Values: right.Values, Scales: right.Scales},
+		Layout: b.packing.ends, Alignment: b.packing.alignment, RaggedK: b.hasRaggedGroups(), KnownCompact: true,
+	}
+}
+
+// cast makes an operand's FP8 forms from its values, if it has any.
+func (b *Backward) cast(s *steps, o *operand) {
+	cast := fp8Cast{in: o.values.Values, rows: o.rows, columns: o.columns, height: b.packing.capacity, ends: b.packing.ends}
+	s.do(cast.run)
+}
+
+// load fills an operand from a matrix that has a row for each token. In FP8 it leaves the operand's values as they were.
+func (b *Backward) load(s *steps, o *operand, tokens *tensor.View) {
+	if !b.Experts.CastsToFP8 {
+		b.packing.pack(s, &Rows{Values: *tokens}, &o.values)
+		return
+	}
+	cast := fp8Cast{in: *tokens, rows: o.rows, columns: o.columns, height: b.packing.capacity, ends: b.packing.ends, sources: b.sources}
+	s.do(cast.run)
+}
