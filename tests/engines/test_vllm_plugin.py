@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.engines import vllm_layers
+from support.engines import vllm_forms, vllm_layers
 from support.engines.checkpoints import LAYERS, Qwen3
 from support.engines.environment import needs
 from support.engines.jobs import DEADLINE_SECONDS, Job, run_side_by_side, selected_runs
@@ -46,10 +46,14 @@ BASELINES = "reference", "stock", "stock-compiled"
 
 @pytest.fixture(scope="module")
 def jobs(request, tmp_path_factory):
-    folder, wanted = tmp_path_factory.mktemp("vllm-plugin"), {*BASELINES, *selected_runs(request)}
-    checkpoints = {form: MODEL.save(folder / f"qwen-{form}", **options) for form, options in FORMATS.items()}
+    folder, wanted = tmp_path_factory.mktemp("vllm-plugin"), selected_runs(request)
+    if wanted:  # the single layers need no engine
+        wanted |= set(BASELINES)
+    formats = {RUNS[name][0] for name in wanted}
+    checkpoints = {form: MODEL.save(folder / f"qwen-{form}", **FORMATS[form]) for form in FORMATS if form in formats}
     jobs = {name: run.job(folder / name, checkpoints[form]) for name, (form, run) in RUNS.items() if name in wanted}
-    jobs["layers"] = Job(folder / "layers", "vllm_layers", [], [VARIABLES | PLUGIN], ranks=1)
+    for name in "layers", "forms":
+        jobs[name] = Job(folder / name, f"vllm_{name}", [], [VARIABLES | PLUGIN], ranks=1)
     run_side_by_side(jobs.values())
     return jobs
 
@@ -76,12 +80,19 @@ def test_it_takes_every_layer_and_is_as_close_to_the_reference_as_stock_fp8(jobs
     assert all(gap < MOST_GAP_OVER_STOCK * stock for gap, stock in zip(gaps, stock_gaps, strict=True))
 
 
-def test_without_the_setting_it_takes_none(jobs):
-    jobs["stock"].results()
-    assert "moego runs " not in jobs["stock"].log()
+@pytest.mark.parametrize("run", ["stock"])
+def test_without_the_setting_it_takes_none(jobs, run):
+    jobs[run].results()
+    assert "moego runs " not in jobs[run].log()
 
 
 @pytest.mark.parametrize("check", [check.__name__ for check in vllm_layers.CHECKS])
 def test_its_layers(jobs, check):
     (failures,) = jobs["layers"].results()
+    assert failures[check] is None, failures[check]
+
+
+@pytest.mark.parametrize("check", [check.__name__ for check in vllm_forms.CHECKS])
+def test_its_forms(jobs, check):
+    (failures,) = jobs["forms"].results()
     assert failures[check] is None, failures[check]

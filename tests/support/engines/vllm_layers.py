@@ -32,6 +32,7 @@ def compressed_tensors(activations):
 # vLLM's name for each kind of MXFP4 checkpoint, its quantization_config, and its name for the codes.
 MXFP4_KINDS = {
     "mxfp4": ("mxfp4", {}, "weight"),
+    "gpt-oss": ("gpt_oss_mxfp4", {}, "weight"),
     "store_dtype": ("fp8", BLOCK_FP8 | {"store_dtype": "mxfp4"}, "weight"),
     "DeepSeek-V4": ("deepseek_v4_fp8", BLOCK_FP8 | {"scale_fmt": "ue8m0"}, "weight"),
     "W4A16": compressed_tensors(None),
@@ -173,9 +174,11 @@ def it_follows_weights_that_are_updated_in_place_or_loaded_again():
 
 def it_leaves_other_configurations_alone_and_says_why():
     for reason, options in {
-        "its activation is gelu": {"activation": "gelu"},
-        "swiglu_alpha": {"swiglu_alpha": 1.7, "swiglu_limit": 7.0},
-        "biases": {"has_bias": True},
+        "swiglu_alpha is 1.7, but silu has no such setting": {"swiglu_alpha": 1.7, "swiglu_limit": 7.0},
+        "swiglu_limit is 7.0, but gelu has no such setting": {"activation": "gelu", "swiglu_limit": 7.0},
+        "swiglu_limit is 5.0, but swigluoai has no such setting": {"activation": "swigluoai", "swiglu_limit": 5.0},
+        "it has no swiglu_limit": {"activation": "swigluoai_uninterleave"},
+        "swiglu_limit is 0.0, but must be None or positive": {"swiglu_limit": 0.0},
         "apply_router_weight_on_input": {"apply_router_weight_on_input": True, "top_k": 1},
         "torch.float16": {"params_dtype": torch.float16},
         "weight_block_size is None": {"fp8": True, "quantization": {"weight_block_size": None}},
@@ -201,7 +204,7 @@ def it_gives_a_layer_back_once_its_model_hooks_the_experts_results():
 
 
 def it_computes_each_kind_of_mxfp4_checkpoint_with_and_without_a_clamp():
-    for kind in MXFP4_KINDS:
+    for kind in [kind for kind in MXFP4_KINDS if kind != "gpt-oss"]:  # which is never SwiGLU
         for clamp in None, 0.5:
             layer, inputs = Mxfp4Layer(kind, swiglu_limit=clamp), routed_tokens(20)
             assert layer.messages == [f"moego runs {layer.name}"], (kind, layer.messages)
@@ -239,7 +242,7 @@ def it_leaves_other_mxfp4_layers_their_own_method_and_says_why():
     for reason, layer in {
         "VLLM_STRICT_QUANT_SCHEME": strict,
         "its activation is swigluoai": Mxfp4Layer(activation="swigluoai"),
-        "biases": Mxfp4Layer(has_bias=True),
+        "its activation is silu": Mxfp4Layer("gpt-oss"),
         "quantization_config": Mxfp4Layer(overrides={"moe": {"activation": None}}),
         "256 and 64, not multiples of 128": Mxfp4Layer("DeepSeek-V4", tp_size=4),
     }.items():
@@ -265,15 +268,25 @@ CHECKS = (
 )
 
 
-def main(result):
+@contextlib.contextmanager
+def running_vllm():
+    """As much of one rank as a layer needs. Yields its configuration."""
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.plugins import load_general_plugins
+    from vllm.v1.worker.workspace import init_workspace_manager
 
     load_general_plugins()
-    with set_current_vllm_config(VllmConfig()), tempfile.TemporaryDirectory() as folder:
+    config = VllmConfig()
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         initialize_model_parallel()
+        init_workspace_manager(torch.device("cuda", 0))
+        yield config
+
+
+def main(result):
+    with running_vllm():
         record_failures(result, CHECKS)
 
 
