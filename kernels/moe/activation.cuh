@@ -3,6 +3,7 @@
 
 #include "common/swiglu.cuh"
 #include "moe/kept.cuh"
+#include "moe/swiglu_gradients.cuh"
 
 STRUCT(ActivateParams);  // activateParams in pkg/moe/launch.go
 
@@ -24,18 +25,6 @@ inline void activate(const ActivateParams& p) {
 
 STRUCT(BackwardParams);  // backwardParams in pkg/moe/launch.go
 
-struct Gradients {
-  float gate, up, weighted, weight;
-
-  Gradients(float raw_gate, float raw_up, float gradient, float slot_weight, const SwigluForm& form) {
-    const Swiglu forward(raw_gate, raw_up, form);
-    const float slope = forward.sigmoid * (1 + forward.gate * (1 - forward.sigmoid));
-    gate = raw_gate > form.gate_limit ? 0 : slot_weight * gradient * forward.up * slope;
-    up = fabsf(raw_up) > form.up_limit ? 0 : slot_weight * gradient * forward.silu();
-    weighted = slot_weight * forward.value(), weight = gradient * forward.value();
-  }
-};
-
 // A warp to a slot.
 inline void activate_backward(const BackwardParams& p) {
   for (i64 slot = first_unit(); slot < p.slots; slot += unit_step()) {
@@ -43,10 +32,7 @@ inline void activate_backward(const BackwardParams& p) {
     const float weight = p.weights[slot];
     float total = 0;
     auto differentiate = [&](u32& gates, u32& ups, u32& gradients) {
-      const Gradients low(low_bf16(gates), low_bf16(ups), low_bf16(gradients), weight, p.swiglu);
-      const Gradients high(high_bf16(gates), high_bf16(ups), high_bf16(gradients), weight, p.swiglu);
-      gates = pack_bf16(low.gate, high.gate), ups = pack_bf16(low.up, high.up);
-      gradients = pack_bf16(low.weighted, high.weighted), total += low.weight + high.weight;
+      total += differentiate_pairs(gates, ups, gradients, weight, p.swiglu);
     };
     const int width = min(row, kept_row) >= 0 ? p.width : 0;
     for (int channel = lane_index() * kLaneChannels; channel < width; channel += kWarpChannels) {

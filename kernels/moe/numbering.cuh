@@ -49,7 +49,7 @@ class Numbering {
       __syncwarp();
       if (row >= p.capacity) row = kBadExpert;
       if (slot < end_slot) p.positions[slot] = row;
-      if (row >= 0 && p.sources) p.sources[row] = slot / p.choices.topk;
+      if (row >= 0 && p.sources) p.sources[row] = slot / p.slots_per_source;
       if (row == kBadExpert && blockIdx.x == span) p.choices.report_bad(slot, id);
     });
   }

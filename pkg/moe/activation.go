@@ -57,7 +57,7 @@ func (a *Activation) Run(options *Options) error {
 		return c.Err
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
-		return activationProgram.launch(name, device, grid{units: strips(count, width)}, options, unsafe.Pointer(&activateParams{
+		return activationProgram.launch(name, device, grid{units: strips(count, width), fillsSMs: true}, options, unsafe.Pointer(&activateParams{
 			gateUp: paramsOf(&a.GateUp), out: paramsOf(&a.Out), weights: a.Weights.Address(), end: end,
 			count: count, width: int32(width), swiglu: a.Swiglu.Form(), roundsScales: a.RoundsScales, interleaved: a.Interleaved,
 		}))

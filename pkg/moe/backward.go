@@ -28,7 +28,7 @@ type Backward struct {
 	repeated    Forward // if nothing is Kept
 	packing     packing
 	keptPacking packing     // only its positions, and only if the other has another alignment
-	sources     tensor.View // each row's token, for casts to FP8
+	partialSums tensor.View // of the weights' gradients, if it castsInActivation
 	gemms       backwardGEMMs
 	output      OutputBackward // if the form has such a step
 	activation  ActivationBackward
@@ -59,11 +59,8 @@ func (b *Backward) Plan(outputs []*tensor.View) ([]*tensor.View, error) {
 	if err := b.check(); err != nil {
 		return nil, err
 	}
-	if b.Kept.Present() {
-		c, kept := tensor.CheckOn(b.Gradient.Device, "the gradient"), describeKept(&b.Experts, &b.Inputs)
-		if c.Dense(&b.Kept, kept.DType, kept.Shape[:kept.Dims]...); c.Err != nil {
-			return nil, c.Err
-		}
+	if err := b.checkKept(); err != nil {
+		return nil, err
 	}
 	like := func(name string, v *tensor.View) tensor.View {
 		return tensor.Describe(name, v.Device, v.DType, v.Shape[:v.Dims]...)
@@ -102,6 +99,9 @@ func (b *Backward) layOut() tensor.View {
 		Kept: KeptRows{parts.gateUp, keptPositions}, GateUp: g.gateUp.values, Gradients: g.activations.values,
 		Positions: p.positions, Weights: b.TopKWeights, WeightGradients: b.OfWeights, Swiglu: e.Swiglu, Form: e.Form, Ends: p.ends,
 	}
+	if b.castsInActivation() {
+		b.partialSums = w.take("the partial sums", tensor.Float32, e.intermediate()/scaleBlock, p.capacity)
+	}
 	if e.Form.hasOutputStep() {
 		b.output = OutputBackward{
 			Output: Output{Form: e.Form, Results: w.takeRows("the results", 0, p.capacity, e.hidden()), Ends: p.ends},
@@ -135,7 +135,7 @@ func (b *Backward) layOutPackings(w *workspace) (keptPositions tensor.View) {
 	p.counters = w.take("the GEMMs' counters", tensor.Int32, 2)
 	p.zeroesGaps = !b.hasRaggedGroups() && !b.Experts.CastsToFP8
 	if b.Experts.CastsToFP8 {
-		b.sources = w.take("the sources", tensor.Int32, p.capacity)
+		p.slots = w.take("the rows' slots", tensor.Int32, p.capacity)
 	}
 	if alignment == KeptAlignment {
 		return p.positions
@@ -160,8 +160,7 @@ func (b *Backward) Run() error {
 		b.load(s, &g.hidden, &b.Gradient)
 	}
 	s.runGEMM(&g.ofActivations, &g.copyRoom, false)
-	s.do(b.activation.Run)
-	b.cast(s, &g.gateUp)
+	b.differentiateActivation(s)
 	if b.TrainsExperts {
 		b.differentiateExperts(s)
 	}
@@ -177,10 +176,10 @@ func (b *Backward) prepare(s *steps) {
 	if b.Experts.CastsToFP8 {
 		s.castWeights(b.Experts.GateUp.Values.Transposed(), &g.gateUpWeights)
 		s.castWeights(b.Experts.Down.Values.Transposed(), &g.downWeights)
-		p.number(s, &b.sources)
+		p.number(s)
 	}
 	if p.alignment != KeptAlignment {
-		b.keptPacking.number(s, &tensor.View{})
+		b.keptPacking.number(s)
 	}
 	if p.zeroesGaps && b.TrainsExperts && p.capacity > 0 { // no other step writes this matrix's gaps
 		s.do(func(o *Options) error { return restride.Zero(g.gateUp.values.Values, o.Stream) })
@@ -192,7 +191,6 @@ func (b *Backward) differentiateExperts(s *steps) {
 	p.sumColumns(s, &g.gateUp.values, &b.OfGateUpBias)
 	p.sumColumns(s, &g.hidden.values, &b.OfDownBias)
 	p.sumColumns(s, &b.output.Output.Results, &b.OfNormWeight)
-	b.cast(s, &g.activations)
 	s.runGEMM(&g.downGradient, &g.copyRoom, false)
 	b.load(s, &operand{values: g.hidden.values, columns: g.hidden.columns}, &b.Tokens.Values)
 	s.runGEMM(&g.gateUpGradient, &g.copyRoom, false)

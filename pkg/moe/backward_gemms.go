@@ -36,18 +36,17 @@ func (b *Backward) hasRaggedGroups() bool {
 	return !b.Experts.CastsToFP8 && gemm.TakesRaggedK(b.Gradient.Device)
 }
 
-func (b *Backward) takeOperand(w *workspace, name string, width int, isMultipliedByWeights bool) (o operand) {
-	capacity := b.packing.capacity
-	o.values = w.takeRows(name, 0, capacity, width)
+// takeOperand takes the forms that FP8 needs, and otherwise views the values.
+func (b *Backward) takeOperand(w *workspace, values Rows, width int, isMultipliedByWeights bool) operand {
 	if !b.Experts.CastsToFP8 {
-		o.rows, o.columns = o.values, Rows{Values: o.values.Values.Transposed()}
-		return o
+		return operand{values: values, rows: values, columns: Rows{Values: values.Values.Transposed()}}
 	}
+	o := operand{values: values}
 	if isMultipliedByWeights {
-		o.rows = w.takeRows(name+" in FP8", tensor.Float32, capacity, width)
+		o.rows = w.takeRows("an operand in FP8", tensor.Float32, b.packing.capacity, width)
 	}
 	if b.TrainsExperts {
-		o.columns = w.takeRows(name+" in FP8, transposed", tensor.Float32, width, capacity)
+		o.columns = w.takeRows("a transposed operand in FP8", tensor.Float32, width, b.packing.capacity)
 	}
 	return o
 }
@@ -64,9 +63,13 @@ func (b *Backward) takeTransposed(w *workspace, weights *Weights) Weights {
 func (b *Backward) layOutGEMMs(w *workspace) {
 	g, p, e := &b.gemms, &b.packing, &b.wide
 	g.gateUpWeights, g.downWeights = b.takeTransposed(w, &e.GateUp), b.takeTransposed(w, &e.Down)
-	g.hidden = b.takeOperand(w, "the rows", e.hidden(), true)
-	g.gateUp = b.takeOperand(w, "the gates and ups", e.gateUpRows(), true)
-	g.activations = b.takeOperand(w, "the activations", e.intermediate(), false)
+	var gateUp Rows
+	if !b.castsInActivation() {
+		gateUp = w.takeRows("the gates and ups", 0, p.capacity, e.gateUpRows())
+	}
+	g.gateUp = b.takeOperand(w, gateUp, e.gateUpRows(), true)
+	g.hidden = b.takeOperand(w, w.takeRows("the rows", 0, p.capacity, e.hidden()), e.hidden(), true)
+	g.activations = b.takeOperand(w, w.takeRows("the activations", 0, p.capacity, e.intermediate()), e.intermediate(), false)
 
 	describeGEMM(&g.ofActivations, &g.hidden.rows, &g.downWeights, &g.activations.values.Values, &p.ends, p.alignment, b.likelySlots())
 	describeGEMM(&g.ofRows, &g.gateUp.rows, &g.gateUpWeights, &g.hidden.values.Values, &p.ends, p.alignment, b.likelySlots())
@@ -95,6 +98,9 @@ func (b *Backward) weightGradient(left, right *Rows, d *tensor.View) gemm.Proble
 
 // cast makes an operand's FP8 forms from its values, if it has any.
 func (b *Backward) cast(s *steps, o *operand) {
+	if !b.Experts.CastsToFP8 {
+		return
+	}
 	cast := fp8Cast{in: o.values.Values, rows: o.rows, columns: o.columns, height: b.packing.capacity, ends: b.packing.ends}
 	s.do(cast.run)
 }
@@ -105,6 +111,7 @@ func (b *Backward) load(s *steps, o *operand, tokens *tensor.View) {
 		b.packing.pack(s, &Rows{Values: *tokens}, &o.values)
 		return
 	}
-	cast := fp8Cast{in: *tokens, rows: o.rows, columns: o.columns, height: b.packing.capacity, ends: b.packing.ends, sources: b.sources}
+	p := &b.packing
+	cast := fp8Cast{in: *tokens, rows: o.rows, columns: o.columns, height: p.capacity, ends: p.ends, slots: p.slots, topK: p.TopKIdx.Size(-1)}
 	s.do(cast.run)
 }

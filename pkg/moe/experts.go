@@ -150,7 +150,7 @@ func (in *Inputs) Check(e *Experts) error {
 		c = tensor.CheckOn(down.Device, down.Name)
 		in.checkAllExperts(&c, e)
 	}
-	if in.Tokens.fp8() && e.Down.fp8() {
+	if in.Tokens.fp8() && (e.Down.fp8() || e.CastsToFP8) {
 		c.Kind(x, tensor.E4M3, 2)
 	} else {
 		c.Kind(x, tensor.BFloat16, 2)

@@ -21,6 +21,20 @@ func describeKept(e *Experts, in *Inputs) tensor.View {
 	return tensor.Describe("kept", in.Tokens.Values.Device, tensor.Uint8, in.capacity(e.count(), KeptAlignment), 2*width)
 }
 
+// checkKept follows any dispatch, since that decides the number of rows.
+func (b *Backward) checkKept() error {
+	if !b.Kept.Present() {
+		return nil
+	}
+	c, needed := tensor.CheckOn(b.Gradient.Device, "the gradient"), describeKept(&b.Experts, &b.Inputs)
+	if b.Kept.Size(-2) != needed.Size(-2) {
+		c.Failf("the forward pass kept %d rows, but the backward pass has %d: it must be for the same call, on all ranks",
+			b.Kept.Size(-2), needed.Size(-2))
+	}
+	c.Dense(&b.Kept, needed.DType, needed.Shape[:needed.Dims]...)
+	return c.Err
+}
+
 // keptParts are BF16 matrices, or absent.
 type keptParts struct{ gateUp, results tensor.View }
 

@@ -30,12 +30,13 @@ type (
 		choices              choicesParams `cuda:"Choices"`
 		spanCounts           uint64        `cuda:"int*"` // [spans][experts]
 		positions            uint64        `cuda:"int*"` // [tokens][topk]: the slot's row
-		sources              uint64        `cuda:"int*"` // optional: each row's token
+		sources              uint64        `cuda:"int*"` // optional: each row's slot, divided by slotsPerSource
 		ends                 uint64        `cuda:"int*"` // [experts]: each one's end row; the next starts at a multiple of the alignment
 		counterWords         uint64        `cuda:"u32*"` // to set to zero
 		counters             int32
 		spans, countingWarps int32
 		alignment            int32
+		slotsPerSource       int32
 		capacity             int32 // in rows
 	}
 
@@ -137,6 +138,7 @@ type grid struct {
 	firstBlocks int // that have work of their own
 	units       int // that the warps of the others share
 	sharedBytes int
+	fillsSMs    bool // for a kernel whose warps each have little in flight
 }
 
 func (p *program) launch(name string, on tensor.Device, g grid, o *Options, parameters unsafe.Pointer) error {
@@ -144,7 +146,11 @@ func (p *program) launch(name string, on tensor.Device, g grid, o *Options, para
 	if err != nil {
 		return err
 	}
-	blocks := max(1, g.firstBlocks+min(tensor.CeilDiv(g.units, blockWarps), blocksPerSM*device.SMs))
+	mostBlocks := blocksPerSM * device.SMs
+	if g.fillsSMs {
+		mostBlocks *= 2
+	}
+	blocks := max(1, g.firstBlocks+min(tensor.CeilDiv(g.units, blockWarps), mostBlocks))
 	launch := cuda.Launch{Blocks: blocks, Threads: threads, SharedBytes: g.sharedBytes, Dependent: o.Dependent, Stream: o.Stream}
 	return device.Do(func() error { return kernels[name].Launch(launch, parameters) })
 }

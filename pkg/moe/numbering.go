@@ -34,7 +34,10 @@ func (p *packing) packOnGPU(o *Options, tokens, rows *Rows) (err error) {
 	params.numbering = numberParams{
 		choices: p.choicesParams(p.experts), spanCounts: p.spanCounts.Address(), positions: p.positions.Address(),
 		sources: p.sources.Address(), ends: p.ends.Address(), spans: int32(spans), countingWarps: int32(warps),
-		alignment: int32(p.alignment), capacity: int32(p.capacity),
+		alignment: int32(p.alignment), capacity: int32(p.capacity), slotsPerSource: int32(p.TopKIdx.Size(-1)),
+	}
+	if p.slots.Present() {
+		params.numbering.sources, params.numbering.slotsPerSource = p.slots.Address(), 1
 	}
 	if p.counters.Present() {
 		params.numbering.counterWords, params.numbering.counters = p.counters.Address(), int32(p.counters.Count())
@@ -55,6 +58,7 @@ func (p *packing) packOnGPU(o *Options, tokens, rows *Rows) (err error) {
 	}
 
 	if p.isNumbered {
+		params.numbering.sources = p.sources.Address()
 		return launch(grid{units: copies}, 0)
 	}
 	p.isNumbered = true

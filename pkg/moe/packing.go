@@ -30,6 +30,7 @@ type packing struct {
 	positions  tensor.View // each slot's row, or a negative number
 	ends       tensor.View // each expert's end row
 	sources    tensor.View // optional: each row's token
+	slots      tensor.View // optional, in place of sources: each row's slot. It needs a call of number
 	counters   tensor.View // optional: words that a GPU sets to zero, for the GEMMs
 	spanCounts tensor.View
 	isNumbered bool
@@ -47,7 +48,7 @@ func (p *packing) layOut(w *workspace, in *Inputs, experts, alignment int) {
 	p.positions = w.take("the positions", tensor.Int32, in.TopKIdx.Size(-2), in.TopKIdx.Size(-1))
 	p.ends = w.take("the experts' ends", tensor.Int32, experts)
 	p.spanCounts = w.take("the spans' counts", tensor.Int32, p.spans(), experts)
-	p.sources, p.counters, p.isNumbered = tensor.View{}, tensor.View{}, false
+	p.sources, p.slots, p.counters, p.isNumbered = tensor.View{}, tensor.View{}, tensor.View{}, false
 }
 
 // pack takes the tokens, or anything else that has a row for each. With sources it only casts them, if there are rows for
@@ -62,12 +63,8 @@ func (p *packing) pack(s *steps, tokens, rows *Rows) {
 	}
 }
 
-// number only gives the slots their rows, and notes each row's token if there is a tensor for that.
-func (p *packing) number(s *steps, sources *tensor.View) {
-	p.sources = *sources
-	p.pack(s, &p.Tokens, &Rows{})
-	p.sources = tensor.View{}
-}
+// number only gives the slots their rows.
+func (p *packing) number(s *steps) { p.pack(s, &p.Tokens, &Rows{}) }
 
 func (p *packing) choicesOnCPU() []int64 {
 	if p.TopKIdx.DType == tensor.Int64 && !p.AllExperts {
@@ -114,10 +111,11 @@ func (p *packing) packOnCPU(tokens, rows *Rows) error {
 		}
 	}
 	cpu.Parallel(len(choices), func(slot int) {
-		switch row := int(positions[slot]); {
-		case row >= 0 && p.sources.Present():
-			tensor.Elements[int32](&p.sources)[row] = int32(slot / topK)
-		case row >= 0 && rows.Values.Present():
+		row := int(positions[slot])
+		if row >= 0 && p.slots.Present() {
+			tensor.Elements[int32](&p.slots)[row] = int32(slot)
+		}
+		if row >= 0 && rows.Values.Present() {
 			rows.copyRow(row, tokens, slot/topK)
 		}
 	})

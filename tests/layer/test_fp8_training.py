@@ -99,7 +99,8 @@ def test_other_forms_and_shared_experts_are_near_bf16(device, form, vectors):
     in_fp8 = step(layer, inputs, target)
     layer.fp8_training = False
     errors = [error_of(ours, theirs) for ours, theirs in zip(in_fp8, step(layer, inputs, target), strict=True)]
-    assert min(errors[:5]) > 0.01 and max(errors) < 0.1
+    assert min(errors[:5]) > 0.01
+    assert max(errors) < 0.1
 
 
 def test_float32_parameters_under_autocast(device):

@@ -9,9 +9,9 @@ from transformers.integrations import finegrained_fp8
 from transformers.integrations.moe import use_experts_implementation
 
 import moego
-from moego.moe import experts
+from moego.moe import operator
 from moego.moe.form import from_text
-from support.layers import assert_near, gradients, plain_layer, random_tokens
+from support.layers import assert_near, exact_tokens, gradients, plain_layer, random_tokens
 from support.programs import run_python, run_ranks
 from support.reference import dequantise, dispatch_cast, random_operand, same_bits
 
@@ -37,9 +37,9 @@ def test_logits_and_gradients_are_the_stock_model_s(device, family, monkeypatch)
         model_of(family, device),
         torch.randint(99, (2, 20), device=device),
         [],
-        experts.forward,
+        operator.apply,
     )
-    monkeypatch.setattr(experts, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    monkeypatch.setattr(operator, "apply", lambda *arguments: calls.append(1) or forward(*arguments))
 
     def run():
         output = model(tokens, labels=tokens)
@@ -332,7 +332,7 @@ def filled_block(fp8, device):
 
 
 def test_gradients_pass_through_frozen_fp8_experts(device):
-    (model, block), (x, *routing) = filled_block(True, device), random_tokens(9, 256, 8, 3, device)
+    (model, block), (x, *routing) = filled_block(True, device), exact_tokens(9, 256, 8, 3, device)
     moego.swap_experts(model).requires_grad_(False)
     wide = [
         dequantise((getattr(block, name), getattr(block, f"{name}_scale_inv")), 128).bfloat16()
@@ -402,8 +402,8 @@ def test_a_swapped_block_follows_a_change_of_its_form(family, options, change, c
     ],
 )
 def test_activations_that_bf16_hardly_tells_apart_are_each_recognized(name, activation, monkeypatch):
-    model, forms, forward = moego.swap_experts(model_of("mixtral", hidden_act=name)), [], experts.forward
-    monkeypatch.setattr(experts, "forward", lambda *given: forms.append(from_text(given[1].form)) or forward(*given))
+    model, forms, forward = moego.swap_experts(model_of("mixtral", hidden_act=name)), [], operator.apply
+    monkeypatch.setattr(operator, "apply", lambda *given: forms.append(from_text(given[3].form)) or forward(*given))
     model(torch.randint(99, (1, 4)))
     assert forms == [moego.ExpertForm(activation=activation)]
 

@@ -153,7 +153,7 @@ def test_a_failure_between_dispatch_and_combine_does_not_pass_from_call_to_call(
     def fail_once(buffer_id):
         """At the combine's output, or through the rings at the workspace of the experts."""
         described = describe(buffer_id)
-        if buffer_id in failing and [name for name, *_ in described] == [last_request]:
+        if buffer_id in failing and [name for name, *_ in described if name != "kept"] == [last_request]:
             failing.clear()
             raise torch.OutOfMemoryError
         return described

@@ -32,6 +32,14 @@ def random_tokens(tokens, hidden, experts, topk, device):
     return torch.randn(tokens, hidden).bfloat16().to(device), topk_idx.to(device), torch.rand(tokens, topk).to(device)
 
 
+def exact_tokens(*sizes):
+    """FP8 holds them exactly, so the forward pass's cast of them leaves no error for a wrong widening to hide in."""
+    x, *routing = random_tokens(*sizes)
+    x = (64 * x.float().clamp(-7, 7)).to(torch.float8_e4m3fn).bfloat16() / 64
+    x[:, ::128] = 7
+    return x, *routing
+
+
 def plain_layer(x, topk_idx, topk_weights, gate_up, down, clamp=None):
     """In FP32 on the CPU, and differentiable."""
     x, topk_idx, topk_weights, limit = x.cpu().float(), topk_idx.cpu(), topk_weights.cpu().float(), clamp or torch.inf
@@ -68,7 +76,7 @@ def load_kernels(layer, inputs, with_gradients):
     weights = [values if scales is None else (values, scales) for values, scales in weights]
     for decodes in (True, False) if layer.down.is_cuda else ():
         [buffer] = world_of(Shape(1), "cuda", decodes).buffers
-        alone = moego.MoELayer(*weights, group=buffer)
+        alone = moego.MoELayer(*weights, fp8_training=layer.fp8_training, group=buffer)
         for tokens in [1, 10, 30, 60, *range(100, 700, 50), DECODE_TOKENS]:
             x, topk_idx, topk_weights = (tensor[:tokens] for tensor in inputs)
             if with_gradients:

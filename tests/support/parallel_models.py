@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
 import moego
-from moego.moe import experts
+from moego.moe import operator
 from support.layers import assert_near
 from support.processes import main
 
@@ -31,7 +31,7 @@ def step(model, tokens):
 
 
 def assert_same_step(swapped, stock, tokens):
-    with patch.object(experts, "forward", wraps=experts.forward) as forward:
+    with patch.object(operator, "apply", wraps=operator.apply) as forward:
         for got, want in zip(step(swapped, tokens), step(stock, tokens), strict=True):
             assert got.dtype == want.dtype
             assert_near(got.flatten(), want.flatten(), 0.02)

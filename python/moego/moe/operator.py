@@ -1,6 +1,5 @@
-"""The layer as one PyTorch operator, which autograd and `torch.compile` do not look into."""
+"""The layer as PyTorch operators, which autograd and `torch.compile` do not look into."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,44 +12,15 @@ from torch.fx import traceback as fx_traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
 from moego._runtime.constants import KEPT_ALIGNMENT
-from moego._runtime.outputs import Outputs
 from moego._runtime.transforms import is_traced, is_transformed, refuse_second_order, refuse_transforms
-from moego.moe import experts as local
-from moego.moe.autocast import cast_operands, casts_to_bfloat16, refuse_float32
-from moego.moe.experts import KEEPING, NO_GRADIENTS, NO_SHARED, Differentiation, Experts, Shared, as_inputs, as_shared
+from moego.moe import passes
+from moego.moe.autocast import cast_operands, casts_to_bfloat16
+from moego.moe.experts import NO_SHARED, Experts, Shared
 from moego.moe.form import from_text
-from moego.moe.formats import BY_DTYPE
-from moego.moe.gating import densely
 from moego.moe.group import NO_GROUP, ExpertGroup
 from moego.moe.weights import sizes_of
 
 Tensor = torch.Tensor
-
-
-def _run_pass(
-    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared, keeps: bool
-) -> Outputs:
-    group = ExpertGroup.by_id[group_id] if group_id else None
-    try:
-        with group.in_pass(experts, backward=False) if group else contextlib.nullcontext():
-            inputs, run = as_inputs(x, topk_idx, topk_weights, experts), group.run if group else local.run
-            return run(inputs, experts, as_shared(shared, x), KEEPING if keeps else NO_GRADIENTS)
-    except RuntimeError:
-        refuse_float32(x, experts, shared)
-        raise
-
-
-def _run(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared) -> Tensor:
-    """A forward pass that keeps nothing. On one device it has a shorter way, for the sake of decode steps."""
-    if group_id != NO_GROUP:
-        sums = _run_pass(x, topk_idx, topk_weights, experts, group_id, shared, keeps=False)["values"]
-    else:
-        try:
-            sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))
-        except RuntimeError:
-            refuse_float32(x, experts, shared)
-            raise
-    return sums if x.dim() == 2 else sums.view(x.shape)
 
 
 # Those of the forward operators. Exported programs hold calls of them, so later arguments need defaults.
@@ -64,18 +34,18 @@ _ARGUMENTS = (
 
 
 def _grouped(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Experts, int, Shared]:
-    """Returns a forward operator's arguments as `_run` takes them. PyTorch leaves out the last if they are defaults."""
+    """Returns a forward operator's arguments as a pass takes them. PyTorch leaves out the last if they are defaults."""
     x, topk_idx, topk_weights = arguments[:3]
     return x, topk_idx, topk_weights, Experts(*arguments[3:8], *arguments[14:]), arguments[8], Shared(*arguments[9:14])
 
 
 def _forward(*arguments: Any) -> Tensor:
-    return _run(*_grouped(*arguments)).detach()  # autograd would forbid changing a view in place
+    return passes.forward(*_grouped(*arguments)).detach()  # autograd would forbid changing a view in place
 
 
 def _keeping_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and what the routed and the shared experts keep for the backward pass, which may be empty."""
-    x, outputs = arguments[0], _run_pass(*_grouped(*arguments), keeps=True)
+    x, outputs = arguments[0], passes.run_pass(*_grouped(*arguments), keeps=True)
     kept, shared_kept = (outputs[name] if name in outputs else _nothing(x) for name in ("kept", "shared_kept"))
     return outputs["values"].view(x.shape).detach(), kept, shared_kept
 
@@ -103,97 +73,12 @@ def _keeping_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return _like(x), kept, _empty_kept(x, math.prod(shared.down.shape[:-2]), of_shared)
 
 
-def _refuse_training_quantized(name: str, down: Tensor | None, is_trained: bool) -> None:
-    if is_trained and down is not None and (kind := BY_DTYPE.get(down.dtype)):
-        raise RuntimeError(
-            f"the layer's {name} are {kind.name} and one of their tensors needs a gradient, but only BF16 ones can be "
-            "trained: freeze their weights, scales, biases and norm with requires_grad_(False)"
-        )
-
-
-def _backward(
-    gradient: Tensor,
-    x: Tensor,
-    topk_idx: Tensor,
-    topk_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    limit: float,
-    group_id: int,
-    trains_experts: bool,
-    shared_gate_up: Tensor | None = None,
-    shared_down: Tensor | None = None,
-    shared_weights: Tensor | None = None,
-    trains_shared: bool = False,
-    form: str | None = None,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    gate_up_scales: Tensor | None = None,
-    down_scales: Tensor | None = None,
-    shared_gate_up_scales: Tensor | None = None,
-    shared_down_scales: Tensor | None = None,
-    kept: Tensor | None = None,
-    shared_kept: Tensor | None = None,
-    fp8_training: bool = False,
-) -> list[Tensor]:
-    """With a group it dispatches `x` again. Where nothing is kept, it also repeats the first GEMM."""
-    vectors = gate_up_bias, down_bias, norm_weight
-    experts = Experts(gate_up, gate_up_scales, down, down_scales, limit, form, *vectors, fp8_training)
-    group = ExpertGroup.by_id[group_id] if group_id else None
-    with group.in_pass(experts, backward=True) if group else contextlib.nullcontext():
-        # And no sooner: a compiler traces the backward pass even if it never runs.
-        _refuse_training_quantized("experts", down, trains_experts)
-        _refuse_training_quantized("shared experts", shared_down, trains_shared)
-        inputs, weights = as_inputs(x, topk_idx, topk_weights, experts), shared_weights
-        if shared_down is not None and weights is None:  # the activation's backward kernel always reads weights
-            weights = x.new_ones(*x.shape[:-1], shared_down.shape[:-2].numel(), dtype=torch.float32)
-        shared = as_shared(Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, weights), x)
-        kept, shared_kept = (None if t is None or t.numel() == 0 else t.contiguous() for t in (kept, shared_kept))
-        gradient, run = densely(gradient.reshape(inputs[0].shape)), group.run if group else local.run
-        of = run(
-            inputs, experts, shared, Differentiation(False, gradient, kept, shared_kept, trains_experts, trains_shared)
-        )
-    rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared
-    wanted = _differentiated(x, topk_idx, topk_weights, *rest, form, gate_up_bias, down_bias, norm_weight)
-    return [of[name].view(tensor.shape).to(tensor.dtype) for name, tensor in wanted.items()]
-
-
-def _differentiated(
-    x: Tensor,
-    topk_idx: Tensor,
-    topk_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    limit: float,
-    group_id: int,
-    trains_experts: bool,
-    shared_gate_up: Tensor | None = None,
-    shared_down: Tensor | None = None,
-    shared_weights: Tensor | None = None,
-    trains_shared: bool = False,
-    form: str | None = None,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    *others: object,
-) -> dict[str, Tensor]:
-    """Those of `_backward`'s arguments whose gradients it returns, in order, by the core's names for the gradients."""
-    tensors = {"values": x, "weights": topk_weights, "shared_weights": shared_weights}
-    if trains_experts:
-        tensors |= {"gate_up": gate_up, "down": down}
-        tensors |= {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "norm_weight": norm_weight}
-    if trains_shared:
-        tensors |= {"shared_gate_up": shared_gate_up, "shared_down": shared_down}
-    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
-
-
 def _like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)
 
 
 def _backward_shapes(_: Tensor, *arguments: Any) -> list[Tensor]:
-    return [_like(tensor) for tensor in _differentiated(*arguments).values()]
+    return [_like(tensor) for tensor in passes.differentiated(*arguments).values()]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, ...]) -> None:
@@ -215,7 +100,7 @@ def _differentiate(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor 
     routed = *saved[:5], ctx.limit, ctx.group_id, any(needs[3:7]) or any(needs[15:])
     arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:], ctx.fp8_training
     backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
-    of = dict(zip(_differentiated(*arguments), backward(gradient, *arguments), strict=True)).get
+    of = dict(zip(passes.differentiated(*arguments), backward(gradient, *arguments), strict=True)).get
     of_routed = of("values"), None, of("weights"), of("gate_up"), None, of("down"), None, None, None
     of_shared = of("shared_gate_up"), None, of("shared_down"), None, of("shared_weights")
     of_vectors = of("gate_up_bias"), of("down_bias"), of("norm_weight")
@@ -234,7 +119,7 @@ def _define(name: str, effect: EffectType | None) -> tuple[Any, Any, Any]:
     operator = _define_forward(name, _forward, "Tensor", effect)
     operator.register_fake(lambda x, *_: _like(x))
     keeping = _define_forward(f"{name}_keeping", _keeping_forward, "(Tensor, Tensor, Tensor)", effect)
-    backward = torch.library.custom_op(f"{name}_backward", _backward, mutates_args=())
+    backward = torch.library.custom_op(f"{name}_backward", passes.backward, mutates_args=())
     backward.register_fake(_backward_shapes)
     backward.register_autograd(refuse_second_order)
     backward.register_effect(effect)
@@ -271,7 +156,7 @@ def _any_requires_grad(*values: object) -> bool:
 
 
 def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, shared: Shared) -> bool:
-    """Not for a transform, or a mix of devices or layouts: `_run` must get to refuse those, and tell its peers."""
+    """Not for a transform, or a mix of devices or layouts: the pass must get to refuse those, and tell its peers."""
     if not (is_traced() or (torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *experts, *shared))):
         return False
     tensors = [x, topk_idx, topk_weights, experts.gate_up, experts.down]
@@ -285,9 +170,13 @@ def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: 
 
 
 def _keeps(x: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared) -> bool:
-    """Not in an exported program, which mostly serves. With a group the size depends on the peers' routing, and so
-    cannot be traced."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    """Whether the forward pass should keep what the backward pass needs.
+
+    An exported program mostly serves, and so does not. With a group the size depends on the peers' routing, which a
+    compiler cannot know.
+    """
+    # Under torch.compile, is_exporting() of torch 2.11 is always true.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         return False
     if group_id != NO_GROUP and (torch.compiler.is_compiling() or active_fake_mode() is not None):
         return False
@@ -312,11 +201,10 @@ def apply(
     if is_compiling or _needs_operator(x, topk_idx, topk_weights, experts, shared):
         arguments = x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:]
         if _keeps(x, topk_weights, experts, group_id, shared):
-            output: Tensor = (_keeping_operator if group_id == NO_GROUP else _collective_keeping_operator)(*arguments)[
-                0
-            ]
+            keeping = _keeping_operator if group_id == NO_GROUP else _collective_keeping_operator
+            output: Tensor = keeping(*arguments)[0]
         else:
             output = (_operator if group_id == NO_GROUP else _collective_operator)(*arguments)
     else:
-        output = _run(x, topk_idx, topk_weights, experts, group_id, shared)
+        output = passes.forward(x, topk_idx, topk_weights, experts, group_id, shared)
     return output if dtype is None else output.to(dtype)

@@ -1,0 +1,127 @@
+"""A layer's forward and backward passes on tensors as its user gives them, on one device or with a group."""
+
+import contextlib
+
+import torch
+
+from moego._runtime.outputs import Outputs
+from moego.moe import experts as local
+from moego.moe.autocast import refuse_float32
+from moego.moe.experts import KEEPING, NO_GRADIENTS, Differentiation, Experts, Shared, as_inputs, as_shared
+from moego.moe.formats import BY_DTYPE
+from moego.moe.gating import densely
+from moego.moe.group import NO_GROUP, ExpertGroup
+
+Tensor = torch.Tensor
+
+
+def run_pass(
+    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared, keeps: bool
+) -> Outputs:
+    group = ExpertGroup.by_id[group_id] if group_id else None
+    try:
+        with group.in_pass(experts, backward=False) if group else contextlib.nullcontext():
+            inputs, run = as_inputs(x, topk_idx, topk_weights, experts), group.run if group else local.run
+            return run(inputs, experts, as_shared(shared, x), KEEPING if keeps else NO_GRADIENTS)
+    except RuntimeError:
+        refuse_float32(x, experts, shared)
+        raise
+
+
+def forward(
+    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared
+) -> Tensor:
+    """A forward pass that keeps nothing. On one device it has a shorter way, for the sake of decode steps."""
+    if group_id != NO_GROUP:
+        sums = run_pass(x, topk_idx, topk_weights, experts, group_id, shared, keeps=False)["values"]
+    else:
+        try:
+            sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))
+        except RuntimeError:
+            refuse_float32(x, experts, shared)
+            raise
+    return sums if x.dim() == 2 else sums.view(x.shape)
+
+
+def _refuse_training_quantized(name: str, down: Tensor | None, is_trained: bool) -> None:
+    if is_trained and down is not None and (kind := BY_DTYPE.get(down.dtype)):
+        raise RuntimeError(
+            f"the layer's {name} are {kind.name} and one of their tensors needs a gradient, but only BF16 ones can be "
+            "trained: freeze their weights, scales, biases and norm with requires_grad_(False)"
+        )
+
+
+def backward(
+    gradient: Tensor,
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    limit: float,
+    group_id: int,
+    trains_experts: bool,
+    shared_gate_up: Tensor | None = None,
+    shared_down: Tensor | None = None,
+    shared_weights: Tensor | None = None,
+    trains_shared: bool = False,
+    form: str | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    gate_up_scales: Tensor | None = None,
+    down_scales: Tensor | None = None,
+    shared_gate_up_scales: Tensor | None = None,
+    shared_down_scales: Tensor | None = None,
+    kept: Tensor | None = None,
+    shared_kept: Tensor | None = None,
+    fp8_training: bool = False,
+) -> list[Tensor]:
+    """With a group it dispatches `x` again. Where nothing is kept, it also repeats the first GEMM."""
+    vectors = gate_up_bias, down_bias, norm_weight
+    experts = Experts(gate_up, gate_up_scales, down, down_scales, limit, form, *vectors, fp8_training)
+    group = ExpertGroup.by_id[group_id] if group_id else None
+    with group.in_pass(experts, backward=True) if group else contextlib.nullcontext():
+        # And no sooner: a compiler traces the backward pass even if it never runs.
+        _refuse_training_quantized("experts", down, trains_experts)
+        _refuse_training_quantized("shared experts", shared_down, trains_shared)
+        inputs, weights = as_inputs(x, topk_idx, topk_weights, experts), shared_weights
+        if shared_down is not None and weights is None:  # the activation's backward kernel always reads weights
+            weights = x.new_ones(*x.shape[:-1], shared_down.shape[:-2].numel(), dtype=torch.float32)
+        shared = as_shared(Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, weights), x)
+        kept, shared_kept = (None if t is None or t.numel() == 0 else t.contiguous() for t in (kept, shared_kept))
+        gradient, run = densely(gradient.reshape(inputs[0].shape)), group.run if group else local.run
+        differentiation = Differentiation(False, gradient, kept, shared_kept, trains_experts, trains_shared)
+        of = run(inputs, experts, shared, differentiation)
+    rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared
+    wanted = differentiated(x, topk_idx, topk_weights, *rest, form, gate_up_bias, down_bias, norm_weight)
+    return [of[name].view(tensor.shape).to(tensor.dtype) for name, tensor in wanted.items()]
+
+
+def differentiated(
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    limit: float,
+    group_id: int,
+    trains_experts: bool,
+    shared_gate_up: Tensor | None = None,
+    shared_down: Tensor | None = None,
+    shared_weights: Tensor | None = None,
+    trains_shared: bool = False,
+    form: str | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    *others: object,
+) -> dict[str, Tensor]:
+    """Those of `backward`'s arguments whose gradients it returns, in order, by the core's names for the gradients."""
+    tensors = {"values": x, "weights": topk_weights, "shared_weights": shared_weights}
+    if trains_experts:
+        tensors |= {"gate_up": gate_up, "down": down}
+        tensors |= {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "norm_weight": norm_weight}
+    if trains_shared:
+        tensors |= {"shared_gate_up": shared_gate_up, "shared_down": shared_down}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}

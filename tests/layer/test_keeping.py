@@ -1,0 +1,182 @@
+"""What a forward pass keeps for the backward pass."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import moego
+from support.layers import assert_near, gradients, load_kernels, random_experts, random_tokens, world_of
+from support.ranks import Shape
+from support.reference import same_bits
+
+HIDDEN = 256
+KINDS = {
+    "plain": lambda device: {},
+    "fp8_training": lambda device: {"fp8_training": True, "shared": random_experts(2, HIDDEN, 128, device)},
+    "frozen": lambda device: {"quantize": True},
+    "shared": lambda device: {"shared": [matrices[0] for matrices in random_experts(1, HIDDEN, 64, device)]},
+    "biased": lambda device: {
+        "form": moego.ExpertForm(activation="gelu"),
+        "down_bias": torch.randn(5, HIDDEN, device=device),
+        "norm_weight": torch.randn(HIDDEN, device=device),
+    },
+}
+
+
+def layer_of(kind, device):
+    return moego.MoELayer(*random_experts(5, HIDDEN, 128, device), **KINDS[kind](device))
+
+
+def step(layer, inputs, call=None):
+    return gradients(call or layer, *inputs, list(layer.parameters()), inputs[0])
+
+
+def changing_kept(change):
+    return saved_tensors_hooks(lambda t: change(t) if t.dtype == torch.uint8 else t, lambda t: t)
+
+
+def bytes_saved_by(call, weights):
+    sizes = {}
+
+    def note(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with saved_tensors_hooks(note, lambda tensor: tensor):
+        call()
+    return sum(sizes.values()) - sum(matrices.nbytes for matrices in weights)
+
+
+@pytest.mark.parametrize("fp8_training", [False, True])
+@pytest.mark.parametrize(("tokens", "experts"), [(64, 40), (300, 4)])
+def test_it_is_less_than_compiled_pytorch_keeps(fp8_training, tokens, experts):
+    layer = moego.MoELayer(*random_experts(experts, HIDDEN, 128, "cpu"), fp8_training=fp8_training)
+    x, topk_idx, topk_weights = random_tokens(tokens, HIDDEN, experts, 4, "cpu")
+    inputs, weights = (x.requires_grad_(), topk_idx.abs(), topk_weights.requires_grad_()), list(layer.parameters())
+
+    @torch.compile(backend="aot_eager_decomp_partition", dynamic=False)
+    def grouped(x, topk_idx, topk_weights):
+        owners, order = topk_idx.flatten().sort()
+        ends = torch.searchsorted(owners, torch.arange(experts), right=True, out_int32=True)
+        gate, up = F.grouped_mm(x[order // 4], layer.gate_up.mT, offs=ends).chunk(2, -1)
+        rows = F.grouped_mm(
+            F.silu(gate) * up * topk_weights.flatten()[order, None].bfloat16(), layer.down.mT, offs=ends
+        )
+        return rows[order.argsort()].view(tokens, 4, -1).sum(1)
+
+    assert bytes_saved_by(lambda: layer(*inputs), weights) < bytes_saved_by(lambda: grouped(*inputs), weights)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_backward_pass_reads_it_and_has_the_same_bits_without_it(device, kind):
+    layer, inputs = layer_of(kind, device), random_tokens(150, HIDDEN, 5, 3, device)
+    want = step(layer, inputs)
+    with torch.no_grad():
+        assert same_bits(layer(*inputs), want[0])
+    with changing_kept(lambda kept: kept[:0]):
+        assert all(map(same_bits, step(layer, inputs), want))
+    with changing_kept(torch.zeros_like):
+        assert not same_bits(step(layer, inputs)[1], want[1])
+
+
+@pytest.mark.parametrize("kind", ["plain", "biased"])
+def test_a_backward_pass_can_be_repeated(device, kind):
+    layer, (x, *routing) = layer_of(kind, device), random_tokens(20, HIDDEN, 5, 3, device)
+    output = layer(x.requires_grad_(), *routing)
+    first, second = (torch.autograd.grad(output, [x, layer.down], x, retain_graph=True) for _ in range(2))
+    assert all(map(same_bits, first, second))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_compiler_knows_its_size(device, kind):
+    """Inductor asserts the sizes of an operator's results."""
+    layer = layer_of(kind, device)
+    compiled = torch.compile(lambda *inputs: layer(*inputs), fullgraph=True, dynamic=True)
+    for tokens in 2, 7:
+        inputs = random_tokens(tokens, HIDDEN, 5, 2, device)
+        with changing_kept(torch.zeros_like):
+            spoiled = step(layer, inputs, compiled)
+        assert all(map(same_bits, got := step(layer, inputs, compiled), step(layer, inputs)))
+        assert not same_bits(spoiled[1], got[1])
+    torch.compiler.reset()
+
+
+class LayerCalls(TorchDispatchMode):
+    """Each call's name, and whether it was given what a forward pass has kept."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+        if operator.namespace == "moego":
+            is_given = any(torch.is_tensor(t) and t.dtype == torch.uint8 and t.numel() > 0 for t in arguments)
+            self.calls.append((operator._opname, is_given))
+        return operator(*arguments, **(named or {}))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("has_group", [False, True])
+def test_a_checkpoint_computes_nothing_a_third_time(has_group, reentrant):
+    group = world_of(Shape(1), "cpu", True).buffers[0] if has_group else None
+    layer = moego.MoELayer(*random_experts(5, HIDDEN, 128, "cpu"), group=group)
+    x, *routing = random_tokens(300, HIDDEN, 5, 2, "cpu")
+    with LayerCalls() as seen:
+        checkpoint(layer, x.requires_grad_(), *routing, use_reentrant=reentrant).sum().backward()
+    name = "collective_layer" if has_group else "layer"
+    assert seen.calls[1:] == [(f"{name}_keeping", False), (f"{name}_backward", True)]
+
+
+def test_an_exported_program_keeps_nothing_and_can_still_be_trained():
+    layer, inputs = layer_of("plain", "cpu"), random_tokens(9, HIDDEN, 5, 2, "cpu")
+    exported = torch.export.export(layer, inputs).module()
+    with LayerCalls() as seen:
+        got = step(exported, inputs)
+    assert seen.calls == [("layer", False), ("layer_backward", False)]
+    assert all(map(same_bits, got, step(layer, inputs)))
+
+
+@pytest.mark.parametrize("fp8_training", [False, True])
+@pytest.mark.parametrize("tokens", [(30, 7), (400, 0)])
+def test_a_group_has_the_gradients_of_one_device(device, fp8_training, tokens):
+    """The first sizes take the decode path, which keeps nothing."""
+    weights, world = random_experts(4, HIDDEN, 128, device), world_of(Shape(2), device, True)
+    inputs = [random_tokens(count, HIDDEN, 4, 3, device) for count in tokens]
+    layers = [
+        moego.MoELayer(*(w[2 * rank :][:2] for w in weights), fp8_training=fp8_training, group=buffer)
+        for rank, buffer in enumerate(world.buffers)
+    ]
+    want = step(moego.MoELayer(*weights, fp8_training=fp8_training), [torch.cat(t) for t in zip(*inputs, strict=True)])
+    load_kernels(layers[0], random_tokens(700, HIDDEN, 4, 3, device), True)
+    of_ranks = world.together(lambda rank, _: step(layers[rank], inputs[rank]))
+    got = [torch.cat(parts) for parts in zip(*of_ranks, strict=True)]
+    for ours, theirs in zip(got[:2], want[:2], strict=True):
+        assert_near(ours, theirs, 0.005)  # each rank rounds its share of a token
+    assert all(map(same_bits, got[2:], want[2:]))
+
+
+def test_ranks_that_differentiate_different_calls_are_told():
+    world = world_of(Shape(2), "cpu", False)
+    layers = [moego.MoELayer(*random_experts(2, HIDDEN, 128, "cpu"), group=buffer) for buffer in world.buffers]
+    batches = [random_tokens(tokens, HIDDEN, 4, 2, "cpu") for tokens in (10, 90)]
+    outputs = [world.together(lambda rank, _, batch=batch: layers[rank](*batch)) for batch in batches]
+    errors = world.errors(lambda rank, _: outputs[rank][rank].sum().backward())
+    assert all("it must be for the same call, on all ranks" in error for error in errors)
+
+
+@pytest.mark.parametrize("fp8_training", [False, True])
+def test_an_expert_s_gradients_see_nothing_of_its_neighbours(device, fp8_training):
+    """Their rows are adjacent, and fresh memory may hold anything."""
+    layer = moego.MoELayer(*random_experts(40, HIDDEN, 128, device), fp8_training=fp8_training)
+    x, _, topk_weights = random_tokens(300, HIDDEN, 40, 1, device)
+    topk_idx = torch.tensor([0] * 67 + [1] * 2 + [3] * 129 + [35] * 102, device=device)[:, None]
+    want = step(layer, (x, topk_idx, topk_weights))[3:]
+    x[67:69] = torch.nan
+    torch.full((1 << 23,), torch.nan, device=device)
+    for ours, theirs in zip(step(layer, (x, topk_idx, topk_weights))[3:], want, strict=True):
+        assert ours[1].isnan().all()
+        assert same_bits(ours[[0, 3, 35]], theirs[[0, 3, 35]])
+        assert not ours[[2, *range(4, 35), *range(36, 40)]].any()
