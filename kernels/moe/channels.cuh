@@ -1,7 +1,6 @@
 // A lane's channels of a row in FP32, and the vectors that the row's expert adds to them or multiplies them by.
 #pragma once
 
-#include "moe/ends.cuh"
 #include "moe/rows.cuh"
 
 struct Channels {
@@ -36,6 +35,13 @@ struct Vectors {
     return loaded;
   }
 
+  float load_one(int expert, int channel) const {
+    const i64 index = expert * expert_stride + channel * channel_stride;
+    if (!values) return 0;
+    return is_float ? reinterpret_cast<const float*>(values)[index]
+                    : low_bf16(reinterpret_cast<const u16*>(values)[index]);
+  }
+
   Channels added_to(uint4 bf16, int expert, int channel) const {
     Channels sums = Channels::of(bf16);
     const Channels own = load(expert, channel);
@@ -43,8 +49,6 @@ struct Vectors {
     return sums;
   }
 };
-
-STRUCT(Slots);  // slotsParams in pkg/moe/form_launch.go
 
 // Every lane gets the same bits.
 inline float sum_of_lanes(float value, int least_distance = 1) {

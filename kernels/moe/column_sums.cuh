@@ -3,6 +3,7 @@
 #pragma once
 
 #include "moe/channels.cuh"
+#include "moe/ends.cuh"
 
 STRUCT(ColumnSumParams);  // columnSumParams in pkg/moe/form_launch.go
 

@@ -2,60 +2,12 @@
 #pragma once
 
 #include "moe/channels.cuh"
+#include "moe/ends.cuh"
+#include "moe/form_functions.cuh"
 #include "moe/kept.cuh"
+#include "moe/slots.cuh"
 
-STRUCT(ActivationForm);    // in kernels/cpu/forms.go
 STRUCT(ActivationParams);  // formActivationParams in pkg/moe/form_launch.go
-
-enum Function { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };  // as in pkg/moe/form.go
-
-// A function's value and its derivative.
-struct Sloped {
-  float value, slope;
-};
-
-inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
-
-// A cap of 0 is none.
-inline Sloped soft_capped(float x, float cap) {
-  if (cap == 0) return {x, 1};
-  const float ratio = tanhf(x / cap);
-  return {cap * ratio, 1 - ratio * ratio};
-}
-
-// The comparisons here and below let a NaN through.
-inline Sloped function_of(float x, const ActivationForm& form) {
-  if (form.function == kSilu) {
-    const Sloped linear = soft_capped(x, form.gate_cap);
-    const float share = sigmoid(form.alpha * x);
-    return {linear.value * share, share * (linear.slope + linear.value * form.alpha * (1 - share))};
-  }
-  if (form.function == kGelu) {
-    const float share = 0.5f * (1 + erff(x * 0.70710678f));
-    return {x * share, share + x * 0.39894228f * expf(-0.5f * x * x)};
-  }
-  if (form.function == kGeluTanh) {  // (1 + tanh(y)) / 2 is sigmoid(2 * y)
-    constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
-    const float share = sigmoid(x * (kLinear + kCubic * x * x));
-    return {x * share, share + x * share * (1 - share) * (kLinear + 3 * kCubic * x * x)};
-  }
-  const float positive = x < 0 ? 0 : x;
-  if (form.function == kRelu) return {positive, x > 0 ? 1.0f : 0.0f};
-  return {positive * positive, 2 * positive};
-}
-
-inline Sloped gate_factor(float gate, const ActivationForm& form) {
-  const bool is_held = gate > form.gate_limit;
-  const Sloped factor = function_of(is_held ? form.gate_limit : gate, form);
-  return {factor.value, is_held ? 0 : factor.slope};
-}
-
-inline Sloped up_factor(float up, const ActivationForm& form) {
-  if (!form.is_gated) return {1, 0};
-  const bool is_held = fabsf(up) > form.up_limit;
-  const Sloped factor = soft_capped(is_held ? copysignf(form.up_limit, up) : up, form.up_cap);
-  return {factor.value + form.beta, is_held ? 0 : factor.slope};
-}
 
 // The inputs of a lane's activations. Without a gate, they are all in `gates`.
 struct GatesAndUps {
@@ -91,7 +43,7 @@ inline void activate(const ActivationParams& p) {
     if (channel < p.width) {
       const GatesAndUps in(p, p.gate_up, row, p.bias.values ? p.ends.expert_of(row) : 0, channel);
       Channels out;
-      FOR_EACH_CHANNEL(i) out.at[i] = gate_factor(in.gates.at[i], p.form).value * up_factor(in.ups.at[i], p.form).value;
+      FOR_EACH_CHANNEL(i) out.at[i] = activation_of(in.gates.at[i], in.ups.at[i], p.form);
       piece.vector = out.rounded();
     }
     if (p.activations.scales) piece.cast(false);

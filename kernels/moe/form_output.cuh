@@ -3,7 +3,9 @@
 #pragma once
 
 #include "moe/channels.cuh"
+#include "moe/ends.cuh"
 #include "moe/kept.cuh"
+#include "moe/slots.cuh"
 
 STRUCT(NormForm);      // in kernels/cpu/forms.go
 STRUCT(OutputParams);  // outputParams in pkg/moe/form_launch.go

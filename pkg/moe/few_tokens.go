@@ -29,12 +29,14 @@ type (
 		gateUp, down                            matricesParams `cuda:"Matrices"`
 		choices                                 choicesParams  `cuda:"Choices"`
 		tokens, activations, addend, sums       rowsParams     `cuda:"Rows"`
+		gateUpBias, downBias                    vectorsParams  `cuda:"Vectors"`
 		weights                                 uint64         `cuda:"const float*"` // or null for ones
 		stalled                                 uint64         `cuda:"u64*"`
 		sideBySide                              int32          // the slots that a block of the second kernel multiplies at once
 		swiglu                                  cpu.SwigluForm
+		activation                              cpu.ActivationForm
 		interleavesRows, interleavesScaleBlocks bool
-		_                                       [14]byte
+		_                                       [46]byte
 	}
 )
 
@@ -54,16 +56,20 @@ var stalled = fault.Define(func(int, uint32) error {
 	return errors.New("internal error in moego: a layer's kernel stalled, and its output is incomplete")
 })
 
+// fewTokensVariant is what is compiled in.
+type fewTokensVariant struct{ fp8, fp8Tokens, ownActivation, downBias bool }
+
 type fewTokensKey struct {
-	device         int
-	fp8, fp8Tokens bool
+	device  int
+	variant fewTokensVariant
 }
 
 var fewTokensKernels jit.Memo[fewTokensKey, jit.Kernels]
 
-func fewTokensProgram(fp8, fp8Tokens bool) jit.Program {
+func (v fewTokensVariant) program() jit.Program {
 	return jit.Program{File: "moe/few_tokens.cu", Structs: jit.Structs{"Params": fewTokensParams{}}, Constants: map[string]any{
-		"FP8": fp8, "FP8_TOKENS": fp8Tokens, "THREADS": threads, "RUN_STRIPS": runStrips, "MAX_TOPK": MaxTopK, "MAX_STAGES": maxProductStages, "HEADER_BYTES": productHeaderBytes,
+		"FP8": v.fp8, "FP8_TOKENS": v.fp8Tokens, "OWN_ACTIVATION": v.ownActivation, "DOWN_BIAS": v.downBias,
+		"THREADS": threads, "RUN_STRIPS": runStrips, "MAX_TOPK": MaxTopK, "MAX_STAGES": maxProductStages, "HEADER_BYTES": productHeaderBytes,
 	}}
 }
 
@@ -145,7 +151,7 @@ func (t *fewTokens) isQuicker(f *Forward) bool {
 	}
 	count, rowBytes := float64(e.count()), float64(e.hidden()*e.Down.Values.DType.Bytes())
 	unused := math.Pow(max(0, 1-float64(f.TopKIdx.Size(-1))/count), float64(f.TopKIdx.Size(-2)))
-	used, expertBytes := count*(1-unused), 3*float64(e.intermediate())*rowBytes
+	used, expertBytes := count*(1-unused), float64(e.gateUpRows()+e.intermediate())*rowBytes
 	memoryTime := used * expertBytes * memoryByteTime
 	lost := streamingLoss*memoryTime + (float64(slots)-used)*expertBytes*repeatedByteTime
 	lost += float64(f.TopKIdx.Size(-1)*e.intermediate()) * activationTime
@@ -158,7 +164,7 @@ func (t *fewTokens) isPossible(f *Forward) bool {
 	if f.Out.Device == tensor.CPU || f.Out.Count() == 0 || f.Tokens.hasExponents() || f.Experts.Down.hasExponents() || f.Arrived.Present() {
 		return false
 	}
-	if form := f.Experts.Form; form.hasOwnActivation() || form.hasOutputStep() {
+	if f.Experts.Form.orPlain().NormWeight.Present() {
 		return false
 	}
 	device, err := cuda.Get(int(f.Out.Device))
@@ -177,9 +183,11 @@ func (t *fewTokens) run(f *Forward) error {
 	if err != nil {
 		return err
 	}
-	key := fewTokensKey{device.Ordinal, f.Experts.Down.fp8(), f.Tokens.fp8()}
+	form := f.Experts.Form.orPlain()
+	variant := fewTokensVariant{f.Experts.Down.fp8(), f.Tokens.fp8(), form.hasOwnActivation(), form.DownBias.Present()}
+	key := fewTokensKey{device.Ordinal, variant}
 	kernels, err := fewTokensKernels.Get(key, func() (jit.Kernels, error) {
-		return fewTokensProgram(key.fp8, key.fp8Tokens).LoadAll(device, maxSharedBytes)
+		return variant.program().LoadAll(device, maxSharedBytes)
 	})
 	if err != nil {
 		return err
@@ -199,12 +207,16 @@ func (t *fewTokens) run(f *Forward) error {
 		stalled: faults.Address(stalled), sideBySide: int32(t.down.sideBySide), swiglu: f.Experts.Swiglu.Form(),
 		interleavesRows: f.Experts.isInterleaved(), interleavesScaleBlocks: f.Experts.Interleaving == gemm.InterleavedAll,
 	}
+	if f.Experts.Form != nil {
+		params.activation = form.activationForm(f.Experts.Swiglu)
+		params.gateUpBias, params.downBias = vectorsParamsOf(&form.GateUpBias), vectorsParamsOf(&form.DownBias)
+	}
 	params.choices.badExpert = faults.Address(badExpert)
 	params.gateUp.lastLoads, params.down.lastLoads = gateUpLastLoads, -1 // the second kernel lets the next start by itself
 
 	first := cuda.Launch{Threads: productThreads, Dependent: f.Dependent, Stream: f.Stream}
 	second := first
-	first.Blocks = slots * tensor.CeilDiv(f.Experts.intermediate(), productRows/2)
+	first.Blocks = slots * tensor.CeilDiv(f.Experts.gateUpRows(), productRows)
 	second.Blocks = tokens * tensor.CeilDiv(f.Experts.hidden(), productRows/t.down.sideBySide)
 	// With few blocks, short rings leave room for the second kernel's. With many, long ones leave fewer for a last wave.
 	firstStages := min(max(3, 3*tensor.CeilDiv(first.Blocks, device.SMs)/2), t.gateUp.stagesWithin(maxSharedBytes))

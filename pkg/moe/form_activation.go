@@ -40,7 +40,7 @@ func (a *Activation) runForm(options *Options) error {
 	}
 	if device := a.GateUp.Values.Device; device != tensor.CPU {
 		params := f.activationParams(a.Swiglu, &a.GateUp, &a.Out, &a.Ends)
-		return formsProgram.launch("activate_form", device, grid{units: strips(count, width)}, options, unsafe.Pointer(params))
+		return formsProgram.launch("activate_form", device, grid{units: strips(count, width), fillsSMs: true}, options, unsafe.Pointer(params))
 	}
 	form := f.activationForm(a.Swiglu)
 	cpu.Parallel(rowsInUse(&a.Ends, count), func(row int) {

@@ -12,7 +12,10 @@ func TestKernelsCompileCleanly(t *testing.T) {
 	jittest.CompilesCleanly(t, formsProgram.Program)
 	jittest.CompilesCleanly(t, wideningProgram.Program)
 	jittest.CompilesCleanly(t, castProgram.Program)
-	jittest.CompilesCleanly(t, fewTokensProgram(true, true))
-	jittest.CompilesCleanly(t, fewTokensProgram(true, false))
-	jittest.CompilesCleanly(t, fewTokensProgram(false, false))
+	for _, variant := range []fewTokensVariant{
+		{}, {fp8: true}, {fp8: true, fp8Tokens: true}, {ownActivation: true}, {ownActivation: true, downBias: true},
+		{fp8: true, ownActivation: true}, {fp8: true, ownActivation: true, downBias: true},
+	} {
+		jittest.CompilesCleanly(t, variant.program())
+	}
 }

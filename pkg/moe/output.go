@@ -46,7 +46,7 @@ func (o *Output) Run(options *Options) error {
 		return c.Err
 	}
 	if device := o.Results.Values.Device; device != tensor.CPU {
-		return formsProgram.launch("finish_output", device, grid{units: count}, options, unsafe.Pointer(o.params()))
+		return formsProgram.launch("finish_output", device, grid{units: count, fillsSMs: true}, options, unsafe.Pointer(o.params()))
 	}
 	cpu.Parallel(rowsInUse(&o.Ends, count), func(row int) {
 		bias, normWeight := o.vectorsOf(row)

@@ -141,6 +141,20 @@ def test_results_and_gradients_are_autograd_s(device, name):
         assert count or not any(gradient.any() for gradient in few[3:])
 
 
+@pytest.mark.parametrize(
+    ("name", "quantize"), [*((name, False) for name in CASES), ("interleaved", True), ("ungated", True), ("gelu", True)]
+)
+def test_a_token_alone_has_the_bits_that_it_has_in_a_batch(device, name, quantize):
+    """On Hopper it takes other kernels, unless there is a norm or the weights are transposed."""
+    case, (hidden, intermediate) = CASES[name], (272, 256) if quantize else (264, 280)
+    layer = layer_of(case, weights_of(case, hidden, intermediate, device), quantize=quantize)
+    for topk in 1, 2, 11:
+        inputs = random_tokens(150, hidden, EXPERTS, topk, device)
+        with torch.no_grad():
+            whole, alone = layer(*inputs), [layer(*(tensor[i : i + 1] for tensor in inputs)) for i in range(20)]
+        assert same_bits(torch.cat(alone), whole[:20])
+
+
 @pytest.mark.parametrize("name", ["interleaved", "ungated", "one norm"])
 @pytest.mark.parametrize(("quantize", "tolerance"), [(True, 0.05), ("mxfp4", 0.2)])
 def test_quantized_experts_have_forms_too(device, name, quantize, tolerance):
