@@ -17,8 +17,9 @@ from vllm.platforms import current_platform
 
 from moego.moe import operator
 from moego.moe.experts import Experts
-from moego.vllm_plugin import logger, mxfp4
+from moego.vllm_plugin import logger
 from moego.vllm_plugin.forms import LayerForm, form_obstacle
+from moego.vllm_plugin.mxfp4 import MoegoMxfp4Method, loads_mxfp4
 
 HOPPER = 90
 SCALE_BLOCK = 128
@@ -49,7 +50,8 @@ def _expert_obstacle(config: FusedMoEConfig) -> str | None:
     return None
 
 
-def _size_obstacle(hidden: int, intermediate: int, unit: int) -> str | None:
+def _size_obstacle(config: FusedMoEConfig, unit: int) -> str | None:
+    hidden, intermediate = config.hidden_dim, config.intermediate_size_per_partition
     if hidden % unit or intermediate % unit:
         return f"this rank's hidden and intermediate sizes are {hidden} and {intermediate}, not multiples of {unit}"
     return None
@@ -63,21 +65,18 @@ def _bf16_or_fp8_obstacle(config: FusedMoEConfig, quantization: Any) -> str | No
             return f"its weight_block_size is {quantization.weight_block_size}, but must be [128, 128]"
         if quantization.store_dtype is not None or quantization.scale_fmt is not None:
             return f"its store_dtype is {quantization.store_dtype} and its scale_fmt {quantization.scale_fmt}"
-    unit = BF16_SIZE_UNIT if quantization is None else SCALE_BLOCK
-    return _size_obstacle(config.hidden_dim, config.intermediate_size_per_partition, unit)
+    return _size_obstacle(config, BF16_SIZE_UNIT if quantization is None else SCALE_BLOCK)
 
 
-def _mxfp4_obstacle(config: FusedMoEConfig, quantization: Any, method: Any) -> str | None:
+def _mxfp4_obstacle(config: FusedMoEConfig, quantization: Any) -> str | None:
+    """Of a layer that is built, so the sizes include the zeros with which vLLM pads it."""
     if quantization.online_quantization_config is not None:
         return "quantization_config overrides its checkpoint's formats"
     if envs.VLLM_STRICT_QUANT_SCHEME:
         return "VLLM_STRICT_QUANT_SCHEME is set, and moego casts the activations to FP8 whatever the checkpoint says"
-    # vLLM's other methods take the gates to come first when they repack the weights for some backends.
-    if mxfp4.is_for_gpt_oss(method) != (config.activation is MoEActivation.SWIGLUOAI):
-        return f"its activation is {config.activation.value}, but gpt-oss's MXFP4 and swigluoai only go together"
-    sizes = config.hidden_dim, config.intermediate_size_per_partition
-    hidden, intermediate = mxfp4.padded_sizes(method, *sizes, config.in_dtype, config.moe_parallel_config)
-    return _size_obstacle(hidden, intermediate, mxfp4.SIZE_UNIT)
+    if config.activation is MoEActivation.SWIGLUOAI:
+        return "its activation is swigluoai, and vLLM's MXFP4 backends differ on the order of its rows"
+    return _size_obstacle(config, SCALE_BLOCK)
 
 
 def _config_obstacle(config: FusedMoEConfig) -> str | None:
@@ -106,29 +105,25 @@ class MoegoRoutedExperts(RoutedExperts):  # type: ignore[misc]
         *arguments: Any,
         **options: Any,
     ) -> None:
-        self._layer_obstacle = _config_obstacle(moe_config)
-        if options.get("apply_router_weight_on_input") and not self._layer_obstacle:
-            self._layer_obstacle = "it weighs its tokens before the experts (apply_router_weight_on_input)"
-        self._weights_obstacle = _bf16_or_fp8_obstacle(moe_config, quant_config)
-        if not (self._layer_obstacle or self._weights_obstacle):
+        obstacle = _config_obstacle(moe_config)
+        if options.get("apply_router_weight_on_input"):
+            obstacle = obstacle or "it weighs its tokens before the experts (apply_router_weight_on_input)"
+        weights_obstacle = _bf16_or_fp8_obstacle(moe_config, quant_config)
+        if not (obstacle or weights_obstacle):
             moe_config.moe_backend = "triton"  # which leaves the weights as the checkpoint has them
         super().__init__(layer_name, params_dtype, moe_config, quant_config, *arguments, **options)
-        obstacle = self._layer_obstacle or self._weights_obstacle
-        self._calls_method = bool(obstacle) or type(self.quant_method) is mxfp4.MoegoMxfp4Method
+        # Many kinds of checkpoint bring MXFP4, some to a few layers only, so it is vLLM's choice of method that tells.
+        if not obstacle and loads_mxfp4(self.quant_method):
+            weights_obstacle = _mxfp4_obstacle(moe_config, quant_config)
+            if not weights_obstacle:
+                self.quant_method = MoegoMxfp4Method(self.quant_method)
+        obstacle = obstacle or weights_obstacle
+        self._calls_method = bool(obstacle) or type(self.quant_method) is MoegoMxfp4Method
         if obstacle:
             logger.warning("moego leaves %s to vLLM: %s", layer_name, obstacle)
         else:
             self._form = LayerForm(moe_config)
             logger.info("moego runs %s", layer_name)
-
-    def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: FusedMoEConfig) -> Any:
-        """vLLM calls this as it builds the layer, before it pads the sizes and makes the parameters."""
-        method = super()._get_quant_method(prefix, quant_config, moe_config)
-        # Many kinds of checkpoint bring MXFP4, some to a few layers only, so it is vLLM's choice of method that tells.
-        if self._layer_obstacle or not mxfp4.loads_mxfp4(method):
-            return method
-        self._weights_obstacle = _mxfp4_obstacle(moe_config, quant_config, method)
-        return method if self._weights_obstacle else mxfp4.MoegoMxfp4Method(method)
 
     def forward_modular(
         self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, *arguments: Any, **options: Any

@@ -4,18 +4,14 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.utils.math_utils import round_up
 
 from moego.moe import operator
 from moego.vllm_plugin.forms import LayerForm
 
-SIZE_UNIT = 128
-
 # vLLM's methods that load plain MXFP4, and whether their parameters' names end in "_packed". They go by name because
-# DeepSeek-V4's would import the whole model.
+# DeepSeek-V4's would import the whole model. gpt-oss's is left out, since vLLM's own kernels for it are quicker.
 _IS_PACKED = {
     "Mxfp4MoEMethod": False,
-    "GptOssMxfp4MoEMethod": False,
     "MarlinMxfp4MoEMethod": False,
     "PackedMxfp4MoEMethod": True,
     "CompressedTensorsW4A4Mxfp4MoEMethod": True,
@@ -28,21 +24,8 @@ def loads_mxfp4(method: object) -> bool:
     return type(method).__name__ in _IS_PACKED and type(method).__module__.startswith("vllm.")
 
 
-def is_for_gpt_oss(method: object) -> bool:
-    """That method always computes `swigluoai`, and its loaders fill the start of a parameter of any size."""
-    return type(method).__name__ == "GptOssMxfp4MoEMethod"
-
-
-def padded_sizes(method: Any, hidden: int, intermediate: int, *arguments: Any) -> tuple[int, int]:
-    """A rank's sizes once moego has taken over from `method`. The arguments are those of its `maybe_roundup_sizes`."""
-    if is_for_gpt_oss(method):  # vLLM's backend for Hopper would leave its 2,880 as it is
-        return round_up(hidden, SIZE_UNIT), round_up(intermediate, SIZE_UNIT)
-    sizes: tuple[int, int] = method.maybe_roundup_sizes(hidden, intermediate, *arguments)
-    return sizes
-
-
 class MoegoMxfp4Method(FusedMoEMethodBase):  # type: ignore[misc]
-    """Takes over from a method that `loads_mxfp4`, which still makes the parameters and gives them their loaders.
+    """Takes over from a method that `loads_mxfp4`, once that has made the parameters and given them their loaders.
 
     It does nothing after loading, so vLLM neither repacks the weights nor builds a kernel. A model that would work on
     each expert's result looks for that kernel first, so none does.
@@ -53,10 +36,6 @@ class MoegoMxfp4Method(FusedMoEMethodBase):  # type: ignore[misc]
         self._replaced = replaced
         self._is_packed = _IS_PACKED[type(replaced).__name__]
         self._form = LayerForm(replaced.moe)
-        self.weight_dtype = replaced.weight_dtype  # by which a loader knows that the weights are packed
-
-    def maybe_roundup_sizes(self, *arguments: Any) -> tuple[int, int]:
-        return padded_sizes(self._replaced, *arguments)
 
     def create_weights(self, *arguments: Any, **options: Any) -> None:
         self._replaced.create_weights(*arguments, **options)

@@ -81,7 +81,7 @@ def load_projection(layer, expert, prefix, matrix, bias):
     parts |= {} if bias is None else {"bias": bias}
     for suffix, tensor in parts.items():
         if isinstance(experts, gpt_oss()["routed_experts_cls"]):
-            name, is_transposed = f"{prefix}_{suffix}", tensor.dim() == 2 and not isinstance(layer, Mxfp4Layer)
+            name, is_transposed = f"{prefix}_{suffix}", tensor.dim() == 2
             stored = tensor.T if is_transposed else tensor
             experts.weight_loader(getattr(experts, name), stored, name, f"gpt_oss_{prefix}", expert)
         else:
@@ -130,11 +130,13 @@ def each_form_gives_stock_vllm_s_result_in_each_format():
 
 
 def gpt_oss_s_own_class_gives_stock_vllm_s_result():
-    assert_like_stock(["bf16", "fp8", "gpt-oss"], **gpt_oss())
+    assert_like_stock(["bf16", "fp8"], **gpt_oss())
 
 
-def it_pads_a_tensor_parallel_rank_s_share_of_gpt_oss_s_mxfp4():
-    assert_like_stock(["gpt-oss"], hidden_size=320, intermediate_size=384, tp_size=2, **gpt_oss())
+def it_leaves_gpt_oss_s_mxfp4_to_vllm():
+    layer = Mxfp4Layer("gpt-oss", hidden_size=HIDDEN, intermediate_size=INTERMEDIATE, **gpt_oss())
+    assert "moego leaves" in layer.messages[0], layer.messages
+    assert type(layer.experts.quant_method).__module__.startswith("vllm.")
 
 
 def it_follows_biases_that_are_replaced():
@@ -157,7 +159,7 @@ def the_forms_here_include_every_activation_that_vllm_s_triton_backend_has():
 CHECKS = (
     each_form_gives_stock_vllm_s_result_in_each_format,
     gpt_oss_s_own_class_gives_stock_vllm_s_result,
-    it_pads_a_tensor_parallel_rank_s_share_of_gpt_oss_s_mxfp4,
+    it_leaves_gpt_oss_s_mxfp4_to_vllm,
     it_follows_biases_that_are_replaced,
     the_forms_here_include_every_activation_that_vllm_s_triton_backend_has,
 )

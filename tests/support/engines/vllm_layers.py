@@ -204,7 +204,7 @@ def it_gives_a_layer_back_once_its_model_hooks_the_experts_results():
 
 
 def it_computes_each_kind_of_mxfp4_checkpoint_with_and_without_a_clamp():
-    for kind in [kind for kind in MXFP4_KINDS if kind != "gpt-oss"]:  # which is never SwiGLU
+    for kind in [kind for kind in MXFP4_KINDS if kind != "gpt-oss"]:  # which stays with vLLM
         for clamp in None, 0.5:
             layer, inputs = Mxfp4Layer(kind, swiglu_limit=clamp), routed_tokens(20)
             assert layer.messages == [f"moego runs {layer.name}"], (kind, layer.messages)
@@ -242,7 +242,6 @@ def it_leaves_other_mxfp4_layers_their_own_method_and_says_why():
     for reason, layer in {
         "VLLM_STRICT_QUANT_SCHEME": strict,
         "its activation is swigluoai": Mxfp4Layer(activation="swigluoai"),
-        "its activation is silu": Mxfp4Layer("gpt-oss"),
         "quantization_config": Mxfp4Layer(overrides={"moe": {"activation": None}}),
         "256 and 64, not multiples of 128": Mxfp4Layer("DeepSeek-V4", tp_size=4),
     }.items():
