@@ -99,12 +99,33 @@ def _differentiate(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor 
         gradient = torch.zeros_like(saved[0])
     routed = *saved[:5], ctx.limit, ctx.group_id, any(needs[3:7]) or any(needs[15:])
     arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:], ctx.fp8_training
-    backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
+    backward = passes.backward
+    if torch.is_grad_enabled() or _is_observed():  # the operator refuses a second order
+        backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
     of = dict(zip(passes.differentiated(*arguments), backward(gradient, *arguments), strict=True)).get
     of_routed = of("values"), None, of("weights"), of("gate_up"), None, of("down"), None, None, None
     of_shared = of("shared_gate_up"), None, of("shared_down"), None, of("shared_weights")
     of_vectors = of("gate_up_bias"), of("down_bias"), of("norm_weight")
     return (*of_routed, *of_shared, None, *of_vectors, None)[: len(needs)]
+
+
+def _is_observed() -> bool:
+    """Whether a compiler, a trace or a dispatch mode must see the call."""
+    return torch.compiler.is_compiling() or is_traced()
+
+
+class _EagerLayer(torch.autograd.Function):
+    """The keeping operator without PyTorch's dispatcher, which would take a third of a small step's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        outputs = _keeping_forward(*arguments)
+        _remember(ctx, arguments, outputs)
+        return outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, gradient)
 
 
 def _define_forward(name: str, run: Callable[..., Any], results: str, effect: EffectType | None) -> Any:
@@ -200,9 +221,10 @@ def apply(
         refuse_transforms("moego's layer")
     if is_compiling or _needs_operator(x, topk_idx, topk_weights, experts, shared):
         arguments = x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:]
-        if _keeps(x, topk_weights, experts, group_id, shared):
-            keeping = _keeping_operator if group_id == NO_GROUP else _collective_keeping_operator
-            output: Tensor = keeping(*arguments)[0]
+        if not _is_observed():
+            output: Tensor = _EagerLayer.apply(*arguments)
+        elif _keeps(x, topk_weights, experts, group_id, shared):
+            output = (_keeping_operator if group_id == NO_GROUP else _collective_keeping_operator)(*arguments)[0]
         else:
             output = (_operator if group_id == NO_GROUP else _collective_operator)(*arguments)
     else:
