@@ -20,7 +20,7 @@ NEWEST_TORCH := torch==2.16.*
 NEWEST_TESTS := tests/engines/test_torchtitan.py tests/elastic/test_streams.py tests/exchange/test_completion.py \
 	tests/exchange/test_round_trips.py tests/exchange/test_training.py tests/gemm/test_einsum.py \
 	tests/gemm/test_results.py tests/indexer/test_argument_orders.py tests/layer/test_layer.py \
-	tests/layer/test_gating.py tests/layer/test_state.py tests/package/test_first_use.py \
+	tests/layer/test_gating.py tests/layer/test_keeping.py tests/layer/test_state.py tests/package/test_first_use.py \
 	tests/package/test_tensor_kinds.py
 
 # The sysroot's C library is the oldest that the wheel runs on. Python's headers are those of the oldest that is supported.

@@ -126,7 +126,7 @@ struct alignas(16) Tile {
   int first_block, first_scale_block;  // 0 unless the groups lie along K
   int first_scale_row;                 // queued only in the offset form; otherwise `take` sets it to `first_row`
 #if RAGGED_K
-  int end_k;  // `first_block` is then the group's first k, which may lie anywhere: see pkg/gemm/ragged.go
+  int end_k;  // a group may start anywhere, so `first_block` then counts values of k: see pkg/gemm/ragged.go
 #endif
 #if MULTICAST_EITHER
   bool stacked;  // the cluster's two tiles lie one above the other, and have B in common

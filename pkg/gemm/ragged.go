@@ -7,12 +7,12 @@ import (
 
 // TakesRaggedK says whether a device's KGroupedPsum GEMMs take RaggedK: groups of any Alignment, whose gaps are never
 // read. Their operands must be BF16 and MN-major.
-func TakesRaggedK(device tensor.Device) bool { return device == tensor.CPU || isHopper(device) }
+func TakesRaggedK(device tensor.Device) bool { return isHopper(device) }
 
 func (p *Problem) checkRaggedK(c *tensor.Check) {
 	areMNMajor := p.A.Values.Stride(-2) == 1 && p.B.Values.Stride(-2) == 1
 	if p.Form != KGroupedPsum || p.fp8() || !areMNMajor || !TakesRaggedK(p.D.Device) {
-		c.Failf("RaggedK is set, but only a prefix sum along K of MN-major BF16 operands takes it, on Hopper or the CPU")
+		c.Failf("RaggedK is set, but only a prefix sum along K of MN-major BF16 operands takes it, on Hopper")
 	}
 }
 

@@ -15,6 +15,7 @@ type Backward struct {
 	Inputs
 	Gradient      tensor.View // of the forward pass's Out
 	Kept          tensor.View // optional: the forward pass's. Without it, that pass is repeated as far as need be
+	CallNumber    int         // with a Group: that of the forward pass among the layer's, from 1; or 0, and then Kept is not used
 	Addend        tensor.View // optional: joins OfTokens as a Forward's joins its Out
 	TrainsExperts bool
 	Options
@@ -47,7 +48,7 @@ func (b *Backward) check() error {
 	if !b.TopKWeights.Present() {
 		return errors.New("TopKWeights is absent, but a backward pass needs it, even with AllExperts")
 	}
-	err := cmp.Or(b.checkPlain(&b.Experts, kAlignment), b.checkLikeTokens(&b.Gradient))
+	err := cmp.Or(b.checkPlain(&b.Experts, wholeBlockAlignment), b.checkLikeTokens(&b.Gradient))
 	if err == nil && b.Addend.Present() {
 		err = b.checkLikeTokens(&b.Addend)
 	}
@@ -127,7 +128,7 @@ func (b *Backward) layOutRepeated(w *workspace) (kept tensor.View, leastBytes in
 
 // layOutPackings returns the positions of the slots in what is kept.
 func (b *Backward) layOutPackings(w *workspace) (keptPositions tensor.View) {
-	p, experts, alignment := &b.packing, b.Experts.count(), kAlignment
+	p, experts, alignment := &b.packing, b.Experts.count(), wholeBlockAlignment
 	if b.hasRaggedGroups() {
 		alignment = KeptAlignment
 	}
@@ -169,7 +170,7 @@ func (b *Backward) Run() error {
 	return s.err
 }
 
-// prepare converts the weights first, so that no GEMM starts up while its own are being written.
+// prepare converts the weights, and makes the numberings that no copy of rows brings with it.
 func (b *Backward) prepare(s *steps) {
 	p, g := &b.packing, &b.gemms
 	s.widen(&b.Experts, &b.wide)

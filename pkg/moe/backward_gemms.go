@@ -5,8 +5,8 @@ import (
 	"moego/pkg/tensor"
 )
 
-// kAlignment is that of an expert's first row, where rows are the K of a weight gradient that cannot have ragged groups.
-const kAlignment = 128
+// wholeBlockAlignment is that of an expert's first row, where rows are the K of a weight gradient that cannot have ragged groups.
+const wholeBlockAlignment = 128
 
 // operand is a matrix of packed rows, in the two ways that the backward pass's GEMMs take it. In BF16 both are views of
 // its values, and in FP8 they are casts.

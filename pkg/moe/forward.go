@@ -25,7 +25,7 @@ type Forward struct {
 	Out, Workspace tensor.View
 
 	// Keeps asks for Kept, which spares a Backward from repeating this pass. It does not change the bits of Out. With a
-	// Group, a pass that decodes or is captured keeps nothing.
+	// Group, only an eager pass through the rings keeps anything, and only if the layer Decodes.
 	Keeps     bool
 	Kept      tensor.View
 	onlyKeeps bool // and computes no Out
@@ -133,9 +133,10 @@ func (f *Forward) Run() error {
 		_, _, s.err = packingProgram.load(device)
 		wait()
 	}
-	s.castExperts(&f.Experts, &f.cast)
+	stopsEarly := f.onlyKeeps && !f.Experts.Form.hasOutputStep()
+	s.castExperts(&f.Experts, &f.cast, stopsEarly)
 	f.packing.pack(&s, &f.Tokens, &f.packing.rows)
-	if f.onlyKeeps && !f.Experts.Form.hasOutputStep() {
+	if stopsEarly {
 		s.runGEMM(&f.gemms.gateUp, &f.gemms.copyRoom, false)
 		return s.err
 	}

@@ -34,9 +34,11 @@ func (w *workspace) takeMultiplied(e, cast *Experts) *Experts {
 	return cast
 }
 
-func (s *steps) castExperts(e, cast *Experts) {
+func (s *steps) castExperts(e, cast *Experts, onlyGateUp bool) {
 	if e.CastsToFP8 {
 		s.castWeights(e.GateUp.Values, &cast.GateUp)
+	}
+	if e.CastsToFP8 && !onlyGateUp {
 		s.castWeights(e.Down.Values, &cast.Down)
 	}
 }

@@ -2,6 +2,7 @@ package moe
 
 import (
 	"errors"
+	"math"
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep"
@@ -39,10 +40,13 @@ type GroupSettings struct {
 	DecodeGraphs bool // take the decode path, if this rank's tokens are few enough
 }
 
-// Calls is the number that a pass makes: a dispatch and a combine. A backward pass also dispatches the gradients, and a
-// forward pass that may decode first has a barrier, to pick its path.
+// Calls is the number that a pass makes: a dispatch and a combine, and in a backward pass a dispatch of the gradients.
+// Where the layer may decode, barriers come first: one to pick a forward pass's path, or two to compare CallNumbers.
 func Calls(decodes, backward bool) int {
-	if decodes || backward {
+	switch {
+	case decodes && backward:
+		return 5
+	case decodes || backward:
 		return 3
 	}
 	return 2
@@ -125,7 +129,7 @@ func (s *steps) decode(f *Forward, shared LocalPass, room int) {
 		f.gemms.layOut(w, w.takeMultiplied(&f.Experts, &f.cast), &t.rows, &t.results, &t.ends, t.likelySlots)
 	}
 	s.duringDispatch(shared, &t.bias, func() { t.deliver(room) })
-	s.castExperts(&f.Experts, &f.cast)
+	s.castExperts(&f.Experts, &f.cast, false)
 	f.gemms.run(s)
 	f.Out = t.combine(layerReduction, tensor.View{})
 }
@@ -138,7 +142,7 @@ func (s *steps) prefill(f *Forward, shared LocalPass, room int) {
 	if ends := &dispatch.Handle.SourceEnds; s.Captured && s.err == nil { // the room for more tokens must not cost time
 		arrived.Arrived = ends.Matrix(ends.At(0, s.Buffer.Ranks-1, 0), 1, 1, 1)
 	}
-	local := &Forward{Experts: f.Experts, Inputs: arrived, Options: f.Options, OutInWorkspace: true, Keeps: f.Keeps && !s.Captured}
+	local := &Forward{Experts: f.Experts, Inputs: arrived, Options: f.Options, OutInWorkspace: true, Keeps: f.Keeps && s.Decodes && !s.Captured}
 	s.runPass(local)
 	f.Kept = local.Kept
 	f.Out = s.callWith(dispatch, ep.Combine, ep.Rows{Values: local.Out}, bias).Values
@@ -171,6 +175,27 @@ func (s *steps) callWith(dispatch *ep.Call, operation ep.Operation, in ep.Rows, 
 	})
 }
 
+// allDifferentiate says whether every rank has kept the same forward pass. What a rank keeps is for its peers' tokens, so
+// it is of no use if they differentiate another call. A barrier finds the largest number, and so two find the least too.
+func (s *steps) allDifferentiate(b *Backward) bool {
+	const unknown = math.MaxUint16
+	if !s.Decodes {
+		return false
+	}
+	number := 1 + b.CallNumber%(unknown-1)
+	numbers, canTell := [2]int{number, unknown - number}, b.CallNumber > 0 && !s.Captured
+	if !canTell {
+		numbers = [2]int{unknown, unknown}
+	}
+	areAlike := canTell
+	for _, own := range numbers {
+		barrier := &ep.Call{Operation: ep.Barrier, Number: own, WaitsForCounts: !s.Captured, Stream: s.Stream}
+		s.call(barrier)
+		areAlike = areAlike && s.err == nil && barrier.Totals[0] == own
+	}
+	return areAlike
+}
+
 // RunOn is that of a Pass. The experts' gradients are those of this rank's.
 func (b *Backward) RunOn(g *Group) error { return b.runOn(g, b.check(), nil) }
 
@@ -179,7 +204,7 @@ func (b *Backward) runOn(g *Group, checkErr error, shared LocalPass) error {
 		var dispatch *ep.Call
 		bias, unscaled := b.Addend, b.Experts
 		unscaled.Down.Scales, unscaled.CastsToFP8 = tensor.View{}, false // so that the tokens are sent in BF16
-		if s.Captured {                                                  // a graph has room for other rows than an eager pass has kept
+		if !s.allDifferentiate(b) {
 			b.Kept = tensor.View{}
 		}
 		s.duringDispatch(shared, &bias, func() {

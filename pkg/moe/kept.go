@@ -27,11 +27,8 @@ func (b *Backward) checkKept() error {
 		return nil
 	}
 	c, needed := tensor.CheckOn(b.Gradient.Device, "the gradient"), describeKept(&b.Experts, &b.Inputs)
-	if b.Kept.Size(-2) != needed.Size(-2) {
-		c.Failf("the forward pass kept %d rows, but the backward pass has %d: it must be for the same call, on all ranks",
-			b.Kept.Size(-2), needed.Size(-2))
-	}
 	c.Dense(&b.Kept, needed.DType, needed.Shape[:needed.Dims]...)
+	c.AlignedRows(&b.Kept)
 	return c.Err
 }
 

@@ -158,24 +158,71 @@ def test_a_group_has_the_gradients_of_one_device(device, fp8_training, tokens):
     assert all(map(same_bits, got[2:], want[2:]))
 
 
-def test_ranks_that_differentiate_different_calls_are_told():
-    world = world_of(Shape(2), "cpu", False)
-    layers = [moego.MoELayer(*random_experts(2, HIDDEN, 128, "cpu"), group=buffer) for buffer in world.buffers]
-    batches = [random_tokens(tokens, HIDDEN, 4, 2, "cpu") for tokens in (10, 90)]
-    outputs = [world.together(lambda rank, _, batch=batch: layers[rank](*batch)) for batch in batches]
-    errors = world.errors(lambda rank, _: outputs[rank][rank].sum().backward())
-    assert all("it must be for the same call, on all ranks" in error for error in errors)
+@pytest.mark.parametrize("hosts", [None, "ab"])
+@pytest.mark.parametrize("calls", [(0, 0), (1, 1), (0, 1), (1, 0)])
+def test_ranks_use_it_only_if_they_differentiate_the_same_call(device, hosts, calls):
+    """The two calls have the same routing, so that no count tells them apart."""
+    weights, world = random_experts(4, HIDDEN, 128, device), world_of(Shape(2, hosts=hosts), device, True)
+    layers = [moego.MoELayer(*(w[2 * r :][:2] for w in weights), group=b) for r, b in enumerate(world.buffers)]
+    x, *routing = random_tokens(300, HIDDEN, 4, 2, device)
+    load_kernels(layers[0], random_tokens(700, HIDDEN, 4, 2, device), True)
+
+    def differentiate(rank, change):
+        batches = [(factor * x).requires_grad_() for factor in (1, -2)]
+        with changing_kept(change), torch.autograd.set_multithreading_enabled(False):
+            outputs = [layers[rank](batch, *routing) for batch in batches]
+            return torch.autograd.grad(outputs[calls[rank]], batches[calls[rank]], x)[0]
+
+    with_kept, without, spoiled = (
+        world.together(lambda rank, _, change=change: differentiate(rank, change))
+        for change in (lambda kept: kept, lambda kept: kept[:0], lambda kept: kept.zero_())
+    )
+    assert all(map(same_bits, with_kept, without))
+    assert same_bits(spoiled[0], without[0]) == (calls[0] != calls[1])
 
 
+def test_it_may_come_back_from_a_hook_at_any_address(device):
+    layer, inputs = layer_of("plain", device), random_tokens(20, HIDDEN, 5, 3, device)
+    with changing_kept(lambda kept: F.pad(kept.flatten(), (1, 0))[1:].view(kept.shape)):
+        got = step(layer, inputs)
+    assert all(map(same_bits, got, step(layer, inputs)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "fp8_training"])
+@pytest.mark.parametrize("has_group", [False, True])
+def test_a_whole_step_replays_from_a_graph(kind, has_group):
+    group = world_of(Shape(1), "cuda", True).buffers[0] if has_group else None
+    layer = moego.MoELayer(*random_experts(5, HIDDEN, 128, "cuda"), group=group, **KINDS[kind]("cuda"))
+    inputs, graph, stream = random_tokens(300, HIDDEN, 5, 3, "cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step(layer, inputs)
+    with torch.cuda.graph(graph, stream=stream):
+        got = step(layer, inputs)
+    for tensor, fresh in zip(inputs, random_tokens(300, HIDDEN, 5, 3, "cuda"), strict=True):
+        tensor.copy_(fresh)
+    graph.replay()
+    assert all(map(same_bits, got, step(layer, inputs)))
+
+
+@pytest.fixture
+def fresh_memory_is_filled():
+    """With NaN, or with bytes that are NaN in BF16 and in FP8."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("fresh_memory_is_filled")
 @pytest.mark.parametrize("fp8_training", [False, True])
 def test_an_expert_s_gradients_see_nothing_of_its_neighbours(device, fp8_training):
-    """Their rows are adjacent, and fresh memory may hold anything."""
+    """Their rows are adjacent."""
     layer = moego.MoELayer(*random_experts(40, HIDDEN, 128, device), fp8_training=fp8_training)
     x, _, topk_weights = random_tokens(300, HIDDEN, 40, 1, device)
     topk_idx = torch.tensor([0] * 67 + [1] * 2 + [3] * 129 + [35] * 102, device=device)[:, None]
     want = step(layer, (x, topk_idx, topk_weights))[3:]
     x[67:69] = torch.nan
-    torch.full((1 << 23,), torch.nan, device=device)
     for ours, theirs in zip(step(layer, (x, topk_idx, topk_weights))[3:], want, strict=True):
         assert ours[1].isnan().all()
         assert same_bits(ours[[0, 3, 35]], theirs[[0, 3, 35]])

@@ -33,13 +33,13 @@ def model_of(family, device="cpu", dtype=torch.bfloat16, **changes):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_gradients_are_the_stock_model_s(device, family, monkeypatch):
-    model, tokens, calls, forward = (
+    model, tokens, calls, apply = (
         model_of(family, device),
         torch.randint(99, (2, 20), device=device),
         [],
         operator.apply,
     )
-    monkeypatch.setattr(operator, "apply", lambda *arguments: calls.append(1) or forward(*arguments))
+    monkeypatch.setattr(operator, "apply", lambda *arguments: calls.append(1) or apply(*arguments))
 
     def run():
         output = model(tokens, labels=tokens)
@@ -331,6 +331,20 @@ def filled_block(fp8, device):
     return model, block
 
 
+def test_fp8_training_stays_near_bf16_and_names_sizes_that_it_cannot_take(device):
+    model = model_of("mixtral", device, hidden_size=128, intermediate_size=128)
+    block, inputs = model.model.layers[1].mlp.experts, random_tokens(40, 128, model.config.num_local_experts, 3, device)
+    steps = []
+    for fp8_training in False, True:
+        moego.swap_experts(model, fp8_training=fp8_training)
+        steps.append(gradients(block, *inputs, [block.gate_up_proj, block.down_proj], inputs[0]))
+    for in_bf16, in_fp8 in zip(*steps, strict=True):
+        assert not same_bits(in_fp8, in_bf16)
+        assert_near(in_fp8.flatten(), in_bf16.flatten(), 0.05)
+    with pytest.raises(RuntimeError, match="with fp8_training they must be multiples of 128"):
+        moego.swap_experts(model_of("mixtral", device), fp8_training=True)
+
+
 def test_gradients_pass_through_frozen_fp8_experts(device):
     (model, block), (x, *routing) = filled_block(True, device), exact_tokens(9, 256, 8, 3, device)
     moego.swap_experts(model).requires_grad_(False)
@@ -402,8 +416,8 @@ def test_a_swapped_block_follows_a_change_of_its_form(family, options, change, c
     ],
 )
 def test_activations_that_bf16_hardly_tells_apart_are_each_recognized(name, activation, monkeypatch):
-    model, forms, forward = moego.swap_experts(model_of("mixtral", hidden_act=name)), [], operator.apply
-    monkeypatch.setattr(operator, "apply", lambda *given: forms.append(from_text(given[3].form)) or forward(*given))
+    model, forms, apply = moego.swap_experts(model_of("mixtral", hidden_act=name)), [], operator.apply
+    monkeypatch.setattr(operator, "apply", lambda *given: forms.append(from_text(given[3].form)) or apply(*given))
     model(torch.randint(99, (1, 4)))
     assert forms == [moego.ExpertForm(activation=activation)]
 

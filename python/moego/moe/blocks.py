@@ -43,7 +43,8 @@ def _forward(
     """Any block of any model can get here once the name is registered, and a block can change after its swap."""
     experts = _experts_or_obstacle(block, fp8_training)
     if isinstance(experts, str):
-        raise RuntimeError(f"{type(block).__name__} is not supported by experts_implementation={NAME!r}: {experts}")
+        name = FP8_TRAINING_NAME if fp8_training else NAME
+        raise RuntimeError(f"{type(block).__name__} is not supported by experts_implementation={name!r}: {experts}")
     if _may_be_split(block):  # other ranks' slots then have the id num_experts
         if (count := block.num_experts) != experts.down.shape[0]:
             raise RuntimeError(

@@ -40,6 +40,7 @@ class ExpertGroup:
     ) -> None:
         self._group, self._hidden, self._graph_tokens = group, hidden, graph_tokens or 0
         self._decode_graphs = decode_graphs
+        self.forward_passes = 0
         self._device: torch.device | None = None
         self._register(layer_number)
         if buffer is not None:
@@ -85,6 +86,7 @@ class ExpertGroup:
         if self._device is None or getattr(experts.down, "device", None) != self._device:
             self._follow(experts.down)
         runtime = self.buffer._live()
+        self.forward_passes += not backward
         with runtime.turn, runtime.collective(THROUGH_RINGS, core.FastCountGroupCalls(self.decodes, backward)):
             yield
 

@@ -117,7 +117,7 @@ class MoELayer(torch.nn.Module):
         self.clamp = clamp
 
         def take() -> torch.Tensor:
-            self.fp8_training = as_flag("fp8_training", fp8_training)
+            self.fp8_training = fp8_training
             as_flag("decode_graphs", decode_graphs)
             if graph_tokens is not None and as_int("graph_tokens", graph_tokens) < 1:
                 raise RuntimeError(f"graph_tokens is {graph_tokens}, but must be None or positive")
@@ -301,6 +301,8 @@ class MoELayer(torch.nn.Module):
         if self._is_split():
             refuse_fsdp(self, name, value)
         self._check_assigned(name, value)
+        if name == "fp8_training":
+            value = as_flag(name, value)
         super().__setattr__(name, value)
         if self._is_split() and name in ROUTED_NAMES:
             keep_from_fsdp_broadcast(self)

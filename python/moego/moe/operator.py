@@ -9,6 +9,7 @@ from torch._guards import active_fake_mode
 from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from moego._runtime.constants import KEPT_ALIGNMENT
@@ -21,6 +22,7 @@ from moego.moe.group import NO_GROUP, ExpertGroup
 from moego.moe.weights import sizes_of
 
 Tensor = torch.Tensor
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 # Those of the forward operators. Exported programs hold calls of them, so later arguments need defaults.
@@ -66,7 +68,7 @@ def _empty_kept(x: Tensor, slots_per_token: int, experts: Experts) -> Tensor:
 
 def _keeping_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     x, topk_idx, _, experts, _, shared = _grouped(*arguments)
-    kept = _empty_kept(x, topk_idx.shape[-1], experts)
+    kept = _empty_kept(x, math.prod(topk_idx.shape[-1:]), experts)
     if shared.gate_up is None or shared.down is None:
         return _like(x), kept, _nothing(x)
     of_shared = Experts(shared.gate_up, shared.gate_up_scales, shared.down, shared.down_scales, math.inf, experts.form)
@@ -89,6 +91,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, 
     of_shared = shared.gate_up, shared.down, shared.weights
     scales = experts.gate_up_scales, experts.down_scales, shared.gate_up_scales, shared.down_scales
     kept = output[1:] if isinstance(output, tuple) else (None, None)
+    ctx.call_number = ctx.group.forward_passes if ctx.group and isinstance(output, tuple) else 0
     ctx.save_for_backward(*routed, *of_shared, *experts.vectors(), *scales, *kept)
     ctx.set_materialize_grads(False)  # or autograd would make zeros as large as what is kept
 
@@ -98,7 +101,7 @@ def _differentiate(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor 
     if gradient is None:  # and yet any peers wait for this pass
         gradient = torch.zeros_like(saved[0])
     routed = *saved[:5], ctx.limit, ctx.group_id, any(needs[3:7]) or any(needs[15:])
-    arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:], ctx.fp8_training
+    arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:], ctx.fp8_training, ctx.call_number
     backward = passes.backward
     if torch.is_grad_enabled() or _is_observed():  # the operator refuses a second order
         backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
@@ -190,16 +193,20 @@ def _needs_operator(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: 
     )
 
 
+def _is_exporting() -> bool:
+    """Under `torch.compile`, the public function is always true in the releases that have this flag."""
+    return bool(torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting())
+
+
 def _keeps(x: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared) -> bool:
     """Whether the forward pass should keep what the backward pass needs.
 
     An exported program mostly serves, and so does not. With a group the size depends on the peers' routing, which a
     compiler cannot know.
     """
-    # Under torch.compile, is_exporting() of torch 2.11 is always true.
-    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+    if _is_exporting() or torch.jit.is_tracing():
         return False
-    if group_id != NO_GROUP and (torch.compiler.is_compiling() or active_fake_mode() is not None):
+    if group_id != NO_GROUP and (torch.compiler.is_compiling() or active_fake_mode() or get_proxy_mode()):
         return False
     return torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *experts, *shared)
 
@@ -222,7 +229,7 @@ def apply(
     if is_compiling or _needs_operator(x, topk_idx, topk_weights, experts, shared):
         arguments = x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:]
         if not _is_observed():
-            output: Tensor = _EagerLayer.apply(*arguments)
+            output: Tensor = _EagerLayer.apply(*arguments)  # type: ignore[no-untyped-call]
         elif _keeps(x, topk_weights, experts, group_id, shared):
             output = (_keeping_operator if group_id == NO_GROUP else _collective_keeping_operator)(*arguments)[0]
         else:

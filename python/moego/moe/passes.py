@@ -76,6 +76,7 @@ def backward(
     kept: Tensor | None = None,
     shared_kept: Tensor | None = None,
     fp8_training: bool = False,
+    call_number: int = 0,
 ) -> list[Tensor]:
     """With a group it dispatches `x` again. Where nothing is kept, it also repeats the first GEMM."""
     vectors = gate_up_bias, down_bias, norm_weight
@@ -89,9 +90,11 @@ def backward(
         if shared_down is not None and weights is None:  # the activation's backward kernel always reads weights
             weights = x.new_ones(*x.shape[:-1], shared_down.shape[:-2].numel(), dtype=torch.float32)
         shared = as_shared(Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, weights), x)
-        kept, shared_kept = (None if t is None or t.numel() == 0 else t.contiguous() for t in (kept, shared_kept))
+        kept, shared_kept = (None if t is None or t.numel() == 0 else densely(t) for t in (kept, shared_kept))
         gradient, run = densely(gradient.reshape(inputs[0].shape)), group.run if group else local.run
-        differentiation = Differentiation(False, gradient, kept, shared_kept, trains_experts, trains_shared)
+        differentiation = Differentiation(
+            False, gradient, kept, shared_kept, call_number, trains_experts, trains_shared
+        )
         of = run(inputs, experts, shared, differentiation)
     rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared
     wanted = differentiated(x, topk_idx, topk_weights, *rest, form, gate_up_bias, down_bias, norm_weight)
