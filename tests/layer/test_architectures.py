@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from packaging.version import Version
 from transformers.integrations import finegrained_fp8
 
 import moego
+from moego.moe import operator
 from support.layers import assert_near
 from support.reference import dequantise, dispatch_cast, random_operand
 
@@ -110,6 +112,14 @@ def results_of(block, x, topk_idx, topk_weights, target):
     return [output, *torch.autograd.grad(output, [*inputs, *block.parameters()], target)]
 
 
+def swapped_results_of(block, *call):
+    """A block that stayed eager would match itself."""
+    with patch.object(operator, "apply", wraps=operator.apply) as apply:
+        results = results_of(block, *call)
+    assert apply.call_count == 1
+    return results
+
+
 def refusal_of(name, fp8, device="cpu"):
     """None if the block gives its own results and gradients on moego, for small tokens and for large ones."""
     model = model_of(name, fp8)
@@ -123,7 +133,7 @@ def refusal_of(name, fp8, device="cpu"):
         refusal = str(error)
     else:
         for call, (want, *want_gradients) in zip(calls, stock, strict=True):
-            got, *gradients = results_of(block, *(tensor.to(device) for tensor in call))
+            got, *gradients = swapped_results_of(block, *(tensor.to(device) for tensor in call))
             assert_near(got, want, 0.04)
             for gradient, wanted in zip(gradients, want_gradients, strict=True):
                 assert_near(gradient.flatten(), wanted.flatten(), 0.015)
@@ -169,7 +179,7 @@ def test_each_architecture_matches_its_own_block_on_fp32_tokens_under_autocast(d
             except RuntimeError:  # its own forward mixes the dtypes
                 stock_failures.append(name)
                 continue
-            swapped = results_of(moego.swap_experts(model).mlp.experts, *call, target)
+            swapped = swapped_results_of(moego.swap_experts(model).mlp.experts, *call, target)
         for got, want in zip(swapped, stock, strict=True):
             assert got.dtype == want.dtype, name
             assert_near(got.flatten(), want.flatten(), 0.015)
