@@ -320,6 +320,19 @@ def test_additions_that_moego_does_not_skip_are_accepted():
     assert_near(model(tokens).logits, stock, 0.02)
 
 
+def test_a_compiled_block_takes_cached_parametrizations():
+    """LoRA on the experts' own weights adds those in each call."""
+    block = moego.swap_experts(model_of("mixtral")).model.layers[0].mlp.experts
+    inputs, weights = random_tokens(9, 64, 8, 3, "cpu"), list(block.parameters())
+    torch.nn.utils.parametrize.register_parametrization(block, "down_proj", Doubled())
+    compiled = torch.compile(lambda *inputs: block(*inputs), backend="aot_eager")
+    want = gradients(block, *inputs, weights, inputs[0])
+    for _ in range(2):
+        with torch.nn.utils.parametrize.cached():
+            assert all(map(same_bits, gradients(compiled, *inputs, weights, inputs[0]), want))
+    torch.compiler.reset()
+
+
 def filled_block(fp8, device):
     if not fp8:
         model = model_of("qwen3_moe", device, hidden_size=256)

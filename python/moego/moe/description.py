@@ -60,10 +60,17 @@ def names_used_by(kind: type) -> tuple[str, ...]:
     return tuple(sorted(name for name in names if isinstance(name, str)))
 
 
+def _names_to_probe(module: Any, kind: type) -> list[str]:
+    """A compiler's `hasattr` would really compute a parametrized weight, and leave it in PyTorch's cache of those."""
+    parametrized = module._modules.get("parametrizations", ())
+    return [name for name in names_used_by(kind) if name not in parametrized]
+
+
 def _class_members(module: Any, kind: type) -> dict[str, Any]:
     """What the class and its bases add to a Module."""
     if torch.compiler.is_dynamo_compiling():  # as in `describe`
-        names = [name for name in names_used_by(kind) if name not in _MODULE_MEMBERS and not name.startswith("__")]
+        names = [name for name in _names_to_probe(module, kind) if name not in _MODULE_MEMBERS]
+        names = [name for name in names if not name.startswith("__")]
         return {name: getattr(kind, name) for name in names if hasattr(module, name) and hasattr(kind, name)}
     return {
         name: member
@@ -93,7 +100,7 @@ def describe(module: Any) -> tuple[Any, ...]:
     if "parametrizations" in module._modules:  # as LoRA adds: a temporary subclass computes the weights that we get
         kind = kind.__bases__[0]
     if is_compiling:  # which cannot list attributes, and guards on hasattr alone
-        names = [name for name in names_used_by(kind) if hasattr(module, name) and name in module.__dict__]
+        names = [name for name in _names_to_probe(module, kind) if hasattr(module, name) and name in module.__dict__]
         attributes = {name: getattr(module, name) for name in names}
     else:
         attributes = module.__dict__
