@@ -11,7 +11,7 @@ from transformers.integrations.moe import use_experts_implementation
 import moego
 from moego.moe import operator
 from moego.moe.form import from_text
-from support.layers import assert_near, exact_tokens, gradients, plain_layer, random_tokens
+from support.layers import assert_near, exact_tokens, gradients, plain_layer, random_mxfp4, random_tokens
 from support.programs import run_python, run_ranks
 from support.reference import dequantise, dispatch_cast, random_operand, same_bits
 
@@ -140,7 +140,7 @@ def test_an_fp8_model_s_logits_are_those_of_its_own_experts(device, family, chan
         ({"quantisation": {"weight_block_size": (64, 128)}}, r"weight_block_size is \(64, 128\), but must be"),
         ({"quantisation": {"weight_block_size": None}}, "weight_block_size is None"),
         ({"quantisation": {"activation_scheme": "static"}}, "activation_scheme is 'static', but must be 'dynamic'"),
-        ({"expert_dtype": "fp4"}, "its weights are torch.int8, but must be float8_e4m3fn"),
+        ({"expert_dtype": "fp4"}, "its scales are torch.float32, but must be float8_e8m0fnu"),
         ({"moe_intermediate_size": 192}, "in FP8 they must be multiples of 16 and 128"),
     ],
 )
@@ -356,6 +356,26 @@ def test_fp8_training_stays_near_bf16_and_names_sizes_that_it_cannot_take(device
         assert_near(in_fp8.flatten(), in_bf16.flatten(), 0.05)
     with pytest.raises(RuntimeError, match="with fp8_training they must be multiples of 128"):
         moego.swap_experts(model_of("mixtral", device), fp8_training=True)
+
+
+@pytest.mark.skipif(not hasattr(transformers.FineGrainedFP8Config(), "expert_dtype"), reason="needs newer transformers")
+def test_fp4_experts_give_the_results_and_gradients_of_transformers_own_widening(device):
+    fp4, wide = {"expert_dtype": "fp4", "scale_fmt": "ue8m0"}, []
+    (model, block), (x, *routing) = fp8_model_of("qwen3_moe", device, fp4), exact_tokens(9, 256, 8, 3, device)
+    for name, rows, columns in ("gate_up_proj", 256, 256), ("down_proj", 256, 128):
+        (values, words), _ = random_mxfp4(8, rows, columns, device)
+        exponents = words.view(torch.float8_e8m0fnu)
+        block.load_state_dict({name: values, f"{name}_scale_inv": exponents}, strict=False)
+        wide.append(finegrained_fp8.Fp8Dequantize(None)._dequantize_one(values, exponents))
+    moego.swap_experts(model)
+    ours = gradients(block, x, *routing, [], x)
+    for got, want in zip(ours, gradients(lambda *given: plain_layer(*given, *wide), x, *routing, [], x), strict=True):
+        assert_near(got.flatten(), want.flatten(), 0.05)
+    compiled = torch.compile(lambda *inputs: block(*inputs), fullgraph=True, backend="aot_eager")
+    assert all(map(same_bits, gradients(compiled, x, *routing, [], x), ours))
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="in MXFP4 they must be multiples of 128"):
+        moego.swap_experts(fp8_model_of("qwen3_moe", device, fp4, moe_intermediate_size=192)[0])
 
 
 def test_gradients_pass_through_frozen_fp8_experts(device):

@@ -18,6 +18,7 @@ from moego.moe import operator
 from moego.moe.description import Description, describe
 from moego.moe.experts import Experts
 from moego.moe.form import ExpertForm, as_text
+from moego.moe.formats import FP8, MXFP4
 from moego.moe.recognition import Candidate, UnrecognizedError, recognize
 from moego.moe.share import is_distributed
 from moego.moe.stand_in import Storage
@@ -90,19 +91,34 @@ def _experts_or_obstacle(block: Any, fp8_training: bool) -> Experts | str:
         return str(verdict)
     first = "gate_up_proj" if block.has_gate else "up_proj"
     gate_up, down = getattr(block, first), block.down_proj
-    if down.dtype not in ((torch.float8_e4m3fn,) if fp8 else (torch.bfloat16, torch.float32)):
-        return f"its weights are {down.dtype}, but must be {'float8_e4m3fn' if fp8 else 'bfloat16 or float32'}"
+    if down.dtype not in ((FP8.dtype, MXFP4.dtype) if fp8 else (torch.bfloat16, torch.float32)):
+        return f"its weights are {down.dtype}, but must be {'float8_e4m3fn or int8' if fp8 else 'bfloat16 or float32'}"
     gate_up_scales = down_scales = gate_up_bias = down_bias = None
     if fp8:  # despite their name, the scales multiply the values, as ours do
         gate_up_scales, down_scales = getattr(block, f"{first}_scale_inv"), block.down_proj_scale_inv
-        for dtype in gate_up_scales.dtype, down_scales.dtype:
-            if dtype not in _EXACT_IN_FLOAT32:
-                return f"its scales are {dtype}, but must be float32, bfloat16, float16 or float8_e8m0fnu"
-        gate_up_scales, down_scales = _widened(gate_up_scales), _widened(down_scales)
+        is_fp4 = down.dtype == MXFP4.dtype
+        if obstacle := _scales_obstacle(gate_up_scales, is_fp4) or _scales_obstacle(down_scales, is_fp4):
+            return obstacle
+        convert = _packed if is_fp4 else _widened
+        gate_up_scales, down_scales = convert(gate_up_scales), convert(down_scales)
     if block.has_bias:
         gate_up_bias, down_bias = getattr(block, f"{first}_bias"), block.down_proj_bias
     weights = gate_up, gate_up_scales, down, down_scales
     return Experts(*weights, float(limit), verdict or None, gate_up_bias, down_bias, norm_weight, fp8_training)
+
+
+def _scales_obstacle(scales: torch.Tensor, is_fp4: bool) -> str | None:
+    if scales.dtype not in ((torch.float8_e8m0fnu,) if is_fp4 else _EXACT_IN_FLOAT32):
+        allowed = "float8_e8m0fnu, as in MXFP4" if is_fp4 else "float32, bfloat16, float16 or float8_e8m0fnu"
+        return f"its scales are {scales.dtype}, but must be {allowed}"
+    if is_fp4 and scales.shape[-1] % MXFP4.scales_dtype.itemsize:
+        return f"its rows have {scales.shape[-1]} scales of 32 values, but in MXFP4 they must be multiples of 128"
+    return None
+
+
+def _packed(exponents: torch.Tensor) -> torch.Tensor:
+    """Four in each word. A block has DTensors only between its calls, where just their presence is checked."""
+    return exponents if is_distributed(exponents) else exponents.view(MXFP4.scales_dtype)
 
 
 def _widened(scales: torch.Tensor) -> torch.Tensor:

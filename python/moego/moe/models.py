@@ -13,13 +13,13 @@ def swap_experts(model: Model, *, fp8_training: bool = False) -> Model:
     """Makes every block of experts in a transformers model run on moego. It is not collective.
 
     The parameters stay where they are, so the model can still be moved, saved, trained and sharded. It may be split by
-    transformers' own expert parallelism. Gradients pass through FP8 experts if those are frozen.
+    transformers' own expert parallelism. Gradients pass through MXFP4 experts, and FP8 ones if those are frozen.
 
     Args:
         model: A model of transformers 5 or later that computes in BF16. Its experts are any that an `ExpertForm`
-            describes, in BF16, in FP32, or in FP8 with a scale for each block of 128 x 128. Their form is found by
-            running their own code. Their sizes follow `MoELayer`'s rules. FP32 weights or inputs need BF16 autocast, or
-            FSDP's `param_dtype=torch.bfloat16`; without either, calling the model is an error.
+            describes, in BF16, in FP32, in FP8 with a scale for each block of 128 x 128, or in DeepSeek-V4's MXFP4.
+            Their form is found by running their own code. Their sizes follow `MoELayer`'s rules. FP32 weights or inputs
+            need BF16 autocast, or FSDP's `param_dtype=torch.bfloat16`; without either, calling the model is an error.
         fp8_training: Multiplies in FP8, forward and backward, as `MoELayer` does with this option. The experts must
             then be BF16 or FP32, with sizes that are multiples of 128.
 
