@@ -91,6 +91,10 @@ def check_moves(weights, inputs, mesh, want):
     late, assigned, whole = build(on_meta, world), build(on_meta, world), sharded(on_meta, mesh)
     with pytest.raises(RuntimeError, match="down is on meta, but must be on the CPU or a GPU"):
         late(*inputs)
+    if world.rank() == 0:
+        late.to_empty(device=device)
+    with pytest.raises(RuntimeError, match="down is on meta"):  # on rank 0 too, which must not wait
+        late(*inputs)
     late.to_empty(device=device).load_state_dict(state)
     assigned.load_state_dict(state, assign=True)
     of_dtensors = moego.MoELayer(*whole, group=world).to_empty(device=device)

@@ -66,19 +66,23 @@ class ExpertGroup:
     def _follow(self, down: Tensor) -> None:
         """Takes a buffer on the weights' device. A call does this, since moving a module is not collective."""
         has_device = isinstance(down, Tensor) and down.device.type in ("cpu", "cuda")
-        if self._device is None and not has_device:
-            raise RuntimeError(
-                f"down is on {getattr(down, 'device', None)}, but must be on the CPU or a GPU: "
-                "give the layer weights there, with to_empty() or load_state_dict(assign=True)"
-            )
-        if not has_device or isinstance(self._group, Buffer):
+        if isinstance(self._group, Buffer) or (self._device is not None and not has_device):
             return  # the pass refuses the weights, and tells the peers
-        if down.is_cuda and torch.cuda.is_current_stream_capturing():
+        if has_device and down.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 f"the layer has been moved to {down.device}, so its next call builds a buffer, which a CUDA graph "
                 "cannot capture: make an eager call first"
             )
-        self._use(shared_buffer(self._group, self._hidden, down.device, self._layer_number))
+
+        def find_device() -> torch.device:
+            if not has_device:
+                raise RuntimeError(
+                    f"down is on {getattr(down, 'device', None)}, but must be on the CPU or a GPU: "
+                    "give the layer weights there, with to_empty() or load_state_dict(assign=True)"
+                )
+            return down.device
+
+        self._use(shared_buffer(self._group, self._hidden, find_device, self._layer_number))
 
     @contextmanager
     def in_pass(self, experts: Experts, *, backward: bool) -> Iterator[None]:

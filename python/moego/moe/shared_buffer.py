@@ -76,9 +76,11 @@ def join(group: dist.ProcessGroup, build: Callable[[], torch.Tensor]) -> tuple[d
     return buffer, max(numbers)
 
 
-def shared_buffer(group: dist.ProcessGroup, hidden: int, device: torch.device, layer_number: int) -> deep_ep.Buffer:
-    """For the first call of a layer that has been moved to a device. It is collective."""
-    buffer, numbers = _agree(group, lambda: _Request(hidden, device, True, layer_number))
+def shared_buffer(
+    group: dist.ProcessGroup, hidden: int, find_device: Callable[[], torch.device], layer_number: int
+) -> deep_ep.Buffer:
+    """For the first call of a layer that has been moved. If `find_device` fails, it fails on every rank."""
+    buffer, numbers = _agree(group, lambda: _Request(hidden, find_device(), True, layer_number))
     if len(set(numbers)) > 1:
         raise RuntimeError(f"the ranks called the group's layers {list(numbers)}, but all ranks must agree")
     return cast(deep_ep.Buffer, buffer)
