@@ -175,7 +175,7 @@ def test_ranks_use_it_only_if_they_differentiate_the_same_call(device, hosts, ca
 
     with_kept, without, spoiled = (
         world.together(lambda rank, _, change=change: differentiate(rank, change))
-        for change in (lambda kept: kept, lambda kept: kept[:0], lambda kept: kept.zero_())
+        for change in (lambda kept: kept, lambda kept: kept[:0], torch.zeros_like)
     )
     assert all(map(same_bits, with_kept, without))
     assert same_bits(spoiled[0], without[0]) == (calls[0] != calls[1])

@@ -346,7 +346,7 @@ def filled_block(fp8, device):
 
 def test_fp8_training_stays_near_bf16_and_names_sizes_that_it_cannot_take(device):
     model = model_of("mixtral", device, hidden_size=128, intermediate_size=128)
-    block, inputs = model.model.layers[1].mlp.experts, random_tokens(40, 128, model.config.num_local_experts, 3, device)
+    block, inputs = model.model.layers[0].mlp.experts, random_tokens(40, 128, model.config.num_local_experts, 3, device)
     steps = []
     for fp8_training in False, True:
         moego.swap_experts(model, fp8_training=fp8_training)

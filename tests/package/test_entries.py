@@ -33,10 +33,10 @@ def test_an_entry_takes_as_many_arguments_as_its_stub(stub):
 
 
 def test_a_frame_holds_40_arguments():
-    with pytest.raises(RuntimeError, match="was given 40 arguments"):
-        core.Survey(*range(40))
-    with pytest.raises(TypeError, match="at most 40 arguments"):
-        core.Survey(*range(41))
+    with pytest.raises(RuntimeError, match="was given 48 arguments"):
+        core.Survey(*range(48))
+    with pytest.raises(TypeError, match="at most 48 arguments"):
+        core.Survey(*range(49))
 
 
 def test_an_argument_of_the_wrong_type_is_named():

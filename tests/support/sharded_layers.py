@@ -81,6 +81,8 @@ def check_dtensors_that_do_not_fit(weights, mesh):
             moego.MoELayer(gate_up, wrong, group=world)
         with pytest.raises(RuntimeError, match=message):
             layer.register_parameter("down", torch.nn.Parameter(wrong))
+        with pytest.raises(RuntimeError, match=message.removeprefix("down")):
+            torch.func.functional_call(layer, {"down": wrong}, random_tokens(2, HIDDEN, EXPERTS, 2, down.device))
     with pytest.raises(TypeError, match="shared_gate_up has type DTensor"):
         moego.MoELayer(gate_up, down, shared=sharded(weights, mesh), group=world)
 

@@ -308,7 +308,7 @@ class MoELayer(torch.nn.Module):
             keep_from_fsdp_broadcast(self)
 
     def _check_assigned(self, name: str, value: object) -> None:
-        """A call takes the local part of a DTensor on trust. With one rank, FSDP may split the weights as it likes."""
+        """Names a wrong DTensor as it is assigned. With one rank, FSDP may split the weights as it likes."""
         if self._share is None or self._share.ranks == 1 or name not in ROUTED_NAMES or not is_distributed(value):
             return
         self._share.check_sharded(name, value, allows_fsdp=True)

@@ -24,7 +24,7 @@ def swap_experts(model: Model, *, fp8_training: bool = False) -> Model:
             then be BF16 or FP32, with sizes that are multiples of 128.
 
     Returns:
-        The same model, changed in place.
+        The same model, changed in place. The choice is kept in its config, and so holds for any model that shares that.
 
     Raises:
         RuntimeError: The model has no such experts, or a block is not shown to compute what moego does. The message

@@ -62,8 +62,12 @@ class Share:
         return is_distributed(weights) and len(weights.placements) == 1 and weights.device_mesh.size() == self.ranks
 
     def to_local(self, weights: Any) -> Any:
-        """This rank's part of a layer's own weights, with gradients. They have passed `check_sharded`."""
-        return weights.to_local() if self.is_one_part_each(weights) else weights
+        """This rank's part of a layer's own weights, with gradients."""
+        if not self.is_one_part_each(weights):
+            return weights
+        if self.ranks > 1 and not torch.compiler.is_compiling():  # functional_call puts weights in place unchecked
+            self.check_sharded("a tensor of the routed experts", weights)
+        return weights.to_local()
 
     def to_global(self, part: torch.Tensor) -> torch.Tensor:
         """A DTensor on the same memory. A checkpoint takes plain tensors for copies, and keeps only one rank's."""
