@@ -206,6 +206,7 @@ class MoELayer(torch.nn.Module):
         Ranks may have different numbers of tokens, including none. The call can be captured in a CUDA graph, and is one
         operator to `torch.compile`. It has first-order gradients for every floating-point argument, and for its own
         weights unless they are quantized. The backward pass widens quantized ones to BF16, in temporary memory.
+        A call that needs gradients keeps the first GEMM's results for them.
 
         Args:
             x: `bfloat16 [..., hidden]`, on the layer's device. Under BF16 autocast it may be `float32`.

@@ -1,4 +1,4 @@
-"""Times one of vLLM's MoE layers, stock and with the plugin, for other forms of experts and for MXFP4.
+"""Times one of vLLM's MoE layers, stock and with the plugin, for experts that are not plain SwiGLU.
 
 PYTHONPATH=tests python -m support.engines.vllm_speed [PATTERN] [--moe-backend NAME]
 
@@ -29,8 +29,6 @@ MODELS = {
     "nemotron/bf16": ("bf16", (128, 6, 2688, 1856), RELU2.copy),
     "nemotron/fp8": ("fp8", (128, 6, 2688, 1920), RELU2.copy),  # widened to whole blocks
     "gpt-oss/bf16": ("bf16", (32, 4, 2880, 2880), gpt_oss),
-    "swiglu/mxfp4": ("mxfp4", (32, 6, 4096, 2048), dict),
-    "situ/mxfp4": ("mxfp4", (32, 6, 4096, 2048), partial(dict, activation="situ", activation_situ_beta=4.0)),
 }
 TOKENS = 1, 32, 4096
 
