@@ -126,7 +126,7 @@ def check_checkpoints(weights, folder):
 
 
 def check_training(weights, inputs):
-    """The ways that docs/layer.md gives, against the whole batch on one rank."""
+    """The ways that docs/expert_parallelism.md gives, against the whole batch on one rank."""
     world, device = dist.group.WORLD, weights[0].device
     mesh = init_device_mesh(device.type, (world.size(),))
 
