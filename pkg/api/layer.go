@@ -78,7 +78,8 @@ type passArguments struct {
 	Keeps            bool        // for the forward pass; the rest are for the backward one
 	Gradient         tensor.View `optional:"true"` // of the result
 	Kept, SharedKept tensor.View `optional:"true"`
-	CallNumber       int
+	CallTag          int
+	CallTags         tensor.View `optional:"true"`
 	TrainsExperts    bool
 	TrainsShared     bool
 }
@@ -104,7 +105,8 @@ func (a *passArguments) pass(room *forwardRoom) (moe.Pass, error) {
 
 func (a *passArguments) routedPass(f *moe.Forward) (moe.LocalPass, error) {
 	if a.Gradient.Present() {
-		b := &moe.Backward{Gradient: a.Gradient, Kept: a.Kept, CallNumber: a.CallNumber, TrainsExperts: a.TrainsExperts, Options: a.Options}
+		b := &moe.Backward{Gradient: a.Gradient, Kept: a.Kept, TrainsExperts: a.TrainsExperts, Options: a.Options}
+		b.CallTag = moe.CallTag{Value: a.CallTag, Entries: a.CallTags}
 		return b, a.copyTo(&b.Experts, &b.Inputs)
 	}
 	f.Options, f.Keeps = a.Options, a.Keeps

@@ -15,7 +15,7 @@ type Backward struct {
 	Inputs
 	Gradient      tensor.View // of the forward pass's Out
 	Kept          tensor.View // optional: the forward pass's. Without it, that pass is repeated as far as need be
-	CallNumber    int         // with a Group: that of the forward pass among the layer's, from 1; or 0, and then Kept is not used
+	CallTag       CallTag     // with a Group, which does not use Kept without it
 	Addend        tensor.View // optional: joins OfTokens as a Forward's joins its Out
 	TrainsExperts bool
 	Options

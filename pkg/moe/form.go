@@ -12,7 +12,7 @@ import (
 // Function is what an activation applies to its gate, or without a gate to its only input.
 type Function int32
 
-// The functions. Their numbers are also in kernels/moe/form_activation.cuh and kernels/cpu/forms.c.
+// The functions. Their numbers are also in kernels/moe/form_functions.cuh and kernels/cpu/forms.c.
 const (
 	SiLU Function = iota // gate * sigmoid(Alpha * gate)
 	GELU

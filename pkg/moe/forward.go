@@ -25,7 +25,7 @@ type Forward struct {
 	Out, Workspace tensor.View
 
 	// Keeps asks for Kept, which spares a Backward from repeating this pass. It does not change the bits of Out. With a
-	// Group, only an eager pass through the rings keeps anything, and only if the layer Decodes.
+	// Group, only an eager pass through the rings keeps anything.
 	Keeps     bool
 	Kept      tensor.View
 	onlyKeeps bool // and computes no Out

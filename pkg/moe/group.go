@@ -2,7 +2,6 @@ package moe
 
 import (
 	"errors"
-	"math"
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep"
@@ -40,13 +39,10 @@ type GroupSettings struct {
 	DecodeGraphs bool // take the decode path, if this rank's tokens are few enough
 }
 
-// Calls is the number that a pass makes: a dispatch and a combine, and in a backward pass a dispatch of the gradients.
-// Where the layer may decode, barriers come first: one to pick a forward pass's path, or two to compare CallNumbers.
+// Calls is the number that a pass makes: a dispatch and a combine. A backward pass also dispatches the gradients, and a
+// forward pass that may decode first has a barrier, to pick its path.
 func Calls(decodes, backward bool) int {
-	switch {
-	case decodes && backward:
-		return 5
-	case decodes || backward:
+	if decodes || backward {
 		return 3
 	}
 	return 2
@@ -142,10 +138,10 @@ func (s *steps) prefill(f *Forward, shared LocalPass, room int) {
 	if ends := &dispatch.Handle.SourceEnds; s.Captured && s.err == nil { // the room for more tokens must not cost time
 		arrived.Arrived = ends.Matrix(ends.At(0, s.Buffer.Ranks-1, 0), 1, 1, 1)
 	}
-	local := &Forward{Experts: f.Experts, Inputs: arrived, Options: f.Options, OutInWorkspace: true, Keeps: f.Keeps && s.Decodes && !s.Captured}
+	local := &Forward{Experts: f.Experts, Inputs: arrived, Options: f.Options, OutInWorkspace: true, Keeps: f.Keeps && !s.Captured}
 	s.runPass(local)
 	f.Kept = local.Kept
-	f.Out = s.callWith(dispatch, ep.Combine, ep.Rows{Values: local.Out}, bias).Values
+	f.Out = s.combineThroughRings(dispatch, ep.Rows{Values: local.Out}, bias).Values
 }
 
 // send dispatches through the rings, and returns the inputs of this rank's experts. Outside a graph the host waits for
@@ -167,33 +163,35 @@ func (s *steps) send(e *Experts, in *Inputs, room int) (*ep.Call, Inputs) {
 	}
 }
 
-// callWith makes a call through the rings with the handle of a dispatch. Only a combine may have a bias.
-func (s *steps) callWith(dispatch *ep.Call, operation ep.Operation, in ep.Rows, bias tensor.View) *ep.Rows {
+// combineThroughRings sums rows with the handle of their dispatch.
+func (s *steps) combineThroughRings(dispatch *ep.Call, in ep.Rows, bias tensor.View) *ep.Rows {
 	return s.call(&ep.Call{
-		Operation: operation, Flow: ep.Rings, Repeats: operation == ep.Dispatch, In: in, Handle: dispatch.Handle,
-		Biases: [2]tensor.View{bias}, SMs: s.RingSMs, Stream: s.Stream,
+		Operation: ep.Combine, Flow: ep.Rings, In: in, Handle: dispatch.Handle, Biases: [2]tensor.View{bias}, SMs: s.RingSMs, Stream: s.Stream,
 	})
 }
 
-// allDifferentiate says whether every rank has kept the same forward pass. What a rank keeps is for its peers' tokens, so
-// it is of no use if they differentiate another call. A barrier finds the largest number, and so two find the least too.
-func (s *steps) allDifferentiate(b *Backward) bool {
-	const unknown = math.MaxUint16
-	if !s.Decodes {
-		return false
+// CallTag names the forward pass that has kept something. A rank keeps rows for its peers' tokens, so those are of use only
+// if all the ranks differentiate that same pass.
+type CallTag struct {
+	Value   int         // the same on all ranks, under 2^22, and as good as random
+	Entries tensor.View // optional: int32, with the Value for each expert of all the ranks
+}
+
+// sendGradients takes them the way of the tokens, and drops what is Kept unless every rank has this one's CallTag. The
+// tags go as the experts' counts, which a dispatch adds up over the ranks and has no use for itself.
+func (s *steps) sendGradients(b *Backward, ofTokens *ep.Call, room int) {
+	c := &ep.Call{
+		Operation: ep.Dispatch, Flow: ep.Rings, In: ep.Rows{Values: b.Gradient}, InRank: ofTokens.InRank, ExpertCounts: ofTokens.ExpertCounts,
+		Room: s.Buffer.Ranks * room, WaitsForCounts: !s.Captured, SMs: s.RingSMs, Stream: s.Stream,
 	}
-	number := 1 + b.CallNumber%(unknown-1)
-	numbers, canTell := [2]int{number, unknown - number}, b.CallNumber > 0 && !s.Captured
-	if !canTell {
-		numbers = [2]int{unknown, unknown}
+	hasTag := b.CallTag.Entries.Present() && !s.Captured
+	if hasTag {
+		c.ExpertCounts = b.CallTag.Entries
 	}
-	areAlike := canTell
-	for _, own := range numbers {
-		barrier := &ep.Call{Operation: ep.Barrier, Number: own, WaitsForCounts: !s.Captured, Stream: s.Stream}
-		s.call(barrier)
-		areAlike = areAlike && s.err == nil && barrier.Totals[0] == own
+	b.Gradient = s.call(c).Values
+	if s.err != nil || !hasTag || c.Totals[1] != s.Buffer.Ranks*b.CallTag.Value {
+		b.Kept = tensor.View{}
 	}
-	return areAlike
 }
 
 // RunOn is that of a Pass. The experts' gradients are those of this rank's.
@@ -204,16 +202,14 @@ func (b *Backward) runOn(g *Group, checkErr error, shared LocalPass) error {
 		var dispatch *ep.Call
 		bias, unscaled := b.Addend, b.Experts
 		unscaled.Down.Scales, unscaled.CastsToFP8 = tensor.View{}, false // so that the tokens are sent in BF16
-		if !s.allDifferentiate(b) {
-			b.Kept = tensor.View{}
-		}
 		s.duringDispatch(shared, &bias, func() {
-			dispatch, b.Inputs = s.send(&unscaled, &b.Inputs, s.roomInGraph(b.Tokens.Values.Size(-2)))
-			b.Gradient = s.callWith(dispatch, ep.Dispatch, ep.Rows{Values: b.Gradient}, tensor.View{}).Values
+			room := s.roomInGraph(b.Tokens.Values.Size(-2))
+			dispatch, b.Inputs = s.send(&unscaled, &b.Inputs, room)
+			s.sendGradients(b, dispatch, room)
 		})
 		b.Addend = tensor.View{} // which has a row for each of this rank's tokens, and not for those that have arrived
 		s.runPass(b)
-		sums := s.callWith(dispatch, ep.Combine, ep.Rows{Values: b.OfTokens, TopKWeights: b.OfWeights}, bias)
+		sums := s.combineThroughRings(dispatch, ep.Rows{Values: b.OfTokens, TopKWeights: b.OfWeights}, bias)
 		b.OfTokens, b.OfWeights = sums.Values, sums.TopKWeights
 	})
 }

@@ -181,6 +181,53 @@ def test_ranks_use_it_only_if_they_differentiate_the_same_call(device, hosts, ca
     assert same_bits(spoiled[0], without[0]) == (calls[0] != calls[1])
 
 
+def two_layers_on_two_ranks():
+    world = world_of(Shape(2), "cpu", True)
+    layers = [[moego.MoELayer(*random_experts(2, HIDDEN, 128, "cpu"), group=b) for _ in "ab"] for b in world.buffers]
+    return world, layers, random_tokens(300, HIDDEN, 4, 2, "cpu")
+
+
+def test_it_is_used_again_after_ranks_have_made_different_passes():
+    world, layers, inputs = two_layers_on_two_ranks()
+    want = world.together(lambda rank, _: step(layers[rank][0], inputs))
+    outputs = world.together(lambda rank, _: layers[rank][0](*inputs))
+    for mistake in (
+        lambda rank, _: layers[rank][rank](*inputs),
+        lambda rank, _: outputs[0].sum().backward() if rank == 0 else layers[1][0](*inputs),
+    ):
+        assert all("all ranks must agree" in error for error in world.errors(mistake))
+
+    def step_with(rank, change):
+        with changing_kept(change):
+            return step(layers[rank][0], inputs)[1]
+
+    assert same_bits(world.together(lambda rank, _: step_with(rank, torch.clone))[0], want[0][1])
+    assert not same_bits(world.together(lambda rank, _: step_with(rank, torch.zeros_like))[0], want[0][1])
+
+
+def test_a_recomputation_is_another_call_than_the_one_that_it_repeats():
+    """Rank 1 meets it with other tokens, so what rank 0 has then kept does not go with rank 1's gradients."""
+    world, layers, (x, *routing) = two_layers_on_two_ranks()
+    want = world.together(lambda rank, _: step(layers[rank][0], (x, *routing))[1])
+
+    def differentiate(rank, _):
+        layer, tokens = layers[rank][0], x.clone().requires_grad_()
+        output = checkpoint(layer, tokens, *routing, use_reentrant=False) if rank == 0 else layer(tokens, *routing)
+        if rank == 1:
+            layer(-2 * x, *routing)
+        return torch.autograd.grad(output, tokens, x)[0]
+
+    assert all(map(same_bits, world.together(differentiate), want))
+
+
+def test_tensors_without_values_of_their_own_still_go_through_the_dispatcher():
+    layer, inputs = layer_of("plain", "cpu"), random_tokens(9, HIDDEN, 5, 2, "cpu")
+    torch.sgn(layer(*inputs)).sum().backward()  # whose gradient is a tensor of zeros with no memory
+    assert not layer.down.grad.any()
+    on_meta = step(layer.to("meta"), [tensor.to("meta") for tensor in inputs])
+    assert on_meta[-1].shape == layer.down.shape
+
+
 def test_it_may_come_back_from_a_hook_at_any_address(device):
     layer, inputs = layer_of("plain", device), random_tokens(20, HIDDEN, 5, 3, device)
     with changing_kept(lambda kept: F.pad(kept.flatten(), (1, 0))[1:].view(kept.shape)):

@@ -51,7 +51,8 @@ class Differentiation(NamedTuple):
     gradient: Tensor | None = None  # of the result, which makes the pass a backward one
     kept: Tensor | None = None
     shared_kept: Tensor | None = None
-    call_number: int = 0  # with a group: which of the layer's forward passes has kept those, from 1
+    call_tag: int = 0  # with a group: that of the pass that has kept those
+    call_tags: Tensor | None = None  # the same for each expert, as the exchange sends it
     trains_experts: bool = False
     trains_shared: bool = False
 

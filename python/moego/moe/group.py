@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from moego.moe.experts import Differentiation, Experts, Inputs, Shared
 from moego.moe.shared_buffer import Group, decode_bytes, next_layer_number, shared_buffer
 
 NO_GROUP = 0  # in place of an ExpertGroup's id
+_TAG_BITS = 22  # see CallTag in pkg/moe/group.go
 
 
 class ExpertGroup:
@@ -40,7 +42,6 @@ class ExpertGroup:
     ) -> None:
         self._group, self._hidden, self._graph_tokens = group, hidden, graph_tokens or 0
         self._decode_graphs = decode_graphs
-        self.forward_passes = 0
         self._device: torch.device | None = None
         self._register(layer_number)
         if buffer is not None:
@@ -90,9 +91,17 @@ class ExpertGroup:
         if self._device is None or getattr(experts.down, "device", None) != self._device:
             self._follow(experts.down)
         runtime = self.buffer._live()
-        self.forward_passes += not backward
         with runtime.turn, runtime.collective(THROUGH_RINGS, core.FastCountGroupCalls(self.decodes, backward)):
             yield
+
+    def call_tag(self) -> Tensor:
+        """Names the last pass, alike on all ranks. It is a tensor so that a checkpoint recomputes it too."""
+        _, _, calls, _ = core.BufferStatus(self.buffer._live().id)
+        return torch.tensor(random.Random(calls).getrandbits(_TAG_BITS), device="cpu")
+
+    def with_tag(self, differentiation: Differentiation, call_tag: Tensor, down: Tensor) -> Differentiation:
+        tag, experts = int(call_tag), len(down) * self.buffer.group_size
+        return differentiation._replace(call_tag=tag, call_tags=down.new_full((experts,), tag, dtype=torch.int32))
 
     def run(self, inputs: Inputs, experts: Experts, shared: Shared, differentiation: Differentiation) -> Outputs:
         """Either pass, with the arguments that it has on one device."""

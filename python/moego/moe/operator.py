@@ -45,11 +45,11 @@ def _forward(*arguments: Any) -> Tensor:
     return passes.forward(*_grouped(*arguments)).detach()  # autograd would forbid changing a view in place
 
 
-def _keeping_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and what the routed and the shared experts keep for the backward pass, which may be empty."""
+def _keeping_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    """The result, and then what is kept for the backward pass, of which each part may be empty."""
     x, outputs = arguments[0], passes.run_pass(*_grouped(*arguments), keeps=True)
-    kept, shared_kept = (outputs[name] if name in outputs else _nothing(x) for name in ("kept", "shared_kept"))
-    return outputs["values"].view(x.shape).detach(), kept, shared_kept
+    kept = (outputs[name] if name in outputs else _nothing(x) for name in ("kept", "shared_kept", "call_tag"))
+    return outputs["values"].view(x.shape).detach(), *kept
 
 
 def _nothing(x: Tensor) -> Tensor:
@@ -66,13 +66,13 @@ def _empty_kept(x: Tensor, slots_per_token: int, experts: Experts) -> Tensor:
     return x.new_empty((slots + padding) // KEPT_ALIGNMENT * KEPT_ALIGNMENT, 2 * width, dtype=torch.uint8)
 
 
-def _keeping_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _keeping_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     x, topk_idx, _, experts, _, shared = _grouped(*arguments)
     kept = _empty_kept(x, math.prod(topk_idx.shape[-1:]), experts)
     if shared.gate_up is None or shared.down is None:
-        return _like(x), kept, _nothing(x)
+        return _like(x), kept, _nothing(x), _nothing(x)
     of_shared = Experts(shared.gate_up, shared.gate_up_scales, shared.down, shared.down_scales, math.inf, experts.form)
-    return _like(x), kept, _empty_kept(x, math.prod(shared.down.shape[:-2]), of_shared)
+    return _like(x), kept, _empty_kept(x, math.prod(shared.down.shape[:-2]), of_shared), _nothing(x)
 
 
 def _like(tensor: Tensor) -> Tensor:
@@ -90,8 +90,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, 
     routed = x, topk_idx, topk_weights, experts.gate_up, experts.down
     of_shared = shared.gate_up, shared.down, shared.weights
     scales = experts.gate_up_scales, experts.down_scales, shared.gate_up_scales, shared.down_scales
-    kept = output[1:] if isinstance(output, tuple) else (None, None)
-    ctx.call_number = ctx.group.forward_passes if ctx.group and isinstance(output, tuple) else 0
+    kept = output[1:] if isinstance(output, tuple) else (None, None, None)
     ctx.save_for_backward(*routed, *of_shared, *experts.vectors(), *scales, *kept)
     ctx.set_materialize_grads(False)  # or autograd would make zeros as large as what is kept
 
@@ -101,9 +100,9 @@ def _differentiate(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor 
     if gradient is None:  # and yet any peers wait for this pass
         gradient = torch.zeros_like(saved[0])
     routed = *saved[:5], ctx.limit, ctx.group_id, any(needs[3:7]) or any(needs[15:])
-    arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:], ctx.fp8_training, ctx.call_number
+    arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:], ctx.fp8_training
     backward = passes.backward
-    if torch.is_grad_enabled() or _is_observed():  # the operator refuses a second order
+    if torch.is_grad_enabled() or _is_observed() or not _are_plain(gradient, *saved):  # a second order is refused there
         backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
     of = dict(zip(passes.differentiated(*arguments), backward(gradient, *arguments), strict=True)).get
     of_routed = of("values"), None, of("weights"), of("gate_up"), None, of("down"), None, None, None
@@ -115,6 +114,16 @@ def _differentiate(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor 
 def _is_observed() -> bool:
     """Whether a compiler, a trace or a dispatch mode must see the call."""
     return torch.compiler.is_compiling() or is_traced()
+
+
+def _are_plain(*values: object) -> bool:
+    """Whether all tensors among them have their values in memory, so that the dispatcher has nothing to do for them."""
+    for value in values:
+        if isinstance(value, Tensor) and (
+            type(value) not in (Tensor, torch.nn.Parameter) or value.is_meta or value.is_neg() or value._is_zerotensor()
+        ):
+            return False
+    return True
 
 
 class _EagerLayer(torch.autograd.Function):
@@ -142,7 +151,7 @@ def _define(name: str, effect: EffectType | None) -> tuple[Any, Any, Any]:
     """An operator, one that also keeps what the backward pass needs, and that of the backward pass."""
     operator = _define_forward(name, _forward, "Tensor", effect)
     operator.register_fake(lambda x, *_: _like(x))
-    keeping = _define_forward(f"{name}_keeping", _keeping_forward, "(Tensor, Tensor, Tensor)", effect)
+    keeping = _define_forward(f"{name}_keeping", _keeping_forward, "(Tensor, Tensor, Tensor, Tensor)", effect)
     backward = torch.library.custom_op(f"{name}_backward", passes.backward, mutates_args=())
     backward.register_fake(_backward_shapes)
     backward.register_autograd(refuse_second_order)
@@ -228,7 +237,7 @@ def apply(
         refuse_transforms("moego's layer")
     if is_compiling or _needs_operator(x, topk_idx, topk_weights, experts, shared):
         arguments = x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:]
-        if not _is_observed():
+        if not _is_observed() and _are_plain(*arguments):
             output: Tensor = _EagerLayer.apply(*arguments)  # type: ignore[no-untyped-call]
         elif _keeps(x, topk_weights, experts, group_id, shared):
             output = (_keeping_operator if group_id == NO_GROUP else _collective_keeping_operator)(*arguments)[0]

@@ -22,7 +22,10 @@ def run_pass(
     try:
         with group.in_pass(experts, backward=False) if group else contextlib.nullcontext():
             inputs, run = as_inputs(x, topk_idx, topk_weights, experts), group.run if group else local.run
-            return run(inputs, experts, as_shared(shared, x), KEEPING if keeps else NO_GRADIENTS)
+            outputs = run(inputs, experts, as_shared(shared, x), KEEPING if keeps else NO_GRADIENTS)
+            if group and keeps:
+                outputs["call_tag"] = group.call_tag()
+            return outputs
     except RuntimeError:
         refuse_float32(x, experts, shared)
         raise
@@ -75,8 +78,8 @@ def backward(
     shared_down_scales: Tensor | None = None,
     kept: Tensor | None = None,
     shared_kept: Tensor | None = None,
+    call_tag: Tensor | None = None,
     fp8_training: bool = False,
-    call_number: int = 0,
 ) -> list[Tensor]:
     """With a group it dispatches `x` again. Where nothing is kept, it also repeats the first GEMM."""
     vectors = gate_up_bias, down_bias, norm_weight
@@ -92,9 +95,9 @@ def backward(
         shared = as_shared(Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, weights), x)
         kept, shared_kept = (None if t is None or t.numel() == 0 else densely(t) for t in (kept, shared_kept))
         gradient, run = densely(gradient.reshape(inputs[0].shape)), group.run if group else local.run
-        differentiation = Differentiation(
-            False, gradient, kept, shared_kept, call_number, trains_experts, trains_shared
-        )
+        differentiation = Differentiation(False, gradient, kept, shared_kept, 0, None, trains_experts, trains_shared)
+        if group and call_tag is not None:
+            differentiation = group.with_tag(differentiation, call_tag, down)
         of = run(inputs, experts, shared, differentiation)
     rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared
     wanted = differentiated(x, topk_idx, topk_weights, *rest, form, gate_up_bias, down_bias, norm_weight)

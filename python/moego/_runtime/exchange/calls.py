@@ -180,6 +180,8 @@ class Calls:
             elif need != NEEDS_TIME and self.internode:
                 tensors = self.internode.serve(need)
                 if "forwarded" in tensors:  # which comes with the staging, but is part of a handle
+                    inputs = *inputs, tensors["forwarded"]
+                    self._unfinished = inputs, outputs, order
                     outputs["forwarded"] = tensors["forwarded"]
             need = core.Continue(self.id, goal, self.internode.served if self.internode else 0, *tensors.values())
         if need == NEEDS_NOTHING:
