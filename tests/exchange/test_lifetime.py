@@ -11,7 +11,7 @@ import torch
 from moego._runtime.core import core
 from moego.bench.ranks import in_threads
 from support import normal
-from support.programs import run_ranks
+from support.programs import run_python, run_ranks
 from support.ranks import Shape, World, check_dispatch, expected_sum
 
 
@@ -22,6 +22,42 @@ def test_waits_release_the_gil_and_answer_ctrl_c(device, hosts):
 
 def test_exit_waits_for_no_peer(device):
     run_ranks("failures", "leaving", "aaaa", device, exit_codes=[0, 0, 1, 0])
+
+
+ENDING_AT_EXIT = """
+import atexit, sys, threading, time
+ending, dropping = threading.Event(), threading.Event()
+late = sys.argv[1] == "late"
+if late:  # this runs after moego's own handler
+    atexit.register(lambda: (ending.set(), thread.join()))
+
+import torch.distributed as dist
+from moego._runtime.exchange.communicator import Communicator, Limits
+
+class SlowToDrop:
+    def __del__(self):
+        dropping.set()
+        time.sleep(0.5)
+        print("dropped", flush=True)
+
+def own():
+    communicator = Communicator(dist.HashStore(), 0, [0], False, Limits(5))
+    communicator.backend, communicator._aborter = SlowToDrop(), finished
+    if late:
+        ending.wait()
+    communicator.shut_down()
+
+(finished := threading.Thread(target=int)).start()
+(thread := threading.Thread(target=own, daemon=True)).start()
+if not late:
+    dropping.wait()
+"""
+
+
+@pytest.mark.parametrize(("when", "printed"), [("early", "dropped\n"), ("late", "")])
+def test_no_backend_is_destroyed_while_the_interpreter_finalises(when, printed):
+    """A real one would then abort the process, but only if the timing is right."""
+    assert run_python("-c", ENDING_AT_EXIT, when).stdout == printed
 
 
 def test_a_hundred_buffers_leave_nothing_behind_and_keep_no_socket(device):

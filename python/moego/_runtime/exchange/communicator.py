@@ -28,11 +28,16 @@ gloo_lock = threading.Lock()
 _environment_lock = threading.Lock()
 
 
+def _never_free(kept: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+
+
 class _Endings:
     """Threads that end backends. One that came back from C++ while the interpreter finalises would cause a SIGABRT."""
 
     def __init__(self) -> None:
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._drops: weakref.WeakSet[threading.Event] = weakref.WeakSet()
         self._lock, self._exiting = threading.Lock(), False
         atexit.register(self._keep_out_of_exit)
 
@@ -48,15 +53,28 @@ class _Endings:
             self._threads.add(threading.current_thread())
         end()
 
+    def drop_backend(self, communicator: "Communicator") -> None:
+        """Its destructor too is C++ that lets go of the GIL. So exit waits for one that runs, and starts no other."""
+        dropped = threading.Event()
+        with self._lock:
+            if self._exiting:
+                _never_free(communicator)
+                return
+            self._drops.add(dropped)
+        del communicator.backend
+        dropped.set()
+
     def _keep_out_of_exit(self) -> None:
         with self._lock:
-            self._exiting, threads = True, list(self._threads)
+            self._exiting, threads, drops = True, list(self._threads), list(self._drops)
         deadline = time.monotonic() + SHUTDOWN_SECONDS
+        for dropped in drops:
+            dropped.wait(max(0, deadline - time.monotonic()))
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
         if any(thread.is_alive() for thread in threads):  # so they wait for graphs, which must now never be freed
             for graph in (kept for kept in gc.get_objects() if issubclass(type(kept), torch.cuda.CUDAGraph)):
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
+                _never_free(graph)
 
 
 _endings = _Endings()
@@ -166,4 +184,4 @@ class Communicator:
         while self.lingers():
             time.sleep(1)
         (self._aborter or _endings.start(self.backend.shutdown)).join()
-        del self.backend
+        _endings.drop_backend(self)
