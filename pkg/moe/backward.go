@@ -170,7 +170,8 @@ func (b *Backward) Run() error {
 	return s.err
 }
 
-// prepare converts the weights, and makes the numberings that no copy of rows brings with it.
+// prepare widens or casts the weights. It also numbers the slots of any packing that copies no rows, since a copy would
+// have numbered them.
 func (b *Backward) prepare(s *steps) {
 	p, g := &b.packing, &b.gemms
 	s.widen(&b.Experts, &b.wide)

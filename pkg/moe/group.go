@@ -177,8 +177,9 @@ type CallTag struct {
 	Entries tensor.View // optional: int32, with the Value for each expert of all the ranks
 }
 
-// sendGradients takes them the way of the tokens, and drops what is Kept unless every rank has this one's CallTag. The
-// tags go as the experts' counts, which a dispatch adds up over the ranks and has no use for itself.
+// sendGradients dispatches the gradients to the ranks that got their tokens. It drops what is Kept unless every rank has
+// this one's CallTag. To find that out, it sends the tag in place of the experts' counts: a dispatch adds those up over the
+// ranks for its caller, and does not use them itself.
 func (s *steps) sendGradients(b *Backward, ofTokens *ep.Call, room int) {
 	c := &ep.Call{
 		Operation: ep.Dispatch, Flow: ep.Rings, In: ep.Rows{Values: b.Gradient}, InRank: ofTokens.InRank, ExpertCounts: ofTokens.ExpertCounts,
@@ -200,11 +201,11 @@ func (b *Backward) RunOn(g *Group) error { return b.runOn(g, b.check(), nil) }
 func (b *Backward) runOn(g *Group, checkErr error, shared LocalPass) error {
 	return g.inPass(ep.CallerOf(g.Layer, true), &b.Options, checkErr, func(s *steps) {
 		var dispatch *ep.Call
-		bias, unscaled := b.Addend, b.Experts
-		unscaled.Down.Scales, unscaled.CastsToFP8 = tensor.View{}, false // so that the tokens are sent in BF16
+		bias, inBF16 := b.Addend, b.Experts
+		inBF16.Down.Scales, inBF16.CastsToFP8 = tensor.View{}, false // whatever the experts' format, the tokens are sent in BF16
 		s.duringDispatch(shared, &bias, func() {
 			room := s.roomInGraph(b.Tokens.Values.Size(-2))
-			dispatch, b.Inputs = s.send(&unscaled, &b.Inputs, room)
+			dispatch, b.Inputs = s.send(&inBF16, &b.Inputs, room)
 			s.sendGradients(b, dispatch, room)
 		})
 		b.Addend = tensor.View{} // which has a row for each of this rank's tokens, and not for those that have arrived

@@ -51,8 +51,8 @@ class Differentiation(NamedTuple):
     gradient: Tensor | None = None  # of the result, which makes the pass a backward one
     kept: Tensor | None = None
     shared_kept: Tensor | None = None
-    call_tag: int = 0  # with a group: that of the pass that has kept those
-    call_tags: Tensor | None = None  # the same for each expert, as the exchange sends it
+    call_tag: int = 0  # with a group: names the forward pass that made `kept`
+    call_tags: Tensor | None = None  # `call_tag` once for each expert of all the ranks, to send to them
     trains_experts: bool = False
     trains_shared: bool = False
 

@@ -47,7 +47,7 @@ def _forward(*arguments: Any) -> Tensor:
 
 def _keeping_forward(*arguments: Any) -> tuple[Tensor, ...]:
     """The result, and then what is kept for the backward pass, of which each part may be empty."""
-    x, outputs = arguments[0], passes.run_pass(*_grouped(*arguments), keeps=True)
+    x, outputs = arguments[0], passes.run_forward(*_grouped(*arguments), keeps=True)
     kept = (outputs[name] if name in outputs else _nothing(x) for name in ("kept", "shared_kept", "call_tag"))
     return outputs["values"].view(x.shape).detach(), *kept
 
@@ -102,7 +102,8 @@ def _differentiate(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor 
     routed = *saved[:5], ctx.limit, ctx.group_id, any(needs[3:7]) or any(needs[15:])
     arguments: Any = *routed, *saved[5:8], any(needs[9:13]), ctx.form, *saved[8:], ctx.fp8_training
     backward = passes.backward
-    if torch.is_grad_enabled() or _is_observed() or not _are_plain(gradient, *saved):  # a second order is refused there
+    # Gradients are enabled here only for a second order, which the operator refuses.
+    if torch.is_grad_enabled() or _is_observed() or not _are_plain(gradient, *saved):
         backward = _backward_operator if ctx.group_id == NO_GROUP else _collective_backward_operator
     of = dict(zip(passes.differentiated(*arguments), backward(gradient, *arguments), strict=True)).get
     of_routed = of("values"), None, of("weights"), of("gate_up"), None, of("down"), None, None, None

@@ -1,6 +1,8 @@
 """A layer's forward and backward passes on tensors as its user gives them, on one device or with a group."""
 
 import contextlib
+import inspect
+from typing import Any
 
 import torch
 
@@ -15,9 +17,10 @@ from moego.moe.group import NO_GROUP, ExpertGroup
 Tensor = torch.Tensor
 
 
-def run_pass(
+def run_forward(
     x: Tensor, topk_idx: Tensor, topk_weights: Tensor, experts: Experts, group_id: int, shared: Shared, keeps: bool
 ) -> Outputs:
+    """A forward pass, with all that it has allocated. If it `keeps`, that includes what the backward pass needs."""
     group = ExpertGroup.by_id[group_id] if group_id else None
     try:
         with group.in_pass(experts, backward=False) if group else contextlib.nullcontext():
@@ -36,7 +39,7 @@ def forward(
 ) -> Tensor:
     """A forward pass that keeps nothing. On one device it has a shorter way, for the sake of decode steps."""
     if group_id != NO_GROUP:
-        sums = run_pass(x, topk_idx, topk_weights, experts, group_id, shared, keeps=False)["values"]
+        sums = run_forward(x, topk_idx, topk_weights, experts, group_id, shared, keeps=False)["values"]
     else:
         try:
             sums = local.forward(as_inputs(x, topk_idx, topk_weights, experts), experts, as_shared(shared, x))
@@ -95,7 +98,13 @@ def backward(
         shared = as_shared(Shared(shared_gate_up, shared_gate_up_scales, shared_down, shared_down_scales, weights), x)
         kept, shared_kept = (None if t is None or t.numel() == 0 else densely(t) for t in (kept, shared_kept))
         gradient, run = densely(gradient.reshape(inputs[0].shape)), group.run if group else local.run
-        differentiation = Differentiation(False, gradient, kept, shared_kept, 0, None, trains_experts, trains_shared)
+        differentiation = Differentiation(
+            gradient=gradient,
+            kept=kept,
+            shared_kept=shared_kept,
+            trains_experts=trains_experts,
+            trains_shared=trains_shared,
+        )
         if group and call_tag is not None:
             differentiation = group.with_tag(differentiation, call_tag, down)
         of = run(inputs, experts, shared, differentiation)
@@ -104,30 +113,18 @@ def backward(
     return [of[name].view(tensor.shape).to(tensor.dtype) for name, tensor in wanted.items()]
 
 
-def differentiated(
-    x: Tensor,
-    topk_idx: Tensor,
-    topk_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    limit: float,
-    group_id: int,
-    trains_experts: bool,
-    shared_gate_up: Tensor | None = None,
-    shared_down: Tensor | None = None,
-    shared_weights: Tensor | None = None,
-    trains_shared: bool = False,
-    form: str | None = None,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    *others: object,
-) -> dict[str, Tensor]:
-    """Those of `backward`'s arguments whose gradients it returns, in order, by the core's names for the gradients."""
-    tensors = {"values": x, "weights": topk_weights, "shared_weights": shared_weights}
-    if trains_experts:
-        tensors |= {"gate_up": gate_up, "down": down}
-        tensors |= {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "norm_weight": norm_weight}
-    if trains_shared:
-        tensors |= {"shared_gate_up": shared_gate_up, "shared_down": shared_down}
+_AFTER_GRADIENT = tuple(inspect.signature(backward).parameters)[1:]
+
+
+def differentiated(*arguments: Any) -> dict[str, Tensor]:
+    """Takes `backward`'s arguments from `x` on, as far as they are given.
+
+    Returns those whose gradients it computes, in order, by the core's names for the gradients.
+    """
+    given = dict(zip(_AFTER_GRADIENT, arguments, strict=False)).get
+    tensors = {"values": given("x"), "weights": given("topk_weights"), "shared_weights": given("shared_weights")}
+    if given("trains_experts"):
+        tensors |= {name: given(name) for name in ("gate_up", "down", "gate_up_bias", "down_bias", "norm_weight")}
+    if given("trains_shared"):
+        tensors |= {name: given(name) for name in ("shared_gate_up", "shared_down")}
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
