@@ -37,7 +37,7 @@ type Backward struct {
 
 func (b *Backward) check() error {
 	if b.Experts.Down.fp8() && b.TrainsExperts {
-		return errors.New("TrainsExperts is set, but the experts are FP8 or MXFP4, and only BF16 ones can be trained")
+		return errors.New("TrainsExperts is set, but the experts are FP8 or MXFP4, and quantised ones cannot be trained")
 	}
 	if b.Tokens.fp8() {
 		return errors.New("the tokens are FP8, but a backward pass needs them in BF16")
@@ -117,7 +117,7 @@ func (b *Backward) layOut() tensor.View {
 
 // layOutRepeated takes only what the forward pass keeps. The rest of that pass's memory is free again when it ends.
 func (b *Backward) layOutRepeated(w *workspace) (kept tensor.View, leastBytes int) {
-	kept = describeKept(&b.Experts, &b.Inputs)
+	kept = describeKept(&b.Experts, b.Gradient.Device, b.mostSlots())
 	w.place(&kept)
 	f := &b.repeated
 	*f = Forward{Experts: b.Experts, Inputs: b.Inputs, Options: b.Options, Keeps: true, Kept: kept, onlyKeeps: true}

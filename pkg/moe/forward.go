@@ -25,7 +25,7 @@ type Forward struct {
 	Out, Workspace tensor.View
 
 	// Keeps asks for Kept, which spares a Backward from repeating this pass. It does not change the bits of Out. With a
-	// Group, only an eager pass through the rings keeps anything.
+	// Group, a captured pass keeps nothing.
 	Keeps     bool
 	Kept      tensor.View
 	onlyKeeps bool // and computes no Out
@@ -50,7 +50,7 @@ func (f *Forward) Plan(outputs []*tensor.View) ([]*tensor.View, error) {
 	}
 	f.Kept = tensor.View{}
 	if f.Keeps {
-		f.Kept = describeKept(&f.Experts, &f.Inputs)
+		f.Kept = describeKept(&f.Experts, x.Device, f.mostSlots())
 		outputs = append(outputs, &f.Kept)
 	}
 	f.Workspace = tensor.View{Device: x.Device}

@@ -121,7 +121,18 @@ func (s *steps) decode(f *Forward, shared LocalPass, room int) {
 	if shared != nil && s.hasSideStream() {
 		t.dispatch.SMs = s.RingSMs
 	}
+	f.Kept = tensor.View{}
+	if f.Keeps && !s.Captured {
+		// A backward pass gets these tokens through the rings. It packs them in this same order, and expects this size.
+		t.describeKept = func() *tensor.View {
+			f.Kept = describeKept(&f.Experts, f.Tokens.Values.Device, countedSlots(t.dispatch))
+			return &f.Kept
+		}
+	}
 	t.layOut = func(w *workspace) {
+		kept := f.Kept
+		kept.Shape[0] = t.results.Size(-2) // it has room for the most padding, and the dispatch for the real padding
+		f.gemms.kept = partsOf(&kept, &f.Experts)
 		f.gemms.layOut(w, w.takeMultiplied(&f.Experts, &f.cast), &t.rows, &t.results, &t.ends, t.likelySlots)
 	}
 	s.duringDispatch(shared, &t.bias, func() { t.deliver(room) })

@@ -13,12 +13,12 @@ const KeptAlignment = rowAlignment
 
 // describeKept is what a Forward keeps for its Backward, as bytes. Each packed row has the results of the first GEMM, and
 // then those of the second if the experts have an Output step. Rows of padding hold anything.
-func describeKept(e *Experts, in *Inputs) tensor.View {
+func describeKept(e *Experts, device tensor.Device, slots int) tensor.View {
 	width := e.gateUpRows()
 	if e.Form.hasOutputStep() {
 		width += e.hidden()
 	}
-	return tensor.Describe("kept", in.Tokens.Values.Device, tensor.Uint8, in.capacity(e.count(), KeptAlignment), 2*width)
+	return tensor.Describe("kept", device, tensor.Uint8, packedCapacity(slots, e.count(), KeptAlignment), 2*width)
 }
 
 // checkKept follows any dispatch, since that decides the number of rows.
@@ -26,7 +26,7 @@ func (b *Backward) checkKept() error {
 	if !b.Kept.Present() {
 		return nil
 	}
-	c, needed := tensor.CheckOn(b.Gradient.Device, "the gradient"), describeKept(&b.Experts, &b.Inputs)
+	c, needed := tensor.CheckOn(b.Gradient.Device, "the gradient"), describeKept(&b.Experts, b.Gradient.Device, b.mostSlots())
 	c.Dense(&b.Kept, needed.DType, needed.Shape[:needed.Dims]...)
 	c.AlignedRows(&b.Kept)
 	return c.Err

@@ -36,15 +36,17 @@ type packing struct {
 	isNumbered bool
 }
 
-// capacity is the most packed rows that the inputs can need.
-func (in *Inputs) capacity(experts, alignment int) int {
-	slots := cmp.Or(in.Slots, in.TopKIdx.Count())
+// mostSlots bounds the number of top-k slots that have an expert.
+func (in *Inputs) mostSlots() int { return cmp.Or(in.Slots, in.TopKIdx.Count()) }
+
+// packedCapacity is the most packed rows that so many slots can need.
+func packedCapacity(slots, experts, alignment int) int {
 	return (slots + min(slots, experts)*(alignment-1)) / alignment * alignment
 }
 
 // layOut leaves the rows to its caller.
 func (p *packing) layOut(w *workspace, in *Inputs, experts, alignment int) {
-	p.Inputs, p.experts, p.alignment, p.capacity = in, experts, alignment, in.capacity(experts, alignment)
+	p.Inputs, p.experts, p.alignment, p.capacity = in, experts, alignment, packedCapacity(in.mostSlots(), experts, alignment)
 	p.positions = w.take("the positions", tensor.Int32, in.TopKIdx.Size(-2), in.TopKIdx.Size(-1))
 	p.ends = w.take("the experts' ends", tensor.Int32, experts)
 	p.spanCounts = w.take("the spans' counts", tensor.Int32, p.spans(), experts)

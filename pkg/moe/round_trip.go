@@ -15,6 +15,8 @@ type roundTrip struct {
 	*steps
 	// layOut takes what the GEMMs need besides the rows and their results.
 	layOut func(w *workspace)
+	// describeKept is optional, and follows the wait for the counts. What it returns is allocated with the workspace.
+	describeKept func() *tensor.View
 
 	dispatch      *ep.Call
 	bias          tensor.View // optional: the combine's
@@ -42,8 +44,13 @@ func (t *roundTrip) Serve(request *ep.Request) error {
 	if !slices.Contains(request.Tensors, &t.dispatch.Out.Values) {
 		return t.Client.Serve(request)
 	}
-	memory := t.placeRows(request.Tensors, nil)
-	if err := t.Client.Serve(&ep.Request{Need: ep.NeedsOutputs, Tensors: []*tensor.View{&memory}}); err != nil {
+	var memory tensor.View
+	outputs := []*tensor.View{&memory}
+	if t.describeKept != nil {
+		outputs = append(outputs, t.describeKept())
+	}
+	memory = t.placeRows(request.Tensors, nil)
+	if err := t.Client.Serve(&ep.Request{Need: ep.NeedsOutputs, Tensors: outputs}); err != nil {
 		return err
 	}
 	t.placeRows(request.Tensors, memory.Data)

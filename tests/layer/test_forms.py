@@ -288,7 +288,7 @@ def test_a_bad_form_is_named(fields, message):
         ({"form": ExpertForm(gated=False)}, r"to go with down must be torch.bfloat16 \[6, 128, 128\]"),
         (
             {"form": ExpertForm(transposed=True), "quantize": True},
-            "down is FP8, but with a transposed form must be BF16",
+            "down is FP8, but with a transposed form must be BF16 or FP32",
         ),
         ({"form": ExpertForm(norm_offset=1)}, "norm_weight is None, but must be a tensor"),
         ({"gate_up_bias": torch.ones(6, 128)}, r"gate_up_bias is torch.float32 \[6, 128\] .* \[6, 256\]"),

@@ -119,11 +119,11 @@ class LayerCalls(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("has_group", [False, True])
-def test_a_checkpoint_computes_nothing_a_third_time(has_group, reentrant):
+@pytest.mark.parametrize(("has_group", "tokens"), [(False, 300), (True, 300), (True, 30)])
+def test_a_checkpoint_computes_nothing_a_third_time(has_group, tokens, reentrant):
     group = world_of(Shape(1), "cpu", True).buffers[0] if has_group else None
     layer = moego.MoELayer(*random_experts(5, HIDDEN, 128, "cpu"), group=group)
-    x, *routing = random_tokens(300, HIDDEN, 5, 2, "cpu")
+    x, *routing = random_tokens(tokens, HIDDEN, 5, 2, "cpu")
     with LayerCalls() as seen:
         checkpoint(layer, x.requires_grad_(), *routing, use_reentrant=reentrant).sum().backward()
     name = "collective_layer" if has_group else "layer"
@@ -142,7 +142,7 @@ def test_an_exported_program_keeps_nothing_and_can_still_be_trained():
 @pytest.mark.parametrize("fp8_training", [False, True])
 @pytest.mark.parametrize("tokens", [(30, 7), (400, 0)])
 def test_a_group_has_the_gradients_of_one_device(device, fp8_training, tokens):
-    """The first sizes take the decode path, which keeps nothing."""
+    """The first sizes take the decode path."""
     weights, world = random_experts(4, HIDDEN, 128, device), world_of(Shape(2), device, True)
     inputs = [random_tokens(count, HIDDEN, 4, 3, device) for count in tokens]
     layers = [
@@ -158,13 +158,54 @@ def test_a_group_has_the_gradients_of_one_device(device, fp8_training, tokens):
     assert all(map(same_bits, got[2:], want[2:]))
 
 
+def steps_with_and_without_kept(layer, inputs):
+    """And a third step, in which what is kept has been spoiled."""
+    results = []
+    for change in torch.clone, lambda kept: kept[:0], torch.zeros_like:
+        with changing_kept(change):
+            results.append(step(layer, inputs))
+    return results
+
+
+def load_kernels_of_ranks(weights, options, inputs):
+    """A lone rank takes each rank's own tokens, and then those that arrive at each."""
+    [buffer], experts = world_of(Shape(1), "cuda", True).buffers, len(weights[0])
+    x, topk_idx, topk_weights = (torch.cat(parts) for parts in zip(*inputs, strict=True))
+    for rank, own in enumerate(inputs):
+        steps_with_and_without_kept(moego.MoELayer(*weights, **options), (own[0], own[1] % experts, own[2]))
+        local_idx = torch.where(topk_idx // experts == rank, topk_idx % experts, -1)
+        steps_with_and_without_kept(moego.MoELayer(*weights, **options, group=buffer), (x, local_idx, topk_weights))
+    buffer.runtime.close()
+
+
+@pytest.mark.parametrize("hosts", [None, "aab"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_decode_path_keeps_rows_in_the_order_of_the_backward_pass(device, kind, hosts):
+    """Tokens repeat experts, rank 1 has no tokens, and none goes to rank 2's experts."""
+    weights, options = random_experts(5, HIDDEN, 128, device), KINDS[kind](device)
+    inputs = [random_tokens(count, HIDDEN, 10, 4, device) for count in (41, 0, 130)]
+    if kind == "biased":
+        options["norm_weight"] = torch.randn(5, HIDDEN, device=device)
+    if device == "cuda":
+        load_kernels_of_ranks(weights, options, inputs)
+    world = world_of(Shape(3, hosts=hosts), device, True)
+    layers = [moego.MoELayer(*weights, **options, group=buffer) for buffer in world.buffers]
+
+    of_ranks = world.together(lambda rank, _: steps_with_and_without_kept(layers[rank], inputs[rank]))
+    for with_kept, without, _ in of_ranks:
+        assert all(map(same_bits, with_kept, without))
+    with_kept, _, spoiled = of_ranks[0]
+    assert not same_bits(spoiled[1], with_kept[1])
+
+
+@pytest.mark.parametrize("tokens", [30, 300])
 @pytest.mark.parametrize("hosts", [None, "ab"])
 @pytest.mark.parametrize("calls", [(0, 0), (1, 1), (0, 1), (1, 0)])
-def test_ranks_use_it_only_if_they_differentiate_the_same_call(device, hosts, calls):
+def test_ranks_use_it_only_if_they_differentiate_the_same_call(device, hosts, calls, tokens):
     """The two calls have the same routing, so that no count tells them apart."""
     weights, world = random_experts(4, HIDDEN, 128, device), world_of(Shape(2, hosts=hosts), device, True)
     layers = [moego.MoELayer(*(w[2 * r :][:2] for w in weights), group=b) for r, b in enumerate(world.buffers)]
-    x, *routing = random_tokens(300, HIDDEN, 4, 2, device)
+    x, *routing = random_tokens(tokens, HIDDEN, 4, 2, device)
     load_kernels(layers[0], random_tokens(700, HIDDEN, 4, 2, device), True)
 
     def differentiate(rank, change):

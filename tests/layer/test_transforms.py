@@ -239,7 +239,7 @@ def test_a_dispatched_fp8_pair_and_an_fp8_layer_s_scales_have_no_gradient(device
     with pytest.raises(RuntimeError, match="x was not one bfloat16 tensor"):
         gradient_of(lambda scales: moego.dispatch(buffer, (x.to(E4M3), scales), *routing, 8).x[1], scales)
     layer = moego.MoELayer(*random_experts(8, WIDTH, 128, device), quantize=True)
-    with pytest.raises(RuntimeError, match="only BF16 ones can be trained"):
+    with pytest.raises(RuntimeError, match="quantised ones cannot be trained"):
         gradient_of(lambda _: layer(x, *routing), layer.down_scales.requires_grad_())
 
 

@@ -52,8 +52,8 @@ def forward(
 def _refuse_training_quantized(name: str, down: Tensor | None, is_trained: bool) -> None:
     if is_trained and down is not None and (kind := BY_DTYPE.get(down.dtype)):
         raise RuntimeError(
-            f"the layer's {name} are {kind.name} and one of their tensors needs a gradient, but only BF16 ones can be "
-            "trained: freeze their weights, scales, biases and norm with requires_grad_(False)"
+            f"the layer's {name} are {kind.name} and one of their tensors needs a gradient, but quantised ones "
+            "cannot be trained: freeze their weights, scales, biases and norm with requires_grad_(False)"
         )
 
 

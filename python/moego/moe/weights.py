@@ -85,7 +85,7 @@ def check_experts(experts: Experts, prefix: str = "") -> None:
     (*count, hidden, intermediate), expert_form = sizes_of(experts), from_text(experts.form)
     form = None if experts.down_scales is None else BY_DTYPE.get(down.dtype, FP8)
     if form and expert_form.transposed:
-        raise RuntimeError(f"{prefix}down is {form.name}, but with a transposed form must be BF16")
+        raise RuntimeError(f"{prefix}down is {form.name}, but with a transposed form must be BF16 or FP32")
     rows = 2 * intermediate if expert_form.gated else intermediate
     columns = hidden // form.values_per_element if form else hidden
     shape = [*count, columns, rows] if expert_form.transposed else [*count, rows, columns]
