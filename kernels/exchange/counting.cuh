@@ -163,7 +163,7 @@ inline Count count_arrivals(const DispatchParams& p, const Link& link, u16 dispa
     const bool fails = __syncthreads_or(peer_has_bad_id) || !agreed;
     if (threadIdx.x == 0) p.host_counts->totals[0] = fails ? -1 : offsets.tokens();
     if (threadIdx.x == 0) p.host_counts->most_tokens = most_tokens;
-    p.host_counts->publish(p.ticket);
+    p.host_counts->publish(p.ticket, link.number);
   }
   return count;
 }

@@ -24,9 +24,10 @@ struct HostCounts {
   FIELDS(HostCounts);
 
   // For a whole block, after it has written the totals.
-  void publish(u64 ticket) {
+  void publish(u64 ticket, u64 number) {
     __syncthreads();
     if (threadIdx.x > 0) return;
+    call_number = number;
     __threadfence_system();  // the host reads the totals and the faults after it has seen the ticket
     record_fault(&done, ticket);
   }

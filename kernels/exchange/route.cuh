@@ -146,7 +146,7 @@ inline void route(const DispatchParams& p, const Link& link) {
     p.handle.source_ends[i] = received_counts[i / call.ranks * words];
   if (threadIdx.x == kThreads - 1)
     store_dispatch_id(call, p.handle, agreed ? dispatch_id_to_store(call, link.number + p.nonce) : -1);
-  p.host_counts->publish(p.ticket);
+  p.host_counts->publish(p.ticket, link.number);
 }
 
 }  // namespace exchange

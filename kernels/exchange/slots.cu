@@ -49,7 +49,7 @@ ENTRY moego_barrier(const __grid_constant__ DispatchParams p) {
   if (!p.host_counts) return;
   const int most = most_posted_tokens(link);
   if (threadIdx.x == 0) p.host_counts->totals[0] = agreed ? most : -1;
-  p.host_counts->publish(p.ticket);
+  p.host_counts->publish(p.ticket, link.number);
 }
 
 #if !PACKED

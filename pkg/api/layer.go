@@ -154,6 +154,11 @@ func StartGroupPass(address int64) int64 {
 	})
 }
 
+// LastCallTag names the eager forward pass that a buffer has just made, alike on all ranks.
+func LastCallTag(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (int, error) { return moe.LastCallTag(b.Buffer) })
+}
+
 // FastCountGroupCalls returns the number of the exchange's calls in a collective pass.
 func FastCountGroupCalls(address int64) int64 {
 	return frame.Serve(address, func(a *struct{ Decodes, Backward bool }) (int, error) { return moe.Calls(a.Decodes, a.Backward), nil })

@@ -41,10 +41,11 @@ type Buffer struct {
 	device  protocol.Device  // nil once closed
 	backend protocol.Backend // the device, or across islands internode
 	callState
-	earlier    error // a fault that was found when a later call started
-	lost       error // why the buffer is broken, once that has been found
-	pass       *pass // nil outside one
-	mostTokens int
+	earlier     error // a fault that was found when a later call started
+	lost        error // why the buffer is broken, once that has been found
+	pass        *pass // nil outside one
+	mostTokens  int
+	lastCounted uint16
 }
 
 // ErrClosed is the result of using a closed buffer.

@@ -73,6 +73,16 @@ func (b *Buffer) Start(c *Call) error {
 	})
 }
 
+// LastCounted is the low bits of the number of the last call that has waited for its counts. All ranks have the same
+// number for a call, even if some replay graphs, whereas Calls counts a capture and not its replays.
+func (b *Buffer) LastCounted() (number uint16, err error) {
+	err = b.locked(func() error {
+		number = b.lastCounted
+		return nil
+	})
+	return number, err
+}
+
 // Calls counts those that have started, as the peers have seen them. It never waits.
 func (b *Buffer) Calls() int { return int(b.calls.Load()) }
 
@@ -215,7 +225,8 @@ func (b *Buffer) isAbandoned() (bool, error) {
 
 func (b *Buffer) awaitTotals() (*Request, error) {
 	c := b.call
-	totals, mostTokens, err := b.backend.Totals(c)
+	counts, err := b.backend.Counts(c)
+	totals, mostTokens := counts.Totals, counts.MostTokens
 	switch {
 	case err != nil:
 		b.stage = idle
@@ -227,7 +238,7 @@ func (b *Buffer) awaitTotals() (*Request, error) {
 	for i, total := range totals {
 		c.Totals[i] = int(total)
 	}
-	b.countFailed = totals[0] < 0
+	b.countFailed, b.lastCounted = totals[0] < 0, counts.CallNumber
 	switch {
 	case c.Operation == Barrier:
 		return nil, b.end(Complete)

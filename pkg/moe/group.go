@@ -2,6 +2,7 @@ package moe
 
 import (
 	"errors"
+	"math/rand/v2"
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep"
@@ -181,10 +182,20 @@ func (s *steps) combineThroughRings(dispatch *ep.Call, in ep.Rows, bias tensor.V
 	})
 }
 
+// LastCallTag is the Value for the eager forward pass that a buffer has just made. It scrambles the number of that pass's
+// dispatch, so that the tags of different passes do not add up to a multiple of one of them.
+func LastCallTag(buffer *ep.Buffer) (int, error) {
+	number, err := buffer.LastCounted()
+	return int(rand.NewPCG(uint64(number), 0).Uint64() >> (64 - callTagBits)), err
+}
+
+// callTagBits lets the sum of all the ranks' tags fit in an int32.
+const callTagBits = 22
+
 // CallTag names the forward pass that has kept something. A rank keeps rows for its peers' tokens, so those are of use only
 // if all the ranks differentiate that same pass.
 type CallTag struct {
-	Value   int         // the same on all ranks, under 2^22, and as good as random
+	Value   int         // the same on all ranks, from LastCallTag
 	Entries tensor.View // optional: int32, with the Value for each expert of all the ranks
 }
 

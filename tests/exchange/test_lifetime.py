@@ -60,6 +60,32 @@ def test_no_backend_is_destroyed_while_the_interpreter_finalises(when, printed):
     assert run_python("-c", ENDING_AT_EXIT, when).stdout == printed
 
 
+OUTLASTING_ITS_BUFFER = """
+import gc, threading, time
+from support.ranks import Shape, World
+
+buffer_is_gone, dropping = threading.Event(), threading.Event()
+
+class SlowToDrop:
+    def __del__(self):
+        dropping.set()
+        time.sleep(0.5)
+        print("dropped", flush=True)
+
+world = World(Shape(2, hosts="ab"), "cpu")
+transport = world.buffers[0].runtime.internode
+transport.tensor, transport.communicators[0].lingers = SlowToDrop(), lambda: not buffer_is_gone.is_set()
+del world, transport
+gc.collect()
+buffer_is_gone.set()
+assert dropping.wait(30)
+"""
+
+
+def test_exit_waits_for_a_thread_that_is_freeing_its_transport():
+    assert run_python("-c", OUTLASTING_ITS_BUFFER).stdout == "dropped\n"
+
+
 def test_a_hundred_buffers_leave_nothing_behind_and_keep_no_socket(device):
     run_ranks("failures", "cycles", "aaaa", device)
 

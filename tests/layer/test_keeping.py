@@ -198,15 +198,9 @@ def test_the_decode_path_keeps_rows_in_the_order_of_the_backward_pass(device, ki
     assert not same_bits(spoiled[1], with_kept[1])
 
 
-@pytest.mark.parametrize("tokens", [30, 300])
-@pytest.mark.parametrize("hosts", [None, "ab"])
-@pytest.mark.parametrize("calls", [(0, 0), (1, 1), (0, 1), (1, 0)])
-def test_ranks_use_it_only_if_they_differentiate_the_same_call(device, hosts, calls, tokens):
-    """The two calls have the same routing, so that no count tells them apart."""
-    weights, world = random_experts(4, HIDDEN, 128, device), world_of(Shape(2, hosts=hosts), device, True)
-    layers = [moego.MoELayer(*(w[2 * r :][:2] for w in weights), group=b) for r, b in enumerate(world.buffers)]
-    x, *routing = random_tokens(tokens, HIDDEN, 4, 2, device)
-    load_kernels(layers[0], random_tokens(700, HIDDEN, 4, 2, device), True)
+def assert_used_only_for_the_same_call(world, layers, inputs, calls):
+    """Each rank makes two calls, and differentiates one. They have the same routing, so no count tells them apart."""
+    x, *routing = inputs
 
     def differentiate(rank, change):
         batches = [(factor * x).requires_grad_() for factor in (1, -2)]
@@ -220,6 +214,33 @@ def test_ranks_use_it_only_if_they_differentiate_the_same_call(device, hosts, ca
     )
     assert all(map(same_bits, with_kept, without))
     assert same_bits(spoiled[0], without[0]) == (calls[0] != calls[1])
+
+
+def a_layer_on_two_ranks(device, hosts, tokens):
+    weights, world = random_experts(4, HIDDEN, 128, device), world_of(Shape(2, hosts=hosts), device, True)
+    layers = [moego.MoELayer(*(w[2 * r :][:2] for w in weights), group=b) for r, b in enumerate(world.buffers)]
+    load_kernels(layers[0], random_tokens(700, HIDDEN, 4, 2, device), True)
+    return world, layers, random_tokens(tokens, HIDDEN, 4, 2, device)
+
+
+@pytest.mark.parametrize("tokens", [30, 300])
+@pytest.mark.parametrize("hosts", [None, "ab"])
+@pytest.mark.parametrize("calls", [(0, 0), (1, 1), (0, 1), (1, 0)])
+def test_ranks_use_it_only_if_they_differentiate_the_same_call(device, hosts, calls, tokens):
+    assert_used_only_for_the_same_call(*a_layer_on_two_ranks(device, hosts, tokens), calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [30, 300])
+@pytest.mark.parametrize("calls", [(0, 0), (0, 1), (1, 0)])
+def test_that_holds_after_one_rank_has_captured_a_call(calls, tokens):
+    """Its host has then queued one more pass than its peer's."""
+    world, layers, inputs = a_layer_on_two_ranks("cuda", None, tokens)
+    world.together(lambda rank, _: layers[rank](*inputs))
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        layers[0](*inputs)
+    assert_used_only_for_the_same_call(world, layers, inputs, calls)
+    graph.reset()  # and no sooner, since freeing its memory would hold up a rank
 
 
 def two_layers_on_two_ranks():

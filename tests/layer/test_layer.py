@@ -258,6 +258,15 @@ def test_a_mistake_on_one_rank_reaches_the_others(decodes):
     assert world.errors(lambda rank, _: layers[rank](*inputs[rank])) == [None] * 4
 
 
+def test_a_rank_that_is_still_on_meta_tells_the_others_in_training_too():
+    world, _, layers, inputs = four_ranks("cpu", decodes=True)
+    layers[3].to("meta").requires_grad_()
+    inputs[3] = [tensor.to("meta") for tensor in inputs[3]]
+    errors = world.errors(lambda rank, _: layers[rank](*inputs[rank]))
+    assert all("rank 3 rejected its own arguments" in error for error in errors[:3])
+    assert "meta" in errors[3]
+
+
 def test_layers_on_one_process_group_share_a_buffer(device):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

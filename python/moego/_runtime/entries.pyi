@@ -681,6 +681,13 @@ class Entries:
     ) -> None:
         """JoinIslands gives a buffer across islands its side stream, and the memory for its headers."""
 
+    def LastCallTag(
+        self,
+        buffer_id: int,
+        /,
+    ) -> int:
+        """LastCallTag names the eager forward pass that a buffer has just made, alike on all ranks."""
+
     def Locate(
         self,
         device: int,

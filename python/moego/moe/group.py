@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import random
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +19,6 @@ from moego.moe.experts import Differentiation, Experts, Inputs, Shared
 from moego.moe.shared_buffer import Group, decode_bytes, next_layer_number, shared_buffer
 
 NO_GROUP = 0  # in place of an ExpertGroup's id
-_TAG_BITS = 22  # see CallTag in pkg/moe/group.go
 
 
 class ExpertGroup:
@@ -96,8 +94,7 @@ class ExpertGroup:
 
     def call_tag(self) -> Tensor:
         """Names the last pass, alike on all ranks. It is a tensor so that a checkpoint recomputes it too."""
-        _, _, calls, _ = core.BufferStatus(self.buffer._live().id)
-        return torch.tensor(random.Random(calls).getrandbits(_TAG_BITS), device="cpu")
+        return torch.tensor(core.LastCallTag(self.buffer._live().id), device="cpu")
 
     def with_tag(self, differentiation: Differentiation, call_tag: Tensor, down: Tensor) -> Differentiation:
         tag, experts = int(call_tag), len(down) * self.buffer.group_size

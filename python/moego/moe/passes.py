@@ -26,7 +26,7 @@ def run_forward(
         with group.in_pass(experts, backward=False) if group else contextlib.nullcontext():
             inputs, run = as_inputs(x, topk_idx, topk_weights, experts), group.run if group else local.run
             outputs = run(inputs, experts, as_shared(shared, x), KEEPING if keeps else NO_GRADIENTS)
-            if group and keeps:
+            if group and "kept" in outputs:  # which a captured pass lacks
                 outputs["call_tag"] = group.call_tag()
             return outputs
     except RuntimeError:
@@ -105,7 +105,7 @@ def backward(
             trains_experts=trains_experts,
             trains_shared=trains_shared,
         )
-        if group and call_tag is not None:
+        if group and call_tag is not None and call_tag.numel() > 0:
             differentiation = group.with_tag(differentiation, call_tag, down)
         of = run(inputs, experts, shared, differentiation)
     rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared

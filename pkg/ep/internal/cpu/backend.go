@@ -78,9 +78,9 @@ func (h *Backend) Synchronize() error { return nil }
 // Close unmaps this rank's memory and its peers'.
 func (h *Backend) Close() error { return h.memory.Close() }
 
-// Totals never waits, since a call counts as it receives.
-func (h *Backend) Totals(*protocol.Call) (totals []int32, mostTokens int, err error) {
-	return h.totals, h.mostTokens, nil
+// Counts never waits, since a call counts as it receives.
+func (h *Backend) Counts(*protocol.Call) (protocol.Counts, error) {
+	return protocol.Counts{Totals: h.totals, MostTokens: h.mostTokens, CallNumber: uint16(h.number)}, nil
 }
 
 // Settled leaves an overflow of packed rows to the next call, as on a GPU. Only this rank knows of it, and its peers

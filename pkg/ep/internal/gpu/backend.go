@@ -173,11 +173,13 @@ func (g *backend) Finish(c *protocol.Call) (received bool, err error) {
 	})
 }
 
-func (g *backend) Totals(c *protocol.Call) (totals []int32, mostTokens int, err error) {
-	if done, err := g.awaitTicket(&g.mapped.counts.done, c.Stream); !done {
-		return nil, 0, err
+func (g *backend) Counts(c *protocol.Call) (protocol.Counts, error) {
+	counts := &g.mapped.counts
+	if done, err := g.awaitTicket(&counts.done, c.Stream); !done {
+		return protocol.Counts{}, err
 	}
-	return slices.Clone(g.mapped.counts.totals[:1+c.Shape.LocalExperts()]), int(g.mapped.counts.mostTokens), nil
+	totals := slices.Clone(counts.totals[:1+c.Shape.LocalExperts()])
+	return protocol.Counts{Totals: totals, MostTokens: int(counts.mostTokens), CallNumber: uint16(counts.callNumber)}, nil
 }
 
 // awaitTicket waits a short while, and needs no deadline of its own: what it waits for has one. It polls memory, since

@@ -93,6 +93,7 @@ type hostCounts struct {
 	done       atomic.Uint64 // the ticket of the launch that wrote the rest
 	totals     [1 + protocol.MaxExperts]int32
 	mostTokens int32
+	callNumber uint64
 }
 
 type dispatchParams struct {

@@ -152,17 +152,20 @@ func (r *Backend) Settled(c *protocol.Call) bool {
 	return r.Packer.Settled(c) || c.Flow == protocol.Rings || r.lost()
 }
 
-// Totals does not know the most tokens of a call through the rings. It cannot be captured, so nothing needs them.
-func (r *Backend) Totals(c *protocol.Call) (totals []int32, mostTokens int, err error) {
+// Counts does not know the most tokens of a call through the rings. It cannot be captured, so nothing needs them.
+func (r *Backend) Counts(c *protocol.Call) (protocol.Counts, error) {
+	counts := protocol.Counts{MostTokens: -1}
 	switch {
 	case c.Flow == protocol.Slots && r.lost(): // and so has not counted
-		return []int32{-1}, -1, nil
+		counts.Totals = []int32{-1}
 	case c.Flow == protocol.Slots:
-		return r.Packer.Totals(c)
+		return r.Packer.Counts(c)
 	case r.agreedHeaders == nil:
-		return make([]int32, 1+c.Shape.LocalExperts()), -1, nil
+		counts.Totals = make([]int32, 1+c.Shape.LocalExperts())
+	default:
+		counts.Totals, counts.CallNumber = r.agreedHeaders.Totals(c.Shape.LocalExperts()), r.agreedHeaders.CallNumber()
 	}
-	return r.agreedHeaders.Totals(c.Shape.LocalExperts()), -1, nil
+	return counts, nil
 }
 
 func (r *Backend) lost() bool { return r.device.Faults().Lost() }

@@ -33,15 +33,21 @@ func (c *Config) Communicators() int {
 // WaitSlice is the longest that a wait on the host lasts before it returns to the caller, who may have signals to answer.
 const WaitSlice = 50 * time.Millisecond
 
+// Counts are what the host waits for in a call that WaitsForCounts.
+type Counts struct {
+	Totals     []int32 // as a Call's. The first is -1 if a call through Slots has failed
+	MostTokens int     // on any rank, or -1 if a call through Rings has failed
+	CallNumber uint16  // the low bits of the device's count of calls, which includes the replays of graphs
+}
+
 // Backend runs planned calls on one kind of device, or across islands.
 type Backend interface {
 	// Start sends, and also receives unless the call is split or would have to wait on the host.
 	Start(c *Call) (received bool, err error)
 	// Finish tries to receive, for a WaitSlice at most.
 	Finish(c *Call) (received bool, err error)
-	// Totals waits as long for what a call has counted, and returns nil if that is not known yet. The first total is -1
-	// if a call through Slots has failed, and so is mostTokens if one through Rings has.
-	Totals(c *Call) (totals []int32, mostTokens int, err error)
+	// Counts waits as long for what a call has counted. Their Totals are nil if that is not known yet.
+	Counts(c *Call) (Counts, error)
 	// Settled says whether the host knows a call's faults once the call has received.
 	Settled(c *Call) bool
 	// HasBeenReset says whether a broken buffer's memory has been zeroed, by the end of a stream's queued work.

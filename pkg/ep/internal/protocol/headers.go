@@ -74,6 +74,14 @@ func (h Headers) Present() int {
 	return len(RanksWhere(func(rank int) bool { return rank < h.Ranks && h.From(rank)[StampWord] != Absent }))
 }
 
+// CallNumber has the low bits of this rank's. Its stamps have either those or 0, and the one for itself has them.
+func (h Headers) CallNumber() (number uint16) {
+	for rank := range h.Ranks {
+		number |= uint16(h.To(rank)[StampWord] >> StampNumberShift)
+	}
+	return number
+}
+
 // Tokens has each rank's.
 func (h Headers) Tokens() []int {
 	tokens := make([]int, h.Ranks)

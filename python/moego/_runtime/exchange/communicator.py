@@ -4,80 +4,24 @@ The caller's group cannot serve: it may be gloo, its other collectives would int
 peer has died ends only when its whole communicator is aborted.
 """
 
-import atexit
-import ctypes
-import gc
 import os
 import threading
 import time
-import weakref
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from moego._runtime.exchange.endings import endings
+
 BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
-SHUTDOWN_SECONDS = 5
 LONGEST_TIMEOUT_SECONDS = 2e6  # gloo polls with milliseconds in 32 bits
 NCCL_SPARE_SECONDS = 600
 
 # PyTorch's flight recorder notes a new backend without a lock, which crashes ranks that are threads.
 gloo_lock = threading.Lock()
 _environment_lock = threading.Lock()
-
-
-def _never_free(kept: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
-
-
-class _Endings:
-    """Threads that end backends. One that came back from C++ while the interpreter finalises would cause a SIGABRT."""
-
-    def __init__(self) -> None:
-        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._drops: weakref.WeakSet[threading.Event] = weakref.WeakSet()
-        self._lock, self._exiting = threading.Lock(), False
-        atexit.register(self._keep_out_of_exit)
-
-    def start(self, end: Callable[[], object]) -> threading.Thread:
-        thread = threading.Thread(target=self._run, args=(end,), name="moego-ending", daemon=True)
-        thread.start()
-        return thread
-
-    def _run(self, end: Callable[[], object]) -> None:
-        with self._lock:
-            if self._exiting:
-                return
-            self._threads.add(threading.current_thread())
-        end()
-
-    def drop_backend(self, communicator: "Communicator") -> None:
-        """Its destructor too is C++ that lets go of the GIL. So exit waits for one that runs, and starts no other."""
-        dropped = threading.Event()
-        with self._lock:
-            if self._exiting:
-                _never_free(communicator)
-                return
-            self._drops.add(dropped)
-        del communicator.backend
-        dropped.set()
-
-    def _keep_out_of_exit(self) -> None:
-        with self._lock:
-            self._exiting, threads, drops = True, list(self._threads), list(self._drops)
-        deadline = time.monotonic() + SHUTDOWN_SECONDS
-        for dropped in drops:
-            dropped.wait(max(0, deadline - time.monotonic()))
-        for thread in threads:
-            thread.join(max(0, deadline - time.monotonic()))
-        if any(thread.is_alive() for thread in threads):  # so they wait for graphs, which must now never be freed
-            for graph in (kept for kept in gc.get_objects() if issubclass(type(kept), torch.cuda.CUDAGraph)):
-                _never_free(graph)
-
-
-_endings = _Endings()
 
 
 def store_of(group: dist.ProcessGroup | None) -> dist.Store:
@@ -174,7 +118,7 @@ class Communicator:
         """Ends the transfers on a GPU, in a thread since NCCL waits for its graphs. Gloo's are left to time out."""
         self.aborted = True
         if self._on_gpu and not self._aborter:
-            self._aborter = _endings.start(self.backend.abort)
+            self._aborter = endings.start(self.backend.abort)
 
     def lingers(self) -> bool:
         """Whether `shut_down` would wait for a graph, or for the peer of an unfinished transfer."""
@@ -183,5 +127,7 @@ class Communicator:
     def shut_down(self) -> None:
         while self.lingers():
             time.sleep(1)
-        (self._aborter or _endings.start(self.backend.shutdown)).join()
-        _endings.drop_backend(self)
+        (self._aborter or endings.start(self.backend.shutdown)).join()
+        references = [self.backend]
+        del self.backend
+        endings.drop(references)

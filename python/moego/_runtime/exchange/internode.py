@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from moego._runtime.constants import NEEDS_STAGING
 from moego._runtime.core import core, open_transports
-from moego._runtime.exchange.communicator import LONGEST_TIMEOUT_SECONDS, SHUTDOWN_SECONDS, Communicator, Limits
+from moego._runtime.exchange.communicator import LONGEST_TIMEOUT_SECONDS, Communicator, Limits
+from moego._runtime.exchange.endings import SHUTDOWN_SECONDS, endings
 from moego._runtime.exchange.streams import on_stream
 from moego._runtime.outputs import Outputs, allocate
 
@@ -63,12 +64,12 @@ class InternodeTransport:
 
         # Neither backend's connecting can be interrupted, so it too is left to the thread.
         connected: Future[None] = Future()
-        arguments = connected, header_bytes, limits
+        arguments = [self], connected, header_bytes, limits
         least_seconds = LEAST_NCCL_CONNECTING_SECONDS if side else LEAST_CONNECTING_SECONDS
         seconds = min(max(connecting_seconds, least_seconds), LONGEST_TIMEOUT_SECONDS)
         try:
             open_transports.add(buffer_id)
-            threading.Thread(target=self._run_watchdog, args=arguments, name="moego-transport", daemon=True).start()
+            threading.Thread(target=self._watch_and_drop, args=arguments, name="moego-transport", daemon=True).start()
             if not wait([connected], seconds).done:
                 raise RuntimeError(f"{self.name} has not connected the ranks within {seconds:g} s")
             connected.result()
@@ -154,6 +155,14 @@ class InternodeTransport:
                 communicator.finish()
         if self._side:
             self._side.synchronize()
+
+    @staticmethod
+    def _watch_and_drop(
+        references: list["InternodeTransport"], connected: Future[None], header_bytes: int, limits: Limits
+    ) -> None:
+        """The thread may outlast the buffer, and is then the one that frees the transport's tensors and its store."""
+        references[0]._run_watchdog(connected, header_bytes, limits)
+        endings.drop(references)
 
     def _run_watchdog(self, connected: Future[None], header_bytes: int, limits: Limits) -> None:
         """Owns the communicators, so that neither exit nor `close` has to wait for them to end."""
