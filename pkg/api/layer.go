@@ -154,7 +154,7 @@ func StartGroupPass(address int64) int64 {
 	})
 }
 
-// LastCallTag names the eager forward pass that a buffer has just made, alike on all ranks.
+// LastCallTag names the eager forward pass that a buffer has just made.
 func LastCallTag(address int64) int64 {
 	return serveBuffer(address, func(b *buffer, _ *onBuffer) (int, error) { return moe.LastCallTag(b.Buffer) })
 }

@@ -74,13 +74,14 @@ func (b *Buffer) Start(c *Call) error {
 }
 
 // LastCounted is the low bits of the number of the last call that has waited for its counts. All ranks have the same
-// number for a call, even if some replay graphs, whereas Calls counts a capture and not its replays.
-func (b *Buffer) LastCounted() (number uint16, err error) {
+// number for a call, even if some replay graphs, whereas Calls counts a capture and not its replays. A reset starts
+// the numbers again, and the next dispatch then begins a new generation, which is this rank's own.
+func (b *Buffer) LastCounted() (number uint16, generation int, err error) {
 	err = b.locked(func() error {
-		number = b.lastCounted
+		number, generation = b.lastCounted, int(b.device.Faults().LastGeneration.Load())
 		return nil
 	})
-	return number, err
+	return number, generation, err
 }
 
 // Calls counts those that have started, as the peers have seen them. It never waits.

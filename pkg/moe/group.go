@@ -2,7 +2,6 @@ package moe
 
 import (
 	"errors"
-	"math/rand/v2"
 
 	"moego/pkg/cuda"
 	"moego/pkg/ep"
@@ -180,41 +179,6 @@ func (s *steps) combineThroughRings(dispatch *ep.Call, in ep.Rows, bias tensor.V
 	return s.call(&ep.Call{
 		Operation: ep.Combine, Flow: ep.Rings, In: in, Handle: dispatch.Handle, Biases: [2]tensor.View{bias}, SMs: s.RingSMs, Stream: s.Stream,
 	})
-}
-
-// LastCallTag is the Value for the eager forward pass that a buffer has just made. It scrambles the number of that pass's
-// dispatch, so that the tags of different passes do not add up to a multiple of one of them.
-func LastCallTag(buffer *ep.Buffer) (int, error) {
-	number, err := buffer.LastCounted()
-	return int(rand.NewPCG(uint64(number), 0).Uint64() >> (64 - callTagBits)), err
-}
-
-// callTagBits lets the sum of all the ranks' tags fit in an int32.
-const callTagBits = 22
-
-// CallTag names the forward pass that has kept something. A rank keeps rows for its peers' tokens, so those are of use only
-// if all the ranks differentiate that same pass.
-type CallTag struct {
-	Value   int         // the same on all ranks, from LastCallTag
-	Entries tensor.View // optional: int32, with the Value for each expert of all the ranks
-}
-
-// sendGradients dispatches the gradients to the ranks that got their tokens. It drops what is Kept unless every rank has
-// this one's CallTag. To find that out, it sends the tag in place of the experts' counts: a dispatch adds those up over the
-// ranks for its caller, and does not use them itself.
-func (s *steps) sendGradients(b *Backward, ofTokens *ep.Call, room int) {
-	c := &ep.Call{
-		Operation: ep.Dispatch, Flow: ep.Rings, In: ep.Rows{Values: b.Gradient}, InRank: ofTokens.InRank, ExpertCounts: ofTokens.ExpertCounts,
-		Room: s.Buffer.Ranks * room, WaitsForCounts: !s.Captured, SMs: s.RingSMs, Stream: s.Stream,
-	}
-	hasTag := b.CallTag.Entries.Present() && !s.Captured
-	if hasTag {
-		c.ExpertCounts = b.CallTag.Entries
-	}
-	b.Gradient = s.call(c).Values
-	if s.err != nil || !hasTag || c.Totals[1] != s.Buffer.Ranks*b.CallTag.Value {
-		b.Kept = tensor.View{}
-	}
 }
 
 // RunOn is that of a Pass. The experts' gradients are those of this rank's.

@@ -243,6 +243,23 @@ def test_that_holds_after_one_rank_has_captured_a_call(calls, tokens):
     graph.reset()  # and no sooner, since freeing its memory would hold up a rank
 
 
+@pytest.mark.parametrize("tokens", [30, 300])
+def test_a_call_from_before_a_reset_is_not_taken_for_the_one_that_now_has_its_number(device, tokens):
+    world, layers, (x, *routing) = a_layer_on_two_ranks(device, None, tokens)
+    batches = [(factor * x).requires_grad_() for factor in (1, -2)]
+    before = world.together(lambda rank, _: layers[rank](batches[0], *routing))
+    world.reset()
+    after = world.together(lambda rank, _: layers[rank](batches[1], *routing))
+
+    def differentiate(rank, _):
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad([before, after][rank][rank], batches[rank], x)[0]
+
+    got = world.together(differentiate)
+    want = world.together(lambda rank, _: gradients(layers[rank], batches[rank], *routing, [], x)[1])
+    assert all(map(same_bits, got, want))
+
+
 def two_layers_on_two_ranks():
     world = world_of(Shape(2), "cpu", True)
     layers = [[moego.MoELayer(*random_experts(2, HIDDEN, 128, "cpu"), group=b) for _ in "ab"] for b in world.buffers]

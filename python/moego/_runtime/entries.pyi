@@ -686,7 +686,7 @@ class Entries:
         buffer_id: int,
         /,
     ) -> int:
-        """LastCallTag names the eager forward pass that a buffer has just made, alike on all ranks."""
+        """LastCallTag names the eager forward pass that a buffer has just made."""
 
     def Locate(
         self,

@@ -52,7 +52,7 @@ class Differentiation(NamedTuple):
     kept: Tensor | None = None
     shared_kept: Tensor | None = None
     call_tag: int = 0  # with a group: names the forward pass that made `kept`
-    call_tags: Tensor | None = None  # `call_tag` once for each expert of all the ranks, to send to them
+    call_tags: Tensor | None = None  # its low bits, once for each expert of all the ranks, to send to them
     trains_experts: bool = False
     trains_shared: bool = False
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deep_ep import Buffer
-from moego._runtime.constants import THROUGH_RINGS
+from moego._runtime.constants import CALL_TAG_BITS, THROUGH_RINGS
 from moego._runtime.core import core
 from moego._runtime.outputs import Outputs
 from moego._runtime.settings import layer_options
@@ -93,12 +93,13 @@ class ExpertGroup:
             yield
 
     def call_tag(self) -> Tensor:
-        """Names the last pass, alike on all ranks. It is a tensor so that a checkpoint recomputes it too."""
+        """Names the last pass. It is a tensor so that a checkpoint recomputes it too."""
         return torch.tensor(core.LastCallTag(self.buffer._live().id), device="cpu")
 
     def with_tag(self, differentiation: Differentiation, call_tag: Tensor, down: Tensor) -> Differentiation:
         tag, experts = int(call_tag), len(down) * self.buffer.group_size
-        return differentiation._replace(call_tag=tag, call_tags=down.new_full((experts,), tag, dtype=torch.int32))
+        entries = down.new_full((experts,), tag % 2**CALL_TAG_BITS, dtype=torch.int32)
+        return differentiation._replace(call_tag=tag, call_tags=entries)
 
     def run(self, inputs: Inputs, experts: Experts, shared: Shared, differentiation: Differentiation) -> Outputs:
         """Either pass, with the arguments that it has on one device."""

@@ -1,4 +1,4 @@
-"""Keeps the threads that end connections out of the interpreter's exit.
+"""Keeps the threads that end connections, or ask after a peer, out of the interpreter's exit.
 
 A thread that came back from C++ while the interpreter finalises would cause a SIGABRT.
 """

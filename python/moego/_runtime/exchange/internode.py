@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -249,10 +250,7 @@ class PairwiseTransport(InternodeTransport):
             self._heartbeats = {}
         elif not (self._checking and self._checking.is_alive()):
             # A thread, since the store's host may be the silent one.
-            self._checking = threading.Thread(
-                target=self._check_heartbeats, args=(peers,), name="moego-heartbeats", daemon=True
-            )
-            self._checking.start()
+            self._checking = endings.start(partial(self._check_heartbeats, peers))
 
     def _check_heartbeats(self, peers: Sequence[int]) -> None:
         """A rank that is kept waiting keeps counting in the store, so that others do not mask it for being late."""
