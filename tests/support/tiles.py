@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
+
 from moego._runtime import gemm
 from moego._runtime.core import core
 
@@ -22,6 +24,8 @@ def catalogue(fp8=True, b_row_scales=False, gated=False, narrow=False, fp4=False
 def forcing_tiles(workspace_bytes=1 << 25):
     """Yields `attempt(tile, call)`, which says whether the tile fits the call's problem, and may be used in threads."""
     chosen = threading.local()
+    # One for all the calls: compute-sanitizer holds on to freed memory, and one for each would fill the card.
+    workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device="cuda") if workspace_bytes else None
 
     def attempt(tile, call):
         chosen.tile = json.dumps(tile)
@@ -34,7 +38,7 @@ def forcing_tiles(workspace_bytes=1 << 25):
         return True
 
     forced = SimpleNamespace(
-        FastGemm=lambda *_: workspace_bytes, Gemm=lambda *arguments: core.Gemm(*arguments[:-1], chosen.tile)
+        FastGemm=lambda *_: 0, Gemm=lambda *arguments: core.Gemm(*arguments[:-2], workspace, chosen.tile)
     )
     with mock.patch.object(gemm, "core", forced):
         yield attempt
