@@ -130,8 +130,9 @@ func (s *steps) decode(f *Forward, shared LocalPass, room int) {
 		}
 	}
 	t.layOut = func(w *workspace) {
+		// Kept is sized for the most padding that the experts could need. The GEMMs have only the dispatch's rows.
 		kept := f.Kept
-		kept.Shape[0] = t.results.Size(-2) // it has room for the most padding, and the dispatch for the real padding
+		kept.Shape[0] = t.results.Size(-2)
 		f.gemms.kept = partsOf(&kept, &f.Experts)
 		f.gemms.layOut(w, w.takeMultiplied(&f.Experts, &f.cast), &t.rows, &t.results, &t.ends, t.likelySlots)
 	}

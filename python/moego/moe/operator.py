@@ -238,7 +238,7 @@ def apply(
         refuse_transforms("moego's layer")
     if is_compiling or _needs_operator(x, topk_idx, topk_weights, experts, shared):
         arguments = x, topk_idx, topk_weights, *experts[:5], group_id, *shared, *experts[5:]
-        # With a group, the pass itself must refuse other tensors, so that it can tell its peers.
+        # With a group, the pass itself must refuse a tensor that is not plain, so that it can tell its peers.
         if not _is_observed() and (group_id != NO_GROUP or _are_plain(*arguments)):
             output: Tensor = _EagerLayer.apply(*arguments)  # type: ignore[no-untyped-call]
         elif _keeps(x, topk_weights, experts, group_id, shared):

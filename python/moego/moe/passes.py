@@ -26,7 +26,7 @@ def run_forward(
         with group.in_pass(experts, backward=False) if group else contextlib.nullcontext():
             inputs, run = as_inputs(x, topk_idx, topk_weights, experts), group.run if group else local.run
             outputs = run(inputs, experts, as_shared(shared, x), KEEPING if keeps else NO_GRADIENTS)
-            if group and "kept" in outputs:  # which a captured pass lacks
+            if group and "kept" in outputs:  # a captured pass keeps nothing
                 outputs["call_tag"] = group.call_tag()
             return outputs
     except RuntimeError:

@@ -74,7 +74,8 @@ func (h Headers) Present() int {
 	return len(RanksWhere(func(rank int) bool { return rank < h.Ranks && h.From(rank)[StampWord] != Absent }))
 }
 
-// CallNumber has the low bits of this rank's. Its stamps have either those or 0, and the one for itself has them.
+// CallNumber is the low bits of the call's number. Each header that this rank has sent holds either those or 0, and the
+// one to itself always holds them.
 func (h Headers) CallNumber() (number uint16) {
 	for rank := range h.Ranks {
 		number |= uint16(h.To(rank)[StampWord] >> StampNumberShift)

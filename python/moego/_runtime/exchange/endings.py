@@ -43,7 +43,10 @@ class _Endings:
         end()
 
     def drop(self, references: list[Any]) -> None:
-        """Empties a list that has this thread's last references, since PyTorch's destructors too let go of the GIL."""
+        """Empties a list that has this thread's last references to some objects, unless exit has begun.
+
+        Their destructors are C++ that lets go of the GIL, so exit must wait for them too.
+        """
         dropped = threading.Event()
         with self._lock:
             if self._exiting:
