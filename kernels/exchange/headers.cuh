@@ -64,7 +64,7 @@ inline int header_word(const HeaderParams& p, const Link& link, int rank, int wo
   if (word == kRowsWord) return p.handle.sent ? p.handle.sent[rank] : 0;
   if (word == kIslandRowsWord) return p.handle.sent ? p.handle.sent[call.ranks + call.islands->island_of[rank]] : 0;
   const int expert = word - kExpertsWord;
-  return p.expert_counts && expert < call.local_experts ? p.expert_counts[rank * call.local_experts + expert] : 0;
+  return p.expert_counts && expert < call.local_experts ? expert_count(p, rank, expert) : 0;
 }
 
 inline void write_headers(const HeaderParams& p, const Link& link) {
@@ -137,6 +137,7 @@ inline void read_headers(const HeaderParams& p, const Link& link) {
     if (threadIdx.x == 0 && (lost || mismatched)) link.break_down();
   }
   if (threadIdx.x == 0 && !p.optimistic) {
+    record_fault(&p.watch->call_number, link.number);
     __threadfence_system();  // the host reads the headers and the faults after it has seen the ticket
     record_fault(&p.watch->ticket, p.ticket);
   }

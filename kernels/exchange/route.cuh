@@ -107,6 +107,12 @@ inline void store_dispatch_id(const Call& call, const Handle& handle, int dispat
   for (int source = 0; source < call.group_size; source++) handle.dispatch_id[source] = dispatch_id;
 }
 
+// What this rank tells another of its tokens for one of that rank's experts.
+template <class Params>
+inline int expert_count(const Params& p, int rank, int local_expert) {
+  return p.tag ? p.tag : p.expert_counts[rank * p.call.local_experts + local_expert];
+}
+
 inline void route(const DispatchParams& p, const Link& link) {
   const Call& call = p.call;
   constexpr u32 kCountMask = (1 << SIGNAL_VALUE_BITS) - 1;  // the caller's counts must not spoil a signal's tag
@@ -122,7 +128,7 @@ inline void route(const DispatchParams& p, const Link& link) {
   for (int i = threadIdx.x; agreed && i < call.ranks * words; i += kThreads) {
     const int rank = i / words, word = i % words;
     link.post(counts_of(rank) + call.rank * words + word,
-              word ? p.expert_counts[rank * call.local_experts + word - 1] & kCountMask : p.handle.sent[rank]);
+              word ? expert_count(p, rank, word - 1) & kCountMask : p.handle.sent[rank]);
   }
   const bool has_fault = __syncthreads_or(peer_has_bad_id) || !agreed;
   if (warp_index() == 0) p.host_counts->most_tokens = has_fault ? -1 : most_posted_tokens(link) >> 1;
@@ -135,6 +141,11 @@ inline void route(const DispatchParams& p, const Link& link) {
     lost |= received_counts[i] < 0;
   }
   agreed = !__syncthreads_or(lost) && agreed;
+  if (p.tag) {
+    const bool agree =
+        __syncthreads_and(threadIdx.x >= call.ranks || received_counts[threadIdx.x * words + 1] == p.tag);
+    if (threadIdx.x == 0) p.host_counts->tags_agree = agree;
+  }
   for (int word = threadIdx.x; word < words; word += kThreads) {
     int total = 0;
     for (int sender = 0; sender < call.ranks; sender++)

@@ -78,8 +78,7 @@ type passArguments struct {
 	Keeps            bool        // for the forward pass; the rest are for the backward one
 	Gradient         tensor.View `optional:"true"` // of the result
 	Kept, SharedKept tensor.View `optional:"true"`
-	CallTag          int
-	CallTags         tensor.View `optional:"true"`
+	ForwardCall      int
 	TrainsExperts    bool
 	TrainsShared     bool
 }
@@ -106,7 +105,7 @@ func (a *passArguments) pass(room *forwardRoom) (moe.Pass, error) {
 func (a *passArguments) routedPass(f *moe.Forward) (moe.LocalPass, error) {
 	if a.Gradient.Present() {
 		b := &moe.Backward{Gradient: a.Gradient, Kept: a.Kept, TrainsExperts: a.TrainsExperts, Options: a.Options}
-		b.CallTag = moe.CallTag{Value: a.CallTag, Entries: a.CallTags}
+		b.ForwardCall = a.ForwardCall
 		return b, a.copyTo(&b.Experts, &b.Inputs)
 	}
 	f.Options, f.Keeps = a.Options, a.Keeps
@@ -154,9 +153,9 @@ func StartGroupPass(address int64) int64 {
 	})
 }
 
-// LastCallTag names the eager forward pass that a buffer has just made.
-func LastCallTag(address int64) int64 {
-	return serveBuffer(address, func(b *buffer, _ *onBuffer) (int, error) { return moe.LastCallTag(b.Buffer) })
+// LastCountedCall numbers the eager forward pass that a buffer has just made.
+func LastCountedCall(address int64) int64 {
+	return serveBuffer(address, func(b *buffer, _ *onBuffer) (int, error) { return b.LastCounted() })
 }
 
 // FastCountGroupCalls returns the number of the exchange's calls in a collective pass.

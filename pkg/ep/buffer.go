@@ -45,7 +45,7 @@ type Buffer struct {
 	lost        error // why the buffer is broken, once that has been found
 	pass        *pass // nil outside one
 	mostTokens  int
-	lastCounted uint16
+	lastCounted uint64
 }
 
 // ErrClosed is the result of using a closed buffer.

@@ -73,15 +73,18 @@ func (b *Buffer) Start(c *Call) error {
 	})
 }
 
-// LastCounted is the low bits of the number of the last call that has waited for its counts. All ranks have the same
-// number for a call, even if some replay graphs, whereas Calls counts a capture and not its replays. A reset starts
-// the numbers again, and the next dispatch then begins a new generation, which is this rank's own.
-func (b *Buffer) LastCounted() (number uint16, generation int, err error) {
+// callNumberBits is the width of a call's number in a signal.
+const callNumberBits = 64 - protocol.SignalValueBits
+
+// LastCounted numbers the last call that has waited for its counts. Two calls are as far apart on all ranks, even if some
+// replay graphs, whereas Calls counts a capture and not its replays. The first dispatch after a reset begins a new
+// generation, whose numbers are far above all the earlier ones.
+func (b *Buffer) LastCounted() (number int, err error) {
 	err = b.locked(func() error {
-		number, generation = b.lastCounted, int(b.device.Faults().LastGeneration.Load())
+		number = int(b.device.Faults().LastGeneration.Load()<<callNumberBits + b.lastCounted)
 		return nil
 	})
-	return number, generation, err
+	return number, err
 }
 
 // Calls counts those that have started, as the peers have seen them. It never waits.
@@ -239,7 +242,7 @@ func (b *Buffer) awaitTotals() (*Request, error) {
 	for i, total := range totals {
 		c.Totals[i] = int(total)
 	}
-	b.countFailed, b.lastCounted = totals[0] < 0, counts.CallNumber
+	b.countFailed, b.lastCounted, c.TagsAgree = totals[0] < 0, counts.CallNumber, c.Tag != 0 && counts.TagsAgree
 	switch {
 	case c.Operation == Barrier:
 		return nil, b.end(Complete)

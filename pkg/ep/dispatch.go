@@ -121,6 +121,7 @@ func (b *Buffer) planThroughRings(check *tensor.Check, c *Call) {
 		check.Dense(&c.InRank, tensor.Bool, s.Tokens, b.Ranks)
 		check.Dense(&c.ExpertCounts, tensor.Int32, s.Experts)
 		b.checkExperts(check, "the length of num_tokens_per_expert", s.Experts)
+		check.Range("the call's tag", c.Tag, 0, MaxTag)
 	}
 	if in.TopKIdx.Present() != in.TopKWeights.Present() || in.TopKIdx.Present() && c.Repeats {
 		check.Failf("topk_idx and topk_weights must be given together, and only without a handle")

@@ -32,6 +32,8 @@ const (
 	Combine  = protocol.Combine
 	Barrier  = protocol.Barrier
 
+	MaxTag = protocol.MaxTag
+
 	Slots = protocol.Slots
 	Rings = protocol.Rings
 

@@ -1,28 +1,18 @@
 package moe
 
 import (
-	"math"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 )
 
-func TestEveryCallHasATagOfItsOwn(t *testing.T) {
-	tags := map[int]bool{}
-	for number := range math.MaxUint16 + 1 {
-		tags[scramble(uint16(number))&callTagMask] = true
+func TestCallTagsNeverRepeat(t *testing.T) {
+	const lastCall = 1 << 41
+	for _, age := range []int{2, 2 + 1<<16, unknownCallTag - 1} {
+		assert.Equal(t, age, callTag(lastCall-age, lastCall))
 	}
-	assert.Len(t, tags, math.MaxUint16+1)
-}
-
-func TestNoTagIsTheMeanOfThoseOfNearbyCalls(t *testing.T) {
-	var means []int
-	for number := range math.MaxUint16 + 1 {
-		for _, gap := range []int{2, 3, 4, 6} {
-			if scramble(uint16(number-gap))+scramble(uint16(number+gap)) == 2*scramble(uint16(number)) {
-				means = append(means, number)
-			}
-		}
+	for _, age := range []int{-2, 0, unknownCallTag + 2, 2 + 1<<40} {
+		assert.Equal(t, unknownCallTag, callTag(lastCall-age, lastCall))
 	}
-	assert.Empty(t, means)
+	assert.Equal(t, unknownCallTag, callTag(0, 5))
 }

@@ -260,6 +260,48 @@ def test_a_call_from_before_a_reset_is_not_taken_for_the_one_that_now_has_its_nu
     assert all(map(same_bits, got, want))
 
 
+@pytest.mark.parametrize("hosts", [None, "aab"])
+def test_a_call_is_not_taken_for_those_on_either_side_of_it(device, hosts):
+    """Rank 1's tag is the mean of the three ranks' tags."""
+    weights, (x, *routing) = random_experts(1, HIDDEN, 128, device), random_tokens(30, HIDDEN, 3, 2, device)
+    if device == "cuda":
+        load_kernels_of_ranks(weights, {}, [(x, *routing)] * 3)
+    world = world_of(Shape(3, hosts=hosts), device, True)
+    layers = [moego.MoELayer(*weights, group=buffer) for buffer in world.buffers]
+
+    def differentiate(rank, change):
+        batches = [(factor * x).requires_grad_() for factor in (1, -2, 3)]
+        with changing_kept(change), torch.autograd.set_multithreading_enabled(False):
+            outputs = [layers[rank](batch, *routing) for batch in batches]
+            return torch.autograd.grad(outputs[rank], batches[rank], x)[0]
+
+    with_kept = world.together(lambda rank, _: differentiate(rank, lambda kept: kept))
+    without = world.together(lambda rank, _: differentiate(rank, lambda kept: kept[:0]))
+    assert all(map(same_bits, with_kept, without))
+
+
+@pytest.mark.parametrize("hosts", [None, "ab"])
+def test_the_counts_of_a_rank_that_cannot_name_its_call_are_not_taken_for_a_tag(hosts):
+    """Rank 1 differentiates a call from before a reset, with each number of tokens that rank 0's tag might be."""
+    world, layers, _ = a_layer_on_two_ranks("cpu", hosts, 1)
+    for tokens in range(1, 5):
+        x, topk_idx, topk_weights = random_tokens(tokens, HIDDEN, 4, 1, "cpu")
+        routing, batches = (torch.zeros_like(topk_idx), topk_weights), [(f * x).requires_grad_() for f in (1, -2)]
+
+        def forward(batch, routing=routing):
+            return world.together(lambda rank, _: layers[rank](batch, *routing))
+
+        def backward(outputs, batches=batches, x=x):
+            return world.together(lambda rank, _: torch.autograd.grad(outputs[rank], batches[rank], x)[0])
+
+        before = forward(batches[1])
+        world.reset()
+        got = backward([forward(batches[0])[0], before[1]])
+        alone = moego.MoELayer(layers[0].gate_up, layers[0].down)
+        for ours, batch in zip(got, batches, strict=True):
+            assert same_bits(ours, gradients(alone, batch, *routing, [], x)[1])
+
+
 def two_layers_on_two_ranks():
     world = world_of(Shape(2), "cpu", True)
     layers = [[moego.MoELayer(*random_experts(2, HIDDEN, 128, "cpu"), group=b) for _ in "ab"] for b in world.buffers]

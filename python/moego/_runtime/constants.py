@@ -90,9 +90,6 @@ HYBRID_TOO_MANY_EXPERTS: Final = 281474976710656
 HYBRID_COUNT_BITS: Final = 16
 
 # pkg/moe
-CALL_TAG_BITS: Final = 22
-
-# pkg/moe
 DECODE_TOKENS: Final = 256
 
 # pkg/moe

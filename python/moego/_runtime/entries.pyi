@@ -681,12 +681,12 @@ class Entries:
     ) -> None:
         """JoinIslands gives a buffer across islands its side stream, and the memory for its headers."""
 
-    def LastCallTag(
+    def LastCountedCall(
         self,
         buffer_id: int,
         /,
     ) -> int:
-        """LastCallTag names the eager forward pass that a buffer has just made."""
+        """LastCountedCall numbers the eager forward pass that a buffer has just made."""
 
     def Locate(
         self,
@@ -901,8 +901,7 @@ class Entries:
         gradient: torch.Tensor | None,
         kept: torch.Tensor | None,
         shared_kept: torch.Tensor | None,
-        call_tag: int,
-        call_tags: torch.Tensor | None,
+        forward_call: int,
         trains_experts: bool,
         trains_shared: bool,
         /,
@@ -1074,8 +1073,7 @@ class Entries:
         gradient: torch.Tensor | None,
         kept: torch.Tensor | None,
         shared_kept: torch.Tensor | None,
-        call_tag: int,
-        call_tags: torch.Tensor | None,
+        forward_call: int,
         trains_experts: bool,
         trains_shared: bool,
         /,

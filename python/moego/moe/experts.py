@@ -51,8 +51,7 @@ class Differentiation(NamedTuple):
     gradient: Tensor | None = None  # of the result, which makes the pass a backward one
     kept: Tensor | None = None
     shared_kept: Tensor | None = None
-    call_tag: int = 0  # with a group: names the forward pass that made `kept`
-    call_tags: Tensor | None = None  # its low bits, once for each expert of all the ranks, to send to them
+    forward_call: int = 0  # with a group: the number of the forward pass that made `kept`
     trains_experts: bool = False
     trains_shared: bool = False
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deep_ep import Buffer
-from moego._runtime.constants import CALL_TAG_BITS, THROUGH_RINGS
+from moego._runtime.constants import THROUGH_RINGS
 from moego._runtime.core import core
 from moego._runtime.outputs import Outputs
 from moego._runtime.settings import layer_options
@@ -92,14 +92,9 @@ class ExpertGroup:
         with runtime.turn, runtime.collective(THROUGH_RINGS, core.FastCountGroupCalls(self.decodes, backward)):
             yield
 
-    def call_tag(self) -> Tensor:
-        """Names the last pass. It is a tensor so that a checkpoint recomputes it too."""
-        return torch.tensor(core.LastCallTag(self.buffer._live().id), device="cpu")
-
-    def with_tag(self, differentiation: Differentiation, call_tag: Tensor, down: Tensor) -> Differentiation:
-        tag, experts = int(call_tag), len(down) * self.buffer.group_size
-        entries = down.new_full((experts,), tag % 2**CALL_TAG_BITS, dtype=torch.int32)
-        return differentiation._replace(call_tag=tag, call_tags=entries)
+    def last_call(self) -> Tensor:
+        """Numbers the last pass. It is a tensor so that a checkpoint recomputes it too."""
+        return torch.tensor(core.LastCountedCall(self.buffer._live().id), device="cpu")
 
     def run(self, inputs: Inputs, experts: Experts, shared: Shared, differentiation: Differentiation) -> Outputs:
         """Either pass, with the arguments that it has on one device."""

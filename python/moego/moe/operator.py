@@ -48,7 +48,7 @@ def _forward(*arguments: Any) -> Tensor:
 def _keeping_forward(*arguments: Any) -> tuple[Tensor, ...]:
     """The result, and then what is kept for the backward pass, of which each part may be empty."""
     x, outputs = arguments[0], passes.run_forward(*_grouped(*arguments), keeps=True)
-    kept = (outputs[name] if name in outputs else _nothing(x) for name in ("kept", "shared_kept", "call_tag"))
+    kept = (outputs[name] if name in outputs else _nothing(x) for name in ("kept", "shared_kept", "forward_call"))
     return outputs["values"].view(x.shape).detach(), *kept
 
 

@@ -27,7 +27,7 @@ def run_forward(
             inputs, run = as_inputs(x, topk_idx, topk_weights, experts), group.run if group else local.run
             outputs = run(inputs, experts, as_shared(shared, x), KEEPING if keeps else NO_GRADIENTS)
             if group and "kept" in outputs:  # a captured pass keeps nothing
-                outputs["call_tag"] = group.call_tag()
+                outputs["forward_call"] = group.last_call()
             return outputs
     except RuntimeError:
         refuse_float32(x, experts, shared)
@@ -81,7 +81,7 @@ def backward(
     shared_down_scales: Tensor | None = None,
     kept: Tensor | None = None,
     shared_kept: Tensor | None = None,
-    call_tag: Tensor | None = None,
+    forward_call: Tensor | None = None,
     fp8_training: bool = False,
 ) -> list[Tensor]:
     """With a group it dispatches `x` again. Where nothing is kept, it also repeats the first GEMM."""
@@ -102,11 +102,10 @@ def backward(
             gradient=gradient,
             kept=kept,
             shared_kept=shared_kept,
+            forward_call=0 if forward_call is None or forward_call.numel() == 0 else int(forward_call),
             trains_experts=trains_experts,
             trains_shared=trains_shared,
         )
-        if group and call_tag is not None and call_tag.numel() > 0:
-            differentiation = group.with_tag(differentiation, call_tag, down)
         of = run(inputs, experts, shared, differentiation)
     rest = gate_up, down, limit, group_id, trains_experts, shared_gate_up, shared_down, shared_weights, trains_shared
     wanted = differentiated(x, topk_idx, topk_weights, *rest, form, gate_up_bias, down_bias, norm_weight)

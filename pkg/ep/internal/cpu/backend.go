@@ -34,6 +34,7 @@ type Backend struct {
 
 	totals     []int32
 	mostTokens int
+	tagsAgree  bool
 }
 
 // New allocates a rank's memory.
@@ -80,7 +81,7 @@ func (h *Backend) Close() error { return h.memory.Close() }
 
 // Counts never waits, since a call counts as it receives.
 func (h *Backend) Counts(*protocol.Call) (protocol.Counts, error) {
-	return protocol.Counts{Totals: h.totals, MostTokens: h.mostTokens, CallNumber: uint16(h.number)}, nil
+	return protocol.Counts{Totals: h.totals, MostTokens: h.mostTokens, CallNumber: h.number, TagsAgree: h.tagsAgree}, nil
 }
 
 // Settled leaves an overflow of packed rows to the next call, as on a GPU. Only this rank knows of it, and its peers

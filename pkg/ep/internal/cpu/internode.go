@@ -72,6 +72,7 @@ func (h *packer) WatchTransfer(c *protocol.Call, starts bool) error {
 
 func (h *packer) AwaitHeaders(*protocol.Call) (seen bool, err error) {
 	copy(h.watch.Headers[:], h.headers.Words)
+	h.watch.CallNumber.Store(h.number)
 	return true, nil
 }
 
@@ -108,7 +109,7 @@ func (h *packer) WriteHeaders(c *protocol.Call) error {
 			header[protocol.RowsWord], header[protocol.IslandRowsWord] = sent[rank], sent[h.Ranks+h.islands.Of[rank]]
 		}
 		if c.ExpertCounts.Present() {
-			copy(header[protocol.ExpertsWord:], rowOf[int32](&c.ExpertCounts, rank, c.Shape.LocalExperts()))
+			copy(header[protocol.ExpertsWord:], expertCountsFor(c, rank))
 		}
 	}
 	return nil

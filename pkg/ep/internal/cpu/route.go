@@ -50,19 +50,27 @@ func (h *Backend) mostPostedTokens() (most int) {
 	return most
 }
 
+// expertCountsFor is the twin of expert_count in route.cuh, for all of a rank's experts.
+func expertCountsFor(c *protocol.Call, rank int) []int32 {
+	if c.Tag != 0 {
+		return slices.Repeat([]int32{int32(c.Tag)}, c.Shape.LocalExperts())
+	}
+	return rowOf[int32](&c.ExpertCounts, rank, c.Shape.LocalExperts())
+}
+
 // route numbers this rank's tokens and sends its counts. The sequence that it returns gathers the peers' counts.
 func (h *Backend) route(c *protocol.Call, agreed bool) []sequence {
 	handle, inRank, words := h.arrays(c), tensor.Elements[bool](&c.InRank), 1+c.Shape.LocalExperts()
 	clear(handle.SourceEnds)
 	fill(handle.DispatchID, -1)
 	numberTokens(handle.Positions, handle.Sent, func(token, rank int) bool { return inRank[token*h.Ranks+rank] })
-	h.totals, h.mostTokens = make([]int32, words), -1
+	h.totals, h.mostTokens, h.tagsAgree = make([]int32, words), -1, agreed
 	if !agreed {
 		return nil
 	}
 	h.mostTokens = h.mostPostedTokens()
 	for rank := range h.Ranks {
-		for i, count := range slices.Concat(handle.Sent[rank:rank+1], rowOf[int32](&c.ExpertCounts, rank, words-1)) {
+		for i, count := range slices.Concat(handle.Sent[rank:rank+1], expertCountsFor(c, rank)) {
 			h.post(h.memory.Ranks[rank][c.Rings.CountsAt:], h.Rank*words+i, int(count))
 		}
 	}
@@ -74,6 +82,7 @@ func (h *Backend) route(c *protocol.Call, agreed bool) []sequence {
 		for i := range h.totals {
 			h.totals[i] += int32(h.read(counts, sender*words+i))
 		}
+		h.tagsAgree = h.tagsAgree && h.read(counts, sender*words+1) == c.Tag
 		h.recordRouted(c, sender, h.totals[0])
 		return moved
 	}}}

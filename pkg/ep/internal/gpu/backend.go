@@ -179,7 +179,7 @@ func (g *backend) Counts(c *protocol.Call) (protocol.Counts, error) {
 		return protocol.Counts{}, err
 	}
 	totals := slices.Clone(counts.totals[:1+c.Shape.LocalExperts()])
-	return protocol.Counts{Totals: totals, MostTokens: int(counts.mostTokens), CallNumber: uint16(counts.callNumber)}, nil
+	return protocol.Counts{Totals: totals, MostTokens: int(counts.mostTokens), CallNumber: counts.callNumber, TagsAgree: counts.tagsAgree}, nil
 }
 
 // awaitTicket waits a short while, and needs no deadline of its own: what it waits for has one. It polls memory, since

@@ -94,6 +94,7 @@ type hostCounts struct {
 	totals     [1 + protocol.MaxExperts]int32
 	mostTokens int32
 	callNumber uint64
+	tagsAgree  bool
 }
 
 type dispatchParams struct {
@@ -108,7 +109,8 @@ type dispatchParams struct {
 	hostCounts        uint64          `cuda:"HostCounts*"` // null if the host will not wait for this launch
 	ticket, nonce     uint64
 	alignment, groups int32
-	expands           bool // to a row for each expert of a token
+	tag               int32 // 0 if the call has none
+	expands           bool  // to a row for each expert of a token
 	zeroesGaps        bool
 	repeats           bool // it has the handle of an earlier dispatch, which it does not change
 }
@@ -222,7 +224,7 @@ func (g *backend) dispatchParams(c *protocol.Call, common *callParams) dispatchP
 		tokens: rowsParamsOf(&c.In, c.Shape.Tokens, pitchOf(&c.In.Values)), received: rowsParamsOf(&c.Out, c.Room, c.Row.ValueBytes),
 		handle: g.handleParams(c), rings: g.ringParams(c),
 		inRank: c.InRank.Address(), expertCounts: c.ExpertCounts.Address(), cumulativeCounts: c.CumulativeCounts.Address(),
-		nonce: uint64(c.Nonce), alignment: int32(c.Handle.Alignment), groups: int32(g.islands.Groups(c.Hybrid)),
+		nonce: uint64(c.Nonce), alignment: int32(c.Handle.Alignment), groups: int32(g.islands.Groups(c.Hybrid)), tag: int32(c.Tag),
 		expands: c.IsExpanded(), zeroesGaps: c.ZeroesGaps && c.IsExpanded(), repeats: c.HasHandle(),
 	}
 	if c.In.TopKWeights.Present() {

@@ -163,7 +163,8 @@ func (r *Backend) Counts(c *protocol.Call) (protocol.Counts, error) {
 	case r.agreedHeaders == nil:
 		counts.Totals = make([]int32, 1+c.Shape.LocalExperts())
 	default:
-		counts.Totals, counts.CallNumber = r.agreedHeaders.Totals(c.Shape.LocalExperts()), r.agreedHeaders.CallNumber()
+		counts.Totals, counts.TagsAgree = r.agreedHeaders.Totals(c.Shape.LocalExperts()), r.agreedHeaders.AllHaveTag(c.Tag)
+		counts.CallNumber = r.Watch().CallNumber.Load()
 	}
 	return counts, nil
 }

@@ -37,7 +37,8 @@ const WaitSlice = 50 * time.Millisecond
 type Counts struct {
 	Totals     []int32 // as a Call's. The first is -1 if a call through Slots has failed
 	MostTokens int     // on any rank, or -1 if a call through Rings has failed
-	CallNumber uint16  // the low bits of the device's count of calls, which includes the replays of graphs
+	CallNumber uint64  // the device's count of calls, which includes the replays of graphs
+	TagsAgree  bool    // as a Call's, if it has a Tag
 }
 
 // Backend runs planned calls on one kind of device, or across islands.

@@ -4,6 +4,7 @@ package protocol
 
 import (
 	"cmp"
+	"math"
 
 	"moego/pkg/cuda"
 	"moego/pkg/tensor"
@@ -77,6 +78,7 @@ type Call struct {
 	GlobalScale          tensor.View // under NVFP4
 	InRank, ExpertCounts tensor.View // through Rings, unless it Repeats
 	CumulativeCounts     tensor.View // optional: gains each local expert's count
+	Tag                  int         // optional, up to MaxTag: it is sent in place of each of the ExpertCounts. See TagsAgree
 
 	// For a combine.
 	Biases   [2]tensor.View // optional
@@ -96,9 +98,14 @@ type Call struct {
 	// Totals follow a wait for the counts: the tokens that arrive and then each local expert's rows, or the largest of a
 	// barrier's numbers.
 	Totals []int
+	// TagsAgree follows that wait too, and says that every rank has sent this one's Tag. If one rank has a Tag, all must.
+	TagsAgree bool
 
 	Plan
 }
+
+// MaxTag fits in a signal, and the sum of all the ranks' tags fits in an int32.
+const MaxTag = math.MaxInt32 / MaxRanks
 
 // Plan is what a buffer has worked out about a call.
 type Plan struct {

@@ -36,6 +36,7 @@ type Watch struct {
 	Aborted     atomic.Uint64           // set by the host before it aborts all the transfers
 	Mismatched  atomic.Uint64           // ranks have optimistically queued transfers that do not match
 	Ticket      atomic.Uint64           // of the launch that wrote the headers
+	CallNumber  atomic.Uint64           // of that launch's call
 	Headers     [2 * (MaxRanks*ExpertsWord + MaxExperts)]int32
 }
 
@@ -74,15 +75,6 @@ func (h Headers) Present() int {
 	return len(RanksWhere(func(rank int) bool { return rank < h.Ranks && h.From(rank)[StampWord] != Absent }))
 }
 
-// CallNumber is the low bits of the call's number. Each header that this rank has sent holds either those or 0, and the
-// one to itself always holds them.
-func (h Headers) CallNumber() (number uint16) {
-	for rank := range h.Ranks {
-		number |= uint16(h.To(rank)[StampWord] >> StampNumberShift)
-	}
-	return number
-}
-
 // Tokens has each rank's.
 func (h Headers) Tokens() []int {
 	tokens := make([]int, h.Ranks)
@@ -98,6 +90,11 @@ func (h Headers) Tokens() []int {
 // AllFitTokens says that every rank's stamp has FitsTokens.
 func (h Headers) AllFitTokens() bool {
 	return RanksWhere(func(rank int) bool { return rank < h.Ranks && h.From(rank)[StampWord]&FitsTokens == 0 }) == nil
+}
+
+// AllHaveTag says that every rank has sent this tag in place of its counts.
+func (h Headers) AllHaveTag(tag int) bool {
+	return RanksWhere(func(rank int) bool { return rank < h.Ranks && int(h.From(rank)[ExpertsWord]) != tag }) == nil
 }
 
 // Queued is the signature of the ranks that have optimistically queued a transfer, if any have.
