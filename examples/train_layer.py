@@ -40,8 +40,6 @@ def train(rank: int, rendezvous: str) -> None:
     # The experts differ between the ranks, so DDP must leave them alone.
     expert_keys = [f"experts.{key}" for key in block.experts.state_dict()]
     block._ddp_params_and_buffers_to_ignore = expert_keys  # type: ignore[assignment]
-    for parameter in block.experts.parameters():  # their gradients are sums over the ranks, and DDP's are means
-        parameter.register_hook(lambda gradient: gradient / RANKS)
     model = DistributedDataParallel(block)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
@@ -50,6 +48,10 @@ def train(rank: int, rendezvous: str) -> None:
         loss = (model(x) - x).square().mean()  # the block learns to return its input
         optimizer.zero_grad()
         loss.backward()
+        for parameter in block.experts.parameters():  # their gradients are sums over the ranks, and DDP's are means
+            assert parameter.grad is not None
+            parameter.grad /= RANKS
+        moego.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if rank == 0 and (step == 1 or step % 20 == 0):
             print(f"step {step}: loss {loss.item():.3f}")

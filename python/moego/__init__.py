@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from moego.errors import MissingRanksError
 
 if TYPE_CHECKING:
+    from moego.moe.clipping import clip_grad_norm_
     from moego.moe.exchange import combine, dispatch
     from moego.moe.form import ExpertForm
     from moego.moe.gating import swiglu, swiglu_gemm_contiguous, swiglu_gemm_masked
@@ -17,6 +18,7 @@ __all__ = [
     "ExpertForm",
     "MissingRanksError",
     "MoELayer",
+    "clip_grad_norm_",
     "combine",
     "dispatch",
     "swap_experts",
@@ -31,6 +33,7 @@ __version__ = version("moego")
 _MODULES = {
     "ExpertForm": "form",
     "MoELayer": "layer",
+    "clip_grad_norm_": "clipping",
     "combine": "exchange",
     "dispatch": "exchange",
     "swap_experts": "models",

@@ -151,6 +151,11 @@ def test_other_fp8_models_are_refused_with_the_cause(options, message):
         moego.swap_experts(fp8_model_of("qwen3_moe", **options)[0])
 
 
+def test_a_cast_is_named_as_the_cause_of_fp8_experts_with_bf16_weights():
+    with pytest.raises(RuntimeError, match="must be float8_e4m3fn or int8: keep them from casts"):
+        moego.swap_experts(fp8_model_of("qwen3_moe")[0].bfloat16())
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

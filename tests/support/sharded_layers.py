@@ -152,7 +152,9 @@ def check_fsdp(weights, batches):
         output.float().square().sum().backward()
         assert (output.dtype, layer.down.grad.dtype) == (torch.bfloat16, torch.float32)
         assert_near(output, plain_layer(*inputs, *weights), 0.02)
-        assert_near(layer.down.grad.full_tensor() * fsdp_mesh.size(), whole[1].grad, 0.03)
+        norm = torch.nn.utils.get_total_norm([matrices.grad for matrices in whole]).item() / fsdp_mesh.size()
+        assert moego.clip_grad_norm_(layer.parameters(), norm / 2).item() == pytest.approx(norm, rel=0.02)
+        assert_near(layer.down.grad.full_tensor() * 2 * fsdp_mesh.size(), whole[1].grad, 0.03)
 
 
 def check_autocast(weights, inputs, want):

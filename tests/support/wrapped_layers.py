@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import pickle
 import shutil
 import tempfile
@@ -19,7 +20,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import clip_grad_norm_, get_total_norm, parametrize, prune
 
 import deep_ep
 import moego
@@ -91,6 +92,10 @@ def check_checkpoints(weights, pair, folder):
                 loaded = build(zeros, source, fp8)
                 loaded.load_state_dict(reloaded(state), assign=assign)
                 assert_holds(loaded, weights, source)
+
+    without_group = build(weights, no_group)
+    with pytest.raises(RuntimeError, match="must have a process group"):
+        moego.clip_grad_norm_(without_group.parameters(), 1)
 
     model, loaded = Model(build(weights, world)), Model(build(zeros, pair))
     options = states.StateDictOptions(full_state_dict=True)
@@ -243,16 +248,25 @@ def check_training(weights, inputs, replicas, pair):
     whole = [matrices.cpu().float().requires_grad_() for matrices in weights]
     x, *routing = (torch.cat(parts) for parts in zip(*gather([tensor.cpu() for tensor in inputs]), strict=True))
     plain_layer(before(x.float()), *routing, *whole).square().mean().backward()
+    norm = get_total_norm([parameter.grad for parameter in (*whole, *before.parameters())]).item()
     for wrap in ways:
         torch.manual_seed(1)
         model = Model(layer := build(weights, world))
-        for parameter in layer.parameters():
-            parameter.register_hook(lambda gradient: gradient / world.size())
         wrapped = wrap(model, layer)
         wrapped(*inputs).float().square().mean().backward()
+        for parameter in layer.parameters():
+            parameter.grad /= world.size()
+        with pytest.raises(RuntimeError, match=r"call moego\.clip_grad_norm_ instead"):
+            clip_grad_norm_(layer.parameters(), norm / 2)
+        assert math.isfinite(clip_grad_norm_(model.before.parameters(), math.inf))
+        found = moego.clip_grad_norm_(wrapped.parameters(), norm / 2)
+        assert set(gather(found.item())) == {found.item()}
+        assert found.item() == pytest.approx(norm, rel=0.02)
+        groups = [{"params": part.parameters()} for part in (layer, model.before)]
+        torch.optim.AdamW(groups, lr=0, foreach=True).step()  # foreach is the default only on a GPU
         assert_holds(layer, weights, world)
-        assert_near(layer.down.grad, share_of([whole[1].grad], world)[0], 0.03)
-        gradient = model.before.weight.grad
+        assert_near(2 * layer.down.grad, share_of([whole[1].grad], world)[0], 0.03)
+        gradient = 2 * model.before.weight.grad
         assert_near(gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient, before.weight.grad, 0.03)
 
     layer = build(weights, world, fp8=True)
@@ -260,7 +274,9 @@ def check_training(weights, inputs, replicas, pair):
         ddp(Model(layer), layer)(*inputs)
     assert_holds(layer, weights, world)
     layer = build(weights, world)
-    FullyShardedDataParallel(Model(layer), ignored_modules=[layer], device_id=device)
+    flattened = FullyShardedDataParallel(Model(layer), ignored_modules=[layer], device_id=device)
+    with pytest.raises(RuntimeError, match=r"parameters\[0\] is split by FullyShardedDataParallel"):
+        moego.clip_grad_norm_(flattened.parameters(), 1)
     assert_holds(layer, weights, world)
     layer = build(weights, pair)
     DistributedDataParallel(Model(layer), process_group=replicas)  # whose ranks have the same experts

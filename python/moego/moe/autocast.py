@@ -1,6 +1,6 @@
 """The layer under `torch.autocast`, which lets its tokens and its weights be FP32."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -16,7 +16,7 @@ def casts_to_bfloat16(x: object) -> bool:
     return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16
 
 
-def _is_float32(value: object) -> bool:
+def _is_float32(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype == torch.float32
 
 
@@ -42,5 +42,5 @@ def refuse_float32(x: Tensor, experts: Experts, shared: Shared) -> None:
         if _is_float32(value):
             raise RuntimeError(
                 f"{name} has dtype float32, but must have dtype bfloat16, since moego's experts compute in BF16: "
-                "cast it, or call them under torch.autocast with dtype=torch.bfloat16"
+                f'cast it, or call them under torch.autocast("{value.device.type}", torch.bfloat16)'
             ) from None

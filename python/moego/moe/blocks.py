@@ -91,8 +91,13 @@ def _experts_or_obstacle(block: Any, fp8_training: bool) -> Experts | str:
         return str(verdict)
     first = "gate_up_proj" if block.has_gate else "up_proj"
     gate_up, down = getattr(block, first), block.down_proj
-    if down.dtype not in ((FP8.dtype, MXFP4.dtype) if fp8 else (torch.bfloat16, torch.float32)):
-        return f"its weights are {down.dtype}, but must be {'float8_e4m3fn or int8' if fp8 else 'bfloat16 or float32'}"
+    if fp8 and down.dtype not in (FP8.dtype, MXFP4.dtype):
+        return (
+            f"its weights are {down.dtype}, but must be float8_e4m3fn or int8: "
+            "keep them from casts, such as model.to(dtype) and FSDP's param_dtype"
+        )
+    if not fp8 and down.dtype not in (torch.bfloat16, torch.float32):
+        return f"its weights are {down.dtype}, but must be bfloat16 or float32"
     gate_up_scales = down_scales = gate_up_bias = down_bias = None
     if fp8:  # despite their name, the scales multiply the values, as ours do
         gate_up_scales, down_scales = getattr(block, f"{first}_scale_inv"), block.down_proj_scale_inv

@@ -25,12 +25,12 @@ class Share:
     """Rank `rank` of `ranks` has that part of the experts, in order."""
 
     def __init__(self, group: dist.ProcessGroup | Buffer) -> None:
-        self._group: dist.ProcessGroup | None
+        self.group: dist.ProcessGroup | None
         if isinstance(group, Buffer):
             self.rank, self.ranks, self._device_type = group.rank, group.group_size, group._live().device.type
-            self._group = group.group if isinstance(group.group, dist.ProcessGroup) else None
+            self.group = group.group if isinstance(group.group, dist.ProcessGroup) else None
         else:
-            self.rank, self.ranks, self._group = group.rank(), group.size(), group
+            self.rank, self.ranks, self.group = group.rank(), group.size(), group
             self._device_type = "cuda" if torch.cuda.is_available() else "cpu"  # for the state of weights on meta
         if self.ranks > 1 and dist.is_initialized():
             importlib.import_module("moego.moe.dtensor")  # or torch.load would refuse a saved copy of a state's tensor
@@ -76,8 +76,8 @@ class Share:
         from moego.moe.dtensor import sharded_by_expert
 
         device_type = self._device_type if part.is_meta else part.device.type
-        if self._group is not None:
-            mesh = DeviceMesh.from_group(self._group, device_type)
+        if self.group is not None:
+            mesh = DeviceMesh.from_group(self.group, device_type)
         else:  # a checkpoint asks a mesh only for this rank's place in it
             mesh = DeviceMesh(device_type, list(range(self.ranks)), _init_backend=False, _rank=self.rank)
         return sharded_by_expert(part, mesh)
@@ -85,7 +85,7 @@ class Share:
     def differs_within(self, global_ranks: Iterable[int]) -> bool:
         """Whether some of these ranks, which include this one, may have other experts."""
         others = set(global_ranks) - {dist.get_rank()}
-        return bool(others if self._group is None else others.intersection(dist.get_process_group_ranks(self._group)))
+        return bool(others if self.group is None else others.intersection(dist.get_process_group_ranks(self.group)))
 
 
 def local_share(key: str, whole: "DTensor", count: int, share: Share | None) -> torch.Tensor:

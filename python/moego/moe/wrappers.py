@@ -1,8 +1,9 @@
 """Guards layers with a group from PyTorch's data parallelism, which takes a weight to be the same on every rank.
 
-DDP would broadcast one rank's experts over the others', FSDP would mix them, and a checkpoint would keep one rank's
-optimizer state. None of them asks a module first, so from the first such layer on these use PyTorch's global hooks,
-and wrap the functions that have none. Shared experts are the same on every rank, and need no guard.
+DDP would broadcast one rank's experts over the others', FSDP would mix them, a checkpoint would keep one rank's
+optimizer state, and clipping would scale each rank's gradients differently. None of them asks a module first, so from
+the first such layer on these use PyTorch's global hooks, and wrap the functions that have none. Shared experts are the
+same on every rank, and need no guard.
 """
 
 import functools
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.model_averaging import utils as averaging
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -45,9 +47,10 @@ def _install_hooks() -> None:
     register_optimizer_step_pre_hook(_refuse_distributed_optimizer)
     _wrap_optimizer_state()
     _wrap_averaging()
+    _wrap_clipping()
 
 
-def _shares(names: tuple[str, ...] = ROUTED_NAMES) -> dict[int, Share]:
+def shares_of_weights(names: tuple[str, ...] = ROUTED_NAMES) -> dict[int, Share]:
     """By the id of each weight, since a wrapper may be given those without their layer."""
     return {
         id(tensor): layer._share
@@ -61,7 +64,7 @@ def _refuse_ddp(parent: torch.nn.Module, name: str, module: torch.nn.Module | No
     """DDP, which `replicate` also builds, stores its module before it broadcasts anything."""
     if not isinstance(parent, DistributedDataParallel) or name != "module" or module is None:
         return
-    shares, ignored = _shares(), parent.parameters_to_ignore
+    shares, ignored = shares_of_weights(), parent.parameters_to_ignore
     for key, tensor in *module.named_parameters(), *module.named_buffers():
         # DDP still averages the gradient of an ignored parameter of the outermost module.
         is_ignored = key in ignored and ("." in key or not tensor.requires_grad)
@@ -72,7 +75,7 @@ def _refuse_ddp(parent: torch.nn.Module, name: str, module: torch.nn.Module | No
                 "weights in the model's _ddp_params_and_buffers_to_ignore, or give replicate a ParameterList of them "
                 "in ignored_modules"
             )
-    shared = _shares(SHARED_NAMES)
+    shared = shares_of_weights(SHARED_NAMES)
     for key, parameter in module.named_parameters():
         if key in ignored and "." in key and parameter.requires_grad and id(parameter) in shared:
             warnings.warn(
@@ -100,7 +103,7 @@ def _wrap_flattening() -> None:
 
     @functools.wraps(flatten)
     def checked_flatten(wrapper: Any, module: torch.nn.Module, *arguments: Any, **named: Any) -> Any:
-        if _shares().keys() & map(id, set(module.parameters()) - wrapper._ignored_params):
+        if shares_of_weights().keys() & map(id, set(module.parameters()) - wrapper._ignored_params):
             raise RuntimeError(_FSDP_REFUSAL)
         return flatten(wrapper, module, *arguments, **named)
 
@@ -127,7 +130,7 @@ def _refuse_distributed_optimizer(optimizer: Optimizer, *_: object) -> None:
     """At every step, since parameters can be added."""
     if not any(kind.__module__.startswith("torch.distributed.optim.") for kind in type(optimizer).__mro__):
         return
-    shares = _shares()
+    shares = shares_of_weights()
     if any(id(parameter) in shares for group in optimizer.param_groups for parameter in group["params"]):
         raise RuntimeError(
             f"{type(optimizer).__name__} would overwrite one rank's parameters with another's, but {_CAUSE}: "
@@ -141,7 +144,7 @@ def _wrap_averaging() -> None:
 
     @functools.wraps(average)
     def checked_average(params: Iterable[torch.nn.Parameter], process_group: Any) -> None:
-        parameters, shares = list(params), _shares()
+        parameters, shares = list(params), shares_of_weights()
         is_member = dist.get_rank(process_group) >= 0
         ranks = dist.get_process_group_ranks(process_group) if is_member else []
         if any(shares[id(parameter)].differs_within(ranks) for parameter in parameters if id(parameter) in shares):
@@ -152,6 +155,23 @@ def _wrap_averaging() -> None:
         average(iter(parameters), process_group)
 
     averaging.average_parameters = checked_average
+
+
+def _wrap_clipping() -> None:
+    """PyTorch's `clip_grad_norm_` looks this function up in every call. Its public name stays as it was."""
+    scale = clip_grad._clip_grads_with_norm_
+
+    @functools.wraps(scale)
+    def checked_scale(parameters: Any, *arguments: Any, **named: Any) -> None:
+        shares = shares_of_weights()
+        if any(id(each) in shares and not is_distributed(each) and each.grad is not None for each in parameters):
+            raise RuntimeError(
+                f"torch.nn.utils.clip_grad_norm_ would find another norm on each rank, since {_CAUSE}: "
+                "call moego.clip_grad_norm_ instead"
+            )
+        scale(parameters, *arguments, **named)
+
+    clip_grad._clip_grads_with_norm_ = checked_scale
 
 
 def _wrap_optimizer_state() -> None:
@@ -175,7 +195,7 @@ def _wrap_optimizer_state() -> None:
 
 def _make_state_global(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Like the layer's own state, each tensor with an entry for every expert becomes a DTensor."""
-    shares = _shares()
+    shares = shares_of_weights()
     if not any(id(parameter) in shares for parameter in optimizer.state):
         return  # and another optimizer's hooks may have given its state any form
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
@@ -192,7 +212,7 @@ def _is_by_expert(value: object, parameter: torch.Tensor) -> bool:
 
 
 def _make_state_local(optimizer: Optimizer) -> None:
-    shares = _shares()
+    shares = shares_of_weights()
     for parameter, state in optimizer.state.items():
         if (share := shares.get(id(parameter))) and not is_distributed(parameter):
             for key, value in state.items():
