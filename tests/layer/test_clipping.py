@@ -23,6 +23,18 @@ def test_gradients_are_only_scaled_down(device, max_norm, factor):
     assert [parameter.grad.item() for parameter in parameters] == pytest.approx([3 * factor, 4 * factor])
 
 
+def test_it_clips_a_gradient_that_was_assigned_to_a_frozen_tensor():
+    parameters = [parameter.requires_grad_(False) for parameter in parameters_with_norm_of_five("cpu")]
+    assert moego.clip_grad_norm_(parameters, 2.5) == 5
+    assert parameters[1].grad.item() == pytest.approx(2)
+
+
+def test_measuring_an_infinite_norm_changes_nothing():
+    parameters = parameters_with_norm_of_five("cpu")
+    parameters[0].grad.fill_(math.inf)
+    assert (moego.clip_grad_norm_(parameters, math.inf), parameters[1].grad) == (math.inf, 4)
+
+
 def test_it_takes_one_tensor_or_none():
     assert moego.clip_grad_norm_(parameters_with_norm_of_five("cpu")[0], 1) == 3
     assert moego.clip_grad_norm_([], 1) == 0

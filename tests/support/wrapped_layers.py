@@ -258,7 +258,10 @@ def check_training(weights, inputs, replicas, pair):
             parameter.grad /= world.size()
         with pytest.raises(RuntimeError, match=r"call moego\.clip_grad_norm_ instead"):
             clip_grad_norm_(layer.parameters(), norm / 2)
-        assert math.isfinite(clip_grad_norm_(model.before.parameters(), math.inf))
+        with pytest.raises(RuntimeError, match=r"call moego\.clip_grad_norm_ instead"):  # as accelerate calls it
+            torch.nn.utils.clip_grads_with_norm_(layer.parameters(), norm / 2, torch.tensor(norm))
+        assert clip_grad_norm_(layer.parameters(), math.inf) > 0
+        assert clip_grad_norm_(model.before.parameters(), 2 * norm) > 0
         found = moego.clip_grad_norm_(wrapped.parameters(), norm / 2)
         assert set(gather(found.item())) == {found.item()}
         assert found.item() == pytest.approx(norm, rel=0.02)
@@ -277,6 +280,9 @@ def check_training(weights, inputs, replicas, pair):
     flattened = FullyShardedDataParallel(Model(layer), ignored_modules=[layer], device_id=device)
     with pytest.raises(RuntimeError, match=r"parameters\[0\] is split by FullyShardedDataParallel"):
         moego.clip_grad_norm_(flattened.parameters(), 1)
+    layer.down.grad = torch.ones_like(layer.down)
+    with pytest.raises(RuntimeError, match="not FullyShardedDataParallel"):
+        flattened.clip_grad_norm_(1)
     assert_holds(layer, weights, world)
     layer = build(weights, pair)
     DistributedDataParallel(Model(layer), process_group=replicas)  # whose ranks have the same experts

@@ -1,5 +1,6 @@
 """Clips the gradients of a model whose experts are split among ranks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from numbers import Real
@@ -7,8 +8,9 @@ from numbers import Real
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import get_total_norm
 
+from moego.moe.clipping_guards import scale_unguarded
 from moego.moe.share import Share, is_distributed
 from moego.moe.wrappers import shares_of_weights
 
@@ -38,14 +40,15 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     for index, parameter in enumerate([parameters] if isinstance(parameters, Tensor) else parameters):
         if not isinstance(parameter, Tensor):
             raise TypeError(f"parameters[{index}] has type {type(parameter).__name__}, but must be a tensor")
-        if parameter.requires_grad:
+        if parameter.requires_grad or parameter.grad is not None:
             by_holders[_holders_of(parameter, shares.get(id(parameter)), f"parameters[{index}]")].append(parameter)
     squares = [_squared_norm(part, holders) for holders, part in by_holders.items()]
     if not squares:
         return torch.tensor(0.0)
     norm = torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
-    for part in by_holders.values():  # one by one, since PyTorch's foreach operators refuse a mix of kinds
-        clip_grads_with_norm_(part, max_norm, norm)
+    if max_norm != math.inf:
+        for part in by_holders.values():  # one by one, since PyTorch's foreach operators refuse a mix of kinds
+            scale_unguarded(part, max_norm, norm)
     return norm
 
 

@@ -18,10 +18,10 @@ import torch.distributed as dist
 from torch.distributed.algorithms.model_averaging import utils as averaging
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from moego.moe.clipping_guards import guard_clipping
 from moego.moe.loading import ROUTED_NAMES, SHARED_NAMES
 from moego.moe.share import Share, is_distributed, local_share
 
@@ -47,7 +47,7 @@ def _install_hooks() -> None:
     register_optimizer_step_pre_hook(_refuse_distributed_optimizer)
     _wrap_optimizer_state()
     _wrap_averaging()
-    _wrap_clipping()
+    guard_clipping(shares_of_weights)
 
 
 def shares_of_weights(names: tuple[str, ...] = ROUTED_NAMES) -> dict[int, Share]:
@@ -155,23 +155,6 @@ def _wrap_averaging() -> None:
         average(iter(parameters), process_group)
 
     averaging.average_parameters = checked_average
-
-
-def _wrap_clipping() -> None:
-    """PyTorch's `clip_grad_norm_` looks this function up in every call. Its public name stays as it was."""
-    scale = clip_grad._clip_grads_with_norm_
-
-    @functools.wraps(scale)
-    def checked_scale(parameters: Any, *arguments: Any, **named: Any) -> None:
-        shares = shares_of_weights()
-        if any(id(each) in shares and not is_distributed(each) and each.grad is not None for each in parameters):
-            raise RuntimeError(
-                f"torch.nn.utils.clip_grad_norm_ would find another norm on each rank, since {_CAUSE}: "
-                "call moego.clip_grad_norm_ instead"
-            )
-        scale(parameters, *arguments, **named)
-
-    clip_grad._clip_grads_with_norm_ = checked_scale
 
 
 def _wrap_optimizer_state() -> None:
