@@ -107,7 +107,7 @@ inline void store_dispatch_id(const Call& call, const Handle& handle, int dispat
   for (int source = 0; source < call.group_size; source++) handle.dispatch_id[source] = dispatch_id;
 }
 
-// What this rank tells another of its tokens for one of that rank's experts.
+// This rank's tokens for one of another rank's experts, or the call tag if the dispatch has one to send instead.
 template <class Params>
 inline int expert_count(const Params& p, int rank, int local_expert) {
   return p.tag ? p.tag : p.expert_counts[rank * p.call.local_experts + local_expert];

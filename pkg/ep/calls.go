@@ -76,9 +76,9 @@ func (b *Buffer) Start(c *Call) error {
 // callNumberBits is the width of a call's number in a signal.
 const callNumberBits = 64 - protocol.SignalValueBits
 
-// LastCounted numbers the last call that has waited for its counts. Two calls are as far apart on all ranks, even if some
-// replay graphs, whereas Calls counts a capture and not its replays. The first dispatch after a reset begins a new
-// generation, whose numbers are far above all the earlier ones.
+// LastCounted numbers the last call that has waited for its counts. The difference between two calls' numbers is the same
+// on all ranks, even if some replay graphs, whereas Calls counts a capture and not its replays. The first dispatch after
+// a reset begins a new generation, whose numbers are far above all the earlier ones.
 func (b *Buffer) LastCounted() (number int, err error) {
 	err = b.locked(func() error {
 		number = int(b.device.Faults().LastGeneration.Load()<<callNumberBits + b.lastCounted)

@@ -15,7 +15,7 @@ type Backward struct {
 	Inputs
 	Gradient      tensor.View // of the forward pass's Out
 	Kept          tensor.View // optional: the forward pass's. Without it, that pass is repeated as far as need be
-	ForwardCall   int         // that pass's ep.Buffer.LastCounted, without which a Group does not use Kept
+	ForwardCall   int         // the forward pass's ep.Buffer.LastCounted, without which a Group does not use Kept
 	Addend        tensor.View // optional: joins OfTokens as a Forward's joins its Out
 	TrainsExperts bool
 	Options

@@ -78,7 +78,7 @@ type Call struct {
 	GlobalScale          tensor.View // under NVFP4
 	InRank, ExpertCounts tensor.View // through Rings, unless it Repeats
 	CumulativeCounts     tensor.View // optional: gains each local expert's count
-	Tag                  int         // optional, up to MaxTag: it is sent in place of each of the ExpertCounts. See TagsAgree
+	Tag                  int         // optional: a call tag, up to MaxTag, that is sent in place of each of the ExpertCounts
 
 	// For a combine.
 	Biases   [2]tensor.View // optional
@@ -104,7 +104,7 @@ type Call struct {
 	Plan
 }
 
-// MaxTag fits in a signal, and the sum of all the ranks' tags fits in an int32.
+// MaxTag fits in a signal's value. It also keeps Totals, which then add up the ranks' call tags, within an int32.
 const MaxTag = math.MaxInt32 / MaxRanks
 
 // Plan is what a buffer has worked out about a call.
